@@ -1,0 +1,146 @@
+//! What goes into the engine and what comes out.
+
+use crate::{Error, Result};
+
+/// Names a submitted request in the engine's events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RequestId(pub(super) u64);
+
+/// What a request starts from.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Prompt {
+    /// Token ids.
+    Ids(Vec<u32>),
+    /// `[positions, hidden size]` values that stand in for rows of the embedding table.
+    Embeddings(Vec<f32>),
+}
+
+/// One sequence to continue or to score.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    /// The start of the sequence.
+    pub prompt: Prompt,
+    /// The most tokens to generate; the context is a limit too. With 0 the prompt is only read.
+    pub max_tokens: usize,
+    /// Generation ends after any of these tokens.
+    pub end_tokens: Vec<u32>,
+    /// How each token is chosen.
+    pub sampling: Sampling,
+    /// Whether to report [`Event::Logits`] for every position of the prompt.
+    pub prompt_logits: bool,
+}
+
+impl Request {
+    /// Greedy generation of up to `max_tokens` tokens, with no end token.
+    pub fn generate(prompt: Prompt, max_tokens: usize) -> Self {
+        Self { prompt, max_tokens, end_tokens: Vec::new(), sampling: Sampling::default(), prompt_logits: false }
+    }
+
+    /// The logits at every position of the prompt, and no generation.
+    pub fn logits(prompt: Prompt) -> Self {
+        Self { prompt_logits: true, ..Self::generate(prompt, 0) }
+    }
+}
+
+/// How a token is drawn from the logits. The default is greedy.
+///
+/// The steps apply in the order of transformers: penalties, temperature, top-k, top-p, min-p.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// Divides the logits; 0 takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens; 0 keeps all.
+    pub top_k: u32,
+    /// Keeps the fewest likeliest tokens whose probabilities add up to this; 1 keeps all.
+    pub top_p: f32,
+    /// Drops tokens whose probability is under this share of the likeliest one's.
+    pub min_p: f32,
+    /// Divides the positive and multiplies the negative logits of tokens in the prompt or the reply; 1 does nothing.
+    pub repetition_penalty: f32,
+    /// Is taken off the logit of each token that the reply already has.
+    pub presence_penalty: f32,
+    /// Is taken off a token's logit once for each time that the reply has it.
+    pub frequency_penalty: f32,
+    /// The same seed draws the same tokens from the same logits, however requests are batched.
+    pub seed: u64,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            seed: 0,
+        }
+    }
+}
+
+impl Sampling {
+    /// Refuses a setting that is out of its range.
+    pub fn check(&self) -> Result<()> {
+        let ranges = [
+            ("temperature", self.temperature, 0.0..=100.0),
+            ("top_p", self.top_p, 0.0..=1.0),
+            ("min_p", self.min_p, 0.0..=1.0),
+            ("repetition_penalty", self.repetition_penalty, 0.01..=100.0),
+            ("presence_penalty", self.presence_penalty, -100.0..=100.0),
+            ("frequency_penalty", self.frequency_penalty, -100.0..=100.0),
+        ];
+        match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
+            Some((name, value, range)) => {
+                Err(Error::Request(format!("{name} is {value}; it must be from {} to {}", range.start(), range.end())))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn has_penalties(&self) -> bool {
+        self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+}
+
+/// Why a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// An end token or a stop string.
+    Stop,
+    /// `max_tokens`, or the end of the context.
+    Length,
+}
+
+/// Progress of one request. A request's events come in order; a cancelled request has no more of them.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The logits that follow one position of the prompt.
+    #[non_exhaustive]
+    Logits {
+        /// Counted from 0.
+        position: usize,
+        /// `[vocabulary size]`
+        logits: Vec<f32>,
+    },
+    /// A generated token. An end token is reported too.
+    #[non_exhaustive]
+    Token {
+        /// Its id.
+        id: u32,
+    },
+    /// The request's last event.
+    #[non_exhaustive]
+    Finished {
+        /// Why it ended.
+        reason: FinishReason,
+        /// How many of the prompt's tokens were still in the cache from an earlier request.
+        cached_tokens: usize,
+    },
+}
