@@ -1,0 +1,110 @@
+//! Lists the adapters and picks one.
+
+use super::{Caps, budget};
+use crate::{Error, Result};
+
+/// One adapter, as the engine sees it.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct DeviceSummary {
+    /// Its place in [`devices`].
+    pub index: usize,
+    /// The name that the driver gives it.
+    pub name: String,
+    /// `vulkan`, `metal`, `dx12` or `webgpu`.
+    pub backend: String,
+    /// `discrete`, `integrated`, `virtual`, `software` or `unknown`.
+    pub kind: String,
+    /// The driver's name and version.
+    pub driver: String,
+    /// Whether it is a CPU that stands in for a GPU.
+    pub software: bool,
+    /// The memory budget in bytes, if it is known.
+    pub memory: Option<u64>,
+    /// The optional features that kernels use.
+    pub features: Vec<&'static str>,
+    /// The kinds of kernel that it gets.
+    pub kernels: Vec<&'static str>,
+}
+
+impl DeviceSummary {
+    pub(super) fn new(index: usize, adapter: &wgpu::Adapter) -> Self {
+        let info = adapter.get_info();
+        let caps = Caps::new(adapter, adapter.features(), &adapter.limits());
+        Self {
+            index,
+            backend: info.backend.to_string(),
+            kind: rank_and_kind(info.device_type).1.to_owned(),
+            driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned(),
+            software: info.device_type == wgpu::DeviceType::Cpu,
+            name: info.name,
+            memory: budget::free_memory(adapter),
+            features: caps.feature_names(),
+            kernels: caps.kernel_names(),
+        }
+    }
+}
+
+/// Every adapter, the best first.
+pub async fn devices() -> Vec<DeviceSummary> {
+    adapters().await.iter().enumerate().map(|(index, adapter)| DeviceSummary::new(index, adapter)).collect()
+}
+
+/// The adapter with this index, or with this text in its name; without either, the best one.
+pub(super) async fn choose(wanted: Option<&str>) -> Result<(wgpu::Adapter, DeviceSummary)> {
+    let mut adapters = adapters().await;
+    if adapters.is_empty() {
+        return Err(Error::Device(
+            "no GPU adapter was found; install your GPU's Vulkan driver, or a software one such as Mesa's lavapipe"
+                .into(),
+        ));
+    }
+    let names: Vec<String> = adapters.iter().map(|adapter| adapter.get_info().name).collect();
+    let index = wanted.map_or(Ok(0), |wanted| find(&names, wanted))?;
+    let adapter = adapters.swap_remove(index);
+    let summary = DeviceSummary::new(index, &adapter);
+    Ok((adapter, summary))
+}
+
+/// A number is an index if there is such an adapter, and else part of a name, as in `4090`.
+fn find(names: &[String], wanted: &str) -> Result<usize> {
+    let by_index = wanted.parse().ok().filter(|index| *index < names.len());
+    let by_name = || names.iter().position(|name| name.to_lowercase().contains(&wanted.to_lowercase()));
+    let could_be_a_name = wanted.parse::<u8>().map_or(true, |number| number > 15);
+    by_index.or_else(|| by_name().filter(|_| could_be_a_name)).ok_or_else(|| {
+        let list: Vec<String> = names.iter().enumerate().map(|(index, name)| format!("{index} ({name})")).collect();
+        Error::Device(format!("no adapter matches {wanted:?}; choose from {}", list.join(", ")))
+    })
+}
+
+async fn adapters() -> Vec<wgpu::Adapter> {
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
+    let mut adapters = instance.enumerate_adapters(wgpu::Backends::all()).await;
+    // Where one GPU shows under two backends, DX12 is the one without cooperative matrices.
+    adapters.sort_by_cached_key(|adapter| {
+        let info = adapter.get_info();
+        (rank_and_kind(info.device_type).0, info.backend == wgpu::Backend::Dx12)
+    });
+    adapters
+}
+
+fn rank_and_kind(device_type: wgpu::DeviceType) -> (u8, &'static str) {
+    match device_type {
+        wgpu::DeviceType::DiscreteGpu => (0, "discrete"),
+        wgpu::DeviceType::IntegratedGpu => (1, "integrated"),
+        wgpu::DeviceType::VirtualGpu => (2, "virtual"),
+        wgpu::DeviceType::Other => (3, "unknown"),
+        wgpu::DeviceType::Cpu => (4, "software"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_adapter_is_found_by_index_or_by_part_of_its_name() {
+        let names = ["NVIDIA GeForce RTX 4090".to_owned(), "llvmpipe (LLVM 21.1, 256 bits)".to_owned()];
+        let find = |wanted| super::find(&names, wanted).ok();
+        assert_eq!([find("1"), find("4090"), find("geforce"), find("LLVM")], [Some(1), Some(0), Some(0), Some(1)]);
+        assert_eq!([find("2"), find("radeon")], [None, None]);
+    }
+}

@@ -1,0 +1,111 @@
+//! Storage buffers, and the way back to the host.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::Pod;
+use wgpu::BufferUsages;
+
+use super::Gpu;
+use crate::{Error, Result};
+
+/// A storage buffer, zero when new. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Buffer(Arc<Allocation>);
+
+#[derive(Debug)]
+struct Allocation {
+    raw: wgpu::Buffer,
+    account: Arc<AtomicU64>,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.account.fetch_sub(self.raw.size(), Ordering::Relaxed);
+    }
+}
+
+impl Buffer {
+    pub fn bytes(&self) -> u64 {
+        self.0.raw.size()
+    }
+
+    pub(super) fn raw(&self) -> &wgpu::Buffer {
+        &self.0.raw
+    }
+}
+
+/// Host-visible memory that [`Commands::download`](super::Commands::download) fills, again and again.
+pub struct Readback(pub(super) Buffer);
+
+impl Readback {
+    /// The first `count` values. Call it once for each download, after the submission's fence has passed.
+    pub fn take<T: Pod>(&self, count: usize) -> Result<Vec<T>> {
+        let raw = self.0.raw();
+        let view = raw
+            .get_mapped_range(..(count * size_of::<T>()) as u64)
+            .map_err(|cause| Error::Device(format!("cannot read results from the device: {cause}")))?;
+        let values = bytemuck::pod_collect_to_vec(&view);
+        drop(view);
+        raw.unmap();
+        Ok(values)
+    }
+}
+
+impl Gpu {
+    pub(crate) fn buffer(&self, label: &str, bytes: u64) -> Result<Buffer> {
+        if bytes > self.caps().binding_bytes {
+            let limit = self.caps().binding_bytes;
+            return Err(Error::OutOfMemory(format!("{label} needs {bytes} bytes; this device binds at most {limit}")));
+        }
+        self.allocate(label, bytes, BufferUsages::STORAGE | BufferUsages::COPY_DST | BufferUsages::COPY_SRC)
+    }
+
+    pub(crate) fn buffer_with<T: Pod>(&self, label: &str, values: &[T]) -> Result<Buffer> {
+        let buffer = self.buffer(label, size_of_val(values) as u64)?;
+        self.write(&buffer, 0, values);
+        Ok(buffer)
+    }
+
+    pub(crate) fn readback(&self, bytes: u64) -> Result<Readback> {
+        self.allocate("readback", bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST).map(Readback)
+    }
+
+    /// Takes effect before the next submission. `offset` is in bytes, a multiple of 4; a short last word ends in zeros.
+    pub(crate) fn write<T: Pod>(&self, buffer: &Buffer, offset: u64, values: &[T]) {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        let (words, rest) = bytes.split_at(bytes.len() & !3);
+        self.0.queue.write_buffer(buffer.raw(), offset, words);
+        if !rest.is_empty() {
+            let mut last = [0; 4];
+            last[..rest.len()].copy_from_slice(rest);
+            self.0.queue.write_buffer(buffer.raw(), offset + words.len() as u64, &last);
+        }
+    }
+
+    /// The first `count` values of a buffer, once all submitted work is done.
+    pub(crate) async fn read<T: Pod>(&self, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
+        let bytes = (count * size_of::<T>()) as u64;
+        let readback = self.readback(bytes)?;
+        let mut commands = self.commands();
+        commands.download(buffer, &readback, bytes);
+        commands.submit().wait(self).await?;
+        readback.take(count)
+    }
+
+    pub(super) fn allocate(&self, label: &str, bytes: u64, usage: BufferUsages) -> Result<Buffer> {
+        // Whole vec4s, and never empty, so that any buffer can be bound as any array.
+        let size = bytes.max(1).next_multiple_of(16);
+        let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
+        let raw = self.catching(|device| device.create_buffer(&descriptor)).map_err(|_| {
+            Error::OutOfMemory(format!(
+                "{} has no room for {label} ({} MB) beside the {} MB in use; try --quant q4 or a smaller --context",
+                self.summary().name,
+                size.div_ceil(1_000_000),
+                self.allocated_bytes() / 1_000_000,
+            ))
+        })?;
+        self.0.allocated.fetch_add(size, Ordering::Relaxed);
+        Ok(Buffer(Arc::new(Allocation { raw, account: self.0.allocated.clone() })))
+    }
+}

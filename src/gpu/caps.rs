@@ -1,0 +1,85 @@
+//! What a device can do, read once. Kernels choose their variants from this and never ask for the vendor.
+
+use wgpu::Features;
+
+pub(super) const USEFUL_FEATURES: Features = Features::SHADER_F16
+    .union(Features::SUBGROUP)
+    .union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
+    .union(Features::TIMESTAMP_QUERY);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caps {
+    /// Subgroup operations, on subgroups of any size.
+    pub subgroups: bool,
+    /// Whether `dot4I8Packed` is an instruction, not an emulation.
+    pub packed_dot: bool,
+    pub cooperative: Option<Cooperative>,
+    /// Whether the device is a CPU, for which barriers and large kernels are very slow.
+    pub software: bool,
+    pub binding_bytes: u64,
+    pub workgroup_bytes: u32,
+    pub workgroup_threads: u32,
+}
+
+/// Square cooperative matrices with f16 inputs and f32 sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cooperative {
+    /// 8 or 16.
+    pub side: u32,
+    /// The most threads that the driver may put in a subgroup.
+    pub subgroup_threads: u32,
+}
+
+impl Caps {
+    pub(super) fn new(adapter: &wgpu::Adapter, features: Features, limits: &wgpu::Limits) -> Self {
+        let info = adapter.get_info();
+        let metal = info.backend == wgpu::Backend::Metal;
+        let software = info.device_type == wgpu::DeviceType::Cpu;
+        let shapes = adapter.cooperative_matrix_properties();
+        let offered = |side: &u32| {
+            shapes.iter().any(|shape| {
+                [shape.m_size, shape.n_size, shape.k_size] == [*side; 3]
+                    && shape.ab_type == wgpu::CooperativeScalarType::F16
+                    && shape.cr_type == wgpu::CooperativeScalarType::F32
+            })
+        };
+        let needed = Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SHADER_F16 | Features::SUBGROUP;
+        // Metal reports a range of subgroup sizes, but the GPUs with cooperative matrices all have 32.
+        let subgroup_threads = if metal { 32 } else { info.subgroup_max_size };
+        let roomy = limits.max_compute_workgroup_storage_size >= 32 << 10
+            && limits.max_compute_invocations_per_workgroup >= 8 * subgroup_threads;
+        let side = [16, 8].into_iter().find(offered).filter(|_| features.contains(needed) && roomy);
+        Self {
+            subgroups: features.contains(Features::SUBGROUP),
+            packed_dot: matches!(info.backend, wgpu::Backend::Vulkan | wgpu::Backend::Dx12),
+            cooperative: side.map(|side| Cooperative { side, subgroup_threads }),
+            software,
+            // Shaders index with u32, and buffers are whole vec4s.
+            binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) & !255,
+            workgroup_bytes: limits.max_compute_workgroup_storage_size,
+            workgroup_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x),
+        }
+    }
+
+    /// The same limits with no optional feature.
+    pub fn plain(self) -> Self {
+        Self { subgroups: false, packed_dot: false, cooperative: None, ..self }
+    }
+
+    pub(super) fn feature_names(&self) -> Vec<&'static str> {
+        let side = self.cooperative.map(|cooperative| cooperative.side);
+        let features = [
+            (self.subgroups, "subgroups"),
+            (self.packed_dot, "packed int8 dot product"),
+            (side == Some(8), "cooperative matrices 8x8"),
+            (side == Some(16), "cooperative matrices 16x16"),
+        ];
+        features.into_iter().filter_map(|(present, name)| present.then_some(name)).collect()
+    }
+
+    pub(super) fn kernel_names(&self) -> Vec<&'static str> {
+        let decode = if self.packed_dot { "int8 and float decode" } else { "float decode" };
+        let prefill = if self.cooperative.is_some() { "cooperative prefill" } else { "portable prefill" };
+        vec![decode, prefill, if self.subgroups { "subgroup sums" } else { "workgroup sums" }]
+    }
+}

@@ -1,0 +1,148 @@
+//! Encodes plans, submits them, and tells when they are done.
+
+use futures_channel::oneshot;
+
+use super::{Buffer, Gpu, Plan, Profile, Readback};
+use crate::{Error, Result};
+
+/// Work being encoded. Consecutive plans share one compute pass.
+pub struct Commands<'a> {
+    gpu: &'a Gpu,
+    // Declared before the encoder, so that it is dropped first.
+    pass: Option<wgpu::ComputePass<'static>>,
+    encoder: wgpu::CommandEncoder,
+    downloads: Vec<(Buffer, u64)>,
+    dispatches_per_submission: usize,
+    dispatches: usize,
+    profile: Option<&'a mut Profile>,
+}
+
+/// Passes when a submission has run and its downloads can be taken.
+pub struct Fence {
+    submission: wgpu::SubmissionIndex,
+    pending: Vec<oneshot::Receiver<Result<(), wgpu::BufferAsyncError>>>,
+}
+
+impl Gpu {
+    pub(crate) fn commands(&self) -> Commands<'_> {
+        Commands {
+            gpu: self,
+            pass: None,
+            encoder: self.encoder(),
+            downloads: Vec::new(),
+            dispatches_per_submission: usize::MAX,
+            dispatches: 0,
+            profile: None,
+        }
+    }
+
+    fn encoder(&self) -> wgpu::CommandEncoder {
+        self.0.device.create_command_encoder(&wgpu::CommandEncoderDescriptor::default())
+    }
+
+    /// Runs the callbacks of finished work. A browser does so by itself, and there this never blocks.
+    fn poll(&self, how: wgpu::PollType) -> Result<()> {
+        // wgpu treats polling a lost device as fatal, so look for that first.
+        self.check()?;
+        self.0.device.poll(how).map_err(|cause| Error::Device(format!("the device does not answer: {cause}")))?;
+        self.check()
+    }
+}
+
+impl<'a> Commands<'a> {
+    /// Cuts the work into submissions of so many dispatches, which keeps each under a driver's watchdog.
+    pub fn in_submissions_of(self, dispatches_per_submission: usize) -> Self {
+        Self { dispatches_per_submission, ..self }
+    }
+
+    /// Times each dispatch, in a pass of its own.
+    pub fn profiled(self, profile: Option<&'a mut Profile>) -> Self {
+        Self { profile, ..self }
+    }
+
+    pub fn dispatches(&self) -> usize {
+        self.dispatches
+    }
+
+    pub fn run<E>(&mut self, plan: &Plan<E>, extent: &E) {
+        for entry in &plan.entries {
+            let Some([x, y, z]) = entry.grid(extent) else { continue };
+            let profile = self.profile.as_mut();
+            let timestamp_writes = profile.and_then(|it| it.time(&entry.dispatch.label, entry.weight_bytes()));
+            if timestamp_writes.is_some() {
+                self.pass = None;
+            }
+            let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes };
+            let pass = self.pass.get_or_insert_with(|| self.encoder.begin_compute_pass(&descriptor).forget_lifetime());
+            pass.set_pipeline(&entry.pipeline.raw);
+            pass.set_bind_group(0, &entry.bind_group, &[]);
+            pass.dispatch_workgroups(x, y, z);
+            self.dispatches += 1;
+            if self.dispatches.is_multiple_of(self.dispatches_per_submission) {
+                self.submit_so_far();
+            }
+        }
+    }
+
+    /// Copies the first `bytes` of `source` to the host.
+    pub fn download(&mut self, source: &Buffer, readback: &Readback, bytes: u64) {
+        self.encoder().copy_buffer_to_buffer(source.raw(), 0, readback.0.raw(), 0, bytes);
+        self.downloads.push((readback.0.clone(), bytes));
+    }
+
+    pub fn submit(mut self) -> Fence {
+        let submission = self.submit_so_far();
+        let (done, signal) = oneshot::channel();
+        self.gpu.0.queue.on_submitted_work_done(move || drop(done.send(Ok(()))));
+        let mut pending = vec![signal];
+        for (buffer, bytes) in &self.downloads {
+            let (mapped, signal) = oneshot::channel();
+            buffer.raw().map_async(wgpu::MapMode::Read, ..*bytes, move |outcome| drop(mapped.send(outcome)));
+            pending.push(signal);
+        }
+        Fence { submission, pending }
+    }
+
+    /// The encoder, outside any pass.
+    pub(super) fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
+        self.pass = None;
+        &mut self.encoder
+    }
+
+    fn submit_so_far(&mut self) -> wgpu::SubmissionIndex {
+        let next = self.gpu.encoder();
+        let encoded = std::mem::replace(self.encoder(), next);
+        self.gpu.0.queue.submit([encoded.finish()])
+    }
+}
+
+impl Fence {
+    /// Never blocks.
+    pub fn has_passed(&mut self, gpu: &Gpu) -> Result<bool> {
+        gpu.poll(wgpu::PollType::Poll)?;
+        while let Some(signal) = self.pending.last_mut() {
+            let Some(outcome) = signal.try_recv().transpose() else { return Ok(false) };
+            self.pending.pop();
+            arrived(outcome)?;
+        }
+        Ok(true)
+    }
+
+    /// Natively this holds the thread, as only polling drives the device.
+    pub async fn wait(&mut self, gpu: &Gpu) -> Result<()> {
+        gpu.poll(wgpu::PollType::Wait { submission_index: Some(self.submission.clone()), timeout: None })?;
+        while let Some(signal) = self.pending.last_mut() {
+            let outcome = signal.await;
+            self.pending.pop();
+            arrived(outcome)?;
+        }
+        gpu.check()
+    }
+}
+
+fn arrived(outcome: Result<Result<(), wgpu::BufferAsyncError>, oneshot::Canceled>) -> Result<()> {
+    match outcome {
+        Ok(Ok(())) => Ok(()),
+        _ => Err(Error::Device("the device was lost before it finished its work".into())),
+    }
+}

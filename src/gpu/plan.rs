@@ -1,0 +1,96 @@
+//! Dispatches as plain data, and the compiled list of them that each step replays.
+//!
+//! `E`, the extent, is whatever the grids follow from one replay to the next, such as the number of rows.
+
+use std::sync::Arc;
+
+use super::shader::{Library, Pipeline};
+use super::{Buffer, Gpu, Variant};
+use crate::{Error, Result};
+
+type Grid<E> = Box<dyn Fn(&E) -> [u32; 3] + Send + Sync>;
+
+/// Lays `groups` workgroups over two axes, since one holds only 65,535. `shaders/lib/grid.wgsl` undoes it.
+pub fn folded(groups: u32) -> [u32; 3] {
+    const FOLD: u32 = 1 << 12;
+    [groups.min(FOLD), groups.div_ceil(FOLD), 1]
+}
+
+pub struct Dispatch<E> {
+    /// What a profile calls it.
+    pub label: String,
+    pub variant: Variant,
+    buffers: Vec<(&'static str, Buffer)>,
+    grid: Grid<E>,
+    weight_bytes: u64,
+}
+
+impl<E> Dispatch<E> {
+    /// A grid with no workgroups skips the dispatch.
+    pub fn new(variant: Variant, grid: impl Fn(&E) -> [u32; 3] + Send + Sync + 'static) -> Self {
+        Self { label: variant.file.to_owned(), variant, buffers: Vec::new(), grid: Box::new(grid), weight_bytes: 0 }
+    }
+
+    /// Offers a buffer, if there is one, to the shader's variable of that name. A variant need not use it.
+    pub fn bind<'a>(mut self, name: &'static str, buffer: impl Into<Option<&'a Buffer>>) -> Self {
+        self.buffers.extend(buffer.into().map(|buffer| (name, buffer.clone())));
+        self
+    }
+
+    /// Tells the profile which weights it reads, and how many bytes they have.
+    pub fn reading(self, what: &str, weight_bytes: u64) -> Self {
+        Self { label: format!("{} {what}", self.label), weight_bytes, ..self }
+    }
+}
+
+pub struct Plan<E> {
+    pub(super) entries: Vec<Entry<E>>,
+}
+
+pub(super) struct Entry<E> {
+    pub dispatch: Dispatch<E>,
+    pub pipeline: Arc<Pipeline>,
+    pub bind_group: wgpu::BindGroup,
+}
+
+impl<E> Entry<E> {
+    pub fn grid(&self, extent: &E) -> Option<[u32; 3]> {
+        Some((self.dispatch.grid)(extent)).filter(|grid| !grid.contains(&0))
+    }
+
+    pub fn weight_bytes(&self) -> u64 {
+        self.dispatch.weight_bytes
+    }
+}
+
+impl<E> Plan<E> {
+    pub fn compile(gpu: &Gpu, library: Library, dispatches: Vec<Dispatch<E>>) -> Result<Self> {
+        #[cfg(not(target_arch = "wasm32"))]
+        {
+            use rayon::prelude::*;
+            let variants: std::collections::HashSet<_> = dispatches.iter().map(|dispatch| &dispatch.variant).collect();
+            variants.into_par_iter().try_for_each(|variant| gpu.pipeline(library, variant).map(drop))?;
+        }
+        let entries = dispatches.into_iter().map(|dispatch| {
+            let pipeline = gpu.pipeline(library, &dispatch.variant)?;
+            Ok(Entry { bind_group: bind_group(gpu, &pipeline, &dispatch)?, pipeline, dispatch })
+        });
+        Ok(Self { entries: entries.collect::<Result<_>>()? })
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+}
+
+fn bind_group<E>(gpu: &Gpu, pipeline: &Pipeline, dispatch: &Dispatch<E>) -> Result<wgpu::BindGroup> {
+    let fault = |problem: String| Error::Device(format!("cannot bind the {} kernel: {problem}", dispatch.label));
+    let entries = pipeline.bindings.iter().map(|(name, binding)| {
+        let offered = dispatch.buffers.iter().find(|(offered, _)| offered == name);
+        let (_, buffer) = offered.ok_or_else(|| fault(format!("no buffer for `{name}`")))?;
+        Ok(wgpu::BindGroupEntry { binding: *binding, resource: buffer.raw().as_entire_binding() })
+    });
+    let entries = entries.collect::<Result<Vec<_>>>()?;
+    let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
+    gpu.catching(|device| device.create_bind_group(&descriptor)).map_err(|cause| fault(cause.to_string()))
+}

@@ -1,0 +1,142 @@
+//! Links WGSL files into one shader, and compiles it.
+//!
+//! A file imports others as `package::…`, its shapes from `constants`, and tests switches with `@if`. Names are not
+//! mangled, and whatever `main` does not reach is dropped, bindings included.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use wesl::syntax::{Attribute, GlobalDeclaration, PathOrigin};
+use wesl::{CompileOptions, ModulePath, ResolveError};
+
+use super::{Gpu, locked};
+use crate::{Error, Result};
+
+/// Finds a WGSL file's text by its path, which has no extension.
+pub type Library = fn(&str) -> Option<&'static str>;
+
+/// One shader file with everything that specialises it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub file: &'static str,
+    /// Names and WGSL literals.
+    constants: BTreeMap<&'static str, String>,
+    switches: BTreeMap<&'static str, bool>,
+    /// Imports that stand for a file of the caller's choice.
+    aliases: BTreeMap<&'static str, &'static str>,
+}
+
+/// A variant as plain WGSL.
+pub struct Linked {
+    pub wgsl: String,
+    /// The name and `@binding` number of each buffer that it uses.
+    pub bindings: Vec<(String, u32)>,
+}
+
+pub(super) struct Pipeline {
+    pub raw: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+    pub bindings: Vec<(String, u32)>,
+}
+
+impl Variant {
+    pub fn new(file: &'static str) -> Self {
+        Self { file, constants: BTreeMap::new(), switches: BTreeMap::new(), aliases: BTreeMap::new() }
+    }
+
+    pub fn int(mut self, name: &'static str, value: u32) -> Self {
+        self.constants.insert(name, format!("{value}u"));
+        self
+    }
+
+    pub fn float(mut self, name: &'static str, value: f32) -> Self {
+        self.constants.insert(name, format!("{value:e}f"));
+        self
+    }
+
+    /// A switch that is never set is off.
+    pub fn switch(mut self, name: &'static str, on: bool) -> Self {
+        self.switches.insert(name, on);
+        self
+    }
+
+    pub fn alias(mut self, import: &'static str, file: &'static str) -> Self {
+        self.aliases.insert(import, file);
+        self
+    }
+
+    /// Browsers demand an `enable subgroups;` that naga rejects; `BROWSER` lets a file write it for them alone.
+    pub fn link(&self, library: Library, browser: bool) -> Result<Linked> {
+        let mut options = CompileOptions { validate: false, ..CompileOptions::default() };
+        let switches = self.switches.iter().map(|(name, on)| (*name, *on)).chain([("BROWSER", browser)]);
+        options.features.flags.extend(switches.map(|(name, on)| (name.to_owned(), on.into())));
+        let root = ModulePath::new(PathOrigin::Absolute, self.file.split('/').map(str::to_owned).collect());
+        let linked = wesl::compile(&root, &Files { variant: self, library }, &wesl::NoMangler, &options)
+            .map_err(|cause| Error::Device(format!("the {} kernel does not link: {cause}", self.file)))?;
+        let bindings = linked.syntax.global_declarations.iter().filter_map(|node| binding(node.node())).collect();
+        Ok(Linked { wgsl: linked.to_string(), bindings })
+    }
+}
+
+fn binding(declaration: &GlobalDeclaration) -> Option<(String, u32)> {
+    let GlobalDeclaration::Declaration(variable) = declaration else { return None };
+    variable.attributes.iter().find_map(|attribute| match attribute.node() {
+        Attribute::Binding(number) => Some((variable.ident.to_string(), number.to_string().parse().ok()?)),
+        _ => None,
+    })
+}
+
+struct Files<'a> {
+    variant: &'a Variant,
+    library: Library,
+}
+
+impl wesl::Resolver for Files<'_> {
+    fn resolve_source<'a>(&'a self, path: &ModulePath) -> Result<Cow<'a, str>, ResolveError> {
+        if path.origin != PathOrigin::Absolute {
+            let constants = self.variant.constants.iter();
+            return Ok(constants.map(|(name, value)| format!("const {name} = {value};\n")).collect());
+        }
+        let name = path.components.join("/");
+        let file = self.variant.aliases.get(name.as_str()).copied().unwrap_or(&name);
+        let missing = || ResolveError::ModuleNotFound(path.clone(), "no such shader".into());
+        (self.library)(file).map(Cow::Borrowed).ok_or_else(missing)
+    }
+}
+
+impl Gpu {
+    /// Compiles a variant, the first time that it is asked for.
+    pub(super) fn pipeline(&self, library: Library, variant: &Variant) -> Result<Arc<Pipeline>> {
+        if let Some(pipeline) = locked(&self.0.pipelines).get(variant) {
+            return Ok(pipeline.clone());
+        }
+        let Linked { wgsl, bindings } = variant.link(library, cfg!(target_arch = "wasm32"))?;
+        let label = Some(variant.file);
+        let (raw, layout) = self
+            .catching(|device| {
+                let source = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(wgsl.into()) };
+                // SAFETY: the shaders are this crate's own. Their loops end, and every index comes from shapes and
+                // ids that the host has checked. The checks would cost the cooperative kernels 40% of their speed.
+                let module =
+                    unsafe { device.create_shader_module_trusted(source, wgpu::ShaderRuntimeChecks::unchecked()) };
+                let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                    label,
+                    layout: None,
+                    module: &module,
+                    entry_point: Some("main"),
+                    compilation_options: wgpu::PipelineCompilationOptions {
+                        zero_initialize_workgroup_memory: false,
+                        ..Default::default()
+                    },
+                    cache: None,
+                });
+                let layout = raw.get_bind_group_layout(0);
+                (raw, layout)
+            })
+            .map_err(|cause| Error::Device(format!("the {} kernel does not compile: {cause}", variant.file)))?;
+        let pipeline = Arc::new(Pipeline { raw, layout, bindings });
+        locked(&self.0.pipelines).insert(variant.clone(), pipeline.clone());
+        Ok(pipeline)
+    }
+}
