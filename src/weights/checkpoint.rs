@@ -1,0 +1,196 @@
+//! A model's files, wherever they are.
+
+use std::fmt;
+use std::ops::Range;
+#[cfg(not(target_arch = "wasm32"))]
+use std::path::Path;
+use std::sync::Arc;
+
+use super::config::{CONFIG_FILE, Config};
+#[cfg(not(target_arch = "wasm32"))]
+use super::folder::Folder;
+use super::index::{LFS_ADVICE, LFS_POINTER, Tensor, TensorIndex};
+use super::printable::printable;
+use super::source::{Bytes, Source};
+use crate::error::{Error, Result};
+
+/// The files besides `config.json` that turn text into tokens and say how to sample. Any of them may be absent.
+#[cfg(not(target_arch = "wasm32"))]
+pub const TEXT_FILES: [&str; 6] = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+
+/// Several times the largest `tokenizer.json` in use.
+const LARGEST_SIDE_FILE_BYTES: u64 = 256 << 20;
+
+/// How far a download, a load or a conversion has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The file or the task. It stays the same until `done` reaches `total`.
+    pub what: &'a str,
+    /// Bytes so far.
+    pub done: u64,
+    /// Bytes in all.
+    pub total: u64,
+}
+
+/// A model in the Hugging Face layout: `config.json`, safetensors weights and tokenizer files.
+///
+/// Opening one reads none of them. Clones share the source.
+#[derive(Clone)]
+pub struct Checkpoint {
+    name: Arc<str>,
+    source: Arc<dyn Source>,
+    contents: Contents,
+}
+
+/// What a checkpoint takes from its source.
+#[derive(Clone, Debug)]
+#[cfg_attr(target_arch = "wasm32", expect(dead_code, reason = "only native sources make checkpoints"))]
+pub(super) enum Contents {
+    Everything,
+    #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
+    TextOnly,
+    Random {
+        config_file: String,
+        layers: Option<u32>,
+    },
+}
+
+#[cfg(not(target_arch = "wasm32"))]
+impl Checkpoint {
+    /// The checkpoint in `folder`.
+    pub async fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        if !folder.metadata().map_err(Error::io(folder))?.is_dir() {
+            return Err(Error::Checkpoint(format!(
+                "{} is a file; give the folder that holds config.json and the safetensors weights",
+                printable(folder.display())
+            )));
+        }
+        Ok(Self::new(folder.display(), Folder(folder.into()), Contents::Everything))
+    }
+
+    /// A model of the shape in `config_file` with random weights, for benchmarks. `layers` keeps only the first ones.
+    pub async fn random(config_file: impl AsRef<Path>, layers: Option<u32>) -> Result<Self> {
+        let path = config_file.as_ref();
+        if layers == Some(0) {
+            return Err(Error::Request("a model needs at least one layer".into()));
+        }
+        let contents = Contents::Random { config_file: path.to_string_lossy().into(), layers };
+        let checkpoint = Self::new(path.display(), Folder(".".into()), contents);
+        checkpoint.config().await?;
+        Ok(checkpoint)
+    }
+
+    pub(super) fn new(name: impl fmt::Display, source: impl Source + 'static, contents: Contents) -> Self {
+        Self { name: printable(name).into(), source: Arc::new(source), contents }
+    }
+
+    pub(super) async fn file_names(&self) -> Result<Vec<String>> {
+        self.source.names().await
+    }
+}
+
+impl Checkpoint {
+    /// The path or the hub id that it was opened with.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How many layers a random checkpoint keeps, if not all.
+    pub(crate) fn layer_limit(&self) -> Option<u32> {
+        if let Contents::Random { layers, .. } = self.contents { layers } else { None }
+    }
+
+    pub(super) fn is_random(&self) -> bool {
+        matches!(self.contents, Contents::Random { .. })
+    }
+
+    pub(crate) async fn config(&self) -> Result<Config> {
+        let (bytes, absence) = match &self.contents {
+            Contents::Random { config_file, .. } => (read_small(&*self.source, config_file).await?, "does not exist"),
+            _ => (self.file(CONFIG_FILE).await?, "has no config.json; only the Hugging Face layout is read, not GGUF"),
+        };
+        Config::parse(CONFIG_FILE, bytes.ok_or_else(|| Error::Checkpoint(format!("{} {absence}", self.name)))?)
+    }
+
+    /// The whole of a small file, such as the tokenizer's, if the checkpoint has it.
+    pub(crate) async fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        if self.is_random() { Ok(None) } else { read_small(&*self.source, name).await }
+    }
+
+    /// The names, shapes and places of the tensors. `None` if it is random, or was fetched without its weights.
+    pub(crate) async fn tensors(&self) -> Result<Option<TensorIndex>> {
+        match self.contents {
+            Contents::Everything => TensorIndex::read(&*self.source, &self.name).await.map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// The bytes `range` of a tensor, counted from its start.
+    pub(super) async fn read(&self, tensor: &Tensor, range: Range<u64>) -> Result<Bytes> {
+        self.source.read(&tensor.file, tensor.bytes.start + range.start..tensor.bytes.start + range.end).await
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Checkpoint").field("name", &self.name).field("contents", &self.contents).finish()
+    }
+}
+
+/// The whole of the file `name`, if there is one.
+pub(super) async fn read_small(source: &dyn Source, name: &str) -> Result<Option<Vec<u8>>> {
+    let Some(length) = source.length(name).await? else { return Ok(None) };
+    let refuse = |problem: String| Err(Error::Checkpoint(format!("{} {problem}", printable(name))));
+    if length > LARGEST_SIDE_FILE_BYTES {
+        return refuse(format!("has {length} bytes; the limit is {LARGEST_SIDE_FILE_BYTES}"));
+    }
+    let bytes = source.read(name, 0..length).await?;
+    if bytes.starts_with(LFS_POINTER) { refuse(LFS_ADVICE.into()) } else { Ok(Some(bytes.to_vec())) }
+}
+
+#[cfg(test)]
+mod tests {
+    use pollster::block_on;
+
+    use super::super::testing::{folder_with, message};
+    use super::*;
+
+    #[test]
+    fn a_folder_with_only_tokenizer_files_opens() {
+        let (_folder, checkpoint) = folder_with(&[("tokenizer.json", b"{}"), ("chat_template.jinja", b"")]);
+        assert_eq!(block_on(checkpoint.file("tokenizer.json")).unwrap().unwrap(), b"{}");
+        assert_eq!(block_on(checkpoint.file("chat_template.jinja")).unwrap().unwrap(), b"");
+        assert_eq!(block_on(checkpoint.file("generation_config.json")).unwrap(), None);
+        assert!(message(block_on(checkpoint.config())).contains("has no config.json"));
+    }
+
+    #[test]
+    fn refuses_what_is_not_a_checkpoint() {
+        let (folder, checkpoint) = folder_with(&[("model.gguf", b"GGUF"), ("tokenizer.json", LFS_POINTER)]);
+        assert!(message(block_on(Checkpoint::open(folder.path().join("model.gguf")))).contains("give the folder"));
+        assert!(message(block_on(Checkpoint::open(folder.path().join("absent")))).contains("absent"));
+        assert!(message(block_on(checkpoint.file("tokenizer.json"))).contains("git lfs pull"));
+        std::fs::File::create(folder.path().join("huge")).unwrap().set_len(LARGEST_SIDE_FILE_BYTES + 1).unwrap();
+        assert!(message(block_on(checkpoint.file("huge"))).contains("the limit is"));
+    }
+
+    #[test]
+    fn a_random_checkpoint_is_only_a_config() {
+        let (folder, _) = folder_with(&[("shape.json", br#"{"hidden_size": 8}"#)]);
+        let checkpoint = block_on(Checkpoint::random(folder.path().join("shape.json"), Some(2))).unwrap();
+        assert_eq!(block_on(checkpoint.config()).unwrap().size("hidden_size").unwrap(), 8);
+        assert_eq!(checkpoint.layer_limit(), Some(2));
+        assert!(block_on(checkpoint.tensors()).unwrap().is_none());
+        assert!(block_on(checkpoint.file("Cargo.toml")).unwrap().is_none());
+        assert!(message(block_on(Checkpoint::random(folder.path().join("no.json"), None))).contains("does not exist"));
+    }
+}
