@@ -1,0 +1,5 @@
+//! The `warpweft` program.
+
+fn main() -> std::process::ExitCode {
+    warpweft::cli::main()
+}

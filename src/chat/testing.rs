@@ -1,0 +1,68 @@
+//! What the tests of this layer share.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::{Map, Value, json};
+use tempfile::TempDir;
+
+use super::Tokenizer;
+use crate::Checkpoint;
+
+/// A byte-level tokenizer: ids 0 to 255 are the bytes, then come `<s>`, `</s>`, `<think>` and `</think>`, all special.
+/// It puts `<s>` before a text, and asks for truncation to 4 tokens.
+pub fn tokenizer_json() -> String {
+    let mut stand_ins = ('\u{100}'..).map(String::from);
+    let mut spell = |byte: u8| match byte {
+        33..=126 | 161..=172 | 174.. => char::from(byte).to_string(),
+        _ => stand_ins.next().unwrap(),
+    };
+    let vocabulary: Map<String, Value> = (0..=255).map(|byte| (spell(byte), byte.into())).collect();
+    let added = ["<s>", "</s>", "<think>", "</think>"].into_iter().zip(256..).map(|(content, id)| {
+        json!({"id": id, "content": content, "special": true,
+               "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+    });
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+    let single = json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    json!({
+        "truncation": {"max_length": 4, "strategy": "LongestFirst", "stride": 0},
+        "added_tokens": added.collect::<Value>(),
+        "pre_tokenizer": bytes,
+        "decoder": bytes,
+        "post_processor": {"type": "TemplateProcessing", "single": single, "pair": single,
+                           "special_tokens": {"<s>": {"id": "<s>", "ids": [256], "tokens": ["<s>"]}}},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    })
+    .to_string()
+}
+
+pub fn tokenizer() -> Tokenizer {
+    Tokenizer::parse(&tokenizer_json()).unwrap()
+}
+
+/// A checkpoint of these files, which lasts as long as the folder.
+pub fn checkpoint(files: &[(&str, &str)]) -> (TempDir, Checkpoint) {
+    let folder = TempDir::new().unwrap();
+    for (name, text) in files {
+        std::fs::write(folder.path().join(name), text).unwrap();
+    }
+    let checkpoint = pollster::block_on(Checkpoint::open(folder.path())).unwrap();
+    (folder, checkpoint)
+}
+
+pub fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 512, ..Config::default() }
+}
+
+/// A text that matches `pattern`, cut at random places between its characters.
+pub fn pieces(pattern: &'static str) -> impl Strategy<Value = Vec<String>> {
+    (pattern, any::<u64>()).prop_map(|(text, cuts)| {
+        let mut pieces = vec![String::new()];
+        for (index, character) in text.chars().enumerate() {
+            pieces.last_mut().unwrap().push(character);
+            if cuts >> (index % 64) & 1 == 1 {
+                pieces.push(String::new());
+            }
+        }
+        pieces
+    })
+}

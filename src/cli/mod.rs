@@ -1,0 +1,67 @@
+//! The command-line programs. Public only so that the binaries can reach it: not part of the library's API.
+
+mod devices;
+mod input;
+mod inspect;
+mod logits;
+mod model;
+mod output;
+mod perplexity;
+mod progress;
+mod prompt;
+mod quantize;
+mod run;
+mod size;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+pub use model::ModelArgs;
+pub use output::{exit_with, init_logger, print, print_json};
+pub use progress::progress_bars;
+
+/// Runs language models on any GPU.
+#[derive(Debug, Parser)]
+#[command(name = "warpweft", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as one JSON object
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Stream one reply, or chat in the terminal
+    Run(run::RunArgs),
+    /// Write the logits at every position of a prompt
+    Logits(logits::LogitsArgs),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::PerplexityArgs),
+    /// Print the prompt that an OpenAI chat request renders to
+    Prompt(prompt::PromptArgs),
+    /// Show a model's size and whether it fits, without loading its weights
+    Inspect(model::ModelArgs),
+    /// List the adapters, their features and the kernels each would get
+    Devices,
+    /// Write a quantised copy of a model
+    Quantize(quantize::QuantizeArgs),
+}
+
+/// The whole of the `warpweft` program.
+pub fn main() -> ExitCode {
+    let Cli { command, json } = Cli::parse();
+    init_logger();
+    exit_with(pollster::block_on(async {
+        match command {
+            Command::Run(args) => run::run(&args, json).await,
+            Command::Logits(args) => logits::run(&args, json).await,
+            Command::Perplexity(args) => perplexity::run(&args, json).await,
+            Command::Prompt(args) => prompt::run(&args, json).await,
+            Command::Inspect(args) => inspect::run(&args, json).await,
+            Command::Devices => devices::run(json).await,
+            Command::Quantize(args) => quantize::run(&args, json).await,
+        }
+    }))
+}

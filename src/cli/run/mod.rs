@@ -1,0 +1,185 @@
+//! `warpweft run`
+
+mod interactive;
+mod printer;
+mod settings;
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+
+use clap::error::ErrorKind;
+use printer::Printer;
+use settings::SettingsArgs;
+use web_time::Instant;
+
+use super::{ModelArgs, input, print_json};
+use crate::chat::{Chat, Conversation, Message, Reply, ReplyDecoder, ReplyStream, Role, Settings, Tokenizer};
+use crate::{Checkpoint, Error, FinishReason, Inspection, Prompt, Request, Result};
+
+#[derive(Debug, clap::Args)]
+pub struct RunArgs {
+    /// What to ask. Piped input is added to it; with neither, chats in the terminal
+    prompt: Option<String>,
+    /// A system message
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["raw", "ids"])]
+    system: Option<String>,
+    /// Continue the prompt as plain text, without the chat template
+    #[arg(long)]
+    raw: bool,
+    /// Take the prompt from a JSON array of token ids; needs no tokenizer
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    ids: Option<PathBuf>,
+    #[command(flatten)]
+    settings: SettingsArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub async fn run(args: &RunArgs, json: bool) -> Result<()> {
+    if args.prompt.is_none() && args.ids.is_none() && io::stdin().is_terminal() {
+        if json || args.raw {
+            clap::Error::raw(ErrorKind::MissingRequiredArgument, "--json and --raw need a prompt\n").exit();
+        }
+        return interactive::chat(args).await;
+    }
+    let Job { request, decoder, has_text, model } = Job::new(args).await?;
+    let prompt_tokens = token_count(&request);
+    let longest = args.model.context_for(prompt_tokens, &model)?;
+    let mut options = args.model.single_sequence_options();
+    // A context that is cut to what fits suits an open-ended reply; a bounded one needs only its own length.
+    let needed = Some(prompt_tokens.saturating_add(request.max_tokens)).filter(|&needed| needed <= longest);
+    options.context = options.context.or(needed);
+    let mut engine = args.model.load(&options).await?;
+
+    let context = engine.context();
+    let mut stream = ReplyStream::start(&mut engine, request, decoder)?;
+    let mut printer = (!json).then(|| Printer::new(has_text));
+    let speed = drive(&mut stream, prompt_tokens, printer.as_mut(), || false).await?;
+    let reply = stream.reply();
+    if args.filled_the_context(reply) {
+        log::warn!("the reply was cut short because the context of {context} tokens is full");
+    }
+    if !json {
+        return Ok(());
+    }
+    print_json(&serde_json::json!({
+        "text": reply.text,
+        "reasoning": reply.reasoning,
+        "ids": reply.ids,
+        "prompt_tokens": prompt_tokens,
+        "finish_reason": if reply.finish_reason == Some(FinishReason::Stop) { "stop" } else { "length" },
+        "prefill_tps": speed.prefill,
+        "decode_tps": speed.decode,
+        "drafted": 0,
+        "accepted": 0,
+    }))
+}
+
+/// All that one reply needs but the engine, so that bad input is refused before the weights load.
+struct Job {
+    request: Request,
+    decoder: ReplyDecoder,
+    /// Whether there is a tokenizer.
+    has_text: bool,
+    model: Inspection,
+}
+
+impl Job {
+    async fn new(args: &RunArgs) -> Result<Self> {
+        if let Some(path) = &args.ids {
+            let (checkpoint, model) = args.model.preview().await?;
+            let ids = input::ids(path, model.vocab_size)?;
+            let tokenizer = Tokenizer::load_if_present(&checkpoint).await?;
+            return Self::continuation(args, &checkpoint, model, tokenizer.as_ref(), ids).await;
+        }
+        let text = args.prompt_text()?;
+        let (checkpoint, model) = args.model.preview().await?;
+        if args.raw {
+            let tokenizer = Tokenizer::load(&checkpoint).await?;
+            let ids = tokenizer.encode_document(&text)?;
+            return Self::continuation(args, &checkpoint, model, Some(&tokenizer), ids).await;
+        }
+        let chat = Chat::load(&checkpoint).await?;
+        let mut conversation = args.empty_conversation();
+        conversation.messages.push(Message::new(Role::User, text));
+        let (request, decoder) = chat.prepare(&conversation, &args.settings.over(chat.settings())?)?;
+        Ok(Self { request, decoder, has_text: true, model })
+    }
+
+    async fn continuation(
+        args: &RunArgs,
+        checkpoint: &Checkpoint,
+        model: Inspection,
+        tokenizer: Option<&Tokenizer>,
+        ids: Vec<u32>,
+    ) -> Result<Self> {
+        let settings = args.settings.over(Settings::load(checkpoint, tokenizer).await?)?;
+        let decoder = ReplyDecoder::for_continuation(tokenizer, &ids, &settings)?;
+        Ok(Self { request: settings.request(ids)?, decoder, has_text: tokenizer.is_some(), model })
+    }
+}
+
+impl RunArgs {
+    /// The argument, then a blank line, then what is piped in.
+    fn prompt_text(&self) -> Result<String> {
+        let stdin = io::stdin();
+        let piped =
+            if stdin.is_terminal() { String::new() } else { input::read_text(stdin, Path::new("standard input"))? };
+        // A last newline is an accident of `echo` in a message, but matters in a text to continue.
+        let piped = if self.raw { &piped } else { piped.trim_end_matches('\n') };
+        let parts = [self.prompt.as_deref().unwrap_or_default(), piped];
+        let text = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n");
+        if text.trim().is_empty() {
+            return Err(Error::Request("the prompt is empty; give one as an argument or on standard input".into()));
+        }
+        Ok(text)
+    }
+
+    fn empty_conversation(&self) -> Conversation {
+        Conversation::new(self.system.iter().map(|text| Message::new(Role::System, text)).collect())
+    }
+
+    fn filled_the_context(&self, reply: &Reply) -> bool {
+        reply.finish_reason == Some(FinishReason::Length) && Some(reply.ids.len()) != self.settings.max_tokens
+    }
+}
+
+fn token_count(request: &Request) -> usize {
+    if let Prompt::Ids(ids) = &request.prompt { ids.len() } else { 0 }
+}
+
+/// Tokens a second: of the prompt until the first token came, and of the reply from then on. 0 if there were none.
+struct Speed {
+    prefill: f64,
+    decode: f64,
+}
+
+/// Runs `stream` until it is done or `interrupted`.
+async fn drive(
+    stream: &mut ReplyStream<'_>,
+    prompt_tokens: usize,
+    mut printer: Option<&mut Printer>,
+    interrupted: impl Fn() -> bool,
+) -> Result<Speed> {
+    let start = Instant::now();
+    let mut first_tokens = None;
+    while !interrupted() {
+        let Some(events) = stream.next_events().await? else { break };
+        let ids = &stream.reply().ids;
+        if first_tokens.is_none() && !ids.is_empty() {
+            first_tokens = Some((ids.len(), start.elapsed()));
+        }
+        if let Some(printer) = &mut printer {
+            printer.show(&events, ids)?;
+        }
+    }
+    let total = start.elapsed();
+    printer.map(Printer::end).transpose()?;
+
+    let (first_count, prefill) = first_tokens.unwrap_or((0, total));
+    let rate = |tokens: usize, seconds: f64| if tokens == 0 { 0.0 } else { tokens as f64 / seconds };
+    Ok(Speed {
+        prefill: rate(prompt_tokens - stream.cached_tokens().unwrap_or(0), prefill.as_secs_f64()),
+        decode: rate(stream.reply().ids.len() - first_count, (total - prefill).as_secs_f64()),
+    })
+}
