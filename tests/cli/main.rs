@@ -1,0 +1,1 @@
+//! The programs, run as users run them.
