@@ -19,7 +19,7 @@ pub struct Commands<'a> {
 
 /// Passes when a submission has run and its downloads can be taken.
 pub struct Fence {
-    submission: wgpu::SubmissionIndex,
+    submission: Option<wgpu::SubmissionIndex>,
     pending: Vec<oneshot::Receiver<Result<(), wgpu::BufferAsyncError>>>,
 }
 
@@ -109,7 +109,7 @@ impl<'a> Commands<'a> {
         &mut self.encoder
     }
 
-    fn submit_so_far(&mut self) -> wgpu::SubmissionIndex {
+    fn submit_so_far(&mut self) -> Option<wgpu::SubmissionIndex> {
         let next = self.gpu.encoder();
         let encoded = std::mem::replace(self.encoder(), next);
         self.gpu.0.queue.submit([encoded.finish()])
@@ -130,7 +130,7 @@ impl Fence {
 
     /// Natively this holds the thread, as only polling drives the device.
     pub async fn wait(&mut self, gpu: &Gpu) -> Result<()> {
-        gpu.poll(wgpu::PollType::Wait { submission_index: Some(self.submission.clone()), timeout: None })?;
+        gpu.poll(wgpu::PollType::Wait { submission_index: self.submission.clone(), timeout: None })?;
         while let Some(signal) = self.pending.last_mut() {
             let outcome = signal.await;
             self.pending.pop();
