@@ -1,7 +1,49 @@
+//! An LLM inference engine whose kernels are all WGSL on wgpu.
+//!
+//! Open a [`Gpu`] and a [`Checkpoint`], and load an [`Engine`] from them. The engine takes token ids and gives token
+//! ids; [`chat`] turns messages into those, and those into text.
+//!
+//! ```no_run
+//! use warpweft::{Checkpoint, Engine, EngineOptions, Event, Gpu, GpuOptions, Prompt, Request};
+//!
+//! # async fn example() -> warpweft::Result<()> {
+//! let gpu = Gpu::open(&GpuOptions::default()).await?;
+//! let checkpoint = Checkpoint::open("SmolLM2-135M-Instruct").await?;
+//! let mut engine = Engine::load(&gpu, &checkpoint, &EngineOptions::default(), &mut |_| {}).await?;
+//! engine.submit(Request::generate(Prompt::Ids(vec![1, 4093, 198]), 16))?;
+//! while !engine.is_idle() {
+//!     for (_, event) in engine.next_events().await? {
+//!         if let Event::Token { id, .. } = event {
+//!             println!("{id}");
+//!         }
+//!     }
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+#![warn(missing_docs)]
+
+pub mod chat;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+mod engine;
 mod error;
 mod gpu;
 mod kernels;
+mod layers;
+mod models;
+mod weights;
 
+#[cfg(not(target_arch = "wasm32"))]
+pub use engine::quantize;
+pub use engine::{Engine, EngineOptions, Event, FinishReason, Inspection, Prompt, Request, RequestId, Sampling, inspect};
 pub use error::{Error, Result};
 pub use gpu::{DeviceSummary, Gpu, GpuOptions, devices};
+pub use kernels::Precision;
+#[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
+pub use weights::HubFiles;
+pub use weights::{Checkpoint, Progress, Quant};
+/// The version of wgpu that [`Gpu::from_device`] takes.
 pub use wgpu;

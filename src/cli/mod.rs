@@ -1,5 +1,6 @@
 //! The command-line programs. Public only so that the binaries can reach it: not part of the library's API.
 
+pub mod bench;
 mod devices;
 mod input;
 mod inspect;

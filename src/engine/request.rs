@@ -16,6 +16,25 @@ pub enum Prompt {
     Embeddings(Vec<f32>),
 }
 
+impl Prompt {
+    fn checked_length(&self, vocabulary: usize, width: usize) -> Result<usize> {
+        let problem = match self {
+            Self::Ids(ids) => match ids.iter().find(|id| **id as usize >= vocabulary) {
+                Some(id) => format!("token id {id} is out of range; the vocabulary has {vocabulary} tokens"),
+                None => return Ok(ids.len()),
+            },
+            Self::Embeddings(values) if !values.len().is_multiple_of(width) => {
+                format!("{} values are not a whole number of embeddings of width {width}", values.len())
+            }
+            Self::Embeddings(values) if !values.iter().all(|value| value.is_finite()) => {
+                "an embedding has a value that is not finite".into()
+            }
+            Self::Embeddings(values) => return Ok(values.len() / width),
+        };
+        Err(Error::Request(problem))
+    }
+}
+
 /// One sequence to continue or to score.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -30,17 +49,38 @@ pub struct Request {
     pub sampling: Sampling,
     /// Whether to report [`Event::Logits`] for every position of the prompt.
     pub prompt_logits: bool,
+    /// How many of the prompt's tokens a later prompt is sure to start with, if it may differ after them. A recurrent
+    /// model cannot be wound back, so the engine keeps its state at this point as well as at the end.
+    pub bookmark: Option<usize>,
+    /// The first position that `prompt_logits` reports.
+    pub(crate) first_logits: usize,
 }
 
 impl Request {
     /// Greedy generation of up to `max_tokens` tokens, with no end token.
     pub fn generate(prompt: Prompt, max_tokens: usize) -> Self {
-        Self { prompt, max_tokens, end_tokens: Vec::new(), sampling: Sampling::default(), prompt_logits: false }
+        let (end_tokens, sampling) = (Vec::new(), Sampling::default());
+        Self { prompt, max_tokens, end_tokens, sampling, prompt_logits: false, bookmark: None, first_logits: 0 }
     }
 
     /// The logits at every position of the prompt, and no generation.
     pub fn logits(prompt: Prompt) -> Self {
         Self { prompt_logits: true, ..Self::generate(prompt, 0) }
+    }
+
+    pub(super) fn check(&self, vocabulary: usize, width: usize, context: usize) -> Result<()> {
+        self.sampling.check()?;
+        let length = self.prompt.checked_length(vocabulary, width)?;
+        let problem = if length == 0 {
+            "the prompt is empty".into()
+        } else if length > context {
+            format!("the prompt has {length} tokens and the context holds {context}; shorten it or raise --context")
+        } else if length == context && self.max_tokens > 0 {
+            format!("the prompt fills the context of {context} tokens, leaving none for a reply; shorten it or raise --context")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Request(problem))
     }
 }
 

@@ -14,6 +14,7 @@ pub struct Commands<'a> {
     downloads: Vec<(Buffer, u64)>,
     dispatches_per_submission: usize,
     dispatches: usize,
+    weight_bytes: u64,
     profile: Option<&'a mut Profile>,
 }
 
@@ -32,6 +33,7 @@ impl Gpu {
             downloads: Vec::new(),
             dispatches_per_submission: usize::MAX,
             dispatches: 0,
+            weight_bytes: 0,
             profile: None,
         }
     }
@@ -64,6 +66,10 @@ impl<'a> Commands<'a> {
         self.dispatches
     }
 
+    pub fn weight_bytes(&self) -> u64 {
+        self.weight_bytes
+    }
+
     pub fn run<E>(&mut self, plan: &Plan<E>, extent: &E) {
         for entry in &plan.entries {
             let Some([x, y, z]) = entry.grid(extent) else { continue };
@@ -78,6 +84,7 @@ impl<'a> Commands<'a> {
             pass.set_bind_group(0, &entry.bind_group, &[]);
             pass.dispatch_workgroups(x, y, z);
             self.dispatches += 1;
+            self.weight_bytes += entry.weight_bytes();
             if self.dispatches.is_multiple_of(self.dispatches_per_submission) {
                 self.submit_so_far();
             }

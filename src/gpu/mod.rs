@@ -15,10 +15,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use adapter::{DeviceSummary, devices};
 pub(crate) use buffer::{Buffer, Readback};
-pub(crate) use caps::Caps;
-pub(crate) use commands::{Commands, Fence};
+pub(crate) use caps::{Caps, Cooperative};
+pub(crate) use commands::Fence;
 pub(crate) use plan::{Dispatch, Plan, folded};
-pub(crate) use profile::Profile;
+pub(crate) use profile::{KernelTime, Profile};
 pub(crate) use shader::Variant;
 
 use crate::{Error, Result};

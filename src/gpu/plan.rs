@@ -12,8 +12,8 @@ type Grid<E> = Box<dyn Fn(&E) -> [u32; 3] + Send + Sync>;
 
 /// Lays `groups` workgroups over two axes, since one holds only 65,535. `shaders/lib/grid.wgsl` undoes it.
 pub fn folded(groups: u32) -> [u32; 3] {
-    const FOLD: u32 = 1 << 12;
-    [groups.min(FOLD), groups.div_ceil(FOLD), 1]
+    let folds = groups.div_ceil(65_535).max(1);
+    [groups.div_ceil(folds), folds, 1]
 }
 
 pub struct Dispatch<E> {
@@ -76,10 +76,6 @@ impl<E> Plan<E> {
             Ok(Entry { bind_group: bind_group(gpu, &pipeline, &dispatch)?, pipeline, dispatch })
         });
         Ok(Self { entries: entries.collect::<Result<_>>()? })
-    }
-
-    pub fn len(&self) -> usize {
-        self.entries.len()
     }
 }
 

@@ -1,7 +1,7 @@
 //! A weight matrix on the GPU.
 
-use super::{BLOCK, Format, PackedRows, run_once};
-use crate::gpu::{Buffer, Dispatch, Gpu, Variant, folded};
+use super::{BLOCK, Format, PackedRows, sources};
+use crate::gpu::{Buffer, Dispatch, Gpu, Plan, Variant, folded};
 use crate::{Error, Result};
 
 #[derive(Debug)]
@@ -90,11 +90,23 @@ impl Matrix {
                 let Some(buffer) = buffer else { continue };
                 let quads = (buffer.bytes() / 16) as u32;
                 let recipe = gpu.buffer_with("noise", &[seed, shard.first_row, random_bits, fixed_bits, quads])?;
-                let dispatch = Dispatch::new(Variant::new("noise"), move |_| folded(quads.div_ceil(256)));
+                let dispatch = Dispatch::new(Variant::new("noise"), move |_: &()| folded(quads.div_ceil(256)));
                 dispatches.push(dispatch.bind("recipe", &recipe).bind("words", buffer));
             }
         }
-        run_once(gpu, dispatches)
+        let mut commands = gpu.commands();
+        commands.run(&Plan::compile(gpu, sources::library, dispatches)?, &());
+        commands.submit();
+        Ok(())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        u64::from(self.rows) * self.format.row_bytes(self.columns)
+    }
+
+    /// How many 16-byte packs of codes a row has.
+    pub(super) fn row_packs(&self) -> u32 {
+        (self.format.code_bytes(self.columns) / 16) as u32
     }
 
     /// Gives a kernel that imports `package::format` the decoder and the shape of one shard.

@@ -1,16 +1,31 @@
+//! The operations. Each has a module here, which picks a variant from the device's `Caps` and the shapes, and its WGSL
+//! in `shaders/`.
+
+mod attention;
+#[cfg(feature = "cli")]
+mod bandwidth;
+mod embed;
 mod format;
 mod matrix;
+mod prepare;
+mod product;
+mod recorder;
+mod sample;
+mod self_check;
 mod sources;
+mod step;
+mod tuning;
+mod workspace;
 
+pub use attention::{HeadEncoding, Heads, KvCache, MAX_HEAD_SIZE};
+#[cfg(feature = "cli")]
+pub use bandwidth::copy_bytes_per_second;
 pub use format::{BLOCK, Format, GROUP, PackedRows};
 pub use matrix::Matrix;
-
-use crate::Result;
-use crate::gpu::{Dispatch, Gpu, Plan};
-
-fn run_once(gpu: &Gpu, dispatches: Vec<Dispatch<()>>) -> Result<()> {
-    let mut commands = gpu.commands();
-    commands.run(&Plan::compile(gpu, sources::library, dispatches)?, &());
-    commands.submit();
-    Ok(())
-}
+pub use prepare::{Operand, RmsNorm};
+pub use product::Epilogue;
+pub use recorder::{Bucket, Precision, Recorder};
+pub use sample::Sampler;
+pub use self_check::working_caps;
+pub use step::{Draw, Extent, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, Row, Span, Step, TOKEN_FED, TOKEN_NONE};
+pub use workspace::{Tensor, Workspace};

@@ -4,6 +4,9 @@ macro_rules! shaders {
     ($($path:literal)*) => {
         /// The text of `shaders/{path}.wgsl`.
         pub fn library(path: &str) -> Option<&'static str> {
+            if let Some(text) = super::tuning::shader(path) {
+                return Some(text);
+            }
             match path {
                 $($path => Some(include_str!(concat!("../../shaders/", $path, ".wgsl"))),)*
                 _ => None,
@@ -13,5 +16,9 @@ macro_rules! shaders {
 }
 
 shaders! {
-    "noise" "lib/grid" "lib/random"
+    "attend" "attend_combine" "copy" "embed" "noise" "place_heads" "prepare"
+    "product_cooperative" "product_few" "product_many" "sample_pick" "sample_scan"
+    "formats/bf16" "formats/f16" "formats/f32" "formats/q4" "formats/q8"
+    "lib/attention" "lib/cache" "lib/epilogue" "lib/fragments" "lib/grid" "lib/maths" "lib/pack" "lib/race"
+    "lib/random" "lib/reduce" "lib/rotation" "lib/step" "lib/weights"
 }

@@ -89,6 +89,11 @@ impl Manifest {
         VectorId(self.vectors.len() - 1)
     }
 
+    /// `[rows, columns]` of each matrix.
+    pub fn shapes(&self) -> impl Iterator<Item = [u32; 2]> {
+        self.matrices.iter().map(|matrix| [matrix.rows(), matrix.columns])
+    }
+
     /// Lets a checkpoint hold tensors with such names although nothing reads them.
     pub fn skip(&mut self, names: fn(&str) -> bool) {
         self.skipped.push(names);

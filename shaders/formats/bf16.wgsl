@@ -1,0 +1,12 @@
+import package::lib::pack::{Pack, codes};
+
+const PACK_QUADS = 2u;
+
+fn load_pack(index: u32) -> Pack {
+    return Pack(codes[index], vec2(1.0));
+}
+
+fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {
+    let words = select(pack.words.xy, pack.words.zw, quad == 1);
+    return bitcast<vec4<f32>>(vec4(words.x << 16, words.x & 0xffff0000u, words.y << 16, words.y & 0xffff0000u));
+}

@@ -1,0 +1,16 @@
+import package::lib::pack::{Pack, codes, group_scale, signed_fields};
+
+const PACK_QUADS = 8u;
+const BYTE_FACTOR = 16.0;
+
+fn load_pack(index: u32) -> Pack {
+    return Pack(codes[index], vec2(group_scale(2 * index), group_scale(2 * index + 1)));
+}
+
+fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {
+    return signed_fields(pack.words[quad / 2], 4 * (quad % 2), 4);
+}
+
+fn byte_quad(pack: Pack, quad: u32) -> u32 {
+    return (pack.words[quad / 2] << (4 - 4 * (quad % 2))) & 0xf0f0f0f0u;
+}

@@ -1,0 +1,28 @@
+// Stands for minus infinity, which WGSL does not promise to have.
+const LOWEST = -1e30f;
+
+fn max_of(values: vec4<f32>) -> f32 {
+    return max(max(values.x, values.y), max(values.z, values.w));
+}
+
+fn sum_of(values: vec4<f32>) -> f32 {
+    return (values.x + values.y) + (values.z + values.w);
+}
+
+fn sigmoid(x: f32) -> f32 {
+    return 1.0 / (1.0 + exp(min(-x, 80.0)));
+}
+
+fn silu(x: f32) -> f32 {
+    return x * sigmoid(x);
+}
+
+// Four f16 values in two words, which needs no f16 feature. Values out of range saturate.
+fn to_halves(values: vec4<f32>) -> vec2<u32> {
+    let bounded = clamp(values, vec4(-65504.0), vec4(65504.0));
+    return vec2(pack2x16float(bounded.xy), pack2x16float(bounded.zw));
+}
+
+fn from_halves(halves: vec2<u32>) -> vec4<f32> {
+    return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
+}

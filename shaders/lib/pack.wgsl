@@ -1,0 +1,38 @@
+// What the weight formats share. `kernels/format.rs` describes their bytes.
+//
+// A pack is 16 bytes of one row's codes, and a quad is four neighbouring weights. Each file in `formats/` gives:
+//   PACK_QUADS                  the quads in a pack
+//   load_pack(index)            a pack, counted from the start of the shard, with its group scales
+//   code_quad(pack, quad)       four codes as floats
+//   byte_quad(pack, quad)       if the codes are integers: BYTE_FACTOR times four codes, as signed bytes
+
+@group(0) @binding(1) var<storage> codes: array<vec4<u32>>; // [WEIGHT_ROWS, packs]
+@group(0) @binding(2) var<storage> group_scales: array<u32>; // [WEIGHT_ROWS, COLUMNS / 16] bytes
+@group(0) @binding(3) var<storage> row_scales: array<f32>; // [WEIGHT_ROWS]
+
+const GROUP_QUADS = 4u;
+
+struct Pack {
+    words: vec4<u32>,
+    scales: vec2<f32>, // one for each group of 16 weights
+}
+
+fn row_scale(row: u32) -> f32 {
+    @if(QUANTISED) return row_scales[row];
+    @else return 1.0;
+}
+
+// Moves a scale byte's sign, exponent and mantissa to their places in an f32.
+fn group_scale(group: u32) -> f32 {
+    let on_top = bitcast<i32>(group_scales[group / 4] << (24 - 8 * (group % 4)));
+    return bitcast<f32>((bitcast<u32>(on_top >> 5) & 0x83f80000u) | 0x3c000000u);
+}
+
+// The signed field of `bits` bits at `shift` in each byte of a word. Each field becomes the end of the mantissa of a
+// float whose exponent makes it count in ones, which is several times faster than converting an integer.
+fn signed_fields(word: u32, shift: u32, bits: u32) -> vec4<f32> {
+    let place = vec4(0u, 8u, 0u, 8u) + shift;
+    let zero = ((150 - place) << vec4(23u)) | (vec4(1u << (bits - 1)) << place);
+    let fields = vec4(word, word, word >> 16, word >> 16) & (vec4((1u << bits) - 1) << place);
+    return bitcast<vec4<f32>>(fields ^ zero) - bitcast<vec4<f32>>(zero);
+}

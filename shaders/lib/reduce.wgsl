@@ -1,0 +1,63 @@
+// Sums and maxima over a workgroup of THREADS.
+
+@if(SUBGROUPS && BROWSER) enable subgroups;
+@if(SUBGROUPS) diagnostic(off, subgroup_uniformity);
+
+import constants::THREADS;
+
+struct Thread {
+    @builtin(local_invocation_index) index: u32,
+    @if(SUBGROUPS) @builtin(subgroup_id) subgroup: u32,
+    @if(SUBGROUPS) @builtin(num_subgroups) subgroups: u32,
+}
+
+// A team is the threads that can add up their values without a barrier: a subgroup, or else a thread alone.
+@if(SUBGROUPS) const MOST_TEAMS = (THREADS + 3) / 4;
+@if(!SUBGROUPS) const MOST_TEAMS = THREADS;
+
+fn team(thread: Thread) -> u32 {
+    @if(SUBGROUPS) return thread.subgroup;
+    @else return thread.index;
+}
+
+fn teams(thread: Thread) -> u32 {
+    @if(SUBGROUPS) return thread.subgroups;
+    @else return THREADS;
+}
+
+fn team_sum(value: f32) -> f32 {
+    @if(SUBGROUPS) return subgroupAdd(value);
+    @else return value;
+}
+
+fn team_max(value: f32) -> f32 {
+    @if(SUBGROUPS) return subgroupMax(value);
+    @else return value;
+}
+
+struct Totals {
+    sum: f32,
+    largest: f32,
+}
+
+var<workgroup> sh_totals: array<Totals, MOST_TEAMS>;
+
+// Every thread must call this, and every thread gets the answer.
+fn workgroup_totals(thread: Thread, term: f32, candidate: f32) -> Totals {
+    sh_totals[team(thread)] = Totals(team_sum(term), team_max(candidate));
+    workgroupBarrier();
+    var totals = sh_totals[0];
+    for (var other = 1u; other < teams(thread); other++) {
+        totals = Totals(totals.sum + sh_totals[other].sum, max(totals.largest, sh_totals[other].largest));
+    }
+    workgroupBarrier();
+    return totals;
+}
+
+fn workgroup_sum(thread: Thread, term: f32) -> f32 {
+    return workgroup_totals(thread, term, 0.0).sum;
+}
+
+fn workgroup_max(thread: Thread, candidate: f32) -> f32 {
+    return workgroup_totals(thread, 0.0, candidate).largest;
+}

@@ -1,0 +1,18 @@
+// One shard of a matrix, in whichever format stands for `package::format`.
+
+import constants::{COLUMNS, WEIGHT_ROWS};
+import package::format::{PACK_QUADS, code_quad, load_pack};
+import package::lib::pack::{GROUP_QUADS, Pack};
+
+const ROW_QUADS = COLUMNS / 4;
+const ROW_PACKS = ROW_QUADS / PACK_QUADS;
+
+// A row past the end reads as the last one, so that tiles need no branch.
+fn pack_at(row: u32, pack: u32) -> Pack {
+    return load_pack(min(row, WEIGHT_ROWS - 1) * ROW_PACKS + pack);
+}
+
+// Four weights, still without their row's scale.
+fn weight_quad(pack: Pack, quad: u32) -> vec4<f32> {
+    return code_quad(pack, quad) * pack.scales[quad / GROUP_QUADS];
+}

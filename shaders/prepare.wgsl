@@ -1,0 +1,72 @@
+// Makes a product's input: picks rows, normalises them, and encodes them as f32, f16 or int8.
+//
+// A row is shared by SLICES workgroups. Each measures all of it, which is quicker than another dispatch.
+
+import constants::{EPSILON, QUADS, SLICES, THREADS, WIDTH};
+import package::lib::maths::{max_of, to_halves};
+import package::lib::reduce::{Thread, workgroup_totals};
+import package::lib::step::batch;
+
+@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, QUADS]
+@group(0) @binding(2) var<storage> gain: array<vec4<f32>>; // [QUADS]
+@group(0) @binding(3) var<storage, read_write> floats: array<vec4<f32>>; // [rows, QUADS]
+@group(0) @binding(4) var<storage, read_write> halves: array<vec2<u32>>; // [rows, QUADS]
+@group(0) @binding(5) var<storage, read_write> bytes: array<u32>; // [rows, QUADS]
+@group(0) @binding(6) var<storage, read_write> scales: array<f32>; // halves: [rows]; bytes: [rows, QUADS / 8]
+
+const BLOCK_QUADS = 8u;
+// Keeps the reciprocal of an all-zero row's largest value finite.
+const TINY = 1e-30f;
+// What a row's largest value becomes in f16: high, so that small ones keep their digits.
+const HALF_PEAK = 4096.0;
+
+fn gained(source: u32, quad: u32) -> vec4<f32> {
+    @if(NORM) return input[source + quad] * gain[quad];
+    @else return input[source + quad];
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
+    let row = group.y;
+    var source = row * QUADS;
+    @if(OUTPUT_ROWS) {
+        source = batch.outputs[row] * QUADS;
+    }
+
+    var factor = 1.0;
+    var row_peak = TINY;
+    @if(NORM || HALVES) {
+        var squares = 0.0;
+        for (var quad = thread.index; quad < QUADS; quad += THREADS) {
+            squares += dot(input[source + quad], input[source + quad]);
+            row_peak = max(row_peak, max_of(abs(gained(source, quad))));
+        }
+        let totals = workgroup_totals(thread, squares, row_peak);
+        row_peak = totals.largest;
+        @if(NORM) {
+            factor = inverseSqrt(totals.sum / f32(WIDTH) + EPSILON);
+        }
+    }
+
+    for (var quad = group.x * THREADS + thread.index; quad < QUADS; quad += SLICES * THREADS) {
+        let values = gained(source, quad);
+        let place = row * QUADS + quad;
+        @if(BYTES) {
+            var peak = TINY;
+            for (var other = 0u; other < BLOCK_QUADS; other++) {
+                peak = max(peak, max_of(abs(gained(source, quad - quad % BLOCK_QUADS + other))));
+            }
+            bytes[place] = pack4x8snorm(values / peak);
+            scales[place / BLOCK_QUADS] = factor * peak / 127.0;
+        }
+        @elif(HALVES) {
+            halves[place] = to_halves(values * (HALF_PEAK / row_peak));
+            if quad == 0 {
+                scales[row] = factor * row_peak / HALF_PEAK;
+            }
+        }
+        @else {
+            floats[place] = values * factor;
+        }
+    }
+}

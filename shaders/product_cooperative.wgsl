@@ -1,0 +1,119 @@
+// A matrix times many tokens on cooperative matrices. A workgroup stages DEPTH columns of its tokens and weight rows
+// in f16, having asked memory for them one stage earlier. Each of its TOKEN_TEAMS × ROW_TEAMS subgroups keeps
+// TOKEN_FRAGMENTS × ROW_FRAGMENTS fragments of sums.
+
+enable f16;
+enable wgpu_cooperative_matrix;
+// naga takes every loop for divergent, and files cooperative operations under this rule.
+diagnostic(off, derivative_uniformity);
+
+import constants::{COLUMNS, DEPTH, ROW_FRAGMENTS, ROW_TEAMS, THREADS, TOKEN_FRAGMENTS, TOKEN_TEAMS};
+import package::format::PACK_QUADS;
+import package::lib::epilogue::finish_pair;
+import package::lib::fragments::{Left, Right, SIDE, Sums};
+import package::lib::pack::Pack;
+import package::lib::weights::{ROW_QUADS, pack_at, weight_quad};
+
+@group(0) @binding(4) var<storage> halves: array<vec4<f16>>; // [tokens, ROW_QUADS]
+@group(0) @binding(5) var<storage> scales: array<f32>; // [tokens]
+
+const TEAMS = TOKEN_TEAMS * ROW_TEAMS;
+const TILE_TOKENS = TOKEN_TEAMS * TOKEN_FRAGMENTS * SIDE;
+const TILE_ROWS = ROW_TEAMS * ROW_FRAGMENTS * SIDE;
+// The padding spreads a fragment's rows over the banks of workgroup memory.
+const PITCH = DEPTH + 8;
+const STAGE_QUADS = DEPTH / 4;
+const STAGE_PACKS = STAGE_QUADS / PACK_QUADS;
+const THREAD_QUADS = (TILE_TOKENS * STAGE_QUADS + THREADS - 1) / THREADS;
+const THREAD_PACKS = (TILE_ROWS * STAGE_PACKS + THREADS - 1) / THREADS;
+
+var<workgroup> sh_inputs: array<f16, TILE_TOKENS * PITCH>;
+var<workgroup> sh_weights: array<f16, TILE_ROWS * PITCH>;
+var<workgroup> sh_sums: array<f32, TEAMS * SIDE * SIDE>;
+
+// This thread's share of the next stage.
+var<private> next_inputs: array<vec4<f16>, THREAD_QUADS>;
+var<private> next_packs: array<Pack, THREAD_PACKS>;
+
+fn fetch(first_token: u32, first_row: u32, first_quad: u32, thread: u32) {
+    for (var turn = 0u; turn < THREAD_PACKS; turn++) {
+        let item = (turn * THREADS + thread) % (TILE_ROWS * STAGE_PACKS);
+        next_packs[turn] = pack_at(first_row + item / STAGE_PACKS, first_quad / PACK_QUADS + item % STAGE_PACKS);
+    }
+    for (var turn = 0u; turn < THREAD_QUADS; turn++) {
+        let item = (turn * THREADS + thread) % (TILE_TOKENS * STAGE_QUADS);
+        next_inputs[turn] = halves[(first_token + item / STAGE_QUADS) * ROW_QUADS + first_quad + item % STAGE_QUADS];
+    }
+}
+
+fn stage(thread: u32) {
+    for (var turn = 0u; turn < THREAD_PACKS; turn++) {
+        let item = (turn * THREADS + thread) % (TILE_ROWS * STAGE_PACKS);
+        for (var quad = 0u; quad < PACK_QUADS; quad++) {
+            let place = item / STAGE_PACKS * PITCH + (item % STAGE_PACKS * PACK_QUADS + quad) * 4;
+            let weights = vec4<f16>(weight_quad(next_packs[turn], quad));
+            for (var lane = 0u; lane < 4; lane++) {
+                sh_weights[place + lane] = weights[lane];
+            }
+        }
+    }
+    for (var turn = 0u; turn < THREAD_QUADS; turn++) {
+        let item = (turn * THREADS + thread) % (TILE_TOKENS * STAGE_QUADS);
+        for (var lane = 0u; lane < 4; lane++) {
+            sh_inputs[item / STAGE_QUADS * PITCH + item % STAGE_QUADS * 4 + lane] = next_inputs[turn][lane];
+        }
+    }
+}
+
+// The token and the weight row at which a team's fragment starts, within the tile.
+fn corner(team: u32, token_fragment: u32, row_fragment: u32) -> vec2<u32> {
+    let first = vec2(team / ROW_TEAMS * TOKEN_FRAGMENTS, team % ROW_TEAMS * ROW_FRAGMENTS);
+    return (first + vec2(token_fragment, row_fragment)) * SIDE;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(local_invocation_index) thread: u32,
+    @builtin(subgroup_id) subgroup: u32,
+) {
+    let first_token = group.x * TILE_TOKENS;
+    let first_row = group.y * TILE_ROWS;
+    // A driver that chooses smaller subgroups than it might makes more of them; those repeat the others' work.
+    let team = subgroup % TEAMS;
+
+    var sums: array<array<Sums, ROW_FRAGMENTS>, TOKEN_FRAGMENTS>;
+    fetch(first_token, first_row, 0, thread);
+    for (var next_quad = STAGE_QUADS; next_quad <= ROW_QUADS; next_quad += STAGE_QUADS) {
+        stage(thread);
+        workgroupBarrier();
+        fetch(first_token, first_row, min(next_quad, ROW_QUADS - STAGE_QUADS), thread);
+        for (var column = 0u; column < DEPTH; column += SIDE) {
+            var weights: array<Right, ROW_FRAGMENTS>;
+            for (var across = 0u; across < ROW_FRAGMENTS; across++) {
+                weights[across] = coopLoad<Right>(&sh_weights[corner(team, 0, across).y * PITCH + column], PITCH);
+            }
+            for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
+                let inputs = coopLoadT<Left>(&sh_inputs[corner(team, down, 0).x * PITCH + column], PITCH);
+                for (var across = 0u; across < ROW_FRAGMENTS; across++) {
+                    sums[down][across] = coopMultiplyAdd(inputs, weights[across], sums[down][across]);
+                }
+            }
+        }
+        workgroupBarrier();
+    }
+
+    // A fragment's elements can be reached only through memory.
+    for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
+        for (var across = 0u; across < ROW_FRAGMENTS; across++) {
+            coopStoreT(sums[down][across], &sh_sums[team * SIDE * SIDE], SIDE);
+            workgroupBarrier();
+            for (var place = 2 * thread; place < TEAMS * SIDE * SIDE; place += 2 * THREADS) {
+                let at = corner(place / (SIDE * SIDE), down, across) + vec2(place / SIDE % SIDE, place % SIDE);
+                let token = first_token + at.x;
+                finish_pair(token, first_row + at.y, vec2(sh_sums[place], sh_sums[place + 1]) * scales[token]);
+            }
+            workgroupBarrier();
+        }
+    }
+}

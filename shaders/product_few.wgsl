@@ -1,0 +1,75 @@
+// A matrix times 1 to 16 tokens, at the speed of memory. A workgroup owns TILE_ROWS weight rows. Its threads walk along
+// them a pack at a time, each keeping a sum for every row and token, and add their sums up at the end.
+
+import constants::{THREADS, TILE_ROWS, TOKENS, WEIGHT_ROWS};
+import package::format::{BYTE_FACTOR, PACK_QUADS, byte_quad, code_quad};
+import package::lib::epilogue::finish_pair;
+import package::lib::grid::{Folded, unfolded};
+import package::lib::pack::{GROUP_QUADS, Pack};
+import package::lib::reduce::{MOST_TEAMS, Thread, team, team_sum, teams};
+import package::lib::weights::{ROW_PACKS, ROW_QUADS, pack_at};
+
+@group(0) @binding(4) var<storage> floats: array<vec4<f32>>; // [TOKENS, ROW_QUADS]
+@group(0) @binding(5) var<storage> bytes: array<vec4<u32>>; // [TOKENS, ROW_QUADS / 4]
+@group(0) @binding(8) var<storage> scales: array<f32>; // [TOKENS, ROW_QUADS / 8]
+
+const PACK_GROUPS = (PACK_QUADS + GROUP_QUADS - 1) / GROUP_QUADS;
+const PAIRS = TOKENS * TILE_ROWS / 2;
+
+var<workgroup> sh_sums: array<array<vec2<f32>, PAIRS>, MOST_TEAMS>;
+
+// A pack times the inputs that start at `first_quad`.
+@if(BYTES)
+fn pack_product(pack: Pack, first_quad: u32) -> f32 {
+    var sum = 0.0;
+    for (var group = 0u; group < PACK_GROUPS; group++) {
+        let inputs = bytes[first_quad / 4 + group];
+        var whole = 0;
+        for (var quad = 0u; quad < GROUP_QUADS; quad++) {
+            whole += dot4I8Packed(byte_quad(pack, group * GROUP_QUADS + quad), inputs[quad]);
+        }
+        sum += f32(whole) * pack.scales[group];
+    }
+    return sum * (scales[first_quad / 8] / BYTE_FACTOR);
+}
+
+@if(!BYTES)
+fn pack_product(pack: Pack, first_quad: u32) -> f32 {
+    var sums = vec2(0.0);
+    for (var quad = 0u; quad < PACK_QUADS; quad++) {
+        sums[quad / GROUP_QUADS] += dot(code_quad(pack, quad), floats[first_quad + quad]);
+    }
+    return dot(sums, pack.scales);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(grid: Folded, thread: Thread) {
+    let first_row = unfolded(grid) * TILE_ROWS;
+    var sums: array<array<f32, TILE_ROWS>, TOKENS>;
+    for (var column = thread.index; column < ROW_PACKS; column += THREADS) {
+        var packs: array<Pack, TILE_ROWS>;
+        for (var row = 0u; row < TILE_ROWS; row++) {
+            packs[row] = pack_at(first_row + row, column);
+        }
+        for (var token = 0u; token < TOKENS; token++) {
+            for (var row = 0u; row < TILE_ROWS; row++) {
+                sums[token][row] += pack_product(packs[row], token * ROW_QUADS + column * PACK_QUADS);
+            }
+        }
+    }
+
+    for (var token = 0u; token < TOKENS; token++) {
+        for (var row = 0u; row < TILE_ROWS; row += 2) {
+            let pair = vec2(team_sum(sums[token][row]), team_sum(sums[token][row + 1]));
+            sh_sums[team(thread)][(token * TILE_ROWS + row) / 2] = pair;
+        }
+    }
+    workgroupBarrier();
+    for (var pair = thread.index; pair < PAIRS; pair += THREADS) {
+        var total = vec2(0.0);
+        for (var other = 0u; other < teams(thread); other++) {
+            total += sh_sums[other][pair];
+        }
+        finish_pair(2 * pair / TILE_ROWS, first_row + 2 * pair % TILE_ROWS, total);
+    }
+}

@@ -1,0 +1,40 @@
+// Turns logits into scores, in place, by penalties and temperature, and runs the race within each chunk.
+
+import constants::{QUADS, THREADS, VOCABULARY};
+import package::lib::maths::{LOWEST, max_of, sum_of};
+import package::lib::race::{CHUNKS, Chunk, IN_PROMPT, is_penalised, quad_winner, tokens_of, workgroup_winner};
+import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
+import package::lib::step::{Draw, batch};
+
+@group(0) @binding(1) var<storage, read_write> logits: array<vec4<f32>>; // [outputs, QUADS]
+@group(0) @binding(2) var<storage> seen: array<vec4<u32>>; // [seats, QUADS]
+@group(0) @binding(3) var<storage, read_write> chunks: array<Chunk>; // [draws, CHUNKS]
+
+fn scored(draw: Draw, quad: u32) -> vec4<f32> {
+    var scores = logits[draw.output * QUADS + quad];
+    if is_penalised(draw) {
+        let marks = seen[draw.seat * QUADS + quad];
+        let in_reply = vec4<f32>(marks & vec4(~IN_PROMPT));
+        let lowered = select(scores / draw.repetition_penalty, scores * draw.repetition_penalty, scores < vec4(0.0));
+        scores = select(scores, lowered, marks != vec4(0u));
+        scores -= draw.presence_penalty * min(in_reply, vec4(1.0)) + draw.frequency_penalty * in_reply;
+    }
+    return scores / select(1.0, draw.temperature, draw.temperature > 0.0);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
+    let draw = batch.draws[group.y];
+    let quad = group.x * THREADS + thread.index;
+    var scores = vec4(LOWEST);
+    if quad < QUADS {
+        scores = select(scores, scored(draw, quad), tokens_of(quad) < vec4(VOCABULARY));
+        logits[draw.output * QUADS + quad] = scores;
+    }
+    let best = workgroup_max(thread, max_of(scores));
+    let mass = workgroup_sum(thread, sum_of(exp(scores - best)));
+    let winner = workgroup_winner(thread.index, quad_winner(draw, quad, scores));
+    if thread.index == 0 {
+        chunks[group.y * CHUNKS + group.x] = Chunk(best, mass, winner);
+    }
+}

@@ -1,0 +1,154 @@
+//! `warpweft-bench`
+
+mod report;
+mod workload;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use clap::{Parser, value_parser};
+use report::Report;
+use workload::{Phase, Workload};
+
+use super::{ModelArgs, exit_with, init_logger, print, print_json, progress_bars};
+use crate::gpu::KernelTime;
+use crate::kernels::{MAX_ROWS, MAX_SPANS, copy_bytes_per_second};
+use crate::{Checkpoint, Engine, EngineOptions, HubFiles, Result};
+
+/// An idle GPU runs at a low clock.
+const WARM_UP: Duration = Duration::from_secs(1);
+const PROFILED_TOKENS: usize = 4;
+const VERIFIED_STEPS: usize = 16;
+
+/// Times the engine on a checkpoint, or on random weights.
+#[derive(Debug, Parser)]
+#[command(name = "warpweft-bench", version)]
+struct BenchArgs {
+    /// A config.json, for random weights of that shape
+    #[arg(long, value_name = "FILE", conflicts_with = "model")]
+    config: Option<PathBuf>,
+    /// Keep only the config's first layers
+    #[arg(long, value_name = "N", requires = "config", value_parser = value_parser!(u32).range(1..))]
+    layers: Option<u32>,
+    /// Tokens to prefill; 0 skips it
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    prompt: u32,
+    /// Tokens to decode; 0 skips it
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    generate: u32,
+    /// Tokens that are in the cache before the timing starts
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    depth: u32,
+    /// Sequences at once; more than one decode from depth + prompt
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_SPANS as i64))]
+    batch: u32,
+    /// Timings to take the median of
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
+    repeat: u32,
+    /// Also time steps of N rows of one sequence, with all their logits
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_ROWS as i64))]
+    verify: Option<u32>,
+    /// Add the time and bandwidth of each kernel
+    #[arg(long)]
+    profile: bool,
+    /// Print the result as one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+/// The whole of the `warpweft-bench` program.
+pub fn main() -> ExitCode {
+    let args = BenchArgs::parse();
+    init_logger();
+    exit_with(pollster::block_on(async {
+        let report = measure(&args).await?;
+        if args.json { print_json(&serde_json::json!(report)) } else { print(report) }
+    }))
+}
+
+async fn measure(args: &BenchArgs) -> Result<Report> {
+    let [prompt, generate, depth, batch] = [args.prompt, args.generate, args.depth, args.batch].map(|count| count as usize);
+    let prefill = Workload { sequences: batch, depth, tokens: prompt, phase: Phase::Prefill };
+    let decode_depth = if batch > 1 { depth + prompt } else { depth };
+    let decode = Workload { depth: decode_depth, tokens: generate, phase: Phase::Decode, ..prefill };
+    let rows = args.verify.unwrap_or(0) as usize;
+    let verify = Workload { sequences: 1, depth, tokens: rows * VERIFIED_STEPS, phase: Phase::Verify { rows } };
+
+    let checkpoint = match &args.config {
+        Some(config) => Checkpoint::random(config, args.layers).await?,
+        None => args.model.checkpoint(HubFiles::All).await?,
+    };
+    let gpu = args.model.gpu().await?;
+    let mut options = EngineOptions { max_sequences: batch, ..args.model.engine_options() };
+    options.context = options.context.or([prefill, decode, verify].map(Workload::context).into_iter().max());
+    let start = Instant::now();
+    let engine = &mut Engine::load(&gpu, &checkpoint, &options, &mut progress_bars()).await?;
+    let load_s = start.elapsed().as_secs_f64();
+
+    let prefill_tps = tokens_per_second(engine, prefill, args.repeat).await?;
+    let decode_tps = tokens_per_second(engine, decode, args.repeat).await?;
+    let cost = decode_tps.map(|_| engine.last_cost());
+    let verify_tps = tokens_per_second(engine, verify, args.repeat).await?;
+    let mut report = Report {
+        adapter: gpu.summary().name.clone(),
+        prefill_tps,
+        decode_tps,
+        verify_step_s: verify_tps.map(|tps| rows as f64 / tps),
+        dispatches_per_token: cost.map(|cost| cost.dispatches),
+        bytes_per_token: cost.map(|cost| cost.weight_bytes / batch as u64),
+        gpu_bytes: gpu.allocated_bytes(),
+        copy_bytes_per_s: copy_bytes_per_second(&gpu).await?,
+        load_s,
+        prefill_profile: None,
+        decode_profile: None,
+    };
+    if args.profile {
+        report.prefill_profile = profile(engine, Workload { tokens: prompt.min(MAX_ROWS), sequences: 1, ..prefill }).await?;
+        // Halfway through the reply, where the context is as long as it is on average.
+        let halfway = Workload { depth: decode_depth + generate / 2, tokens: (generate / 2).min(PROFILED_TOKENS), ..decode };
+        report.decode_profile = profile(engine, halfway).await?;
+    }
+    Ok(report)
+}
+
+async fn tokens_per_second(engine: &mut Engine, workload: Workload, repeat: u32) -> Result<Option<f64>> {
+    if workload.tokens == 0 {
+        return Ok(None);
+    }
+    let mut timed = async |round: usize| -> Result<Duration> {
+        workload.fill_cache(engine).await?;
+        let start = Instant::now();
+        workload.run(engine, round).await?;
+        Ok(start.elapsed())
+    };
+    // The first round compiles the plans, and the GPU idles meanwhile.
+    let mut warm_up = if timed(0).await? > 10 * WARM_UP { WARM_UP } else { Duration::ZERO };
+    let mut times = Vec::new();
+    for round in 1.. {
+        let time = timed(round).await?;
+        if warm_up < WARM_UP {
+            warm_up += time;
+        } else {
+            times.push(time.as_secs_f64());
+        }
+        if times.len() == repeat as usize {
+            break;
+        }
+    }
+    times.sort_by(f64::total_cmp);
+    let median = f64::midpoint(times[(times.len() - 1) / 2], times[times.len() / 2]);
+    Ok(Some((workload.sequences * workload.tokens) as f64 / median))
+}
+
+async fn profile(engine: &mut Engine, workload: Workload) -> Result<Option<Vec<KernelTime>>> {
+    if workload.tokens == 0 {
+        return Ok(None);
+    }
+    workload.fill_cache(engine).await?;
+    engine.start_profile()?;
+    workload.run(engine, 0).await?;
+    engine.finish_profile().await.map(Some)
+}

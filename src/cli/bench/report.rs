@@ -1,0 +1,51 @@
+//! The benchmark's result, as JSON and as text.
+
+use std::fmt;
+
+use crate::cli::size;
+use crate::gpu::KernelTime;
+
+/// What was not measured is null.
+#[derive(serde::Serialize)]
+pub struct Report {
+    pub adapter: String,
+    pub prefill_tps: Option<f64>,
+    pub decode_tps: Option<f64>,
+    pub verify_step_s: Option<f64>,
+    pub dispatches_per_token: Option<usize>,
+    /// Of weights; a batch shares them.
+    pub bytes_per_token: Option<u64>,
+    pub copy_bytes_per_s: f64,
+    pub gpu_bytes: u64,
+    pub load_s: f64,
+    pub prefill_profile: Option<Vec<KernelTime>>,
+    pub decode_profile: Option<Vec<KernelTime>>,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(out, "adapter  {}, copying at {:.0} GB/s", self.adapter, self.copy_bytes_per_s / 1e9)?;
+        writeln!(out, "load     {:.2} s, {} of GPU memory", self.load_s, size::show(self.gpu_bytes))?;
+        if let Some(tps) = self.prefill_tps {
+            writeln!(out, "prefill  {tps:.1} tokens/s")?;
+        }
+        if let (Some(tps), Some(dispatches), Some(bytes)) = (self.decode_tps, self.dispatches_per_token, self.bytes_per_token) {
+            let share = 100.0 * tps * bytes as f64 / self.copy_bytes_per_s;
+            writeln!(out, "decode   {tps:.1} tokens/s, {dispatches} dispatches a step, {share:.0}% of the copy bandwidth")?;
+        }
+        if let Some(seconds) = self.verify_step_s {
+            writeln!(out, "verify   {:.3} ms a step", seconds * 1e3)?;
+        }
+        for (phase, kernels) in [("prefill", &self.prefill_profile), ("decode", &self.decode_profile)] {
+            let Some(kernels) = kernels else { continue };
+            let total: f64 = kernels.iter().map(|kernel| kernel.seconds).sum();
+            writeln!(out, "\n{phase:<40}{:>8}{:>12}{:>8}{:>8}", "calls", "µs each", "share", "GB/s")?;
+            for KernelTime { kernel, dispatches, seconds, weight_bytes } in kernels {
+                let (each, share) = (seconds * 1e6 / f64::from(*dispatches), 100.0 * seconds / total);
+                let rate = if *weight_bytes > 0 { format!("{:.0}", *weight_bytes as f64 / seconds / 1e9) } else { "".into() };
+                writeln!(out, "{kernel:<40}{dispatches:>8}{each:>12.1}{share:>7.1}%{rate:>8}")?;
+            }
+        }
+        Ok(())
+    }
+}

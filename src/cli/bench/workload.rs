@@ -1,0 +1,96 @@
+//! The requests that the benchmark times. They go through the engine as any other's do.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use crate::kernels::MAX_ROWS;
+use crate::{Engine, Error, Event, Prompt, Request, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Phase {
+    /// Read the tokens, and draw one.
+    Prefill,
+    /// Draw the tokens, one a step.
+    Decode,
+    /// Read the tokens so many a step, and report all their logits.
+    Verify { rows: usize },
+}
+
+/// `tokens` more for each of `sequences` that have `depth` in the cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Workload {
+    pub sequences: usize,
+    pub depth: usize,
+    pub tokens: usize,
+    pub phase: Phase,
+}
+
+impl Workload {
+    pub fn context(self) -> usize {
+        self.depth + self.tokens + 1
+    }
+
+    /// Leaves each sequence's first `depth` tokens in the cache, and nothing after them.
+    pub async fn fill_cache(self, engine: &mut Engine) -> Result<()> {
+        if self.context() > engine.context() {
+            return Err(Error::Request(format!("this benchmark needs a --context of {}", self.context())));
+        }
+        for sequence in 0..self.sequences {
+            engine.submit(self.request(engine, sequence, None, 0))?;
+        }
+        drain(engine).await.map(drop)
+    }
+
+    /// Each round has other tokens.
+    pub async fn run(self, engine: &mut Engine, round: usize) -> Result<()> {
+        for sequence in 0..self.sequences {
+            let request = match self.phase {
+                Phase::Prefill => self.request(engine, sequence, Some((round, self.tokens)), 1),
+                Phase::Decode => self.request(engine, sequence, Some((round, 1)), self.tokens),
+                Phase::Verify { rows } => {
+                    engine.set_chunk(rows);
+                    let request = self.request(engine, sequence, Some((round, self.tokens)), 0);
+                    Request { prompt_logits: true, first_logits: self.depth, ..request }
+                }
+            };
+            engine.submit(request)?;
+        }
+        let cached = drain(engine).await?;
+        engine.set_chunk(MAX_ROWS);
+        match cached.into_iter().find(|cached| *cached < self.depth) {
+            Some(cached) => Err(Error::OutOfMemory(format!("the cache kept only {cached} of {} tokens", self.depth))),
+            None => Ok(()),
+        }
+    }
+
+    /// The sequence's own start, and then one token; or, for a round, so many tokens that differ from that one.
+    fn request(self, engine: &Engine, sequence: usize, rest: Option<(usize, usize)>, max_tokens: usize) -> Request {
+        let random = |key: [usize; 3]| {
+            let mut hasher = DefaultHasher::new();
+            key.hash(&mut hasher);
+            // Token 0 is kept for the end of a filling, so that no round finds more than `depth` tokens cached.
+            (1 + hasher.finish() % (engine.vocab_size() as u64 - 1).max(1)) as u32
+        };
+        let mut ids: Vec<u32> = (0..self.depth).map(|position| random([sequence, position, usize::MAX])).collect();
+        match rest {
+            Some((round, tokens)) => ids.extend((0..tokens).map(|position| random([sequence, position, round]))),
+            None => ids.push(0),
+        }
+        let mut request = Request { bookmark: Some(self.depth), ..Request::generate(Prompt::Ids(ids), max_tokens) };
+        request.sampling.temperature = 1.0;
+        request.sampling.seed = sequence as u64;
+        request
+    }
+}
+
+/// Runs all requests to their end, and says how many tokens each found cached.
+async fn drain(engine: &mut Engine) -> Result<Vec<usize>> {
+    let mut cached = Vec::new();
+    while !engine.is_idle() {
+        for (_, event) in engine.next_events().await? {
+            if let Event::Finished { cached_tokens, .. } = event {
+                cached.push(cached_tokens);
+            }
+        }
+    }
+    Ok(cached)
+}

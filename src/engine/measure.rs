@@ -1,0 +1,29 @@
+//! What the benchmark may look at and change.
+
+use super::Engine;
+use super::runner::Cost;
+use crate::Result;
+use crate::gpu::{KernelTime, Profile};
+
+impl Engine {
+    pub(crate) fn last_cost(&self) -> Cost {
+        self.runner.last_cost
+    }
+
+    pub(crate) fn set_chunk(&mut self, chunk: usize) {
+        self.chunk = chunk;
+    }
+
+    /// Times each dispatch from now on.
+    pub(crate) fn start_profile(&mut self) -> Result<()> {
+        self.runner.profile = Some(Profile::new(&self.runner.gpu)?);
+        Ok(())
+    }
+
+    pub(crate) async fn finish_profile(&mut self) -> Result<Vec<KernelTime>> {
+        match self.runner.profile.take() {
+            Some(profile) => profile.finish(&self.runner.gpu).await,
+            None => Ok(Vec::new()),
+        }
+    }
+}

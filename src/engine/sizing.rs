@@ -1,0 +1,126 @@
+//! Shares the device's memory among weights, scratch and cache, before any of it is taken.
+
+use std::collections::BTreeSet;
+
+use super::EngineOptions;
+use super::survey::Survey;
+use crate::gpu::Gpu;
+use crate::kernels::{MAX_ROWS, PAGE_TOKENS};
+use crate::{Error, Quant, Result};
+
+/// Of one step.
+const LOGIT_BYTES: u64 = 64 << 20;
+/// The products work on tiles of up to so many rows, which must all exist.
+const OUTPUT_TILE: usize = 128;
+/// What a cache of no stated size takes at most, where the budget is unknown or is the host's own memory.
+const MODEST_CACHE_BYTES: u64 = 1 << 30;
+/// Split attention, tables and the allocator's unused space.
+const SMALL_SCRATCH_BYTES: u64 = 32 << 20;
+/// A context that nobody asked for must hold at least this.
+const SMALLEST_DEFAULT_CONTEXT: usize = 256;
+
+#[derive(Debug)]
+pub struct Sizes {
+    pub context: usize,
+    pub pages: usize,
+    pub seats: usize,
+    /// The most rows of one step that get logits.
+    pub outputs: usize,
+}
+
+pub fn sizes(gpu: &Gpu, survey: &Survey, weight_bytes: u64, options: &EngineOptions) -> Result<Sizes> {
+    let state = &survey.blueprint.state;
+    let page_bytes = state.bytes_per_token(options.precision) * PAGE_TOKENS as u64;
+    let pages_in = |bytes: u64| bytes.checked_div(page_bytes).unwrap_or(u64::MAX);
+    let max_context = survey.model.max_context as usize;
+    let least_context = options.context.unwrap_or(SMALLEST_DEFAULT_CONTEXT.min(max_context));
+    let least_pages = least_context.div_ceil(PAGE_TOKENS) as u64;
+
+    let scratch = scratch_bytes(survey, options);
+    let needs = Needs { weight_bytes, scratch, cache: least_pages * page_bytes, context: least_context };
+    let mut spare = u64::MAX;
+    if let Some(free) = gpu.free_bytes() {
+        if needs.total() > free {
+            let fitting_context = pages_in(free.saturating_sub(weight_bytes + scratch)) as usize * PAGE_TOKENS;
+            return Err(needs.refusal(&gpu.summary().name, free, fitting_context, &survey.weight_bytes()));
+        }
+        // Other programs come and go, so a cache that grows unasked leaves some room.
+        spare = (free - weight_bytes - scratch) / 10 * 9;
+    }
+    if gpu.free_bytes().is_none() || gpu.caps().software {
+        spare = spare.min(MODEST_CACHE_BYTES);
+    }
+    let bindable_pages = state.most_pages(options.precision, gpu.caps().binding_bytes);
+    if least_pages > bindable_pages {
+        return Err(Error::OutOfMemory(format!(
+            "{} can bind a layer's cache for {} tokens, not {least_context}; give a smaller --context",
+            gpu.summary().name,
+            bindable_pages * PAGE_TOKENS as u64,
+        )));
+    }
+
+    let wanted_context = options.context.unwrap_or(max_context);
+    let wanted_pages = (wanted_context.div_ceil(PAGE_TOKENS) * options.max_sequences) as u64;
+    let pages = wanted_pages.min(pages_in(spare)).min(bindable_pages).max(least_pages) as usize;
+    let context = wanted_context.min(pages * PAGE_TOKENS);
+    Ok(Sizes { context, pages, seats: options.max_sequences, outputs: outputs(survey, gpu.caps().binding_bytes) })
+}
+
+/// A whole number of tiles; or, for a huge vocabulary, only as many rows as the few-row products take.
+fn outputs(survey: &Survey, binding_bytes: u64) -> usize {
+    let rows_in = |bytes: u64| (bytes / (4 * u64::from(survey.model.ends.vocabulary))) as usize;
+    if rows_in(binding_bytes) <= OUTPUT_TILE {
+        return crate::kernels::Bucket::MOST_FEW as usize;
+    }
+    (rows_in(LOGIT_BYTES.min(binding_bytes)) / OUTPUT_TILE * OUTPUT_TILE).clamp(OUTPUT_TILE, MAX_ROWS)
+}
+
+/// Every width that a matrix takes or gives may need a tensor in f32 and an encoding of it.
+pub fn scratch_bytes(survey: &Survey, options: &EngineOptions) -> u64 {
+    let vocabulary = survey.model.ends.vocabulary;
+    let shapes: BTreeSet<[u32; 2]> = survey.blueprint.weights.shapes().filter(|[rows, _]| *rows != vocabulary).collect();
+    let widths: u64 = shapes.into_iter().flatten().map(u64::from).sum();
+    let vocabulary_rows = (outputs(survey, u64::MAX) + options.max_sequences) as u64;
+    widths * MAX_ROWS as u64 * 4 + vocabulary_rows * u64::from(vocabulary) * 4 + SMALL_SCRATCH_BYTES
+}
+
+struct Needs {
+    weight_bytes: u64,
+    scratch: u64,
+    cache: u64,
+    context: usize,
+}
+
+impl Needs {
+    fn total(&self) -> u64 {
+        self.weight_bytes + self.scratch + self.cache
+    }
+
+    fn refusal(&self, device: &str, free: u64, fitting_context: usize, formats: &[(Quant, u64)]) -> Error {
+        let with = |weight_bytes: u64| Self { weight_bytes, ..*self }.total();
+        let mut advice = Vec::new();
+        if let Some((quant, bytes)) = formats.iter().find(|(_, bytes)| with(*bytes) <= free) {
+            advice.push(format!("--quant {quant} would fit, with {}", size(with(*bytes))));
+        }
+        if fitting_context > 0 {
+            advice.push(format!("--context {fitting_context} would fit"));
+        }
+        if let (true, Some((quant, bytes))) = (advice.is_empty(), formats.last()) {
+            advice.push(format!("no --quant would fit, as even {quant} needs {}", size(with(*bytes))));
+        }
+        Error::OutOfMemory(format!(
+            "the model needs {} (weights {}, cache {} for {} tokens, scratch {}) and {device} has {}; {}",
+            size(self.total()),
+            size(self.weight_bytes),
+            size(self.cache),
+            self.context,
+            size(self.scratch),
+            size(free),
+            advice.join("; "),
+        ))
+    }
+}
+
+fn size(bytes: u64) -> String {
+    if bytes < 1_000_000_000 { format!("{:.1} MB", bytes as f64 / 1e6) } else { format!("{:.2} GB", bytes as f64 / 1e9) }
+}

@@ -1,0 +1,98 @@
+//! Collects the dispatches of one plan. Each operation's module adds a method to it.
+
+use std::str::FromStr;
+
+use super::{Extent, MAX_ROWS, Tensor, Workspace, sources};
+use crate::gpu::{Caps, Dispatch, Plan, Variant};
+use crate::{Error, Result};
+
+/// How much the kernels may round.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// The cache is f16, and products may take their inputs as f16 or int8. Sums stay in f32.
+    #[default]
+    Fast,
+    /// Activations and caches are f32.
+    Exact,
+}
+
+impl FromStr for Precision {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "fast" => Ok(Self::Fast),
+            "exact" => Ok(Self::Exact),
+            _ => Err(Error::Request("the precision must be fast or exact".into())),
+        }
+    }
+}
+
+/// The steps that one plan serves, by their number of rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Bucket {
+    /// Up to 1, 2, 4, 8 or 16 rows. Memory sets the speed, so products work on all of them, used or not.
+    Few(u32),
+    /// Up to [`MAX_ROWS`].
+    Many,
+}
+
+impl Bucket {
+    pub const MOST_FEW: u32 = 16;
+
+    pub fn of(rows: u32) -> Self {
+        if rows <= Self::MOST_FEW { Self::Few(rows.next_power_of_two()) } else { Self::Many }
+    }
+
+    pub fn capacity(self) -> u32 {
+        match self {
+            Self::Few(rows) => rows,
+            Self::Many => MAX_ROWS as u32,
+        }
+    }
+}
+
+pub struct Recorder<'a> {
+    pub(super) workspace: &'a mut Workspace,
+    pub(super) caps: Caps,
+    pub(super) precision: Precision,
+    pub(super) bucket: Bucket,
+    dispatches: Vec<Dispatch<Extent>>,
+}
+
+impl<'a> Recorder<'a> {
+    pub fn new(workspace: &'a mut Workspace, caps: Caps, precision: Precision, bucket: Bucket) -> Self {
+        Self { workspace, caps, precision, bucket, dispatches: Vec::new() }
+    }
+
+    pub fn tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
+        self.workspace.tensor(name, width)
+    }
+
+    pub fn compile(self) -> Result<Plan<Extent>> {
+        Plan::compile(&self.workspace.gpu, sources::library, self.dispatches)
+    }
+
+    #[cfg(test)]
+    pub fn variants(&self) -> impl Iterator<Item = &Variant> {
+        self.dispatches.iter().map(|dispatch| &dispatch.variant)
+    }
+
+    /// Every kernel may read the step.
+    pub(super) fn push(&mut self, dispatch: Dispatch<Extent>) {
+        self.dispatches.push(dispatch.bind("batch", &self.workspace.step));
+    }
+
+    /// A kernel that imports `lib/reduce`. A CPU gets small workgroups, since a barrier costs it dearly.
+    pub(super) fn reducing(&self, file: &'static str, threads: u32) -> (Variant, u32) {
+        let threads = if self.caps.software { threads.min(16) } else { threads };
+        (Variant::new(file).switch("SUBGROUPS", self.caps.subgroups).int("THREADS", threads), threads)
+    }
+
+    /// A kernel with a thread for each of `items` in each row.
+    pub(super) fn per_item(variant: Variant, items: u32) -> Dispatch<Extent> {
+        const THREADS: u32 = 64;
+        Dispatch::new(variant.int("THREADS", THREADS), move |extent: &Extent| [items.div_ceil(THREADS), extent.rows, 1])
+    }
+}

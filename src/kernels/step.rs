@@ -1,0 +1,124 @@
+//! What changes from one step to the next, as the kernels read it. `shaders/lib/step.wgsl` has the same structs.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The most rows of one step.
+pub const MAX_ROWS: usize = 512;
+/// The most sequences of one step.
+pub const MAX_SPANS: usize = 128;
+/// Positions in one page of the cache.
+pub const PAGE_TOKENS: usize = 32;
+
+/// In place of a token: take the one that was last drawn for the sequence, which the host may not have seen yet.
+pub const TOKEN_FED: u32 = u32::MAX;
+/// In place of a token: the row's embedding has been written by the host; or a draw found no finite logit.
+pub const TOKEN_NONE: u32 = u32::MAX - 1;
+
+/// One position of one sequence.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Row {
+    pub token: u32,
+    pub position: u32,
+    /// Its index in [`Step::spans`].
+    pub span: u32,
+    /// Where its sequence's pages start in [`Step::pages`].
+    pub page_list: u32,
+}
+
+/// The consecutive rows of one sequence.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Span {
+    pub first_row: u32,
+    pub rows: u32,
+    /// That of its first row.
+    pub position: u32,
+    pub page_list: u32,
+    /// The sequence's place among those that the GPU knows.
+    pub seat: u32,
+    /// The slot of fixed state to start from. At position 0 it holds nothing, and must not be read.
+    pub state_in: u32,
+    /// The slot to leave the state in; never `state_in`.
+    pub state_out: u32,
+}
+
+/// One token to sample. The settings are those of `Sampling`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Draw {
+    /// Its index in [`Step::outputs`].
+    pub output: u32,
+    pub seat: u32,
+    pub position: u32,
+    pub seed: [u32; 2],
+    pub temperature: f32,
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repetition_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+}
+
+/// A ragged batch.
+#[derive(Debug, Default)]
+pub struct Step {
+    pub rows: Vec<Row>,
+    pub spans: Vec<Span>,
+    /// The rows that need logits.
+    pub outputs: Vec<u32>,
+    pub draws: Vec<Draw>,
+    /// Each sequence's pages, in the order of its positions.
+    pub pages: Vec<u32>,
+}
+
+/// What the grids of a plan follow.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Extent {
+    pub rows: u32,
+    pub spans: u32,
+    pub longest_span: u32,
+    /// The pages of the longest sequence.
+    pub most_pages: u32,
+}
+
+impl Extent {
+    /// For plans that know nothing of sequences.
+    pub fn of_rows(rows: usize) -> Self {
+        Self { rows: rows as u32, ..Self::default() }
+    }
+}
+
+impl Step {
+    /// The size of a step with so many pages in all.
+    pub fn bytes(pages: usize) -> u64 {
+        (size_of_val(&Self::default().words()[..]) + 4 * pages) as u64
+    }
+
+    pub fn extent(&self) -> Extent {
+        let longest = |length: fn(&Span) -> u32| self.spans.iter().map(length).max().unwrap_or(0);
+        Extent {
+            rows: self.rows.len() as u32,
+            spans: self.spans.len() as u32,
+            longest_span: longest(|span| span.rows),
+            most_pages: longest(|span| span.position + span.rows).div_ceil(PAGE_TOKENS as u32),
+        }
+    }
+
+    /// Every list but the last has a fixed place, so that a kernel finds its entry with one load.
+    pub fn words(&self) -> Vec<u32> {
+        fn append<T: Pod>(words: &mut Vec<u32>, items: &[T], capacity: usize) {
+            words.extend_from_slice(bytemuck::cast_slice(items));
+            words.resize(words.len() + (capacity - items.len()) * size_of::<T>() / 4, 0);
+        }
+        let mut words = Vec::new();
+        append(&mut words, &self.rows, MAX_ROWS);
+        append(&mut words, &self.spans, MAX_SPANS);
+        append(&mut words, &self.outputs, MAX_ROWS);
+        append(&mut words, &self.draws, MAX_SPANS);
+        words.push(self.rows.len() as u32);
+        words.extend_from_slice(&self.pages);
+        words
+    }
+}

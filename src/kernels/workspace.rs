@@ -1,0 +1,81 @@
+//! The memory that plans work in: the step's data, activations and small tables.
+
+use std::collections::HashMap;
+
+use super::{BLOCK, MAX_ROWS, Step};
+use crate::Result;
+use crate::gpu::{Buffer, Gpu};
+
+/// `[rows, stride]` f32 activations. The values between `width` and `stride` stay zero.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub name: &'static str,
+    pub width: u32,
+    pub buffer: Buffer,
+}
+
+impl Tensor {
+    pub fn new(gpu: &Gpu, name: &'static str, rows: usize, width: u32) -> Result<Self> {
+        let bytes = rows as u64 * u64::from(width.next_multiple_of(BLOCK)) * 4;
+        Ok(Self { name, width, buffer: gpu.buffer(name, bytes)? })
+    }
+
+    pub fn stride(&self) -> u32 {
+        self.width.next_multiple_of(BLOCK)
+    }
+
+    pub fn quads(&self) -> u32 {
+        self.stride() / 4
+    }
+}
+
+/// Buffers are shared by name, among layers and among plans: steps run one after the other, and so do layers.
+pub struct Workspace {
+    pub gpu: Gpu,
+    pub(super) step: Buffer,
+    tensors: HashMap<(&'static str, u32), Tensor>,
+    scratch: HashMap<(String, u64), Buffer>,
+    tables: HashMap<Vec<u32>, Buffer>,
+}
+
+impl Workspace {
+    /// `pages` is the most that one step may list.
+    pub fn new(gpu: &Gpu, pages: usize) -> Result<Self> {
+        Ok(Self {
+            gpu: gpu.clone(),
+            step: gpu.buffer("the step", Step::bytes(pages))?,
+            tensors: HashMap::new(),
+            scratch: HashMap::new(),
+            tables: HashMap::new(),
+        })
+    }
+
+    /// Takes effect with the next submission.
+    pub fn write_step(&self, step: &Step) {
+        self.gpu.write(&self.step, 0, &step.words());
+    }
+
+    /// Room for the activations of a whole step.
+    pub fn tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
+        if !self.tensors.contains_key(&(name, width)) {
+            self.tensors.insert((name, width), Tensor::new(&self.gpu, name, MAX_ROWS, width)?);
+        }
+        Ok(self.tensors[&(name, width)].clone())
+    }
+
+    pub(super) fn scratch(&mut self, name: &str, bytes: u64) -> Result<Buffer> {
+        let key = (name.to_owned(), bytes);
+        if !self.scratch.contains_key(&key) {
+            self.scratch.insert(key.clone(), self.gpu.buffer(name, bytes)?);
+        }
+        Ok(self.scratch[&key].clone())
+    }
+
+    /// A buffer that holds `words` for good.
+    pub(super) fn table(&mut self, words: Vec<u32>) -> Result<Buffer> {
+        if !self.tables.contains_key(&words) {
+            self.tables.insert(words.clone(), self.gpu.buffer_with("a table", &words)?);
+        }
+        Ok(self.tables[&words].clone())
+    }
+}

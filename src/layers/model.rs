@@ -1,0 +1,81 @@
+//! A model as the engine sees it: an embedding, layers that change the residual stream, and a head.
+
+use super::{Blueprint, Norm, State};
+use crate::Result;
+use crate::gpu::Buffer;
+use crate::kernels::{Epilogue, Operand, Recorder, Tensor};
+use crate::weights::{MatrixId, MatrixSpec, Weights};
+
+/// One plan being recorded, with what its dispatches may bind.
+pub struct Pass<'a> {
+    pub kernels: Recorder<'a>,
+    pub weights: &'a Weights,
+    pub state: &'a State,
+}
+
+impl Pass<'_> {
+    /// A product into the tensor called `name`.
+    pub fn project(&mut self, name: &'static str, id: MatrixId, input: &mut Operand, epilogue: Epilogue) -> Result<Tensor> {
+        let matrix = &self.weights[id];
+        let output = self.kernels.tensor(name, if epilogue == Epilogue::SwiGlu { matrix.rows / 2 } else { matrix.rows })?;
+        self.kernels.product(matrix, input, epilogue, &output)?;
+        Ok(output)
+    }
+
+    /// `stream += matrix · input`
+    pub fn add_product(&mut self, id: MatrixId, input: &Tensor, stream: &Tensor) -> Result<()> {
+        self.kernels.product(&self.weights[id], &mut Operand::plain(input), Epilogue::Add, stream)
+    }
+}
+
+pub trait Layer: Send + Sync {
+    /// Records what the layer does to the residual stream.
+    fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()>;
+}
+
+/// The two ends of a model, where tokens become vectors and vectors become logits.
+pub struct Ends {
+    pub vocabulary: u32,
+    pub width: u32,
+    embedding: MatrixId,
+    norm: Norm,
+    head: MatrixId,
+}
+
+impl Ends {
+    /// A tied head is the embedding, whether or not the checkpoint also has a copy of it.
+    pub fn declare(blueprint: &mut Blueprint, embedding: &str, vocabulary: u32, norm: Norm, tied: bool) -> Self {
+        let table = |module: &str| MatrixSpec::single(module.into(), vocabulary, norm.width);
+        let embedding = blueprint.weights.matrix(table(embedding));
+        let head = if tied {
+            blueprint.weights.skip(|name| name == "lm_head.weight");
+            embedding
+        } else {
+            blueprint.weights.matrix(table("lm_head").fed_by(norm.gain))
+        };
+        Self { vocabulary, width: norm.width, embedding, norm, head }
+    }
+}
+
+pub struct Model {
+    pub family: &'static str,
+    /// The longest sequence that it was trained for.
+    pub max_context: u32,
+    pub ends: Ends,
+    /// As the config counts them.
+    pub layers: Vec<Box<dyn Layer>>,
+}
+
+impl Model {
+    /// From the step's tokens to the stream after the last layer.
+    pub fn record_body(&self, pass: &mut Pass, last_tokens: &Buffer, stream: &Tensor) -> Result<()> {
+        pass.kernels.embed(&pass.weights[self.ends.embedding], last_tokens, stream);
+        self.layers.iter().try_for_each(|layer| layer.record(pass, stream))
+    }
+
+    /// From the stream to the logits of the step's outputs.
+    pub fn record_head(&self, pass: &mut Pass, stream: &Tensor, logits: &Tensor) -> Result<()> {
+        let mut input = self.ends.norm.of(pass.weights, stream).at_outputs();
+        pass.kernels.product(&pass.weights[self.ends.head], &mut input, Epilogue::Store, logits)
+    }
+}

@@ -1,0 +1,33 @@
+//! RMS normalisation. It has no dispatch of its own: it joins whatever reads its result.
+
+use super::Blueprint;
+use crate::Result;
+use crate::kernels::{Operand, RmsNorm, Tensor};
+use crate::weights::{Config, VectorId, Weights};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    pub gain: VectorId,
+    pub width: u32,
+    epsilon: f32,
+}
+
+impl Norm {
+    pub fn declare(blueprint: &mut Blueprint, module: &str, width: u32, epsilon: f32) -> Self {
+        Self { gain: blueprint.weights.vector(format!("{module}.weight"), &[width], [0.8, 1.2]), width, epsilon }
+    }
+
+    pub fn read_epsilon(config: &Config, key: &str, default: f32) -> Result<f32> {
+        let epsilon = config.or(key, default)?;
+        if (0.0..=1e3).contains(&epsilon) { Ok(epsilon) } else { Err(config.refuse(key, "must be from 0 to 1000")) }
+    }
+
+    pub fn loaded<'a>(&self, weights: &'a Weights) -> RmsNorm<'a> {
+        RmsNorm { gain: &weights[self.gain], epsilon: self.epsilon }
+    }
+
+    /// The normalised tensor, as the input of products.
+    pub fn of<'a>(&self, weights: &'a Weights, tensor: &'a Tensor) -> Operand<'a> {
+        Operand::normed(tensor, self.loaded(weights))
+    }
+}

@@ -1,0 +1,58 @@
+//! The families. Each module reads a config and composes layers.
+
+mod llama;
+
+use crate::Result;
+use crate::layers::{Blueprint, Model};
+use crate::weights::Config;
+
+/// Declares a model, or only as many of its first layers as the last argument says.
+type Declare = fn(&Config, &mut Blueprint, usize) -> Result<Model>;
+
+/// `architectures[0]`, `model_type`, and what builds it.
+const REGISTRY: &[(&str, &str, Declare)] = &[
+    ("LlamaForCausalLM", "llama", llama::llama),
+    ("Qwen2ForCausalLM", "qwen2", llama::qwen2),
+    ("Qwen3ForCausalLM", "qwen3", llama::qwen3),
+];
+
+const MAX_LAYERS: u32 = 1024;
+
+pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Blueprint)> {
+    let architecture = config.get::<Vec<String>>("architectures")?.and_then(|names| names.into_iter().next());
+    let model_type = config.get::<String>("model_type")?;
+    let (key, name) = match (&architecture, &model_type) {
+        (Some(architecture), _) => ("architectures", architecture),
+        (None, Some(model_type)) => ("model_type", model_type),
+        (None, None) => return Err(config.refuse("architectures", "is missing")),
+    };
+    let Some((_, known_type, declare)) = REGISTRY.iter().find(|entry| entry.0 == name || entry.1 == name) else {
+        let known: Vec<&str> = REGISTRY.iter().map(|entry| entry.0).collect();
+        return Err(config.refuse(key, format!("is {name:?}; the supported ones are {}", known.join(", "))));
+    };
+    if let Some(other) = model_type.as_ref().filter(|model_type| model_type != known_type) {
+        return Err(config.refuse("model_type", format!("is {other:?}, which is not supported with {name}")));
+    }
+    let mut blueprint = Blueprint::default();
+    let model = declare(config, &mut blueprint, layer_limit.map_or(usize::MAX, |limit| limit as usize))?;
+    Ok((model, blueprint))
+}
+
+/// `count`, if a model may have so many layers.
+fn layer_count(config: &Config, key: &str, count: usize) -> Result<usize> {
+    if (1..=MAX_LAYERS as usize).contains(&count) {
+        Ok(count)
+    } else {
+        Err(config.refuse(key, format!("gives {count} layers; a model may have from 1 to {MAX_LAYERS}")))
+    }
+}
+
+/// Refuses any value of `key` but those listed. An absent key has the first of them.
+fn expect_one_of(config: &Config, key: &str, supported: &[&str]) -> Result<()> {
+    match config.get::<String>(key)? {
+        Some(value) if !supported.contains(&value.as_str()) => {
+            Err(config.refuse(key, format!("is {value:?}; only {} is supported", supported.join(" or "))))
+        }
+        _ => Ok(()),
+    }
+}
