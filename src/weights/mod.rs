@@ -1,18 +1,43 @@
 //! From a checkpoint's files to packed weights on the GPU.
+//!
+//! A family lists its tensors in a [`Manifest`]. A [`Layout`] finds them in a [`Checkpoint`] and picks their formats.
+//! [`Weights::load`] then reads, converts and uploads them in pieces.
 
 mod checkpoint;
 mod config;
 #[cfg(not(target_arch = "wasm32"))]
+mod export;
+mod float;
+#[cfg(not(target_arch = "wasm32"))]
 mod folder;
 mod index;
+mod layout;
 mod manifest;
+mod noise;
+mod parallel;
 mod printable;
+mod quant;
+mod quantiser;
+mod reader;
+#[cfg(not(target_arch = "wasm32"))]
+mod shards;
 mod source;
+mod stored;
 #[cfg(test)]
 mod testing;
+#[cfg(test)]
+mod tests;
+mod upload;
 
 pub use checkpoint::{Checkpoint, Progress};
 pub(crate) use config::Config;
+#[cfg(not(target_arch = "wasm32"))]
+pub(crate) use export::write_quantised;
 pub(crate) use index::TensorIndex;
+pub(crate) use layout::Layout;
 pub(crate) use manifest::{Manifest, MatrixId, MatrixSpec, VectorId};
 pub(crate) use printable::printable;
+pub use quant::Quant;
+#[cfg(test)]
+pub(crate) use testing::{dequantise, quantise};
+pub(crate) use upload::Weights;

@@ -1,0 +1,197 @@
+//! Saves a model as a quantised checkpoint.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::checkpoint::{Checkpoint, Progress, TEXT_FILES};
+use super::config::CONFIG_FILE;
+use super::layout::Layout;
+use super::manifest::Manifest;
+use super::printable::printable;
+use super::reader::MatrixReader;
+use super::shards::{Declaration, ShardWriter, byte_count};
+use super::stored::{FloatTensor, packed_tensors, require_finite};
+use crate::error::{Error, Result};
+use crate::kernels::Format;
+
+/// Writes a folder that loads to the same bytes on the GPU as `checkpoint` does with `layout`.
+///
+/// `out` must be absent or an empty folder. It appears whole or not at all.
+pub async fn write_quantised(
+    checkpoint: &Checkpoint,
+    manifest: &Manifest,
+    layout: &Layout,
+    out: &Path,
+    shard_bytes: u64,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<()> {
+    let format = layout.quant().format().ok_or_else(|| Error::Request("choose --quant q8 or --quant q4".into()))?;
+    let out = vacant(out)?;
+    let parent = out.parent().unwrap_or(&out);
+    fs::create_dir_all(parent).map_err(Error::io(parent))?;
+    let draft = tempfile::Builder::new().prefix(".warpweft-partial-").tempdir_in(parent).map_err(Error::io(parent))?;
+
+    let mut config = checkpoint.config().await?;
+    layout.quant().record(&mut config);
+    let write = |name: &str, bytes: &[u8]| fs::write(draft.path().join(name), bytes).map_err(Error::io(out.join(name)));
+    write(CONFIG_FILE, format!("{:#}\n", Value::from(config)).as_bytes())?;
+    for name in TEXT_FILES {
+        if let Some(bytes) = checkpoint.file(name).await? {
+            write(name, &bytes)?;
+        }
+    }
+    write_weights(checkpoint, manifest, layout, format, draft.path(), shard_bytes, progress).await?;
+    publish(draft.path(), &out).map_err(Error::io(&out))
+}
+
+async fn write_weights(
+    checkpoint: &Checkpoint,
+    manifest: &Manifest,
+    layout: &Layout,
+    format: Format,
+    folder: &Path,
+    shard_bytes: u64,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<()> {
+    let stored = layout.stored()?;
+    let biases = stored.matrices.iter().flat_map(|matrix| &matrix.parts).filter_map(|part| part.bias.as_ref());
+    let copied: Vec<&FloatTensor> = stored.vectors.iter().chain(biases).collect();
+    let packed = manifest
+        .matrices
+        .iter()
+        .flat_map(|spec| spec.parts.iter().flat_map(move |part| packed_tensors(part, spec.columns, format)));
+    let declare = |FloatTensor { tensor, .. }: &&FloatTensor| (tensor.name.clone(), tensor.dtype, tensor.shape.clone());
+    let tensors: Vec<Declaration> = packed.chain(copied.iter().map(declare)).collect();
+
+    let (mut done, total) = (0, tensors.iter().map(byte_count).sum());
+    let mut writer = ShardWriter::create(folder, tensors, shard_bytes)?;
+    let mut append = |name: &str, bytes: &[u8]| {
+        writer.append(name, bytes)?;
+        done += bytes.len() as u64;
+        progress(Progress { what: "quantising", done, total });
+        Ok::<_, Error>(())
+    };
+    for (index, spec) in manifest.matrices.iter().enumerate() {
+        let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
+        for (part_index, part) in spec.parts.iter().enumerate() {
+            let tensors = packed_tensors(part, spec.columns, format);
+            for rows in reader.pieces(part.rows) {
+                let piece = reader.part_rows(part_index, rows).await?;
+                tensors.iter().zip(piece.planes()).try_for_each(|((name, ..), bytes)| append(name, bytes))?;
+            }
+        }
+    }
+    for FloatTensor { tensor, float } in copied {
+        let bytes = checkpoint.read(tensor, 0..tensor.byte_count()).await?;
+        require_finite(tensor, *float, &bytes)?;
+        append(&tensor.name, &bytes)?;
+    }
+    Ok(())
+}
+
+/// The absolute path of `out`, if nothing there would be lost.
+fn vacant(out: &Path) -> Result<PathBuf> {
+    let refuse = |problem: &str| Err(Error::Request(format!("{} {problem}", printable(out.display()))));
+    match fs::read_dir(out).map(|mut entries| entries.next().is_none()) {
+        Ok(true) => {
+            let path = out.canonicalize().map_err(Error::io(out))?;
+            // The new folder replaces the empty one, which would strand the caller's shell.
+            if Path::new(".").canonicalize().is_ok_and(|current| current == path) {
+                return refuse("is the current folder; give a new one");
+            }
+            Ok(path)
+        }
+        Err(cause) if cause.kind() == ErrorKind::NotFound && !out.is_symlink() => {
+            std::path::absolute(out).map_err(Error::io(out))
+        }
+        Err(cause) if !out.is_file() => Err(Error::io(out)(cause)),
+        _ => refuse("already exists and is not an empty folder; give a new one"),
+    }
+}
+
+/// Neither removing a folder nor renaming onto one succeeds unless it is empty, so files that appeared there are safe.
+fn publish(draft: &Path, out: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(draft)? {
+        File::options().write(true).open(entry?.path())?.sync_all()?;
+    }
+    if out.is_dir() {
+        fs::remove_dir(out)?;
+    }
+    fs::rename(draft, out)
+}
+
+#[cfg(test)]
+mod tests {
+    use pollster::block_on;
+    use safetensors::{Dtype, SafeTensors};
+
+    use super::super::Quant;
+    use super::super::index::{SHARD_LIST_FILE, WEIGHTS_FILE};
+    use super::super::testing::message;
+    use super::super::tests::{Model, layout, manifest, matrix_bytes};
+    use super::*;
+
+    fn export(model: &Model, quant: Quant, out: &Path, shard_bytes: u64) -> Result<Checkpoint> {
+        let (_folder, checkpoint) = model.save();
+        block_on(write_quantised(
+            &checkpoint,
+            &manifest(),
+            &layout(&checkpoint, quant)?,
+            out,
+            shard_bytes,
+            &mut |_| (),
+        ))?;
+        block_on(Checkpoint::open(out))
+    }
+
+    #[test]
+    fn loads_to_the_same_bytes_as_quantising_at_load() {
+        let model = Model::new(Dtype::BF16);
+        let (folder, original) = model.save();
+        for (quant, other, shard_bytes) in [(Quant::Q4, Quant::Q8, 2000), (Quant::Q8, Quant::Q4, u64::MAX)] {
+            let out = folder.path().join(format!("new/{quant}/"));
+            let saved = export(&model, quant, &out, shard_bytes).unwrap();
+            for asked in [Quant::None, quant] {
+                assert_eq!(matrix_bytes(&saved, asked).unwrap(), matrix_bytes(&original, quant).unwrap());
+            }
+            assert!(message(layout(&saved, other)).contains(&format!("already quantised to {quant}")));
+            assert_eq!(out.join(SHARD_LIST_FILE).exists(), shard_bytes == 2000);
+            assert_eq!(block_on(saved.file("tokenizer.json")).unwrap().unwrap(), b"{}");
+            assert_eq!(block_on(saved.config()).unwrap().size("vocab_size").unwrap(), 50);
+
+            let layout = layout(&saved, quant).unwrap();
+            let stored = layout.stored().unwrap();
+            for kept in [&stored.vectors[0], stored.matrices[1].parts[1].bias.as_ref().unwrap()] {
+                assert_eq!(block_on(kept.values(&saved)).unwrap(), model.0[&kept.tensor.name].2);
+            }
+        }
+        let bytes = fs::read(folder.path().join("new/q8").join(WEIGHTS_FILE)).unwrap();
+        assert_eq!(SafeTensors::deserialize(&bytes).unwrap().tensor("k.codes").unwrap().shape(), [5, 96]);
+    }
+
+    #[test]
+    fn takes_an_empty_folder_and_nothing_else_that_exists() {
+        let (model, folder) = (Model::new(Dtype::F32), tempfile::tempdir().unwrap());
+        let (out, notes) = (folder.path().join("out"), folder.path().join("out/notes.txt"));
+        fs::create_dir(&out).unwrap();
+        fs::write(&notes, "mine").unwrap();
+        for taken in [&out, &notes] {
+            assert!(message(export(&model, Quant::Q8, taken, 1)).contains("already exists"));
+        }
+        assert_eq!(fs::read(&notes).unwrap(), b"mine");
+        fs::remove_file(&notes).unwrap();
+        assert!(message(export(&model, Quant::None, &out, 1)).contains("choose --quant"));
+        assert_eq!(layout(&export(&model, Quant::Q8, &out, 1).unwrap(), Quant::None).unwrap().quant(), Quant::Q8);
+    }
+
+    #[test]
+    fn a_failure_leaves_nothing_behind() {
+        let (mut model, folder) = (Model::new(Dtype::F32), tempfile::tempdir().unwrap());
+        model.tensor("up.bias").2[0] = f32::INFINITY;
+        assert!(message(export(&model, Quant::Q4, &folder.path().join("out"), 2000)).contains("`up.bias` holds"));
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+}

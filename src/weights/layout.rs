@@ -1,0 +1,106 @@
+//! Matches a manifest with a checkpoint: where each weight is stored, and which format it gets on the GPU.
+
+use super::config::Config;
+use super::float::Float;
+use super::index::TensorIndex;
+use super::manifest::{Manifest, MatrixSpec};
+use super::quant::Quant;
+use super::stored::{Stored, StoredMatrix, StoredWeights};
+use crate::error::{Error, Result};
+use crate::kernels::{BLOCK, Format};
+
+/// What loading will do, and how much memory it takes. Making one reads no weights.
+#[derive(Debug)]
+pub struct Layout {
+    quant: Quant,
+    /// One for each matrix of the manifest.
+    pub(super) formats: Vec<Format>,
+    stored: Option<Stored>,
+    bytes: u64,
+    parameters: u64,
+}
+
+impl Layout {
+    /// Without an `index`, the weights are taken to be stored as `config` says.
+    pub fn new(manifest: &Manifest, index: Option<&TensorIndex>, config: &Config, quant: Quant) -> Result<Self> {
+        let stored_quant = Quant::stored(config)?;
+        let quant = match (stored_quant, quant) {
+            (Quant::None, quant) | (quant, Quant::None) => quant,
+            (stored, wanted) if stored == wanted => stored,
+            (stored, wanted) => {
+                return Err(Error::Request(format!(
+                    "the checkpoint is already quantised to {stored}; leave out --quant, or make {wanted} from the \
+                     original model"
+                )));
+            }
+        };
+        let stored = index.map(|index| Stored::find(manifest, index, stored_quant.format())).transpose()?;
+        let formats = match (quant.format(), &stored) {
+            (Some(format), _) => vec![format; manifest.matrices.len()],
+            (None, Some(stored)) => stored.matrices.iter().map(common_format).collect(),
+            (None, None) => vec![declared_float(config)?.format(); manifest.matrices.len()],
+        };
+
+        let matrices = manifest.matrices.iter().zip(&formats).map(|(spec, &format)| matrix_size(spec, format));
+        let vectors = manifest.vectors.iter().map(|spec| {
+            let length = spec.shape.iter().fold(1u64, |length, &size| length.saturating_mul(size.into()));
+            (vector_bytes(length), length)
+        });
+        let add = |sum: (u64, u64), size: (u64, u64)| (sum.0.saturating_add(size.0), sum.1.saturating_add(size.1));
+        let (bytes, parameters) = matrices.chain(vectors).fold((0, 0), add);
+        Ok(Self { quant, formats, stored, bytes, parameters })
+    }
+
+    /// How the loaded matrices are quantised, whether on request or in the checkpoint.
+    pub fn quant(&self) -> Quant {
+        self.quant
+    }
+
+    /// What the weights take on the GPU.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn parameters(&self) -> u64 {
+        self.parameters
+    }
+
+    /// Scales, padding and the f32 vectors included.
+    pub fn bits_per_weight(&self) -> f64 {
+        self.bytes as f64 * 8.0 / self.parameters as f64
+    }
+
+    pub(super) fn stored(&self) -> Result<&Stored> {
+        self.stored.as_ref().ok_or_else(|| Error::Request("the checkpoint was opened without its weights".into()))
+    }
+}
+
+/// Bytes on the GPU, and parameters.
+fn matrix_size(spec: &MatrixSpec, format: Format) -> (u64, u64) {
+    let rows = u64::from(spec.rows());
+    let biases = if spec.bias { rows } else { 0 };
+    let bytes = rows.saturating_mul(format.row_bytes(spec.columns)).saturating_add(vector_bytes(biases));
+    (bytes, rows * u64::from(spec.columns) + biases)
+}
+
+fn vector_bytes(length: u64) -> u64 {
+    length.div_ceil(BLOCK.into()).saturating_mul(u64::from(BLOCK) * 4)
+}
+
+/// The narrowest format that holds every part exactly.
+fn common_format(matrix: &StoredMatrix) -> Format {
+    let formats = matrix.parts.iter().map(|part| match &part.weights {
+        StoredWeights::Floats(tensor) => tensor.float.format(),
+        StoredWeights::Packed(packed) => packed.format,
+    });
+    formats.reduce(|a, b| if a == b { a } else { Format::F32 }).unwrap_or(Format::F32)
+}
+
+fn declared_float(config: &Config) -> Result<Float> {
+    let name: Option<String> = config.get("dtype")?.or(config.get("torch_dtype")?);
+    Ok(match name.as_deref() {
+        Some("float32") => Float::F32,
+        Some("float16") => Float::F16,
+        _ => Float::Bf16,
+    })
+}

@@ -1,0 +1,197 @@
+//! A small model's way from its files to the GPU.
+
+use std::collections::BTreeMap;
+
+use pollster::block_on;
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use tempfile::TempDir;
+
+use super::config::CONFIG_FILE;
+use super::float::Float;
+use super::index::WEIGHTS_FILE;
+use super::reader::MatrixReader;
+use super::testing::{bell_curve, folder_with, message};
+use super::*;
+use crate::error::Result;
+use crate::gpu::{Gpu, GpuOptions};
+use crate::kernels::Format;
+
+/// Not a whole block, and few enough rows to a piece that pieces cross from part to part.
+const COLUMNS: u32 = 72;
+
+pub(super) fn manifest() -> Manifest {
+    let mut manifest = Manifest::default();
+    let norm = manifest.vector("norm.weight".into(), &[COLUMNS], [0.5, 1.5]);
+    let attention = [("q", 33), ("k", 5), ("v", 5)].map(|(module, rows)| (module.into(), rows));
+    manifest.matrix(MatrixSpec::stacked(attention, COLUMNS).with_bias(true));
+    manifest.matrix(MatrixSpec::paired(["gate".into(), "up".into()], 21, COLUMNS).with_bias(true));
+    manifest.matrix(MatrixSpec::single("head".into(), 50, COLUMNS).fed_by(norm));
+    manifest.skip(|name| name.ends_with("inv_freq"));
+    manifest
+}
+
+/// Tensors by name, as their type, shape and values.
+pub(super) struct Model(pub BTreeMap<String, (Dtype, Vec<usize>, Vec<f32>)>);
+
+impl Model {
+    /// What `manifest` lists. The values are exact in every type.
+    pub fn new(dtype: Dtype) -> Self {
+        let mut shapes = vec![("norm.weight".to_string(), vec![COLUMNS as usize]), ("rope.inv_freq".into(), vec![4])];
+        for spec in manifest().matrices {
+            for part in spec.parts {
+                shapes.push((format!("{}.weight", part.module), vec![part.rows as usize, COLUMNS as usize]));
+                shapes.extend(spec.bias.then(|| (format!("{}.bias", part.module), vec![part.rows as usize])));
+            }
+        }
+        let tensor = |((name, shape), seed): ((String, Vec<usize>), u64)| {
+            let values = bell_curve(seed, shape.iter().product()).iter().map(|x| (x * 16.0).round() / 16.0).collect();
+            (name, (dtype, shape, values))
+        };
+        Self(shapes.into_iter().zip(0..).map(tensor).collect())
+    }
+
+    pub fn save(&self) -> (TempDir, Checkpoint) {
+        let encode = |(dtype, _, values): &(Dtype, _, Vec<f32>)| Float::of(*dtype).unwrap_or(Float::F32).narrow(values);
+        let data: Vec<Vec<u8>> = self.0.values().map(encode).collect();
+        let views = self.0.iter().zip(&data);
+        let views =
+            views.map(|((name, tensor), data)| (name, TensorView::new(tensor.0, tensor.1.clone(), data).unwrap()));
+        let weights = safetensors::serialize(views, None).unwrap();
+        folder_with(&[(WEIGHTS_FILE, &weights), (CONFIG_FILE, br#"{"vocab_size": 50}"#), ("tokenizer.json", b"{}")])
+    }
+
+    pub fn tensor(&mut self, name: &str) -> &mut (Dtype, Vec<usize>, Vec<f32>) {
+        self.0.get_mut(name).unwrap()
+    }
+
+    /// The `weight` or `bias` of the first two matrices, put together by hand.
+    fn assembled(&self, kind: &str, row_length: usize) -> [Vec<f32>; 2] {
+        let [q, k, v, gate, up] =
+            ["q", "k", "v", "gate", "up"].map(|module| &self.0[&format!("{module}.{kind}")].2[..]);
+        let pairs = gate.chunks(row_length).zip(up.chunks(row_length));
+        [[q, k, v].concat(), pairs.flat_map(|(gate, up)| [gate, up].concat()).collect()]
+    }
+}
+
+pub(super) fn layout(checkpoint: &Checkpoint, quant: Quant) -> Result<Layout> {
+    block_on(async {
+        Layout::new(&manifest(), checkpoint.tensors().await?.as_ref(), &checkpoint.config().await?, quant)
+    })
+}
+
+/// The codes, group scales and row scales that loading writes to the GPU for each matrix.
+pub(super) fn matrix_bytes(checkpoint: &Checkpoint, quant: Quant) -> Result<Vec<[Vec<u8>; 3]>> {
+    let layout = layout(checkpoint, quant)?;
+    let read = |(index, spec): (usize, &MatrixSpec)| {
+        let reader = block_on(MatrixReader::new(checkpoint, layout.stored()?, index, spec, layout.formats[index]))?;
+        let mut planes = [const { Vec::new() }; 3];
+        for rows in reader.pieces(spec.rows()) {
+            assert_eq!(rows.start % 2, 0);
+            planes.iter_mut().zip(block_on(reader.rows(rows))?.planes()).for_each(|(all, piece)| all.extend(piece));
+        }
+        Ok(planes)
+    };
+    manifest().matrices.iter().enumerate().map(read).collect()
+}
+
+#[test]
+fn parts_are_stacked_or_interleaved_in_every_format() {
+    for (dtype, quant, format) in [
+        (Dtype::F32, Quant::None, Format::F32),
+        (Dtype::F16, Quant::None, Format::F16),
+        (Dtype::BF16, Quant::None, Format::Bf16),
+        (Dtype::F16, Quant::Q8, Format::Q8),
+        (Dtype::BF16, Quant::Q4, Format::Q4),
+    ] {
+        let model = Model::new(dtype);
+        let (_folder, checkpoint) = model.save();
+        let loaded = matrix_bytes(&checkpoint, quant).unwrap();
+        for (loaded, values) in loaded.iter().zip(model.assembled("weight", COLUMNS as usize)) {
+            let packed = quantise(format, COLUMNS, &values);
+            let expected = [packed.codes.to_vec(), packed.group_scales, Float::F32.narrow(&packed.row_scales)];
+            assert_eq!(loaded, &expected, "{format:?}");
+        }
+    }
+}
+
+#[test]
+fn the_norm_that_feeds_a_matrix_steers_its_q4() {
+    let mut model = Model::new(Dtype::BF16);
+    let (_folder, before) = model.save();
+    model.tensor("norm.weight").2.reverse();
+    let (_folder, after) = model.save();
+    let [before, after] = [before, after].map(|checkpoint| matrix_bytes(&checkpoint, Quant::Q4).unwrap());
+    assert_eq!(before[..2], after[..2]);
+    assert_ne!(before[2], after[2]);
+}
+
+#[test]
+fn parts_of_different_types_widen() {
+    let mut model = Model::new(Dtype::BF16);
+    model.tensor("k.weight").0 = Dtype::F16;
+    let (_folder, checkpoint) = model.save();
+    assert_eq!(layout(&checkpoint, Quant::None).unwrap().formats, [Format::F32, Format::Bf16, Format::Bf16]);
+    let expected = quantise(Format::F32, COLUMNS, &model.assembled("weight", COLUMNS as usize)[0]);
+    assert_eq!(matrix_bytes(&checkpoint, Quant::None).unwrap()[0][0], *expected.codes);
+}
+
+#[test]
+fn a_faulty_tensor_is_named() {
+    let refusal = |damage: fn(&mut Model), quant| {
+        let mut model = Model::new(Dtype::F32);
+        damage(&mut model);
+        let (_folder, checkpoint) = model.save();
+        message(matrix_bytes(&checkpoint, quant))
+    };
+    for quant in Quant::ALL {
+        assert!(refusal(|model| drop(model.0.remove("v.bias")), quant).contains("`v.bias` is missing"));
+        assert!(
+            refusal(|model| model.tensor("k.weight").1.reverse(), quant).contains("`k.weight` has the shape [72, 5]")
+        );
+        assert!(
+            refusal(|model| model.tensor("norm.weight").0 = Dtype::I32, quant).contains("`norm.weight` has the type")
+        );
+        assert!(refusal(|model| model.tensor("up.weight").2[1400] = f32::NAN, quant).contains("`up.weight` holds NaN"));
+        let extra = |model: &mut Model| drop(model.0.insert("head.bias".into(), (Dtype::F32, vec![1], vec![0.0])));
+        assert!(refusal(extra, quant).contains("`head.bias` is in the checkpoint but has no place"));
+    }
+}
+
+#[test]
+fn without_weights_the_config_gives_the_type() {
+    let layout =
+        |config: &str| Layout::new(&manifest(), None, &Config::parse(CONFIG_FILE, config).unwrap(), Quant::None);
+    assert_eq!(layout(r#"{"torch_dtype": "float16"}"#).unwrap().formats[0], Format::F16);
+    assert_eq!(layout(r#"{"dtype": "float32", "torch_dtype": "float16"}"#).unwrap().formats[0], Format::F32);
+    let default = layout("{}").unwrap();
+    assert_eq!((default.parameters(), default.bytes()), (135 * 72 + 43 + 42 + 72, 135 * 96 * 2 + (64 + 64 + 96) * 4));
+    assert_eq!(default.bits_per_weight(), 26816.0 * 8.0 / 9877.0);
+    assert!(message(default.stored()).contains("without its weights"));
+}
+
+#[test]
+fn vectors_and_biases_reach_the_gpu_padded() {
+    let gpu = block_on(Gpu::open(&GpuOptions::default())).unwrap();
+    let model = Model::new(Dtype::BF16);
+    let (folder, checkpoint) = model.save();
+    let load = |checkpoint: &Checkpoint| {
+        let (layout, mut last) = (layout(checkpoint, Quant::Q4).unwrap(), (0, 0));
+        let mut progress = |progress: Progress| last = (progress.done, progress.total);
+        let weights = block_on(Weights::load(&gpu, checkpoint, &manifest(), &layout, &mut progress)).unwrap();
+        assert_eq!(last, (layout.bytes(), layout.bytes()));
+        weights
+    };
+    let read = |buffer, count| block_on(gpu.read::<f32>(buffer, count)).unwrap();
+
+    let weights = load(&checkpoint);
+    assert_eq!(read(&weights[VectorId(0)], 96), [&model.0["norm.weight"].2[..], &[0.0; 24]].concat());
+    for (index, mut bias) in model.assembled("bias", 1).into_iter().enumerate() {
+        bias.resize(64, 0.0);
+        assert_eq!(read(weights[MatrixId(index)].bias.as_ref().unwrap(), 64), bias);
+    }
+    assert!(weights[MatrixId(2)].bias.is_none());
+
+    let random = load(&block_on(Checkpoint::random(folder.path().join(CONFIG_FILE), None)).unwrap());
+    assert!(read(&random[VectorId(0)], 72).iter().all(|gain| (0.5..=1.5).contains(gain)));
+}

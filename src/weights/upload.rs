@@ -1,0 +1,137 @@
+//! Puts a model's weights on the GPU, a piece at a time.
+
+use std::ops::Index;
+
+use super::checkpoint::{Checkpoint, Progress};
+use super::layout::Layout;
+use super::manifest::{Manifest, MatrixId, MatrixSpec, VectorId};
+use super::noise;
+use super::reader::MatrixReader;
+use crate::error::Result;
+use crate::gpu::{Buffer, Gpu};
+use crate::kernels::{BLOCK, Format, Matrix};
+
+/// Written bytes wait in staging memory until their flush has passed. At most two flushes' worth do.
+const BYTES_PER_FLUSH: u64 = 32 << 20;
+
+const TYPICAL_BIAS: [f32; 2] = [-0.1, 0.1];
+
+/// What a [`Manifest`] lists, on the GPU.
+#[derive(Debug)]
+pub struct Weights {
+    matrices: Vec<Matrix>,
+    vectors: Vec<Buffer>,
+}
+
+impl Weights {
+    /// `layout` must have been made from `manifest` and `checkpoint`.
+    pub async fn load(
+        gpu: &Gpu,
+        checkpoint: &Checkpoint,
+        manifest: &Manifest,
+        layout: &Layout,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        let stored = if checkpoint.is_random() { None } else { Some(layout.stored()?) };
+        let mut upload = Upload { gpu, progress, done: 0, flushed: 0, total: layout.bytes() };
+        upload.report();
+
+        let mut matrices = Vec::new();
+        for (index, (spec, &format)) in manifest.matrices.iter().zip(&layout.formats).enumerate() {
+            matrices.push(match stored {
+                Some(stored) => {
+                    let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
+                    upload.stored_matrix(spec, format, &reader).await?
+                }
+                None => upload.random_matrix(spec, format, index as u32).await?,
+            });
+        }
+        let mut vectors = Vec::new();
+        for (index, spec) in manifest.vectors.iter().enumerate() {
+            let length = spec.shape.iter().map(|&size| size as usize).product();
+            let values = match stored {
+                Some(stored) => stored.vectors[index].values(checkpoint).await?,
+                None => noise::uniform(index as u64, spec.typical).take(length).collect(),
+            };
+            vectors.push(upload.vector(&spec.name, values).await?);
+        }
+        gpu.finish().await?;
+        gpu.check()?;
+        Ok(Self { matrices, vectors })
+    }
+}
+
+impl Index<MatrixId> for Weights {
+    type Output = Matrix;
+
+    fn index(&self, id: MatrixId) -> &Matrix {
+        &self.matrices[id.0]
+    }
+}
+
+impl Index<VectorId> for Weights {
+    type Output = Buffer;
+
+    fn index(&self, id: VectorId) -> &Buffer {
+        &self.vectors[id.0]
+    }
+}
+
+/// A load under way. Its counts are bytes on the GPU.
+struct Upload<'a> {
+    gpu: &'a Gpu,
+    progress: &'a mut dyn FnMut(Progress),
+    done: u64,
+    flushed: u64,
+    total: u64,
+}
+
+impl Upload<'_> {
+    async fn stored_matrix(&mut self, spec: &MatrixSpec, format: Format, reader: &MatrixReader<'_>) -> Result<Matrix> {
+        let mut matrix = Matrix::allocate(self.gpu, label(spec), format, spec.rows(), spec.columns)?;
+        for rows in reader.pieces(spec.rows()) {
+            matrix.write_rows(self.gpu, rows.start, &reader.rows(rows.clone()).await?.packed());
+            self.advance(rows.len() as u64 * format.row_bytes(spec.columns)).await?;
+        }
+        if let Some(bias) = reader.bias().await? {
+            matrix.bias = Some(self.vector(label(spec), bias).await?);
+        }
+        Ok(matrix)
+    }
+
+    async fn random_matrix(&mut self, spec: &MatrixSpec, format: Format, seed: u32) -> Result<Matrix> {
+        let mut matrix = Matrix::allocate(self.gpu, label(spec), format, spec.rows(), spec.columns)?;
+        matrix.randomise(self.gpu, seed)?;
+        self.advance(u64::from(spec.rows()) * format.row_bytes(spec.columns)).await?;
+        if spec.bias {
+            let bias = noise::uniform(seed.into(), TYPICAL_BIAS).take(spec.rows() as usize).collect();
+            matrix.bias = Some(self.vector(label(spec), bias).await?);
+        }
+        Ok(matrix)
+    }
+
+    async fn vector(&mut self, label: &str, mut values: Vec<f32>) -> Result<Buffer> {
+        values.resize(values.len().next_multiple_of(BLOCK as usize), 0.0);
+        let buffer = self.gpu.buffer_with(label, &values)?;
+        self.advance(size_of_val(&values[..]) as u64).await?;
+        Ok(buffer)
+    }
+
+    async fn advance(&mut self, bytes: u64) -> Result<()> {
+        self.done += bytes;
+        if self.done - self.flushed >= BYTES_PER_FLUSH {
+            self.flushed = self.done;
+            self.gpu.flush().await?;
+        }
+        self.report();
+        Ok(())
+    }
+
+    fn report(&mut self) {
+        (self.progress)(Progress { what: "loading weights", done: self.done, total: self.total });
+    }
+}
+
+fn label(spec: &MatrixSpec) -> &str {
+    spec.parts.first().map_or("a matrix", |part| &part.module)
+}
