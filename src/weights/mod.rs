@@ -10,6 +10,8 @@ mod export;
 mod float;
 #[cfg(not(target_arch = "wasm32"))]
 mod folder;
+#[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
+mod hub;
 mod index;
 mod layout;
 mod manifest;
@@ -33,6 +35,8 @@ pub use checkpoint::{Checkpoint, Progress};
 pub(crate) use config::Config;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) use export::write_quantised;
+#[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
+pub use hub::HubFiles;
 pub(crate) use index::TensorIndex;
 pub(crate) use layout::Layout;
 pub(crate) use manifest::{Manifest, MatrixId, MatrixSpec, VectorId};
