@@ -92,10 +92,6 @@ impl Checkpoint {
     pub(super) fn new(name: impl fmt::Display, source: impl Source + 'static, contents: Contents) -> Self {
         Self { name: printable(name).into(), source: Arc::new(source), contents }
     }
-
-    pub(super) async fn file_names(&self) -> Result<Vec<String>> {
-        self.source.names().await
-    }
 }
 
 impl Checkpoint {
