@@ -2,17 +2,17 @@
 // in f16, having asked memory for them one stage earlier. Each of its TOKEN_TEAMS × ROW_TEAMS subgroups keeps
 // TOKEN_FRAGMENTS × ROW_FRAGMENTS fragments of sums.
 
-enable f16;
-enable wgpu_cooperative_matrix;
-// naga takes every loop for divergent, and files cooperative operations under this rule.
-diagnostic(off, derivative_uniformity);
-
 import constants::{COLUMNS, DEPTH, ROW_FRAGMENTS, ROW_TEAMS, THREADS, TOKEN_FRAGMENTS, TOKEN_TEAMS};
 import package::format::PACK_QUADS;
 import package::lib::epilogue::finish_pair;
 import package::lib::fragments::{Left, Right, SIDE, Sums};
 import package::lib::pack::Pack;
 import package::lib::weights::{ROW_QUADS, pack_at, weight_quad};
+
+enable f16;
+enable wgpu_cooperative_matrix;
+// naga takes every loop for divergent, and files cooperative operations under this rule.
+diagnostic(off, derivative_uniformity);
 
 @group(0) @binding(4) var<storage> halves: array<vec4<f16>>; // [tokens, ROW_QUADS]
 @group(0) @binding(5) var<storage> scales: array<f32>; // [tokens]

@@ -38,7 +38,9 @@ mod weights;
 
 #[cfg(not(target_arch = "wasm32"))]
 pub use engine::quantize;
-pub use engine::{Engine, EngineOptions, Event, FinishReason, Inspection, Prompt, Request, RequestId, Sampling, inspect};
+pub use engine::{
+    Engine, EngineOptions, Event, FinishReason, Inspection, Prompt, Request, RequestId, Sampling, inspect,
+};
 pub use error::{Error, Result};
 pub use gpu::{DeviceSummary, Gpu, GpuOptions, devices};
 pub use kernels::Precision;

@@ -1,9 +1,9 @@
 // Sums and maxima over a workgroup of THREADS.
 
+import constants::THREADS;
+
 @if(SUBGROUPS && BROWSER) enable subgroups;
 @if(SUBGROUPS) diagnostic(off, subgroup_uniformity);
-
-import constants::THREADS;
 
 struct Thread {
     @builtin(local_invocation_index) index: u32,

@@ -34,7 +34,7 @@ pub fn json(path: &Path) -> Result<Value> {
 }
 
 /// A JSON array of one or more token ids, each under `vocab_size`.
-pub fn ids(path: &Path, vocab_size: u32) -> Result<Vec<u32>> {
+pub fn ids(path: &Path, vocab_size: usize) -> Result<Vec<u32>> {
     let Value::Array(values) = json(path)? else {
         return Err(refuse(path, "must hold a JSON array of token ids, such as [1, 52, 7]"));
     };
@@ -42,7 +42,7 @@ pub fn ids(path: &Path, vocab_size: u32) -> Result<Vec<u32>> {
         return Err(refuse(path, "has no token ids, so the prompt is empty"));
     }
     let id = |(position, value): (usize, &Value)| match value.as_u64() {
-        Some(id) if id < u64::from(vocab_size) => Ok(id as u32),
+        Some(id) if id < vocab_size as u64 => Ok(id as u32),
         _ => {
             let (value, last) = (printable(value), vocab_size - 1);
             Err(refuse(path, format!("has {value} at position {position}; this model's token ids are 0 to {last}")))

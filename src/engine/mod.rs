@@ -92,7 +92,8 @@ impl Engine {
             let logits_of = |output: usize| results.logits[output * stride..][..vocabulary].to_vec();
             if self.scheduler.account(&results.claims, &results.drawn, logits_of, &mut self.events).is_some() {
                 return Err(Error::Checkpoint(
-                    "the model's logits are not finite; its weights may be damaged, or it may need --precision exact".into(),
+                    "the model's logits are not finite; its weights may be damaged, or it may need --precision exact"
+                        .into(),
                 ));
             }
         }
@@ -133,6 +134,7 @@ impl Engine {
     }
 
     fn submit_steps(&mut self) -> Result<()> {
-        self.runner.fill(|paced_chunk| self.scheduler.schedule(self.chunk.min(paced_chunk).min(crate::kernels::MAX_ROWS)))
+        self.runner
+            .fill(|paced_chunk| self.scheduler.schedule(self.chunk.min(paced_chunk).min(crate::kernels::MAX_ROWS)))
     }
 }

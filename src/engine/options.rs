@@ -34,7 +34,9 @@ impl EngineOptions {
             ("the chunk", self.chunk.min(MAX_ROWS), MAX_ROWS, ""),
         ];
         match ranges.into_iter().find(|(_, value, most, _)| !(1..=*most).contains(value)) {
-            Some((name, value, most, why)) => Err(Error::Request(format!("{name} is {value}; it must be from 1 to {most}{why}"))),
+            Some((name, value, most, why)) => {
+                Err(Error::Request(format!("{name} is {value}; it must be from 1 to {most}{why}")))
+            }
             None => Ok(()),
         }
     }

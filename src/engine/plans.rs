@@ -33,7 +33,14 @@ pub struct Plans {
 }
 
 impl Plans {
-    pub async fn new(gpu: &Gpu, model: Model, weights: Weights, state: &StateSpec, sizes: &Sizes, precision: Precision) -> Result<Self> {
+    pub async fn new(
+        gpu: &Gpu,
+        model: Model,
+        weights: Weights,
+        state: &StateSpec,
+        sizes: &Sizes,
+        precision: Precision,
+    ) -> Result<Self> {
         let mut workspace = Workspace::new(gpu, sizes.pages)?;
         Ok(Self {
             caps: working_caps(gpu, precision).await?,

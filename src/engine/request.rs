@@ -76,7 +76,9 @@ impl Request {
         } else if length > context {
             format!("the prompt has {length} tokens and the context holds {context}; shorten it or raise --context")
         } else if length == context && self.max_tokens > 0 {
-            format!("the prompt fills the context of {context} tokens, leaving none for a reply; shorten it or raise --context")
+            format!(
+                "the prompt fills the context of {context} tokens, leaving none for a reply; shorten it or raise --context"
+            )
         } else {
             return Ok(());
         };

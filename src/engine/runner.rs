@@ -112,7 +112,8 @@ impl Runner {
         workspace.write_step(&work.step);
         for (first_row, values) in &work.embeddings {
             let padding = vec![0.0; (stream.stride() - stream.width) as usize];
-            let rows: Vec<f32> = values.chunks(stream.width as usize).flat_map(|row| [row, &padding].concat()).collect();
+            let rows: Vec<f32> =
+                values.chunks(stream.width as usize).flat_map(|row| [row, &padding].concat()).collect();
             self.gpu.write(&stream.buffer, *first_row as u64 * u64::from(stream.stride()) * 4, &rows);
         }
         for (seat, prompt, reply) in &work.histories {

@@ -71,7 +71,8 @@ impl Scheduler {
         let is_replying = |(sequence, seat): &(Sequence, Seat)| {
             seat.filled >= sequence.prompt_length && sequence.runnable() <= seat.filled + 1
         };
-        let (replying, reading): (Vec<_>, Vec<_>) = (0..self.running.len()).partition(|index| is_replying(&self.running[*index]));
+        let (replying, reading): (Vec<_>, Vec<_>) =
+            (0..self.running.len()).partition(|index| is_replying(&self.running[*index]));
         for index in replying {
             self.add_span(index, 1, &mut work);
         }
@@ -167,7 +168,15 @@ impl Scheduler {
             seat.set_bookmark();
         }
         let (rows, position) = ((end - start) as u32, start as u32);
-        step.spans.push(Span { first_row: first_row as u32, rows, position, page_list, seat: seat.number, state_in, state_out });
+        step.spans.push(Span {
+            first_row: first_row as u32,
+            rows,
+            position,
+            page_list,
+            seat: seat.number,
+            state_in,
+            state_out,
+        });
         if let Prompt::Embeddings(values) = &sequence.request.prompt
             && start < sequence.prompt_length
         {

@@ -78,7 +78,8 @@ fn outputs(survey: &Survey, binding_bytes: u64) -> usize {
 /// Every width that a matrix takes or gives may need a tensor in f32 and an encoding of it.
 pub fn scratch_bytes(survey: &Survey, options: &EngineOptions) -> u64 {
     let vocabulary = survey.model.ends.vocabulary;
-    let shapes: BTreeSet<[u32; 2]> = survey.blueprint.weights.shapes().filter(|[rows, _]| *rows != vocabulary).collect();
+    let shapes: BTreeSet<[u32; 2]> =
+        survey.blueprint.weights.shapes().filter(|[rows, _]| *rows != vocabulary).collect();
     let widths: u64 = shapes.into_iter().flatten().map(u64::from).sum();
     let vocabulary_rows = (outputs(survey, u64::MAX) + options.max_sequences) as u64;
     widths * MAX_ROWS as u64 * 4 + vocabulary_rows * u64::from(vocabulary) * 4 + SMALL_SCRATCH_BYTES
@@ -122,5 +123,9 @@ impl Needs {
 }
 
 fn size(bytes: u64) -> String {
-    if bytes < 1_000_000_000 { format!("{:.1} MB", bytes as f64 / 1e6) } else { format!("{:.2} GB", bytes as f64 / 1e9) }
+    if bytes < 1_000_000_000 {
+        format!("{:.1} MB", bytes as f64 / 1e6)
+    } else {
+        format!("{:.2} GB", bytes as f64 / 1e9)
+    }
 }

@@ -29,7 +29,7 @@ impl Survey {
     /// The size of the weights with each `Quant` that the checkpoint allows, the largest first.
     pub fn weight_bytes(&self) -> Vec<(Quant, u64)> {
         let bytes = |quant| Some((quant, self.layout(quant).ok()?.bytes()));
-        [Quant::None, Quant::Q8, Quant::Q4].into_iter().filter_map(bytes).collect()
+        Quant::ALL.into_iter().filter_map(bytes).collect()
     }
 }
 

@@ -72,7 +72,7 @@ impl Gpu {
         let gpu = Self::assemble(device, queue, caps, summary);
 
         let fault = gpu.0.fault.clone();
-        let report = move |message: String| drop(locked(&fault).get_or_insert(message));
+        let report = move |message: String| _ = locked(&fault).get_or_insert(message);
         let on_error = report.clone();
         gpu.0.device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| on_error(error.to_string())));
         gpu.0.device.set_device_lost_callback(move |_, message| report(format!("the device was lost: {message}")));

@@ -39,7 +39,13 @@ pub struct HeadEncoding<'a> {
 
 impl Recorder<'_> {
     /// Splits `[queries | keys | values]`, writes the keys and values to the cache, and returns the queries.
-    pub fn place_heads(&mut self, fused: &Tensor, heads: Heads, encoding: HeadEncoding, cache: KvCache) -> Result<Tensor> {
+    pub fn place_heads(
+        &mut self,
+        fused: &Tensor,
+        heads: Heads,
+        encoding: HeadEncoding,
+        cache: KvCache,
+    ) -> Result<Tensor> {
         let queries = self.tensor("queries", heads.query * heads.size)?;
         let variant = self
             .on_heads("place_heads", heads, &queries)

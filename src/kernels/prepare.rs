@@ -88,7 +88,8 @@ impl Recorder<'_> {
             Encoding::Halves => (rows * stride * 2, Some(rows)),
             Encoding::Bytes => (few_rows * stride, Some(few_rows * stride / u64::from(BLOCK))),
         };
-        let mut scratch = |part: &str, bytes| self.workspace.scratch(&format!("{} {encoding:?} {part}", tensor.name), bytes);
+        let mut scratch =
+            |part: &str, bytes| self.workspace.scratch(&format!("{} {encoding:?} {part}", tensor.name), bytes);
         let values = scratch("values", value_bytes)?;
         Ok(Encoded { encoding, values, scales: scales.map(|count| scratch("scales", 4 * count)).transpose()? })
     }

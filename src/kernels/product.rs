@@ -46,7 +46,8 @@ impl Recorder<'_> {
 
     fn encoding_for(&self, matrix: &Matrix, input: &Operand) -> Encoding {
         let worth_it = |tokens: u32| {
-            !input.is_plain() || u64::from(tokens) * matrix.bytes() >= u64::from(tune("WORTH", BYTES_WORTH_A_DISPATCH as u32))
+            !input.is_plain()
+                || u64::from(tokens) * matrix.bytes() >= u64::from(tune("WORTH", BYTES_WORTH_A_DISPATCH as u32))
         };
         match self.bucket {
             _ if self.precision == Precision::Exact => Encoding::Floats,
@@ -65,7 +66,8 @@ impl Recorder<'_> {
         let idle_threads = |threads: &u32| matrix.row_packs().next_multiple_of(*threads);
         let threads = [128, 96, 64, 32].into_iter().min_by_key(idle_threads).unwrap_or(32);
         let (variant, _) = self.reducing("product_few", tune("FEW_THREADS", threads));
-        let variant = variant.switch("BYTES", encoding == Encoding::Bytes).int("TOKENS", tokens).int("TILE_ROWS", tile_rows);
+        let variant =
+            variant.switch("BYTES", encoding == Encoding::Bytes).int("TOKENS", tokens).int("TILE_ROWS", tile_rows);
         let grid = folded(shard.rows.div_ceil(tile_rows));
         Dispatch::new(variant, move |_| grid)
     }

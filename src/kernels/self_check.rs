@@ -24,7 +24,8 @@ pub async fn working_caps(gpu: &Gpu, precision: Precision) -> Result<Caps> {
         false
     };
     let subgroups = works(offered.subgroups, "subgroups", Caps { subgroups: true, ..plain }, 1).await;
-    let packed_dot = works(offered.packed_dot && fast, "int8 dot products", Caps { packed_dot: true, ..plain }, 2).await;
+    let packed_dot =
+        works(offered.packed_dot && fast, "int8 dot products", Caps { packed_dot: true, ..plain }, 2).await;
     let with_matrices = Caps { cooperative: offered.cooperative, ..plain };
     let matrices = works(offered.cooperative.is_some() && fast, "cooperative matrices", with_matrices, 20).await;
     Ok(Caps { subgroups, packed_dot, cooperative: offered.cooperative.filter(|_| matrices), ..offered })

@@ -51,7 +51,8 @@ impl Attention {
 
 impl Layer for Attention {
     fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
-        let fused = pass.project("fused heads", self.fused, &mut self.norm.of(pass.weights, stream), Epilogue::Store)?;
+        let fused =
+            pass.project("fused heads", self.fused, &mut self.norm.of(pass.weights, stream), Epilogue::Store)?;
         let norms = self.head_norms.map(|norms| norms.map(|norm| norm.loaded(pass.weights)));
         let encoding = HeadEncoding { norms, frequencies: &self.frequencies };
         let cache = KvCache { keys: &pass.state[self.pools[0]], values: &pass.state[self.pools[1]] };

@@ -15,9 +15,16 @@ pub struct Pass<'a> {
 
 impl Pass<'_> {
     /// A product into the tensor called `name`.
-    pub fn project(&mut self, name: &'static str, id: MatrixId, input: &mut Operand, epilogue: Epilogue) -> Result<Tensor> {
+    pub fn project(
+        &mut self,
+        name: &'static str,
+        id: MatrixId,
+        input: &mut Operand,
+        epilogue: Epilogue,
+    ) -> Result<Tensor> {
         let matrix = &self.weights[id];
-        let output = self.kernels.tensor(name, if epilogue == Epilogue::SwiGlu { matrix.rows / 2 } else { matrix.rows })?;
+        let output =
+            self.kernels.tensor(name, if epilogue == Epilogue::SwiGlu { matrix.rows / 2 } else { matrix.rows })?;
         self.kernels.product(matrix, input, epilogue, &output)?;
         Ok(output)
     }
@@ -46,12 +53,12 @@ impl Ends {
     /// A tied head is the embedding, whether or not the checkpoint also has a copy of it.
     pub fn declare(blueprint: &mut Blueprint, embedding: &str, vocabulary: u32, norm: Norm, tied: bool) -> Self {
         let table = |module: &str| MatrixSpec::single(module.into(), vocabulary, norm.width);
-        let embedding = blueprint.weights.matrix(table(embedding));
-        let head = if tied {
+        let head = blueprint.weights.matrix(table(if tied { embedding } else { "lm_head" }).fed_by(norm.gain));
+        let embedding = if tied {
             blueprint.weights.skip(|name| name == "lm_head.weight");
-            embedding
+            head
         } else {
-            blueprint.weights.matrix(table("lm_head").fed_by(norm.gain))
+            blueprint.weights.matrix(table(embedding))
         };
         Self { vocabulary, width: norm.width, embedding, norm, head }
     }

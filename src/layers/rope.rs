@@ -23,7 +23,8 @@ pub fn rope_frequencies(config: &Config, head_size: u32) -> Result<Vec<f64>> {
         }
     }
     let theta = theta.unwrap_or(10_000.0);
-    let plain: Vec<f64> = (0..head_size / 2).map(|pair| theta.powf(-2.0 * f64::from(pair) / f64::from(head_size))).collect();
+    let plain: Vec<f64> =
+        (0..head_size / 2).map(|pair| theta.powf(-2.0 * f64::from(pair) / f64::from(head_size))).collect();
 
     let scaled = sections.iter().map(|section| scaled(section, &plain)).collect::<Result<Vec<_>>>()?;
     match &scaled[..] {
@@ -50,7 +51,10 @@ fn scaled(section: &Config, plain: &[f64]) -> Result<Vec<f64>> {
             }
             // Pairs that turn often within the original context keep their speed; slow ones are slowed further.
             let kept = |frequency: f64| ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
-            Ok(plain.iter().map(|&frequency| frequency * (kept(frequency) + (1.0 - kept(frequency)) / factor)).collect())
+            Ok(plain
+                .iter()
+                .map(|&frequency| frequency * (kept(frequency) + (1.0 - kept(frequency)) / factor))
+                .collect())
         }
         Some(other) => Err(section.refuse(key, format!("is {other:?}; default, linear and llama3 are supported"))),
     }

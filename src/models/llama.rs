@@ -3,7 +3,9 @@
 use super::{expect_one_of, layer_count};
 use crate::Result;
 use crate::kernels::{Heads, Tensor};
-use crate::layers::{Attention, AttentionSpec, Blueprint, Ends, Layer, Mlp, Model, Norm, Pass, read_heads, rope_frequencies};
+use crate::layers::{
+    Attention, AttentionSpec, Blueprint, Ends, Layer, Mlp, Model, Norm, Pass, read_heads, rope_frequencies,
+};
 use crate::weights::Config;
 
 /// Where the three differ.

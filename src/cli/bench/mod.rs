@@ -70,7 +70,8 @@ pub fn main() -> ExitCode {
 }
 
 async fn measure(args: &BenchArgs) -> Result<Report> {
-    let [prompt, generate, depth, batch] = [args.prompt, args.generate, args.depth, args.batch].map(|count| count as usize);
+    let [prompt, generate, depth, batch] =
+        [args.prompt, args.generate, args.depth, args.batch].map(|count| count as usize);
     let prefill = Workload { sequences: batch, depth, tokens: prompt, phase: Phase::Prefill };
     let decode_depth = if batch > 1 { depth + prompt } else { depth };
     let decode = Workload { depth: decode_depth, tokens: generate, phase: Phase::Decode, ..prefill };
@@ -106,9 +107,11 @@ async fn measure(args: &BenchArgs) -> Result<Report> {
         decode_profile: None,
     };
     if args.profile {
-        report.prefill_profile = profile(engine, Workload { tokens: prompt.min(MAX_ROWS), sequences: 1, ..prefill }).await?;
+        report.prefill_profile =
+            profile(engine, Workload { tokens: prompt.min(MAX_ROWS), sequences: 1, ..prefill }).await?;
         // Halfway through the reply, where the context is as long as it is on average.
-        let halfway = Workload { depth: decode_depth + generate / 2, tokens: (generate / 2).min(PROFILED_TOKENS), ..decode };
+        let halfway =
+            Workload { depth: decode_depth + generate / 2, tokens: (generate / 2).min(PROFILED_TOKENS), ..decode };
         report.decode_profile = profile(engine, halfway).await?;
     }
     Ok(report)

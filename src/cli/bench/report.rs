@@ -29,9 +29,14 @@ impl fmt::Display for Report {
         if let Some(tps) = self.prefill_tps {
             writeln!(out, "prefill  {tps:.1} tokens/s")?;
         }
-        if let (Some(tps), Some(dispatches), Some(bytes)) = (self.decode_tps, self.dispatches_per_token, self.bytes_per_token) {
+        if let (Some(tps), Some(dispatches), Some(bytes)) =
+            (self.decode_tps, self.dispatches_per_token, self.bytes_per_token)
+        {
             let share = 100.0 * tps * bytes as f64 / self.copy_bytes_per_s;
-            writeln!(out, "decode   {tps:.1} tokens/s, {dispatches} dispatches a step, {share:.0}% of the copy bandwidth")?;
+            writeln!(
+                out,
+                "decode   {tps:.1} tokens/s, {dispatches} dispatches a step, {share:.0}% of the copy bandwidth"
+            )?;
         }
         if let Some(seconds) = self.verify_step_s {
             writeln!(out, "verify   {:.3} ms a step", seconds * 1e3)?;
@@ -42,7 +47,8 @@ impl fmt::Display for Report {
             writeln!(out, "\n{phase:<40}{:>8}{:>12}{:>8}{:>8}", "calls", "µs each", "share", "GB/s")?;
             for KernelTime { kernel, dispatches, seconds, weight_bytes } in kernels {
                 let (each, share) = (seconds * 1e6 / f64::from(*dispatches), 100.0 * seconds / total);
-                let rate = if *weight_bytes > 0 { format!("{:.0}", *weight_bytes as f64 / seconds / 1e9) } else { "".into() };
+                let rate =
+                    if *weight_bytes > 0 { format!("{:.0}", *weight_bytes as f64 / seconds / 1e9) } else { "".into() };
                 writeln!(out, "{kernel:<40}{dispatches:>8}{each:>12.1}{share:>7.1}%{rate:>8}")?;
             }
         }
