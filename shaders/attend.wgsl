@@ -58,7 +58,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let value_quad = thread % HEAD_QUADS;
     let team_key = min(thread / HEAD_QUADS, KEY_TEAMS - 1) * TEAM_KEYS;
     var running: array<Softmax, QUERY_TURNS>; // `total` is of this thread's keys alone
-    for (var turn = 0u; turn < QUERY_TURNS; turn++) {
+    @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
         running[turn].best = LOWEST;
     }
     var mixed: array<vec4<f32>, QUERIES>;
@@ -68,31 +68,31 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let page = cached_head(span.page_list, start, kv_head);
         let last_key = last_position - start;
         var own_keys: array<Cached, KEY_TURNS>;
-        for (var turn = 0u; turn < KEY_TURNS; turn++) {
+        @unroll for (var turn = 0u; turn < KEY_TURNS; turn++) {
             own_keys[turn] = keys[page + min(thread / 4, last_key) * HEAD_QUADS + min(4 * turn + thread % 4, HEAD_QUADS - 1)];
         }
         var own_values: array<Cached, TEAM_KEYS>;
-        for (var turn = 0u; turn < TEAM_KEYS; turn++) {
+        @unroll for (var turn = 0u; turn < TEAM_KEYS; turn++) {
             own_values[turn] = values[page + min(team_key + turn, last_key) * HEAD_QUADS + value_quad];
         }
         workgroupBarrier();
 
         var parts: array<f32, QUERIES>;
-        for (var turn = 0u; turn < KEY_TURNS; turn++) {
+        @unroll for (var turn = 0u; turn < KEY_TURNS; turn++) {
             let quad = 4 * turn + thread % 4;
             if HEAD_QUADS % 4 == 0 || quad < HEAD_QUADS {
                 let channels = from_cached(own_keys[turn]);
-                for (var query = 0u; query < QUERIES; query++) {
+                @unroll for (var query = 0u; query < QUERIES; query++) {
                     parts[query] += dot(sh_queries[query][quad], channels);
                 }
             }
         }
-        for (var query = 0u; query < QUERIES; query++) {
+        @unroll for (var query = 0u; query < QUERIES; query++) {
             sh_parts[query][thread] = parts[query];
         }
         workgroupBarrier();
 
-        for (var turn = 0u; turn < QUERY_TURNS; turn++) {
+        @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
             let query = 4 * turn + thread / PAGE_TOKENS;
             let position = span.position + (first_query + query) / GROUP_HEADS;
             let visible = query < QUERIES && start + key <= position && start + key >= first_visible(position);
@@ -101,10 +101,10 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             sh_scores[query][key] = select(LOWEST, sum_of(score), visible);
         }
         workgroupBarrier();
-        for (var turn = 0u; turn < QUERY_TURNS; turn++) {
+        @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
             let query = 4 * turn + thread / PAGE_TOKENS;
             var best = running[turn].best;
-            for (var other = 0u; other < PAGE_TOKENS; other++) {
+            @unroll for (var other = 0u; other < PAGE_TOKENS; other++) {
                 best = max(best, sh_scores[query][other]);
             }
             let score = sh_scores[query][key];
@@ -116,23 +116,23 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         }
         workgroupBarrier();
 
-        for (var query = 0u; query < QUERIES; query++) {
+        @unroll for (var query = 0u; query < QUERIES; query++) {
             mixed[query] *= sh_rescale[query];
         }
-        for (var turn = 0u; turn < TEAM_KEYS; turn++) {
+        @unroll for (var turn = 0u; turn < TEAM_KEYS; turn++) {
             let channels = from_cached(own_values[turn]);
-            for (var query = 0u; query < QUERIES; query++) {
+            @unroll for (var query = 0u; query < QUERIES; query++) {
                 mixed[query] += sh_weights[team_key + turn][query] * channels;
             }
         }
     }
 
     workgroupBarrier();
-    for (var turn = 0u; turn < QUERY_TURNS; turn++) {
+    @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
         sh_scores[4 * turn + thread / PAGE_TOKENS][key] = running[turn].total;
         sh_rescale[4 * turn + thread / PAGE_TOKENS] = running[turn].best;
     }
-    for (var query = 0u; query < QUERIES; query++) {
+    @unroll for (var query = 0u; query < QUERIES; query++) {
         sh_mixed[thread] = mixed[query];
         workgroupBarrier();
         if thread < HEAD_QUADS && first_query + query <= last_query {
@@ -146,11 +146,11 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 // Adds up the teams' values and the keys' weights, for one quad of one query.
 fn finish(query: u32, row: u32, head: u32, split: u32, quad: u32) {
     var mixed = vec4(0.0);
-    for (var team = 0u; team < KEY_TEAMS; team++) {
+    @unroll for (var team = 0u; team < KEY_TEAMS; team++) {
         mixed += sh_mixed[team * HEAD_QUADS + quad];
     }
     var total = 0.0;
-    for (var key = 0u; key < PAGE_TOKENS; key++) {
+    @unroll for (var key = 0u; key < PAGE_TOKENS; key++) {
         total += sh_scores[query][key];
     }
     @if(SPLIT) {

@@ -25,7 +25,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     var whole = Softmax(LOWEST, 0.0);
     var mixed = vec4(0.0);
     for (var bundle = first_page; bundle <= last_page; bundle += BUNDLE) {
-        for (var turn = 0u; turn < BUNDLE; turn++) {
+        @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
             let share = share_index(id.y, head, min(bundle + turn, last_page) % SPLITS);
             let part = softmaxes[share];
             let best = max(whole.best, part.best);

@@ -22,7 +22,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         return;
     }
     let pack = pack_at(weight_row, id.x);
-    for (var quad = 0u; quad < PACK_QUADS; quad++) {
+    @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
         let place = id.x * PACK_QUADS + quad;
         let inside = 4 * place + vec4(0u, 1u, 2u, 3u) < vec4(WIDTH);
         output[id.y * ROW_QUADS + place] = select(vec4(0.0), weight_quad(pack, quad) * row_scale(weight_row), inside);

@@ -21,7 +21,7 @@ fn gained(source: u32, head: u32, channel: u32) -> f32 {
 
 fn encoded(source: u32, head: u32, quad: u32, position: u32) -> vec4<f32> {
     var result: vec4<f32>;
-    for (var lane = 0u; lane < 4; lane++) {
+    @unroll for (var lane = 0u; lane < 4; lane++) {
         let channel = 4 * quad + lane;
         result[lane] = gained(source, head, channel);
         @if(ROTARY) if channel < 2 * ROTARY_PAIRS {

@@ -53,7 +53,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
         let place = row * QUADS + quad;
         @if(BYTES) {
             var peak = TINY;
-            for (var other = 0u; other < BLOCK_QUADS; other++) {
+            @unroll for (var other = 0u; other < BLOCK_QUADS; other++) {
                 peak = max(peak, max_of(abs(gained(source, quad - quad % BLOCK_QUADS + other))));
             }
             bytes[place] = pack4x8snorm(values / peak);

@@ -36,30 +36,30 @@ var<private> next_inputs: array<vec4<f16>, THREAD_QUADS>;
 var<private> next_packs: array<Pack, THREAD_PACKS>;
 
 fn fetch(first_token: u32, first_row: u32, first_quad: u32, thread: u32) {
-    for (var turn = 0u; turn < THREAD_PACKS; turn++) {
+    @unroll for (var turn = 0u; turn < THREAD_PACKS; turn++) {
         let item = (turn * THREADS + thread) % (TILE_ROWS * STAGE_PACKS);
         next_packs[turn] = pack_at(first_row + item / STAGE_PACKS, first_quad / PACK_QUADS + item % STAGE_PACKS);
     }
-    for (var turn = 0u; turn < THREAD_QUADS; turn++) {
+    @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
         let item = (turn * THREADS + thread) % (TILE_TOKENS * STAGE_QUADS);
         next_inputs[turn] = halves[(first_token + item / STAGE_QUADS) * ROW_QUADS + first_quad + item % STAGE_QUADS];
     }
 }
 
 fn stage(thread: u32) {
-    for (var turn = 0u; turn < THREAD_PACKS; turn++) {
+    @unroll for (var turn = 0u; turn < THREAD_PACKS; turn++) {
         let item = (turn * THREADS + thread) % (TILE_ROWS * STAGE_PACKS);
-        for (var quad = 0u; quad < PACK_QUADS; quad++) {
+        @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
             let place = item / STAGE_PACKS * PITCH + (item % STAGE_PACKS * PACK_QUADS + quad) * 4;
             let weights = vec4<f16>(weight_quad(next_packs[turn], quad));
-            for (var lane = 0u; lane < 4; lane++) {
+            @unroll for (var lane = 0u; lane < 4; lane++) {
                 sh_weights[place + lane] = weights[lane];
             }
         }
     }
-    for (var turn = 0u; turn < THREAD_QUADS; turn++) {
+    @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
         let item = (turn * THREADS + thread) % (TILE_TOKENS * STAGE_QUADS);
-        for (var lane = 0u; lane < 4; lane++) {
+        @unroll for (var lane = 0u; lane < 4; lane++) {
             sh_inputs[item / STAGE_QUADS * PITCH + item % STAGE_QUADS * 4 + lane] = next_inputs[turn][lane];
         }
     }
@@ -88,14 +88,15 @@ fn main(
         stage(thread);
         workgroupBarrier();
         fetch(first_token, first_row, min(next_quad, ROW_QUADS - STAGE_QUADS), thread);
-        for (var column = 0u; column < DEPTH; column += SIDE) {
+        @unroll for (var slice = 0u; slice < DEPTH / SIDE; slice++) {
+            let column = slice * SIDE;
             var weights: array<Right, ROW_FRAGMENTS>;
-            for (var across = 0u; across < ROW_FRAGMENTS; across++) {
+            @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
                 weights[across] = coopLoad<Right>(&sh_weights[corner(team, 0, across).y * PITCH + column], PITCH);
             }
-            for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
+            @unroll for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
                 let inputs = coopLoadT<Left>(&sh_inputs[corner(team, down, 0).x * PITCH + column], PITCH);
-                for (var across = 0u; across < ROW_FRAGMENTS; across++) {
+                @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
                     sums[down][across] = coopMultiplyAdd(inputs, weights[across], sums[down][across]);
                 }
             }
@@ -104,8 +105,8 @@ fn main(
     }
 
     // A fragment's elements can be reached only through memory.
-    for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
-        for (var across = 0u; across < ROW_FRAGMENTS; across++) {
+    @unroll for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
+        @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
             coopStoreT(sums[down][across], &sh_sums[team * SIDE * SIDE], SIDE);
             workgroupBarrier();
             for (var place = 2 * thread; place < TEAMS * SIDE * SIDE; place += 2 * THREADS) {

@@ -1,7 +1,7 @@
 // A matrix times 1 to 16 tokens, at the speed of memory. A workgroup owns TILE_ROWS weight rows. Its threads walk along
 // them a pack at a time, each keeping a sum for every row and token, and add their sums up at the end.
 
-import constants::{THREADS, TILE_ROWS, TOKENS, WEIGHT_ROWS};
+import constants::{BUNDLE, THREADS, TILE_ROWS, TOKENS, WEIGHT_ROWS};
 import package::format::{BYTE_FACTOR, PACK_QUADS, byte_quad, code_quad};
 import package::lib::epilogue::finish_pair;
 import package::lib::grid::{Folded, unfolded};
@@ -22,10 +22,10 @@ var<workgroup> sh_sums: array<array<vec2<f32>, PAIRS>, MOST_TEAMS>;
 @if(BYTES)
 fn pack_product(pack: Pack, first_quad: u32) -> f32 {
     var sum = 0.0;
-    for (var group = 0u; group < PACK_GROUPS; group++) {
+    @unroll for (var group = 0u; group < PACK_GROUPS; group++) {
         let inputs = bytes[first_quad / 4 + group];
         var whole = 0;
-        for (var quad = 0u; quad < GROUP_QUADS; quad++) {
+        @unroll for (var quad = 0u; quad < GROUP_QUADS; quad++) {
             whole += dot4I8Packed(byte_quad(pack, group * GROUP_QUADS + quad), inputs[quad]);
         }
         sum += f32(whole) * pack.scales[group];
@@ -36,7 +36,7 @@ fn pack_product(pack: Pack, first_quad: u32) -> f32 {
 @if(!BYTES)
 fn pack_product(pack: Pack, first_quad: u32) -> f32 {
     var sums = vec2(0.0);
-    for (var quad = 0u; quad < PACK_QUADS; quad++) {
+    @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
         sums[quad / GROUP_QUADS] += dot(code_quad(pack, quad), floats[first_quad + quad]);
     }
     return dot(sums, pack.scales);
@@ -46,22 +46,30 @@ fn pack_product(pack: Pack, first_quad: u32) -> f32 {
 fn main(grid: Folded, thread: Thread) {
     let first_row = unfolded(grid) * TILE_ROWS;
     var sums: array<array<f32, TILE_ROWS>, TOKENS>;
-    for (var column = thread.index; column < ROW_PACKS; column += THREADS) {
-        var packs: array<Pack, TILE_ROWS>;
-        for (var row = 0u; row < TILE_ROWS; row++) {
-            packs[row] = pack_at(first_row + row, column);
+    for (var first = thread.index; first < ROW_PACKS; first += BUNDLE * THREADS) {
+        // All of a bundle's loads are under way before any is needed.
+        var packs: array<array<Pack, TILE_ROWS>, BUNDLE>;
+        @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
+            @unroll for (var row = 0u; row < TILE_ROWS; row++) {
+                packs[turn][row] = pack_at(first_row + row, min(first + turn * THREADS, ROW_PACKS - 1));
+            }
         }
-        for (var token = 0u; token < TOKENS; token++) {
-            for (var row = 0u; row < TILE_ROWS; row++) {
-                sums[token][row] += pack_product(packs[row], token * ROW_QUADS + column * PACK_QUADS);
+        @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
+            let column = first + turn * THREADS;
+            if turn == 0 || ROW_PACKS % (BUNDLE * THREADS) == 0 || column < ROW_PACKS {
+                @unroll for (var token = 0u; token < TOKENS; token++) {
+                    @unroll for (var row = 0u; row < TILE_ROWS; row++) {
+                        sums[token][row] += pack_product(packs[turn][row], token * ROW_QUADS + column * PACK_QUADS);
+                    }
+                }
             }
         }
     }
 
-    for (var token = 0u; token < TOKENS; token++) {
-        for (var row = 0u; row < TILE_ROWS; row += 2) {
-            let pair = vec2(team_sum(sums[token][row]), team_sum(sums[token][row + 1]));
-            sh_sums[team(thread)][(token * TILE_ROWS + row) / 2] = pair;
+    @unroll for (var token = 0u; token < TOKENS; token++) {
+        @unroll for (var pair = 0u; pair < TILE_ROWS / 2; pair++) {
+            let both = vec2(team_sum(sums[token][2 * pair]), team_sum(sums[token][2 * pair + 1]));
+            sh_sums[team(thread)][token * TILE_ROWS / 2 + pair] = both;
         }
     }
     workgroupBarrier();

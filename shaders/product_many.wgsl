@@ -29,7 +29,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         for (var item = thread; item < TILE * STAGE_PACKS; item += THREADS) {
             let place = item % TILE;
             let pack = pack_at(first_row + place % 32 * 2 + place / 32, first_quad / PACK_QUADS + item / TILE);
-            for (var quad = 0u; quad < PACK_QUADS; quad++) {
+            @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
                 sh_weights[item / TILE * PACK_QUADS + quad][place] = weight_quad(pack, quad);
             }
         }
@@ -42,7 +42,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         for (var quad = 0u; quad < STAGE_QUADS; quad++) {
             let staged = &sh_weights[quad];
             let rows = transpose(mat4x4((*staged)[pair], (*staged)[pair + 32], (*staged)[pair + 16], (*staged)[pair + 48]));
-            for (var token = 0u; token < THREAD_TOKENS; token++) {
+            @unroll for (var token = 0u; token < THREAD_TOKENS; token++) {
                 let x = sh_inputs[own_tokens + token][quad];
                 sums[token] = sums[token] + rows[0] * x.x + rows[1] * x.y + rows[2] * x.z + rows[3] * x.w;
             }
@@ -50,7 +50,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         workgroupBarrier();
     }
 
-    for (var token = 0u; token < THREAD_TOKENS; token++) {
+    @unroll for (var token = 0u; token < THREAD_TOKENS; token++) {
         finish_pair(first_token + own_tokens + token, first_row + 2 * pair, sums[token].xy);
         finish_pair(first_token + own_tokens + token, first_row + 2 * pair + 32, sums[token].zw);
     }

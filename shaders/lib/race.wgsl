@@ -56,7 +56,7 @@ fn quad_winner(draw: Draw, quad: u32, scores: vec4<f32>) -> Runner {
         marks += gumbel_noise(draw, quad);
     }
     var winner = NOBODY;
-    for (var lane = 0u; lane < 4; lane++) {
+    @unroll for (var lane = 0u; lane < 4; lane++) {
         if scores[lane] > LOWEST {
             winner = faster(winner, Runner(marks[lane], 4 * quad + lane));
         }

@@ -8,6 +8,7 @@ mod commands;
 mod plan;
 mod profile;
 mod shader;
+mod unroll;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -1,7 +1,7 @@
 //! Links WGSL files into one shader, and compiles it.
 //!
-//! A file imports others as `package::…`, its shapes from `constants`, and tests switches with `@if`. Names are not
-//! mangled, and whatever `main` does not reach is dropped, bindings included.
+//! A file imports others as `package::…`, its shapes from `constants`, and tests switches with `@if`, and may mark
+//! loops `@unroll`. Names are not mangled, and whatever `main` does not reach is dropped, bindings included.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -10,6 +10,7 @@ use std::sync::Arc;
 use wesl::syntax::{Attribute, GlobalDeclaration, PathOrigin};
 use wesl::{CompileOptions, ModulePath, ResolveError};
 
+use super::unroll::unroll;
 use super::{Gpu, locked};
 use crate::{Error, Result};
 
@@ -72,8 +73,10 @@ impl Variant {
         let switches = self.switches.iter().map(|(name, on)| (*name, *on)).chain([("BROWSER", browser)]);
         options.features.flags.extend(switches.map(|(name, on)| (name.to_owned(), on.into())));
         let root = ModulePath::new(PathOrigin::Absolute, self.file.split('/').map(str::to_owned).collect());
-        let linked = wesl::compile(&root, &Files { variant: self, library }, &wesl::NoMangler, &options)
-            .map_err(|cause| Error::Device(format!("the {} kernel does not link: {cause}", self.file)))?;
+        let fault = |cause: String| Error::Device(format!("the {} kernel does not link: {cause}", self.file));
+        let mut linked = wesl::compile(&root, &Files { variant: self, library }, &wesl::NoMangler, &options)
+            .map_err(|cause| fault(cause.to_string()))?;
+        unroll(&mut linked.syntax).map_err(fault)?;
         let bindings = linked.syntax.global_declarations.iter().filter_map(|node| binding(node.node())).collect();
         Ok(Linked { wgsl: linked.to_string(), bindings })
     }

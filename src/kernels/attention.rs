@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use super::tuning::tune;
 use super::{Bucket, Extent, PAGE_TOKENS, Precision, Recorder, RmsNorm, Tensor};
 use crate::Result;
-use crate::gpu::{Buffer, Dispatch, Variant};
+use crate::gpu::{Buffer, Cooperative, Dispatch, Variant};
 
 /// The most channels in a head: a thread for each quad.
 pub const MAX_HEAD_SIZE: u32 = 512;
@@ -69,6 +69,13 @@ impl Recorder<'_> {
     /// `softmax(q·k / sqrt(head size)) · v` over the positions that each row sees.
     pub fn attend(&mut self, queries: &Tensor, heads: Heads, cache: KvCache) -> Result<Tensor> {
         let output = self.tensor("attended", queries.width)?;
+        let inputs = |dispatch: Dispatch<Extent>| {
+            dispatch.bind("queries", &queries.buffer).bind("keys", cache.keys).bind("values", cache.values)
+        };
+        if let Some(dispatch) = self.attend_cooperative(queries, heads) {
+            self.push(inputs(dispatch).bind("output", &output.buffer));
+            return Ok(output);
+        }
         let (group, quads) = (heads.query / heads.kv, heads.size / 4);
         // The queries of a workgroup take up to half of the workgroup memory that every device has.
         let most_queries = (2048 / heads.size).min(8);
@@ -80,22 +87,18 @@ impl Recorder<'_> {
             Bucket::Many => (most_queries, 1),
         };
         let variant = |file| {
-            self.on_heads(file, heads, queries).int("SPLITS", splits).int("WINDOW", heads.window.unwrap_or(u32::MAX))
+            self.on_heads(file, heads, queries).int("SPLITS", splits)
         };
         let combine = Self::per_item(variant("attend_combine"), queries.width / 4);
         let variant = variant("attend")
             .switch("SPLIT", splits > 1)
             .int("QUERIES", tile_queries)
-            .int("KEY_TEAMS", 1 << (4 * PAGE_TOKENS as u32 / quads).min(PAGE_TOKENS as u32).ilog2())
-            .float("SCALE", std::f32::consts::LOG2_E / (heads.size as f32).sqrt());
+            .int("KEY_TEAMS", 1 << (4 * PAGE_TOKENS as u32 / quads).min(PAGE_TOKENS as u32).ilog2());
         let grid = move |extent: &Extent| {
             let tiles = (extent.longest_span * group).div_ceil(tile_queries);
             [(tiles - 1) * splits + splits.min(extent.most_pages), heads.kv, extent.spans]
         };
-        let attend = Dispatch::new(variant, grid)
-            .bind("queries", &queries.buffer)
-            .bind("keys", cache.keys)
-            .bind("values", cache.values);
+        let attend = inputs(Dispatch::new(variant, grid));
         if splits == 1 {
             self.push(attend.bind("output", &output.buffer));
             return Ok(output);
@@ -109,6 +112,22 @@ impl Recorder<'_> {
         Ok(output)
     }
 
+    /// For prompts, if a head is whole fragments, and few enough of them for registers and workgroup memory.
+    fn attend_cooperative(&self, queries: &Tensor, heads: Heads) -> Option<Dispatch<Extent>> {
+        const TEAMS: u32 = 4;
+        let Cooperative { side, subgroup_threads } = self.caps.cooperative?;
+        let suits = self.bucket == Bucket::Many && self.precision == Precision::Fast && tune("COOP_ATTEND", 1) == 1;
+        if !suits || !heads.size.is_multiple_of(side) || heads.size > 128 {
+            return None;
+        }
+        let variant = self
+            .on_heads("attend_cooperative", heads, queries)
+            .switch("SIDE_16", side == 16)
+            .int("THREADS", TEAMS * subgroup_threads.max(side));
+        let tiles = move |extent: &Extent| (extent.longest_span * (heads.query / heads.kv)).div_ceil(TEAMS * side);
+        Some(Dispatch::new(variant, move |extent: &Extent| [heads.kv, tiles(extent), extent.spans]))
+    }
+
     /// Into how many parts to cut the context, so that there are workgroups enough to fill the device.
     fn splits(&self, workgroups: u32) -> u32 {
         let wanted = if self.caps.software { 8 } else { tune("ATTEND_GROUPS", 512) };
@@ -118,6 +137,8 @@ impl Recorder<'_> {
     fn on_heads(&self, file: &'static str, heads: Heads, queries: &Tensor) -> Variant {
         Variant::new(file)
             .switch("EXACT", self.precision == Precision::Exact)
+            .float("SCALE", std::f32::consts::LOG2_E / (heads.size as f32).sqrt())
+            .int("WINDOW", heads.window.unwrap_or(u32::MAX))
             .int("HEADS", heads.query)
             .int("KV_HEADS", heads.kv)
             .int("HEAD_QUADS", heads.size / 4)
