@@ -7,7 +7,7 @@
 import constants::{HEAD_QUADS, QUERY_QUADS, SCALE, THREADS};
 import package::lib::attention::{GROUP_HEADS, first_visible};
 import package::lib::cache::cached_head;
-import package::lib::fragments::{Left, Right, SIDE, Sums};
+import package::lib::fragments::{CELL, Cell, Left, QUAD_CELLS, Right, SIDE, Sums, cell_of};
 import package::lib::maths::LOWEST;
 import package::lib::step::{PAGE_TOKENS, Span, batch};
 
@@ -27,16 +27,16 @@ const PAGE_FRAGMENTS = PAGE_TOKENS / SIDE;
 const THREAD_QUADS = (PAGE_TOKENS * HEAD_QUADS + THREADS - 1) / THREADS;
 // In the softmax, LANES threads share a query.
 const LANES = THREADS / QUERIES;
-const HEAD_PITCH = 4 * HEAD_QUADS + 8;
+const HEAD_PITCH = (4 * HEAD_QUADS + 8) / CELL;
 const SCORE_PITCH = QUERIES + 4;
 const WEIGHT_PITCH = QUERIES + 8;
 const HEADROOM = 8.0;
 
-var<workgroup> sh_heads: array<f16, 2 * PAGE_TOKENS * HEAD_PITCH>; // the queries at first; then keys, values
+var<workgroup> sh_heads: array<Cell, 2 * PAGE_TOKENS * HEAD_PITCH>; // the queries at first; then keys, values
 var<workgroup> sh_scores: array<f32, PAGE_TOKENS * SCORE_PITCH>; // [key, query]; also [channel, query]
 var<workgroup> sh_weights: array<f16, PAGE_TOKENS * WEIGHT_PITCH>; // [key, query]
 var<workgroup> sh_totals: array<f32, THREADS>;
-var<workgroup> sh_rescaled_at: atomic<u32>;
+var<workgroup> sh_rescaled_at: array<atomic<u32>, 4>; // only the first is used
 
 var<private> next_keys: array<vec4<f16>, THREAD_QUADS>;
 var<private> next_values: array<vec4<f16>, THREAD_QUADS>;
@@ -52,8 +52,8 @@ fn fetch(page: u32, last_key: u32, thread: u32) {
 }
 
 fn stage(head: u32, quad: u32, channels: vec4<f16>) {
-    @unroll for (var lane = 0u; lane < 4; lane++) {
-        sh_heads[head * HEAD_PITCH + 4 * quad + lane] = channels[lane];
+    @unroll for (var cell = 0u; cell < QUAD_CELLS; cell++) {
+        sh_heads[head * HEAD_PITCH + quad * QUAD_CELLS + cell] = cell_of(channels, cell);
     }
 }
 
@@ -86,11 +86,11 @@ fn main(
         let source = head_start(span, kv_head, min(first_query + item / HEAD_QUADS, last_query)) + item % HEAD_QUADS;
         stage(item / HEAD_QUADS, item % HEAD_QUADS, vec4<f16>(clamp(queries[source] * SCALE, vec4(-65504.0), vec4(65504.0))));
     }
-    atomicStore(&sh_rescaled_at, 0u);
+    atomicStore(&sh_rescaled_at[0], 0u);
     workgroupBarrier();
     var own_queries: array<Left, HEAD_FRAGMENTS>;
     @unroll for (var part = 0u; part < HEAD_FRAGMENTS; part++) {
-        own_queries[part] = coopLoadT<Left>(&sh_heads[team_query * HEAD_PITCH + part * SIDE], HEAD_PITCH);
+        own_queries[part] = coopLoadT<Left>(&sh_heads[team_query * HEAD_PITCH + part * SIDE / CELL], HEAD_PITCH);
     }
 
     let query = thread % QUERIES;
@@ -116,7 +116,7 @@ fn main(
         @unroll for (var across = 0u; across < PAGE_FRAGMENTS; across++) {
             var scores = Sums();
             @unroll for (var part = 0u; part < HEAD_FRAGMENTS; part++) {
-                let page_keys = coopLoad<Right>(&sh_heads[across * SIDE * HEAD_PITCH + part * SIDE], HEAD_PITCH);
+                let page_keys = coopLoad<Right>(&sh_heads[across * SIDE * HEAD_PITCH + part * SIDE / CELL], HEAD_PITCH);
                 scores = coopMultiplyAdd(own_queries[part], page_keys, scores);
             }
             coopStore(scores, &sh_scores[across * SIDE * SCORE_PITCH + team_query], SCORE_PITCH);
@@ -133,7 +133,7 @@ fn main(
         var rescale = 1.0;
         if best > reference + HEADROOM {
             if reference > LOWEST {
-                atomicStore(&sh_rescaled_at, start);
+                atomicStore(&sh_rescaled_at[0], start);
                 rescale = exp2(reference - best);
             }
             reference = best;
@@ -147,7 +147,7 @@ fn main(
         }
         workgroupBarrier();
 
-        if start > 0 && atomicLoad(&sh_rescaled_at) == start {
+        if start > 0 && atomicLoad(&sh_rescaled_at[0]) == start {
             @unroll for (var part = 0u; part < HEAD_FRAGMENTS; part++) {
                 coopStore(mixed[part], &sh_scores[team_query], SCORE_PITCH);
                 workgroupBarrier();
@@ -162,7 +162,7 @@ fn main(
         @unroll for (var across = 0u; across < PAGE_FRAGMENTS; across++) {
             let weights = coopLoad<Left>(&sh_weights[across * SIDE * WEIGHT_PITCH + team_query], WEIGHT_PITCH);
             @unroll for (var part = 0u; part < HEAD_FRAGMENTS; part++) {
-                let source = (PAGE_TOKENS + across * SIDE) * HEAD_PITCH + part * SIDE;
+                let source = (PAGE_TOKENS + across * SIDE) * HEAD_PITCH + part * SIDE / CELL;
                 mixed[part] = coopMultiplyAdd(weights, coopLoadT<Right>(&sh_heads[source], HEAD_PITCH), mixed[part]);
             }
         }

@@ -1,10 +1,11 @@
-import package::lib::pack::{Pack, codes, group_scale, signed_fields};
+import package::lib::pack::{Pack, codes, group_scale, scale_bytes, signed_fields};
 
 const PACK_QUADS = 8u;
 const BYTE_FACTOR = 16.0;
 
 fn load_pack(index: u32) -> Pack {
-    return Pack(codes[index], vec2(group_scale(2 * index), group_scale(2 * index + 1)));
+    let bytes = scale_bytes(2 * index);
+    return Pack(codes[index], vec2(group_scale(bytes), group_scale(bytes >> 8)));
 }
 
 fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {

@@ -1,10 +1,10 @@
-import package::lib::pack::{Pack, codes, group_scale, signed_fields};
+import package::lib::pack::{Pack, codes, group_scale, scale_bytes, signed_fields};
 
 const PACK_QUADS = 4u;
 const BYTE_FACTOR = 1.0;
 
 fn load_pack(index: u32) -> Pack {
-    return Pack(codes[index], vec2(group_scale(index)));
+    return Pack(codes[index], vec2(group_scale(scale_bytes(index))));
 }
 
 fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {

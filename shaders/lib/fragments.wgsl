@@ -1,4 +1,7 @@
 // The device's cooperative matrices: Sums += Left × Right.
+//
+// Fragments must start at multiples of 16 bytes, and drivers pack workgroup variables tightly. So in a kernel that uses
+// them, every workgroup variable has a multiple of 16 bytes.
 
 @if(SIDE_16) const SIDE = 16u;
 @if(SIDE_16) alias Left = coop_mat16x16<f16, A>;
@@ -9,3 +12,17 @@
 @if(!SIDE_16) alias Left = coop_mat8x8<f16, A>;
 @if(!SIDE_16) alias Right = coop_mat8x8<f16, B>;
 @if(!SIDE_16) alias Sums = coop_mat8x8<f32, C>;
+
+// Operands are staged in workgroup memory as cells of CELL values. Whole quads are a tenth faster, but Metal loads
+// fragments only from scalars.
+@if(QUAD_STAGING) const CELL = 4u;
+@if(QUAD_STAGING) alias Cell = vec4<f16>;
+@if(!QUAD_STAGING) const CELL = 1u;
+@if(!QUAD_STAGING) alias Cell = f16;
+
+const QUAD_CELLS = 4 / CELL;
+
+fn cell_of(quad: vec4<f16>, cell: u32) -> Cell {
+    @if(QUAD_STAGING) return quad;
+    @else return quad[cell];
+}

@@ -22,9 +22,14 @@ fn row_scale(row: u32) -> f32 {
     @else return 1.0;
 }
 
-// Moves a scale byte's sign, exponent and mantissa to their places in an f32.
-fn group_scale(group: u32) -> f32 {
-    let on_top = bitcast<i32>(group_scales[group / 4] << (24 - 8 * (group % 4)));
+// The scale bytes from that of `group` on, as far as they are in one word.
+fn scale_bytes(group: u32) -> u32 {
+    return group_scales[group / 4] >> (8 * (group % 4));
+}
+
+// Moves the sign, exponent and mantissa of the lowest byte to their places in an f32.
+fn group_scale(bytes: u32) -> f32 {
+    let on_top = bitcast<i32>(bytes << 24);
     return bitcast<f32>((bitcast<u32>(on_top >> 5) & 0x83f80000u) | 0x3c000000u);
 }
 

@@ -28,6 +28,8 @@ pub struct Cooperative {
     pub side: u32,
     /// The most threads that the driver may put in a subgroup.
     pub subgroup_threads: u32,
+    /// Whether fragments load through pointers to `vec4<f16>`.
+    pub quad_pointers: bool,
 }
 
 impl Caps {
@@ -52,7 +54,7 @@ impl Caps {
         Self {
             subgroups: features.contains(Features::SUBGROUP),
             packed_dot: matches!(info.backend, wgpu::Backend::Vulkan | wgpu::Backend::Dx12),
-            cooperative: side.map(|side| Cooperative { side, subgroup_threads }),
+            cooperative: side.map(|side| Cooperative { side, subgroup_threads, quad_pointers: !metal }),
             software,
             // Shaders index with u32, and buffers are whole vec4s.
             binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) & !255,
