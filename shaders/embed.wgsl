@@ -21,7 +21,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if weight_row >= WEIGHT_ROWS || id.x >= ROW_PACKS {
         return;
     }
-    let pack = pack_at(weight_row, id.x);
+    let pack = pack_at(0, weight_row, id.x);
     @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
         let place = id.x * PACK_QUADS + quad;
         let inside = 4 * place + vec4(0u, 1u, 2u, 3u) < vec4(WIDTH);

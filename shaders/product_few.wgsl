@@ -1,20 +1,21 @@
 // A matrix times 1 to 16 tokens, at the speed of memory. A workgroup owns TILE_ROWS weight rows. Its threads walk along
 // them a pack at a time, each keeping a sum for every row and token, and add their sums up at the end.
 
-import constants::{BUNDLE, THREADS, TILE_ROWS, TOKENS, WEIGHT_ROWS};
+import constants::{BUNDLE, THREADS, TILE_ROWS, TILE_TOKENS};
 import package::format::{BYTE_FACTOR, PACK_QUADS, byte_quad, code_quad};
 import package::lib::epilogue::finish_pair;
 import package::lib::grid::{Folded, unfolded};
 import package::lib::pack::{GROUP_QUADS, Pack};
+import package::lib::placement::{input_row, tile_at};
 import package::lib::reduce::{MOST_TEAMS, Thread, team, team_sum, teams};
 import package::lib::weights::{ROW_PACKS, ROW_QUADS, pack_at};
 
-@group(0) @binding(4) var<storage> floats: array<vec4<f32>>; // [TOKENS, ROW_QUADS]
-@group(0) @binding(5) var<storage> bytes: array<vec4<u32>>; // [TOKENS, ROW_QUADS / 4]
-@group(0) @binding(8) var<storage> scales: array<f32>; // [TOKENS, ROW_QUADS / 8]
+@group(0) @binding(4) var<storage> floats: array<vec4<f32>>; // [tokens, ROW_QUADS]
+@group(0) @binding(5) var<storage> bytes: array<vec4<u32>>; // [tokens, ROW_QUADS / 4]
+@group(0) @binding(8) var<storage> scales: array<f32>; // [tokens, ROW_QUADS / 8]
 
 const PACK_GROUPS = (PACK_QUADS + GROUP_QUADS - 1) / GROUP_QUADS;
-const PAIRS = TOKENS * TILE_ROWS / 2;
+const PAIRS = TILE_TOKENS * TILE_ROWS / 2;
 
 var<workgroup> sh_sums: array<array<vec2<f32>, PAIRS>, MOST_TEAMS>;
 
@@ -44,29 +45,34 @@ fn pack_product(pack: Pack, first_quad: u32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main(grid: Folded, thread: Thread) {
+    let tile = tile_at(grid.group.z);
+    if tile.tokens == 0 {
+        return;
+    }
     let first_row = unfolded(grid) * TILE_ROWS;
-    var sums: array<array<f32, TILE_ROWS>, TOKENS>;
+    var sums: array<array<f32, TILE_ROWS>, TILE_TOKENS>;
     for (var first = thread.index; first < ROW_PACKS; first += BUNDLE * THREADS) {
         // All of a bundle's loads are under way before any is needed.
         var packs: array<array<Pack, TILE_ROWS>, BUNDLE>;
         @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
             @unroll for (var row = 0u; row < TILE_ROWS; row++) {
-                packs[turn][row] = pack_at(first_row + row, min(first + turn * THREADS, ROW_PACKS - 1));
+                packs[turn][row] = pack_at(tile.expert_row, first_row + row, min(first + turn * THREADS, ROW_PACKS - 1));
             }
         }
         @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
             let column = first + turn * THREADS;
             if turn == 0 || ROW_PACKS % (BUNDLE * THREADS) == 0 || column < ROW_PACKS {
-                @unroll for (var token = 0u; token < TOKENS; token++) {
+                @unroll for (var token = 0u; token < TILE_TOKENS; token++) {
+                    let first_quad = input_row(tile, token) * ROW_QUADS + column * PACK_QUADS;
                     @unroll for (var row = 0u; row < TILE_ROWS; row++) {
-                        sums[token][row] += pack_product(packs[turn][row], token * ROW_QUADS + column * PACK_QUADS);
+                        sums[token][row] += pack_product(packs[turn][row], first_quad);
                     }
                 }
             }
         }
     }
 
-    @unroll for (var token = 0u; token < TOKENS; token++) {
+    @unroll for (var token = 0u; token < TILE_TOKENS; token++) {
         @unroll for (var pair = 0u; pair < TILE_ROWS / 2; pair++) {
             let both = vec2(team_sum(sums[token][2 * pair]), team_sum(sums[token][2 * pair + 1]));
             sh_sums[team(thread)][token * TILE_ROWS / 2 + pair] = both;
@@ -78,6 +84,6 @@ fn main(grid: Folded, thread: Thread) {
         for (var other = 0u; other < teams(thread); other++) {
             total += sh_sums[other][pair];
         }
-        finish_pair(2 * pair / TILE_ROWS, first_row + 2 * pair % TILE_ROWS, total);
+        finish_pair(tile, 2 * pair / TILE_ROWS, first_row + 2 * pair % TILE_ROWS, total);
     }
 }

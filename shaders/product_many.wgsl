@@ -3,6 +3,7 @@
 
 import package::format::PACK_QUADS;
 import package::lib::epilogue::finish_pair;
+import package::lib::placement::{input_row, tile_at};
 import package::lib::weights::{ROW_QUADS, pack_at, weight_quad};
 
 @group(0) @binding(4) var<storage> floats: array<vec4<f32>>; // [tokens, ROW_QUADS]
@@ -19,7 +20,10 @@ var<workgroup> sh_inputs: array<array<vec4<f32>, STAGE_QUADS>, TILE>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let first_token = group.x * TILE;
+    let tile = tile_at(group.x);
+    if tile.tokens == 0 {
+        return;
+    }
     let first_row = group.y * TILE;
     let pair = thread % 16;
     let own_tokens = thread / 16 * THREAD_TOKENS;
@@ -28,7 +32,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     for (var first_quad = 0u; first_quad < ROW_QUADS; first_quad += STAGE_QUADS) {
         for (var item = thread; item < TILE * STAGE_PACKS; item += THREADS) {
             let place = item % TILE;
-            let pack = pack_at(first_row + place % 32 * 2 + place / 32, first_quad / PACK_QUADS + item / TILE);
+            let row = first_row + place % 32 * 2 + place / 32;
+            let pack = pack_at(tile.expert_row, row, first_quad / PACK_QUADS + item / TILE);
             @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
                 sh_weights[item / TILE * PACK_QUADS + quad][place] = weight_quad(pack, quad);
             }
@@ -36,7 +41,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         for (var item = thread; item < TILE * STAGE_QUADS; item += THREADS) {
             let token = item / STAGE_QUADS;
             let quad = item % STAGE_QUADS;
-            sh_inputs[token][quad] = floats[(first_token + token) * ROW_QUADS + first_quad + quad];
+            sh_inputs[token][quad] = floats[input_row(tile, token) * ROW_QUADS + first_quad + quad];
         }
         workgroupBarrier();
         for (var quad = 0u; quad < STAGE_QUADS; quad++) {
@@ -51,7 +56,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
 
     @unroll for (var token = 0u; token < THREAD_TOKENS; token++) {
-        finish_pair(first_token + own_tokens + token, first_row + 2 * pair, sums[token].xy);
-        finish_pair(first_token + own_tokens + token, first_row + 2 * pair + 32, sums[token].zw);
+        finish_pair(tile, own_tokens + token, first_row + 2 * pair, sums[token].xy);
+        finish_pair(tile, own_tokens + token, first_row + 2 * pair + 32, sums[token].zw);
     }
 }

@@ -8,8 +8,8 @@ const ROW_QUADS = COLUMNS / 4;
 const ROW_PACKS = ROW_QUADS / PACK_QUADS;
 
 // A row past the end reads as the last one, so that tiles need no branch.
-fn pack_at(row: u32, pack: u32) -> Pack {
-    return load_pack(min(row, WEIGHT_ROWS - 1) * ROW_PACKS + pack);
+fn pack_at(expert_row: u32, row: u32, pack: u32) -> Pack {
+    return load_pack((expert_row + min(row, WEIGHT_ROWS - 1)) * ROW_PACKS + pack);
 }
 
 // Four weights, still without their row's scale.

@@ -3,14 +3,24 @@
 
 mod attention;
 mod blueprint;
+mod cca;
+mod experts;
+mod mamba;
 mod mlp;
+mod mlp_router;
 mod model;
 mod norm;
 mod rope;
+mod state;
 
 pub use attention::{Attention, AttentionSpec, read_heads};
-pub use blueprint::{Blueprint, PoolId, State, StateSpec};
-pub use mlp::Mlp;
-pub use model::{Ends, Layer, Model, Pass};
+pub use blueprint::{Blueprint, Small};
+pub use cca::{Cca, CcaNames, CcaSpec};
+pub use experts::{Experts, ExpertsSpec, read_sigmoid_rule};
+pub use mamba::{Mamba, MambaSpec};
+pub use mlp::{FeedForward, FeedForwardSpec, Mlp};
+pub use mlp_router::{MlpRouter, MlpRouterNames};
+pub use model::{Ends, EndsSpec, HeadInput, Layer, Model, Pass};
 pub use norm::Norm;
-pub use rope::rope_frequencies;
+pub use rope::{plain_frequencies, positive, rope_frequencies};
+pub use state::{FixedId, PoolId, State, StateSpec};

@@ -1,0 +1,176 @@
+// Compressed convolutional attention, from the fused projection to the queries and the cache. A workgroup takes one
+// query or key head through both convolutions, the means, the norm and RoPE, for TILE rows of one sequence. One more
+// workgroup places those rows' values, of which the second half comes from the token before.
+
+import constants::{FIRST_TAPS, HEAD_QUADS, HEADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS, ROTARY_PAIRS, SECOND_TAPS, SLICES, TILE};
+import package::lib::cache::{Cached, cached_head, to_cached};
+import package::lib::rotation::{partner, turned};
+import package::lib::step::{Span, batch};
+
+@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_QUADS]: queries, keys, values now, values late
+@group(0) @binding(2) var<storage> table: array<vec4<f32>>;
+@group(0) @binding(3) var<storage, read_write> state: array<vec4<f32>>; // [slots, STATE_QUADS]
+@group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_QUADS]
+@group(0) @binding(5) var<storage, read_write> keys: array<Cached>;
+@group(0) @binding(6) var<storage, read_write> values: array<Cached>;
+
+const THREADS = SLICES * HEAD_QUADS;
+const GROUP_HEADS = HEADS / KV_HEADS;
+const MIXED_QUADS = (HEADS + KV_HEADS) * HEAD_QUADS;
+const VALUE_QUADS = KV_HEADS * HEAD_QUADS;
+const LATE_QUADS = VALUE_QUADS / 2;
+// A slot has the last HISTORY rows of queries and keys as they were projected, and the last late values.
+const HISTORY = FIRST_TAPS + SECOND_TAPS - 2;
+const STATE_QUADS = HISTORY * MIXED_QUADS + LATE_QUADS;
+
+// The parts of the table, as `ConvolutionWeights` lays them out.
+const PROJECTION_BIAS = 0u; // [MIXED_QUADS + VALUE_QUADS]
+const FIRST_BIAS = MIXED_QUADS + VALUE_QUADS;
+const SECOND_BIAS = FIRST_BIAS + MIXED_QUADS;
+const FIRST_WEIGHTS = SECOND_BIAS + MIXED_QUADS; // [FIRST_TAPS, MIXED_QUADS]
+const SECOND_WEIGHTS = FIRST_WEIGHTS + FIRST_TAPS * MIXED_QUADS; // [head size, SECOND_TAPS, MIXED_QUADS]
+const TEMPERATURES = SECOND_WEIGHTS + 4 * HEAD_QUADS * SECOND_TAPS * MIXED_QUADS; // [KV_HEADS] floats
+
+var<workgroup> sh_first: array<array<vec4<f32>, HEAD_QUADS>, TILE + SECOND_TAPS - 1>;
+var<workgroup> sh_parts: array<vec4<f32>, THREADS>;
+var<workgroup> sh_heads: array<array<vec4<f32>, HEAD_QUADS>, TILE>;
+
+// Rows past the span's last stand for that one.
+fn projected(span: Span, row: u32, quad: u32) -> vec4<f32> {
+    return input[(span.first_row + min(row, span.rows - 1)) * INPUT_QUADS + quad] + table[PROJECTION_BIAS + quad];
+}
+
+// A quad of the queries and keys, where rows are counted from the start of the history.
+fn recalled(span: Span, row: u32, quad: u32) -> vec4<f32> {
+    if row >= HISTORY {
+        return projected(span, row - HISTORY, quad);
+    }
+    return select(state[span.state_in * STATE_QUADS + row * MIXED_QUADS + quad], vec4(0.0), span.position == 0);
+}
+
+fn value(span: Span, row: u32, quad: u32) -> vec4<f32> {
+    let is_late = quad >= LATE_QUADS;
+    if !is_late || row > 0 {
+        return projected(span, row - u32(is_late), MIXED_QUADS + quad);
+    }
+    let remembered = state[span.state_in * STATE_QUADS + HISTORY * MIXED_QUADS + quad - LATE_QUADS];
+    return select(remembered, table[PROJECTION_BIAS + MIXED_QUADS + quad], span.position == 0);
+}
+
+fn place_values(span: Span, first: u32, thread: u32) {
+    for (var item = thread; item < min(TILE, span.rows - first) * VALUE_QUADS; item += THREADS) {
+        let row = first + item / VALUE_QUADS;
+        let quad = item % VALUE_QUADS;
+        let place = cached_head(span.page_list, span.position + row, quad / HEAD_QUADS) + quad % HEAD_QUADS;
+        values[place] = to_cached(value(span, row, quad));
+    }
+}
+
+fn save_state(span: Span, thread: u32) {
+    let slot = span.state_out * STATE_QUADS;
+    for (var item = thread; item < HISTORY * MIXED_QUADS; item += THREADS) {
+        state[slot + item] = recalled(span, span.rows + item / MIXED_QUADS, item % MIXED_QUADS);
+    }
+    for (var quad = thread; quad < LATE_QUADS; quad += THREADS) {
+        state[slot + HISTORY * MIXED_QUADS + quad] = value(span, span.rows, LATE_QUADS + quad);
+    }
+}
+
+// Half the key head of a query head or half the mean of a key head's queries, plus half the head itself.
+fn shortcut(span: Span, row: u32, head: u32, quad: u32) -> vec4<f32> {
+    var others = vec4(0.0);
+    if head < HEADS {
+        others = projected(span, row, (HEADS + head / GROUP_HEADS) * HEAD_QUADS + quad);
+    } else {
+        for (var member = 0u; member < GROUP_HEADS; member++) {
+            others += projected(span, row, ((head - HEADS) * GROUP_HEADS + member) * HEAD_QUADS + quad) / f32(GROUP_HEADS);
+        }
+    }
+    return 0.5 * (others + projected(span, row, head * HEAD_QUADS + quad));
+}
+
+// One quad of the head in `sh_heads[row]`, normalised and turned.
+fn encoded(row: u32, position: u32, quad: u32) -> vec4<f32> {
+    var squares = 1e-12;
+    for (var other = 0u; other < HEAD_QUADS; other++) {
+        squares += dot(sh_heads[row][other], sh_heads[row][other]);
+    }
+    var result = sh_heads[row][quad];
+    @if(ROTARY) @unroll for (var lane = 0u; lane < 4; lane++) {
+        let channel = 4 * quad + lane;
+        if channel < 2 * ROTARY_PAIRS {
+            result[lane] = turned(channel, position, result[lane], sh_heads[row][partner(channel) / 4][partner(channel) % 4]);
+        }
+    }
+    return result * sqrt(f32(4 * HEAD_QUADS) / squares);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let span = batch.spans[group.z];
+    let head = group.x;
+    let first = group.y * TILE;
+    if first >= span.rows {
+        return;
+    }
+    if head == HEADS + KV_HEADS {
+        place_values(span, first, thread);
+        if first == 0 {
+            save_state(span, thread);
+        }
+        return;
+    }
+
+    let quad = thread % HEAD_QUADS;
+    let slice = thread / HEAD_QUADS;
+    let channels = head * HEAD_QUADS + quad;
+    for (var row = slice; row < TILE + SECOND_TAPS - 1; row += SLICES) {
+        var sum = table[FIRST_BIAS + channels];
+        @unroll for (var tap = 0u; tap < FIRST_TAPS; tap++) {
+            sum += table[FIRST_WEIGHTS + tap * MIXED_QUADS + channels] * recalled(span, first + row + tap, channels);
+        }
+        sh_first[row][quad] = sum;
+    }
+    for (var row = slice; row < TILE; row += SLICES) {
+        sh_heads[row][quad] = table[SECOND_BIAS + channels] + shortcut(span, first + row, head, quad);
+    }
+    workgroupBarrier();
+
+    // Each slice of threads takes its share of the second convolution's input channels.
+    var parts: array<vec4<f32>, TILE>;
+    for (var turn = 0u; turn < HEAD_QUADS / SLICES; turn++) {
+        let source = turn * SLICES + slice;
+        @unroll for (var tap = 0u; tap < SECOND_TAPS; tap++) {
+            let start = SECOND_WEIGHTS + (4 * source * SECOND_TAPS + tap) * MIXED_QUADS + channels;
+            let pitch = SECOND_TAPS * MIXED_QUADS;
+            let weights = mat4x4(table[start], table[start + pitch], table[start + 2 * pitch], table[start + 3 * pitch]);
+            @unroll for (var row = 0u; row < TILE; row++) {
+                parts[row] += weights * sh_first[row + tap][source];
+            }
+        }
+    }
+    @unroll for (var row = 0u; row < TILE; row++) {
+        sh_parts[thread] = parts[row];
+        workgroupBarrier();
+        if slice == 0 {
+            var sum = sh_heads[row][quad];
+            for (var other = 0u; other < SLICES; other++) {
+                sum += sh_parts[other * HEAD_QUADS + quad];
+            }
+            sh_heads[row][quad] = sum;
+        }
+        workgroupBarrier();
+    }
+
+    for (var row = slice; row < min(TILE, span.rows - first); row += SLICES) {
+        let position = span.position + first + row;
+        let result = encoded(row, position, quad);
+        if head < HEADS {
+            queries[(span.first_row + first + row) * QUERY_QUADS + channels] = result;
+        } else {
+            let kv_head = head - HEADS;
+            let temperature = table[TEMPERATURES + kv_head / 4][kv_head % 4];
+            keys[cached_head(span.page_list, position, kv_head) + quad] = to_cached(result * temperature);
+        }
+    }
+}

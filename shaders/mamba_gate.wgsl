@@ -1,0 +1,28 @@
+// Gates Mamba-2's output and normalises it in groups. A workgroup has one group of one row.
+
+import constants::{EPSILON, GROUP_QUADS, INPUT_STRIDE, OUTPUT_STRIDE, THREADS};
+import package::lib::maths::silu;
+import package::lib::reduce::{Thread, workgroup_sum};
+
+@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_STRIDE / 4], the gate first
+@group(0) @binding(2) var<storage> gain: array<vec4<f32>>;
+@group(0) @binding(3) var<storage, read_write> output: array<vec4<f32>>; // [rows, OUTPUT_STRIDE / 4], in place
+
+fn gated(row: u32, quad: u32) -> vec4<f32> {
+    let gate = input[row * (INPUT_STRIDE / 4) + quad];
+    return output[row * (OUTPUT_STRIDE / 4) + quad] * vec4(silu(gate.x), silu(gate.y), silu(gate.z), silu(gate.w));
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
+    let end = (id.x + 1) * GROUP_QUADS;
+    var squares = 0.0;
+    for (var quad = id.x * GROUP_QUADS + thread.index; quad < end; quad += THREADS) {
+        let values = gated(id.y, quad);
+        squares += dot(values, values);
+    }
+    let factor = inverseSqrt(workgroup_sum(thread, squares) / f32(4 * GROUP_QUADS) + EPSILON);
+    for (var quad = id.x * GROUP_QUADS + thread.index; quad < end; quad += THREADS) {
+        output[id.y * (OUTPUT_STRIDE / 4) + quad] = gated(id.y, quad) * factor * gain[quad];
+    }
+}

@@ -1,0 +1,64 @@
+// Mamba-2 for a token or a few: the convolution, the state's update and its read-out in one dispatch. A workgroup has
+// SLICE channels of one head, and a thread keeps one column of their state in registers.
+
+import constants::{GROUPS, HEAD_SIZE, HEADS, OUTPUT_STRIDE, SLICE, STATE_SIZE, THREADS};
+import package::lib::mamba::{
+    SKIP_GAIN, convolved, first_b, first_c, group_of, initial_state, save_history, state_index, states, table, tick_of,
+};
+import package::lib::reduce::{MOST_TEAMS, Thread, team, team_sum, teams};
+import package::lib::step::batch;
+
+@group(0) @binding(5) var<storage, read_write> output: array<f32>; // [rows, OUTPUT_STRIDE]
+
+var<workgroup> sh_inputs: array<f32, SLICE>;
+var<workgroup> sh_sums: array<array<f32, SLICE>, MOST_TEAMS>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
+    let span = batch.spans[id.z];
+    let head = id.y;
+    let first = id.x * SLICE;
+    let n = min(thread.index, STATE_SIZE - 1);
+    let has_column = thread.index < STATE_SIZE;
+    let has_channel = thread.index < SLICE && first + thread.index < HEAD_SIZE;
+    let channel = head * HEAD_SIZE + min(first + thread.index, HEAD_SIZE - 1);
+
+    var column: array<f32, SLICE>;
+    @unroll for (var p = 0u; p < SLICE; p++) {
+        column[p] = initial_state(span, head, first + p, n);
+    }
+    for (var row = 0u; row < span.rows; row++) {
+        let tick = tick_of(span.first_row + row, head);
+        let b = convolved(span, row, first_b(group_of(head)) + n) * tick.size;
+        let c = select(0.0, convolved(span, row, first_c(group_of(head)) + n), has_column);
+        if thread.index < SLICE {
+            sh_inputs[thread.index] = convolved(span, row, channel);
+        }
+        workgroupBarrier();
+        @unroll for (var p = 0u; p < SLICE; p++) {
+            column[p] = tick.decay * column[p] + sh_inputs[p] * b;
+            sh_sums[team(thread)][p] = team_sum(column[p] * c);
+        }
+        workgroupBarrier();
+        if has_channel {
+            var sum = table[SKIP_GAIN + head] * sh_inputs[thread.index];
+            for (var other = 0u; other < teams(thread); other++) {
+                sum += sh_sums[other][thread.index];
+            }
+            output[(span.first_row + row) * OUTPUT_STRIDE + channel] = sum;
+        }
+    }
+
+    @unroll for (var p = 0u; p < SLICE; p++) {
+        if has_column && first + p < HEAD_SIZE {
+            states[state_index(span.state_out, head, first + p, n)] = column[p];
+        }
+    }
+    if has_channel {
+        save_history(span, channel);
+    }
+    if has_column && first == 0 && head % (HEADS / GROUPS) == 0 {
+        save_history(span, first_b(group_of(head)) + n);
+        save_history(span, first_c(group_of(head)) + n);
+    }
+}

@@ -1,0 +1,54 @@
+// A scaled residual connection and the norm that follows it, a row to a workgroup:
+//   stream = kept ⊙ stream + added ⊙ update + shift;   normed = gain ⊙ norm(stream) + bias
+
+import constants::{EPSILON, QUADS, THREADS, WIDTH};
+import package::lib::maths::sum_of;
+import package::lib::mixture::mixture;
+import package::lib::reduce::{Thread, workgroup_sum};
+
+@group(0) @binding(1) var<storage> table: array<vec4<f32>>; // [5, QUADS]: kept, added, shift, gain, bias
+@group(0) @binding(2) var<storage> update: array<vec4<f32>>; // [rows, QUADS]
+@group(0) @binding(3) var<storage, read_write> stream: array<vec4<f32>>; // [rows, QUADS]
+@group(0) @binding(4) var<storage, read_write> normed: array<vec4<f32>>; // [rows, QUADS]; on entry, the last norm's
+
+const TURNS = (QUADS + THREADS - 1) / THREADS;
+
+fn update_at(row: u32, quad: u32) -> vec4<f32> {
+    @if(SKIP_PASSES_INPUT) return mixture(row, quad, normed[row * QUADS + quad]);
+    @elif(MIXTURE) return mixture(row, quad, vec4(0.0));
+    @elif(UPDATE) return update[row * QUADS + quad];
+    @else return vec4(0.0);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
+    let row = id.x;
+    var own: array<vec4<f32>, TURNS>;
+    var total = 0.0;
+    for (var turn = 0u; turn < TURNS; turn++) {
+        let quad = turn * THREADS + thread.index;
+        if QUADS % THREADS == 0 || quad < QUADS {
+            let scaled = table[quad] * stream[row * QUADS + quad] + table[QUADS + quad] * update_at(row, quad);
+            own[turn] = scaled + table[2 * QUADS + quad];
+            total += sum_of(own[turn]);
+        }
+    }
+    var mean = 0.0;
+    @if(CENTRED) {
+        mean = workgroup_sum(thread, total) / f32(WIDTH);
+    }
+    var squares = 0.0;
+    for (var turn = 0u; turn < TURNS; turn++) {
+        let inside = 4 * (turn * THREADS + thread.index) + vec4(0u, 1u, 2u, 3u) < vec4(WIDTH);
+        let centred = select(vec4(0.0), own[turn] - mean, inside);
+        squares += dot(centred, centred);
+    }
+    let factor = inverseSqrt(workgroup_sum(thread, squares) / f32(WIDTH) + EPSILON);
+    for (var turn = 0u; turn < TURNS; turn++) {
+        let quad = turn * THREADS + thread.index;
+        if QUADS % THREADS == 0 || quad < QUADS {
+            stream[row * QUADS + quad] = own[turn];
+            normed[row * QUADS + quad] = (own[turn] - mean) * factor * table[3 * QUADS + quad] + table[4 * QUADS + quad];
+        }
+    }
+}

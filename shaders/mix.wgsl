@@ -1,0 +1,17 @@
+// Stores or adds the mixture of each row's experts. A thread makes one quad.
+
+import constants::{QUADS, THREADS};
+import package::lib::mixture::mixture;
+
+@group(0) @binding(1) var<storage, read_write> output: array<vec4<f32>>; // [rows, QUADS]
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    if id.x < QUADS {
+        var sum = mixture(id.y, id.x, vec4(0.0));
+        @if(ADD) {
+            sum += output[id.y * QUADS + id.x];
+        }
+        output[id.y * QUADS + id.x] = sum;
+    }
+}

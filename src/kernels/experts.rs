@@ -1,0 +1,149 @@
+//! Routing rows to experts, and mixing what they give back. The host never learns the choices.
+
+use super::tables::{padded, transposed};
+use super::{Bucket, Epilogue, Extent, MAX_ROWS, Recorder, Tensor};
+use crate::Result;
+use crate::gpu::{Buffer, Dispatch, Variant};
+
+/// What the routers' workgroup memory holds.
+pub const MAX_EXPERTS: u32 = 1024;
+pub const MAX_CHOSEN: u32 = 64;
+/// The MLP router has a thread for each class, and for each quad of its width.
+pub const MAX_MLP_ROUTER_CLASSES: u32 = 256;
+pub const MAX_MLP_ROUTER_WIDTH: u32 = 1024;
+
+/// The experts that each row of a step has chosen.
+pub struct Routing {
+    pub chosen: u32,
+    experts: u32,
+    choices: Buffer,
+    /// For many rows: the runs, the order, and the most choices in a run.
+    sorted: Option<(Buffer, Buffer, u32)>,
+}
+
+/// How many workgroups along the tokens an expert product needs.
+#[derive(Clone, Copy)]
+pub(super) struct TileCount {
+    chosen: u32,
+    experts: u32,
+    tokens: u32,
+}
+
+impl TileCount {
+    /// At most, since each expert's last run may be short.
+    pub fn for_rows(self, rows: u32) -> u32 {
+        (rows * self.chosen / self.tokens + self.experts).min(rows * self.chosen)
+    }
+}
+
+impl Routing {
+    pub(super) fn tile_count(&self) -> TileCount {
+        TileCount { chosen: self.chosen, experts: self.experts, tokens: self.sorted.as_ref().map_or(1, |sorted| sorted.2) }
+    }
+
+    pub(super) fn bind(&self, dispatch: Dispatch<Extent>) -> Dispatch<Extent> {
+        let (runs, order) = self.sorted.as_ref().map(|(runs, order, _)| (runs, order)).unzip();
+        dispatch.bind("choices", &self.choices).bind("runs", runs).bind("order", order)
+    }
+
+    /// For a kernel that imports `lib/mixture`.
+    pub(super) fn mixing(&self, mut dispatch: Dispatch<Extent>, outputs: &Tensor) -> Dispatch<Extent> {
+        dispatch.variant = dispatch.variant.int("CHOSEN", self.chosen).int("EXPERTS", self.experts);
+        self.bind(dispatch).bind("expert_outputs", &outputs.buffer)
+    }
+}
+
+/// The `chosen` experts with the highest `sigmoid(logit) + bias`, from the best `kept_groups` of `groups`.
+#[derive(Clone, Copy, Debug)]
+pub struct SigmoidRule {
+    pub experts: u32,
+    pub chosen: u32,
+    pub groups: u32,
+    pub kept_groups: u32,
+    /// Whether a row's weights are made to add up to 1, before `scale`.
+    pub renormalise: bool,
+    pub scale: f32,
+}
+
+/// The shape of `shaders/route_mlp.wgsl`.
+#[derive(Clone, Copy, Debug)]
+pub struct MlpRule {
+    pub experts: u32,
+    /// One more than `experts` if a row may skip them.
+    pub classes: u32,
+    pub chosen: u32,
+    /// A multiple of 4.
+    pub width: u32,
+    pub epsilon: f32,
+    /// Whether the last block's state is added.
+    pub remembers: bool,
+}
+
+/// Matrices are `[outputs, inputs]`.
+pub struct MlpRouterWeights {
+    pub norm_gain: Vec<f32>,
+    pub hidden: [(Vec<f32>, Vec<f32>); 2],
+    pub output: Vec<f32>,
+    pub balance: Vec<f32>,
+    pub memory_gain: Vec<f32>,
+}
+
+impl MlpRouterWeights {
+    pub fn table(self) -> Vec<f32> {
+        let (width, classes) = (self.norm_gain.len(), self.balance.len().next_multiple_of(4));
+        let [(first, first_bias), (second, second_bias)] = self.hidden;
+        let first: Vec<f32> = first.iter().zip(self.norm_gain.iter().cycle()).map(|(weight, gain)| weight * gain).collect();
+        let [first, second, output] = [first, second, padded(self.output, classes * width)].map(|it| transposed(&it, width));
+        [first, first_bias, second, second_bias, output, padded(self.balance, classes), self.memory_gain].concat()
+    }
+}
+
+impl Recorder<'_> {
+    pub fn route_sigmoid(&mut self, logits: &Tensor, bias: &Buffer, rule: SigmoidRule) -> Result<Routing> {
+        let (variant, _) = self.reducing("route_sigmoid", rule.experts.next_multiple_of(32).min(256));
+        let variant = variant
+            .switch("RENORMALISE", rule.renormalise)
+            .float("SCALE", rule.scale)
+            .int("CLASSES", rule.experts)
+            .int("CHOSEN", rule.chosen)
+            .int("GROUPS", rule.groups)
+            .int("KEPT_GROUPS", rule.kept_groups)
+            .int("INPUT_STRIDE", logits.stride());
+        self.route(Self::per_row(variant).bind("input", &logits.buffer).bind("bias", bias), rule.experts, rule.chosen)
+    }
+
+    pub fn route_mlp(&mut self, input: &Tensor, table: &Buffer, rule: MlpRule) -> Result<Routing> {
+        let variant = Variant::new("route_mlp")
+            .switch("REMEMBERS", rule.remembers)
+            .float("EPSILON", rule.epsilon)
+            .int("THREADS", self.widest_workgroup().max(rule.width / 4).max(rule.classes))
+            .int("CLASSES", rule.classes)
+            .int("CHOSEN", rule.chosen)
+            .int("QUADS", rule.width / 4)
+            .int("ROW_QUADS", input.quads());
+        let memory = self.tensor("router memory", rule.width)?;
+        let dispatch = Self::per_row(variant).bind("input", &input.buffer).bind("table", table);
+        self.route(dispatch.bind("memory", &memory.buffer), rule.experts, rule.chosen)
+    }
+
+    /// Stores or adds `Σ weight · outputs[choice]` for each row.
+    pub fn mix(&mut self, routing: &Routing, outputs: &Tensor, epilogue: Epilogue, output: &Tensor) {
+        let variant = Variant::new("mix").switch("ADD", epilogue == Epilogue::Add).int("QUADS", output.quads());
+        self.push(routing.mixing(Self::per_item(variant, output.quads()), outputs).bind("output", &output.buffer));
+    }
+
+    fn route(&mut self, router: Dispatch<Extent>, experts: u32, chosen: u32) -> Result<Routing> {
+        let count = MAX_ROWS as u64 * u64::from(chosen);
+        let mut routing = Routing { chosen, experts, choices: self.workspace.scratch("choices", 8 * count)?, sorted: None };
+        self.push(routing.bind(router));
+        if self.bucket == Bucket::Many {
+            let tokens = self.expert_tile_tokens();
+            let runs = self.workspace.scratch("runs of choices", 12 * (count / u64::from(tokens) + u64::from(experts)))?;
+            routing.sorted = Some((runs, self.workspace.scratch("sorted choices", 4 * count)?, tokens));
+            let (variant, _) = self.reducing("sort_choices", 256);
+            let variant = variant.int("CHOSEN", chosen).int("EXPERTS", experts).int("TILE_TOKENS", tokens);
+            self.push(routing.bind(Dispatch::new(variant, |_| [1; 3])));
+        }
+        Ok(routing)
+    }
+}

@@ -1,0 +1,111 @@
+//! Mamba-2, between its two projections.
+
+use super::tables::transposed;
+use super::{Bucket, Extent, MAX_ROWS, Recorder, RmsNorm, Tensor};
+use crate::Result;
+use crate::gpu::{Buffer, Dispatch, Variant};
+
+/// A thread for each column of the state.
+pub const MAX_STATE_SIZE: u32 = 256;
+/// As in `shaders/lib/mamba.wgsl`.
+const CHUNK: u32 = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct MambaShape {
+    pub heads: u32,
+    /// A multiple of 4.
+    pub head_size: u32,
+    /// A multiple of 4, up to [`MAX_STATE_SIZE`].
+    pub state_size: u32,
+    /// Divides `heads`.
+    pub groups: u32,
+    pub taps: u32,
+}
+
+impl MambaShape {
+    pub fn inner(self) -> u32 {
+        self.heads * self.head_size
+    }
+
+    /// Those that are convolved: x, B and C.
+    pub fn channels(self) -> u32 {
+        self.inner() + 2 * self.groups * self.state_size
+    }
+
+    /// Of the convolution's history, and of the recurrence.
+    pub fn state_values(self) -> [u64; 2] {
+        [(self.taps - 1) * self.channels(), self.inner() * self.state_size].map(u64::from)
+    }
+}
+
+pub struct MambaWeights {
+    /// `[channels, taps]`
+    pub taps: Vec<f32>,
+    pub convolution_bias: Vec<f32>,
+    /// `[heads]` each: `dt_bias`, `A_log` and `D`.
+    pub step_bias: Vec<f32>,
+    pub log_rate: Vec<f32>,
+    pub skip_gain: Vec<f32>,
+}
+
+impl MambaWeights {
+    pub fn table(self) -> Vec<f32> {
+        let taps = transposed(&self.taps, self.taps.len() / self.convolution_bias.len());
+        let rate = self.log_rate.iter().map(|log| log.exp().min(f32::MAX)).collect();
+        [taps, self.convolution_bias, self.step_bias, rate, self.skip_gain].concat()
+    }
+}
+
+/// One layer's buffers.
+pub struct MambaBuffers<'a> {
+    pub table: &'a Buffer,
+    /// `[slots, state_values]` each.
+    pub state: [&'a Buffer; 2],
+    pub norm: RmsNorm<'a>,
+}
+
+impl Recorder<'_> {
+    /// From `[gate | channels | step sizes]` to the gated and normalised output.
+    pub fn mamba(&mut self, input: &Tensor, shape: MambaShape, buffers: MambaBuffers) -> Result<Tensor> {
+        let output = self.tensor("mamba output", shape.inner())?;
+        // The state of a workgroup's channels takes up to 8 KiB of its memory.
+        let slice = if shape.state_size <= 128 { 16 } else { 8 };
+        let shaped = |variant: Variant| {
+            variant
+                .int("HEADS", shape.heads)
+                .int("HEAD_SIZE", shape.head_size)
+                .int("STATE_SIZE", shape.state_size)
+                .int("GROUPS", shape.groups)
+                .int("TAPS", shape.taps)
+                .int("SLICE", slice)
+                .int("INPUT_STRIDE", input.stride())
+                .int("OUTPUT_STRIDE", output.stride())
+        };
+        let per_slice = move |extent: &Extent| [shape.head_size.div_ceil(slice), shape.heads, extent.spans];
+        let mut dispatches = if self.bucket == Bucket::Many {
+            let channels = self.tensor("mamba channels", shape.channels())?;
+            let overlaps = self.workspace.scratch("mamba overlaps", MAX_ROWS as u64 * u64::from(4 * shape.groups * CHUNK))?;
+            let variant = |file| shaped(Variant::new(file)).int("CHANNEL_QUADS", channels.quads());
+            let stages = [
+                Self::per_item(variant("mamba_convolve"), shape.channels()),
+                Self::per_item(variant("mamba_overlap"), shape.groups * CHUNK),
+                Dispatch::new(variant("mamba_scan"), per_slice),
+            ];
+            stages.map(|stage| stage.bind("channels", &channels.buffer).bind("overlaps", &overlaps)).into()
+        } else {
+            let step = Variant::new("mamba_step").switch("SUBGROUPS", self.caps.subgroups);
+            vec![Dispatch::new(shaped(step).int("THREADS", shape.state_size.max(slice)), per_slice)]
+        };
+
+        let group_quads = shape.inner() / shape.groups / 4;
+        let (gate, _) = self.reducing("mamba_gate", group_quads.next_multiple_of(32).min(256));
+        let gate = shaped(gate).float("EPSILON", buffers.norm.epsilon).int("GROUP_QUADS", group_quads);
+        let per_group = move |extent: &Extent| [shape.groups, extent.rows, 1];
+        dispatches.push(Dispatch::new(gate, per_group).bind("gain", buffers.norm.gain));
+        for dispatch in dispatches {
+            let dispatch = dispatch.bind("history", buffers.state[0]).bind("states", buffers.state[1]);
+            self.push(dispatch.bind("input", &input.buffer).bind("table", buffers.table).bind("output", &output.buffer));
+        }
+        Ok(output)
+    }
+}

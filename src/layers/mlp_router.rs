@@ -1,0 +1,55 @@
+//! A router that is a small MLP, with a state that passes from block to block.
+
+use super::{Blueprint, Pass, Small};
+use crate::Result;
+use crate::kernels::{MlpRouterWeights, MlpRule, Operand, Routing};
+use crate::weights::{MatrixId, MatrixSpec, VectorId};
+
+pub struct MlpRouterNames {
+    pub down: String,
+    pub memory_gain: String,
+    pub norm: String,
+    /// Two hidden layers and the output.
+    pub layers: [String; 3],
+    pub balance: String,
+}
+
+pub struct MlpRouter {
+    rule: MlpRule,
+    down: MatrixId,
+    table: VectorId,
+}
+
+impl MlpRouter {
+    pub fn declare(blueprint: &mut Blueprint, names: MlpRouterNames, input_width: u32, rule: MlpRule) -> Self {
+        let width = rule.width;
+        let spread = (6.0 / width as f32).sqrt();
+        let mut matrix = |module: &str, rows| blueprint.small(format!("{module}.weight"), &[rows, width], [-spread, spread]);
+        let [first, second, output] = &names.layers;
+        let matrices = [matrix(first, width), matrix(second, width), matrix(output, rule.classes)];
+        // With random weights no token skips the experts, so that a benchmark does all the work.
+        let balance: Vec<f32> = (0..rule.classes).map(|class| if class < rule.experts { 0.0 } else { -1.0 }).collect();
+        let parts = [
+            matrices[0],
+            matrices[1],
+            matrices[2],
+            blueprint.bias(true, format!("{first}.bias"), width),
+            blueprint.bias(true, format!("{second}.bias"), width),
+            blueprint.small(format!("{}.weight", names.norm), &[width], [0.8, 1.2]),
+            blueprint.small(names.balance, &[rule.classes], balance),
+            if rule.remembers { blueprint.small(names.memory_gain, &[width], [-0.5, 0.5]) } else { Small::Filled(width, 0.0) },
+        ];
+        let table = blueprint.table(parts, |[first, second, output, first_bias, second_bias, norm_gain, balance, memory_gain]| {
+            let hidden = [(first, first_bias), (second, second_bias)];
+            MlpRouterWeights { norm_gain, hidden, output, balance, memory_gain }.table()
+        });
+        let down = MatrixSpec::single(names.down, width, input_width).with_bias(true).unquantised();
+        Self { rule, down: blueprint.weights.matrix(down), table }
+    }
+
+    pub fn record(&self, pass: &mut Pass, input: &mut Operand) -> Result<Routing> {
+        let reduced = pass.kernels.tensor("router input", self.rule.width)?;
+        pass.kernels.router_product(&pass.weights[self.down], input, &reduced)?;
+        pass.kernels.route_mlp(&reduced, &pass.weights[self.table], self.rule)
+    }
+}
