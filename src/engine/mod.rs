@@ -60,7 +60,7 @@ impl Engine {
         let plans = Plans::new(gpu, model, weights, &blueprint.state, &sizes, options.precision).await?;
         gpu.finish().await?;
         Ok(Self {
-            scheduler: Scheduler::new(Seats::new(sizes.seats, sizes.pages, false), sizes.outputs),
+            scheduler: Scheduler::new(Seats::new(sizes.seats, sizes.pages, blueprint.state.bytes_per_slot() > 0), sizes.outputs),
             runner: Runner::new(gpu, plans)?,
             events: Vec::new(),
             submitted: 0,

@@ -1,8 +1,7 @@
 //! Shares the device's memory among weights, scratch and cache, before any of it is taken.
 
-use std::collections::BTreeSet;
-
 use super::EngineOptions;
+use super::seats::SEAT_SLOTS;
 use super::survey::Survey;
 use crate::gpu::Gpu;
 use crate::kernels::{MAX_ROWS, PAGE_TOKENS};
@@ -59,11 +58,14 @@ pub fn sizes(gpu: &Gpu, survey: &Survey, weight_bytes: u64, options: &EngineOpti
         )));
     }
 
+    // Sequences for which the fixed state cannot be bound wait their turn.
+    let bindable_seats = state.most_slots(gpu.caps().binding_bytes) / u64::from(SEAT_SLOTS);
+    let seats = bindable_seats.clamp(1, options.max_sequences as u64) as usize;
     let wanted_context = options.context.unwrap_or(max_context);
-    let wanted_pages = (wanted_context.div_ceil(PAGE_TOKENS) * options.max_sequences) as u64;
+    let wanted_pages = (wanted_context.div_ceil(PAGE_TOKENS) * seats) as u64;
     let pages = wanted_pages.min(pages_in(spare)).min(bindable_pages).max(least_pages) as usize;
     let context = wanted_context.min(pages * PAGE_TOKENS);
-    Ok(Sizes { context, pages, seats: options.max_sequences, outputs: outputs(survey, gpu.caps().binding_bytes) })
+    Ok(Sizes { context, pages, seats, outputs: outputs(survey, gpu.caps().binding_bytes) })
 }
 
 /// A whole number of tiles; or, for a huge vocabulary, only as many rows as the few-row products take.
@@ -75,14 +77,14 @@ fn outputs(survey: &Survey, binding_bytes: u64) -> usize {
     (rows_in(LOGIT_BYTES.min(binding_bytes)) / OUTPUT_TILE * OUTPUT_TILE).clamp(OUTPUT_TILE, MAX_ROWS)
 }
 
-/// Every width that a matrix takes or gives may need a tensor in f32 and an encoding of it.
+/// All but the weights and the cache.
 pub fn scratch_bytes(survey: &Survey, options: &EngineOptions) -> u64 {
-    let vocabulary = survey.model.ends.vocabulary;
-    let shapes: BTreeSet<[u32; 2]> =
-        survey.blueprint.weights.shapes().filter(|[rows, _]| *rows != vocabulary).collect();
-    let widths: u64 = shapes.into_iter().flatten().map(u64::from).sum();
-    let vocabulary_rows = (outputs(survey, u64::MAX) + options.max_sequences) as u64;
-    widths * MAX_ROWS as u64 * 4 + vocabulary_rows * u64::from(vocabulary) * 4 + SMALL_SCRATCH_BYTES
+    let (blueprint, vocabulary) = (&survey.blueprint, survey.model.ends.vocabulary);
+    let seats = options.max_sequences as u64;
+    let activations = blueprint.scratch_values(vocabulary) * MAX_ROWS as u64;
+    let logits_and_counts = (outputs(survey, u64::MAX) as u64 + seats) * u64::from(vocabulary);
+    let fixed_state = blueprint.state.bytes_per_slot() * u64::from(SEAT_SLOTS) * seats;
+    4 * (activations + logits_and_counts) + fixed_state + SMALL_SCRATCH_BYTES
 }
 
 struct Needs {

@@ -2,6 +2,7 @@
 
 use std::f64::consts::TAU;
 
+use super::tiling::on_fragments;
 use super::tuning::tune;
 use super::{Bucket, Extent, PAGE_TOKENS, Precision, Recorder, RmsNorm, Tensor};
 use crate::Result;
@@ -48,7 +49,7 @@ impl Recorder<'_> {
     ) -> Result<Tensor> {
         let queries = self.tensor("queries", heads.query * heads.size)?;
         let variant = self
-            .on_heads("place_heads", heads, &queries)
+            .on_heads(Variant::new("place_heads"), heads, &queries)
             .switch("NORM", encoding.norms.is_some())
             .switch("ROTARY", !encoding.frequencies.is_empty())
             .float("EPSILON", encoding.norms.map_or(0.0, |[norm, _]| norm.epsilon))
@@ -86,7 +87,7 @@ impl Recorder<'_> {
             }
             Bucket::Many => (most_queries, 1),
         };
-        let variant = |file| self.on_heads(file, heads, queries).int("SPLITS", splits);
+        let variant = |file| self.on_heads(Variant::new(file), heads, queries).int("SPLITS", splits);
         let combine = Self::per_item(variant("attend_combine"), queries.width / 4);
         let variant = variant("attend")
             .switch("SPLIT", splits > 1)
@@ -113,14 +114,13 @@ impl Recorder<'_> {
     /// For prompts, if a head is whole fragments, and few enough of them for registers and workgroup memory.
     fn attend_cooperative(&self, queries: &Tensor, heads: Heads) -> Option<Dispatch<Extent>> {
         const TEAMS: u32 = 4;
-        let Cooperative { side, subgroup_threads } = self.caps.cooperative?;
-        let suits = self.bucket == Bucket::Many && self.precision == Precision::Fast && tune("COOP_ATTEND", 1) == 1;
-        if !suits || !heads.size.is_multiple_of(side) || heads.size > 128 {
+        let cooperative = self.cooperative()?;
+        let Cooperative { side, subgroup_threads, .. } = cooperative;
+        if self.bucket != Bucket::Many || !heads.size.is_multiple_of(side) || heads.size > 128 {
             return None;
         }
         let variant = self
-            .on_heads("attend_cooperative", heads, queries)
-            .switch("SIDE_16", side == 16)
+            .on_heads(on_fragments("attend_cooperative", cooperative), heads, queries)
             .int("THREADS", TEAMS * subgroup_threads.max(side));
         let tiles = move |extent: &Extent| (extent.longest_span * (heads.query / heads.kv)).div_ceil(TEAMS * side);
         Some(Dispatch::new(variant, move |extent: &Extent| [heads.kv, tiles(extent), extent.spans]))
@@ -132,8 +132,8 @@ impl Recorder<'_> {
         (wanted / workgroups).clamp(1, 64)
     }
 
-    fn on_heads(&self, file: &'static str, heads: Heads, queries: &Tensor) -> Variant {
-        Variant::new(file)
+    pub(super) fn on_heads(&self, variant: Variant, heads: Heads, queries: &Tensor) -> Variant {
+        variant
             .switch("EXACT", self.precision == Precision::Exact)
             .float("SCALE", std::f32::consts::LOG2_E / (heads.size as f32).sqrt())
             .int("WINDOW", heads.window.unwrap_or(u32::MAX))
@@ -144,7 +144,7 @@ impl Recorder<'_> {
     }
 
     /// The `Frequency` structs of `shaders/lib/rotation.wgsl`.
-    fn frequency_table(&mut self, frequencies: &[f64]) -> Result<Buffer> {
+    pub(super) fn frequency_table(&mut self, frequencies: &[f64]) -> Result<Buffer> {
         let turns = frequencies.iter().map(|radians| (radians / TAU).fract() * 2f64.powi(32));
         self.workspace.table(turns.flat_map(|turn| [turn as u32, (turn.fract() as f32).to_bits()]).collect())
     }

@@ -99,6 +99,11 @@ impl MlpRouterWeights {
 }
 
 impl Recorder<'_> {
+    /// A tensor with a row for each choice.
+    pub fn choice_tensor(&mut self, name: &'static str, width: u32, routing: &Routing) -> Result<Tensor> {
+        self.workspace.copied_tensor(name, width, routing.chosen)
+    }
+
     pub fn route_sigmoid(&mut self, logits: &Tensor, bias: &Buffer, rule: SigmoidRule) -> Result<Routing> {
         let (variant, _) = self.reducing("route_sigmoid", rule.experts.next_multiple_of(32).min(256));
         let variant = variant

@@ -4,7 +4,13 @@
 mod attention;
 #[cfg(feature = "cli")]
 mod bandwidth;
+mod convolve_heads;
 mod embed;
+mod experts;
+mod mamba;
+mod merge;
+mod tables;
+mod tiling;
 mod format;
 mod matrix;
 mod prepare;
@@ -20,6 +26,10 @@ mod workspace;
 pub use attention::{HeadEncoding, Heads, KvCache, MAX_HEAD_SIZE};
 #[cfg(feature = "cli")]
 pub use bandwidth::copy_bytes_per_second;
+pub use convolve_heads::{ConvolutionBuffers, ConvolutionWeights, ConvolvedHeads, MAX_TAPS};
+pub use experts::{MAX_CHOSEN, MAX_EXPERTS, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MlpRouterWeights, MlpRule, Routing, SigmoidRule};
+pub use mamba::{MAX_STATE_SIZE, MambaBuffers, MambaShape, MambaWeights};
+pub use merge::{MergeWeights, NormKind, Update};
 pub use format::{BLOCK, Format, GROUP, PackedRows};
 pub use matrix::Matrix;
 pub use prepare::{Operand, RmsNorm};

@@ -49,6 +49,10 @@ impl<'a> Operand<'a> {
         Self { output_rows: true, ..self }
     }
 
+    pub(super) fn copies(&self) -> u32 {
+        self.tensor.copies
+    }
+
     /// Whether a product in f32 can read the tensor as it is.
     pub(super) fn is_plain(&self) -> bool {
         self.norm.is_none() && !self.output_rows
@@ -81,8 +85,8 @@ impl Recorder<'_> {
     }
 
     fn allocate_encoded(&mut self, tensor: &Tensor, encoding: Encoding) -> Result<Encoded> {
-        let (rows, stride) = (MAX_ROWS as u64, u64::from(tensor.stride()));
-        let few_rows = u64::from(Bucket::MOST_FEW);
+        let (rows, stride) = (MAX_ROWS as u64 * u64::from(tensor.copies), u64::from(tensor.stride()));
+        let few_rows = u64::from(Bucket::MOST_FEW * tensor.copies);
         let (value_bytes, scales) = match encoding {
             Encoding::Floats => (rows * stride * 4, None),
             Encoding::Halves => (rows * stride * 2, Some(rows)),
@@ -109,7 +113,8 @@ impl Recorder<'_> {
             .int("WIDTH", tensor.width)
             .int("QUADS", tensor.quads())
             .int("SLICES", slices);
-        let dispatch = Dispatch::new(variant, move |extent: &Extent| [slices, extent.rows, 1])
+        let copies = tensor.copies;
+        let dispatch = Dispatch::new(variant, move |extent: &Extent| [slices, extent.rows * copies, 1])
             .bind("input", &tensor.buffer)
             .bind("gain", operand.norm.map(|norm| norm.gain));
         self.push(encoded.bind(dispatch).reading(&format!("{:?} {}", encoded.encoding, tensor.width), 0));

@@ -90,6 +90,18 @@ impl<'a> Recorder<'a> {
         (Variant::new(file).switch("SUBGROUPS", self.caps.subgroups).int("THREADS", threads), threads)
     }
 
+    /// For a kernel whose few workgroups each have much to read.
+    pub(super) fn widest_workgroup(&self) -> u32 {
+        let fitting = self.caps.workgroup_threads.min(self.caps.workgroup_bytes / 48);
+        let wanted = if self.bucket == Bucket::Many { 256 } else { super::tuning::tune("WIDEST", 1024) };
+        if self.caps.software { 16 } else { fitting.min(wanted) }
+    }
+
+    /// A kernel with a workgroup for each row.
+    pub(super) fn per_row(variant: Variant) -> Dispatch<Extent> {
+        Dispatch::new(variant, |extent: &Extent| [extent.rows, 1, 1])
+    }
+
     /// A kernel with a thread for each of `items` in each row.
     pub(super) fn per_item(variant: Variant, items: u32) -> Dispatch<Extent> {
         const THREADS: u32 = 64;

@@ -48,7 +48,7 @@ impl Recorder<'_> {
         let chunks = self.workspace.scratch("sampling chunks", 16 * u64::from(chunk_count) * MAX_SPANS as u64)?;
         let [scan, pick] = [scan, pick].map(|it| it.int("QUADS", logits.quads()).int("VOCABULARY", logits.width));
         let scan = Dispatch::new(scan, move |extent: &Extent| [chunk_count, extent.rows, 1]);
-        let pick = Dispatch::new(pick, |extent: &Extent| [extent.rows, 1, 1])
+        let pick = Self::per_row(pick)
             .bind("last_tokens", &sampler.last_tokens)
             .bind("drawn", &sampler.drawn);
         for dispatch in [scan, pick] {

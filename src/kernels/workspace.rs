@@ -11,13 +11,15 @@ use crate::gpu::{Buffer, Gpu};
 pub struct Tensor {
     pub name: &'static str,
     pub width: u32,
+    /// Its rows for each row of the step: 1, or one for each chosen expert.
+    pub copies: u32,
     pub buffer: Buffer,
 }
 
 impl Tensor {
     pub fn new(gpu: &Gpu, name: &'static str, rows: usize, width: u32) -> Result<Self> {
         let bytes = rows as u64 * u64::from(width.next_multiple_of(BLOCK)) * 4;
-        Ok(Self { name, width, buffer: gpu.buffer(name, bytes)? })
+        Ok(Self { name, width, copies: 1, buffer: gpu.buffer(name, bytes)? })
     }
 
     pub fn stride(&self) -> u32 {
@@ -33,7 +35,7 @@ impl Tensor {
 pub struct Workspace {
     pub gpu: Gpu,
     pub(super) step: Buffer,
-    tensors: HashMap<(&'static str, u32), Tensor>,
+    tensors: HashMap<(&'static str, u32, u32), Tensor>,
     scratch: HashMap<(String, u64), Buffer>,
     tables: HashMap<Vec<u32>, Buffer>,
 }
@@ -57,10 +59,16 @@ impl Workspace {
 
     /// Room for the activations of a whole step.
     pub fn tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
-        if !self.tensors.contains_key(&(name, width)) {
-            self.tensors.insert((name, width), Tensor::new(&self.gpu, name, MAX_ROWS, width)?);
+        self.copied_tensor(name, width, 1)
+    }
+
+    pub(super) fn copied_tensor(&mut self, name: &'static str, width: u32, copies: u32) -> Result<Tensor> {
+        let key = (name, width, copies);
+        if !self.tensors.contains_key(&key) {
+            let tensor = Tensor::new(&self.gpu, name, MAX_ROWS * copies as usize, width)?;
+            self.tensors.insert(key, Tensor { copies, ..tensor });
         }
-        Ok(self.tensors[&(name, width)].clone())
+        Ok(self.tensors[&key].clone())
     }
 
     pub(super) fn scratch(&mut self, name: &str, bytes: u64) -> Result<Buffer> {

@@ -4,7 +4,7 @@ use super::{Blueprint, Norm, State};
 use crate::Result;
 use crate::gpu::Buffer;
 use crate::kernels::{Epilogue, Operand, Recorder, Tensor};
-use crate::weights::{MatrixId, MatrixSpec, Weights};
+use crate::weights::{MatrixId, MatrixSpec, TensorId, Weights};
 
 /// One plan being recorded, with what its dispatches may bind.
 pub struct Pass<'a> {
@@ -23,8 +23,7 @@ impl Pass<'_> {
         epilogue: Epilogue,
     ) -> Result<Tensor> {
         let matrix = &self.weights[id];
-        let output =
-            self.kernels.tensor(name, if epilogue == Epilogue::SwiGlu { matrix.rows / 2 } else { matrix.rows })?;
+        let output = self.kernels.tensor(name, epilogue.output_width(matrix))?;
         self.kernels.product(matrix, input, epilogue, &output)?;
         Ok(output)
     }
@@ -40,27 +39,46 @@ pub trait Layer: Send + Sync {
     fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()>;
 }
 
+/// What the head reads.
+pub enum HeadInput {
+    /// The stream, through a norm.
+    Stream(Norm),
+    /// The tensor of this name, which the last layer has normalised with this gain.
+    Normed(&'static str, TensorId),
+}
+
+pub struct EndsSpec {
+    pub embedding: &'static str,
+    pub vocabulary: u32,
+    pub input: HeadInput,
+    /// A tied head is the embedding, whether or not the checkpoint also has a copy of it.
+    pub tied: bool,
+    pub bias: bool,
+}
+
 /// The two ends of a model, where tokens become vectors and vectors become logits.
 pub struct Ends {
     pub vocabulary: u32,
     pub width: u32,
     embedding: MatrixId,
-    norm: Norm,
+    input: HeadInput,
     head: MatrixId,
 }
 
 impl Ends {
-    /// A tied head is the embedding, whether or not the checkpoint also has a copy of it.
-    pub fn declare(blueprint: &mut Blueprint, embedding: &str, vocabulary: u32, norm: Norm, tied: bool) -> Self {
-        let table = |module: &str| MatrixSpec::single(module.into(), vocabulary, norm.width);
-        let head = blueprint.weights.matrix(table(if tied { embedding } else { "lm_head" }).fed_by(norm.gain));
+    pub fn declare(blueprint: &mut Blueprint, width: u32, spec: EndsSpec) -> Self {
+        let EndsSpec { embedding, vocabulary, input, tied, bias } = spec;
+        let (HeadInput::Stream(Norm { gain, .. }) | HeadInput::Normed(_, gain)) = input;
+        let table = |module: &str| MatrixSpec::single(module.into(), vocabulary, width);
+        let head = table(if tied { embedding } else { "lm_head" }).fed_by(gain);
+        let head = blueprint.weights.matrix(if bias { head.with_bias_from("lm_head".into()) } else { head });
         let embedding = if tied {
             blueprint.weights.skip(|name| name == "lm_head.weight");
             head
         } else {
             blueprint.weights.matrix(table(embedding))
         };
-        Self { vocabulary, width: norm.width, embedding, norm, head }
+        Self { vocabulary, width, embedding, input, head }
     }
 }
 
@@ -82,7 +100,14 @@ impl Model {
 
     /// From the stream to the logits of the step's outputs.
     pub fn record_head(&self, pass: &mut Pass, stream: &Tensor, logits: &Tensor) -> Result<()> {
-        let mut input = self.ends.norm.of(pass.weights, stream).at_outputs();
-        pass.kernels.product(&pass.weights[self.ends.head], &mut input, Epilogue::Store, logits)
+        let normed;
+        let input = match self.ends.input {
+            HeadInput::Stream(norm) => norm.of(pass.weights, stream),
+            HeadInput::Normed(name, _) => {
+                normed = pass.kernels.tensor(name, stream.width)?;
+                Operand::plain(&normed)
+            }
+        };
+        pass.kernels.product(&pass.weights[self.ends.head], &mut input.at_outputs(), Epilogue::Store, logits)
     }
 }

@@ -22,15 +22,18 @@ pub fn rope_frequencies(config: &Config, head_size: u32) -> Result<Vec<f64>> {
             return Err(place.refuse("rope_theta", "is given twice, with different values"));
         }
     }
-    let theta = theta.unwrap_or(10_000.0);
-    let plain: Vec<f64> =
-        (0..head_size / 2).map(|pair| theta.powf(-2.0 * f64::from(pair) / f64::from(head_size))).collect();
+    let plain = plain_frequencies(theta.unwrap_or(10_000.0), head_size);
 
     let scaled = sections.iter().map(|section| scaled(section, &plain)).collect::<Result<Vec<_>>>()?;
     match &scaled[..] {
         [one, other] if one != other => Err(config.refuse("rope_scaling", "disagrees with `rope_parameters`")),
         _ => Ok(scaled.into_iter().next().unwrap_or(plain)),
     }
+}
+
+/// For the first `channels` of a head, with no scaling.
+pub fn plain_frequencies(theta: f64, channels: u32) -> Vec<f64> {
+    (0..channels / 2).map(|pair| theta.powf(-2.0 * f64::from(pair) / f64::from(channels))).collect()
 }
 
 fn scaled(section: &Config, plain: &[f64]) -> Result<Vec<f64>> {
@@ -60,7 +63,7 @@ fn scaled(section: &Config, plain: &[f64]) -> Result<Vec<f64>> {
     }
 }
 
-fn positive(config: &Config, key: &str) -> Result<f64> {
+pub fn positive(config: &Config, key: &str) -> Result<f64> {
     let value = config.require(key)?;
     if (1e-6..1e30).contains(&value) { Ok(value) } else { Err(config.refuse(key, "must be a positive number")) }
 }

@@ -4,7 +4,7 @@ use super::{expect_one_of, layer_count};
 use crate::Result;
 use crate::kernels::{Heads, Tensor};
 use crate::layers::{
-    Attention, AttentionSpec, Blueprint, Ends, Layer, Mlp, Model, Norm, Pass, read_heads, rope_frequencies,
+    Attention, AttentionSpec, Blueprint, Ends, EndsSpec, FeedForwardSpec, HeadInput, Layer, Mlp, Model, Norm, Pass, read_heads, rope_frequencies,
 };
 use crate::weights::Config;
 
@@ -107,20 +107,21 @@ fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize, diale
         };
         layers.push(Box::new(Block {
             attention: Attention::declare(blueprint, &name("self_attn"), first_norm, spec),
-            mlp: Mlp::gated(blueprint, &name("mlp"), second_norm, inner, dialect.mlp_bias),
+            mlp: Mlp::declare(blueprint, second_norm, FeedForwardSpec::gated(&name("mlp"), width, inner).with_bias(dialect.mlp_bias)),
         }));
     }
     // Older checkpoints store the frequencies, which follow from the config.
     blueprint.weights.skip(|name| name.ends_with("rotary_emb.inv_freq"));
 
-    let norm = Norm::declare(blueprint, "model.norm", width, epsilon);
-    let tied = config.or("tie_word_embeddings", false)?;
-    Ok(Model {
-        family: dialect.family,
-        max_context: config.size_or("max_position_embeddings", dialect.default_context)?,
-        ends: Ends::declare(blueprint, "model.embed_tokens", config.size("vocab_size")?, norm, tied),
-        layers,
-    })
+    let ends = EndsSpec {
+        embedding: "model.embed_tokens",
+        vocabulary: config.size("vocab_size")?,
+        input: HeadInput::Stream(Norm::declare(blueprint, "model.norm", width, epsilon)),
+        tied: config.or("tie_word_embeddings", false)?,
+        bias: false,
+    };
+    let max_context = config.size_or("max_position_embeddings", dialect.default_context)?;
+    Ok(Model { family: dialect.family, max_context, ends: Ends::declare(blueprint, width, ends), layers })
 }
 
 /// Each layer's window: by `layer_types`, or else for all layers from `max_window_layers` on.

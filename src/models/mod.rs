@@ -1,6 +1,8 @@
 //! The families. Each module reads a config and composes layers.
 
 mod llama;
+mod nemotron_h;
+mod zaya;
 
 use crate::Result;
 use crate::layers::{Blueprint, Model};
@@ -14,6 +16,9 @@ const REGISTRY: &[(&str, &str, Declare)] = &[
     ("LlamaForCausalLM", "llama", llama::llama),
     ("Qwen2ForCausalLM", "qwen2", llama::qwen2),
     ("Qwen3ForCausalLM", "qwen3", llama::qwen3),
+    ("NemotronHForCausalLM", "nemotron_h", nemotron_h::declare),
+    ("NemotronHPuzzleForCausalLM", "nemotron_h_puzzle", nemotron_h::declare),
+    ("ZayaForCausalLM", "zaya", zaya::declare),
 ];
 
 const MAX_LAYERS: u32 = 1024;
@@ -45,6 +50,12 @@ fn layer_count(config: &Config, key: &str, count: usize) -> Result<usize> {
     } else {
         Err(config.refuse(key, format!("gives {count} layers; a model may have from 1 to {MAX_LAYERS}")))
     }
+}
+
+/// A size that kernels work on in quads.
+fn multiple_of_4(config: &Config, key: &str, default: u32, most: u32) -> Result<u32> {
+    let size = config.size_within(key, default, most)?;
+    if size.is_multiple_of(4) { Ok(size) } else { Err(config.refuse(key, format!("is {size}; it must be a multiple of 4"))) }
 }
 
 /// Refuses any value of `key` but those listed. An absent key has the first of them.

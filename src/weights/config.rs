@@ -67,6 +67,32 @@ impl Config {
         if self.entries.get(key).is_none_or(Value::is_null) { Ok(default) } else { self.size(key) }
     }
 
+    /// A size that a kernel sets a limit to.
+    pub fn size_within(&self, key: &str, default: u32, most: u32) -> Result<u32> {
+        let size = self.size_or(key, default)?;
+        if size <= most { Ok(size) } else { Err(self.refuse(key, format!("is {size}; it must be at most {most}"))) }
+    }
+
+    /// A number or a list of numbers, each a size or 0.
+    pub fn size_list(&self, key: &str) -> Result<Option<Vec<u32>>> {
+        let is_list = self.entries.get(key).is_some_and(Value::is_array);
+        let sizes = if is_list { self.get(key)? } else { self.get(key)?.map(|size| vec![size]) };
+        if sizes.iter().flatten().any(|size| *size > LARGEST_SIZE) {
+            return Err(self.refuse(key, format!("must be at most {LARGEST_SIZE}")));
+        }
+        Ok(sizes)
+    }
+
+    /// Which spelling of a key has a value; the first, if none has. Two that disagree are refused.
+    pub fn spelling<'a>(&self, keys: &[&'a str]) -> Result<&'a str> {
+        let mut given = keys.iter().filter_map(|key| Some((*key, self.entries.get(*key).filter(|it| !it.is_null())?)));
+        let Some((key, value)) = given.next() else { return Ok(keys[0]) };
+        match given.find(|(_, other)| *other != value) {
+            Some((other_key, other)) => Err(self.refuse(key, format!("is {value}, but `{other_key}` is {other}"))),
+            None => Ok(key),
+        }
+    }
+
     /// Whether `key` is written at all, even as null.
     pub fn has(&self, key: &str) -> bool {
         self.entries.contains_key(key)
