@@ -77,8 +77,8 @@ impl Recorder<'_> {
             return Ok(output);
         }
         let (group, quads) = (heads.query / heads.kv, heads.size / 4);
-        // The queries of a workgroup take up to half of the workgroup memory that every device has.
-        let most_queries = (2048 / heads.size).min(8);
+        // Eight queries of 256 channels, with their scores, just exceed the workgroup memory that every device has.
+        let most_queries = if heads.size < 256 { 8 } else { 4 };
         let (tile_queries, splits) = match self.bucket {
             Bucket::Few(rows) => {
                 let tiles = group.div_ceil(most_queries);
