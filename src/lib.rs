@@ -34,6 +34,8 @@ mod gpu;
 mod kernels;
 mod layers;
 mod models;
+#[cfg(test)]
+mod testing;
 mod weights;
 
 #[cfg(not(target_arch = "wasm32"))]

@@ -14,6 +14,8 @@ mod sample;
 mod self_check;
 mod sources;
 mod step;
+#[cfg(test)]
+mod tests;
 mod tuning;
 mod workspace;
 
@@ -27,5 +29,7 @@ pub use product::Epilogue;
 pub use recorder::{Bucket, Precision, Recorder};
 pub use sample::Sampler;
 pub use self_check::working_caps;
+#[cfg(test)]
+pub use sources::library;
 pub use step::{Draw, Extent, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, Row, Span, Step, TOKEN_FED, TOKEN_NONE};
 pub use workspace::{Tensor, Workspace};

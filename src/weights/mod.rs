@@ -40,8 +40,10 @@ pub use hub::HubFiles;
 pub(crate) use index::TensorIndex;
 pub(crate) use layout::Layout;
 pub(crate) use manifest::{Manifest, MatrixId, MatrixSpec, VectorId};
+#[cfg(test)]
+pub(crate) use noise::uniform;
 pub(crate) use printable::printable;
 pub use quant::Quant;
 #[cfg(test)]
-pub(crate) use testing::{dequantise, quantise};
+pub(crate) use testing::{DEQUANTISING, dequantise, message, quantise};
 pub(crate) use upload::Weights;

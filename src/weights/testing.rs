@@ -1,14 +1,22 @@
 //! What the tests of weights, and of the kernels that read them, share.
 
+use std::cell::Cell;
+
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
 use super::float::Float;
 use super::quantiser::{Quantiser, scale_value};
-use super::reader::pad_rows;
+use super::reader::{MatrixReader, pad_rows};
 use super::{Checkpoint, noise};
 use crate::error::Result;
-use crate::kernels::{Format, GROUP, PackedRows};
+use crate::gpu::Gpu;
+use crate::kernels::{Format, GROUP, Matrix, PackedRows};
+
+thread_local! {
+    /// Makes this thread's loads store in f32 the weights that they quantise, whatever the family.
+    pub static DEQUANTISING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Property tests try the same cases on every run.
 pub fn seeded() -> Config {
@@ -63,6 +71,18 @@ pub fn dequantise(format: Format, columns: u32, packed: &PackedRows) -> Vec<f32>
     };
     let rows = packed.codes.chunks(format.code_bytes(columns) as usize).enumerate();
     rows.flat_map(|(row, codes)| (0..columns as usize).map(move |column| weight(row, codes, column))).collect()
+}
+
+pub async fn dequantise_if_asked(gpu: &Gpu, matrix: &mut Matrix, reader: &MatrixReader<'_>) -> Result<()> {
+    let Matrix { format, rows, columns, .. } = *matrix;
+    if DEQUANTISING.get() {
+        *matrix = Matrix::allocate(gpu, "a dequantised matrix", Format::F32, rows, columns)?;
+        for piece in reader.pieces(rows) {
+            let values = dequantise(format, columns, &reader.rows(piece.clone()).await?.packed());
+            matrix.write_rows(gpu, piece.start, &quantise(Format::F32, columns, &values));
+        }
+    }
+    Ok(())
 }
 
 fn float_of(format: Format) -> Option<Float> {

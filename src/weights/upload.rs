@@ -93,6 +93,8 @@ impl Upload<'_> {
             matrix.write_rows(self.gpu, rows.start, &reader.rows(rows.clone()).await?.packed());
             self.advance(rows.len() as u64 * format.row_bytes(spec.columns)).await?;
         }
+        #[cfg(test)]
+        super::testing::dequantise_if_asked(self.gpu, &mut matrix, reader).await?;
         if let Some(bias) = reader.bias().await? {
             matrix.bias = Some(self.vector(label(spec), bias).await?);
         }

@@ -1,0 +1,110 @@
+//! Gets values to the kernels and back.
+
+use pollster::block_on;
+
+use crate::gpu::{Buffer, Caps, Plan};
+use crate::kernels::{BLOCK, Extent, Format, Heads, KvCache, Matrix, PAGE_TOKENS, Precision, Row, Span, Step, Tensor};
+use crate::testing::{Random, gpu, relative_error};
+use crate::weights::{dequantise, quantise};
+
+pub const FORMATS: [Format; 5] = [Format::F32, Format::F16, Format::Bf16, Format::Q8, Format::Q4];
+
+// Limits on a row's relative error, by the narrowest type that its values pass through.
+
+/// Sums of a few thousand terms, each rounded by 6e-8.
+pub const F32_LIMIT: f64 = 1e-5;
+/// Two factors rounded by up to 5e-4 each, and doubled by a gate.
+pub const F16_LIMIT: f64 = 2e-3;
+/// Steps of 1/127 of a block's peak are 0.4% of uniform values and 0.6% of gained ones; a gate can triple that.
+pub const INT8_LIMIT: f64 = 2e-2;
+
+#[track_caller]
+pub fn assert_close(found: &[Vec<f32>], expected: &[Vec<f64>], limit: f64, case: &str) {
+    assert_eq!(found.len(), expected.len(), "{case}");
+    for (row, (found, expected)) in found.iter().zip(expected).enumerate() {
+        let error = relative_error(found, expected, 0.0);
+        assert!(error <= limit, "{case}: row {row} is off by {error:.2e}, over {limit:e}");
+    }
+}
+
+pub fn run(plan: &Plan<Extent>, extent: Extent) {
+    let mut commands = gpu().commands();
+    commands.run(plan, &extent);
+    commands.submit();
+}
+
+pub fn write_rows(tensor: &Tensor, rows: &[Vec<f32>]) {
+    gpu().write(&tensor.buffer, 0, &rows.iter().flat_map(|row| padded(row)).collect::<Vec<_>>());
+}
+
+/// Also checks that the padding is still zero, which the next kernel relies on.
+#[track_caller]
+pub fn read_rows(tensor: &Tensor, rows: usize) -> Vec<Vec<f32>> {
+    let (width, stride) = (tensor.width as usize, tensor.stride() as usize);
+    let values: Vec<f32> = block_on(gpu().read(&tensor.buffer, rows * stride)).unwrap();
+    let padding_is_zero = values.chunks(stride).flat_map(|row| &row[width..]).all(|value| *value == 0.0);
+    assert!(padding_is_zero, "the padding of `{}` was written", tensor.name);
+    values.chunks(stride).map(|row| row[..width].to_vec()).collect()
+}
+
+pub fn vector(values: &[f32]) -> Buffer {
+    gpu().buffer_with("a vector", &padded(values)).unwrap()
+}
+
+fn padded(values: &[f32]) -> Vec<f32> {
+    let mut padded = values.to_vec();
+    padded.resize(values.len().next_multiple_of(BLOCK as usize), 0.0);
+    padded
+}
+
+/// A matrix, and the rows that it stands for. With `shard_rows`, a binding holds only so many of them.
+pub fn random_matrix(
+    random: &mut Random,
+    format: Format,
+    [rows, columns]: [u32; 2],
+    shard_rows: Option<u32>,
+) -> (Matrix, Vec<Vec<f32>>) {
+    let caps = gpu().caps();
+    let binding_bytes = shard_rows.map_or(caps.binding_bytes, |rows| u64::from(rows) * format.code_bytes(columns));
+    let device = gpu().with_caps(Caps { binding_bytes, ..caps });
+    let matrix = Matrix::allocate(&device, "a matrix", format, rows, columns).unwrap();
+    assert_eq!(matrix.shards.len() > 1, shard_rows.is_some());
+    let values = random.values((rows * columns) as usize, 3.0 / (columns as f32).sqrt());
+    let packed = quantise(format, columns, &values);
+    matrix.write_rows(gpu(), 0, &packed);
+    (matrix, dequantise(format, columns, &packed).chunks(columns as usize).map(<[f32]>::to_vec).collect())
+}
+
+/// Adds the rows of one more sequence, whose seat is its place in the step.
+pub fn add_span(step: &mut Step, position: u32, tokens: &[u32], pages: &[u32]) {
+    let [first_row, span, page_list] = [step.rows.len(), step.spans.len(), step.pages.len()].map(|count| count as u32);
+    let rows = tokens.len() as u32;
+    step.spans.push(Span { first_row, rows, position, page_list, seat: span, state_in: 0, state_out: 1 });
+    step.rows.extend(tokens.iter().zip(position..).map(|(&token, position)| Row { token, position, span, page_list }));
+    step.pages.extend(pages);
+}
+
+/// Keys and values that start as NaN in either precision, as if an earlier sequence had left that behind.
+pub struct StalePools(pub [Buffer; 2]);
+
+impl StalePools {
+    pub fn new(heads: Heads, pages: usize, precision: Precision) -> Self {
+        let values = pages * PAGE_TOKENS * (heads.kv * heads.size) as usize;
+        let words = vec![u32::MAX; if precision == Precision::Exact { values } else { values / 2 }];
+        Self(["keys", "values"].map(|name| gpu().buffer_with(name, &words).unwrap()))
+    }
+
+    pub fn cache(&self) -> KvCache<'_> {
+        KvCache { keys: &self.0[0], values: &self.0[1] }
+    }
+}
+
+pub fn dot(one: &[f32], other: &[f64]) -> f64 {
+    one.iter().zip(other).map(|(one, other)| f64::from(*one) * other).sum()
+}
+
+pub fn rms_norm(values: &[f64], gain: &[f32], epsilon: f32) -> Vec<f64> {
+    let mean_square = values.iter().map(|value| value * value).sum::<f64>() / values.len() as f64;
+    let size = (mean_square + f64::from(epsilon)).sqrt();
+    values.iter().zip(gain).map(|(value, gain)| value * f64::from(*gain) / size).collect()
+}

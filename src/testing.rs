@@ -1,0 +1,134 @@
+//! What the tests share: the device, its kernel paths, seeded values and the measure of error.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use crate::gpu::Caps;
+use crate::kernels::Bucket;
+use crate::weights::uniform;
+use crate::{Gpu, GpuOptions};
+
+/// One device for all tests, so that each shader variant is compiled once.
+pub fn gpu() -> &'static Gpu {
+    static GPU: LazyLock<Gpu> = LazyLock::new(|| pollster::block_on(Gpu::open(&GpuOptions::default())).unwrap());
+    &GPU
+}
+
+/// Each choice of kernels that the device can run, with its name.
+///
+/// The last two have a GPU's shapes on a CPU, and a CPU's on a GPU. They leave out cooperative matrices, over whose
+/// large tiles a software compiler hangs.
+pub fn paths() -> Vec<(&'static str, Caps)> {
+    let offered = gpu().caps();
+    let (plain, software) = (offered.plain(), !offered.software);
+    distinct([
+        ("plain", plain),
+        ("subgroups", Caps { subgroups: offered.subgroups, ..plain }),
+        ("int8 dot", Caps { packed_dot: offered.packed_dot, ..plain }),
+        ("cooperative", Caps { packed_dot: false, ..offered }),
+        ("other shapes, plain", Caps { software, ..plain }),
+        ("other shapes, subgroups", Caps { software, cooperative: None, ..offered }),
+    ])
+}
+
+/// The paths that differ for a kernel with no matrix product in it.
+pub fn paths_without_products() -> Vec<(&'static str, Caps)> {
+    distinct(paths().into_iter().map(|(name, caps)| (name, Caps { packed_dot: false, cooperative: None, ..caps })))
+}
+
+fn distinct(paths: impl IntoIterator<Item = (&'static str, Caps)>) -> Vec<(&'static str, Caps)> {
+    let mut kept: Vec<(&str, Caps)> = Vec::new();
+    for (name, caps) in paths {
+        if kept.iter().all(|(_, earlier)| *earlier != caps) {
+            kept.push((name, caps));
+        }
+    }
+    kept
+}
+
+pub fn buckets() -> Vec<Bucket> {
+    let mut buckets: Vec<Bucket> = (1..=Bucket::Many.capacity()).map(Bucket::of).collect();
+    buckets.dedup();
+    buckets
+}
+
+/// What a folder holds, in order. A relative path starts at the working directory, so a test binary can be moved.
+pub fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
+    let folder = folder.as_ref();
+    let listing = folder.read_dir().unwrap_or_else(|cause| panic!("{}: {cause}", folder.display()));
+    let mut entries: Vec<PathBuf> = listing.map(|entry| entry.unwrap().path()).collect();
+    assert!(!entries.is_empty(), "{} is empty", folder.display());
+    entries.sort();
+    entries
+}
+
+/// The configs of released models.
+pub fn released_configs() -> Vec<PathBuf> {
+    entries("models").into_iter().filter(|path| path.extension().is_some_and(|ending| ending == "json")).collect()
+}
+
+/// The config in `file`, with the keys of `changes` replaced.
+pub fn changed_config(file: impl AsRef<Path>, changes: &serde_json::Value) -> String {
+    let mut config: serde_json::Map<_, _> = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    config.extend(changes.as_object().unwrap().clone());
+    serde_json::to_string(&config).unwrap()
+}
+
+/// Values that depend only on a seed.
+pub struct Random(Box<dyn Iterator<Item = f32>>);
+
+impl Random {
+    pub fn new(seed: u64) -> Self {
+        Self(Box::new(uniform(seed, [0.0, 1.0])))
+    }
+
+    pub fn within(&mut self, range: Range<usize>) -> usize {
+        range.start + (f64::from(self.fraction()) * range.len() as f64) as usize
+    }
+
+    pub fn chance(&mut self, probability: f32) -> bool {
+        self.fraction() < probability
+    }
+
+    pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.within(0..choices.len())].clone()
+    }
+
+    /// Uniform between `-size` and `size`.
+    pub fn values(&mut self, count: usize, size: f32) -> Vec<f32> {
+        (0..count).map(|_| (2.0 * self.fraction() - 1.0) * size).collect()
+    }
+
+    pub fn rows(&mut self, rows: usize, width: u32, size: f32) -> Vec<Vec<f32>> {
+        (0..rows).map(|_| self.values(width as usize, size)).collect()
+    }
+
+    pub fn tokens(&mut self, count: usize, vocabulary: usize) -> Vec<u32> {
+        (0..count).map(|_| self.within(0..vocabulary) as u32).collect()
+    }
+
+    /// The numbers under `count`, in any order.
+    pub fn shuffled(&mut self, count: usize) -> Vec<u32> {
+        let mut numbers: Vec<u32> = (0..count as u32).collect();
+        (0..count).for_each(|index| numbers.swap(index, self.within(index..count)));
+        numbers
+    }
+
+    fn fraction(&mut self) -> f32 {
+        self.0.next().unwrap()
+    }
+}
+
+pub fn widened(values: &[f32]) -> Vec<f64> {
+    values.iter().copied().map(f64::from).collect()
+}
+
+/// `‖found − expected‖ / ‖expected − centre‖`, and infinite if `found` has a NaN.
+pub fn relative_error(found: &[f32], expected: &[f64], centre: f64) -> f64 {
+    assert_eq!(found.len(), expected.len());
+    let distance: f64 =
+        found.iter().zip(expected).map(|(found, expected)| (f64::from(*found) - expected).powi(2)).sum();
+    let size: f64 = expected.iter().map(|expected| (expected - centre).powi(2)).sum();
+    if distance.is_nan() { f64::INFINITY } else { (distance / size.max(f64::MIN_POSITIVE)).sqrt() }
+}
