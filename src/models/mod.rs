@@ -1,6 +1,8 @@
 //! The families. Each module reads a config and composes layers.
 
 mod llama;
+#[cfg(test)]
+mod tests;
 
 use crate::Result;
 use crate::layers::{Blueprint, Model};
