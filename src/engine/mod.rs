@@ -13,6 +13,8 @@ mod seats;
 mod sequence;
 mod sizing;
 mod survey;
+#[cfg(test)]
+mod tests;
 
 pub use options::EngineOptions;
 use plans::Plans;

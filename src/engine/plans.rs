@@ -88,3 +88,17 @@ impl Plans {
         Ok(pass.kernels)
     }
 }
+
+#[cfg(test)]
+impl Plans {
+    /// Records later plans for another device. With another precision they no longer fit the cache, and must not run.
+    pub fn assume(&mut self, caps: Caps, precision: Precision) {
+        (self.caps, self.precision) = (caps, precision);
+        self.compiled.clear();
+    }
+
+    pub fn replace_weights(&mut self, weights: Weights) {
+        self.weights = weights;
+        self.compiled.clear();
+    }
+}

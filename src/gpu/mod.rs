@@ -24,6 +24,12 @@ pub(crate) use shader::Variant;
 
 use crate::{Error, Result};
 
+#[cfg(test)]
+thread_local! {
+    /// How many buffers, bind groups and pipelines this thread has made.
+    pub(crate) static CREATED: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
+}
+
 /// Which adapter [`Gpu::open`] takes, and how much of it.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -171,6 +177,8 @@ impl Gpu {
         use std::task::{Context, Poll, Waker};
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
 
+        #[cfg(test)]
+        CREATED.set(CREATED.get() + 1);
         if cfg!(target_arch = "wasm32") {
             return Ok(create(&self.0.device));
         }

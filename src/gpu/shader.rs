@@ -67,6 +67,14 @@ impl Variant {
         self
     }
 
+    /// Names what decides its code, as opposed to its shapes: the file, the switches that are on, and the aliases.
+    #[cfg(test)]
+    pub fn kind(&self) -> String {
+        let switches = self.switches.iter().filter_map(|(name, on)| on.then_some(*name));
+        let parts: Vec<&str> = [self.file].into_iter().chain(switches).chain(self.aliases.values().copied()).collect();
+        parts.join("-").replace('/', "_").to_lowercase()
+    }
+
     /// Browsers demand an `enable subgroups;` that naga rejects; `BROWSER` lets a file write it for them alone.
     pub fn link(&self, library: Library, browser: bool) -> Result<Linked> {
         let mut options = CompileOptions { validate: false, ..CompileOptions::default() };

@@ -1,0 +1,77 @@
+//! A request gets the same alone, beside others, and after others.
+
+use pollster::block_on;
+
+use super::fixture::*;
+use crate::testing::Random;
+use crate::{EngineOptions, Request};
+
+#[test]
+fn three_sequences_together_give_what_each_gives_alone() {
+    for fixture in Fixture::all() {
+        let prompts = [&fixture.ids[..70], &fixture.ids[3..8], &fixture.ids[40..73]];
+        let mut engine = fixture.load(&exact());
+        let ids = prompts.map(|prompt| engine.submit(Request { prompt_logits: true, ..generate(prompt, 4) }).unwrap());
+        let events = remaining_events(&mut engine);
+        for (id, prompt) in ids.into_iter().zip(prompts) {
+            let (together, case) = (Outcome::of(id, &events), format!("{}, {id:?}", fixture.name));
+            assert_eq!(together.tokens.len(), 4, "{case}");
+            let alone = assert_greedy(&mut fixture.load(&exact()), prompt, &together.tokens, &case);
+            assert_same_logits(&together.logits, &alone, &case);
+        }
+    }
+}
+
+#[test]
+fn random_mixes_of_sequences_chunks_and_seats() {
+    for fixture in Fixture::all() {
+        let mut alone = fixture.load(&exact());
+        for (seed, max_sequences) in [(0, 1), (1, 2), (2, 3)] {
+            let mut random = Random::new(seed);
+            let mut engine = fixture.load(&EngineOptions { max_sequences, ..exact() });
+            let (mut requests, mut events) = (Vec::new(), Vec::new());
+            for _ in 0..6 {
+                let (shared, added) = (random.within(0..40), random.within(1..12));
+                let prompt = [&fixture.ids[..shared], &random.tokens(added, engine.vocab_size())].concat();
+                let mut request = generate(&prompt, random.within(1..6));
+                request.prompt_logits = random.chance(0.5);
+                request.bookmark = random.chance(0.5).then_some(shared);
+                requests.push((engine.submit(request.clone()).unwrap(), prompt, request));
+                let abandoned = random.chance(0.3).then(|| engine.submit(generate(&fixture.ids[..20], 50)).unwrap());
+                for _ in 0..random.within(0..6) {
+                    engine.chunk = random.pick(&[1, 3, 7, 13, 33, 512]);
+                    events.extend(block_on(engine.next_events()).unwrap());
+                }
+                abandoned.into_iter().for_each(|id| engine.cancel(id));
+            }
+            events.extend(remaining_events(&mut engine));
+
+            for (id, prompt, request) in requests {
+                let (found, case) = (Outcome::of(id, &events), format!("{}, seed {seed}, {id:?}", fixture.name));
+                assert_eq!(found.tokens.len(), request.max_tokens, "{case}");
+                let expected = assert_greedy(&mut alone, &prompt, &found.tokens, &case);
+                assert_same_logits(&found.logits, if request.prompt_logits { &expected } else { &[] }, &case);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_cached_prefix_is_reported_and_changes_no_token() {
+    for fixture in Fixture::all() {
+        let mut engine = fixture.load(&exact());
+        let start = &fixture.ids[..35];
+        let first = complete(&mut engine, Request { bookmark: Some(30), ..generate(start, 3) });
+        assert_eq!(first.cached_tokens, 0, "{}", fixture.name);
+
+        // The last token of a reply is drawn but never run.
+        let continued = [start, &first.tokens, &fixture.ids[50..54]].concat();
+        let mut edited = start.to_vec();
+        edited[30] = (edited[30] + 1) % engine.vocab_size() as u32;
+        for (prompt, cached_tokens) in [(continued, 37), (edited, 30)] {
+            let request = generate(&prompt, 5);
+            let (warm, cold) = (complete(&mut engine, request.clone()), complete(&mut fixture.load(&exact()), request));
+            assert_eq!((warm.cached_tokens, warm.tokens), (cached_tokens, cold.tokens), "{}", fixture.name);
+        }
+    }
+}

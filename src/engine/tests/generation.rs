@@ -1,0 +1,94 @@
+//! What a caller can ask of the engine besides logits.
+
+use pollster::block_on;
+
+use super::fixture::*;
+use crate::{Engine, EngineOptions, FinishReason, Prompt, Request, Sampling};
+
+/// Rows of the embedding table, which is bf16 in every fixture.
+fn embeddings(fixture: &Fixture, engine: &Engine, ids: &[u32]) -> Vec<f32> {
+    let bytes = std::fs::read(fixture.folder.join("model.safetensors")).unwrap();
+    let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    let is_table = |name: &&str| name.ends_with("embed_tokens.weight") || name.ends_with("embeddings.weight");
+    let name = tensors.names().into_iter().filter(is_table).min_by_key(|name| name.len()).unwrap();
+    let table: Vec<half::bf16> = bytemuck::pod_collect_to_vec(tensors.tensor(name).unwrap().data());
+    let width = engine.hidden_size();
+    ids.iter().flat_map(|id| &table[*id as usize * width..][..width]).map(|value| value.to_f32()).collect()
+}
+
+#[test]
+fn embeddings_give_what_their_ids_give() {
+    for fixture in Fixture::all() {
+        let mut engine = fixture.load(&EngineOptions { chunk: 20, ..exact() });
+        let ids = &fixture.ids[..37];
+        let prompts = [Prompt::Ids(ids.to_vec()), Prompt::Embeddings(embeddings(&fixture, &engine, ids))];
+        let requests = prompts.map(|prompt| Request { prompt_logits: true, ..Request::generate(prompt, 3) });
+        let requests = requests.map(|request| engine.submit(request).unwrap());
+        let events = remaining_events(&mut engine);
+        let [from_ids, from_embeddings] = requests.map(|id| Outcome::of(id, &events));
+        assert_same_logits(&from_embeddings.logits, &from_ids.logits, &fixture.name);
+        assert_eq!(from_embeddings.tokens, from_ids.tokens, "{}", fixture.name);
+    }
+}
+
+#[test]
+fn step_returns_before_the_results_and_polling_it_gets_them_all() {
+    let fixture = Fixture::named("llama");
+    let mut engine = fixture.load(&exact());
+    assert_eq!(engine.step().unwrap(), []);
+    let id = engine.submit(generate(&fixture.ids[..20], 6)).unwrap();
+    assert_eq!(engine.step().unwrap(), []);
+    let mut events = Vec::new();
+    while !engine.is_idle() {
+        events.extend(engine.step().unwrap());
+        std::thread::yield_now();
+    }
+    let reply = Outcome::of(id, &events).tokens;
+    assert_eq!(reply.len(), 6);
+    assert_greedy(&mut engine, &fixture.ids[..20], &reply, "polled");
+}
+
+#[test]
+fn a_reply_ends_at_an_end_token_at_its_limit_or_with_the_context() {
+    let fixture = Fixture::named("llama");
+    let mut engine = fixture.load(&EngineOptions { context: Some(32), ..exact() });
+    let prompt = &fixture.ids[..24];
+    let whole = complete(&mut engine, generate(prompt, usize::MAX));
+    assert_eq!((whole.tokens.len(), whole.reason), (8, FinishReason::Length));
+    let short = complete(&mut engine, generate(prompt, 3));
+    assert_eq!((&short.tokens[..], short.reason), (&whole.tokens[..3], FinishReason::Length));
+
+    let end = whole.tokens[4];
+    let stopped = complete(&mut engine, Request { end_tokens: vec![end], ..generate(prompt, 8) });
+    let expected = whole.tokens.split_inclusive(|token| *token == end).next().unwrap();
+    assert_eq!((&stopped.tokens[..], stopped.reason), (expected, FinishReason::Stop));
+}
+
+#[test]
+fn a_cancelled_request_has_no_more_events() {
+    let fixture = Fixture::named("llama");
+    let mut engine = fixture.load(&exact());
+    let [cancelled, kept] = [20, 21].map(|length| engine.submit(generate(&fixture.ids[..length], 6)).unwrap());
+    let mut events = block_on(engine.next_events()).unwrap();
+    engine.cancel(cancelled);
+    let later = remaining_events(&mut engine);
+    assert!(later.iter().all(|(id, _)| *id == kept));
+    events.extend(later);
+    assert_greedy(&mut engine, &fixture.ids[..21], &Outcome::of(kept, &events).tokens, "beside a cancelled request");
+}
+
+#[test]
+fn a_seed_gives_the_same_penalised_reply_in_any_batch() {
+    let fixture = Fixture::named("llama");
+    let mut engine = fixture.load(&exact());
+    let request = |seed| {
+        let sampling = Sampling { temperature: 2.0, top_p: 0.9, presence_penalty: 100.0, seed, ..Sampling::default() };
+        Request { sampling, ..generate(&fixture.ids[..20], 16) }
+    };
+    let alone = complete(&mut engine, request(5)).tokens;
+    assert!((1..alone.len()).all(|index| !alone[..index].contains(&alone[index])), "{alone:?} repeats a token");
+    let ids = [5 + (1 << 32), 5].map(|seed| engine.submit(request(seed)).unwrap());
+    let events = remaining_events(&mut engine);
+    assert_ne!(Outcome::of(ids[0], &events).tokens, alone);
+    assert_eq!(Outcome::of(ids[1], &events).tokens, alone);
+}
