@@ -28,6 +28,16 @@ pub struct Variant {
     aliases: BTreeMap<&'static str, &'static str>,
 }
 
+/// Who will compile a linked shader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    Gpu,
+    /// A software driver, to which unrolled loops bring nothing but a long compilation.
+    Cpu,
+    /// It demands an `enable subgroups;` that naga rejects; the switch `BROWSER` lets a file write that for it alone.
+    Browser,
+}
+
 /// A variant as plain WGSL.
 pub struct Linked {
     pub wgsl: String,
@@ -67,16 +77,23 @@ impl Variant {
         self
     }
 
-    /// Browsers demand an `enable subgroups;` that naga rejects; `BROWSER` lets a file write it for them alone.
-    pub fn link(&self, library: Library, browser: bool) -> Result<Linked> {
+    /// Names what decides its code, as opposed to its shapes: the file, the switches that are on, and the aliases.
+    #[cfg(test)]
+    pub fn kind(&self) -> String {
+        let switches = self.switches.iter().filter_map(|(name, on)| on.then_some(*name));
+        let parts: Vec<&str> = [self.file].into_iter().chain(switches).chain(self.aliases.values().copied()).collect();
+        parts.join("-").replace('/', "_").to_lowercase()
+    }
+
+    pub fn link(&self, library: Library, target: Target) -> Result<Linked> {
         let mut options = CompileOptions { validate: false, ..CompileOptions::default() };
-        let switches = self.switches.iter().map(|(name, on)| (*name, *on)).chain([("BROWSER", browser)]);
+        let switches = self.switches.iter().map(|(name, on)| (*name, *on)).chain([("BROWSER", target == Target::Browser)]);
         options.features.flags.extend(switches.map(|(name, on)| (name.to_owned(), on.into())));
         let root = ModulePath::new(PathOrigin::Absolute, self.file.split('/').map(str::to_owned).collect());
         let fault = |cause: String| Error::Device(format!("the {} kernel does not link: {cause}", self.file));
         let mut linked = wesl::compile(&root, &Files { variant: self, library }, &wesl::NoMangler, &options)
             .map_err(|cause| fault(cause.to_string()))?;
-        unroll(&mut linked.syntax).map_err(fault)?;
+        unroll(&mut linked.syntax, target != Target::Cpu).map_err(fault)?;
         let bindings = linked.syntax.global_declarations.iter().filter_map(|node| binding(node.node())).collect();
         Ok(Linked { wgsl: linked.to_string(), bindings })
     }
@@ -109,12 +126,20 @@ impl wesl::Resolver for Files<'_> {
 }
 
 impl Gpu {
+    fn target(&self) -> Target {
+        match self.summary().software {
+            _ if cfg!(target_arch = "wasm32") => Target::Browser,
+            true => Target::Cpu,
+            false => Target::Gpu,
+        }
+    }
+
     /// Compiles a variant, the first time that it is asked for.
     pub(super) fn pipeline(&self, library: Library, variant: &Variant) -> Result<Arc<Pipeline>> {
         if let Some(pipeline) = locked(&self.0.pipelines).get(variant) {
             return Ok(pipeline.clone());
         }
-        let Linked { wgsl, bindings } = variant.link(library, cfg!(target_arch = "wasm32"))?;
+        let Linked { wgsl, bindings } = variant.link(library, self.target())?;
         let label = Some(variant.file);
         let (raw, layout) = self
             .catching(|device| {

@@ -1,42 +1,97 @@
-//! Tries each optional feature on a small product with known sums, before a model's answers depend on it.
+//! Tries each optional feature on small inputs with known results, before a model's answers depend on it.
 
 use std::borrow::Cow;
 
-use super::{Bucket, Epilogue, Extent, Format, GROUP, Matrix, Operand, PackedRows, Precision, Recorder, Workspace};
+use super::{
+    Bucket, Epilogue, Extent, Format, GROUP, HeadEncoding, Heads, KvCache, Matrix, Operand, PackedRows, Precision, Recorder, Row,
+    Span, Step, Workspace,
+};
 use crate::gpu::{Caps, Gpu};
 use crate::{Error, Result};
 
-const ROWS: usize = 40;
+/// Enough for every subgroup of a cooperative tile to have a part.
+const ROWS: usize = 128;
 const COLUMNS: usize = 1024;
 
 /// The device's capabilities, without those that give wrong numbers or do not compile.
 pub async fn working_caps(gpu: &Gpu, precision: Precision) -> Result<Caps> {
     gpu.check()?;
-    let offered = gpu.caps();
-    let plain = offered.plain();
-    let fast = precision == Precision::Fast;
-    let works = async |present: bool, name: &str, caps: Caps, tokens: usize| {
-        let Err(fault) = (if present { check_product(gpu, caps, tokens).await } else { return false }) else {
-            return true;
-        };
+    let (mut caps, plain) = (gpu.caps(), gpu.caps().plain());
+    let passed = |name: &str, outcome: Result<()>| {
+        let Err(fault) = outcome else { return true };
         log::warn!("not using {name}, which failed a self-check: {fault}");
         gpu.clear_fault();
         false
     };
-    let subgroups = works(offered.subgroups, "subgroups", Caps { subgroups: true, ..plain }, 1).await;
-    let packed_dot =
-        works(offered.packed_dot && fast, "int8 dot products", Caps { packed_dot: true, ..plain }, 2).await;
-    let with_matrices = Caps { cooperative: offered.cooperative, ..plain };
-    let matrices = works(offered.cooperative.is_some() && fast, "cooperative matrices", with_matrices, 20).await;
-    Ok(Caps { subgroups, packed_dot, cooperative: offered.cooperative.filter(|_| matrices), ..offered })
+    if caps.subgroups {
+        caps.subgroups = passed("subgroups", check_product(gpu, Caps { subgroups: true, ..plain }, 1).await);
+    }
+    if caps.packed_dot && precision == Precision::Fast {
+        caps.packed_dot = passed("int8 dot products", check_product(gpu, Caps { packed_dot: true, ..plain }, 2).await);
+    }
+    if caps.cooperative.is_some() && precision == Precision::Fast {
+        let trial = Caps { cooperative: caps.cooperative, ..plain };
+        let outcome = check_product(gpu, trial, ROWS).await.and(check_attention(gpu, trial).await);
+        caps.cooperative = caps.cooperative.filter(|_| passed("cooperative matrices", outcome));
+    }
+    Ok(caps)
+}
+
+/// From about `-period / 2` to `period / 2`, in no order that a wrong index would keep.
+fn wave(index: usize, period: usize) -> f32 {
+    ((index % period).pow(2) % period) as f32 - (period / 2) as f32
+}
+
+fn expect_near(found: f32, expected: f32, tolerance: f32) -> Result<()> {
+    match (found - expected).abs() <= tolerance {
+        true => Ok(()),
+        false => Err(Error::Device(format!("a sum came out as {found}, not {expected}"))),
+    }
+}
+
+async fn check_attention(gpu: &Gpu, caps: Caps) -> Result<()> {
+    const TOKENS: usize = 32;
+    const SIZE: usize = 32;
+    let heads = Heads { query: 2, kv: 1, size: SIZE as u32, window: None };
+    // For each token: two queries, a key and a value.
+    let values: Vec<f32> = (0..TOKENS * 4 * SIZE).map(|index| wave(index, 251) / 128.0).collect();
+    let head = |token: usize, head: usize| &values[(4 * token + head) * SIZE..][..SIZE];
+    let step = Step {
+        rows: (0..TOKENS as u32).map(|position| Row { token: 0, position, span: 0, page_list: 0 }).collect(),
+        spans: vec![Span { rows: TOKENS as u32, ..bytemuck::Zeroable::zeroed() }],
+        pages: vec![0],
+        ..Step::default()
+    };
+    let mut workspace = Workspace::new(gpu, 1)?;
+    workspace.write_step(&step);
+    let pool = || gpu.buffer("the self-check", (2 * TOKENS * SIZE) as u64);
+    let cache = KvCache { keys: &pool()?, values: &pool()? };
+    let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::Many);
+    let fused = recorder.tensor("input", 4 * heads.size)?;
+    gpu.write(&fused.buffer, 0, &values);
+    let queries = recorder.place_heads(&fused, heads, HeadEncoding::default(), cache)?;
+    let output = recorder.attend(&queries, heads, cache)?;
+    let mut commands = gpu.commands();
+    commands.run(&recorder.compile()?, &step.extent());
+    commands.submit();
+
+    let found: Vec<f32> = gpu.read(&output.buffer, TOKENS * 2 * SIZE).await?;
+    for (query, found) in found.chunks(SIZE).enumerate() {
+        let score = |key| head(query / 2, query % 2).iter().zip(head(key, 2)).map(|(a, b)| a * b).sum::<f32>();
+        let weights: Vec<f32> = (0..=query / 2).map(|key| (score(key) / (SIZE as f32).sqrt()).exp()).collect();
+        for (channel, found) in found.iter().enumerate() {
+            let mixed: f32 = weights.iter().enumerate().map(|(key, weight)| weight * head(key, 3)[channel]).sum();
+            expect_near(*found, mixed / weights.iter().sum::<f32>(), 0.01)?;
+        }
+    }
+    Ok(())
 }
 
 async fn check_product(gpu: &Gpu, caps: Caps, tokens: usize) -> Result<()> {
-    let wave = |index: usize, period: usize| (index * index % period) as i32 - period as i32 / 2;
     let codes: Vec<i8> = (0..ROWS * COLUMNS).map(|index| wave(index, 251) as i8).collect();
     // Each block reaches 127, so that every encoding holds these exactly.
     let inputs: Vec<f32> =
-        (0..tokens * COLUMNS).map(|index| if index % 32 == 0 { 127.0 } else { wave(index, 241) as f32 }).collect();
+        (0..tokens * COLUMNS).map(|index| if index % 32 == 0 { 127.0 } else { wave(index, 241) }).collect();
 
     let matrix = Matrix::allocate(gpu, "the self-check", Format::Q8, ROWS as u32, COLUMNS as u32)?;
     let scale_of_one = 0x70;
@@ -47,7 +102,7 @@ async fn check_product(gpu: &Gpu, caps: Caps, tokens: usize) -> Result<()> {
     };
     matrix.write_rows(gpu, 0, &packed);
     let mut workspace = Workspace::new(gpu, 1)?;
-    workspace.write_step(&super::Step { outputs: (0..tokens as u32).collect(), ..Default::default() });
+    workspace.write_step(&Step { outputs: (0..tokens as u32).collect(), ..Default::default() });
     let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::of(tokens as u32));
     let (input, output) = (recorder.tensor("input", COLUMNS as u32)?, recorder.tensor("output", ROWS as u32)?);
     gpu.write(&input.buffer, 0, &inputs);
@@ -62,9 +117,7 @@ async fn check_product(gpu: &Gpu, caps: Caps, tokens: usize) -> Result<()> {
         for (row, found) in codes.chunks(COLUMNS).zip(found) {
             let expected: f32 = row.iter().zip(input).map(|(code, input)| f32::from(*code) * input).sum();
             // Sums are about 200,000, and one term is about 4,000.
-            if !(expected - 500.0..expected + 500.0).contains(found) {
-                return Err(Error::Device(format!("a sum came out as {found}, not {expected}")));
-            }
+            expect_near(*found, expected, 500.0)?;
         }
     }
     Ok(())

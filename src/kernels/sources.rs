@@ -16,9 +16,10 @@ macro_rules! shaders {
 }
 
 shaders! {
-    "attend" "attend_combine" "attend_cooperative" "copy" "embed" "noise" "place_heads" "prepare"
-    "product_cooperative" "product_few" "product_many" "sample_pick" "sample_scan"
-    "formats/bf16" "formats/f16" "formats/f32" "formats/q4" "formats/q8"
-    "lib/attention" "lib/cache" "lib/epilogue" "lib/fragments" "lib/grid" "lib/maths" "lib/pack" "lib/race"
-    "lib/random" "lib/reduce" "lib/rotation" "lib/step" "lib/weights"
+    "attend" "attend_combine" "attend_cooperative" "convolve_heads" "copy" "embed" "mamba_convolve" "mamba_gate"
+    "mamba_overlap" "mamba_scan" "mamba_step" "merge" "mix" "noise" "place_heads" "prepare" "product_cooperative"
+    "product_few" "product_many" "route_mlp" "route_sigmoid" "sample_pick" "sample_scan" "sort_choices" "formats/bf16"
+    "formats/f16" "formats/f32" "formats/q4" "formats/q8" "lib/attention" "lib/cache" "lib/choices" "lib/epilogue"
+    "lib/fragments" "lib/grid" "lib/mamba" "lib/maths" "lib/mixture" "lib/pack" "lib/placement" "lib/race" "lib/random"
+    "lib/ranking" "lib/reduce" "lib/rotation" "lib/step" "lib/weights"
 }

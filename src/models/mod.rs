@@ -3,6 +3,8 @@
 mod llama;
 mod nemotron_h;
 mod zaya;
+#[cfg(test)]
+mod tests;
 
 use crate::Result;
 use crate::layers::{Blueprint, Model};
