@@ -115,7 +115,7 @@ impl Recorder<'_> {
     /// For prompts, if a head is whole fragments, and few enough of them for registers and workgroup memory.
     fn attend_cooperative(&self, queries: &Tensor, heads: Heads) -> Option<Dispatch<Extent>> {
         const TEAMS: u32 = 4;
-        let Cooperative { side, subgroup_threads } = self.caps.cooperative?;
+        let Cooperative { side, subgroup_threads, .. } = self.caps.cooperative?;
         let suits = self.bucket == Bucket::Many && self.precision == Precision::Fast && tune("COOP_ATTEND", 1) == 1;
         if !suits || !heads.size.is_multiple_of(side) || heads.size > 128 {
             return None;

@@ -1,5 +1,7 @@
 //! A weight matrix on the GPU.
 
+use std::ops::Range;
+
 use super::{BLOCK, Format, PackedRows, sources};
 use crate::gpu::{Buffer, Dispatch, Gpu, Plan, Variant, folded};
 use crate::{Error, Result};
@@ -7,6 +9,9 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Matrix {
     pub format: Format,
+    /// How many matrices of this shape lie one below the other; 1 for a dense matrix.
+    pub experts: u32,
+    /// The rows of one expert.
     pub rows: u32,
     pub columns: u32,
     /// `[rows]` f32
@@ -14,10 +19,14 @@ pub struct Matrix {
     pub(super) shards: Vec<Shard>,
 }
 
-/// As many consecutive rows as fit one binding. `first_row` is even, so that paired rows stay together.
+/// As much of a matrix as fits one binding: whole experts, or consecutive rows of a dense matrix.
 #[derive(Debug)]
 pub(super) struct Shard {
+    pub first_expert: u32,
+    pub experts: u32,
+    /// Within an expert. It is even, so that paired rows stay together.
     pub first_row: u32,
+    /// Of each expert.
     pub rows: u32,
     codes: Buffer,
     group_scales: Option<Buffer>,
@@ -26,43 +35,71 @@ pub(super) struct Shard {
 
 impl Matrix {
     pub fn allocate(gpu: &Gpu, label: &str, format: Format, rows: u32, columns: u32) -> Result<Self> {
-        let shard_rows = (gpu.caps().binding_bytes / format.code_bytes(columns)).min(1 << 30) as u32 & !1;
+        Self::allocate_experts(gpu, label, format, 1, rows, columns)
+    }
+
+    pub fn allocate_experts(
+        gpu: &Gpu,
+        label: &str,
+        format: Format,
+        experts: u32,
+        rows: u32,
+        columns: u32,
+    ) -> Result<Self> {
+        let too_large = |problem: String| Error::OutOfMemory(format!("{label} has {problem} for this device"));
+        let all_rows = experts.checked_mul(rows).ok_or_else(|| too_large(format!("{experts} experts, too many")))?;
+        let fitting_rows = (gpu.caps().binding_bytes / format.code_bytes(columns)).min(1 << 30) as u32;
+        let shard_rows = fitting_rows - fitting_rows % if experts > 1 { rows } else { 2 };
         if shard_rows == 0 {
-            return Err(Error::OutOfMemory(format!("{label} has rows of {columns} weights, too long for this device")));
+            return Err(too_large(match experts {
+                1 => format!("rows of {columns} weights, too long"),
+                _ => format!("experts of {rows} × {columns} weights, each too large"),
+            }));
         }
-        let shard = |first_row: u32| {
-            let rows = shard_rows.min(rows - first_row);
-            let buffer = |row_bytes: u64| gpu.buffer(label, u64::from(rows) * row_bytes);
-            let scales = |row_bytes: u64| format.is_quantised().then(|| buffer(row_bytes)).transpose();
+        let shard = |first: u32| {
+            let held = shard_rows.min(all_rows - first);
+            let buffer = |row_bytes: u64| gpu.buffer(label, u64::from(held) * row_bytes);
+            let scales =
+                |row_bytes: u64| (format.is_quantised() && row_bytes > 0).then(|| buffer(row_bytes)).transpose();
             Ok(Shard {
-                first_row,
-                rows,
+                first_expert: first / rows,
+                experts: held.div_ceil(rows),
+                first_row: first % rows,
+                rows: held.min(rows),
                 codes: buffer(format.code_bytes(columns))?,
                 group_scales: scales(format.group_scale_bytes(columns))?,
                 row_scales: scales(4)?,
             })
         };
-        let shards = (0..rows).step_by(shard_rows as usize).map(shard).collect::<Result<_>>()?;
-        Ok(Self { format, rows, columns, bias: None, shards })
+        let shards = (0..all_rows).step_by(shard_rows as usize).map(shard).collect::<Result<_>>()?;
+        Ok(Self { format, experts, rows, columns, bias: None, shards })
     }
 
-    /// `first_row` must be even: buffers are written in whole words.
+    /// The rows of each shard, counted through all experts.
+    pub fn shard_rows(&self) -> impl Iterator<Item = Range<u32>> {
+        self.shards.iter().map(Shard::span)
+    }
+
+    /// `first_row` counts through all experts. It must be an even row of its shard: buffers are written in whole words.
     pub fn write_rows(&self, gpu: &Gpu, first_row: u32, packed: &PackedRows) {
         let code_bytes = self.format.code_bytes(self.columns) as usize;
         let scale_bytes = self.format.group_scale_bytes(self.columns) as usize;
         let end_row = first_row + (packed.codes.len() / code_bytes) as u32;
         for shard in &self.shards {
-            let (start, end) = (first_row.max(shard.first_row), end_row.min(shard.first_row + shard.rows));
+            let span = shard.span();
+            let (start, end) = (first_row.max(span.start), end_row.min(span.end));
             if start >= end {
                 continue;
             }
             let write = |buffer: &Buffer, source: &[u8], row_bytes: usize| {
                 let rows = &source[(start - first_row) as usize * row_bytes..(end - first_row) as usize * row_bytes];
-                gpu.write(buffer, u64::from(start - shard.first_row) * row_bytes as u64, rows);
+                gpu.write(buffer, u64::from(start - span.start) * row_bytes as u64, rows);
             };
             write(&shard.codes, &packed.codes, code_bytes);
-            if let (Some(group_scales), Some(row_scales)) = (&shard.group_scales, &shard.row_scales) {
+            if let Some(group_scales) = &shard.group_scales {
                 write(group_scales, &packed.group_scales, scale_bytes);
+            }
+            if let Some(row_scales) = &shard.row_scales {
                 write(row_scales, bytemuck::cast_slice(&packed.row_scales), 4);
             }
         }
@@ -89,7 +126,7 @@ impl Matrix {
             for (buffer, random_bits, fixed_bits) in fills {
                 let Some(buffer) = buffer else { continue };
                 let quads = (buffer.bytes() / 16) as u32;
-                let recipe = gpu.buffer_with("noise", &[seed, shard.first_row, random_bits, fixed_bits, quads])?;
+                let recipe = gpu.buffer_with("noise", &[seed, shard.span().start, random_bits, fixed_bits, quads])?;
                 let dispatch = Dispatch::new(Variant::new("noise"), move |_: &()| folded(quads.div_ceil(256)));
                 dispatches.push(dispatch.bind("recipe", &recipe).bind("words", buffer));
             }
@@ -100,6 +137,7 @@ impl Matrix {
         Ok(())
     }
 
+    /// What one expert takes.
     pub fn bytes(&self) -> u64 {
         u64::from(self.rows) * self.format.row_bytes(self.columns)
     }
@@ -122,12 +160,20 @@ impl Matrix {
             .alias("format", decoder)
             .switch("QUANTISED", self.format.is_quantised())
             .int("COLUMNS", self.columns.next_multiple_of(BLOCK))
+            .int("FIRST_EXPERT", shard.first_expert)
+            .int("SHARD_EXPERTS", shard.experts)
             .int("FIRST_WEIGHT_ROW", shard.first_row)
             .int("WEIGHT_ROWS", shard.rows)
     }
 }
 
 impl Shard {
+    /// Its rows, counted through all experts.
+    fn span(&self) -> Range<u32> {
+        let start = self.first_expert * self.rows + self.first_row;
+        start..start + self.experts * self.rows
+    }
+
     pub fn bind<E>(&self, dispatch: Dispatch<E>) -> Dispatch<E> {
         dispatch
             .bind("codes", &self.codes)

@@ -73,7 +73,7 @@ impl Recorder<'_> {
     }
 
     fn cooperative(&self, matrix: &Matrix, shard: &Shard, cooperative: Cooperative) -> Dispatch<Extent> {
-        let Cooperative { side, subgroup_threads } = cooperative;
+        let Cooperative { side, subgroup_threads, .. } = cooperative;
         // A software compiler takes minutes over more than 2×2 fragments.
         let fragments = if self.caps.software { [2, 2] } else { [tune("TF", 4), tune("RF", 4)] };
         let teams = [tune("TT", 2), tune("RT", 2)];

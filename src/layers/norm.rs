@@ -3,18 +3,20 @@
 use super::Blueprint;
 use crate::Result;
 use crate::kernels::{Operand, RmsNorm, Tensor};
-use crate::weights::{Config, VectorId, Weights};
+use crate::weights::{Config, TensorId, VectorId, Weights};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Norm {
-    pub gain: VectorId,
+    pub gain: TensorId,
+    vector: VectorId,
     pub width: u32,
     epsilon: f32,
 }
 
 impl Norm {
     pub fn declare(blueprint: &mut Blueprint, module: &str, width: u32, epsilon: f32) -> Self {
-        Self { gain: blueprint.weights.vector(format!("{module}.weight"), &[width], [0.8, 1.2]), width, epsilon }
+        let gain = blueprint.weights.tensor(format!("{module}.weight"), &[width], [0.8, 1.2]);
+        Self { gain, vector: blueprint.weights.upload(gain), width, epsilon }
     }
 
     pub fn read_epsilon(config: &Config, key: &str, default: f32) -> Result<f32> {
@@ -23,7 +25,7 @@ impl Norm {
     }
 
     pub fn loaded<'a>(&self, weights: &'a Weights) -> RmsNorm<'a> {
-        RmsNorm { gain: &weights[self.gain], epsilon: self.epsilon }
+        RmsNorm { gain: &weights[self.vector], epsilon: self.epsilon }
     }
 
     /// The normalised tensor, as the input of products.

@@ -1,5 +1,7 @@
 //! `config.json` and files like it, with getters whose errors name the key.
 
+use std::collections::BTreeMap;
+
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -20,6 +22,8 @@ pub struct Config {
     file_name: String,
     /// The keys that lead to this section, each followed by a dot.
     prefix: String,
+    /// The prefixes of the entries that another section has laid over this one.
+    overlaid_prefixes: BTreeMap<String, String>,
     entries: Map<String, Value>,
 }
 
@@ -34,7 +38,12 @@ impl Config {
         }
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         match serde_json::from_slice(&without_python_constants(text)) {
-            Ok(Value::Object(entries)) => Ok(Self { file_name: file_name.into(), prefix: String::new(), entries }),
+            Ok(Value::Object(entries)) => Ok(Self {
+                file_name: file_name.into(),
+                prefix: String::new(),
+                overlaid_prefixes: BTreeMap::new(),
+                entries,
+            }),
             Ok(_) => Err(damaged("does not hold a JSON object".into())),
             Err(cause) => Err(damaged(format!("is not valid JSON: {}", printable(cause)))),
         }
@@ -76,18 +85,50 @@ impl Config {
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
         match self.entries.get(key) {
             None | Some(Value::Null | Value::Bool(false)) => Ok(None),
-            Some(Value::Object(entries)) => Ok(Some(Self {
-                file_name: self.file_name.clone(),
-                prefix: format!("{}{key}.", self.prefix),
-                entries: entries.clone(),
-            })),
-            Some(other) => Err(self.refuse(key, format!("must be an object, not {other}"))),
+            Some(value) => self.child(self.path(key), value).map(Some),
         }
+    }
+
+    /// The list of objects under `key`, unless that is absent or null.
+    pub fn sections(&self, key: &str) -> Result<Option<Vec<Self>>> {
+        let Some(values) = self.get::<Vec<Value>>(key)? else { return Ok(None) };
+        let child = |(index, value)| self.child(format!("{}.{index}", self.path(key)), value);
+        values.iter().enumerate().map(child).collect::<Result<_>>().map(Some)
+    }
+
+    /// This section with the entries of `other`, a section of the same file, in place of its own. Errors name a key
+    /// where it is written.
+    pub fn overlaid(&self, other: &Self) -> Self {
+        let mut both = self.clone();
+        both.entries.extend(other.entries.clone());
+        both.overlaid_prefixes.extend(other.entries.keys().map(|key| (key.clone(), other.prefix_of(key).into())));
+        both
+    }
+
+    fn child(&self, path: String, value: &Value) -> Result<Self> {
+        let Value::Object(entries) = value else {
+            return Err(self.refuse_path(&path, format!("must be an object, not {value}")));
+        };
+        let (file_name, entries) = (self.file_name.clone(), entries.clone());
+        Ok(Self { file_name, prefix: path + ".", overlaid_prefixes: BTreeMap::new(), entries })
+    }
+
+    fn prefix_of(&self, key: &str) -> &str {
+        self.overlaid_prefixes.get(key).unwrap_or(&self.prefix)
+    }
+
+    /// `key` as it is reached from the top of the file.
+    fn path(&self, key: &str) -> String {
+        format!("{}{key}", self.prefix_of(key))
     }
 
     /// An error about `key`. `problem` continues a sentence that starts with the key, and may quote the file.
     pub fn refuse(&self, key: &str, problem: impl Into<String>) -> Error {
-        let (key, problem) = (printable(format_args!("{}{key}", self.prefix)), printable(problem.into()));
+        self.refuse_path(&self.path(key), problem.into())
+    }
+
+    fn refuse_path(&self, path: &str, problem: String) -> Error {
+        let (key, problem) = (printable(path), printable(problem));
         if self.file_name == CONFIG_FILE {
             Error::Config { key, problem }
         } else {
@@ -171,6 +212,17 @@ mod tests {
         assert!(message(inner.section("c")).contains("must be an object"));
         let other = Config::parse("generation_config.json", "{}").unwrap();
         assert_eq!(message(other.size("top_k")), "generation_config.json: `top_k` is missing");
+    }
+
+    #[test]
+    fn an_overlaid_key_is_named_where_it_is_written() {
+        let top = config(r#"{"a": 1, "b": "x", "c": 3, "blocks": [{}, {"a": "y", "c": 4}], "odd": [{}, 2]}"#);
+        let block = top.overlaid(&top.sections("blocks").unwrap().unwrap()[1]);
+        assert_eq!(block.get::<Value>("c").unwrap(), Some(json!(4)));
+        assert!(message(block.size("a")).contains("`blocks.1.a`") && message(block.size("b")).contains("`b`"));
+        assert!(top.sections("absent").unwrap().is_none());
+        assert!(message(top.sections("odd")).contains("`odd.1` must be an object"));
+        assert!(message(top.sections("a")).contains("`a` is not understood"));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Saves a model as a quantised checkpoint.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -13,7 +14,7 @@ use super::manifest::Manifest;
 use super::printable::printable;
 use super::reader::MatrixReader;
 use super::shards::{Declaration, ShardWriter, byte_count};
-use super::stored::{FloatTensor, packed_tensors, require_finite};
+use super::stored::{FloatTensor, StoredWeights, packed_tensors, require_finite};
 use crate::error::{Error, Result};
 use crate::kernels::Format;
 
@@ -57,14 +58,21 @@ async fn write_weights(
     progress: &mut dyn FnMut(Progress),
 ) -> Result<()> {
     let stored = layout.stored()?;
-    let biases = stored.matrices.iter().flat_map(|matrix| &matrix.parts).filter_map(|part| part.bias.as_ref());
-    let copied: Vec<&FloatTensor> = stored.vectors.iter().chain(biases).collect();
-    let packed = manifest
-        .matrices
-        .iter()
-        .flat_map(|spec| spec.parts.iter().flat_map(move |part| packed_tensors(part, spec.columns, format)));
+    let mut copied: Vec<&FloatTensor> = stored.tensors.iter().collect();
+    let mut tensors: Vec<Declaration> = Vec::new();
+    for (spec, matrix) in manifest.matrices.iter().zip(&stored.matrices) {
+        for (module, stored) in spec.modules.iter().zip(&matrix.modules) {
+            copied.extend(&stored.bias);
+            match &stored.weights {
+                StoredWeights::Floats(floats) if !spec.quantisable => copied.push(floats),
+                _ => tensors.extend(packed_tensors(module, spec.columns, format)),
+            }
+        }
+    }
+    // A model may declare one tensor more than once.
+    let copied: BTreeMap<_, _> = copied.into_iter().map(|floats| (&floats.tensor.name, floats)).collect();
     let declare = |FloatTensor { tensor, .. }: &&FloatTensor| (tensor.name.clone(), tensor.dtype, tensor.shape.clone());
-    let tensors: Vec<Declaration> = packed.chain(copied.iter().map(declare)).collect();
+    tensors.extend(copied.values().map(declare));
 
     let (mut done, total) = (0, tensors.iter().map(byte_count).sum());
     let mut writer = ShardWriter::create(folder, tensors, shard_bytes)?;
@@ -74,17 +82,17 @@ async fn write_weights(
         progress(Progress { what: "quantising", done, total });
         Ok::<_, Error>(())
     };
-    for (index, spec) in manifest.matrices.iter().enumerate() {
+    for (index, spec) in manifest.matrices.iter().enumerate().filter(|(_, spec)| spec.quantisable) {
         let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
-        for (part_index, part) in spec.parts.iter().enumerate() {
-            let tensors = packed_tensors(part, spec.columns, format);
-            for rows in reader.pieces(part.rows) {
-                let piece = reader.part_rows(part_index, rows).await?;
+        for (module_index, module) in spec.modules.iter().enumerate() {
+            let tensors = packed_tensors(module, spec.columns, format);
+            for rows in reader.pieces(0..module.rows()) {
+                let piece = reader.module_rows(module_index, rows).await?;
                 tensors.iter().zip(piece.planes()).try_for_each(|((name, ..), bytes)| append(name, bytes))?;
             }
         }
     }
-    for FloatTensor { tensor, float } in copied {
+    for FloatTensor { tensor, float } in copied.into_values() {
         let bytes = checkpoint.read(tensor, 0..tensor.byte_count()).await?;
         require_finite(tensor, *float, &bytes)?;
         append(&tensor.name, &bytes)?;
@@ -164,7 +172,7 @@ mod tests {
 
             let layout = layout(&saved, quant).unwrap();
             let stored = layout.stored().unwrap();
-            for kept in [&stored.vectors[0], stored.matrices[1].parts[1].bias.as_ref().unwrap()] {
+            for kept in [&stored.tensors[0], stored.matrices[1].modules[1].bias.as_ref().unwrap()] {
                 assert_eq!(block_on(kept.values(&saved)).unwrap(), model.0[&kept.tensor.name].2);
             }
         }

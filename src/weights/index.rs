@@ -85,9 +85,9 @@ impl TensorIndex {
         self.0.get(name)
     }
 
-    /// In alphabetical order.
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
+    /// In the alphabetical order of their names.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.0.values()
     }
 
     async fn add_file(&mut self, source: &dyn Source, file: &str) -> Result<()> {
@@ -258,7 +258,7 @@ mod tests {
             ("expected.safetensors", &file(&[("c", 1, 0)], 4)),
         ])
         .unwrap();
-        assert_eq!(index.names().collect::<Vec<_>>(), ["a", "b"]);
+        assert_eq!(index.tensors().map(|tensor| &*tensor.name).collect::<Vec<_>>(), ["a", "b"]);
         assert_eq!((&*index.get("b").unwrap().file, index.get("b").unwrap().byte_count()), ("2.safetensors", 12));
     }
 

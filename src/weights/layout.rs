@@ -3,7 +3,8 @@
 use super::config::Config;
 use super::float::Float;
 use super::index::TensorIndex;
-use super::manifest::{Manifest, MatrixSpec};
+use super::manifest::Manifest;
+use super::matrix_spec::MatrixSpec;
 use super::quant::Quant;
 use super::stored::{Stored, StoredMatrix, StoredWeights};
 use crate::error::{Error, Result};
@@ -35,19 +36,19 @@ impl Layout {
             }
         };
         let stored = index.map(|index| Stored::find(manifest, index, stored_quant.format())).transpose()?;
-        let formats = match (quant.format(), &stored) {
-            (Some(format), _) => vec![format; manifest.matrices.len()],
-            (None, Some(stored)) => stored.matrices.iter().map(common_format).collect(),
-            (None, None) => vec![declared_float(config)?.format(); manifest.matrices.len()],
+        let declared = if stored.is_some() { Format::F32 } else { declared_float(config)?.format() };
+        let format = |(index, spec): (usize, &MatrixSpec)| match (quant.format(), &stored) {
+            (Some(format), _) if spec.quantisable => format,
+            (_, Some(stored)) => common_format(&stored.matrices[index]),
+            (_, None) => declared,
         };
+        let formats: Vec<Format> = manifest.matrices.iter().enumerate().map(format).collect();
 
         let matrices = manifest.matrices.iter().zip(&formats).map(|(spec, &format)| matrix_size(spec, format));
-        let vectors = manifest.vectors.iter().map(|spec| {
-            let length = spec.shape.iter().fold(1u64, |length, &size| length.saturating_mul(size.into()));
-            (vector_bytes(length), length)
-        });
+        let vectors = manifest.vectors.iter().map(|spec| (vector_bytes(manifest.source_length(spec)), 0));
+        let tensors = manifest.tensors.iter().map(|spec| (0, spec.length()));
         let add = |sum: (u64, u64), size: (u64, u64)| (sum.0.saturating_add(size.0), sum.1.saturating_add(size.1));
-        let (bytes, parameters) = matrices.chain(vectors).fold((0, 0), add);
+        let (bytes, parameters) = matrices.chain(vectors).chain(tensors).fold((0, 0), add);
         Ok(Self { quant, formats, stored, bytes, parameters })
     }
 
@@ -77,19 +78,19 @@ impl Layout {
 
 /// Bytes on the GPU, and parameters.
 fn matrix_size(spec: &MatrixSpec, format: Format) -> (u64, u64) {
-    let rows = u64::from(spec.rows());
-    let biases = if spec.bias { rows } else { 0 };
+    let rows = spec.all_rows();
+    let biases = if spec.has_bias() { rows } else { 0 };
     let bytes = rows.saturating_mul(format.row_bytes(spec.columns)).saturating_add(vector_bytes(biases));
-    (bytes, rows * u64::from(spec.columns) + biases)
+    (bytes, rows.saturating_mul(spec.columns.into()).saturating_add(biases))
 }
 
-fn vector_bytes(length: u64) -> u64 {
+pub(super) fn vector_bytes(length: u64) -> u64 {
     length.div_ceil(BLOCK.into()).saturating_mul(u64::from(BLOCK) * 4)
 }
 
-/// The narrowest format that holds every part exactly.
+/// The narrowest format that holds every module exactly.
 fn common_format(matrix: &StoredMatrix) -> Format {
-    let formats = matrix.parts.iter().map(|part| match &part.weights {
+    let formats = matrix.modules.iter().map(|module| match &module.weights {
         StoredWeights::Floats(tensor) => tensor.float.format(),
         StoredWeights::Packed(packed) => packed.format,
     });

@@ -3,79 +3,74 @@
 //! A family declares its tensors here and keeps the handles. Nothing is read yet, so one declaration serves to check a
 //! checkpoint, size it, load it, quantise it, or stand random weights in for it.
 
+use std::fmt;
+
+use super::matrix_spec::MatrixSpec;
+
 /// Names a matrix of a [`Manifest`], and of the weights loaded from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MatrixId(pub(super) usize);
+
+/// Names a small tensor of a [`Manifest`], which stays on the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TensorId(pub(super) usize);
 
 /// Names a vector of a [`Manifest`], and of the weights loaded from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct VectorId(pub(super) usize);
 
-/// A linear module of the checkpoint: `{module}.weight`, `[rows, columns]`, and perhaps `{module}.bias`, `[rows]`.
+/// What a small tensor holds in a model with random weights.
 #[derive(Clone, Debug)]
-pub struct Part {
-    pub module: String,
-    pub rows: u32,
+pub enum Typical {
+    /// Values drawn from this range.
+    Uniform([f32; 2]),
+    /// These values, one for each element.
+    Exactly(Vec<f32>),
 }
 
-/// One matrix on the GPU, made of the modules that share its input.
-#[derive(Clone, Debug)]
-pub struct MatrixSpec {
-    pub parts: Vec<Part>,
-    pub columns: u32,
-    /// Whether the parts, all of one height, take turns row by row. If not, they follow each other.
-    pub interleaved: bool,
-    /// Whether every part has a bias.
-    pub bias: bool,
-    /// The weight of the norm that feeds the matrix. It tells the quantiser which columns matter most.
-    pub input_gain: Option<VectorId>,
-}
-
-impl MatrixSpec {
-    /// Modules, as `(name, rows)`, one below the other.
-    pub fn stacked(parts: impl IntoIterator<Item = (String, u32)>, columns: u32) -> Self {
-        let parts = parts.into_iter().map(|(module, rows)| Part { module, rows }).collect();
-        Self { parts, columns, interleaved: false, bias: false, input_gain: None }
-    }
-
-    /// One module.
-    pub fn single(module: String, rows: u32, columns: u32) -> Self {
-        Self::stacked([(module, rows)], columns)
-    }
-
-    /// Two modules whose rows alternate, so that a gated activation finds its two inputs side by side.
-    pub fn paired(modules: [String; 2], rows: u32, columns: u32) -> Self {
-        Self { interleaved: true, ..Self::stacked(modules.map(|module| (module, rows)), columns) }
-    }
-
-    pub fn with_bias(self, bias: bool) -> Self {
-        Self { bias, ..self }
-    }
-
-    pub fn fed_by(self, gain: VectorId) -> Self {
-        Self { input_gain: Some(gain), ..self }
-    }
-
-    pub fn rows(&self) -> u32 {
-        self.parts.iter().map(|part| part.rows).sum()
+impl From<[f32; 2]> for Typical {
+    fn from(range: [f32; 2]) -> Self {
+        Self::Uniform(range)
     }
 }
 
-/// A small tensor, kept flat and in f32, padded with zeros to a whole block.
-#[derive(Clone, Debug)]
-pub struct VectorSpec {
+impl From<Vec<f32>> for Typical {
+    fn from(values: Vec<f32>) -> Self {
+        Self::Exactly(values)
+    }
+}
+
+/// A small tensor of floats.
+#[derive(Debug)]
+pub struct TensorSpec {
     pub name: String,
-    pub shape: Vec<u32>,
-    /// The range that random weights are drawn from.
-    pub typical: [f32; 2],
+    pub shape: Vec<u64>,
+    pub typical: Typical,
 }
+
+impl TensorSpec {
+    pub fn length(&self) -> u64 {
+        self.shape.iter().fold(1, |length, &size| length.saturating_mul(size))
+    }
+}
+
+/// A vector on the GPU: f32, padded with zeros to a whole block.
+pub struct VectorSpec {
+    pub sources: Vec<TensorId>,
+    pub build: Build,
+}
+
+type Build = Box<dyn Fn(Vec<Vec<f32>>) -> Vec<f32> + Send + Sync>;
+type NameTest = Box<dyn Fn(&str) -> bool + Send + Sync>;
 
 /// Every tensor that a model reads, and those that it knowingly leaves.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Manifest {
     pub(super) matrices: Vec<MatrixSpec>,
+    pub(super) tensors: Vec<TensorSpec>,
     pub(super) vectors: Vec<VectorSpec>,
-    pub(super) skipped: Vec<fn(&str) -> bool>,
+    skipped: Vec<NameTest>,
+    spellings: Vec<fn(&str) -> Option<String>>,
 }
 
 impl Manifest {
@@ -84,18 +79,60 @@ impl Manifest {
         MatrixId(self.matrices.len() - 1)
     }
 
-    pub fn vector(&mut self, name: String, shape: &[u32], typical: [f32; 2]) -> VectorId {
-        self.vectors.push(VectorSpec { name, shape: shape.to_vec(), typical });
+    pub fn tensor(&mut self, name: String, shape: &[u32], typical: impl Into<Typical>) -> TensorId {
+        let shape = shape.iter().map(|&size| size.into()).collect();
+        self.tensors.push(TensorSpec { name, shape, typical: typical.into() });
+        TensorId(self.tensors.len() - 1)
+    }
+
+    /// A vector that `build` makes, while loading, from the flat values of `sources`. It is taken to be as long as they
+    /// are together when memory is counted.
+    pub fn derive(
+        &mut self,
+        sources: Vec<TensorId>,
+        build: impl Fn(Vec<Vec<f32>>) -> Vec<f32> + Send + Sync + 'static,
+    ) -> VectorId {
+        self.vectors.push(VectorSpec { sources, build: Box::new(build) });
         VectorId(self.vectors.len() - 1)
     }
 
-    /// `[rows, columns]` of each matrix.
+    /// A vector of the values of `tensor`.
+    pub fn upload(&mut self, tensor: TensorId) -> VectorId {
+        self.derive(vec![tensor], |sources| sources.concat())
+    }
+
+    /// `[rows, columns]` of each matrix, or of one of its experts.
     pub fn shapes(&self) -> impl Iterator<Item = [u32; 2]> {
         self.matrices.iter().map(|matrix| [matrix.rows(), matrix.columns])
     }
 
-    /// Lets a checkpoint hold tensors with such names although nothing reads them.
-    pub fn skip(&mut self, names: fn(&str) -> bool) {
-        self.skipped.push(names);
+    /// Lets a checkpoint hold tensors with such names, once respelled, although nothing reads them.
+    pub fn skip(&mut self, names: impl Fn(&str) -> bool + Send + Sync + 'static) {
+        self.skipped.push(Box::new(names));
+    }
+
+    /// Accepts other names for tensors: `spelling` gives the declared name for one that a checkpoint uses.
+    pub fn respell(&mut self, spelling: fn(&str) -> Option<String>) {
+        self.spellings.push(spelling);
+    }
+
+    pub(super) fn skips(&self, name: &str) -> bool {
+        self.skipped.iter().any(|skips| skips(name))
+    }
+
+    pub(super) fn respelled(&self, name: &str) -> String {
+        self.spellings.iter().fold(name.into(), |name, spelling| spelling(&name).unwrap_or(name))
+    }
+
+    /// The length of the sources of `vector` together.
+    pub(super) fn source_length(&self, vector: &VectorSpec) -> u64 {
+        vector.sources.iter().map(|id| self.tensors[id.0].length()).fold(0, u64::saturating_add)
+    }
+}
+
+impl fmt::Debug for Manifest {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Manifest");
+        fields.field("matrices", &self.matrices).field("tensors", &self.tensors).finish_non_exhaustive()
     }
 }

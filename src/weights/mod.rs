@@ -15,6 +15,7 @@ mod hub;
 mod index;
 mod layout;
 mod manifest;
+mod matrix_spec;
 mod noise;
 mod parallel;
 mod printable;
@@ -39,7 +40,8 @@ pub(crate) use export::write_quantised;
 pub use hub::HubFiles;
 pub(crate) use index::TensorIndex;
 pub(crate) use layout::Layout;
-pub(crate) use manifest::{Manifest, MatrixId, MatrixSpec, VectorId};
+pub(crate) use manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
+pub(crate) use matrix_spec::MatrixSpec;
 pub(crate) use printable::printable;
 pub use quant::Quant;
 #[cfg(test)]

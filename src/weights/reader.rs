@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::checkpoint::Checkpoint;
 use super::float::Float;
 use super::index::Tensor;
-use super::manifest::MatrixSpec;
+use super::matrix_spec::MatrixSpec;
 use super::quantiser::Quantiser;
 use super::source::Bytes;
 use super::stored::{FloatTensor, PackedTensors, Stored, StoredMatrix, StoredWeights, require_finite};
@@ -36,6 +36,15 @@ impl Piece {
     fn unscaled(codes: Bytes) -> Self {
         Self { codes, group_scales: Vec::new(), row_scales: Vec::new() }
     }
+
+    /// [`weave`]s each plane.
+    fn woven(mut pieces: Vec<Self>, runs: usize) -> Self {
+        if pieces.len() == 1 {
+            return pieces.remove(0);
+        }
+        let plane = |plane: usize| weave(&pieces.iter().map(|piece| piece.planes()[plane]).collect::<Vec<_>>(), runs);
+        Self { codes: Box::new(plane(0)), group_scales: plane(1), row_scales: Float::F32.widen(&plane(2)) }
+    }
 }
 
 pub struct MatrixReader<'a> {
@@ -56,53 +65,69 @@ impl<'a> MatrixReader<'a> {
         format: Format,
     ) -> Result<Self> {
         let gain = match spec.input_gain {
-            Some(id) if format == Format::Q4 => Some(stored.vectors[id.0].values(checkpoint).await?),
+            Some(id) if format == Format::Q4 => Some(stored.tensors[id.0].values(checkpoint).await?),
             _ => None,
         };
         let quantiser = format.is_quantised().then(|| Quantiser::new(format, spec.columns, gain.as_deref()));
         Ok(Self { checkpoint, spec, stored: &stored.matrices[index], format, quantiser })
     }
 
-    /// Cuts `0..rows` into pieces that start on an even row, and on a turn of the first part.
-    pub fn pieces(&self, rows: u32) -> impl Iterator<Item = Range<u32>> + use<> {
-        let step = (WEIGHTS_PER_PIECE / self.spec.columns).max(1).next_multiple_of(2 * self.turns());
-        (0..rows).step_by(step as usize).map(move |first| first..rows.min(first.saturating_add(step)))
+    /// Cuts `rows` into pieces that start an even number of rows after its first. As far as that allows, pieces end
+    /// where experts do, which saves a copy.
+    pub fn pieces(&self, rows: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
+        let step = u64::from((WEIGHTS_PER_PIECE / self.spec.columns).max(1));
+        let expert_rows = u64::from(self.spec.rows());
+        let piece = move |start: u64| {
+            let length = step.min(expert_rows - start % expert_rows).next_multiple_of(2);
+            (start < rows.end).then(|| start..rows.end.min(start + length))
+        };
+        std::iter::successors(piece(rows.start), move |last| piece(last.end))
     }
 
-    /// One of the [`pieces`](Self::pieces) of the whole matrix.
-    pub async fn rows(&self, rows: Range<u32>) -> Result<Piece> {
-        let (mut pieces, mut first_row, turns) = (Vec::new(), 0, self.turns());
-        for (index, part) in self.spec.parts.iter().enumerate() {
-            let within = |row: u32| if turns > 1 { row / turns } else { row.saturating_sub(first_row).min(part.rows) };
-            let part_rows = within(rows.start)..within(rows.end);
-            if !part_rows.is_empty() {
-                pieces.push(self.part_rows(index, part_rows).await?);
+    /// One of the [`pieces`](Self::pieces) of the whole matrix, whose rows are counted through all experts.
+    pub async fn rows(&self, rows: Range<u64>) -> Result<Piece> {
+        let (expert_rows, mut pieces) = (u64::from(self.spec.rows()), Vec::new());
+        for expert in rows.start / expert_rows..rows.end.div_ceil(expert_rows) {
+            let within = |row: u64| row.saturating_sub(expert * expert_rows).min(expert_rows);
+            pieces.push(self.expert_rows(expert as usize, within(rows.start)..within(rows.end)).await?);
+        }
+        Ok(Piece::woven(pieces, 1))
+    }
+
+    async fn expert_rows(&self, expert: usize, rows: Range<u64>) -> Result<Piece> {
+        let (parts, mut pieces, mut first_row) = (self.spec.expert_parts(expert), Vec::new(), 0);
+        for part in parts {
+            let height = part.rows.end - part.rows.start;
+            let within = |row: u64| match self.spec.interleaved {
+                true => row / parts.len() as u64,
+                false => row.saturating_sub(first_row).min(height),
+            };
+            let module_rows = part.rows.start + within(rows.start)..part.rows.start + within(rows.end);
+            if !module_rows.is_empty() {
+                pieces.push(self.module_rows(part.module, module_rows).await?);
             }
-            first_row += part.rows;
+            first_row += height;
         }
-        if pieces.len() == 1 {
-            return Ok(pieces.remove(0));
-        }
-        let runs = self.runs(rows.len());
-        let plane = |plane: usize| weave(&pieces.iter().map(|piece| piece.planes()[plane]).collect::<Vec<_>>(), runs);
-        Ok(Piece { codes: Box::new(plane(0)), group_scales: plane(1), row_scales: Float::F32.widen(&plane(2)) })
+        Ok(Piece::woven(pieces, self.runs((rows.end - rows.start) as usize)))
     }
 
-    /// Rows of one part, counted from its own first.
-    pub async fn part_rows(&self, part: usize, rows: Range<u32>) -> Result<Piece> {
-        match &self.stored.parts[part].weights {
+    /// Rows of one module, counted from its own first.
+    pub async fn module_rows(&self, module: usize, rows: Range<u64>) -> Result<Piece> {
+        let all_rows = self.spec.modules[module].rows();
+        let read = |tensor| self.read(tensor, all_rows, &rows);
+        match &self.stored.modules[module].weights {
             StoredWeights::Floats(FloatTensor { tensor, float }) => {
-                let bytes = self.read(tensor, &rows).await?;
+                let bytes = read(tensor).await?;
                 require_finite(tensor, *float, &bytes)?;
                 Ok(self.convert(*float, bytes))
             }
             StoredWeights::Packed(packed) => {
                 let PackedTensors { tensors: [codes, group_scales, row_scales], .. } = &**packed;
-                let row_scale_bytes = self.read(row_scales, &rows).await?;
+                let row_scale_bytes = read(row_scales).await?;
                 require_finite(row_scales, Float::F32, &row_scale_bytes)?;
                 Ok(Piece {
-                    codes: self.read(codes, &rows).await?,
-                    group_scales: self.read(group_scales, &rows).await?.to_vec(),
+                    codes: read(codes).await?,
+                    group_scales: read(group_scales).await?.to_vec(),
                     row_scales: Float::F32.widen(&row_scale_bytes),
                 })
             }
@@ -112,25 +137,22 @@ impl<'a> MatrixReader<'a> {
     /// `[rows]`, in the order of the matrix's rows.
     pub async fn bias(&self) -> Result<Option<Vec<f32>>> {
         let mut biases = Vec::new();
-        for bias in self.stored.parts.iter().filter_map(|part| part.bias.as_ref()) {
-            biases.push(bias.values(self.checkpoint).await?);
+        for part in self.spec.expert_parts(0) {
+            let Some(bias) = &self.stored.modules[part.module].bias else { return Ok(None) };
+            biases.push(bias.values(self.checkpoint).await?[part.rows.start as usize..part.rows.end as usize].to_vec());
         }
-        Ok(self.spec.bias.then(|| weave(&biases, self.runs(self.spec.rows() as usize))))
+        Ok(Some(weave(&biases, self.runs(self.spec.rows() as usize))))
     }
 
-    /// How many parts take turns.
-    fn turns(&self) -> u32 {
-        if self.spec.interleaved { self.spec.parts.len() as u32 } else { 1 }
-    }
-
-    /// In how many separate runs each part appears within `rows` rows of the matrix.
+    /// In how many separate runs each part appears within `rows` rows of an expert.
     fn runs(&self, rows: usize) -> usize {
-        if self.spec.interleaved { rows / self.spec.parts.len() } else { 1 }
+        if self.spec.interleaved { rows / self.spec.expert_parts(0).len() } else { 1 }
     }
 
-    async fn read(&self, tensor: &Tensor, rows: &Range<u32>) -> Result<Bytes> {
-        let row_bytes = tensor.byte_count() / tensor.shape[0];
-        self.checkpoint.read(tensor, u64::from(rows.start) * row_bytes..u64::from(rows.end) * row_bytes).await
+    /// `rows` of a tensor that has `all_rows`.
+    async fn read(&self, tensor: &Tensor, all_rows: u64, rows: &Range<u64>) -> Result<Bytes> {
+        let row_bytes = tensor.byte_count() / all_rows;
+        self.checkpoint.read(tensor, rows.start * row_bytes..rows.end * row_bytes).await
     }
 
     fn convert(&self, float: Float, bytes: Bytes) -> Piece {

@@ -1,31 +1,32 @@
 //! Finds a manifest's tensors in a checkpoint, strictly: each must be there in its shape, and nothing else may be.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use safetensors::Dtype;
 
 use super::checkpoint::Checkpoint;
 use super::float::Float;
 use super::index::{Tensor, TensorIndex};
-use super::manifest::{Manifest, MatrixSpec, Part};
+use super::manifest::Manifest;
+use super::matrix_spec::{MatrixSpec, Module};
 use super::printable::printable;
 use crate::error::{Error, Result};
 use crate::kernels::Format;
 
-/// The tensors of each matrix and vector, in the manifest's order.
+/// The tensors of each matrix, and the small tensors, in the manifest's order.
 #[derive(Debug)]
 pub struct Stored {
     pub matrices: Vec<StoredMatrix>,
-    pub vectors: Vec<FloatTensor>,
+    pub tensors: Vec<FloatTensor>,
 }
 
 #[derive(Debug)]
 pub struct StoredMatrix {
-    pub parts: Vec<StoredPart>,
+    pub modules: Vec<StoredModule>,
 }
 
 #[derive(Debug)]
-pub struct StoredPart {
+pub struct StoredModule {
     pub weights: StoredWeights,
     pub bias: Option<FloatTensor>,
 }
@@ -51,25 +52,26 @@ pub struct PackedTensors {
 }
 
 /// The name, type and shape of a quantised module's codes, group scales and row scales.
-pub fn packed_tensors(part: &Part, columns: u32, format: Format) -> [(String, Dtype, Vec<u64>); 3] {
-    let (module, rows) = (&part.module, u64::from(part.rows));
+pub fn packed_tensors(module: &Module, columns: u32, format: Format) -> [(String, Dtype, Vec<u64>); 3] {
+    let name = &module.name;
     [
-        (format!("{module}.codes"), Dtype::U8, vec![rows, format.code_bytes(columns)]),
-        (format!("{module}.group_scales"), Dtype::U8, vec![rows, format.group_scale_bytes(columns)]),
-        (format!("{module}.row_scales"), Dtype::F32, vec![rows]),
+        (format!("{name}.codes"), Dtype::U8, module.shape(format.code_bytes(columns))),
+        (format!("{name}.group_scales"), Dtype::U8, module.shape(format.group_scale_bytes(columns))),
+        (format!("{name}.row_scales"), Dtype::F32, module.row_shape.clone()),
     ]
 }
 
 impl Stored {
     /// `packed` is the format of a checkpoint that is already quantised.
     pub fn find(manifest: &Manifest, index: &TensorIndex, packed: Option<Format>) -> Result<Self> {
-        let mut finder = Finder { index, unclaimed: index.names().collect() };
+        let mut finder = Finder::new(manifest, index)?;
         let matrices = manifest.matrices.iter().map(|spec| finder.matrix(spec, packed)).collect::<Result<_>>()?;
-        let vectors = manifest.vectors.iter().map(|spec| finder.floats(&spec.name, &spec.shape));
-        let vectors = vectors.collect::<Result<_>>()?;
+        let tensors = manifest.tensors.iter().map(|spec| finder.floats(&spec.name, &spec.shape));
+        let tensors = tensors.collect::<Result<_>>()?;
 
-        finder.unclaimed.retain(|name| !manifest.skipped.iter().any(|skips| skips(name)));
-        let Some(name) = finder.unclaimed.first() else { return Ok(Self { matrices, vectors }) };
+        finder.unclaimed.retain(|name| !manifest.skips(name));
+        let Some(name) = finder.unclaimed.first() else { return Ok(Self { matrices, tensors }) };
+        let name = &finder.tensors[name].name;
         let others = match finder.unclaimed.len() - 1 {
             0 => String::new(),
             count => format!(", like {count} more,"),
@@ -95,32 +97,42 @@ pub fn require_finite(tensor: &Tensor, float: Float, bytes: &[u8]) -> Result<()>
     Err(refuse(&tensor.name, format!("holds NaN or infinity; {} is damaged", tensor.file)))
 }
 
+/// Goes by names as the manifest spells them.
 struct Finder<'a> {
-    index: &'a TensorIndex,
-    unclaimed: BTreeSet<&'a str>,
+    tensors: BTreeMap<String, &'a Tensor>,
+    unclaimed: BTreeSet<String>,
 }
 
-impl Finder<'_> {
+impl<'a> Finder<'a> {
+    fn new(manifest: &Manifest, index: &'a TensorIndex) -> Result<Self> {
+        let mut tensors = BTreeMap::new();
+        for tensor in index.tensors() {
+            if let Some(other) = tensors.insert(manifest.respelled(&tensor.name), tensor) {
+                return Err(refuse(&tensor.name, format!("is ambiguous: `{}` is another name for it", other.name)));
+            }
+        }
+        Ok(Self { unclaimed: tensors.keys().cloned().collect(), tensors })
+    }
+
     fn matrix(&mut self, spec: &MatrixSpec, packed: Option<Format>) -> Result<StoredMatrix> {
-        let part = |part: &Part| {
-            let Part { module, rows } = part;
-            let weights = match packed {
-                None => StoredWeights::Floats(self.floats(&format!("{module}.weight"), &[*rows, spec.columns])?),
+        let module = |module: &Module| {
+            let weights = match packed.filter(|_| spec.quantisable) {
+                None => StoredWeights::Floats(self.floats(&module.weight, &module.shape(spec.columns.into()))?),
                 Some(format) => {
-                    let [codes, group_scales, row_scales] = packed_tensors(part, spec.columns, format)
+                    let [codes, group_scales, row_scales] = packed_tensors(module, spec.columns, format)
                         .map(|(name, dtype, shape)| self.exactly(&name, dtype, &shape));
                     let tensors = [codes?, group_scales?, row_scales?];
                     StoredWeights::Packed(Box::new(PackedTensors { format, tensors }))
                 }
             };
-            let bias = spec.bias.then(|| self.floats(&format!("{module}.bias"), &[*rows])).transpose()?;
-            Ok(StoredPart { weights, bias })
+            let bias = module.bias.as_ref().map(|bias| self.floats(bias, &module.row_shape)).transpose()?;
+            Ok(StoredModule { weights, bias })
         };
-        Ok(StoredMatrix { parts: spec.parts.iter().map(part).collect::<Result<_>>()? })
+        Ok(StoredMatrix { modules: spec.modules.iter().map(module).collect::<Result<_>>()? })
     }
 
-    fn floats(&mut self, name: &str, shape: &[u32]) -> Result<FloatTensor> {
-        let tensor = self.claim(name, &shape.iter().map(|&size| size.into()).collect::<Vec<_>>())?;
+    fn floats(&mut self, name: &str, shape: &[u64]) -> Result<FloatTensor> {
+        let tensor = self.claim(name, shape)?;
         match Float::of(tensor.dtype) {
             Some(float) => Ok(FloatTensor { tensor, float }),
             None => Err(refuse(name, format!("has the type {}; only BF16, F16 and F32 are read", tensor.dtype))),
@@ -136,7 +148,7 @@ impl Finder<'_> {
     }
 
     fn claim(&mut self, name: &str, shape: &[u64]) -> Result<Tensor> {
-        let tensor = self.index.get(name).ok_or_else(|| refuse(name, "is missing from the checkpoint".into()))?;
+        let tensor = *self.tensors.get(name).ok_or_else(|| refuse(name, "is missing from the checkpoint".into()))?;
         if tensor.shape != shape {
             return Err(refuse(name, format!("has the shape {:?}, but config.json implies {shape:?}", tensor.shape)));
         }

@@ -3,8 +3,9 @@
 use std::ops::Index;
 
 use super::checkpoint::{Checkpoint, Progress};
-use super::layout::Layout;
-use super::manifest::{Manifest, MatrixId, MatrixSpec, VectorId};
+use super::layout::{Layout, vector_bytes};
+use super::manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
+use super::matrix_spec::MatrixSpec;
 use super::noise;
 use super::reader::MatrixReader;
 use crate::error::Result;
@@ -47,13 +48,16 @@ impl Weights {
             });
         }
         let mut vectors = Vec::new();
-        for (index, spec) in manifest.vectors.iter().enumerate() {
-            let length = spec.shape.iter().map(|&size| size as usize).product();
-            let values = match stored {
-                Some(stored) => stored.vectors[index].values(checkpoint).await?,
-                None => noise::uniform(index as u64, spec.typical).take(length).collect(),
-            };
-            vectors.push(upload.vector(&spec.name, values).await?);
+        for spec in &manifest.vectors {
+            let mut sources = Vec::new();
+            for &id in &spec.sources {
+                sources.push(match stored {
+                    Some(stored) => stored.tensors[id.0].values(checkpoint).await?,
+                    None => typical_values(manifest, id),
+                });
+            }
+            let label = spec.sources.first().map_or("a vector", |id| &manifest.tensors[id.0].name);
+            vectors.push(upload.vector(label, (spec.build)(sources), manifest.source_length(spec)).await?);
         }
         gpu.finish().await?;
         gpu.check()?;
@@ -87,33 +91,38 @@ struct Upload<'a> {
 }
 
 impl Upload<'_> {
+    fn allocate(&self, spec: &MatrixSpec, format: Format) -> Result<Matrix> {
+        Matrix::allocate_experts(self.gpu, label(spec), format, spec.experts, spec.rows(), spec.columns)
+    }
+
     async fn stored_matrix(&mut self, spec: &MatrixSpec, format: Format, reader: &MatrixReader<'_>) -> Result<Matrix> {
-        let mut matrix = Matrix::allocate(self.gpu, label(spec), format, spec.rows(), spec.columns)?;
-        for rows in reader.pieces(spec.rows()) {
-            matrix.write_rows(self.gpu, rows.start, &reader.rows(rows.clone()).await?.packed());
-            self.advance(rows.len() as u64 * format.row_bytes(spec.columns)).await?;
+        let mut matrix = self.allocate(spec, format)?;
+        for rows in matrix.shard_rows().flat_map(|shard| reader.pieces(shard.start.into()..shard.end.into())) {
+            matrix.write_rows(self.gpu, rows.start as u32, &reader.rows(rows.clone()).await?.packed());
+            self.advance((rows.end - rows.start) * format.row_bytes(spec.columns)).await?;
         }
         if let Some(bias) = reader.bias().await? {
-            matrix.bias = Some(self.vector(label(spec), bias).await?);
+            matrix.bias = Some(self.vector(label(spec), bias, spec.all_rows()).await?);
         }
         Ok(matrix)
     }
 
     async fn random_matrix(&mut self, spec: &MatrixSpec, format: Format, seed: u32) -> Result<Matrix> {
-        let mut matrix = Matrix::allocate(self.gpu, label(spec), format, spec.rows(), spec.columns)?;
+        let mut matrix = self.allocate(spec, format)?;
         matrix.randomise(self.gpu, seed)?;
-        self.advance(u64::from(spec.rows()) * format.row_bytes(spec.columns)).await?;
-        if spec.bias {
+        self.advance(spec.all_rows() * format.row_bytes(spec.columns)).await?;
+        if spec.has_bias() {
             let bias = noise::uniform(seed.into(), TYPICAL_BIAS).take(spec.rows() as usize).collect();
-            matrix.bias = Some(self.vector(label(spec), bias).await?);
+            matrix.bias = Some(self.vector(label(spec), bias, spec.all_rows()).await?);
         }
         Ok(matrix)
     }
 
-    async fn vector(&mut self, label: &str, mut values: Vec<f32>) -> Result<Buffer> {
+    /// `counted` is the length that the layout took it to have.
+    async fn vector(&mut self, label: &str, mut values: Vec<f32>, counted: u64) -> Result<Buffer> {
         values.resize(values.len().next_multiple_of(BLOCK as usize), 0.0);
         let buffer = self.gpu.buffer_with(label, &values)?;
-        self.advance(size_of_val(&values[..]) as u64).await?;
+        self.advance(vector_bytes(counted)).await?;
         Ok(buffer)
     }
 
@@ -133,5 +142,13 @@ impl Upload<'_> {
 }
 
 fn label(spec: &MatrixSpec) -> &str {
-    spec.parts.first().map_or("a matrix", |part| &part.module)
+    &spec.modules[0].name
+}
+
+fn typical_values(manifest: &Manifest, id: TensorId) -> Vec<f32> {
+    let spec = &manifest.tensors[id.0];
+    match &spec.typical {
+        Typical::Uniform(range) => noise::uniform(id.0 as u64, *range).take(spec.length() as usize).collect(),
+        Typical::Exactly(values) => values.clone(),
+    }
 }

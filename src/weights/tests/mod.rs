@@ -1,5 +1,7 @@
 //! A small model's way from its files to the GPU.
 
+mod experts;
+
 use std::collections::BTreeMap;
 
 use pollster::block_on;
@@ -22,7 +24,8 @@ const COLUMNS: u32 = 72;
 
 pub(super) fn manifest() -> Manifest {
     let mut manifest = Manifest::default();
-    let norm = manifest.vector("norm.weight".into(), &[COLUMNS], [0.5, 1.5]);
+    let norm = manifest.tensor("norm.weight".into(), &[COLUMNS], [0.5, 1.5]);
+    manifest.upload(norm);
     let attention = [("q", 33), ("k", 5), ("v", 5)].map(|(module, rows)| (module.into(), rows));
     manifest.matrix(MatrixSpec::stacked(attention, COLUMNS).with_bias(true));
     manifest.matrix(MatrixSpec::paired(["gate".into(), "up".into()], 21, COLUMNS).with_bias(true));
@@ -37,14 +40,21 @@ pub(super) struct Model(pub BTreeMap<String, (Dtype, Vec<usize>, Vec<f32>)>);
 impl Model {
     /// What `manifest` lists. The values are exact in every type.
     pub fn new(dtype: Dtype) -> Self {
-        let mut shapes = vec![("norm.weight".to_string(), vec![COLUMNS as usize]), ("rope.inv_freq".into(), vec![4])];
-        for spec in manifest().matrices {
-            for part in spec.parts {
-                shapes.push((format!("{}.weight", part.module), vec![part.rows as usize, COLUMNS as usize]));
-                shapes.extend(spec.bias.then(|| (format!("{}.bias", part.module), vec![part.rows as usize])));
+        let mut model = Self::of(&manifest(), dtype);
+        model.0.insert("rope.inv_freq".into(), (dtype, vec![4], vec![1.0; 4]));
+        model
+    }
+
+    pub fn of(manifest: &Manifest, dtype: Dtype) -> Self {
+        let mut shapes: Vec<_> = manifest.tensors.iter().map(|spec| (spec.name.clone(), spec.shape.clone())).collect();
+        for spec in &manifest.matrices {
+            for module in &spec.modules {
+                shapes.push((module.weight.clone(), module.shape(spec.columns.into())));
+                shapes.extend(module.bias.clone().map(|bias| (bias, module.row_shape.clone())));
             }
         }
-        let tensor = |((name, shape), seed): ((String, Vec<usize>), u64)| {
+        let tensor = |((name, shape), seed): ((String, Vec<u64>), u64)| {
+            let shape: Vec<usize> = shape.into_iter().map(|size| size as usize).collect();
             let values = bell_curve(seed, shape.iter().product()).iter().map(|x| (x * 16.0).round() / 16.0).collect();
             (name, (dtype, shape, values))
         };
@@ -75,24 +85,75 @@ impl Model {
 }
 
 pub(super) fn layout(checkpoint: &Checkpoint, quant: Quant) -> Result<Layout> {
-    block_on(async {
-        Layout::new(&manifest(), checkpoint.tensors().await?.as_ref(), &checkpoint.config().await?, quant)
-    })
+    layout_of(&manifest(), checkpoint, quant)
+}
+
+pub(super) fn layout_of(manifest: &Manifest, checkpoint: &Checkpoint, quant: Quant) -> Result<Layout> {
+    block_on(async { Layout::new(manifest, checkpoint.tensors().await?.as_ref(), &checkpoint.config().await?, quant) })
 }
 
 /// The codes, group scales and row scales that loading writes to the GPU for each matrix.
 pub(super) fn matrix_bytes(checkpoint: &Checkpoint, quant: Quant) -> Result<Vec<[Vec<u8>; 3]>> {
-    let layout = layout(checkpoint, quant)?;
+    matrix_bytes_of(&manifest(), checkpoint, quant)
+}
+
+pub(super) fn matrix_bytes_of(manifest: &Manifest, checkpoint: &Checkpoint, quant: Quant) -> Result<Vec<[Vec<u8>; 3]>> {
+    let layout = layout_of(manifest, checkpoint, quant)?;
     let read = |(index, spec): (usize, &MatrixSpec)| {
         let reader = block_on(MatrixReader::new(checkpoint, layout.stored()?, index, spec, layout.formats[index]))?;
         let mut planes = [const { Vec::new() }; 3];
-        for rows in reader.pieces(spec.rows()) {
+        for rows in reader.pieces(0..spec.all_rows()) {
             assert_eq!(rows.start % 2, 0);
             planes.iter_mut().zip(block_on(reader.rows(rows))?.planes()).for_each(|(all, piece)| all.extend(piece));
         }
         Ok(planes)
     };
-    manifest().matrices.iter().enumerate().map(read).collect()
+    manifest.matrices.iter().enumerate().map(read).collect()
+}
+
+/// What `quantize` makes of `checkpoint`.
+fn exported(manifest: &Manifest, checkpoint: &Checkpoint, quant: Quant) -> (TempDir, Checkpoint) {
+    let (folder, layout) = (tempfile::tempdir().unwrap(), layout_of(manifest, checkpoint, quant).unwrap());
+    let out = folder.path().join("out");
+    block_on(write_quantised(checkpoint, manifest, &layout, &out, u64::MAX, &mut |_| ())).unwrap();
+    (folder, block_on(Checkpoint::open(out)).unwrap())
+}
+
+#[test]
+fn another_spelling_is_accepted_but_not_both() {
+    let mut manifest = manifest();
+    manifest.respell(|name| name.strip_prefix("old.").map(String::from));
+    manifest.skip(|name| name == "spare");
+    let mut model = Model::new(Dtype::BF16);
+    let expected = matrix_bytes(&model.save().1, Quant::Q4).unwrap();
+    model.0.insert("spare".into(), model.0["q.bias"].clone());
+    model.0 = model.0.into_iter().map(|(name, tensor)| (format!("old.{name}"), tensor)).collect();
+    let (_folder, checkpoint) = model.save();
+    assert_eq!(matrix_bytes_of(&manifest, &checkpoint, Quant::Q4).unwrap(), expected);
+    let (_folder, saved) = exported(&manifest, &checkpoint, Quant::Q4);
+    assert_eq!(matrix_bytes_of(&manifest, &saved, Quant::None).unwrap(), expected);
+    model.0.insert("q.bias".into(), model.0["old.q.bias"].clone());
+    assert!(message(layout_of(&manifest, &model.save().1, Quant::None)).contains("`q.bias` is ambiguous"));
+}
+
+#[test]
+fn a_derived_vector_gets_its_sources_in_order() {
+    let mut manifest = Manifest::default();
+    let (a, b) = (manifest.tensor("a".into(), &[1, 2], vec![1.0, 2.0]), manifest.tensor("b".into(), &[1], [5.0, 5.0]));
+    let vector = manifest.derive(vec![b, a], |sources| vec![sources[0][0] - sources[1][1], sources[1][0]]);
+    let tied = manifest.matrix(MatrixSpec::single("table".into(), 3, 8).with_bias_from("head".into()));
+    let (gpu, model) = (block_on(Gpu::open(&GpuOptions::default())).unwrap(), Model::of(&manifest, Dtype::F16));
+    let load = |checkpoint: &Checkpoint| {
+        let layout = layout_of(&manifest, checkpoint, Quant::None).unwrap();
+        block_on(Weights::load(&gpu, checkpoint, &manifest, &layout, &mut |_| ())).unwrap()
+    };
+    let read = |buffer| block_on(gpu.read::<f32>(buffer, 3)).unwrap();
+    let (folder, checkpoint) = model.save();
+    let (weights, a, b) = (load(&checkpoint), &model.0["a"].2, &model.0["b"].2);
+    assert_eq!(read(&weights[vector]), [b[0] - a[1], a[0], 0.0]);
+    assert_eq!(read(weights[tied].bias.as_ref().unwrap()), model.0["head.bias"].2);
+    let random = load(&block_on(Checkpoint::random(folder.path().join(CONFIG_FILE), None)).unwrap());
+    assert_eq!(read(&random[vector]), [3.0, 1.0, 0.0]);
 }
 
 #[test]

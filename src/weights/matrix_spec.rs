@@ -1,0 +1,161 @@
+//! Which of a checkpoint's tensors make one matrix on the GPU, and in what order their rows come.
+
+use std::ops::Range;
+
+use super::manifest::TensorId;
+
+/// Weights that a checkpoint stores, and quantises, as one.
+#[derive(Clone, Debug)]
+pub struct Module {
+    /// What the names of its scales start with.
+    pub name: String,
+    /// The name of its tensor of weights.
+    pub weight: String,
+    /// The shape of that tensor, without the columns.
+    pub row_shape: Vec<u64>,
+    /// The name of a tensor of `row_shape`.
+    pub bias: Option<String>,
+}
+
+impl Module {
+    /// `{name}.weight`, `[rows, columns]`.
+    fn linear(name: String, rows: u64) -> Self {
+        Self { weight: format!("{name}.weight"), name, row_shape: vec![rows], bias: None }
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.row_shape.iter().product()
+    }
+
+    /// The shape of a tensor that has `length` items for each row.
+    pub fn shape(&self, length: u64) -> Vec<u64> {
+        [&self.row_shape[..], &[length]].concat()
+    }
+}
+
+/// Consecutive rows of a module.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub module: usize,
+    pub rows: Range<u64>,
+}
+
+/// One matrix on the GPU, made of the modules that share its input.
+#[derive(Clone, Debug)]
+pub struct MatrixSpec {
+    pub(super) modules: Vec<Module>,
+    /// Equally many for each expert, one expert after the other.
+    parts: Vec<Part>,
+    /// 1 for a dense matrix.
+    pub experts: u32,
+    pub columns: u32,
+    /// Whether an expert's parts, all of one height, take turns row by row. If not, they follow each other.
+    pub(super) interleaved: bool,
+    /// The weight of the norm that feeds the matrix. It tells the quantiser which columns matter most.
+    pub(super) input_gain: Option<TensorId>,
+    pub(super) quantisable: bool,
+}
+
+impl MatrixSpec {
+    /// Modules, as `(name, rows)`, one below the other.
+    pub fn stacked(modules: impl IntoIterator<Item = (String, u32)>, columns: u32) -> Self {
+        let modules: Vec<_> = modules.into_iter().map(|(name, rows)| Module::linear(name, rows.into())).collect();
+        let parts = modules.iter().enumerate().map(|(index, module)| Part { module: index, rows: 0..module.rows() });
+        let parts = parts.collect();
+        Self { modules, parts, experts: 1, columns, interleaved: false, input_gain: None, quantisable: true }
+    }
+
+    /// One module.
+    pub fn single(module: String, rows: u32, columns: u32) -> Self {
+        Self::stacked([(module, rows)], columns)
+    }
+
+    /// Two modules whose rows alternate, so that a gated activation finds its two inputs side by side.
+    pub fn paired(modules: [String; 2], rows: u32, columns: u32) -> Self {
+        Self { interleaved: true, ..Self::stacked(modules.map(|module| (module, rows)), columns) }
+    }
+
+    /// Like [`paired`](Self::paired), from the upper and the lower half of one module of `2 · rows` rows.
+    pub fn halves(module: String, rows: u32, columns: u32) -> Self {
+        Self::cut(Module::linear(module, 2 * u64::from(rows)), 1, rows, columns, true)
+    }
+
+    /// All experts from the one tensor of that name: `[experts, rows, columns]`, or `[experts, 2 · rows, columns]` if
+    /// each has [`halves`](Self::halves).
+    pub fn stacked_experts(tensor: String, experts: u32, rows: u32, columns: u32, halves: bool) -> Self {
+        let row_shape = vec![experts.into(), u64::from(rows) * if halves { 2 } else { 1 }];
+        Self::cut(
+            Module { name: tensor.clone(), weight: tensor, row_shape, bias: None },
+            experts,
+            rows,
+            columns,
+            halves,
+        )
+    }
+
+    /// Dense matrices of one shape and without biases, one below the other. There must be at least one.
+    pub fn experts(experts: Vec<Self>) -> Self {
+        let form = |spec: &Self| (spec.rows(), spec.columns, spec.interleaved, spec.expert_parts(0).len());
+        let mut all = Self { modules: Vec::new(), parts: Vec::new(), experts: 0, ..experts[0] };
+        for expert in experts {
+            assert!(expert.experts == 1 && !expert.has_bias(), "an expert is dense and has no bias");
+            assert!(all.experts == 0 || form(&all) == form(&expert), "experts have one shape");
+            let earlier = all.modules.len();
+            all.parts.extend(expert.parts.into_iter().map(|part| Part { module: earlier + part.module, ..part }));
+            all.modules.extend(expert.modules);
+            all.experts += 1;
+        }
+        all
+    }
+
+    /// Cuts `module` into parts of `rows` rows.
+    fn cut(module: Module, experts: u32, rows: u32, columns: u32, interleaved: bool) -> Self {
+        let starts = (0..module.rows()).step_by(rows as usize);
+        let parts = starts.map(|start| Part { module: 0, rows: start..start + u64::from(rows) }).collect();
+        Self { modules: vec![module], parts, experts, columns, interleaved, input_gain: None, quantisable: true }
+    }
+
+    /// Whether every module has a `.bias`.
+    pub fn with_bias(mut self, bias: bool) -> Self {
+        assert!(!bias || self.experts == 1, "experts have no bias");
+        for module in &mut self.modules {
+            module.bias = bias.then(|| format!("{}.bias", module.name));
+        }
+        self
+    }
+
+    /// Takes the bias of another module, as a tied head does.
+    pub fn with_bias_from(mut self, module: String) -> Self {
+        assert_eq!(self.parts.len(), 1, "one bias serves one part");
+        self.modules[0].bias = Some(format!("{module}.bias"));
+        self
+    }
+
+    pub fn fed_by(self, gain: TensorId) -> Self {
+        Self { input_gain: Some(gain), ..self }
+    }
+
+    /// Keeps the weights as they are stored, whatever the `Quant`.
+    pub fn unquantised(self) -> Self {
+        Self { quantisable: false, ..self }
+    }
+
+    /// The rows of one expert.
+    pub fn rows(&self) -> u32 {
+        self.expert_parts(0).iter().map(|part| (part.rows.end - part.rows.start) as u32).sum()
+    }
+
+    /// The rows of all experts together.
+    pub(super) fn all_rows(&self) -> u64 {
+        u64::from(self.experts) * u64::from(self.rows())
+    }
+
+    pub(super) fn has_bias(&self) -> bool {
+        self.modules[0].bias.is_some()
+    }
+
+    pub(super) fn expert_parts(&self, expert: usize) -> &[Part] {
+        let count = self.parts.len() / self.experts as usize;
+        &self.parts[expert * count..][..count]
+    }
+}

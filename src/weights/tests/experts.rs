@@ -1,0 +1,65 @@
+//! Matrices of experts, in each way that checkpoints store them.
+
+use super::*;
+
+const EXPERTS: u32 = 3;
+/// Odd, and more than one piece.
+const ROWS: u32 = 17;
+
+fn manifest() -> Manifest {
+    let each = |spec: fn(u32) -> MatrixSpec| MatrixSpec::experts((0..EXPERTS).map(spec).collect());
+    let mut manifest = Manifest::default();
+    manifest.matrix(each(|expert| MatrixSpec::single(format!("down{expert}"), ROWS, COLUMNS)));
+    manifest.matrix(each(|expert| MatrixSpec::paired([format!("gate{expert}"), format!("up{expert}")], ROWS, COLUMNS)));
+    manifest.matrix(each(|expert| MatrixSpec::halves(format!("both{expert}"), ROWS, COLUMNS)));
+    manifest.matrix(MatrixSpec::stacked_experts("downs".into(), EXPERTS, ROWS, COLUMNS, false));
+    manifest.matrix(MatrixSpec::stacked_experts("boths".into(), EXPERTS, ROWS, COLUMNS, true));
+    manifest.matrix(MatrixSpec::experts(vec![MatrixSpec::single("router".into(), ROWS, COLUMNS)]).unquantised());
+    manifest
+}
+
+/// The values of each matrix, put together by hand.
+fn assembled(model: &Model) -> [Vec<f32>; 6] {
+    let (row, half) = (COLUMNS as usize, (ROWS * COLUMNS) as usize);
+    let values = |name: &str| model.0[name].2.clone();
+    let each = |modules: &[&str]| -> Vec<f32> {
+        let names = (0..EXPERTS).flat_map(|expert| modules.iter().map(move |name| format!("{name}{expert}.weight")));
+        names.flat_map(|name| values(&name)).collect()
+    };
+    let interleave = |values: Vec<f32>| -> Vec<f32> {
+        let pairs = values.chunks(2 * half).flat_map(|both| both[..half].chunks(row).zip(both[half..].chunks(row)));
+        pairs.flat_map(|(gate, up)| [gate, up].concat()).collect()
+    };
+    let [paired, halves, stacked] = [each(&["gate", "up"]), each(&["both"]), values("boths")].map(interleave);
+    [each(&["down"]), paired, halves, values("downs"), stacked, values("router.weight")]
+}
+
+#[test]
+fn experts_follow_each_other_and_survive_an_export() {
+    let (manifest, model) = (manifest(), Model::of(&manifest(), Dtype::BF16));
+    let (_folder, checkpoint) = model.save();
+    assert_eq!(manifest.shapes().map(|[rows, _]| rows / ROWS).collect::<Vec<_>>(), [1, 2, 2, 1, 2, 1]);
+    for quant in Quant::ALL {
+        let loaded = matrix_bytes_of(&manifest, &checkpoint, quant).unwrap();
+        for (index, values) in assembled(&model).iter().enumerate() {
+            let packed = quantise(quant.format().filter(|_| index < 5).unwrap_or(Format::Bf16), COLUMNS, values);
+            let expected = [packed.codes.to_vec(), packed.group_scales, Float::F32.narrow(&packed.row_scales)];
+            assert!(loaded[index] == expected, "matrix {index} in {quant}");
+        }
+        if quant != Quant::None {
+            let (_folder, saved) = exported(&manifest, &checkpoint, quant);
+            assert!(matrix_bytes_of(&manifest, &saved, Quant::None).unwrap() == loaded, "{quant}");
+        }
+    }
+}
+
+#[test]
+fn experts_reach_the_gpu() {
+    let (gpu, manifest) = (block_on(Gpu::open(&GpuOptions::default())).unwrap(), manifest());
+    let (_folder, checkpoint) = Model::of(&manifest, Dtype::BF16).save();
+    let (layout, mut done) = (layout_of(&manifest, &checkpoint, Quant::Q4).unwrap(), 0);
+    let weights = block_on(Weights::load(&gpu, &checkpoint, &manifest, &layout, &mut |now| done = now.done)).unwrap();
+    let matrix = &weights[MatrixId(0)];
+    assert_eq!((matrix.experts, matrix.rows, matrix.bytes()), (EXPERTS, ROWS, 17 * (48 + 6 + 4)));
+    assert_eq!(done, layout.bytes());
+}
