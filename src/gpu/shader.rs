@@ -87,7 +87,8 @@ impl Variant {
 
     pub fn link(&self, library: Library, target: Target) -> Result<Linked> {
         let mut options = CompileOptions { validate: false, ..CompileOptions::default() };
-        let switches = self.switches.iter().map(|(name, on)| (*name, *on)).chain([("BROWSER", target == Target::Browser)]);
+        let switches =
+            self.switches.iter().map(|(name, on)| (*name, *on)).chain([("BROWSER", target == Target::Browser)]);
         options.features.flags.extend(switches.map(|(name, on)| (name.to_owned(), on.into())));
         let root = ModulePath::new(PathOrigin::Absolute, self.file.split('/').map(str::to_owned).collect());
         let fault = |cause: String| Error::Device(format!("the {} kernel does not link: {cause}", self.file));

@@ -76,7 +76,8 @@ impl Recorder<'_> {
             .int("SECOND_TAPS", taps[1])
             .int("TILE", tile)
             .int("SLICES", slices.unwrap_or(1));
-        let grid = move |extent: &Extent| [heads.query + heads.kv + 1, extent.longest_span.div_ceil(tile), extent.spans];
+        let grid =
+            move |extent: &Extent| [heads.query + heads.kv + 1, extent.longest_span.div_ceil(tile), extent.spans];
         let dispatch = Dispatch::new(variant, grid)
             .bind("input", &fused.buffer)
             .bind("table", buffers.table)

@@ -38,7 +38,11 @@ impl TileCount {
 
 impl Routing {
     pub(super) fn tile_count(&self) -> TileCount {
-        TileCount { chosen: self.chosen, experts: self.experts, tokens: self.sorted.as_ref().map_or(1, |sorted| sorted.2) }
+        TileCount {
+            chosen: self.chosen,
+            experts: self.experts,
+            tokens: self.sorted.as_ref().map_or(1, |sorted| sorted.2),
+        }
     }
 
     pub(super) fn bind(&self, dispatch: Dispatch<Extent>) -> Dispatch<Extent> {
@@ -92,8 +96,10 @@ impl MlpRouterWeights {
     pub fn table(self) -> Vec<f32> {
         let (width, classes) = (self.norm_gain.len(), self.balance.len().next_multiple_of(4));
         let [(first, first_bias), (second, second_bias)] = self.hidden;
-        let first: Vec<f32> = first.iter().zip(self.norm_gain.iter().cycle()).map(|(weight, gain)| weight * gain).collect();
-        let [first, second, output] = [first, second, padded(self.output, classes * width)].map(|it| transposed(&it, width));
+        let first: Vec<f32> =
+            first.iter().zip(self.norm_gain.iter().cycle()).map(|(weight, gain)| weight * gain).collect();
+        let [first, second, output] =
+            [first, second, padded(self.output, classes * width)].map(|it| transposed(&it, width));
         [first, first_bias, second, second_bias, output, padded(self.balance, classes), self.memory_gain].concat()
     }
 }
@@ -139,11 +145,13 @@ impl Recorder<'_> {
 
     fn route(&mut self, router: Dispatch<Extent>, experts: u32, chosen: u32) -> Result<Routing> {
         let count = MAX_ROWS as u64 * u64::from(chosen);
-        let mut routing = Routing { chosen, experts, choices: self.workspace.scratch("choices", 8 * count)?, sorted: None };
+        let mut routing =
+            Routing { chosen, experts, choices: self.workspace.scratch("choices", 8 * count)?, sorted: None };
         self.push(routing.bind(router));
         if self.bucket == Bucket::Many {
             let tokens = self.expert_tile_tokens();
-            let runs = self.workspace.scratch("runs of choices", 12 * (count / u64::from(tokens) + u64::from(experts)))?;
+            let runs =
+                self.workspace.scratch("runs of choices", 12 * (count / u64::from(tokens) + u64::from(experts)))?;
             routing.sorted = Some((runs, self.workspace.scratch("sorted choices", 4 * count)?, tokens));
             let (variant, _) = self.reducing("sort_choices", 256);
             let variant = variant.int("CHOSEN", chosen).int("EXPERTS", experts).int("TILE_TOKENS", tokens);

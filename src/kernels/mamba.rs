@@ -84,7 +84,8 @@ impl Recorder<'_> {
         let per_slice = move |extent: &Extent| [shape.head_size.div_ceil(slice), shape.heads, extent.spans];
         let mut dispatches = if self.bucket == Bucket::Many {
             let channels = self.tensor("mamba channels", shape.channels())?;
-            let overlaps = self.workspace.scratch("mamba overlaps", MAX_ROWS as u64 * u64::from(4 * shape.groups * CHUNK))?;
+            let overlaps =
+                self.workspace.scratch("mamba overlaps", MAX_ROWS as u64 * u64::from(4 * shape.groups * CHUNK))?;
             let variant = |file| shaped(Variant::new(file)).int("CHANNEL_QUADS", channels.quads());
             let stages = [
                 Self::per_item(variant("mamba_convolve"), shape.channels()),
@@ -104,7 +105,9 @@ impl Recorder<'_> {
         dispatches.push(Dispatch::new(gate, per_group).bind("gain", buffers.norm.gain));
         for dispatch in dispatches {
             let dispatch = dispatch.bind("history", buffers.state[0]).bind("states", buffers.state[1]);
-            self.push(dispatch.bind("input", &input.buffer).bind("table", buffers.table).bind("output", &output.buffer));
+            self.push(
+                dispatch.bind("input", &input.buffer).bind("table", buffers.table).bind("output", &output.buffer),
+            );
         }
         Ok(output)
     }

@@ -31,7 +31,11 @@ pub enum Update<'a> {
     None,
     Rows(&'a Tensor),
     /// The mixture of experts' outputs. A row that skips them has the output zero, or else its own input.
-    Mixture { routing: &'a Routing, outputs: &'a Tensor, skip_passes_input: bool },
+    Mixture {
+        routing: &'a Routing,
+        outputs: &'a Tensor,
+        skip_passes_input: bool,
+    },
 }
 
 impl Recorder<'_> {

@@ -7,12 +7,10 @@ mod bandwidth;
 mod convolve_heads;
 mod embed;
 mod experts;
-mod mamba;
-mod merge;
-mod tables;
-mod tiling;
 mod format;
+mod mamba;
 mod matrix;
+mod merge;
 mod prepare;
 mod product;
 mod recorder;
@@ -20,8 +18,10 @@ mod sample;
 mod self_check;
 mod sources;
 mod step;
+mod tables;
 #[cfg(test)]
 mod tests;
+mod tiling;
 mod tuning;
 mod workspace;
 
@@ -29,11 +29,14 @@ pub use attention::{HeadEncoding, Heads, KvCache, MAX_HEAD_SIZE};
 #[cfg(feature = "cli")]
 pub use bandwidth::copy_bytes_per_second;
 pub use convolve_heads::{ConvolutionBuffers, ConvolutionWeights, ConvolvedHeads, MAX_TAPS};
-pub use experts::{MAX_CHOSEN, MAX_EXPERTS, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MlpRouterWeights, MlpRule, Routing, SigmoidRule};
-pub use mamba::{MAX_STATE_SIZE, MambaBuffers, MambaShape, MambaWeights};
-pub use merge::{MergeWeights, NormKind, Update};
+pub use experts::{
+    MAX_CHOSEN, MAX_EXPERTS, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MlpRouterWeights, MlpRule, Routing,
+    SigmoidRule,
+};
 pub use format::{BLOCK, Format, GROUP, PackedRows};
+pub use mamba::{MAX_STATE_SIZE, MambaBuffers, MambaShape, MambaWeights};
 pub use matrix::Matrix;
+pub use merge::{MergeWeights, NormKind, Update};
 pub use prepare::{Operand, RmsNorm};
 pub use product::Epilogue;
 pub use recorder::{Bucket, Precision, Recorder};

@@ -74,7 +74,7 @@ impl Recorder<'_> {
 
     /// For the few-row kernel, which is to meet the matrix with `rows` rows.
     fn encoding_for(&self, matrix: &Matrix, input: &Operand, rows: u32) -> Encoding {
-        let possible = self.precision == Precision::Fast && self.caps.packed_dot && matrix.format.has_integer_codes();
+        let possible = self.precision == Precision::Fast && self.caps.packed_dot && matrix.format.is_quantised();
         let worth_it = !input.is_plain()
             || u64::from(rows) * matrix.bytes() >= u64::from(tune("WORTH", BYTES_WORTH_A_DISPATCH as u32));
         if possible && worth_it { Encoding::Bytes } else { Encoding::Floats }

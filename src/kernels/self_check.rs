@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use super::{
-    Bucket, Epilogue, Extent, Format, GROUP, HeadEncoding, Heads, KvCache, Matrix, Operand, PackedRows, Precision, Recorder, Row,
-    Span, Step, Workspace,
+    Bucket, Epilogue, Extent, Format, GROUP, HeadEncoding, Heads, KvCache, Matrix, Operand, PackedRows, Precision,
+    Recorder, Row, Span, Step, Workspace,
 };
 use crate::gpu::{Caps, Gpu};
 use crate::{Error, Result};

@@ -32,7 +32,8 @@ impl Recorder<'_> {
             _ => tune("MULTI_ROWS", 4),
         };
         let rows = wanted_rows.min(most_sums / tokens);
-        let most_threads = if tokens > 2 { tune("MULTI_THREADS", 64) } else { (2048 / (rows * tokens)).min(tune("FEW_THREADS", 256)) };
+        let most_threads =
+            if tokens > 2 { tune("MULTI_THREADS", 64) } else { (2048 / (rows * tokens)).min(tune("FEW_THREADS", 256)) };
         let rounds = packs.div_ceil(bundle * most_threads);
         let (variant, _) = self.reducing("product_few", packs.div_ceil(bundle * rounds).next_multiple_of(32));
         let variant = variant.switch("BYTES", encoding == Encoding::Bytes).int("BUNDLE", bundle).int("TILE_ROWS", rows);
@@ -42,11 +43,18 @@ impl Recorder<'_> {
     pub(super) fn many_tiling(&self, matrix: &Matrix, experts: bool) -> Tiling {
         let Some(cooperative) = self.cooperative() else {
             let variant = Variant::new("product_many");
-            return Tiling { variant, encoding: Encoding::Floats, tokens: PORTABLE_TILE, rows: PORTABLE_TILE, is_few: false };
+            return Tiling {
+                variant,
+                encoding: Encoding::Floats,
+                tokens: PORTABLE_TILE,
+                rows: PORTABLE_TILE,
+                is_few: false,
+            };
         };
         let side = cooperative.side;
         let small = experts || side == 8;
-        let deep = matrix.columns.next_multiple_of(BLOCK).is_multiple_of(64) && (small || self.caps.workgroup_bytes >= 48 << 10);
+        let deep = matrix.columns.next_multiple_of(BLOCK).is_multiple_of(64)
+            && (small || self.caps.workgroup_bytes >= 48 << 10);
         // Each is [along the tokens, along the weight rows].
         let (teams, fragments) = match () {
             // A software compiler takes minutes over more than 2×2 fragments.

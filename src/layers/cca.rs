@@ -34,12 +34,19 @@ pub struct Cca {
 
 impl Cca {
     /// The input is `width` wide and comes from a norm with the gain `input_gain`.
-    pub fn declare(blueprint: &mut Blueprint, names: CcaNames, width: u32, input_gain: TensorId, spec: CcaSpec) -> Self {
+    pub fn declare(
+        blueprint: &mut Blueprint,
+        names: CcaNames,
+        width: u32,
+        input_gain: TensorId,
+        spec: CcaSpec,
+    ) -> Self {
         let CcaSpec { shape, frequencies, bias, log_temperature } = spec;
         let (heads, channels) = (shape.heads, shape.channels());
         let kv_width = heads.kv * heads.size;
         let rows = [heads.query * heads.size, kv_width, kv_width / 2, kv_width / 2];
-        let [query, key, now, late] = [0, 1, 2, 3].map(|part| blueprint.bias(bias, format!("{}.bias", names.projections[part]), rows[part]));
+        let [query, key, now, late] =
+            [0, 1, 2, 3].map(|part| blueprint.bias(bias, format!("{}.bias", names.projections[part]), rows[part]));
         let [first, second] = &names.convolutions;
         let spread = (3.0 / (heads.size * shape.taps[1]) as f32).sqrt();
         let parts = [
@@ -53,16 +60,17 @@ impl Cca {
             blueprint.bias(true, format!("{second}.bias"), channels),
             blueprint.small(names.temperature, &[heads.kv], [1.0, 2.0]),
         ];
-        let table = blueprint.table(parts, move |[query, key, now, late, first, second, first_bias, second_bias, stored]| {
-            let temperature = |stored: f32| if log_temperature { stored.clamp(1e-7, 2.0).exp() } else { stored };
-            let weights = ConvolutionWeights {
-                projection_bias: [query, key, now, late].concat(),
-                weights: [first, second],
-                biases: [first_bias, second_bias],
-                temperatures: stored.into_iter().map(temperature).collect(),
-            };
-            weights.table()
-        });
+        let table =
+            blueprint.table(parts, move |[query, key, now, late, first, second, first_bias, second_bias, stored]| {
+                let temperature = |stored: f32| if log_temperature { stored.clamp(1e-7, 2.0).exp() } else { stored };
+                let weights = ConvolutionWeights {
+                    projection_bias: [query, key, now, late].concat(),
+                    weights: [first, second],
+                    biases: [first_bias, second_bias],
+                    temperatures: stored.into_iter().map(temperature).collect(),
+                };
+                weights.table()
+            });
         let fused = MatrixSpec::stacked(names.projections.into_iter().zip(rows), width).fed_by(input_gain);
         Self {
             shape,

@@ -84,7 +84,11 @@ pub fn read_sigmoid_rule(config: &Config, default_experts: u32, default_chosen: 
     }
     Ok(SigmoidRule {
         experts,
-        chosen: config.size_within("num_experts_per_tok", default_chosen, MAX_CHOSEN.min(experts / groups * kept_groups))?,
+        chosen: config.size_within(
+            "num_experts_per_tok",
+            default_chosen,
+            MAX_CHOSEN.min(experts / groups * kept_groups),
+        )?,
         groups,
         kept_groups,
         renormalise: config.or("norm_topk_prob", true)?,

@@ -48,7 +48,8 @@ impl Mamba {
 
 impl Layer for Mamba {
     fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
-        let input = pass.project("mamba input", self.input, &mut self.norm.of(pass.weights, stream), Epilogue::Store)?;
+        let input =
+            pass.project("mamba input", self.input, &mut self.norm.of(pass.weights, stream), Epilogue::Store)?;
         let buffers = MambaBuffers {
             table: &pass.weights[self.table],
             state: self.state.map(|id| &pass.state[id]),

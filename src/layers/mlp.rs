@@ -23,7 +23,11 @@ impl FeedForwardSpec {
     /// `down_proj(relu(up_proj(x))²)`
     pub fn squared(module: &str, width: u32, inner: u32) -> Self {
         let up = MatrixSpec::single(format!("{module}.up_proj"), inner, width);
-        Self { up, activation: Epilogue::ReluSquared, down: MatrixSpec::single(format!("{module}.down_proj"), width, inner) }
+        Self {
+            up,
+            activation: Epilogue::ReluSquared,
+            down: MatrixSpec::single(format!("{module}.down_proj"), width, inner),
+        }
     }
 
     /// Stacks `count` networks of one kind and shape.

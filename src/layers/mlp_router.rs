@@ -24,7 +24,8 @@ impl MlpRouter {
     pub fn declare(blueprint: &mut Blueprint, names: MlpRouterNames, input_width: u32, rule: MlpRule) -> Self {
         let width = rule.width;
         let spread = (6.0 / width as f32).sqrt();
-        let mut matrix = |module: &str, rows| blueprint.small(format!("{module}.weight"), &[rows, width], [-spread, spread]);
+        let mut matrix =
+            |module: &str, rows| blueprint.small(format!("{module}.weight"), &[rows, width], [-spread, spread]);
         let [first, second, output] = &names.layers;
         let matrices = [matrix(first, width), matrix(second, width), matrix(output, rule.classes)];
         // With random weights no token skips the experts, so that a benchmark does all the work.
@@ -37,12 +38,19 @@ impl MlpRouter {
             blueprint.bias(true, format!("{second}.bias"), width),
             blueprint.small(format!("{}.weight", names.norm), &[width], [0.8, 1.2]),
             blueprint.small(names.balance, &[rule.classes], balance),
-            if rule.remembers { blueprint.small(names.memory_gain, &[width], [-0.5, 0.5]) } else { Small::Filled(width, 0.0) },
+            if rule.remembers {
+                blueprint.small(names.memory_gain, &[width], [-0.5, 0.5])
+            } else {
+                Small::Filled(width, 0.0)
+            },
         ];
-        let table = blueprint.table(parts, |[first, second, output, first_bias, second_bias, norm_gain, balance, memory_gain]| {
-            let hidden = [(first, first_bias), (second, second_bias)];
-            MlpRouterWeights { norm_gain, hidden, output, balance, memory_gain }.table()
-        });
+        let table = blueprint.table(
+            parts,
+            |[first, second, output, first_bias, second_bias, norm_gain, balance, memory_gain]| {
+                let hidden = [(first, first_bias), (second, second_bias)];
+                MlpRouterWeights { norm_gain, hidden, output, balance, memory_gain }.table()
+            },
+        );
         let down = MatrixSpec::single(names.down, width, input_width).with_bias(true).unquantised();
         Self { rule, down: blueprint.weights.matrix(down), table }
     }

@@ -4,7 +4,8 @@ use super::{expect_one_of, layer_count};
 use crate::Result;
 use crate::kernels::{Heads, Tensor};
 use crate::layers::{
-    Attention, AttentionSpec, Blueprint, Ends, EndsSpec, FeedForwardSpec, HeadInput, Layer, Mlp, Model, Norm, Pass, read_heads, rope_frequencies,
+    Attention, AttentionSpec, Blueprint, Ends, EndsSpec, FeedForwardSpec, HeadInput, Layer, Mlp, Model, Norm, Pass,
+    read_heads, rope_frequencies,
 };
 use crate::weights::Config;
 
@@ -107,7 +108,11 @@ fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize, diale
         };
         layers.push(Box::new(Block {
             attention: Attention::declare(blueprint, &name("self_attn"), first_norm, spec),
-            mlp: Mlp::declare(blueprint, second_norm, FeedForwardSpec::gated(&name("mlp"), width, inner).with_bias(dialect.mlp_bias)),
+            mlp: Mlp::declare(
+                blueprint,
+                second_norm,
+                FeedForwardSpec::gated(&name("mlp"), width, inner).with_bias(dialect.mlp_bias),
+            ),
         }));
     }
     // Older checkpoints store the frequencies, which follow from the config.

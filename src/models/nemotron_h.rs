@@ -7,8 +7,8 @@ use super::{expect_one_of, layer_count, multiple_of_4};
 use crate::Result;
 use crate::kernels::{Heads, MAX_STATE_SIZE, MAX_TAPS, MambaShape};
 use crate::layers::{
-    Attention, AttentionSpec, Blueprint, Ends, EndsSpec, Experts, ExpertsSpec, FeedForwardSpec, HeadInput, Layer, Mamba,
-    MambaSpec, Mlp, Model, Norm, read_heads, read_sigmoid_rule,
+    Attention, AttentionSpec, Blueprint, Ends, EndsSpec, Experts, ExpertsSpec, FeedForwardSpec, HeadInput, Layer,
+    Mamba, MambaSpec, Mlp, Model, Norm, read_heads, read_sigmoid_rule,
 };
 use crate::weights::{Config, MatrixSpec};
 
@@ -117,7 +117,12 @@ fn mamba(config: &Config) -> Result<MambaSpec> {
     let shape = MambaShape {
         heads,
         head_size: multiple_of_4(config, "mamba_head_dim", 64, 512)?,
-        state_size: multiple_of_4(config, config.spelling(&["ssm_state_size", "mamba_state_dim"])?, 128, MAX_STATE_SIZE)?,
+        state_size: multiple_of_4(
+            config,
+            config.spelling(&["ssm_state_size", "mamba_state_dim"])?,
+            128,
+            MAX_STATE_SIZE,
+        )?,
         groups,
         taps: config.size_within(config.spelling(&["conv_kernel", "mamba_d_conv"])?, 4, MAX_TAPS)?,
     };
@@ -141,7 +146,8 @@ fn attention(config: &Config, width: u32) -> Result<AttentionSpec> {
         (size_key, config.size_or(size_key, default_size)?),
     )?;
     // The window counts the keys before the query's own.
-    let window = config.get::<u32>("sliding_window")?.filter(|window| *window > 0).map(|window| window.saturating_add(1));
+    let window =
+        config.get::<u32>("sliding_window")?.filter(|window| *window > 0).map(|window| window.saturating_add(1));
     let heads = Heads { window, ..heads };
     Ok(AttentionSpec { heads, frequencies: Vec::new(), head_norms: None, input_bias: false, output_bias: false })
 }
@@ -163,7 +169,8 @@ fn experts(config: &Config, mixer: &str, width: u32) -> Result<ExpertsSpec> {
         router: [format!("{mixer}.gate"), format!("{mixer}.gate.e_score_correction_bias")],
         rule,
         routed: FeedForwardSpec::experts(rule.experts, expert),
-        shared: (shared_inner > 0).then(|| FeedForwardSpec::squared(&format!("{mixer}.shared_experts"), width, shared_inner)),
+        shared: (shared_inner > 0)
+            .then(|| FeedForwardSpec::squared(&format!("{mixer}.shared_experts"), width, shared_inner)),
         latent: latent.map(projections),
     })
 }

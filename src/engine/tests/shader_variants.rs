@@ -47,7 +47,10 @@ fn every_caps() -> Vec<Caps> {
             all.push(Caps { software, subgroups, packed_dot, ..PORTABLE });
         }
         let roomy = Caps { subgroups: true, packed_dot: true, workgroup_bytes: 32 << 10, software, ..PORTABLE };
-        all.extend([8, 16].map(|side| Caps { cooperative: Some(Cooperative { side, subgroup_threads: 32, quad_pointers: side == 16 }), ..roomy }));
+        all.extend([8, 16].map(|side| Caps {
+            cooperative: Some(Cooperative { side, subgroup_threads: 32, quad_pointers: side == 16 }),
+            ..roomy
+        }));
     }
     all
 }

@@ -45,7 +45,11 @@ impl Layer for Block {
         let input = &mut Operand::plain(normed);
         let routing = &self.router.record(pass, input)?;
         let outputs = &self.experts.of_experts(pass, routing, input)?;
-        merge(pass, self.after_experts, Update::Mixture { routing, outputs, skip_passes_input: self.skip_passes_input });
+        merge(
+            pass,
+            self.after_experts,
+            Update::Mixture { routing, outputs, skip_passes_input: self.skip_passes_input },
+        );
         Ok(())
     }
 }
@@ -66,14 +70,16 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -
             log_temperature: settings.log_temperature,
         };
         let attention = Cca::declare(blueprint, names.attention(index), width, gain, spec);
-        let (after_attention, experts_gain) = merge(blueprint, settings, names.attention_scalings(index), &names.experts_norm(index));
+        let (after_attention, experts_gain) =
+            merge(blueprint, settings, names.attention_scalings(index), &names.experts_norm(index));
 
         let rule = MlpRule { remembers: settings.router.remembers && index > 0, ..settings.router };
         let router = MlpRouter::declare(blueprint, names.router(index), width, rule);
         let experts = names.experts(index, rule.experts, width, settings.inner).fed_by(experts_gain);
         blueprint.note_choices(rule.chosen, &experts);
         let after_experts;
-        (after_experts, gain) = merge(blueprint, settings, names.experts_scalings(index), &names.attention_norm(index + 1));
+        (after_experts, gain) =
+            merge(blueprint, settings, names.experts_scalings(index), &names.attention_norm(index + 1));
         layers.push(Box::new(Block {
             entry: (index == 0).then_some(entry),
             attention,
@@ -99,7 +105,12 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -
 
 /// The table for `norm((stream + bias) ⊙ scale + (update + bias) ⊙ scale)`, and the norm's gain. `scalings` has the
 /// start of the names of the stream's scale and bias, and of the update's.
-fn merge(blueprint: &mut Blueprint, settings: &Settings, scalings: [Option<String>; 2], norm: &str) -> (VectorId, TensorId) {
+fn merge(
+    blueprint: &mut Blueprint,
+    settings: &Settings,
+    scalings: [Option<String>; 2],
+    norm: &str,
+) -> (VectorId, TensorId) {
     let width = settings.width;
     let [[kept, kept_bias], [added, added_bias]] = scalings.map(|name| match name.filter(|_| settings.scaled_merge) {
         Some(name) => [

@@ -87,7 +87,11 @@ impl Names {
 
     /// A name in a native block, or in the legacy layer that is `half` layers from the block's first.
     fn within(self, block: usize, half: usize, native: &str, legacy: &str) -> String {
-        if self.legacy { format!("model.layers.{}.{legacy}", 2 * block + half) } else { format!("model.layers.{block}.{native}") }
+        if self.legacy {
+            format!("model.layers.{}.{legacy}", 2 * block + half)
+        } else {
+            format!("model.layers.{block}.{native}")
+        }
     }
 }
 

@@ -35,7 +35,8 @@ impl Settings {
             return Err(config.refuse("tidar", "asks for diffusion heads, which are not supported"));
         }
         let has_any = |keys: &[&str]| keys.iter().any(|key| config.has(key));
-        let is_native = !has_any(&["ffn_hidden_size", "activation_func", "zaya_layers"]) && has_any(&["layer_types", "moe_intermediate_size"]);
+        let is_native = !has_any(&["ffn_hidden_size", "activation_func", "zaya_layers"])
+            && has_any(&["layer_types", "moe_intermediate_size"]);
         if is_native { native(config) } else { legacy(&with_plain_numbers(config)?) }
     }
 }
@@ -58,10 +59,15 @@ fn native(config: &Config) -> Result<Settings> {
         };
         let frequencies = match ropes.as_ref().map(|ropes| ropes.section(kind)).transpose()?.flatten() {
             Some(rope) => frequencies(&rope, attention.heads.size, default_theta, 1.0)?,
-            None if ropes.is_some() => return Err(config.refuse("rope_parameters", format!("has no entry for {kind:?}"))),
+            None if ropes.is_some() => {
+                return Err(config.refuse("rope_parameters", format!("has no entry for {kind:?}")));
+            }
             None => plain_frequencies(default_theta, attention.heads.size / 2),
         };
-        Ok(BlockSettings { attention: ConvolvedHeads { heads: Heads { window, ..attention.heads }, ..attention }, frequencies })
+        Ok(BlockSettings {
+            attention: ConvolvedHeads { heads: Heads { window, ..attention.heads }, ..attention },
+            frequencies,
+        })
     };
     let epsilon = Norm::read_epsilon(config, "rms_norm_eps", 1e-5)?;
     Ok(Settings {
@@ -86,8 +92,14 @@ fn legacy(config: &Config) -> Result<Settings> {
     for key in ["rope_scaling", "rope_parameters"] {
         config.section(key)?.iter().try_for_each(expect_plain_rope)?;
     }
-    let first_of = |keys: [&'static str; 2]| if config.get::<Value>(keys[0]).is_ok_and(|it| it.is_some()) { keys[0] } else { keys[1] };
-    let head_keys = [["cca_num_q_heads", "num_attention_heads"], ["num_query_groups_list", "num_query_groups"], ["head_dim", "kv_channels"]];
+    let first_of = |keys: [&'static str; 2]| {
+        if config.get::<Value>(keys[0]).is_ok_and(|it| it.is_some()) { keys[0] } else { keys[1] }
+    };
+    let head_keys = [
+        ["cca_num_q_heads", "num_attention_heads"],
+        ["num_query_groups_list", "num_query_groups"],
+        ["head_dim", "kv_channels"],
+    ];
     let attention = attention(config, head_keys.map(first_of))?;
     let block = BlockSettings { attention, frequencies: frequencies(config, attention.heads.size, 1e6, 0.5)? };
     let inner_key = first_of(["ffn_hidden_size_list", "ffn_hidden_size"]);
@@ -122,7 +134,9 @@ fn with_plain_numbers(config: &Config) -> Result<Config> {
 
 fn legacy_blocks(config: &Config) -> Result<usize> {
     let (key, layers) = match config.get::<Vec<Value>>("zaya_layers")? {
-        Some(kinds) if kinds.chunks(2).all(|pair| matches!(pair, [first, Value::Number(_)] if first == "a")) => ("zaya_layers", kinds.len()),
+        Some(kinds) if kinds.chunks(2).all(|pair| matches!(pair, [first, Value::Number(_)] if first == "a")) => {
+            ("zaya_layers", kinds.len())
+        }
         Some(_) => return Err(config.refuse("zaya_layers", "must alternate \"a\" and a number of experts")),
         None => ("num_hidden_layers", config.size_or("num_hidden_layers", 80)? as usize),
     };
@@ -157,7 +171,13 @@ fn expect_plain_rope(rope: &Config) -> Result<()> {
     ["rope_type", "type"].into_iter().try_for_each(|key| expect_one_of(rope, key, &["default"]))
 }
 
-fn router(config: &Config, [chosen_key, width_key]: [&str; 2], skips: bool, remembers: bool, epsilon: f32) -> Result<MlpRule> {
+fn router(
+    config: &Config,
+    [chosen_key, width_key]: [&str; 2],
+    skips: bool,
+    remembers: bool,
+    epsilon: f32,
+) -> Result<MlpRule> {
     let experts = config.size_within("num_experts", 16, MAX_MLP_ROUTER_CLASSES - 1)?;
     let chosen = config.size_within(chosen_key, 1, experts.min(MAX_CHOSEN))?;
     if skips && chosen > 1 {
