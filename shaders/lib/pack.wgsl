@@ -33,6 +33,18 @@ fn group_scale(bytes: u32) -> f32 {
     return bitcast<f32>((bitcast<u32>(on_top >> 5) & 0x83f80000u) | 0x3c000000u);
 }
 
+// What `e4m3` counts in.
+const E4M3_UNIT = 256.0;
+
+// One byte of a word as an E4M3 number, over E4M3_UNIT. With exponent 0 the f32 has a leading one too many; doubling it
+// and taking that one away gives the value, and for no other exponent gives less. So no subnormal float arises.
+fn e4m3(word: u32, byte: u32) -> f32 {
+    let on_top = word << (24 - 8 * byte);
+    let as_normal = bitcast<f32>(((on_top >> 4) & 0x07f00000u) | 0x38000000u);
+    let magnitude = min(as_normal, fma(as_normal, 2.0, -1.0 / 16384.0));
+    return bitcast<f32>(bitcast<u32>(magnitude) | (on_top & 0x80000000u));
+}
+
 // The signed field of `bits` bits at `shift` in each byte of a word. Each field becomes the end of the mantissa of a
 // float whose exponent makes it count in ones, which is several times faster than converting an integer.
 fn signed_fields(word: u32, shift: u32, bits: u32) -> vec4<f32> {

@@ -8,8 +8,9 @@ pub const GROUP: u32 = 16;
 
 /// A packing of weights.
 ///
-/// The quantised formats hold `weight = code · group scale · row scale`. A row scale is an f32. A group scale is one
-/// byte: sign (bit 7), exponent `e` (bits 6 to 4) and mantissa `m` (bits 3 to 0), worth `±(1 + m/16) · 2^(e−7)`.
+/// The quantised formats hold `weight = code · group scale · row scale`. A row scale is an f32. A group scale of Q8
+/// or Q4 is one byte: sign (bit 7), exponent `e` (bits 6 to 4) and mantissa `m` (bits 3 to 0), worth
+/// `±(1 + m/16) · 2^(e−7)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     F32,
@@ -20,6 +21,11 @@ pub enum Format {
     /// A code is a two's-complement nibble. Of each four bytes, byte `b` holds weight `b` in its low nibble and weight
     /// `4 + b` in its high one, so that one mask yields four neighbours.
     Q4,
+    /// A code is an E4M3 number, never NaN. There are no group scales.
+    Fp8,
+    /// A code is an E2M1 number, never a negative zero, in the nibble that it would have in [`Q4`](Self::Q4). A group
+    /// scale is an E4M3 number.
+    Nvfp4,
 }
 
 impl Format {
@@ -28,14 +34,19 @@ impl Format {
         match self {
             Self::F32 => 32,
             Self::F16 | Self::Bf16 => 16,
-            Self::Q8 => 8,
-            Self::Q4 => 4,
+            Self::Q8 | Self::Fp8 => 8,
+            Self::Q4 | Self::Nvfp4 => 4,
         }
     }
 
-    /// Whether rows come with group scales and a row scale.
+    /// Whether rows come with a row scale.
     pub fn is_quantised(self) -> bool {
-        matches!(self, Self::Q8 | Self::Q4)
+        !matches!(self, Self::F32 | Self::F16 | Self::Bf16)
+    }
+
+    /// Whether the decoder has a `byte_quad`, for int8 dot products.
+    pub fn has_integer_codes(self) -> bool {
+        matches!(self, Self::Q8 | Self::Q4 | Self::Nvfp4)
     }
 
     /// Bytes of codes in one padded row.
@@ -45,7 +56,10 @@ impl Format {
 
     /// Bytes of group scales in one padded row.
     pub fn group_scale_bytes(self, columns: u32) -> u64 {
-        if self.is_quantised() { u64::from(columns.next_multiple_of(BLOCK) / GROUP) } else { 0 }
+        match self {
+            Self::Q8 | Self::Q4 | Self::Nvfp4 => u64::from(columns.next_multiple_of(BLOCK) / GROUP),
+            Self::F32 | Self::F16 | Self::Bf16 | Self::Fp8 => 0,
+        }
     }
 
     /// All that one row takes on the GPU.
@@ -54,7 +68,7 @@ impl Format {
     }
 }
 
-/// Consecutive rows of a matrix in some [`Format`]. The scales are empty unless it is quantised.
+/// Consecutive rows of a matrix in some [`Format`]. Scales that it does not have are empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PackedRows<'a> {
     /// `[rows, code_bytes]`

@@ -107,6 +107,7 @@ impl Matrix {
 
     /// Fills the matrix with noise of about the size that keeps a product's output as large as its input.
     pub fn randomise(&self, gpu: &Gpu, seed: u32) -> Result<()> {
+        const E4M3_ONES: u32 = 0x3838_3838;
         let size = (self.columns as f32).powf(-0.5);
         // Random mantissas and signs under one exponent; or random codes, made symmetric by their scales' signs.
         let (random_bits, fixed_bits, typical_code) = match self.format {
@@ -115,12 +116,17 @@ impl Matrix {
             Format::F16 => (0x83ff_83ff, u32::from(half::f16::from_f32(size).to_bits() & 0x7c00) * 0x1_0001, 1.0),
             Format::Q8 => (u32::MAX, 0, 110.0),
             Format::Q4 => (u32::MAX, 0, 7.0),
+            Format::Fp8 => (0x8787_8787, E4M3_ONES, 1.4),
+            // Odd codes, none of which is a negative zero.
+            Format::Nvfp4 => (u32::MAX, 0x1111_1111, 5.0),
         };
+        let (random_scale_bits, scales_of_one) =
+            if self.format == Format::Nvfp4 { (0x8787_8787, E4M3_ONES) } else { (0x8f8f_8f8f, 0x7070_7070) };
         let mut dispatches = Vec::new();
         for shard in &self.shards {
             let fills = [
                 (Some(&shard.codes), random_bits, fixed_bits),
-                (shard.group_scales.as_ref(), 0x8f8f_8f8f, 0x7070_7070),
+                (shard.group_scales.as_ref(), random_scale_bits, scales_of_one),
                 (shard.row_scales.as_ref(), 0, (size / typical_code).to_bits()),
             ];
             for (buffer, random_bits, fixed_bits) in fills {
@@ -155,6 +161,8 @@ impl Matrix {
             Format::Bf16 => "formats/bf16",
             Format::Q8 => "formats/q8",
             Format::Q4 => "formats/q4",
+            Format::Fp8 => "formats/fp8",
+            Format::Nvfp4 => "formats/nvfp4",
         };
         variant
             .alias("format", decoder)

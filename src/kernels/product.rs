@@ -51,7 +51,7 @@ impl Recorder<'_> {
         };
         match self.bucket {
             _ if self.precision == Precision::Exact => Encoding::Floats,
-            Bucket::Few(tokens) if self.caps.packed_dot && matrix.format.is_quantised() && worth_it(tokens) => {
+            Bucket::Few(tokens) if self.caps.packed_dot && matrix.format.has_integer_codes() && worth_it(tokens) => {
                 Encoding::Bytes
             }
             Bucket::Many if self.caps.cooperative.is_some() => Encoding::Halves,

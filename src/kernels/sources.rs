@@ -18,7 +18,7 @@ macro_rules! shaders {
 shaders! {
     "attend" "attend_combine" "attend_cooperative" "copy" "embed" "noise" "place_heads" "prepare"
     "product_cooperative" "product_few" "product_many" "sample_pick" "sample_scan"
-    "formats/bf16" "formats/f16" "formats/f32" "formats/q4" "formats/q8"
+    "formats/bf16" "formats/f16" "formats/f32" "formats/fp8" "formats/nvfp4" "formats/q4" "formats/q8"
     "lib/attention" "lib/cache" "lib/epilogue" "lib/fragments" "lib/grid" "lib/maths" "lib/pack" "lib/race"
     "lib/random" "lib/reduce" "lib/rotation" "lib/step" "lib/weights"
 }

@@ -10,19 +10,22 @@ use super::config::{CONFIG_FILE, Config};
 #[cfg(not(target_arch = "wasm32"))]
 use super::folder::Folder;
 use super::index::{LFS_ADVICE, LFS_POINTER, Tensor, TensorIndex};
+use super::modelopt::{DESCRIPTION_FILE, adopt_description};
 use super::printable::printable;
 use super::source::{Bytes, Source};
 use crate::error::{Error, Result};
 
-/// The files besides `config.json` that turn text into tokens and say how to sample. Any of them may be absent.
+/// The files besides `config.json` that turn text into tokens, say how to sample, and describe quantised weights. Any
+/// of them may be absent.
 #[cfg(not(target_arch = "wasm32"))]
-pub const TEXT_FILES: [&str; 6] = [
+pub const TEXT_FILES: [&str; 7] = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    DESCRIPTION_FILE,
 ];
 
 /// Several times the largest `tokenizer.json` in use.
@@ -114,7 +117,12 @@ impl Checkpoint {
             Contents::Random { config_file, .. } => (read_small(&*self.source, config_file).await?, "does not exist"),
             _ => (self.file(CONFIG_FILE).await?, "has no config.json; only the Hugging Face layout is read, not GGUF"),
         };
-        Config::parse(CONFIG_FILE, bytes.ok_or_else(|| Error::Checkpoint(format!("{} {absence}", self.name)))?)
+        let bytes = bytes.ok_or_else(|| Error::Checkpoint(format!("{} {absence}", self.name)))?;
+        let mut config = Config::parse(CONFIG_FILE, bytes)?;
+        if let Some(description) = self.file(DESCRIPTION_FILE).await? {
+            adopt_description(&mut config, &description)?;
+        }
+        Ok(config)
     }
 
     /// The whole of a small file, such as the tokenizer's, if the checkpoint has it.

@@ -9,12 +9,14 @@ use serde_json::Value;
 
 use super::checkpoint::{Checkpoint, Progress, TEXT_FILES};
 use super::config::CONFIG_FILE;
+use super::index::Tensor;
 use super::layout::Layout;
 use super::manifest::Manifest;
+use super::modelopt::DESCRIPTION_FILE;
 use super::printable::printable;
 use super::reader::MatrixReader;
 use super::shards::{Declaration, ShardWriter, byte_count};
-use super::stored::{FloatTensor, StoredWeights, packed_tensors, require_finite};
+use super::stored::{packed_tensors, require_finite};
 use crate::error::{Error, Result};
 use crate::kernels::Format;
 
@@ -39,7 +41,7 @@ pub async fn write_quantised(
     layout.quant().record(&mut config);
     let write = |name: &str, bytes: &[u8]| fs::write(draft.path().join(name), bytes).map_err(Error::io(out.join(name)));
     write(CONFIG_FILE, format!("{:#}\n", Value::from(config)).as_bytes())?;
-    for name in TEXT_FILES {
+    for name in TEXT_FILES.into_iter().filter(|&name| name != DESCRIPTION_FILE) {
         if let Some(bytes) = checkpoint.file(name).await? {
             write(name, &bytes)?;
         }
@@ -58,21 +60,22 @@ async fn write_weights(
     progress: &mut dyn FnMut(Progress),
 ) -> Result<()> {
     let stored = layout.stored()?;
-    let mut copied: Vec<&FloatTensor> = stored.tensors.iter().collect();
+    let is_packed = |index: usize| layout.formats[index] == format;
+    let mut copied: Vec<&Tensor> = stored.tensors.iter().map(|floats| &floats.tensor).collect();
     let mut tensors: Vec<Declaration> = Vec::new();
-    for (spec, matrix) in manifest.matrices.iter().zip(&stored.matrices) {
-        for (module, stored) in spec.modules.iter().zip(&matrix.modules) {
-            copied.extend(&stored.bias);
-            match &stored.weights {
-                StoredWeights::Floats(floats) if !spec.quantisable => copied.push(floats),
-                _ => tensors.extend(packed_tensors(module, spec.columns, format)),
+    for (index, spec) in manifest.matrices.iter().enumerate() {
+        for (module, stored) in spec.modules.iter().zip(&stored.matrices[index].modules) {
+            copied.extend(stored.bias.as_ref().map(|bias| &bias.tensor));
+            if is_packed(index) {
+                tensors.extend(packed_tensors(module, spec.columns, format));
+            } else {
+                copied.extend(stored.weights.tensors());
             }
         }
     }
     // A model may declare one tensor more than once.
-    let copied: BTreeMap<_, _> = copied.into_iter().map(|floats| (&floats.tensor.name, floats)).collect();
-    let declare = |FloatTensor { tensor, .. }: &&FloatTensor| (tensor.name.clone(), tensor.dtype, tensor.shape.clone());
-    tensors.extend(copied.values().map(declare));
+    let copied: BTreeMap<_, _> = copied.into_iter().map(|tensor| (&tensor.name, tensor)).collect();
+    tensors.extend(copied.values().map(|tensor| (tensor.name.clone(), tensor.dtype, tensor.shape.clone())));
 
     let (mut done, total) = (0, tensors.iter().map(byte_count).sum());
     let mut writer = ShardWriter::create(folder, tensors, shard_bytes)?;
@@ -82,7 +85,7 @@ async fn write_weights(
         progress(Progress { what: "quantising", done, total });
         Ok::<_, Error>(())
     };
-    for (index, spec) in manifest.matrices.iter().enumerate().filter(|(_, spec)| spec.quantisable) {
+    for (index, spec) in manifest.matrices.iter().enumerate().filter(|&(index, _)| is_packed(index)) {
         let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
         for (module_index, module) in spec.modules.iter().enumerate() {
             let tensors = packed_tensors(module, spec.columns, format);
@@ -92,9 +95,9 @@ async fn write_weights(
             }
         }
     }
-    for FloatTensor { tensor, float } in copied.into_values() {
+    for tensor in copied.into_values() {
         let bytes = checkpoint.read(tensor, 0..tensor.byte_count()).await?;
-        require_finite(tensor, *float, &bytes)?;
+        require_finite(tensor, &bytes)?;
         append(&tensor.name, &bytes)?;
     }
     Ok(())

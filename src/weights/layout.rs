@@ -5,8 +5,9 @@ use super::float::Float;
 use super::index::TensorIndex;
 use super::manifest::Manifest;
 use super::matrix_spec::MatrixSpec;
+use super::modelopt::Description;
 use super::quant::Quant;
-use super::stored::{Stored, StoredMatrix, StoredWeights};
+use super::stored::Stored;
 use crate::error::{Error, Result};
 use crate::kernels::{BLOCK, Format};
 
@@ -35,12 +36,22 @@ impl Layout {
                 )));
             }
         };
+        let description = Description::of(config, manifest)?;
         let stored = index.map(|index| Stored::find(manifest, index, stored_quant.format())).transpose()?;
         let declared = if stored.is_some() { Format::F32 } else { declared_float(config)?.format() };
-        let format = |(index, spec): (usize, &MatrixSpec)| match (quant.format(), &stored) {
-            (Some(format), _) if spec.quantisable => format,
-            (_, Some(stored)) => common_format(&stored.matrices[index]),
-            (_, None) => declared,
+        let format = |(index, spec): (usize, &MatrixSpec)| {
+            let format = match &stored {
+                Some(stored) => {
+                    common_format(stored.matrices[index].modules.iter().map(|module| module.weights.format()))
+                }
+                None if spec.quantisable => common_format(
+                    spec.expert_parts(0)
+                        .iter()
+                        .map(|part| description.format(&spec.modules[part.module].name).unwrap_or(declared)),
+                ),
+                None => declared,
+            };
+            if spec.quantisable { quant.applied_to(format) } else { format }
         };
         let formats: Vec<Format> = manifest.matrices.iter().enumerate().map(format).collect();
 
@@ -88,12 +99,8 @@ pub(super) fn vector_bytes(length: u64) -> u64 {
     length.div_ceil(BLOCK.into()).saturating_mul(u64::from(BLOCK) * 4)
 }
 
-/// The narrowest format that holds every module exactly.
-fn common_format(matrix: &StoredMatrix) -> Format {
-    let formats = matrix.modules.iter().map(|module| match &module.weights {
-        StoredWeights::Floats(tensor) => tensor.float.format(),
-        StoredWeights::Packed(packed) => packed.format,
-    });
+/// The format of all modules, or else one that holds each of them.
+fn common_format(formats: impl Iterator<Item = Format>) -> Format {
     formats.reduce(|a, b| if a == b { a } else { Format::F32 }).unwrap_or(Format::F32)
 }
 

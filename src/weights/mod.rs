@@ -16,6 +16,8 @@ mod index;
 mod layout;
 mod manifest;
 mod matrix_spec;
+mod minifloat;
+mod modelopt;
 mod noise;
 mod parallel;
 mod printable;

@@ -4,11 +4,12 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::config::Config;
+use super::modelopt;
 use super::printable::printable;
 use crate::error::{Error, Result};
 use crate::kernels::Format;
 
-const CONFIG_KEY: &str = "quantization_config";
+pub(super) const CONFIG_KEY: &str = "quantization_config";
 const METHOD: &str = "warpweft";
 /// Rises whenever the bytes of a quantised checkpoint change their meaning.
 const FORMAT_VERSION: u32 = 1;
@@ -38,10 +39,21 @@ impl Quant {
         }
     }
 
-    /// How the checkpoint that `config` describes is already quantised.
+    /// What becomes of a matrix that is stored as `stored`. It is converted only if that makes it much smaller.
+    pub(super) fn applied_to(self, stored: Format) -> Format {
+        match (self, stored) {
+            (_, Format::Nvfp4) | (Self::Q8, Format::Fp8) => stored,
+            _ => self.format().unwrap_or(stored),
+        }
+    }
+
+    /// How the checkpoint that `config` describes is already quantised, if it is in one of these ways.
     pub(crate) fn stored(config: &Config) -> Result<Self> {
         let Some(section) = config.section(CONFIG_KEY)? else { return Ok(Self::None) };
         let method = section.or("quant_method", String::new())?;
+        if method == modelopt::METHOD {
+            return Ok(Self::None);
+        }
         if method != METHOD {
             let problem = format!("is {method:?}, which is not supported; load the unquantised model with --quant");
             return Err(section.refuse("quant_method", problem));

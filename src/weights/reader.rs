@@ -6,11 +6,12 @@ use super::checkpoint::Checkpoint;
 use super::float::Float;
 use super::index::Tensor;
 use super::matrix_spec::MatrixSpec;
+use super::minifloat::{repack_nvfp4, widen};
 use super::quantiser::Quantiser;
 use super::source::Bytes;
 use super::stored::{FloatTensor, PackedTensors, Stored, StoredMatrix, StoredWeights, require_finite};
 use crate::error::Result;
-use crate::kernels::{Format, PackedRows};
+use crate::kernels::{Format, GROUP, PackedRows};
 
 /// A piece of this many weights takes at most 32 MiB, and still gives every core rows to quantise.
 const WEIGHTS_PER_PIECE: u32 = if cfg!(test) { 1 << 10 } else { 8 << 20 };
@@ -68,7 +69,8 @@ impl<'a> MatrixReader<'a> {
             Some(id) if format == Format::Q4 => Some(stored.tensors[id.0].values(checkpoint).await?),
             _ => None,
         };
-        let quantiser = format.is_quantised().then(|| Quantiser::new(format, spec.columns, gain.as_deref()));
+        let quantiser =
+            matches!(format, Format::Q8 | Format::Q4).then(|| Quantiser::new(format, spec.columns, gain.as_deref()));
         Ok(Self { checkpoint, spec, stored: &stored.matrices[index], format, quantiser })
     }
 
@@ -116,20 +118,31 @@ impl<'a> MatrixReader<'a> {
         let all_rows = self.spec.modules[module].rows();
         let read = |tensor| self.read(tensor, all_rows, &rows);
         match &self.stored.modules[module].weights {
-            StoredWeights::Floats(FloatTensor { tensor, float }) => {
-                let bytes = read(tensor).await?;
-                require_finite(tensor, *float, &bytes)?;
-                Ok(self.convert(*float, bytes))
-            }
+            StoredWeights::Floats(FloatTensor { tensor, float }) => Ok(self.convert(*float, read(tensor).await?)),
             StoredWeights::Packed(packed) => {
                 let PackedTensors { tensors: [codes, group_scales, row_scales], .. } = &**packed;
-                let row_scale_bytes = read(row_scales).await?;
-                require_finite(row_scales, Float::F32, &row_scale_bytes)?;
                 Ok(Piece {
                     codes: read(codes).await?,
                     group_scales: read(group_scales).await?.to_vec(),
-                    row_scales: Float::F32.widen(&row_scale_bytes),
+                    row_scales: Float::F32.widen(&read(row_scales).await?),
                 })
+            }
+            StoredWeights::Minifloats(stored) => {
+                let (columns, format) = (self.spec.columns, stored.format);
+                let mut piece = Piece::unscaled(self.padded(read(&stored.codes).await?, format));
+                piece.row_scales = vec![stored.scale(self.checkpoint).await?; (rows.end - rows.start) as usize];
+                if let Some(group_scales) = &stored.group_scales {
+                    let (groups, padded) = ((columns / GROUP) as usize, format.group_scale_bytes(columns) as usize);
+                    piece.group_scales = pad_rows(&read(group_scales).await?, groups, padded);
+                    let mut codes = piece.codes.to_vec();
+                    repack_nvfp4(&mut codes);
+                    piece.codes = Box::new(codes);
+                }
+                if format == self.format {
+                    return Ok(piece);
+                }
+                let weights = widen(format, columns, &piece.packed());
+                Ok(self.convert(Float::F32, Box::new(bytemuck::pod_collect_to_vec::<f32, u8>(&weights))))
             }
         }
     }
@@ -152,7 +165,9 @@ impl<'a> MatrixReader<'a> {
     /// `rows` of a tensor that has `all_rows`.
     async fn read(&self, tensor: &Tensor, all_rows: u64, rows: &Range<u64>) -> Result<Bytes> {
         let row_bytes = tensor.byte_count() / all_rows;
-        self.checkpoint.read(tensor, rows.start * row_bytes..rows.end * row_bytes).await
+        let bytes = self.checkpoint.read(tensor, rows.start * row_bytes..rows.end * row_bytes).await?;
+        require_finite(tensor, &bytes)?;
+        Ok(bytes)
     }
 
     fn convert(&self, float: Float, bytes: Bytes) -> Piece {
@@ -164,12 +179,13 @@ impl<'a> MatrixReader<'a> {
             true => bytes,
             false => Box::new(bytemuck::pod_collect_to_vec::<f32, u8>(&float.widen(&bytes))),
         };
-        let row_bytes = self.spec.columns as usize * self.format.code_bits() as usize / 8;
-        let padded_bytes = self.format.code_bytes(self.spec.columns) as usize;
-        if row_bytes == padded_bytes {
-            return Piece::unscaled(bytes);
-        }
-        Piece::unscaled(Box::new(pad_rows(&bytes, row_bytes, padded_bytes)))
+        Piece::unscaled(self.padded(bytes, self.format))
+    }
+
+    fn padded(&self, codes: Bytes, format: Format) -> Bytes {
+        let row_bytes = self.spec.columns as usize * format.code_bits() as usize / 8;
+        let padded_bytes = format.code_bytes(self.spec.columns) as usize;
+        if row_bytes == padded_bytes { codes } else { Box::new(pad_rows(&codes, row_bytes, padded_bytes)) }
     }
 }
 

@@ -9,9 +9,11 @@ use super::float::Float;
 use super::index::{Tensor, TensorIndex};
 use super::manifest::Manifest;
 use super::matrix_spec::{MatrixSpec, Module};
+use super::minifloat::{E2M1, LARGEST_E4M3, has_e4m3_nan};
+use super::modelopt::UNUSED_SCALES;
 use super::printable::printable;
 use crate::error::{Error, Result};
-use crate::kernels::Format;
+use crate::kernels::{Format, GROUP};
 
 /// The tensors of each matrix, and the small tensors, in the manifest's order.
 #[derive(Debug)]
@@ -35,6 +37,48 @@ pub struct StoredModule {
 pub enum StoredWeights {
     Floats(FloatTensor),
     Packed(Box<PackedTensors>),
+    Minifloats(Box<MinifloatTensors>),
+}
+
+impl StoredWeights {
+    pub fn format(&self) -> Format {
+        match self {
+            Self::Floats(floats) => floats.float.format(),
+            Self::Packed(packed) => packed.format,
+            Self::Minifloats(minifloats) => minifloats.format,
+        }
+    }
+
+    pub fn tensors(&self) -> Vec<&Tensor> {
+        match self {
+            Self::Floats(floats) => vec![&floats.tensor],
+            Self::Packed(packed) => packed.tensors.iter().collect(),
+            Self::Minifloats(module) => {
+                [&module.codes, &module.scale.tensor].into_iter().chain(&module.group_scales).collect()
+            }
+        }
+    }
+}
+
+/// A module in FP8 or NVFP4.
+#[derive(Debug)]
+pub struct MinifloatTensors {
+    pub format: Format,
+    pub codes: Tensor,
+    /// `[rows, columns / GROUP]` E4M3, in NVFP4.
+    pub group_scales: Option<Tensor>,
+    /// One value for the whole module.
+    scale: FloatTensor,
+}
+
+impl MinifloatTensors {
+    pub async fn scale(&self, checkpoint: &Checkpoint) -> Result<f32> {
+        let scale = self.scale.values(checkpoint).await?[0];
+        if (scale * LARGEST_E4M3 * E2M1[7]).is_infinite() {
+            return Err(refuse(&self.scale.tensor.name, "is so large that weights would be infinite".into()));
+        }
+        Ok(scale)
+    }
 }
 
 #[derive(Debug)]
@@ -43,7 +87,7 @@ pub struct FloatTensor {
     pub float: Float,
 }
 
-/// A module of a quantised checkpoint.
+/// A module in q8 or q4.
 #[derive(Debug)]
 pub struct PackedTensors {
     pub format: Format,
@@ -69,7 +113,7 @@ impl Stored {
         let tensors = manifest.tensors.iter().map(|spec| finder.floats(&spec.name, &spec.shape));
         let tensors = tensors.collect::<Result<_>>()?;
 
-        finder.unclaimed.retain(|name| !manifest.skips(name));
+        finder.unclaimed.retain(|name| !manifest.skips(name) && !UNUSED_SCALES.iter().any(|end| name.ends_with(end)));
         let Some(name) = finder.unclaimed.first() else { return Ok(Self { matrices, tensors }) };
         let name = &finder.tensors[name].name;
         let others = match finder.unclaimed.len() - 1 {
@@ -84,14 +128,18 @@ impl FloatTensor {
     /// The whole tensor, flat.
     pub async fn values(&self, checkpoint: &Checkpoint) -> Result<Vec<f32>> {
         let bytes = checkpoint.read(&self.tensor, 0..self.tensor.byte_count()).await?;
-        require_finite(&self.tensor, self.float, &bytes)?;
+        require_finite(&self.tensor, &bytes)?;
         Ok(self.float.widen(&bytes))
     }
 }
 
 /// `bytes` are some or all of `tensor`.
-pub fn require_finite(tensor: &Tensor, float: Float, bytes: &[u8]) -> Result<()> {
-    if float.all_finite(bytes) {
+pub fn require_finite(tensor: &Tensor, bytes: &[u8]) -> Result<()> {
+    let is_finite = match Float::of(tensor.dtype) {
+        Some(float) => float.all_finite(bytes),
+        None => tensor.dtype != Dtype::F8_E4M3 || !has_e4m3_nan(bytes),
+    };
+    if is_finite {
         return Ok(());
     }
     Err(refuse(&tensor.name, format!("holds NaN or infinity; {} is damaged", tensor.file)))
@@ -115,9 +163,11 @@ impl<'a> Finder<'a> {
     }
 
     fn matrix(&mut self, spec: &MatrixSpec, packed: Option<Format>) -> Result<StoredMatrix> {
+        // A saved checkpoint keeps some matrices as the original had them.
+        let packed = packed.filter(|_| spec.quantisable && !self.tensors.contains_key(&spec.modules[0].weight));
         let module = |module: &Module| {
-            let weights = match packed.filter(|_| spec.quantisable) {
-                None => StoredWeights::Floats(self.floats(&module.weight, &module.shape(spec.columns.into()))?),
+            let weights = match packed {
+                None => self.weights(module, spec.columns)?,
                 Some(format) => {
                     let [codes, group_scales, row_scales] = packed_tensors(module, spec.columns, format)
                         .map(|(name, dtype, shape)| self.exactly(&name, dtype, &shape));
@@ -129,6 +179,35 @@ impl<'a> Finder<'a> {
             Ok(StoredModule { weights, bias })
         };
         Ok(StoredMatrix { modules: spec.modules.iter().map(module).collect::<Result<_>>()? })
+    }
+
+    /// The type of a module's `weight` tells its format.
+    fn weights(&mut self, module: &Module, columns: u32) -> Result<StoredWeights> {
+        let (name, shape) = (&module.name, |per_item: u32| module.shape((columns / per_item).into()));
+        let minifloats = match self.tensors.get(&module.weight).map(|tensor| tensor.dtype) {
+            Some(Dtype::F8_E4M3) => MinifloatTensors {
+                format: Format::Fp8,
+                codes: self.claim(&module.weight, &shape(1))?,
+                group_scales: None,
+                scale: self.scalar(&format!("{name}.weight_scale"))?,
+            },
+            Some(Dtype::U8) if !columns.is_multiple_of(GROUP) => {
+                return Err(refuse(&module.weight, format!("is U8, but NVFP4 cannot hold rows of {columns} weights")));
+            }
+            Some(Dtype::U8) => MinifloatTensors {
+                format: Format::Nvfp4,
+                codes: self.claim(&module.weight, &shape(2))?,
+                group_scales: Some(self.exactly(&format!("{name}.weight_scale"), Dtype::F8_E4M3, &shape(GROUP))?),
+                scale: self.scalar(&format!("{name}.weight_scale_2"))?,
+            },
+            _ => return self.floats(&module.weight, &shape(1)).map(StoredWeights::Floats),
+        };
+        Ok(StoredWeights::Minifloats(Box::new(minifloats)))
+    }
+
+    fn scalar(&mut self, name: &str) -> Result<FloatTensor> {
+        let is_list = self.tensors.get(name).is_some_and(|tensor| tensor.shape == [1]);
+        self.floats(name, if is_list { &[1] } else { &[] })
     }
 
     fn floats(&mut self, name: &str, shape: &[u64]) -> Result<FloatTensor> {

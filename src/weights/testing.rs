@@ -4,11 +4,12 @@ use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
 use super::float::Float;
+use super::minifloat::{E2M1, LARGEST_E4M3, e4m3, repack_nvfp4, widen};
 use super::quantiser::{Quantiser, scale_value};
 use super::reader::pad_rows;
 use super::{Checkpoint, noise};
 use crate::error::Result;
-use crate::kernels::{Format, GROUP, PackedRows};
+use crate::kernels::{BLOCK, Format, GROUP, PackedRows};
 
 /// Property tests try the same cases on every run.
 pub fn seeded() -> Config {
@@ -39,6 +40,9 @@ pub fn bell_curve(seed: u64, count: usize) -> Vec<f32> {
 
 /// Packs `values`, `[rows, columns]`, in any format.
 pub fn quantise(format: Format, columns: u32, values: &[f32]) -> PackedRows<'static> {
+    if matches!(format, Format::Fp8 | Format::Nvfp4) {
+        return nearest_minifloats(format, columns, values);
+    }
     let Some(float) = float_of(format) else {
         return Quantiser::new(format, columns, None).pack(Float::F32, bytemuck::cast_slice(values));
     };
@@ -48,6 +52,9 @@ pub fn quantise(format: Format, columns: u32, values: &[f32]) -> PackedRows<'sta
 
 /// The weights that `packed` stands for, `[rows, columns]`, without the padding.
 pub fn dequantise(format: Format, columns: u32, packed: &PackedRows) -> Vec<f32> {
+    if matches!(format, Format::Fp8 | Format::Nvfp4) {
+        return widen(format, columns, packed);
+    }
     let groups = format.group_scale_bytes(columns) as usize;
     let weight = |row: usize, codes: &[u8], column: usize| {
         if let Some(float) = float_of(format) {
@@ -63,6 +70,37 @@ pub fn dequantise(format: Format, columns: u32, packed: &PackedRows) -> Vec<f32>
     };
     let rows = packed.codes.chunks(format.code_bytes(columns) as usize).enumerate();
     rows.flat_map(|(row, codes)| (0..columns as usize).map(move |column| weight(row, codes, column))).collect()
+}
+
+/// Each row, and each group of NVFP4, is scaled so that its largest weight takes the largest code.
+fn nearest_minifloats(format: Format, columns: u32, values: &[f32]) -> PackedRows<'static> {
+    let e4m3_magnitudes: Vec<f32> = (0..0x7f).map(e4m3).collect();
+    let largest = |values: &[f32]| values.iter().fold(1e-20, |largest, value| value.abs().max(largest));
+    let nearest = |magnitudes: &[f32], sign_bit: u8, value: f32| {
+        let below = magnitudes.windows(2).take_while(|pair| pair[0] + pair[1] < 2.0 * value.abs()).count();
+        below as u8 | if value < 0.0 { sign_bit } else { 0 }
+    };
+    let (mut codes, mut packed) = (Vec::new(), PackedRows::default());
+    for row in values.chunks(columns as usize) {
+        let mut row = row.to_vec();
+        row.resize(columns.next_multiple_of(BLOCK) as usize, 0.0);
+        let row_scale = largest(&row) / LARGEST_E4M3 / if format == Format::Fp8 { 1.0 } else { E2M1[7] };
+        packed.row_scales.push(row_scale);
+        if format == Format::Fp8 {
+            codes.extend(row.iter().map(|weight| nearest(&e4m3_magnitudes, 0x80, weight / row_scale)));
+            continue;
+        }
+        for group in row.chunks(GROUP as usize) {
+            let scale = nearest(&e4m3_magnitudes, 0x80, largest(group) / row_scale / E2M1[7]).max(1);
+            let code = |weight: f32| nearest(&E2M1, 8, weight / row_scale / e4m3(scale));
+            packed.group_scales.push(scale);
+            codes.extend(group.chunks(2).map(|pair| code(pair[0]) | code(pair[1]) << 4));
+        }
+    }
+    if format == Format::Nvfp4 {
+        repack_nvfp4(&mut codes);
+    }
+    PackedRows { codes: codes.into(), ..packed }
 }
 
 fn float_of(format: Format) -> Option<Float> {

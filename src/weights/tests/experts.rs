@@ -1,6 +1,7 @@
 //! Matrices of experts, in each way that checkpoints store them.
 
 use super::*;
+use crate::gpu::Caps;
 
 const EXPERTS: u32 = 3;
 /// Odd, and more than one piece.
@@ -54,12 +55,20 @@ fn experts_follow_each_other_and_survive_an_export() {
 }
 
 #[test]
-fn experts_reach_the_gpu() {
-    let (gpu, manifest) = (block_on(Gpu::open(&GpuOptions::default())).unwrap(), manifest());
+fn a_shard_holds_whole_experts() {
+    let (gpu, mut manifest) = (block_on(Gpu::open(&GpuOptions::default())).unwrap(), Manifest::default());
+    let id = manifest.matrix(MatrixSpec::stacked_experts("downs".into(), EXPERTS, ROWS, COLUMNS, false));
     let (_folder, checkpoint) = Model::of(&manifest, Dtype::BF16).save();
-    let (layout, mut done) = (layout_of(&manifest, &checkpoint, Quant::Q4).unwrap(), 0);
-    let weights = block_on(Weights::load(&gpu, &checkpoint, &manifest, &layout, &mut |now| done = now.done)).unwrap();
-    let matrix = &weights[MatrixId(0)];
-    assert_eq!((matrix.experts, matrix.rows, matrix.bytes()), (EXPERTS, ROWS, 17 * (48 + 6 + 4)));
-    assert_eq!(done, layout.bytes());
+    let layout = layout_of(&manifest, &checkpoint, Quant::Q4).unwrap();
+    let load = |binding_bytes| {
+        let gpu = gpu.with_caps(Caps { binding_bytes, ..gpu.caps() });
+        block_on(Weights::load(&gpu, &checkpoint, &manifest, &layout, &mut |_| ()))
+    };
+    // An expert has 816 bytes of codes.
+    for (binding_bytes, shards) in [(1024, vec![0..17, 17..34, 34..51]), (2048, vec![0..34, 34..51])] {
+        let matrix = &load(binding_bytes).unwrap()[id];
+        assert_eq!((matrix.experts, matrix.rows, matrix.bytes()), (EXPERTS, ROWS, 17 * (48 + 6 + 4)));
+        assert_eq!(matrix.shard_rows().collect::<Vec<_>>(), shards);
+    }
+    assert!(message(load(768)).contains("downs has experts of 17 × 72 weights, each too large"));
 }

@@ -1,6 +1,7 @@
 //! A small model's way from its files to the GPU.
 
 mod experts;
+mod modelopt;
 
 use std::collections::BTreeMap;
 
@@ -17,7 +18,7 @@ use super::testing::{bell_curve, folder_with, message};
 use super::*;
 use crate::error::Result;
 use crate::gpu::{Gpu, GpuOptions};
-use crate::kernels::Format;
+use crate::kernels::{Format, PackedRows};
 
 /// Not a whole block, and few enough rows to a piece that pieces cross from part to part.
 const COLUMNS: u32 = 72;

@@ -1,0 +1,29 @@
+// Codes decode to twice their values, which are integers, and the group scales are halved.
+
+import package::lib::pack::{E4M3_UNIT, Pack, codes, e4m3, scale_bytes, signed_fields};
+
+const PACK_QUADS = 8u;
+const BYTE_FACTOR = 1.0;
+
+fn load_pack(index: u32) -> Pack {
+    let bytes = scale_bytes(2 * index);
+    return Pack(codes[index], vec2(e4m3(bytes, 0), e4m3(bytes, 1)) * (E4M3_UNIT / 2));
+}
+
+fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {
+    return signed_fields(byte_quad(pack, quad), 0, 8);
+}
+
+// Works on all eight nibbles of a word at once, so two quads share all but the last line.
+fn byte_quad(pack: Pack, quad: u32) -> u32 {
+    let word = pack.words[quad / 2];
+    // The codes 0 to 7 become 0, 1, 2, 3, 4, 6, 8 and 12.
+    let past_four = word & (((word >> 2) & 0x11111111u) * 3);
+    let magnitudes = (word & 0x77777777u) + past_four + (past_four & (past_four << 1));
+    // No code is a negative zero, so negating carries nothing out of a nibble.
+    let negative = (word >> 3) & 0x11111111u;
+    let high_nibbles = negative * 15;
+    let low_nibbles = (magnitudes ^ high_nibbles) + negative;
+    let shift = 4 * (quad % 2);
+    return ((low_nibbles >> shift) & 0x0f0f0f0fu) | ((high_nibbles << (4 - shift)) & 0xf0f0f0f0u);
+}
