@@ -4,6 +4,7 @@
 //! come back. A server keeps one decoder for each request and steps the engine itself; [`ReplyStream`] does both for
 //! a single reply. Nothing here blocks, starts a thread or touches the GPU.
 
+mod bookmark;
 mod conversation;
 mod files;
 mod openai;
@@ -57,9 +58,13 @@ impl Chat {
     }
 
     /// The request for the assistant's next turn, and the decoder for its tokens.
+    ///
+    /// The request's [`bookmark`](Request::bookmark) covers the tokens that the turn after this one will start with.
     pub fn prepare(&self, conversation: &Conversation, settings: &Settings) -> Result<(Request, ReplyDecoder)> {
         let prompt = self.template.render(conversation)?;
-        let request = settings.request(self.tokenizer.encode(&prompt)?)?;
+        let ids = self.tokenizer.encode(&prompt)?;
+        let bookmark = bookmark::shared_tokens(&self.template, &self.tokenizer, conversation, &prompt, &ids)?;
+        let request = Request { bookmark, ..settings.request(ids)? };
         Ok((request, ReplyDecoder::for_turn(&self.tokenizer, &prompt, settings)?))
     }
 }

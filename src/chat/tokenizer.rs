@@ -56,6 +56,11 @@ impl Tokenizer {
         self.0.token_to_id(token)
     }
 
+    /// Whether `id` is one of the tokens that are cut out of a text before the rest is split and merged.
+    pub(super) fn is_added(&self, id: u32) -> bool {
+        self.0.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
+    }
+
     /// The text of `id`, if it is a special token.
     pub(super) fn special_text(&self, id: u32) -> Option<&str> {
         let token = self.0.get_added_vocabulary().get_added_tokens_decoder().get(&id)?;
