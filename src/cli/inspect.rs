@@ -6,6 +6,8 @@ use indicatif::HumanCount;
 use serde_json::json;
 
 use super::{ModelArgs, print, print_json, size};
+use crate::engine::SMALLEST_DEFAULT_CONTEXT;
+use crate::kernels::PAGE_TOKENS;
 use crate::{Inspection, Quant, Result};
 
 /// The memory that the model takes in one weight format.
@@ -25,16 +27,18 @@ pub async fn run(args: &ModelArgs, json: bool) -> Result<()> {
     let (checkpoint, model) = args.preview().await?;
     let budget = budget(args).await?;
     let context = args.context_for(0, &model)?;
+    let least_context = args.context.map_or(SMALLEST_DEFAULT_CONTEXT.min(context), NonZeroUsize::get);
+    let page_bytes = (model.cache_bytes_per_token * PAGE_TOKENS as u64).max(1);
     let format = |&(quant, weight_bytes): &(Quant, u64)| {
         let fixed_bytes = weight_bytes + model.scratch_bytes;
-        let tokens_within = |budget: u64| budget.saturating_sub(fixed_bytes) / model.cache_bytes_per_token.max(1);
+        let tokens_within = |budget: u64| budget.saturating_sub(fixed_bytes) / page_bytes * PAGE_TOKENS as u64;
         let longest_context = budget.map(|budget| tokens_within(budget).min(model.max_context as u64) as usize);
         Format {
             quant: quant.to_string(),
             weight_bytes,
             total_bytes: fixed_bytes.saturating_add(model.cache_bytes_per_token.saturating_mul(context as u64)),
             longest_context,
-            fits: longest_context.map(|longest| longest >= args.context.map_or(1, NonZeroUsize::get)),
+            fits: longest_context.map(|longest| longest >= least_context),
         }
     };
     let formats: Vec<Format> = model.weight_bytes.iter().map(format).collect();

@@ -21,6 +21,8 @@ use runner::Runner;
 use scheduler::Scheduler;
 use seats::Seats;
 use sequence::Sequence;
+#[cfg(feature = "cli")]
+pub use sizing::SMALLEST_DEFAULT_CONTEXT;
 use survey::Survey;
 #[cfg(not(target_arch = "wasm32"))]
 pub use survey::quantize;

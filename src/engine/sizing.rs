@@ -17,7 +17,7 @@ const MODEST_CACHE_BYTES: u64 = 1 << 30;
 /// Split attention, tables and the allocator's unused space.
 const SMALL_SCRATCH_BYTES: u64 = 32 << 20;
 /// A context that nobody asked for must hold at least this.
-const SMALLEST_DEFAULT_CONTEXT: usize = 256;
+pub const SMALLEST_DEFAULT_CONTEXT: usize = 256;
 
 #[derive(Debug)]
 pub struct Sizes {
