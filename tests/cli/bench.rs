@@ -1,0 +1,22 @@
+//! `warpweft-bench`. Its figures are checked for being there, never for their size.
+
+use crate::support::{Scratch, number};
+
+const FIGURES: [&str; 7] =
+    ["prefill_tps", "decode_tps", "dispatches_per_token", "bytes_per_token", "copy_bytes_per_s", "gpu_bytes", "load_s"];
+
+#[test]
+fn json_has_every_field_for_a_checkpoint_and_for_random_weights() {
+    for source in ["--model model", "--config model/config.json --layers 2 --quant q4 --batch 2 --depth 8"] {
+        let report = Scratch::new().bench(&format!("{source} --prompt 16 --generate 4 --repeat 1")).json();
+        assert!(report["adapter"].as_str().is_some_and(|name| !name.is_empty()), "{report}");
+        for key in FIGURES {
+            assert!(number(&report, key) > 0.0, "{key} in {report}");
+        }
+    }
+}
+
+#[test]
+fn a_missing_config_is_refused() {
+    Scratch::new().bench("--config absent.json").is_refused(&["absent.json"]);
+}

@@ -1,0 +1,50 @@
+//! `devices`, `inspect` and `prompt`, which load no weights.
+
+use crate::support::{Scratch, number};
+
+#[test]
+fn the_first_device_listed_is_the_one_chosen() {
+    let scratch = Scratch::new();
+    let devices = scratch.warpweft("devices").json();
+    let name = devices["devices"][0]["name"].as_str().unwrap();
+    assert!(scratch.warpweft("devices").stdout().starts_with(&format!("0: {name}\n")));
+    let [_, stderr] = scratch.warpweft("run --model model --ids ids.json --max-tokens 1").exits(0);
+    assert!(stderr.contains(&format!("adapter: {name}")), "{stderr}");
+}
+
+#[test]
+fn inspect_counts_parameters_and_cache() {
+    let report = Scratch::new().warpweft("inspect --model model --precision exact").json();
+    assert_eq!((report["family"].as_str(), number(&report, "parameters")), (Some("Llama"), 188_992.0));
+    // Layers × (K and V) × KV heads × head size × bytes.
+    assert_eq!(report["cache_bytes_per_token"], 4 * 2 * 2 * 32 * 4);
+}
+
+#[test]
+fn inspect_says_that_a_model_fits_only_if_it_loads() {
+    let scratch = Scratch::new();
+    let report = scratch.warpweft("inspect --model model").json();
+    let fixed_bytes = number(&report, "scratch_bytes") + number(&report["formats"][0], "weight_bytes");
+    // The cache is made of whole pages, and a context that is not given has a least size.
+    for (room_in_tokens, context, fits) in
+        [(100, "", false), (300, "", true), (100, "--context 64", true), (100, "--context 99", false)]
+    {
+        let budget = fixed_bytes + f64::from(room_in_tokens) * number(&report, "cache_bytes_per_token");
+        let options = format!("--model model --gpu-memory {budget} {context}");
+        assert_eq!(scratch.warpweft(&format!("inspect {options}")).json()["fits"], fits, "{options}");
+        let run = scratch.warpweft(&format!("run --ids ids.json --ignore-eos {options}"));
+        run.exits(if fits { 0 } else { 1 });
+    }
+}
+
+#[test]
+fn prompt_needs_only_a_template_and_adds_no_newline() {
+    let scratch = Scratch::new();
+    scratch.write("request.json", r#"{"messages": [{"role": "user", "content": "é"}]}"#);
+    let prompt = || scratch.warpweft("prompt --model . --request request.json");
+    prompt().is_refused(&["no chat template"]);
+    scratch.write("chat_template.jinja", "[{{ messages[0].content }}]");
+    assert_eq!(prompt().stdout(), "[é]");
+    scratch.write("chat_template.jinja", "{{ raise_exception('A system message must come first') }}");
+    prompt().is_refused(&["A system message must come first"]);
+}

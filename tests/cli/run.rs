@@ -1,0 +1,63 @@
+//! `warpweft run`
+
+use serde_json::json;
+
+use crate::support::{SMOLLM2_135M, Scratch, number};
+
+#[test]
+fn piped_text_joins_the_prompt_and_the_fast_kernels_answer() {
+    let scratch = Scratch::new();
+    let answer =
+        scratch.warpweft("run --max-tokens 12 --model").arg(SMOLLM2_135M).arg("What is the capital of this country?");
+    assert_eq!(answer.stdin("France\r\n").stdout(), "The capital of France is Paris.\n");
+}
+
+#[test]
+fn a_raw_prompt_is_continued_up_to_a_stop_string() {
+    let scratch = Scratch::new();
+    let run = scratch.warpweft("run --raw --max-tokens 12 --stop never --stop , --model").arg(SMOLLM2_135M);
+    let reply = run.arg("one, two, three, four,").json();
+    assert_eq!((&reply["text"], &reply["finish_reason"]), (&json!(" five"), &json!("stop")));
+}
+
+#[test]
+fn json_has_every_field_and_the_ids_that_are_streamed() {
+    let scratch = Scratch::new();
+    let run = || scratch.warpweft("run --model model --ids ids.json --max-tokens 6 --ignore-eos");
+    let reply = run().json();
+    let ids: Vec<String> = reply["ids"].as_array().unwrap().iter().map(ToString::to_string).collect();
+    assert_eq!((ids.len(), run().stdout()), (6, ids.join(" ") + "\n"));
+    let fixed = json!({"text": "", "reasoning": "", "prompt_tokens": 5, "finish_reason": "length", "drafted": 0, "accepted": 0});
+    for (key, value) in fixed.as_object().unwrap() {
+        assert_eq!(&reply[key], value, "{key}");
+    }
+    assert!(number(&reply, "prefill_tps") > 0.0 && number(&reply, "decode_tps") > 0.0);
+}
+
+#[test]
+fn a_seed_decides_the_sample() {
+    let scratch = Scratch::new();
+    let line = "run --model model --ids ids.json --max-tokens 16 --ignore-eos --temperature 3 --seed";
+    let [first, again, other] = ["1", "1", "2"].map(|seed| scratch.warpweft(line).arg(seed).stdout());
+    assert_eq!(first, again);
+    assert_ne!(first, other);
+}
+
+#[test]
+fn an_end_token_ends_the_reply_unless_it_is_ignored() {
+    let scratch = Scratch::new();
+    let run = || scratch.warpweft("run --model model --ids ids.json --max-tokens 4");
+    let ids = run().arg("--ignore-eos").json()["ids"].clone();
+    scratch.write("model/generation_config.json", json!({"eos_token_id": [ids[0]]}).to_string());
+    let reply = run().json();
+    assert_eq!((&reply["ids"], &reply["finish_reason"]), (&json!([ids[0]]), &json!("stop")));
+    assert_eq!(run().arg("--ignore-eos").json()["ids"], ids);
+}
+
+#[test]
+fn a_full_context_ends_the_reply_with_a_warning() {
+    let [stdout, stderr] =
+        Scratch::new().warpweft("run --model model --ids ids.json --context 8 --ignore-eos").exits(0);
+    assert_eq!(stdout.split(' ').count(), 3);
+    assert!(stderr.contains("warning: the reply was cut short"), "{stderr}");
+}
