@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{Conversation, Message};
+use super::{Conversation, Message, Role};
 use crate::weights::printable;
 use crate::{Error, Result};
 
@@ -35,7 +35,11 @@ impl Conversation {
 }
 
 fn message(mut fields: Fields) -> Result<Message> {
-    let role = fields.require("role")?;
+    let role: Role = fields.require("role")?;
+    // Only a message that calls tools may go without, so elsewhere the key is probably misspelt.
+    if role != Role::Assistant && !fields.entries.contains_key("content") {
+        return Err(fields.refuse("content", "is missing"));
+    }
     let content = content(&mut fields)?;
     let reasoning = fields.take("reasoning_content")?.or(fields.take("reasoning")?);
     let calls = fields.take::<Vec<Value>>("tool_calls")?.unwrap_or_default().into_iter().enumerate();
@@ -124,7 +128,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::chat::Role;
 
     #[test]
     fn normalises_what_clients_send() {
@@ -155,6 +158,7 @@ mod tests {
             (json!({"prompt": "a"}), "`messages` is missing"),
             (with(json!("a")), "`messages[0]` must be an object"),
             (with(json!({"role": "User"})), "`messages[0].role` is not understood"),
+            (with(json!({"role": "user", "text": "a"})), "`messages[0].content` is missing"),
             (with(json!({"role": "user", "content": 1})), "`messages[0].content` must be a string"),
             (with(json!({"role": "user", "content": [{"type": "image_url"}]})), "only text is supported"),
             (

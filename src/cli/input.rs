@@ -45,7 +45,10 @@ pub fn ids(path: &Path, vocab_size: usize) -> Result<Vec<u32>> {
         Some(id) if id < vocab_size as u64 => Ok(id as u32),
         _ => {
             let (value, last) = (printable(value), vocab_size - 1);
-            Err(refuse(path, format!("has {value} at position {position}; this model's token ids are 0 to {last}")))
+            Err(refuse(
+                path,
+                format!("has {value} at position {position}; this model's token ids are the integers 0 to {last}"),
+            ))
         }
     };
     values.iter().enumerate().map(id).collect()

@@ -86,9 +86,7 @@ impl Recorder<'_> {
             }
             Bucket::Many => (most_queries, 1),
         };
-        let variant = |file| {
-            self.on_heads(file, heads, queries).int("SPLITS", splits)
-        };
+        let variant = |file| self.on_heads(file, heads, queries).int("SPLITS", splits);
         let combine = Self::per_item(variant("attend_combine"), queries.width / 4);
         let variant = variant("attend")
             .switch("SPLIT", splits > 1)

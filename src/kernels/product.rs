@@ -66,8 +66,11 @@ impl Recorder<'_> {
         let idle_threads = |threads: &u32| matrix.row_packs().next_multiple_of(*threads);
         let threads = [128, 96, 64, 32].into_iter().min_by_key(idle_threads).unwrap_or(32);
         let (variant, _) = self.reducing("product_few", tune("FEW_THREADS", threads));
-        let variant =
-            variant.switch("BYTES", encoding == Encoding::Bytes).int("BUNDLE", tune("BUNDLE", 1)).int("TOKENS", tokens).int("TILE_ROWS", tile_rows);
+        let variant = variant
+            .switch("BYTES", encoding == Encoding::Bytes)
+            .int("BUNDLE", tune("BUNDLE", 1))
+            .int("TOKENS", tokens)
+            .int("TILE_ROWS", tile_rows);
         let grid = folded(shard.rows.div_ceil(tile_rows));
         Dispatch::new(variant, move |_| grid)
     }
