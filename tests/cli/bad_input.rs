@@ -15,7 +15,7 @@ fn damaged_or_foreign_weights() {
     let weights = scratch.read("model/model.safetensors");
     for (bytes, cause) in [(&weights[..weights.len() / 2], "truncated"), (b"GGUF\x03\0\0\0\0\0\0\0", "GGUF")] {
         scratch.write("model/model.safetensors", bytes);
-        scratch.warpweft(RUN).is_refused(&["model.safetensors", cause]);
+        scratch.warpweft(RUN).fails_with(&["model.safetensors", cause]);
     }
 }
 
@@ -33,7 +33,7 @@ fn a_config_that_is_unsupported_or_does_not_match_the_weights() {
         let mut config: Value = serde_json::from_slice(&scratch.read("model/config.json")).unwrap();
         config[key] = value;
         scratch.write("model/config.json", config.to_string());
-        scratch.warpweft(RUN).is_refused(&[cause]);
+        scratch.warpweft(RUN).fails_with(&[cause]);
     }
 }
 
@@ -49,8 +49,8 @@ fn ids_that_are_not_a_prompt() {
         ("1 2", "not valid JSON"),
     ] {
         scratch.write("ids.json", ids);
-        scratch.warpweft(RUN).is_refused(&["ids.json", cause]);
-        scratch.warpweft("logits --model model --ids ids.json --out out").is_refused(&["ids.json", cause]);
+        scratch.warpweft(RUN).fails_with(&["ids.json", cause]);
+        scratch.warpweft("logits --model model --ids ids.json --out out").fails_with(&["ids.json", cause]);
     }
 }
 
@@ -58,30 +58,30 @@ fn ids_that_are_not_a_prompt() {
 fn text_that_is_not_a_prompt() {
     let scratch = Scratch::new();
     let run = || scratch.warpweft("run --model model");
-    run().is_refused(&["the prompt is empty"]);
-    run().arg(" ").stdin("\n").is_refused(&["the prompt is empty"]);
-    run().stdin(b"\xff\xfeh\0i\0").is_refused(&["standard input", "UTF-8"]);
-    run().arg("hello").is_refused(&["no tokenizer.json"]);
+    run().fails_with(&["the prompt is empty"]);
+    run().arg(" ").stdin("\n").fails_with(&["the prompt is empty"]);
+    run().stdin(b"\xff\xfeh\0i\0").fails_with(&["standard input", "UTF-8"]);
+    run().arg("hello").fails_with(&["no tokenizer.json"]);
 }
 
 #[test]
 fn a_prompt_or_a_context_that_is_too_long() {
     let scratch = Scratch::new();
-    scratch.warpweft(RUN).arg("--context=4").is_refused(&["5 tokens", "holds 4", "--context"]);
-    scratch.warpweft(RUN).arg("--context=5").is_refused(&["none for a reply"]);
-    scratch.warpweft(RUN).arg("--context=5000").is_refused(&["5000", "4096"]);
+    scratch.warpweft(RUN).arg("--context=4").fails_with(&["5 tokens", "holds 4", "--context"]);
+    scratch.warpweft(RUN).arg("--context=5").fails_with(&["none for a reply"]);
+    scratch.warpweft(RUN).arg("--context=5000").fails_with(&["5000", "4096"]);
 }
 
 #[test]
 fn a_model_too_large_for_the_device() {
     let scratch = Scratch::new();
     let run = |options: &str| scratch.warpweft(&format!("{RUN} --context 256 {options}"));
-    run("--gpu-memory 1MB").is_refused(&["the model needs", "no --quant would fit"]);
+    run("--gpu-memory 1MB").fails_with(&["the model needs", "no --quant would fit"]);
 
     let report = scratch.warpweft("inspect --model model --context 256").json();
     let in_q4 = report["formats"].as_array().unwrap().iter().find(|format| format["quant"] == "q4").unwrap();
     let budget = format!("--gpu-memory {}", number(in_q4, "total_bytes") + 50_000.0);
-    run(&budget).is_refused(&["the model needs", "--quant q4 would fit"]);
+    run(&budget).fails_with(&["the model needs", "--quant q4 would fit"]);
     run(&budget).arg("--quant=q4").exits(0);
 }
 
@@ -111,30 +111,30 @@ fn a_gated_or_unknown_hub_id() {
         {
             run = run.env(name, value);
         }
-        run.is_refused(&parts);
+        run.fails_with(&parts);
     }
 }
 
 #[test]
 fn a_path_that_is_not_a_checkpoint() {
     for (model, cause) in [("./absent", "there is no folder"), (".", "no config.json"), ("ids.json", "is a file")] {
-        Scratch::new().warpweft("run hello --model").arg(model).is_refused(&[cause]);
+        Scratch::new().warpweft("run hello --model").arg(model).fails_with(&[cause]);
     }
 }
 
 #[test]
 fn no_such_adapter() {
     let scratch = Scratch::new();
-    scratch.warpweft(RUN).arg("--device=no such card").is_refused(&["no adapter matches", "choose from 0"]);
+    scratch.warpweft(RUN).arg("--device=no such card").fails_with(&["no adapter matches", "choose from 0"]);
     for line in [RUN, "devices"] {
         // The programs are built without this back end.
-        scratch.warpweft(line).env("WGPU_BACKEND", "gl").is_refused(&["no GPU adapter"]);
+        scratch.warpweft(line).env("WGPU_BACKEND", "gl").fails_with(&["no GPU adapter"]);
     }
 }
 
 #[test]
 fn a_setting_out_of_range() {
-    Scratch::new().warpweft(RUN).arg("--top-p=2").is_refused(&["top_p is 2", "from 0 to 1"]);
+    Scratch::new().warpweft(RUN).arg("--top-p=2").fails_with(&["top_p is 2", "from 0 to 1"]);
 }
 
 #[test]

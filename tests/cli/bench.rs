@@ -17,6 +17,6 @@ fn json_has_every_field_for_a_checkpoint_and_for_random_weights() {
 }
 
 #[test]
-fn a_missing_config_is_refused() {
-    Scratch::new().bench("--config absent.json").is_refused(&["absent.json"]);
+fn a_missing_config_fails_with() {
+    Scratch::new().bench("--config absent.json").fails_with(&["absent.json"]);
 }

@@ -25,7 +25,7 @@ fn a_saved_folder_gives_the_logits_of_quantising_while_loading() {
 #[test]
 fn it_overwrites_nothing() {
     let scratch = Scratch::new();
-    scratch.warpweft("quantize --model model --quant q4 --out model").is_refused(&["already exists"]);
+    scratch.warpweft("quantize --model model --quant q4 --out model").fails_with(&["already exists"]);
     assert_eq!(fs::read_dir(scratch.path("model")).unwrap().count(), 2);
 }
 
@@ -33,5 +33,5 @@ fn it_overwrites_nothing() {
 fn a_saved_folder_keeps_its_format() {
     let scratch = Scratch::new();
     scratch.warpweft("quantize --model model --quant q4 --out saved").stdout();
-    scratch.warpweft("run --model saved --quant q8 --ids ids.json").is_refused(&["already quantised to q4"]);
+    scratch.warpweft("run --model saved --quant q8 --ids ids.json").fails_with(&["already quantised to q4"]);
 }

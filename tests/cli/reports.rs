@@ -42,9 +42,9 @@ fn prompt_needs_only_a_template_and_adds_no_newline() {
     let scratch = Scratch::new();
     scratch.write("request.json", r#"{"messages": [{"role": "user", "content": "é"}]}"#);
     let prompt = || scratch.warpweft("prompt --model . --request request.json");
-    prompt().is_refused(&["no chat template"]);
+    prompt().fails_with(&["no chat template"]);
     scratch.write("chat_template.jinja", "[{{ messages[0].content }}]");
     assert_eq!(prompt().stdout(), "[é]");
     scratch.write("chat_template.jinja", "{{ raise_exception('A system message must come first') }}");
-    prompt().is_refused(&["A system message must come first"]);
+    prompt().fails_with(&["A system message must come first"]);
 }

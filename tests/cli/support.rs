@@ -97,7 +97,7 @@ impl Call {
 
     /// Asserts exit code 1, no result, and one message, which comes last and has all of `parts`.
     #[track_caller]
-    pub fn is_refused(self, parts: &[&str]) {
+    pub fn fails_with(self, parts: &[&str]) {
         let [stdout, stderr] = self.exits(1);
         assert_eq!(stdout, "");
         // The adapter's name, or a driver's own remarks, may come first.
