@@ -1,0 +1,101 @@
+# shellcheck shell=bash
+# What the scripts share: each `need_…` installs one thing if it is missing, and says so on stderr.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+TOOLS=${WARPWEFT_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/warpweft/tools}
+TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
+[[ $TOOLS == /* ]] || TOOLS=$PWD/$TOOLS
+[[ $TARGET == /* ]] || TARGET=$PWD/$TARGET
+export CARGO_TARGET_DIR=$TARGET
+WARPWEFT=$TARGET/release/warpweft
+
+say() { printf '%s\n' "$*" >&2; }
+
+fail() {
+    say "error: $*"
+    exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+# Installers get neither stdin nor stdout, which carry the prompt and the reply.
+aside() { "$@" </dev/null >&2; }
+
+# apt_install PACKAGE...
+apt_install() {
+    local as_root=(env DEBIAN_FRONTEND=noninteractive)
+    have apt-get || fail "install these with your system's package manager, then try again: $*"
+    if ((EUID != 0)); then
+        have sudo || fail "run this as root, then try again: apt-get install $*"
+        as_root=(sudo "${as_root[@]}")
+    fi
+    say "Installing with apt: $*"
+    aside "${as_root[@]}" apt-get update -qq
+    aside "${as_root[@]}" apt-get install -qq --no-install-recommends "$@"
+}
+
+# conda_install FOLDER PACKAGE...: makes $TOOLS/FOLDER, unless it has these packages.
+conda_install() {
+    local prefix=$TOOLS/$1 package
+    shift
+    for package; do
+        # `name=1.2` is recorded as `name-1.2-BUILD.json`.
+        compgen -G "$prefix/conda-meta/${package/=/-}-*.json" >/dev/null && continue
+        say "Installing with micromamba, in $prefix: $*"
+        aside micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@"
+        return
+    done
+}
+
+# need_program PROGRAM APT_PACKAGE
+need_program() { have "$1" || apt_install "$2"; }
+
+# build_with CARGO_COMMAND...: Cargo itself refuses a Rust that is too old.
+build_with() {
+    have cargo || fail "Rust is not installed; get it with rustup"
+    need_program cc build-essential
+    aside cargo "$@" --release --locked --manifest-path "$ROOT/Cargo.toml"
+}
+
+have_adapter() { "$WARPWEFT" devices &>/dev/null; }
+
+# On Linux with no Vulkan driver, provides Mesa's lavapipe. Call it once the programs are built.
+need_adapter() {
+    [[ $(uname) == Linux ]] || return 0
+    have_adapter && return
+    need_vulkan_loader
+    have_adapter && return
+
+    say "No Vulkan driver was found, so a software one (lavapipe) stands in. It runs on the CPU and is slow."
+    if have micromamba; then
+        # Newer than most distributions', and has cooperative matrices.
+        conda_install mesa mesa-lavapipe
+        VK_DRIVER_FILES=$TOOLS/mesa/share/vulkan/icd.d/lvp_icd.$(uname -m).json
+        export VK_DRIVER_FILES
+    else
+        apt_install mesa-vulkan-drivers
+    fi
+    have_adapter || fail "lavapipe is installed but gives no adapter; check the VK_* and WGPU_* variables"
+}
+
+need_vulkan_loader() {
+    [[ $(PATH=$PATH:/sbin:/usr/sbin ldconfig -p) == *libvulkan.so.1* ]] && return
+    if have micromamba; then
+        conda_install vulkan-loader libvulkan-loader
+        # On its own, so that the libraries beside it do not shadow the system's.
+        mkdir -p "$TOOLS/lib"
+        ln -sf "$TOOLS/vulkan-loader/lib/libvulkan.so.1" "$TOOLS/lib/"
+        export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$TOOLS/lib
+    else
+        apt_install libvulkan1
+    fi
+}
+
+# Installs the packages of tests/browser/package-lock.json beside it, where Node.js looks for them.
+need_node_packages() {
+    local folder=$ROOT/tests/browser
+    have npm || fail "install Node.js 20.19 or later, with npm"
+    [[ $folder/node_modules/.package-lock.json -nt $folder/package-lock.json ]] && return
+    say "Installing with npm, in $folder/node_modules: the packages of package.json"
+    aside npm ci --prefix "$folder" --ignore-scripts
+}
