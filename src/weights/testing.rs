@@ -11,17 +11,13 @@ use super::quantiser::{Quantiser, scale_value};
 use super::reader::{MatrixReader, pad_rows};
 use super::{Checkpoint, noise};
 use crate::error::Result;
-<<<<<<< HEAD
 use crate::gpu::Gpu;
-use crate::kernels::{Format, GROUP, Matrix, PackedRows};
+use crate::kernels::{BLOCK, Format, GROUP, Matrix, PackedRows};
 
 thread_local! {
     /// Makes this thread's loads store in f32 the weights that they quantise, whatever the family.
     pub static DEQUANTISING: Cell<bool> = const { Cell::new(false) };
 }
-=======
-use crate::kernels::{BLOCK, Format, GROUP, PackedRows};
->>>>>>> weights2
 
 /// Property tests try the same cases on every run.
 pub fn seeded() -> Config {
@@ -84,18 +80,18 @@ pub fn dequantise(format: Format, columns: u32, packed: &PackedRows) -> Vec<f32>
     rows.flat_map(|(row, codes)| (0..columns as usize).map(move |column| weight(row, codes, column))).collect()
 }
 
-<<<<<<< HEAD
 pub async fn dequantise_if_asked(gpu: &Gpu, matrix: &mut Matrix, reader: &MatrixReader<'_>) -> Result<()> {
-    let Matrix { format, rows, columns, .. } = *matrix;
+    let Matrix { format, experts, rows, columns, .. } = *matrix;
     if DEQUANTISING.get() {
-        *matrix = Matrix::allocate(gpu, "a dequantised matrix", Format::F32, rows, columns)?;
-        for piece in reader.pieces(rows) {
+        *matrix = Matrix::allocate_experts(gpu, "a dequantised matrix", Format::F32, experts, rows, columns)?;
+        for piece in matrix.shard_rows().flat_map(|shard| reader.pieces(shard.start.into()..shard.end.into())) {
             let values = dequantise(format, columns, &reader.rows(piece.clone()).await?.packed());
-            matrix.write_rows(gpu, piece.start, &quantise(Format::F32, columns, &values));
+            matrix.write_rows(gpu, piece.start as u32, &quantise(Format::F32, columns, &values));
         }
     }
     Ok(())
-=======
+}
+
 /// Each row, and each group of NVFP4, is scaled so that its largest weight takes the largest code.
 fn nearest_minifloats(format: Format, columns: u32, values: &[f32]) -> PackedRows<'static> {
     let e4m3_magnitudes: Vec<f32> = (0..0x7f).map(e4m3).collect();
@@ -125,7 +121,6 @@ fn nearest_minifloats(format: Format, columns: u32, values: &[f32]) -> PackedRow
         repack_nvfp4(&mut codes);
     }
     PackedRows { codes: codes.into(), ..packed }
->>>>>>> weights2
 }
 
 fn float_of(format: Format) -> Option<Float> {
