@@ -34,6 +34,9 @@ impl Settings {
         if config.get::<Value>("tidar")?.is_some_and(|value| value != false) {
             return Err(config.refuse("tidar", "asks for diffusion heads, which are not supported"));
         }
+        for key in ["rope_scaling", "rope_parameters"] {
+            config.section(key)?.iter().try_for_each(expect_plain_rope)?;
+        }
         let has_any = |keys: &[&str]| keys.iter().any(|key| config.has(key));
         let is_native = !has_any(&["ffn_hidden_size", "activation_func", "zaya_layers"])
             && has_any(&["layer_types", "moe_intermediate_size"]);
@@ -50,7 +53,6 @@ fn native(config: &Config) -> Result<Settings> {
     }
     let attention = attention(config, ["num_attention_heads", "num_key_value_heads", "head_dim"])?;
     let ropes = config.section("rope_parameters")?;
-    ropes.iter().try_for_each(expect_plain_rope)?;
     let block = |kind: &String| {
         let (window, default_theta) = match kind.as_str() {
             "hybrid" => (None, 5e6),
@@ -88,9 +90,6 @@ fn legacy(config: &Config) -> Result<Settings> {
     expect_one_of(config, "normalization", &["RMSNorm", "LayerNorm"])?;
     if config.size_list("swa_layers")?.is_some_and(|windows| windows.iter().any(|window| *window > 0)) {
         return Err(config.refuse("swa_layers", "asks for sliding windows, which only the native layout can have"));
-    }
-    for key in ["rope_scaling", "rope_parameters"] {
-        config.section(key)?.iter().try_for_each(expect_plain_rope)?;
     }
     let first_of = |keys: [&'static str; 2]| {
         if config.get::<Value>(keys[0]).is_ok_and(|it| it.is_some()) { keys[0] } else { keys[1] }
