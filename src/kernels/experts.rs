@@ -16,7 +16,7 @@ pub const MAX_MLP_ROUTER_WIDTH: u32 = 1024;
 pub struct Routing {
     pub chosen: u32,
     experts: u32,
-    choices: Buffer,
+    pub(super) choices: Buffer,
     /// For many rows: the runs, the order, and the most choices in a run.
     sorted: Option<(Buffer, Buffer, u32)>,
 }
@@ -144,10 +144,15 @@ impl Recorder<'_> {
     }
 
     fn route(&mut self, router: Dispatch<Extent>, experts: u32, chosen: u32) -> Result<Routing> {
+        let choices = self.workspace.scratch("choices", 8 * MAX_ROWS as u64 * u64::from(chosen))?;
+        self.push(router.bind("choices", &choices));
+        self.routing_of(choices, experts, chosen)
+    }
+
+    /// `choices` is `[rows, chosen]`, as in `shaders/lib/choices.wgsl`.
+    pub(super) fn routing_of(&mut self, choices: Buffer, experts: u32, chosen: u32) -> Result<Routing> {
         let count = MAX_ROWS as u64 * u64::from(chosen);
-        let mut routing =
-            Routing { chosen, experts, choices: self.workspace.scratch("choices", 8 * count)?, sorted: None };
-        self.push(routing.bind(router));
+        let mut routing = Routing { chosen, experts, choices, sorted: None };
         if self.bucket == Bucket::Many {
             let tokens = self.expert_tile_tokens();
             let runs =

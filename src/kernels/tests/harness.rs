@@ -7,7 +7,8 @@ use crate::kernels::{BLOCK, Extent, Format, Heads, KvCache, Matrix, PAGE_TOKENS,
 use crate::testing::{Random, gpu, relative_error};
 use crate::weights::{dequantise, quantise};
 
-pub const FORMATS: [Format; 5] = [Format::F32, Format::F16, Format::Bf16, Format::Q8, Format::Q4];
+pub const FORMATS: [Format; 7] =
+    [Format::F32, Format::F16, Format::Bf16, Format::Q8, Format::Q4, Format::Fp8, Format::Nvfp4];
 
 // Limits on a row's relative error, by the narrowest type that its values pass through.
 
@@ -17,6 +18,14 @@ pub const F32_LIMIT: f64 = 1e-5;
 pub const F16_LIMIT: f64 = 2e-3;
 /// Steps of 1/127 of a block's peak are 0.4% of uniform values and 0.6% of gained ones; a gate can triple that.
 pub const INT8_LIMIT: f64 = 2e-2;
+
+pub fn product_limit(caps: Caps, format: Format, precision: Precision) -> f64 {
+    match precision {
+        Precision::Fast if caps.packed_dot && format.has_integer_codes() => INT8_LIMIT,
+        Precision::Fast if caps.cooperative.is_some() => F16_LIMIT,
+        _ => F32_LIMIT,
+    }
+}
 
 #[track_caller]
 pub fn assert_close(found: &[Vec<f32>], expected: &[Vec<f64>], limit: f64, case: &str) {
@@ -64,12 +73,22 @@ pub fn random_matrix(
     [rows, columns]: [u32; 2],
     shard_rows: Option<u32>,
 ) -> (Matrix, Vec<Vec<f32>>) {
+    random_experts(random, format, [1, rows, columns], shard_rows)
+}
+
+/// The same for a stack of matrices, with rows counted through all of them.
+pub fn random_experts(
+    random: &mut Random,
+    format: Format,
+    [experts, rows, columns]: [u32; 3],
+    shard_rows: Option<u32>,
+) -> (Matrix, Vec<Vec<f32>>) {
     let caps = gpu().caps();
     let binding_bytes = shard_rows.map_or(caps.binding_bytes, |rows| u64::from(rows) * format.code_bytes(columns));
     let device = gpu().with_caps(Caps { binding_bytes, ..caps });
-    let matrix = Matrix::allocate(&device, "a matrix", format, rows, columns).unwrap();
+    let matrix = Matrix::allocate_experts(&device, "a matrix", format, experts, rows, columns).unwrap();
     assert_eq!(matrix.shards.len() > 1, shard_rows.is_some());
-    let values = random.values((rows * columns) as usize, 3.0 / (columns as f32).sqrt());
+    let values = random.values((experts * rows * columns) as usize, 3.0 / (columns as f32).sqrt());
     let packed = quantise(format, columns, &values);
     matrix.write_rows(gpu(), 0, &packed);
     (matrix, dequantise(format, columns, &packed).chunks(columns as usize).map(<[f32]>::to_vec).collect())
@@ -107,4 +126,12 @@ pub fn rms_norm(values: &[f64], gain: &[f32], epsilon: f32) -> Vec<f64> {
     let mean_square = values.iter().map(|value| value * value).sum::<f64>() / values.len() as f64;
     let size = (mean_square + f64::from(epsilon)).sqrt();
     values.iter().zip(gain).map(|(value, gain)| value * f64::from(*gain) / size).collect()
+}
+
+pub fn sigmoid(value: f64) -> f64 {
+    1.0 / (1.0 + (-value).exp())
+}
+
+pub fn silu(value: f64) -> f64 {
+    value * sigmoid(value)
 }

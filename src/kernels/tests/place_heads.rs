@@ -10,7 +10,7 @@ use crate::testing::{Random, gpu, paths_without_products, widened};
 const EPSILON: f32 = 0.05;
 const PAGES: usize = 5;
 
-fn rotated(head: &[f64], position: u32, frequencies: &[f64]) -> Vec<f64> {
+pub fn rotated(head: &[f64], position: u32, frequencies: &[f64]) -> Vec<f64> {
     let mut rotated = head.to_vec();
     for (first, frequency) in frequencies.iter().enumerate() {
         let (second, (sin, cos)) = (first + frequencies.len(), (f64::from(position) * frequency).sin_cos());
@@ -21,9 +21,9 @@ fn rotated(head: &[f64], position: u32, frequencies: &[f64]) -> Vec<f64> {
 }
 
 /// What a pool holds for each row of the step. It must hold nothing else.
-fn cached_rows(pool: &Buffer, step: &Step, heads: Heads, precision: Precision) -> Vec<Vec<f32>> {
+pub fn cached_rows(pool: &Buffer, step: &Step, heads: Heads, precision: Precision) -> Vec<Vec<f32>> {
     let (kv, size) = (heads.kv as usize, heads.size as usize);
-    let count = PAGES * kv * PAGE_TOKENS * size;
+    let count = pool.bytes() as usize / if precision == Precision::Exact { 4 } else { 2 };
     let values: Vec<f32> = match precision {
         Precision::Exact => block_on(gpu().read(pool, count)).unwrap(),
         Precision::Fast => block_on(gpu().read(pool, count)).unwrap().into_iter().map(half::f16::to_f32).collect(),

@@ -5,7 +5,7 @@ use crate::gpu::Caps;
 use crate::kernels::{Bucket, Epilogue, Extent, Format, Operand, Precision, Recorder, RmsNorm, Step, Workspace};
 use crate::testing::{Random, buckets, gpu, paths, widened};
 
-const EPILOGUES: [Epilogue; 3] = [Epilogue::Store, Epilogue::Add, Epilogue::SwiGlu];
+const EPILOGUES: [Epilogue; 4] = [Epilogue::Store, Epilogue::Add, Epilogue::SwiGlu, Epilogue::ReluSquared];
 /// Large enough to show when it is left out.
 const EPSILON: f32 = 0.05;
 
@@ -44,15 +44,12 @@ impl Case {
     fn check(self) {
         for (path, caps) in paths() {
             let (found, expected) = self.found_and_expected(caps);
-            assert_close(&found, &expected, self.limit(caps), &format!("{path}: {self:?}"));
-        }
-    }
-
-    fn limit(self, caps: Caps) -> f64 {
-        match self.precision {
-            Precision::Fast if caps.packed_dot && self.format.is_quantised() => INT8_LIMIT,
-            Precision::Fast if caps.cooperative.is_some() => F16_LIMIT,
-            _ => F32_LIMIT,
+            assert_close(
+                &found,
+                &expected,
+                product_limit(caps, self.format, self.precision),
+                &format!("{path}: {self:?}"),
+            );
         }
     }
 
@@ -91,12 +88,13 @@ impl Case {
     }
 }
 
-fn twin(weights: &[Vec<f32>], bias: &[f32], input: &[f64], epilogue: Epilogue, earlier: &[f32]) -> Vec<f64> {
+pub fn twin(weights: &[Vec<f32>], bias: &[f32], input: &[f64], epilogue: Epilogue, earlier: &[f32]) -> Vec<f64> {
     let sums: Vec<f64> = weights.iter().zip(bias).map(|(row, bias)| dot(row, input) + f64::from(*bias)).collect();
     match epilogue {
         Epilogue::Store => sums,
         Epilogue::Add => sums.iter().zip(earlier).map(|(sum, earlier)| sum + f64::from(*earlier)).collect(),
-        Epilogue::SwiGlu => sums.chunks(2).map(|pair| pair[0] / (1.0 + (-pair[0]).exp()) * pair[1]).collect(),
+        Epilogue::SwiGlu => sums.chunks(2).map(|pair| silu(pair[0]) * pair[1]).collect(),
+        Epilogue::ReluSquared => sums.iter().map(|sum| sum.max(0.0).powi(2)).collect(),
     }
 }
 
@@ -106,7 +104,7 @@ fn every_format_in_every_bucket() {
     for (first_turn, format) in FORMATS.into_iter().enumerate() {
         for (turn, bucket) in (first_turn..).zip(buckets()) {
             let tokens = (bucket.capacity() as usize * 3).div_ceil(4).min(131);
-            Case { format, tokens, epilogue: EPILOGUES[turn % 3], bias: turn % 2 == 0, ..USUAL }.check();
+            Case { format, tokens, epilogue: EPILOGUES[turn % 4], bias: turn % 3 == 0, ..USUAL }.check();
         }
     }
 }
