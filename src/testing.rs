@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use crate::gpu::Caps;
 use crate::kernels::Bucket;
-use crate::weights::uniform;
+use crate::weights::{Config, uniform};
 use crate::{Gpu, GpuOptions};
 
 /// One device for all tests, so that each shader variant is compiled once.
@@ -68,11 +68,16 @@ pub fn released_configs() -> Vec<PathBuf> {
     entries("models").into_iter().filter(|path| path.extension().is_some_and(|ending| ending == "json")).collect()
 }
 
+/// A config as Python writes it, which may not be valid JSON.
+pub fn read_config(file: impl AsRef<Path>) -> serde_json::Value {
+    Config::parse("config.json", std::fs::read(file).unwrap()).unwrap().into()
+}
+
 /// The config in `file`, with the keys of `changes` replaced.
 pub fn changed_config(file: impl AsRef<Path>, changes: &serde_json::Value) -> String {
-    let mut config: serde_json::Map<_, _> = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
-    config.extend(changes.as_object().unwrap().clone());
-    serde_json::to_string(&config).unwrap()
+    let mut config = read_config(file);
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    config.to_string()
 }
 
 /// Values that depend only on a seed.

@@ -1,14 +1,35 @@
-//! Which configs are taken and which are refused.
+//! Which configs are taken, as what, and which are refused.
 
 use serde_json::{Value, json};
 
 use super::declare;
-use crate::Error;
-use crate::testing::{changed_config, released_configs};
-use crate::weights::Config;
+use crate::testing::{changed_config, read_config, released_configs};
+use crate::weights::{Config, Layout};
+use crate::{Error, Quant};
 
 fn config(fixture: &str, changes: &Value) -> Config {
     Config::parse("config.json", changed_config(format!("tests/fixtures/{fixture}/config.json"), changes)).unwrap()
+}
+
+fn released(name: &str) -> Config {
+    Config::parse("config.json", std::fs::read(format!("models/{name}.json")).unwrap()).unwrap()
+}
+
+/// Every tensor's name and shape, and the state of a sequence.
+fn blueprint(config: &Config) -> String {
+    format!("{:?}", declare(config, None).unwrap().1)
+}
+
+fn parameters(config: &Config) -> u64 {
+    Layout::new(&declare(config, None).unwrap().1.weights, None, config, Quant::None).unwrap().parameters()
+}
+
+#[track_caller]
+fn assert_refused(fixture: &str, changes: &Value, expected: &str) {
+    match declare(&config(fixture, changes), None).err() {
+        Some(Error::Config { key, .. }) => assert_eq!(key, expected, "{changes}"),
+        other => panic!("{changes} gave {other:?}"),
+    }
 }
 
 #[test]
@@ -55,9 +76,148 @@ fn a_refusal_names_its_key() {
         ("qwen2", windowed("layer_types", json!(["full_attention"])), "layer_types"),
         ("qwen2", windowed("layer_types", json!(vec!["linear_attention"; 4])), "layer_types"),
     ] {
-        match declare(&config(fixture, &changes), None).err() {
-            Some(Error::Config { key, .. }) => assert_eq!(key, expected, "{changes}"),
-            other => panic!("{changes} gave {other:?}"),
-        }
+        assert_refused(fixture, &changes, expected);
+    }
+}
+
+#[test]
+fn a_refusal_of_zaya_names_its_key() {
+    let (native, legacy) = ("zaya-native", "zaya-legacy");
+    for (fixture, key, value) in [
+        (native, "hidden_act", json!("gelu")),
+        (legacy, "activation_func", json!("geglu")),
+        (legacy, "normalization", json!("BatchNorm")),
+        (native, "num_experts_per_tok", json!(2)),
+        (legacy, "moe_router_topk", json!(2)),
+        (legacy, "swa_layers", json!([0, 0, 16, 0, 0, 0])),
+        (legacy, "zaya_layers", json!(["a", "a", 4, 4])),
+        (legacy, "zaya_layers", json!([4, "a"])),
+        (legacy, "zaya_layers", json!(["a", 4, "a"])),
+        (legacy, "zaya_layers", json!([])),
+        (native, "tidar", json!({"block_size": 16})),
+        (legacy, "tidar", json!(true)),
+        (native, "model_type", json!("zaya1_vl")),
+        (legacy, "num_hidden_layers", json!(5)),
+        (legacy, "ffn_hidden_size", json!(63)),
+        (legacy, "partial_rotary_factor", json!(1.5)),
+        (legacy, "zaya_mlp_expansion", json!(30)),
+        (native, "layer_types", json!(["hybrid"])),
+        (native, "layer_types", json!(vec!["full_attention"; 4])),
+        (native, "sliding_window", json!(null)),
+        (native, "rope_parameters", json!({"hybrid": {}})),
+        (native, "num_experts", json!(256)),
+        (native, "cca_time0", json!(0)),
+        (native, "cca_time1", json!(9)),
+    ] {
+        assert_refused(fixture, &json!({key: value}), key);
+    }
+    let yarn = json!({"rope_type": "yarn"});
+    for (fixture, changes, expected) in [
+        (legacy, json!({"rope_scaling": yarn}), "rope_scaling.rope_type"),
+        (legacy, json!({"rope_scaling": {"type": "linear"}}), "rope_scaling.type"),
+        (native, json!({"rope_parameters": yarn}), "rope_parameters.rope_type"),
+        (
+            native,
+            json!({"rope_parameters": {"hybrid": yarn, "hybrid_sliding": {}}}),
+            "rope_parameters.hybrid.rope_type",
+        ),
+        (native, json!({"rope_scaling": yarn}), "rope_scaling.rope_type"),
+        (native, json!({"architectures": null, "model_type": "zaya1_vl"}), "model_type"),
+    ] {
+        assert_refused(fixture, &changes, expected);
+    }
+}
+
+#[test]
+fn a_refusal_of_nemotron_h_names_its_key() {
+    let (dense, experts, puzzle) = ("nemotron-h-dense", "nemotron-h-moe", "nemotron-h-puzzle");
+    for (fixture, key, value) in [
+        (dense, "mlp_hidden_act", json!("silu")),
+        (dense, "mamba_hidden_act", json!("gelu")),
+        (dense, "hybrid_override_pattern", json!("M-X")),
+        (dense, "hybrid_override_pattern", json!("")),
+        (dense, "hybrid_override_pattern", json!(null)),
+        (dense, "layers_block_type", json!(["mamba", "convolution"])),
+        (dense, "intermediate_size", json!([32, 32, 32])),
+        (dense, "intermediate_size", json!([32, 0])),
+        (dense, "n_groups", json!(3)),
+        (dense, "mamba_head_dim", json!(30)),
+        (dense, "ssm_state_size", json!(512)),
+        (dense, "conv_kernel", json!(9)),
+        (experts, "n_group", json!(3)),
+        (experts, "n_routed_experts", json!(2048)),
+        (experts, "num_experts_per_tok", json!(9)),
+        (experts, "moe_latent_size", json!(0)),
+        ("nemotron-h-switches", "topk_group", json!(5)),
+        (puzzle, "block_configs", json!([{}])),
+    ] {
+        assert_refused(fixture, &json!({key: value}), key);
+    }
+    assert_refused(dense, &json!({"mamba_n_groups": 4}), "n_groups");
+    let blocks = json!({"block_configs": [{}, {"n_routed_experts": 0}, {}, {}, {}, {}, {}]});
+    assert_refused(puzzle, &blocks, "block_configs.1.n_routed_experts");
+}
+
+#[test]
+fn a_bare_infinity_loads() {
+    let text = std::fs::read_to_string("tests/fixtures/nemotron-h-dense/config.json").unwrap();
+    assert!(serde_json::from_str::<Value>(&text).is_err(), "the fixture has no bare constant");
+    let with = |bound| blueprint(&Config::parse("config.json", text.replace("Infinity", bound)).unwrap());
+    for bound in ["Infinity", "-Infinity", "NaN", r#"{"__float__": "Infinity"}"#] {
+        assert!(with(bound) == with("1e308"), "{bound}");
+    }
+}
+
+#[test]
+fn other_spellings_give_the_same_model() {
+    let (dense, switches, zaya) = ("nemotron-h-dense", "nemotron-h-switches", "zaya-legacy");
+    let words = ["mamba", "mlp", "linear_attention", "attention", "mlp"];
+    for (fixture, usual, other, value) in [
+        (dense, "n_groups", "mamba_n_groups", json!(2)),
+        (dense, "n_groups", "mamba_num_groups", json!(2)),
+        (dense, "head_dim", "attention_head_dim", json!(64)),
+        (dense, "intermediate_size", "intermediate_size", json!([160])),
+        (dense, "intermediate_size", "intermediate_size", json!([160, 160])),
+        (dense, "hybrid_override_pattern", "layers_block_type", json!(words)),
+        (switches, "layers_block_type", "hybrid_override_pattern", json!("M-*EM-")),
+        (switches, "ssm_state_size", "mamba_state_dim", json!(32)),
+        (switches, "conv_kernel", "mamba_d_conv", json!(3)),
+        (switches, "use_conv_bias", "mamba_conv_bias", json!(false)),
+        (zaya, "head_dim", "kv_channels", json!(64)),
+        (zaya, "num_hidden_layers", "zaya_layers", json!(["a", 4, "a", 4, "a", 4])),
+        (zaya, "num_attention_heads", "cca_num_q_heads", json!([2, 0, 2, 0, 2, 0])),
+        (zaya, "num_query_groups", "num_query_groups_list", json!([1, 0, 1, 0, 1, 0])),
+        (zaya, "ffn_hidden_size", "ffn_hidden_size_list", json!([0, 64, 0, 64, 0, 64])),
+        (zaya, "zaya_mlp_expansion", "zaya_mlp_expansion", json!([0, 32, 0, 32, 0, 32])),
+        (zaya, "sliding_window", "swa_layers", json!([0, 0, 0, 0, 0, 0])),
+    ] {
+        let mut respelled = read_config(format!("tests/fixtures/{fixture}/config.json"));
+        respelled.as_object_mut().unwrap().remove(usual).unwrap();
+        respelled[other] = value;
+        let respelled = Config::parse("config.json", respelled.to_string()).unwrap();
+        assert!(blueprint(&respelled) == blueprint(&config(fixture, &json!({}))), "{fixture}, {other}");
+    }
+}
+
+#[test]
+fn zaya1_8b_has_its_parameters_in_both_layouts() {
+    // The fixture has the keys of the legacy release, and these are the values in which the two differ.
+    let legacy = json!({
+        "ffn_hidden_size": 4096, "head_dim": 128, "hidden_size": 2048, "kv_channels": 128, "num_attention_heads": 8,
+        "num_experts": 16, "num_hidden_layers": 80, "num_key_value_heads": 2, "num_query_groups": 2,
+        "vocab_size": 262_272, "zaya_mlp_expansion": 256,
+    });
+    assert_eq!(parameters(&released("zaya1-8b")), 8_840_489_464);
+    assert_eq!(parameters(&config("zaya-legacy", &legacy)), 8_840_489_464);
+}
+
+#[test]
+fn released_nemotrons_have_their_parameters() {
+    let bf16_bytes = 2 * parameters(&released("nemotron-3-nano-4b"));
+    assert_eq!(bf16_bytes, 7_947_113_664);
+    for (name, billions, decimals) in
+        [("nemotron-nano-9b-v2", "8.89", 2), ("nemotron-3-nano-30b-a3b", "31.6", 1), ("nemotron-3-super", "120.7", 1)]
+    {
+        assert_eq!(format!("{:.decimals$}", parameters(&released(name)) as f64 / 1e9), billions, "{name}");
     }
 }
