@@ -97,9 +97,4 @@ impl Plans {
         (self.caps, self.precision) = (caps, precision);
         self.compiled.clear();
     }
-
-    pub fn replace_weights(&mut self, weights: Weights) {
-        self.weights = weights;
-        self.compiled.clear();
-    }
 }

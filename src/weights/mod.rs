@@ -49,5 +49,5 @@ pub(crate) use noise::uniform;
 pub(crate) use printable::printable;
 pub use quant::Quant;
 #[cfg(test)]
-pub(crate) use testing::{DEQUANTISING, dequantise, message, quantise};
+pub(crate) use testing::{DEQUANTISING, MATRIX_BINDING_BYTES, dequantise, message, quantise};
 pub(crate) use upload::Weights;

@@ -11,12 +11,14 @@ use super::quantiser::{Quantiser, scale_value};
 use super::reader::{MatrixReader, pad_rows};
 use super::{Checkpoint, noise};
 use crate::error::Result;
-use crate::gpu::Gpu;
+use crate::gpu::{Caps, Gpu};
 use crate::kernels::{BLOCK, Format, GROUP, Matrix, PackedRows};
 
 thread_local! {
     /// Makes this thread's loads store in f32 the weights that they quantise, whatever the family.
     pub static DEQUANTISING: Cell<bool> = const { Cell::new(false) };
+    /// Makes this thread's loads cut matrices into shards of so many bytes. All other buffers keep the device's limit.
+    pub static MATRIX_BINDING_BYTES: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
 /// Property tests try the same cases on every run.
@@ -78,6 +80,11 @@ pub fn dequantise(format: Format, columns: u32, packed: &PackedRows) -> Vec<f32>
     };
     let rows = packed.codes.chunks(format.code_bytes(columns) as usize).enumerate();
     rows.flat_map(|(row, codes)| (0..columns as usize).map(move |column| weight(row, codes, column))).collect()
+}
+
+pub fn narrowed_if_asked(gpu: &Gpu) -> Gpu {
+    let narrowed = |binding_bytes| gpu.with_caps(Caps { binding_bytes, ..gpu.caps() });
+    MATRIX_BINDING_BYTES.get().map_or_else(|| gpu.clone(), narrowed)
 }
 
 pub async fn dequantise_if_asked(gpu: &Gpu, matrix: &mut Matrix, reader: &MatrixReader<'_>) -> Result<()> {

@@ -92,7 +92,10 @@ struct Upload<'a> {
 
 impl Upload<'_> {
     fn allocate(&self, spec: &MatrixSpec, format: Format) -> Result<Matrix> {
-        Matrix::allocate_experts(self.gpu, label(spec), format, spec.experts, spec.rows(), spec.columns)
+        let gpu = self.gpu;
+        #[cfg(test)]
+        let gpu = &super::testing::narrowed_if_asked(gpu);
+        Matrix::allocate_experts(gpu, label(spec), format, spec.experts, spec.rows(), spec.columns)
     }
 
     async fn stored_matrix(&mut self, spec: &MatrixSpec, format: Format, reader: &MatrixReader<'_>) -> Result<Matrix> {

@@ -8,7 +8,7 @@ use crate::{EngineOptions, Request};
 
 #[test]
 fn three_sequences_together_give_what_each_gives_alone() {
-    for fixture in Fixture::all() {
+    for fixture in Fixture::one_of_each_family() {
         let prompts = [&fixture.ids[..70], &fixture.ids[3..8], &fixture.ids[40..73]];
         let mut engine = fixture.load(&exact());
         let ids = prompts.map(|prompt| engine.submit(Request { prompt_logits: true, ..generate(prompt, 4) }).unwrap());
@@ -24,7 +24,7 @@ fn three_sequences_together_give_what_each_gives_alone() {
 
 #[test]
 fn random_mixes_of_sequences_chunks_and_seats() {
-    for fixture in Fixture::all() {
+    for fixture in Fixture::one_of_each_family() {
         let mut alone = fixture.load(&exact());
         for (seed, max_sequences) in [(0, 1), (1, 2), (2, 3)] {
             let mut random = Random::new(seed);
@@ -57,21 +57,39 @@ fn random_mixes_of_sequences_chunks_and_seats() {
 }
 
 #[test]
-fn a_cached_prefix_is_reported_and_changes_no_token() {
-    for fixture in Fixture::all() {
-        let mut engine = fixture.load(&exact());
+fn a_cached_prefix_is_reported_and_changes_no_answer() {
+    const BOOKMARK: usize = 30;
+    let mut recurrent_families = Vec::new();
+    for fixture in Fixture::one_of_each_family() {
+        let survey = fixture.survey();
+        let is_recurrent = survey.blueprint.state.bytes_per_slot() > 0;
+        recurrent_families.extend(is_recurrent.then_some(survey.model.family));
+        let mut engine = fixture.load(&EngineOptions { max_sequences: 1, ..exact() });
         let start = &fixture.ids[..35];
-        let first = complete(&mut engine, Request { bookmark: Some(30), ..generate(start, 3) });
+        let first = complete(&mut engine, Request { bookmark: Some(BOOKMARK), ..generate(start, 3) });
         assert_eq!(first.cached_tokens, 0, "{}", fixture.name);
 
+        let edited_at = |position: usize| {
+            let mut edited = start.to_vec();
+            edited[position] ^= 1;
+            edited
+        };
         // The last token of a reply is drawn but never run.
         let continued = [start, &first.tokens, &fixture.ids[50..54]].concat();
-        let mut edited = start.to_vec();
-        edited[30] = (edited[30] + 1) % engine.vocab_size() as u32;
-        for (prompt, cached_tokens) in [(continued, 37), (edited, 30)] {
-            let request = generate(&prompt, 5);
-            let (warm, cold) = (complete(&mut engine, request.clone()), complete(&mut fixture.load(&exact()), request));
-            assert_eq!((warm.cached_tokens, warm.tokens), (cached_tokens, cold.tokens), "{}", fixture.name);
+        for (prompt, shared, resumable) in [
+            (continued, 37, 37),
+            (edited_at(33), 33, BOOKMARK),
+            (edited_at(BOOKMARK), BOOKMARK, BOOKMARK),
+            (edited_at(BOOKMARK - 1), BOOKMARK - 1, 0),
+        ] {
+            let (last, case) = (prompt.len() - 1, format!("{}, {shared} tokens shared", fixture.name));
+            let warm =
+                complete(&mut engine, Request { prompt_logits: true, first_logits: last, ..generate(&prompt, 5) });
+            assert_eq!(warm.cached_tokens, if is_recurrent { resumable } else { shared }, "{case}");
+            assert_eq!(warm.tokens.len(), 5, "{case}");
+            let cold = assert_greedy(&mut fixture.load(&exact()), &prompt, &warm.tokens, &case);
+            assert_same_logits(&warm.logits, &cold[last..], &case);
         }
     }
+    assert!(["Nemotron-H", "ZAYA"].iter().all(|family| recurrent_families.contains(family)), "{recurrent_families:?}");
 }

@@ -1,32 +1,68 @@
 //! What a decoded token costs, in things that can be counted.
 
+use std::path::Path;
+
 use pollster::block_on;
+use serde_json::json;
 
+use super::devices::{PORTABLE, every_caps};
 use super::fixture::*;
-use crate::gpu::CREATED;
-use crate::{EngineOptions, Precision};
+use super::random_models::random_checkpoint;
+use crate::engine::plans::Part;
+use crate::gpu::{CREATED, Caps};
+use crate::kernels::Bucket;
+use crate::{Engine, EngineOptions, Precision, Quant};
 
-/// One for the embedding, nine for each layer of attention and MLP, two for the head and two for sampling.
-const DISPATCHES: &[(&str, usize)] = &[("llama", 41), ("qwen2", 41), ("qwen3", 41)];
+/// One for the embedding, two for the head and two for sampling. Attention takes 6, an MLP 3 and Mamba 5. Experts take
+/// 6, and 2 more each for a shared expert and for a latent space. A ZAYA block takes 11, and the first one 12.
+const DISPATCHES: &[(&str, usize)] = &[
+    ("llama", 41),
+    ("nemotron-h-dense", 27),
+    ("nemotron-h-fp8", 40),
+    ("nemotron-h-latent-mtp", 41),
+    ("nemotron-h-moe", 50),
+    ("nemotron-h-nvfp4", 40),
+    ("nemotron-h-puzzle", 55),
+    ("nemotron-h-switches", 37),
+    ("qwen2", 41),
+    ("qwen3", 41),
+    ("zaya-legacy", 39),
+    ("zaya-legacy-switches", 28),
+    ("zaya-native", 50),
+];
 
-fn fast() -> EngineOptions {
-    EngineOptions { precision: Precision::Fast, ..exact() }
+/// In fast precision. The plans are only recorded, so nothing is compiled.
+fn decode_dispatches(engine: &mut Engine, caps: Caps) -> usize {
+    let plans = &mut engine.runner.plans;
+    plans.assume(caps, Precision::Fast);
+    let parts = [Part::Body(Bucket::of(1)), Part::Head(Bucket::of(1)), Part::Sample];
+    parts.into_iter().map(|part| plans.record(part).unwrap().variants().count()).sum()
 }
 
 #[test]
 fn dispatches_for_a_decoded_token() {
-    for fixture in Fixture::all() {
-        let mut engine = fixture.load(&fast());
-        complete(&mut engine, generate(&fixture.ids[..1], 3));
-        let listed = DISPATCHES.iter().find(|(name, _)| *name == fixture.name).map(|(_, count)| *count);
-        assert_eq!(Some(engine.runner.last_cost.dispatches), listed, "{}", fixture.name);
+    let count = |fixture: Fixture| (decode_dispatches(&mut fixture.load(&exact()), PORTABLE), fixture.name);
+    let found: Vec<(usize, String)> = Fixture::all().map(count).collect();
+    assert_eq!(found.iter().map(|(count, name)| (name.as_str(), *count)).collect::<Vec<_>>(), DISPATCHES);
+}
+
+#[test]
+fn a_block_of_zaya1_8b_decodes_in_at_most_11_dispatches() {
+    let [mut shorter, mut longer] = [1, 2].map(|blocks| {
+        let config = Path::new("models/zaya1-8b.json");
+        let (_folder, checkpoint) = random_checkpoint(config, &json!({"vocab_size": 2048}), Some(blocks));
+        load(&checkpoint, &EngineOptions { quant: Quant::Q4, ..exact() })
+    });
+    for caps in every_caps().into_iter().filter(|caps| !caps.software) {
+        let block = decode_dispatches(&mut longer, caps) - decode_dispatches(&mut shorter, caps);
+        assert!((1..=11).contains(&block), "{block} dispatches with {caps:?}");
     }
 }
 
 #[test]
 fn a_decode_step_creates_no_buffer_bind_group_or_pipeline() {
     for fixture in Fixture::all() {
-        let mut engine = fixture.load(&fast());
+        let mut engine = fixture.load(&exact());
         // The first step records the plans, and the later ones run on into a second page.
         engine.submit(generate(&fixture.ids[..1], 40)).unwrap();
         let loaded = CREATED.get();

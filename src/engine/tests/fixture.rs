@@ -1,10 +1,12 @@
 //! Small models with known logits, and ways to run them.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use pollster::block_on;
 use safetensors::SafeTensors;
 
+use crate::engine::survey::Survey;
 use crate::testing::{entries, gpu, relative_error, widened};
 use crate::{Checkpoint, Engine, EngineOptions, Event, FinishReason, Precision, Prompt, Request, RequestId};
 
@@ -24,6 +26,21 @@ pub struct Fixture {
 impl Fixture {
     pub fn all() -> impl Iterator<Item = Self> {
         entries("tests/fixtures").into_iter().filter(|path| path.is_dir()).map(Self::open)
+    }
+
+    /// All of them, by family. Qwen is Llama with a few switches.
+    pub fn families() -> impl Iterator<Item = Vec<Self>> {
+        let mut families: BTreeMap<&str, Vec<Self>> = BTreeMap::new();
+        for fixture in Self::all() {
+            let family = fixture.survey().model.family;
+            families.entry(if family.starts_with("Qwen") { "Llama" } else { family }).or_default().push(fixture);
+        }
+        families.into_values()
+    }
+
+    /// The same ones for every test, so that their variants are compiled once.
+    pub fn one_of_each_family() -> impl Iterator<Item = Self> {
+        Self::families().filter_map(|mut family| family.pop())
     }
 
     pub fn named(name: &str) -> Self {
@@ -46,6 +63,10 @@ impl Fixture {
 
     pub fn checkpoint(&self) -> Checkpoint {
         block_on(Checkpoint::open(&self.folder)).unwrap()
+    }
+
+    pub fn survey(&self) -> Survey {
+        block_on(Survey::new(&self.checkpoint())).unwrap()
     }
 
     pub fn load(&self, options: &EngineOptions) -> Engine {
@@ -104,9 +125,13 @@ impl Outcome {
         let mut events = events.iter().filter(|(owner, _)| *owner == id).map(|(_, event)| event.clone());
         let Some(Event::Finished { reason, cached_tokens }) = events.next_back() else { panic!("{id:?} did not end") };
         let mut outcome = Self { logits: Vec::new(), tokens: Vec::new(), reason, cached_tokens };
+        let mut first_position = None;
         for event in events {
             match event {
-                Event::Logits { position, logits } if position == outcome.logits.len() => outcome.logits.push(logits),
+                Event::Logits { position, logits } => {
+                    assert_eq!(position, *first_position.get_or_insert(position) + outcome.logits.len());
+                    outcome.logits.push(logits);
+                }
                 Event::Token { id } => outcome.tokens.push(id),
                 other => panic!("{other:?} is out of order"),
             }

@@ -1,26 +1,35 @@
 //! What a caller can ask of the engine besides logits.
 
+use bytemuck::pod_collect_to_vec;
 use pollster::block_on;
+use safetensors::{Dtype, SafeTensors};
 
 use super::fixture::*;
+use crate::testing::entries;
 use crate::{Engine, EngineOptions, FinishReason, Prompt, Request, Sampling};
 
-/// Rows of the embedding table, which is bf16 in every fixture.
+/// Rows of the embedding table. A head that drafts tokens may have a copy of it, under a longer name.
 fn embeddings(fixture: &Fixture, engine: &Engine, ids: &[u32]) -> Vec<f32> {
-    let bytes = std::fs::read(fixture.folder.join("model.safetensors")).unwrap();
-    let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
-    let is_table = |name: &&str| name.ends_with("embed_tokens.weight") || name.ends_with("embeddings.weight");
-    let name = tensors.names().into_iter().filter(is_table).min_by_key(|name| name.len()).unwrap();
-    let table: Vec<half::bf16> = bytemuck::pod_collect_to_vec(tensors.tensor(name).unwrap().data());
+    let files = entries(&fixture.folder).into_iter().filter(|file| file.extension() == Some("safetensors".as_ref()));
+    let files: Vec<Vec<u8>> = files.map(|file| std::fs::read(file).unwrap()).collect();
+    let tensors = files.iter().flat_map(|bytes| SafeTensors::deserialize(bytes).unwrap().tensors());
+    let is_table = |name: &str| name.ends_with("embed_tokens.weight") || name.ends_with("embeddings.weight");
+    let (_, table) = tensors.filter(|(name, _)| is_table(name)).min_by_key(|(name, _)| name.len()).unwrap();
+    let table: Vec<f32> = match table.dtype() {
+        Dtype::F32 => pod_collect_to_vec(table.data()),
+        Dtype::F16 => pod_collect_to_vec(table.data()).into_iter().map(half::f16::to_f32).collect(),
+        Dtype::BF16 => pod_collect_to_vec(table.data()).into_iter().map(half::bf16::to_f32).collect(),
+        other => panic!("{} has embeddings in {other:?}", fixture.name),
+    };
     let width = engine.hidden_size();
-    ids.iter().flat_map(|id| &table[*id as usize * width..][..width]).map(|value| value.to_f32()).collect()
+    ids.iter().flat_map(|id| &table[*id as usize * width..][..width]).copied().collect()
 }
 
 #[test]
 fn embeddings_give_what_their_ids_give() {
     for fixture in Fixture::all() {
         let mut engine = fixture.load(&EngineOptions { chunk: 20, ..exact() });
-        let ids = &fixture.ids[..37];
+        let ids = &fixture.ids[..40];
         let prompts = [Prompt::Ids(ids.to_vec()), Prompt::Embeddings(embeddings(&fixture, &engine, ids))];
         let requests = prompts.map(|prompt| Request { prompt_logits: true, ..Request::generate(prompt, 3) });
         let requests = requests.map(|request| engine.submit(request).unwrap());

@@ -1,10 +1,15 @@
-//! The engine on the device. Most tests run every folder of `tests/fixtures`, so a new family joins by adding its own.
+//! The engine on the device. A family joins these tests by adding its folders to `tests/fixtures`.
+//!
+//! Compiling shader variants takes most of the time, and each shape, format, bucket and path has its own. So a test
+//! that runs every fixture keeps to exact steps of 1, 7 or many rows, and the others take only some of each family.
 
 mod batching;
 mod costs;
+mod devices;
 mod fixture;
 mod generation;
 mod quantised;
+mod random_models;
 mod reference;
 mod refusals;
 mod shader_variants;

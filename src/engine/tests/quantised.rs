@@ -1,6 +1,7 @@
 //! q8 and q4 against an exact run of the same weights in f32, which leaves only the kernels' own rounding.
 
 use super::fixture::{Fixture, assert_same_logits, errors, exact, logits};
+use crate::gpu::Caps;
 use crate::testing::paths;
 use crate::weights::DEQUANTISING;
 use crate::{EngineOptions, Precision, Quant};
@@ -8,50 +9,63 @@ use crate::{EngineOptions, Precision, Quant};
 // Limits on the median and the upper quartile of the positions' errors. Rounding can flip a top-k cut at a few
 // positions, so fast precision cannot bound the worst one.
 
-/// The reference models, made to round to f16, are off by at most 0.003 and 0.005. The dense fixtures give up
+/// The reference models, made to round to f16, are off by at most 0.003 and 0.005. The fixtures give up
 /// to 0.0011 and 0.0013.
 const F16_LIMITS: [f64; 2] = [0.003, 0.005];
-/// int8 rounds a block by about 0.6% of its size, some twenty times what f16 does. The dense fixtures give up to 0.021
+/// int8 rounds a block by about 0.6% of its size, some twenty times what f16 does. The fixtures give up to 0.021
 /// and 0.025, while a mistake in the weights' decoding gives 0.2 or more.
 const INT8_LIMITS: [f64; 2] = [0.05, 0.08];
 
 /// How many positions are run, and in steps of how many rows.
-const RUNS: [(usize, usize); 2] = [(40, 40), (12, 1)];
+const PREFILL: (usize, usize) = (40, 40);
+const DECODE: (usize, usize) = (12, 1);
 
-fn check(quant: Quant) {
-    for fixture in Fixture::all() {
-        let load = |precision| fixture.load(&EngineOptions { quant, precision, ..exact() });
-        DEQUANTISING.set(true);
-        let mut dequantised = load(Precision::Exact);
-        DEQUANTISING.set(false);
-        let expected = logits(&mut dequantised, &fixture.ids[..RUNS[0].0], usize::MAX);
+fn check(fixture: &Fixture, quant: Quant, (path, caps): (&str, Caps)) {
+    let load = |precision| fixture.load(&EngineOptions { quant, precision, ..exact() });
+    DEQUANTISING.set(true);
+    let mut dequantised = load(Precision::Exact);
+    DEQUANTISING.set(false);
+    let expected = logits(&mut dequantised, &fixture.ids[..PREFILL.0], usize::MAX);
 
-        for precision in [Precision::Exact, Precision::Fast] {
-            let mut engine = load(precision);
-            for ((path, caps), (length, chunk)) in paths().into_iter().flat_map(|path| RUNS.map(|run| (path, run))) {
-                let case = format!("{}, {path}, {precision:?}, chunks of {chunk}", fixture.name);
-                engine.runner.plans.assume(caps, precision);
-                let found = logits(&mut engine, &fixture.ids[..length], chunk);
-                if precision == Precision::Exact {
-                    assert_same_logits(&found, &expected[..length], &case);
-                    continue;
-                }
-                let mut errors = errors(&found, &expected[..length]);
-                errors.sort_by(f64::total_cmp);
-                let quantiles = [length.div_ceil(2), (3 * length).div_ceil(4)].map(|count| errors[count - 1]);
-                let limits = if caps.packed_dot { INT8_LIMITS } else { F16_LIMITS };
-                assert!(quantiles[0] <= limits[0] && quantiles[1] <= limits[1], "{case}: {quantiles:?}");
-            }
-        }
+    // int8 serves only steps of few rows, and cooperative matrices only steps of many. A path with neither has the same
+    // products in both precisions, so it takes the stricter test.
+    let (runs, limits) = match caps {
+        Caps { packed_dot: true, .. } => (&[DECODE][..], Some(INT8_LIMITS)),
+        Caps { cooperative: Some(_), .. } => (&[PREFILL][..], Some(F16_LIMITS)),
+        _ => (&[PREFILL, DECODE][..], None),
+    };
+    let precision = if limits.is_some() { Precision::Fast } else { Precision::Exact };
+    let mut engine = load(precision);
+    engine.runner.plans.assume(caps, precision);
+    for &(length, chunk) in runs {
+        let case = format!("{}, {quant}, {path}, chunks of {chunk}", fixture.name);
+        let found = logits(&mut engine, &fixture.ids[..length], chunk);
+        let Some(limits) = limits else {
+            assert_same_logits(&found, &expected[..length], &case);
+            continue;
+        };
+        let mut errors = errors(&found, &expected[..length]);
+        errors.sort_by(f64::total_cmp);
+        let quantiles = [length.div_ceil(2), (3 * length).div_ceil(4)].map(|count| errors[count - 1]);
+        assert!(quantiles[0] <= limits[0] && quantiles[1] <= limits[1], "{case}: {quantiles:?}");
+    }
+}
+
+/// Each family meets each path once, in one of the two tests, and its fixtures take turns. Neighbouring families
+/// start with different quants, so each path meets both.
+fn check_every_other_path(quant: Quant, parity: usize) {
+    for (number, family) in Fixture::families().enumerate() {
+        let turns = paths().into_iter().zip(family.iter().cycle());
+        turns.skip((number + parity) % 2).step_by(2).for_each(|(path, fixture)| check(fixture, quant, path));
     }
 }
 
 #[test]
-fn q8_on_every_path() {
-    check(Quant::Q8);
+fn q8_in_every_family() {
+    check_every_other_path(Quant::Q8, 0);
 }
 
 #[test]
-fn q4_on_every_path() {
-    check(Quant::Q4);
+fn q4_in_every_family() {
+    check_every_other_path(Quant::Q4, 1);
 }

@@ -1,43 +1,54 @@
 //! The fixtures' logits against the reference's.
 
-use pollster::block_on;
+use safetensors::SafeTensors;
 
-use super::fixture::{Fixture, exact, logits};
-use crate::Quant;
-use crate::engine::survey::Survey;
-use crate::gpu::Caps;
-use crate::testing::gpu;
-use crate::weights::Weights;
+use super::fixture::{Fixture, exact, load, logits};
+use crate::Checkpoint;
+use crate::weights::MATRIX_BINDING_BYTES;
 
 #[test]
 fn whole_in_chunks_and_token_by_token() {
     for fixture in Fixture::all() {
         let mut engine = fixture.load(&exact());
         for chunk in [fixture.ids.len(), 7, 1] {
-            fixture.assert_matches(&logits(&mut engine, &fixture.ids, chunk), &format!("chunks of {chunk}"));
+            // A shorter last chunk would need the variants of one more bucket.
+            let ids = &fixture.ids[..fixture.ids.len() / chunk * chunk];
+            fixture.assert_matches(&logits(&mut engine, ids, chunk), &format!("chunks of {chunk}"));
         }
     }
 }
 
-/// A fixture's activations are larger than its matrices, so only the weights get the lower limit.
 #[test]
 fn with_matrices_split_into_shards() {
-    for fixture in Fixture::all() {
-        let mut engine = fixture.load(&exact());
-        logits(&mut engine, &fixture.ids[..1], 1);
-        let unsplit_dispatches = engine.runner.last_cost.dispatches;
+    for family in Fixture::families() {
+        let fixture = &family[family.len() / 2];
+        let mut whole = fixture.load(&exact());
+        logits(&mut whole, &fixture.ids[..1], 1);
 
-        let checkpoint = fixture.checkpoint();
-        let survey = block_on(Survey::new(&checkpoint)).unwrap();
-        let (manifest, layout) = (&survey.blueprint.weights, survey.layout(Quant::None).unwrap());
         // At two bytes a weight, this holds three quarters of the embedding table.
-        let binding_bytes = (engine.vocab_size() * engine.hidden_size() * 3 / 2) as u64;
-        let narrow = gpu().with_caps(Caps { binding_bytes, ..gpu().caps() });
-        let weights = block_on(Weights::load(&narrow, &checkpoint, manifest, &layout, &mut |_| {})).unwrap();
-        engine.runner.plans.replace_weights(weights);
+        MATRIX_BINDING_BYTES.set(Some((whole.vocab_size() * whole.hidden_size() * 3 / 2) as u64));
+        let mut split = fixture.load(&exact());
+        MATRIX_BINDING_BYTES.set(None);
 
         // A step of many rows, and then a step of one.
-        fixture.assert_matches(&logits(&mut engine, &fixture.ids, fixture.ids.len() - 1), "in shards");
-        assert!(engine.runner.last_cost.dispatches > unsplit_dispatches, "{}: nothing was split", fixture.name);
+        fixture.assert_matches(&logits(&mut split, &fixture.ids, fixture.ids.len() - 1), "in shards");
+        let [whole, split] = [whole, split].map(|engine| engine.runner.last_cost.dispatches);
+        assert!(split > whole, "{}: nothing was split", fixture.name);
     }
+}
+
+#[test]
+fn with_nemotron_h_tensors_named_as_in_other_families() {
+    let fixture = Fixture::named("nemotron-h-dense");
+    let bytes = std::fs::read(fixture.folder.join("model.safetensors")).unwrap();
+    let respelled = |name: String| name.replace("backbone.", "model.").replace("embeddings.", "embed_tokens.");
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let tensors: Vec<_> = tensors.into_iter().map(|(name, tensor)| (respelled(name), tensor)).collect();
+    assert!(tensors.iter().any(|(name, _)| name == "model.embed_tokens.weight"));
+
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("model.safetensors"), safetensors::serialize(tensors, None).unwrap()).unwrap();
+    std::fs::copy(fixture.folder.join("config.json"), folder.path().join("config.json")).unwrap();
+    let mut engine = load(&pollster::block_on(Checkpoint::open(folder.path())).unwrap(), &exact());
+    fixture.assert_matches(&logits(&mut engine, &fixture.ids, usize::MAX), "respelled");
 }

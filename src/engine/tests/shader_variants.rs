@@ -6,31 +6,24 @@ use std::sync::Mutex;
 
 use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
-use pollster::block_on;
 use rayon::prelude::*;
-use serde_json::{Value, json};
-use tempfile::TempDir;
+use serde_json::json;
 
+use super::devices::{PORTABLE, every_caps};
 use super::fixture::{Fixture, exact, load};
+use super::random_models::{abridged_checkpoint, random_checkpoint};
 use crate::engine::plans::Part;
-use crate::gpu::{Caps, Cooperative, Target, Variant};
-use crate::kernels::{Bucket, Heads, KvCache, MAX_HEAD_SIZE, Recorder, Workspace, library};
-use crate::testing::{buckets, changed_config, entries, gpu, released_configs};
+use crate::gpu::{Caps, Target, Variant};
+use crate::kernels::{
+    Bucket, Heads, KvCache, MAX_CHOSEN, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH,
+    MAX_STATE_SIZE, MAX_TAPS, Recorder, Workspace, library,
+};
+use crate::testing::{buckets, entries, gpu, released_configs};
 use crate::{Checkpoint, EngineOptions, Precision, Quant};
 
 /// Where the check that runs a browser's compiler looks.
 const BROWSER_FOLDER: &str = "target/tmp/shaders";
 
-/// WebGPU's default limits.
-const PORTABLE: Caps = Caps {
-    subgroups: false,
-    packed_dot: false,
-    cooperative: None,
-    software: false,
-    binding_bytes: 128 << 20,
-    workgroup_bytes: 16 << 10,
-    workgroup_threads: 256,
-};
 const PORTABLE_BUFFERS: usize = 8;
 
 static FILES_READ: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
@@ -38,21 +31,6 @@ static FILES_READ: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 fn watched_library(path: &str) -> Option<&'static str> {
     FILES_READ.lock().unwrap().insert(format!("{path}.wgsl"));
     library(path)
-}
-
-fn every_caps() -> Vec<Caps> {
-    let mut all = Vec::new();
-    for software in [false, true] {
-        for (subgroups, packed_dot) in [(false, false), (true, false), (false, true), (true, true)] {
-            all.push(Caps { software, subgroups, packed_dot, ..PORTABLE });
-        }
-        let roomy = Caps { subgroups: true, packed_dot: true, workgroup_bytes: 32 << 10, software, ..PORTABLE };
-        all.extend([8, 16].map(|side| Caps {
-            cooperative: Some(Cooperative { side, subgroup_threads: 32, quad_pointers: side == 16 }),
-            ..roomy
-        }));
-    }
-    all
 }
 
 #[derive(Default)]
@@ -86,18 +64,31 @@ impl Collection {
         }
     }
 
-    /// One layer and a small vocabulary have the same kernels as the whole, and take a fraction of the memory.
-    fn add_released_model(&mut self, config: &Path) {
-        let (_folder, checkpoint) = random_checkpoint(config, &json!({"vocab_size": 2048}), Some(1));
-        Quant::ALL.into_iter().for_each(|quant| self.add_model(&checkpoint, quant));
+    fn add_every_quant(&mut self, checkpoint: &Checkpoint) {
+        Quant::ALL.into_iter().for_each(|quant| self.add_model(checkpoint, quant));
     }
 
     /// Fixtures are stored in bf16, so random weights stand in for the other float formats.
-    fn add_fixture(&mut self, fixture: &Fixture) {
-        Quant::ALL.into_iter().for_each(|quant| self.add_model(&fixture.checkpoint(), quant));
+    fn add_other_floats(&mut self, fixture: &Fixture) {
         for dtype in ["float16", "float32"] {
             let config = fixture.folder.join("config.json");
             let (_folder, checkpoint) = random_checkpoint(&config, &json!({"dtype": dtype}), None);
+            self.add_model(&checkpoint, Quant::None);
+        }
+    }
+
+    /// The workgroup memory of routers and of recurrent layers follows these sizes.
+    fn add_largest_sizes(&mut self) {
+        let nemotron = json!({"n_routed_experts": MAX_EXPERTS, "num_experts_per_tok": MAX_CHOSEN, "ssm_state_size": MAX_STATE_SIZE});
+        let zaya = json!({
+            "num_experts": MAX_MLP_ROUTER_CLASSES - 1,
+            "router_hidden_size": MAX_MLP_ROUTER_WIDTH,
+            "head_dim": 128,
+            "cca_time1": MAX_TAPS,
+        });
+        for (name, changes) in [("nemotron-h-moe", nemotron), ("zaya-native", zaya)] {
+            let config = Fixture::named(name).folder.join("config.json");
+            let (_folder, checkpoint) = random_checkpoint(&config, &changes, Some(2));
             self.add_model(&checkpoint, Quant::None);
         }
     }
@@ -114,14 +105,6 @@ impl Collection {
             self.add(PORTABLE, recorder.variants());
         }
     }
-}
-
-/// It lasts as long as the folder.
-fn random_checkpoint(config: &Path, changes: &Value, layers: Option<u32>) -> (TempDir, Checkpoint) {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("config.json");
-    std::fs::write(&file, changed_config(config, changes)).unwrap();
-    (folder, block_on(Checkpoint::random(&file, layers)).unwrap())
 }
 
 fn parse(variant: &Variant) -> (naga::Module, String) {
@@ -180,8 +163,15 @@ fn files_under(folder: &Path) -> Vec<String> {
 #[test]
 fn shader_variants() {
     let mut collection = Collection::default();
-    released_configs().iter().for_each(|config| collection.add_released_model(config));
-    Fixture::all().for_each(|fixture| collection.add_fixture(&fixture));
+    Fixture::all().for_each(|fixture| collection.add_every_quant(&fixture.checkpoint()));
+    Fixture::one_of_each_family().for_each(|fixture| collection.add_other_floats(&fixture));
+    // The fixtures' shapes are many, and too small to come near a limit.
+    collection.portable.clear();
+    for config in released_configs() {
+        let (_folder, checkpoint) = abridged_checkpoint(&config);
+        collection.add_every_quant(&checkpoint);
+    }
+    collection.add_largest_sizes();
     collection.add_head_sizes();
     collection.add(PORTABLE, &["noise", "copy"].map(Variant::new));
 

@@ -1,0 +1,37 @@
+//! Models of any config, with random weights. Each checkpoint lasts as long as its folder.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::Checkpoint;
+use crate::testing::{changed_config, read_config};
+
+pub fn random_checkpoint(config: &Path, changes: &Value, layers: Option<u32>) -> (TempDir, Checkpoint) {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("config.json");
+    std::fs::write(&file, changed_config(config, changes)).unwrap();
+    (folder, pollster::block_on(Checkpoint::random(&file, layers)).unwrap())
+}
+
+/// Each kind of layer at its full width, with few experts and a small vocabulary: the kernels of the whole model, in a
+/// fraction of its memory.
+pub fn abridged_checkpoint(config: &Path) -> (TempDir, Checkpoint) {
+    let whole = read_config(config);
+    let (mut changes, mut layers) = (json!({"vocab_size": 2048}), 1);
+    for (key, most) in [("n_routed_experts", 2), ("num_experts", 2), ("num_experts_per_tok", 2)] {
+        if let Some(count) = whole[key].as_u64() {
+            changes[key] = count.min(most).into();
+            // The first layer of a model with experts differs from the rest.
+            layers = 2;
+        }
+    }
+    if let Some(pattern) = whole["hybrid_override_pattern"].as_str() {
+        let kinds: BTreeSet<char> = pattern.chars().collect();
+        layers = kinds.len() as u32;
+        changes["hybrid_override_pattern"] = String::from_iter(kinds).into();
+    }
+    random_checkpoint(config, &changes, Some(layers))
+}
