@@ -13,7 +13,8 @@ use wesl::syntax::{
 type Constants = HashMap<String, Expression>;
 
 /// Such a loop must read `for (var i = A; i < B; i++)`, with bounds made of constants, and must not `break`.
-pub fn unroll(module: &mut TranslationUnit) -> Result<(), String> {
+/// Unless `wanted`, only the marks go.
+pub fn unroll(module: &mut TranslationUnit, wanted: bool) -> Result<(), String> {
     let constant = |node: &GlobalDeclaration| match node {
         GlobalDeclaration::Declaration(it) if it.kind == DeclarationKind::Const => {
             Some((it.ident.to_string(), it.initializer.as_ref()?.node().clone()))
@@ -22,12 +23,12 @@ pub fn unroll(module: &mut TranslationUnit) -> Result<(), String> {
     };
     let constants = module.global_declarations.iter().filter_map(|node| constant(node.node())).collect();
     module.global_declarations.iter_mut().try_for_each(|node| match node.node_mut() {
-        GlobalDeclaration::Function(function) => unroll_within(&mut function.body, &constants),
+        GlobalDeclaration::Function(function) => unroll_within(&mut function.body, &constants, wanted),
         _ => Ok(()),
     })
 }
 
-fn unroll_within(block: &mut CompoundStatement, constants: &Constants) -> Result<(), String> {
+fn unroll_within(block: &mut CompoundStatement, constants: &Constants, wanted: bool) -> Result<(), String> {
     for statement in block.statements.iter_mut().map(StatementNode::node_mut) {
         let inner = match statement {
             Statement::Compound(block) => vec![block],
@@ -40,12 +41,16 @@ fn unroll_within(block: &mut CompoundStatement, constants: &Constants) -> Result
                 .collect(),
             _ => Vec::new(),
         };
-        inner.into_iter().try_for_each(|block| unroll_within(block, constants))?;
+        inner.into_iter().try_for_each(|block| unroll_within(block, constants, wanted))?;
         let is_mark = |attribute: &Attribute| matches!(attribute, Attribute::Custom(it) if it.name == "unroll");
         if let Statement::For(marked) = statement
             && marked.attributes.iter().any(|attribute| is_mark(attribute.node()))
         {
-            *statement = block_of(rounds(marked, constants).ok_or_else(|| format!("cannot unroll {marked}"))?);
+            let rounds = rounds(marked, constants).ok_or_else(|| format!("cannot unroll {marked}"))?;
+            marked.attributes.clear();
+            if wanted {
+                *statement = block_of(rounds);
+            }
         }
     }
     Ok(())
@@ -97,7 +102,7 @@ fn value(expression: &Expression, constants: &Constants) -> Option<u32> {
 mod tests {
     fn unrolled(wgsl: &str) -> Result<String, String> {
         let mut module = wgsl.parse().unwrap();
-        super::unroll(&mut module).map(|()| module.to_string().split_whitespace().collect())
+        super::unroll(&mut module, true).map(|()| module.to_string().split_whitespace().collect())
     }
 
     #[test]
