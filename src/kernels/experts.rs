@@ -57,9 +57,19 @@ impl Routing {
     }
 }
 
-/// The `chosen` experts with the highest `sigmoid(logit) + bias`, from the best `kept_groups` of `groups`.
+/// What a router makes of its logits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scores {
+    Sigmoid,
+    /// Over all experts, before any is chosen.
+    Softmax,
+}
+
+/// The `chosen` experts with the highest merit, `score + bias`, from the best `kept_groups` of `groups`. A group is
+/// worth its two highest merits; without a bias, its highest.
 #[derive(Clone, Copy, Debug)]
-pub struct SigmoidRule {
+pub struct LinearRule {
+    pub scores: Scores,
     pub experts: u32,
     pub chosen: u32,
     pub groups: u32,
@@ -110,9 +120,11 @@ impl Recorder<'_> {
         self.workspace.copied_tensor(name, width, routing.chosen)
     }
 
-    pub fn route_sigmoid(&mut self, logits: &Tensor, bias: &Buffer, rule: SigmoidRule) -> Result<Routing> {
-        let (variant, _) = self.reducing("route_sigmoid", rule.experts.next_multiple_of(32).min(256));
+    pub fn route_linear(&mut self, logits: &Tensor, bias: Option<&Buffer>, rule: LinearRule) -> Result<Routing> {
+        let (variant, _) = self.reducing("route_linear", rule.experts.next_multiple_of(32).min(256));
         let variant = variant
+            .switch("SOFTMAX", rule.scores == Scores::Softmax)
+            .switch("BIAS", bias.is_some())
             .switch("RENORMALISE", rule.renormalise)
             .float("SCALE", rule.scale)
             .int("CLASSES", rule.experts)

@@ -30,8 +30,8 @@ pub use attention::{HeadEncoding, Heads, KvCache, MAX_HEAD_SIZE};
 pub use bandwidth::copy_bytes_per_second;
 pub use convolve_heads::{ConvolutionBuffers, ConvolutionWeights, ConvolvedHeads, MAX_TAPS};
 pub use experts::{
-    MAX_CHOSEN, MAX_EXPERTS, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MlpRouterWeights, MlpRule, Routing,
-    SigmoidRule,
+    LinearRule, MAX_CHOSEN, MAX_EXPERTS, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MlpRouterWeights, MlpRule,
+    Routing, Scores,
 };
 pub use format::{BLOCK, Format, GROUP, PackedRows};
 pub use mamba::{MAX_STATE_SIZE, MambaBuffers, MambaShape, MambaWeights};

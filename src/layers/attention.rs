@@ -7,11 +7,27 @@ use crate::weights::{Config, MatrixId, MatrixSpec};
 
 const MAX_HEADS: u32 = 1024;
 
+/// The modules within the layer's own.
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionNames {
+    /// One with the rows of `q_proj`, `k_proj` and `v_proj`, in place of those.
+    pub fused: Option<&'static str>,
+    /// For queries, and for keys.
+    pub head_norms: [&'static str; 2],
+    pub output: &'static str,
+}
+
+impl AttentionNames {
+    pub const USUAL: Self = Self { fused: None, head_norms: ["q_norm", "k_norm"], output: "o_proj" };
+}
+
+#[derive(Clone, Debug)]
 pub struct AttentionSpec {
+    pub names: AttentionNames,
     pub heads: Heads,
     /// For RoPE; empty if there is none.
     pub frequencies: Vec<f64>,
-    /// The epsilon of `q_norm` and `k_norm`, if there are such.
+    /// The epsilon of the norms of queries and keys, if there are such.
     pub head_norms: Option<f32>,
     pub input_bias: bool,
     pub output_bias: bool,
@@ -30,17 +46,20 @@ pub struct Attention {
 
 impl Attention {
     pub fn declare(blueprint: &mut Blueprint, module: &str, norm: Norm, spec: AttentionSpec) -> Self {
-        let AttentionSpec { heads, frequencies, .. } = spec;
+        let AttentionSpec { names, heads, frequencies, .. } = spec;
         let (query_width, kv_width) = (heads.query * heads.size, heads.kv * heads.size);
         let parts = [("q", query_width), ("k", kv_width), ("v", kv_width)];
-        let fused = MatrixSpec::stacked(parts.map(|(part, rows)| (format!("{module}.{part}_proj"), rows)), norm.width);
-        let output = MatrixSpec::single(format!("{module}.o_proj"), norm.width, query_width);
+        let fused = match names.fused {
+            Some(name) => MatrixSpec::single(format!("{module}.{name}"), query_width + 2 * kv_width, norm.width),
+            None => MatrixSpec::stacked(parts.map(|(part, rows)| (format!("{module}.{part}_proj"), rows)), norm.width),
+        };
+        let output = MatrixSpec::single(format!("{module}.{}", names.output), norm.width, query_width);
         Self {
             norm,
             heads,
             frequencies,
             head_norms: spec.head_norms.map(|epsilon| {
-                ["q", "k"].map(|part| Norm::declare(blueprint, &format!("{module}.{part}_norm"), heads.size, epsilon))
+                names.head_norms.map(|name| Norm::declare(blueprint, &format!("{module}.{name}"), heads.size, epsilon))
             }),
             fused: blueprint.weights.matrix(fused.with_bias(spec.input_bias).fed_by(norm.gain)),
             output: blueprint.weights.matrix(output.with_bias(spec.output_bias)),

@@ -2,6 +2,7 @@
 //! `record` writes its dispatches once those exist.
 
 mod attention;
+mod block;
 mod blueprint;
 mod cca;
 mod experts;
@@ -13,10 +14,11 @@ mod norm;
 mod rope;
 mod state;
 
-pub use attention::{Attention, AttentionSpec, read_heads};
+pub use attention::{Attention, AttentionNames, AttentionSpec, read_heads};
+pub use block::Block;
 pub use blueprint::{Blueprint, Small};
 pub use cca::{Cca, CcaNames, CcaSpec};
-pub use experts::{Experts, ExpertsSpec, read_sigmoid_rule};
+pub use experts::{Experts, ExpertsSpec, RuleDialect, read_linear_rule};
 pub use mamba::{Mamba, MambaSpec};
 pub use mlp::{FeedForward, FeedForwardSpec, Mlp};
 pub use mlp_router::{MlpRouter, MlpRouterNames};

@@ -2,10 +2,10 @@
 
 use super::{expect_one_of, layer_count};
 use crate::Result;
-use crate::kernels::{Heads, Tensor};
+use crate::kernels::Heads;
 use crate::layers::{
-    Attention, AttentionSpec, Blueprint, Ends, EndsSpec, FeedForwardSpec, HeadInput, Layer, Mlp, Model, Norm, Pass,
-    read_heads, rope_frequencies,
+    Attention, AttentionNames, AttentionSpec, Block, Blueprint, Ends, EndsSpec, FeedForwardSpec, HeadInput, Layer, Mlp,
+    Model, Norm, read_heads, rope_frequencies,
 };
 use crate::weights::Config;
 
@@ -66,18 +66,6 @@ fn qwen2_dialect(config: &Config) -> Result<Dialect> {
     })
 }
 
-struct Block {
-    attention: Attention,
-    mlp: Mlp,
-}
-
-impl Layer for Block {
-    fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
-        self.attention.record(pass, stream)?;
-        self.mlp.record(pass, stream)
-    }
-}
-
 fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize, dialect: &Dialect) -> Result<Model> {
     expect_one_of(config, "hidden_act", &["silu", "swish"])?;
     let width = config.size("hidden_size")?;
@@ -100,6 +88,7 @@ fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize, diale
         let [first_norm, second_norm] = ["input_layernorm", "post_attention_layernorm"]
             .map(|module| Norm::declare(blueprint, &name(module), width, epsilon));
         let spec = AttentionSpec {
+            names: AttentionNames::USUAL,
             heads: Heads { window, ..heads },
             frequencies: frequencies.clone(),
             head_norms: dialect.head_norms.then_some(epsilon),
@@ -107,12 +96,12 @@ fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize, diale
             output_bias: dialect.output_bias,
         };
         layers.push(Box::new(Block {
-            attention: Attention::declare(blueprint, &name("self_attn"), first_norm, spec),
-            mlp: Mlp::declare(
+            attention: Box::new(Attention::declare(blueprint, &name("self_attn"), first_norm, spec)),
+            feed_forward: Box::new(Mlp::declare(
                 blueprint,
                 second_norm,
                 FeedForwardSpec::gated(&name("mlp"), width, inner).with_bias(dialect.mlp_bias),
-            ),
+            )),
         }));
     }
     // Older checkpoints store the frequencies, which follow from the config.

@@ -1,7 +1,9 @@
 //! The families. Each module reads a config and composes layers.
 
+mod expert_stack;
 mod llama;
 mod nemotron_h;
+mod sarvam;
 #[cfg(test)]
 mod tests;
 mod zaya;
@@ -20,6 +22,7 @@ const REGISTRY: &[(&str, &str, Declare)] = &[
     ("Qwen3ForCausalLM", "qwen3", llama::qwen3),
     ("NemotronHForCausalLM", "nemotron_h", nemotron_h::declare),
     ("NemotronHPuzzleForCausalLM", "nemotron_h_puzzle", nemotron_h::declare),
+    ("SarvamMoEForCausalLM", "sarvam_moe", sarvam::moe),
     ("ZayaForCausalLM", "zaya", zaya::declare),
 ];
 
@@ -72,4 +75,36 @@ fn expect_one_of(config: &Config, key: &str, supported: &[&str]) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Refuses a switch that is set the other way.
+fn expect_flag(config: &Config, key: &str, supported: bool) -> Result<()> {
+    if config.or(key, supported)? == supported {
+        Ok(())
+    } else {
+        Err(config.refuse(key, format!("is {}, which is not supported", !supported)))
+    }
+}
+
+/// The config with its RoPE settings on top, in a family that has no scaling. Each of `keys` may be written at the top
+/// level or in a section; if in both, with one value.
+fn unscaled_rope(config: &Config, keys: &[&str]) -> Result<Config> {
+    let mut rope = config.clone();
+    for mut section in [config.section("rope_parameters")?, config.section("rope_scaling")?].into_iter().flatten() {
+        expect_one_of(&section, section.spelling(&["rope_type", "type"])?, &["default"])?;
+        if section.get::<f64>("factor")?.is_some_and(|factor| factor != 1.0) {
+            return Err(section.refuse("factor", "must be 1: this family has no RoPE scaling"));
+        }
+        for key in keys {
+            match (rope.get::<f64>(key)?, section.get::<f64>(key)?) {
+                (Some(earlier), Some(own)) if earlier != own => {
+                    return Err(section.refuse(key, "is given twice, with different values"));
+                }
+                (Some(earlier), None) if section.has(key) => section.set(key, earlier.into()),
+                _ => {}
+            }
+        }
+        rope = rope.overlaid(&section);
+    }
+    Ok(rope)
 }

@@ -7,8 +7,8 @@ use super::{expect_one_of, layer_count, multiple_of_4};
 use crate::Result;
 use crate::kernels::{Heads, MAX_STATE_SIZE, MAX_TAPS, MambaShape};
 use crate::layers::{
-    Attention, AttentionSpec, Blueprint, Ends, EndsSpec, Experts, ExpertsSpec, FeedForwardSpec, HeadInput, Layer,
-    Mamba, MambaSpec, Mlp, Model, Norm, read_heads, read_sigmoid_rule,
+    Attention, AttentionNames, AttentionSpec, Blueprint, Ends, EndsSpec, Experts, ExpertsSpec, FeedForwardSpec,
+    HeadInput, Layer, Mamba, MambaSpec, Mlp, Model, Norm, RuleDialect, read_heads, read_linear_rule,
 };
 use crate::weights::{Config, MatrixSpec};
 
@@ -149,11 +149,25 @@ fn attention(config: &Config, width: u32) -> Result<AttentionSpec> {
     let window =
         config.get::<u32>("sliding_window")?.filter(|window| *window > 0).map(|window| window.saturating_add(1));
     let heads = Heads { window, ..heads };
-    Ok(AttentionSpec { heads, frequencies: Vec::new(), head_norms: None, input_bias: false, output_bias: false })
+    Ok(AttentionSpec {
+        names: AttentionNames::USUAL,
+        heads,
+        frequencies: Vec::new(),
+        head_norms: None,
+        input_bias: false,
+        output_bias: false,
+    })
 }
 
 fn experts(config: &Config, mixer: &str, width: u32) -> Result<ExpertsSpec> {
-    let rule = read_sigmoid_rule(config, 8, 2)?;
+    let dialect = RuleDialect {
+        experts: Some(8),
+        chosen: Some(2),
+        renormalise: Some(true),
+        scale: Some(1.0),
+        ..RuleDialect::REQUIRED
+    };
+    let rule = read_linear_rule(config, &dialect)?;
     let inner = config.size_or("moe_intermediate_size", 7688)?;
     let latent = config.get::<Value>("moe_latent_size")?.map(|_| config.size("moe_latent_size")).transpose()?;
     let bias = config.or("mlp_bias", false)?;
@@ -166,7 +180,8 @@ fn experts(config: &Config, mixer: &str, width: u32) -> Result<ExpertsSpec> {
     let shared_inner = u32::from(shared_count) * config.size_or("moe_shared_expert_intermediate_size", 7688)?;
     let expert = |index| FeedForwardSpec::squared(&format!("{mixer}.experts.{index}"), latent.unwrap_or(width), inner);
     Ok(ExpertsSpec {
-        router: [format!("{mixer}.gate"), format!("{mixer}.gate.e_score_correction_bias")],
+        router: format!("{mixer}.gate"),
+        router_bias: Some(format!("{mixer}.gate.e_score_correction_bias")),
         rule,
         routed: FeedForwardSpec::experts(rule.experts, expert),
         shared: (shared_inner > 0)

@@ -63,6 +63,11 @@ impl Config {
         self.get(key)?.ok_or_else(|| self.refuse(key, "is missing"))
     }
 
+    /// For a key that has a default in some families only.
+    pub fn or_required<T: DeserializeOwned>(&self, key: &str, default: Option<T>) -> Result<T> {
+        default.map_or_else(|| self.require(key), |default| self.or(key, default))
+    }
+
     /// A count or a width: a whole number from 1 to 2²⁴.
     pub fn size(&self, key: &str) -> Result<u32> {
         let value: Value = self.require(key)?;
@@ -74,6 +79,10 @@ impl Config {
 
     pub fn size_or(&self, key: &str, default: u32) -> Result<u32> {
         if self.entries.get(key).is_none_or(Value::is_null) { Ok(default) } else { self.size(key) }
+    }
+
+    pub fn size_or_required(&self, key: &str, default: Option<u32>) -> Result<u32> {
+        default.map_or_else(|| self.size(key), |default| self.size_or(key, default))
     }
 
     /// A size that a kernel sets a limit to.

@@ -1,0 +1,18 @@
+//! A transformer's layer.
+
+use super::{Layer, Pass};
+use crate::Result;
+use crate::kernels::Tensor;
+
+/// Two halves, each of which adds to the stream.
+pub struct Block {
+    pub attention: Box<dyn Layer>,
+    pub feed_forward: Box<dyn Layer>,
+}
+
+impl Layer for Block {
+    fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
+        self.attention.record(pass, stream)?;
+        self.feed_forward.record(pass, stream)
+    }
+}
