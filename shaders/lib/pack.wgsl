@@ -7,7 +7,7 @@
 //   byte_quad(pack, quad)       if the codes are integers: BYTE_FACTOR times four codes, as signed bytes
 
 @group(0) @binding(1) var<storage> codes: array<vec4<u32>>; // [WEIGHT_ROWS, packs]
-@group(0) @binding(2) var<storage> group_scales: array<u32>; // [WEIGHT_ROWS, COLUMNS / 16] bytes
+@group(0) @binding(2) var<storage> group_scales: array<u32>; // [WEIGHT_ROWS, COLUMNS / 16] bytes, in most formats
 @group(0) @binding(3) var<storage> row_scales: array<f32>; // [WEIGHT_ROWS]
 
 const GROUP_QUADS = 4u;

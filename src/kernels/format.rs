@@ -23,6 +23,11 @@ pub enum Format {
     Q4,
     /// A code is an E4M3 number, never NaN. There are no group scales.
     Fp8,
+    /// The codes of [`Fp8`](Self::Fp8). A group is `block_columns` weights, a multiple of [`GROUP`], and its scale is an
+    /// f32 of magnitude under 2.
+    BlockFp8 {
+        block_columns: u32,
+    },
     /// A code is an E2M1 number, never a negative zero, in the nibble that it would have in [`Q4`](Self::Q4). A group
     /// scale is an E4M3 number.
     Nvfp4,
@@ -34,7 +39,7 @@ impl Format {
         match self {
             Self::F32 => 32,
             Self::F16 | Self::Bf16 => 16,
-            Self::Q8 | Self::Fp8 => 8,
+            Self::Q8 | Self::Fp8 | Self::BlockFp8 { .. } => 8,
             Self::Q4 | Self::Nvfp4 => 4,
         }
     }
@@ -58,6 +63,7 @@ impl Format {
     pub fn group_scale_bytes(self, columns: u32) -> u64 {
         match self {
             Self::Q8 | Self::Q4 | Self::Nvfp4 => u64::from(columns.next_multiple_of(BLOCK) / GROUP),
+            Self::BlockFp8 { block_columns } => 4 * u64::from(columns.next_multiple_of(BLOCK).div_ceil(block_columns)),
             Self::F32 | Self::F16 | Self::Bf16 | Self::Fp8 => 0,
         }
     }

@@ -116,12 +116,15 @@ impl Matrix {
             Format::F16 => (0x83ff_83ff, u32::from(half::f16::from_f32(size).to_bits() & 0x7c00) * 0x1_0001, 1.0),
             Format::Q8 => (u32::MAX, 0, 110.0),
             Format::Q4 => (u32::MAX, 0, 7.0),
-            Format::Fp8 => (0x8787_8787, E4M3_ONES, 1.4),
+            Format::Fp8 | Format::BlockFp8 { .. } => (0x8787_8787, E4M3_ONES, 1.4),
             // Odd codes, none of which is a negative zero.
             Format::Nvfp4 => (u32::MAX, 0x1111_1111, 5.0),
         };
-        let (random_scale_bits, scales_of_one) =
-            if self.format == Format::Nvfp4 { (0x8787_8787, E4M3_ONES) } else { (0x8f8f_8f8f, 0x7070_7070) };
+        let (random_scale_bits, scales_of_one) = match self.format {
+            Format::Nvfp4 => (0x8787_8787, E4M3_ONES),
+            Format::BlockFp8 { .. } => (0, 1f32.to_bits()),
+            _ => (0x8f8f_8f8f, 0x7070_7070),
+        };
         let mut dispatches = Vec::new();
         for shard in &self.shards {
             let fills = [
@@ -161,8 +164,14 @@ impl Matrix {
             Format::Bf16 => "formats/bf16",
             Format::Q8 => "formats/q8",
             Format::Q4 => "formats/q4",
-            Format::Fp8 => "formats/fp8",
+            Format::Fp8 | Format::BlockFp8 { .. } => "formats/fp8",
             Format::Nvfp4 => "formats/nvfp4",
+        };
+        let variant = match self.format {
+            Format::BlockFp8 { block_columns } => {
+                variant.switch("BLOCK_SCALES", true).int("BLOCK_COLUMNS", block_columns)
+            }
+            _ => variant,
         };
         variant
             .alias("format", decoder)

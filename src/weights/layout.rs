@@ -1,5 +1,6 @@
 //! Matches a manifest with a checkpoint: where each weight is stored, and which format it gets on the GPU.
 
+use super::block_scales::ScaleBlock;
 use super::config::Config;
 use super::float::Float;
 use super::index::TensorIndex;
@@ -36,8 +37,9 @@ impl Layout {
                 )));
             }
         };
+        let block = ScaleBlock::of(config)?;
         let description = Description::of(config, manifest)?;
-        let stored = index.map(|index| Stored::find(manifest, index, stored_quant.format())).transpose()?;
+        let stored = index.map(|index| Stored::find(manifest, index, stored_quant.format(), block)).transpose()?;
         let declared = if stored.is_some() { Format::F32 } else { declared_float(config)?.format() };
         let format = |(index, spec): (usize, &MatrixSpec)| {
             let format = match &stored {

@@ -27,6 +27,11 @@ impl Module {
         self.row_shape.iter().product()
     }
 
+    /// The rows of each expert in a tensor of all experts, or else all rows.
+    pub fn expert_rows(&self) -> u64 {
+        self.row_shape[self.row_shape.len() - 1]
+    }
+
     /// The shape of a tensor that has `length` items for each row.
     pub fn shape(&self, length: u64) -> Vec<u64> {
         [&self.row_shape[..], &[length]].concat()

@@ -45,11 +45,16 @@ pub fn widen(format: Format, columns: u32, packed: &PackedRows) -> Vec<f32> {
     parallel::for_each(weights.chunks_mut(columns as usize).enumerate(), |(row, weights)| {
         let (codes, group_scales) = (&packed.codes[row * code_bytes..], &packed.group_scales[row * groups..]);
         for (column, weight) in weights.iter_mut().enumerate() {
-            let unscaled = if format == Format::Fp8 {
-                bytes[usize::from(codes[column])]
-            } else {
-                let code = codes[column / 8 * 4 + column % 4] >> (column & 4) & 15;
-                nibbles[usize::from(code)] * bytes[usize::from(group_scales[column / GROUP as usize])]
+            let unscaled = match format {
+                Format::Fp8 => bytes[usize::from(codes[column])],
+                Format::BlockFp8 { block_columns } => {
+                    let scale = group_scales.as_chunks().0[column / block_columns as usize];
+                    bytes[usize::from(codes[column])] * f32::from_le_bytes(scale)
+                }
+                _ => {
+                    let code = codes[column / 8 * 4 + column % 4] >> (column & 4) & 15;
+                    nibbles[usize::from(code)] * bytes[usize::from(group_scales[column / GROUP as usize])]
+                }
             };
             *weight = unscaled * packed.row_scales[row];
         }

@@ -3,6 +3,7 @@
 //! A family lists its tensors in a [`Manifest`]. A [`Layout`] finds them in a [`Checkpoint`] and picks their formats.
 //! [`Weights::load`] then reads, converts and uploads them in pieces.
 
+mod block_scales;
 mod checkpoint;
 mod config;
 #[cfg(not(target_arch = "wasm32"))]

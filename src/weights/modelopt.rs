@@ -1,4 +1,4 @@
-//! What a checkpoint from NVIDIA's ModelOpt says about its own quantisation.
+//! What a release in FP8 or NVFP4, such as NVIDIA's ModelOpt makes, says about its own quantisation.
 //!
 //! Its tensors decide each module's format. This description serves to refuse other methods, and to estimate the
 //! formats where there are no tensors.
@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
+use super::block_scales::{self, ScaleBlock};
 use super::config::Config;
 use super::manifest::Manifest;
 use super::quant::CONFIG_KEY;
@@ -31,13 +32,19 @@ pub struct Description {
 }
 
 impl Description {
-    /// With names as `manifest` spells them. It is empty unless `config` is from ModelOpt.
+    /// With names as `manifest` spells them. It is empty unless `config` is of such a release.
     pub fn of(config: &Config, manifest: &Manifest) -> Result<Self> {
         let Some(section) = config.section(CONFIG_KEY)? else { return Ok(Self::default()) };
-        if section.or("quant_method", String::new())? != METHOD {
-            return Ok(Self::default());
-        }
-        let Self { format, excluded, formats } = Self::read(&section)?;
+        let Self { format, excluded, formats } = match section.or("quant_method", String::new())?.as_str() {
+            METHOD => Self::read(&section)?,
+            block_scales::METHOD => Self {
+                format: ScaleBlock::of(config)?.map(ScaleBlock::format),
+                // These releases leave the head in floats whether or not they list it.
+                excluded: [section.or("modules_to_not_convert", Vec::new())?, vec!["lm_head".into()]].concat(),
+                formats: BTreeMap::new(),
+            },
+            _ => return Ok(Self::default()),
+        };
         // A spelling is made for the names of tensors, which go on after their module's.
         let respell = |module: String| manifest.respelled(&(module + ".")).trim_end_matches('.').to_string();
         let formats = formats.into_iter().map(|(module, format)| (respell(module), format)).collect();

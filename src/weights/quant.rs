@@ -4,8 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::config::Config;
-use super::modelopt;
 use super::printable::printable;
+use super::{block_scales, modelopt};
 use crate::error::{Error, Result};
 use crate::kernels::Format;
 
@@ -42,7 +42,7 @@ impl Quant {
     /// What becomes of a matrix that is stored as `stored`. It is converted only if that makes it much smaller.
     pub(super) fn applied_to(self, stored: Format) -> Format {
         match (self, stored) {
-            (_, Format::Nvfp4) | (Self::Q8, Format::Fp8) => stored,
+            (_, Format::Nvfp4) | (Self::Q8, Format::Fp8 | Format::BlockFp8 { .. }) => stored,
             _ => self.format().unwrap_or(stored),
         }
     }
@@ -51,7 +51,7 @@ impl Quant {
     pub(crate) fn stored(config: &Config) -> Result<Self> {
         let Some(section) = config.section(CONFIG_KEY)? else { return Ok(Self::None) };
         let method = section.or("quant_method", String::new())?;
-        if method == modelopt::METHOD {
+        if method == modelopt::METHOD || method == block_scales::METHOD {
             return Ok(Self::None);
         }
         if method != METHOD {
@@ -72,7 +72,12 @@ impl Quant {
     #[cfg(not(target_arch = "wasm32"))]
     pub(super) fn record(self, config: &mut Config) {
         let quant = self.to_string();
-        let section = serde_json::json!({ "quant_method": METHOD, "format_version": FORMAT_VERSION, "quant": quant });
+        let mut section =
+            serde_json::json!({ "quant_method": METHOD, "format_version": FORMAT_VERSION, "quant": quant });
+        // Modules that stay in FP8 cannot be read without their blocks' size.
+        if let Ok(Some(block)) = block_scales::ScaleBlock::of(config) {
+            section[block_scales::SIZE_KEY] = [block.rows, block.columns].into();
+        }
         config.set(CONFIG_KEY, section);
     }
 }

@@ -130,7 +130,11 @@ impl<'a> MatrixReader<'a> {
             StoredWeights::Minifloats(stored) => {
                 let (columns, format) = (self.spec.columns, stored.format);
                 let mut piece = Piece::unscaled(self.padded(read(&stored.codes).await?, format));
-                piece.row_scales = vec![stored.scale(self.checkpoint).await?; (rows.end - rows.start) as usize];
+                let scales = stored.scales(self.checkpoint).await?;
+                (piece.group_scales, piece.row_scales) = match stored.block {
+                    Some(block) => block.expand(&scales, &self.spec.modules[module], columns, rows.clone()),
+                    None => (Vec::new(), vec![scales[0]; (rows.end - rows.start) as usize]),
+                };
                 if let Some(group_scales) = &stored.group_scales {
                     let (groups, padded) = ((columns / GROUP) as usize, format.group_scale_bytes(columns) as usize);
                     piece.group_scales = pad_rows(&read(group_scales).await?, groups, padded);

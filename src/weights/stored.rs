@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use safetensors::Dtype;
 
+use super::block_scales::ScaleBlock;
 use super::checkpoint::Checkpoint;
 use super::float::Float;
 use super::index::{Tensor, TensorIndex};
@@ -67,17 +68,19 @@ pub struct MinifloatTensors {
     pub codes: Tensor,
     /// `[rows, columns / GROUP]` E4M3, in NVFP4.
     pub group_scales: Option<Tensor>,
-    /// One value for the whole module.
+    /// The weights that share one of the module's scales, unless all do.
+    pub block: Option<ScaleBlock>,
+    /// One value for each block, or for the whole module.
     scale: FloatTensor,
 }
 
 impl MinifloatTensors {
-    pub async fn scale(&self, checkpoint: &Checkpoint) -> Result<f32> {
-        let scale = self.scale.values(checkpoint).await?[0];
-        if (scale * LARGEST_E4M3 * E2M1[7]).is_infinite() {
+    pub async fn scales(&self, checkpoint: &Checkpoint) -> Result<Vec<f32>> {
+        let scales = self.scale.values(checkpoint).await?;
+        if scales.iter().any(|scale| (scale * LARGEST_E4M3 * E2M1[7]).is_infinite()) {
             return Err(refuse(&self.scale.tensor.name, "is so large that weights would be infinite".into()));
         }
-        Ok(scale)
+        Ok(scales)
     }
 }
 
@@ -106,9 +109,14 @@ pub fn packed_tensors(module: &Module, columns: u32, format: Format) -> [(String
 }
 
 impl Stored {
-    /// `packed` is the format of a checkpoint that is already quantised.
-    pub fn find(manifest: &Manifest, index: &TensorIndex, packed: Option<Format>) -> Result<Self> {
-        let mut finder = Finder::new(manifest, index)?;
+    /// `packed` is the format of a checkpoint that is already quantised. `block` is that of its FP8 scales, if they have one.
+    pub fn find(
+        manifest: &Manifest,
+        index: &TensorIndex,
+        packed: Option<Format>,
+        block: Option<ScaleBlock>,
+    ) -> Result<Self> {
+        let mut finder = Finder::new(manifest, index, block)?;
         let matrices = manifest.matrices.iter().map(|spec| finder.matrix(spec, packed)).collect::<Result<_>>()?;
         let tensors = manifest.tensors.iter().map(|spec| finder.floats(&spec.name, &spec.shape));
         let tensors = tensors.collect::<Result<_>>()?;
@@ -149,17 +157,18 @@ pub fn require_finite(tensor: &Tensor, bytes: &[u8]) -> Result<()> {
 struct Finder<'a> {
     tensors: BTreeMap<String, &'a Tensor>,
     unclaimed: BTreeSet<String>,
+    block: Option<ScaleBlock>,
 }
 
 impl<'a> Finder<'a> {
-    fn new(manifest: &Manifest, index: &'a TensorIndex) -> Result<Self> {
+    fn new(manifest: &Manifest, index: &'a TensorIndex, block: Option<ScaleBlock>) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for tensor in index.tensors() {
             if let Some(other) = tensors.insert(manifest.respelled(&tensor.name), tensor) {
                 return Err(refuse(&tensor.name, format!("is ambiguous: `{}` is another name for it", other.name)));
             }
         }
-        Ok(Self { unclaimed: tensors.keys().cloned().collect(), tensors })
+        Ok(Self { unclaimed: tensors.keys().cloned().collect(), tensors, block })
     }
 
     fn matrix(&mut self, spec: &MatrixSpec, packed: Option<Format>) -> Result<StoredMatrix> {
@@ -186,10 +195,17 @@ impl<'a> Finder<'a> {
         let (name, shape) = (&module.name, |per_item: u32| module.shape((columns / per_item).into()));
         let minifloats = match self.tensors.get(&module.weight).map(|tensor| tensor.dtype) {
             Some(Dtype::F8_E4M3) => MinifloatTensors {
-                format: Format::Fp8,
+                format: self.block.map_or(Format::Fp8, ScaleBlock::format),
                 codes: self.claim(&module.weight, &shape(1))?,
                 group_scales: None,
-                scale: self.scalar(&format!("{name}.weight_scale"))?,
+                block: self.block,
+                scale: match self.block {
+                    // Despite their name, these scales multiply the codes.
+                    Some(block) => {
+                        self.floats(&format!("{}_scale_inv", module.weight), &block.grid_shape(module, columns))?
+                    }
+                    None => self.scalar(&format!("{name}.weight_scale"))?,
+                },
             },
             Some(Dtype::U8) if !columns.is_multiple_of(GROUP) => {
                 return Err(refuse(&module.weight, format!("is U8, but NVFP4 cannot hold rows of {columns} weights")));
@@ -198,6 +214,7 @@ impl<'a> Finder<'a> {
                 format: Format::Nvfp4,
                 codes: self.claim(&module.weight, &shape(2))?,
                 group_scales: Some(self.exactly(&format!("{name}.weight_scale"), Dtype::F8_E4M3, &shape(GROUP))?),
+                block: None,
                 scale: self.scalar(&format!("{name}.weight_scale_2"))?,
             },
             _ => return self.floats(&module.weight, &shape(1)).map(StoredWeights::Floats),

@@ -1,0 +1,70 @@
+//! FP8 with a scale for each block of a matrix, as DeepSeek and GLM are released.
+
+use std::ops::Range;
+
+use super::config::Config;
+use super::matrix_spec::Module;
+use super::quant::CONFIG_KEY;
+use crate::error::Result;
+use crate::kernels::{Format, GROUP};
+
+pub const METHOD: &str = "fp8";
+pub const SIZE_KEY: &str = "weight_block_size";
+
+/// The weights that share a scale. The last block on either axis of a matrix may be short.
+#[derive(Clone, Copy, Debug)]
+pub struct ScaleBlock {
+    pub rows: u32,
+    pub columns: u32,
+}
+
+impl ScaleBlock {
+    /// Of such a release, or of a quantised checkpoint that was saved from one.
+    pub fn of(config: &Config) -> Result<Option<Self>> {
+        let Some(section) = config.section(CONFIG_KEY)? else { return Ok(None) };
+        if section.or("quant_method", String::new())? != METHOD && !section.has(SIZE_KEY) {
+            return Ok(None);
+        }
+        if let Some(other) = section.get::<String>("fmt")?.filter(|name| name != "e4m3") {
+            return Err(section.refuse("fmt", format!("is {other:?}; only e4m3 is supported")));
+        }
+        match section.size_list(SIZE_KEY)?.as_deref() {
+            Some(&[rows, columns]) if rows > 0 && columns > 0 && columns.is_multiple_of(GROUP) => {
+                Ok(Some(Self { rows, columns }))
+            }
+            Some(_) => {
+                Err(section.refuse(SIZE_KEY, format!("must be [rows, columns], the columns a multiple of {GROUP}")))
+            }
+            None => Err(section.refuse(SIZE_KEY, "is missing; the fp8 method is supported only with block scales")),
+        }
+    }
+
+    pub fn format(self) -> Format {
+        Format::BlockFp8 { block_columns: self.columns }
+    }
+
+    /// The shape of a module's scales. In a tensor of all experts, each has a grid of its own.
+    pub fn grid_shape(self, module: &Module, columns: u32) -> Vec<u64> {
+        let mut shape = module.shape(columns.div_ceil(self.columns).into());
+        shape[module.row_shape.len() - 1] = module.expert_rows().div_ceil(self.rows.into());
+        shape
+    }
+
+    /// The group scales and the row scales of some of a module's `rows`, from its whole `grid`.
+    pub fn expand(self, grid: &[f32], module: &Module, columns: u32, rows: Range<u64>) -> (Vec<u8>, Vec<f32>) {
+        let (height, block_rows) = (module.expert_rows(), u64::from(self.rows));
+        let (blocks, row_bytes) = (columns.div_ceil(self.columns) as usize, self.format().group_scale_bytes(columns));
+        let (mut group_scales, mut row_scales) = (Vec::new(), Vec::new());
+        for row in rows {
+            let grid_row = row / height * height.div_ceil(block_rows) + row % height / block_rows;
+            let scales = &grid[grid_row as usize * blocks..][..blocks];
+            // Dividing by a power of two rounds nothing. What is left is under 2, so a code times it fits an f16.
+            let largest = scales.iter().fold(f32::MIN_POSITIVE, |largest, scale| scale.abs().max(largest));
+            let row_scale = f32::from_bits(largest.to_bits() & f32::INFINITY.to_bits());
+            row_scales.push(row_scale);
+            group_scales.extend(scales.iter().flat_map(|scale| (scale / row_scale).to_le_bytes()));
+            group_scales.resize(row_scales.len() * row_bytes as usize, 0);
+        }
+        (group_scales, row_scales)
+    }
+}
