@@ -1,20 +1,13 @@
-// Causal attention over the paged cache with a running softmax, a page at a time.
-//
-// A workgroup serves QUERIES queries of one sequence that read the same KV head: first the heads of its group, then the
-// following rows. With SPLIT, it takes only every SPLITS-th page and leaves its share for `attend_combine`.
+// Causal attention with a running softmax, for QUERIES queries and a page of keys at a time.
 
-import constants::{HEAD_QUADS, KEY_TEAMS, QUERIES, QUERY_QUADS, SCALE, SPLITS};
-import package::lib::attention::{GROUP_HEADS, Softmax, first_visible, share_index};
-import package::lib::cache::{Cached, cached_head, from_cached};
-import package::lib::maths::{LOWEST, sum_of};
+import constants::{HEAD_QUADS, KEY_TEAMS, QUERIES, SCALE, SPLITS, VALUE_QUADS};
+import package::lib::attention::{Softmax, Task, deliver, is_empty, key_start, keys_from, query_quad, sees, task_of};
+import package::lib::cache::{Cached, from_cached};
+import package::lib::maths::LOWEST;
 import package::lib::step::{PAGE_TOKENS, batch};
 
-@group(0) @binding(1) var<storage> queries: array<vec4<f32>>; // [rows, QUERY_QUADS]
 @group(0) @binding(2) var<storage> keys: array<Cached>;
-@group(0) @binding(3) var<storage> values: array<Cached>;
-@group(0) @binding(4) var<storage, read_write> output: array<vec4<f32>>; // [rows, QUERY_QUADS]
-@group(0) @binding(5) var<storage, read_write> shares: array<vec4<f32>>; // [rows, HEADS, SPLITS, HEAD_QUADS]
-@group(0) @binding(6) var<storage, read_write> softmaxes: array<Softmax>; // [rows, HEADS, SPLITS]
+@group(0) @binding(3) var<storage> values: array<Cached>; // laid out as the keys; the first VALUE_QUADS count
 
 // A page takes three phases, each with its own division of labour:
 //   scores    a thread has one key and a quarter of its channels
@@ -34,46 +27,33 @@ var<workgroup> sh_mixed: array<vec4<f32>, THREADS>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let span = batch.spans[group.z];
-    let kv_head = group.y;
-    let split = group.x % SPLITS;
-    // Queries are counted through the span: GROUP_HEADS for each row.
-    let first_query = group.x / SPLITS * QUERIES;
-    let last_query = min(first_query + QUERIES, span.rows * GROUP_HEADS) - 1;
-    let last_position = span.position + last_query / GROUP_HEADS;
-    let oldest_page = first_visible(span.position + first_query / GROUP_HEADS) / PAGE_TOKENS;
-    let first_page = oldest_page + (split + SPLITS - oldest_page % SPLITS) % SPLITS;
-    if first_query > last_query || first_page * PAGE_TOKENS > last_position {
+    let task = task_of(batch.spans[group.z], group.x / SPLITS, group.x % SPLITS, group.y * QUERIES, QUERIES);
+    if is_empty(task) {
         return;
     }
-
-    for (var item = thread; item < QUERIES * HEAD_QUADS; item += THREADS) {
-        let query = min(first_query + item / HEAD_QUADS, last_query);
-        let head = kv_head * GROUP_HEADS + query % GROUP_HEADS;
-        let source = (span.first_row + query / GROUP_HEADS) * QUERY_QUADS + head * HEAD_QUADS + item % HEAD_QUADS;
-        sh_queries[item / HEAD_QUADS][item % HEAD_QUADS] = queries[source] * SCALE;
+    @unroll for (var turn = 0u; turn < (QUERIES * HEAD_QUADS + THREADS - 1) / THREADS; turn++) {
+        let item = min(turn * THREADS + thread, QUERIES * HEAD_QUADS - 1);
+        sh_queries[item / HEAD_QUADS][item % HEAD_QUADS] = query_quad(task, item / HEAD_QUADS, item % HEAD_QUADS) * SCALE;
     }
 
     let key = thread % PAGE_TOKENS;
-    let value_quad = thread % HEAD_QUADS;
-    let team_key = min(thread / HEAD_QUADS, KEY_TEAMS - 1) * TEAM_KEYS;
+    let team_key = min(thread / VALUE_QUADS, KEY_TEAMS - 1) * TEAM_KEYS;
     var running: array<Softmax, QUERY_TURNS>; // `total` is of this thread's keys alone
     @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
-        running[turn].best = LOWEST;
+        running[turn].reference = LOWEST;
     }
     var mixed: array<vec4<f32>, QUERIES>;
 
-    for (var start = first_page * PAGE_TOKENS; start <= last_position; start += SPLITS * PAGE_TOKENS) {
-        // All of the page is asked for at once. Places not yet written read as the last one that is.
-        let page = cached_head(span.page_list, start, kv_head);
-        let last_key = last_position - start;
+    for (var start = task.first_start; start <= task.last_key; start += SPLITS * PAGE_TOKENS) {
+        // All of the page is asked for at once.
+        let page = keys_from(task, start);
         var own_keys: array<Cached, KEY_TURNS>;
         @unroll for (var turn = 0u; turn < KEY_TURNS; turn++) {
-            own_keys[turn] = keys[page + min(thread / 4, last_key) * HEAD_QUADS + min(4 * turn + thread % 4, HEAD_QUADS - 1)];
+            own_keys[turn] = keys[key_start(page, thread / 4) + min(4 * turn + thread % 4, HEAD_QUADS - 1)];
         }
         var own_values: array<Cached, TEAM_KEYS>;
         @unroll for (var turn = 0u; turn < TEAM_KEYS; turn++) {
-            own_values[turn] = values[page + min(team_key + turn, last_key) * HEAD_QUADS + value_quad];
+            own_values[turn] = values[key_start(page, team_key + turn) + thread % VALUE_QUADS];
         }
         workgroupBarrier();
 
@@ -94,22 +74,22 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 
         @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
             let query = 4 * turn + thread / PAGE_TOKENS;
-            let position = span.position + (first_query + query) / GROUP_HEADS;
-            let visible = query < QUERIES && start + key <= position && start + key >= first_visible(position);
-            let quarters = &sh_parts[query];
-            let score = vec4((*quarters)[4 * key], (*quarters)[4 * key + 1], (*quarters)[4 * key + 2], (*quarters)[4 * key + 3]);
-            sh_scores[query][key] = select(LOWEST, sum_of(score), visible);
+            var score = 0.0;
+            @unroll for (var quarter = 0u; quarter < 4; quarter++) {
+                score += sh_parts[query][4 * key + quarter];
+            }
+            sh_scores[query][key] = select(LOWEST, score, query < QUERIES && sees(task, query, start + key));
         }
         workgroupBarrier();
         @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
             let query = 4 * turn + thread / PAGE_TOKENS;
-            var best = running[turn].best;
+            var best = running[turn].reference;
             @unroll for (var other = 0u; other < PAGE_TOKENS; other++) {
                 best = max(best, sh_scores[query][other]);
             }
             let score = sh_scores[query][key];
             let weight = select(0.0, exp2(score - best), score > LOWEST);
-            let rescale = exp2(running[turn].best - best);
+            let rescale = exp2(running[turn].reference - best);
             running[turn] = Softmax(best, running[turn].total * rescale + weight);
             sh_weights[key][query] = weight;
             sh_rescale[query] = rescale;
@@ -130,35 +110,27 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     workgroupBarrier();
     @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
         sh_scores[4 * turn + thread / PAGE_TOKENS][key] = running[turn].total;
-        sh_rescale[4 * turn + thread / PAGE_TOKENS] = running[turn].best;
+        sh_rescale[4 * turn + thread / PAGE_TOKENS] = running[turn].reference;
     }
     @unroll for (var query = 0u; query < QUERIES; query++) {
         sh_mixed[thread] = mixed[query];
         workgroupBarrier();
-        if thread < HEAD_QUADS && first_query + query <= last_query {
-            let row = span.first_row + (first_query + query) / GROUP_HEADS;
-            finish(query, row, kv_head * GROUP_HEADS + (first_query + query) % GROUP_HEADS, split, thread);
+        if thread < VALUE_QUADS {
+            finish(task, query, thread);
         }
         workgroupBarrier();
     }
 }
 
 // Adds up the teams' values and the keys' weights, for one quad of one query.
-fn finish(query: u32, row: u32, head: u32, split: u32, quad: u32) {
+fn finish(task: Task, query: u32, quad: u32) {
     var mixed = vec4(0.0);
     @unroll for (var team = 0u; team < KEY_TEAMS; team++) {
-        mixed += sh_mixed[team * HEAD_QUADS + quad];
+        mixed += sh_mixed[team * VALUE_QUADS + quad];
     }
     var total = 0.0;
     @unroll for (var key = 0u; key < PAGE_TOKENS; key++) {
         total += sh_scores[query][key];
     }
-    @if(SPLIT) {
-        let share = share_index(row, head, split);
-        shares[share * HEAD_QUADS + quad] = mixed;
-        softmaxes[share] = Softmax(sh_rescale[query], total);
-    }
-    @else {
-        output[row * QUERY_QUADS + head * HEAD_QUADS + quad] = mixed / total;
-    }
+    deliver(task, query, quad, mixed, Softmax(sh_rescale[query], total));
 }

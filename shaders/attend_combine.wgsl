@@ -1,39 +1,40 @@
-// Joins the shares that the splits of `attend` left. A thread makes one quad of one head.
+// Joins the shares that the splits of attention left. A thread makes one quad of one head.
 
-import constants::{HEAD_QUADS, HEADS, QUERY_QUADS, SPLITS, THREADS};
-import package::lib::attention::{Softmax, first_visible, share_index};
+import constants::{HEADS, OUTPUT_HEAD_QUADS, OUTPUT_QUADS, SPLITS, THREADS, VALUE_QUADS};
+import package::lib::attention::{Softmax, first_key, last_key, output, share_index, shares, softmaxes};
+import package::lib::bytes::store_bytes;
 import package::lib::maths::LOWEST;
 import package::lib::step::{PAGE_TOKENS, batch};
 
-@group(0) @binding(1) var<storage> shares: array<vec4<f32>>; // [rows, HEADS, SPLITS, HEAD_QUADS]
-@group(0) @binding(2) var<storage> softmaxes: array<Softmax>; // [rows, HEADS, SPLITS]
-@group(0) @binding(3) var<storage, read_write> output: array<vec4<f32>>; // [rows, QUERY_QUADS]
-
 // Shares are read so many at a time, so that their loads overlap.
-const BUNDLE = 4u;
+const BUNDLE = 8u;
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    let head = id.x / HEAD_QUADS;
-    if head >= HEADS {
-        return;
-    }
-    let position = batch.rows[id.y].position;
-    let first_page = first_visible(position) / PAGE_TOKENS;
-    let last_page = min(position / PAGE_TOKENS, first_page + SPLITS - 1);
-
+fn joined(row: u32, head: u32, quad: u32) -> vec4<f32> {
+    let position = batch.rows[row].position;
+    let first_page = first_key(position) / PAGE_TOKENS;
+    let last_page = min(last_key(position) / PAGE_TOKENS, first_page + SPLITS - 1);
     var whole = Softmax(LOWEST, 0.0);
     var mixed = vec4(0.0);
     for (var bundle = first_page; bundle <= last_page; bundle += BUNDLE) {
         @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
-            let share = share_index(id.y, head, min(bundle + turn, last_page) % SPLITS);
+            let share = share_index(row, head, min(bundle + turn, last_page) % SPLITS);
             let part = softmaxes[share];
-            let best = max(whole.best, part.best);
-            let kept = exp2(whole.best - best);
-            let added = select(0.0, exp2(part.best - best), bundle + turn <= last_page);
+            let best = max(whole.reference, part.reference);
+            let kept = exp2(whole.reference - best);
+            let added = select(0.0, exp2(part.reference - best), bundle + turn <= last_page);
             whole = Softmax(best, whole.total * kept + part.total * added);
-            mixed = mixed * kept + shares[share * HEAD_QUADS + id.x % HEAD_QUADS] * added;
+            mixed = mixed * kept + shares[share * VALUE_QUADS + quad] * added;
         }
     }
-    output[id.y * QUERY_QUADS + id.x] = mixed / whole.total;
+    return mixed / whole.total;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    var result = vec4(0.0);
+    if id.x / OUTPUT_HEAD_QUADS < HEADS && id.x % OUTPUT_HEAD_QUADS < VALUE_QUADS {
+        result = joined(id.y, id.x / OUTPUT_HEAD_QUADS, id.x % OUTPUT_HEAD_QUADS);
+        output[id.y * OUTPUT_QUADS + id.x] = result;
+    }
+    @if(BYTES) store_bytes(thread, id.y * OUTPUT_QUADS + id.x, result, id.x < OUTPUT_QUADS);
 }
