@@ -40,12 +40,12 @@ fn projected(span: Span, row: u32, quad: u32) -> vec4<f32> {
     return input[(span.first_row + min(row, span.rows - 1)) * INPUT_QUADS + quad] + table[PROJECTION_BIAS + quad];
 }
 
-// A quad of the queries and keys, where rows are counted from the start of the history.
+// A quad of the queries and keys, where rows are counted from the start of the history. Both places are read, since a
+// branch would make each load wait for the one before.
 fn recalled(span: Span, row: u32, quad: u32) -> vec4<f32> {
-    if row >= HISTORY {
-        return projected(span, row - HISTORY, quad);
-    }
-    return select(state[span.state_in * STATE_QUADS + row * MIXED_QUADS + quad], vec4(0.0), span.position == 0);
+    let fresh = projected(span, max(row, HISTORY) - HISTORY, quad);
+    let kept = state[span.state_in * STATE_QUADS + select(0, row * MIXED_QUADS + quad, row < HISTORY)];
+    return select(select(kept, vec4(0.0), span.position == 0), fresh, row >= HISTORY);
 }
 
 fn value(span: Span, row: u32, quad: u32) -> vec4<f32> {
@@ -78,21 +78,38 @@ fn save_state(span: Span, thread: u32) {
 
 // Half the key head of a query head or half the mean of a key head's queries, plus half the head itself.
 fn shortcut(span: Span, row: u32, head: u32, quad: u32) -> vec4<f32> {
+    let is_query = head < HEADS;
     var others = vec4(0.0);
-    if head < HEADS {
-        others = projected(span, row, (HEADS + head / GROUP_HEADS) * HEAD_QUADS + quad);
-    } else {
-        for (var member = 0u; member < GROUP_HEADS; member++) {
-            others += projected(span, row, ((head - HEADS) * GROUP_HEADS + member) * HEAD_QUADS + quad) / f32(GROUP_HEADS);
-        }
+    @unroll for (var member = 0u; member < GROUP_HEADS; member++) {
+        let other = select((head - HEADS) * GROUP_HEADS + member, HEADS + head / GROUP_HEADS, is_query);
+        others += projected(span, row, other * HEAD_QUADS + quad) / f32(GROUP_HEADS);
     }
     return 0.5 * (others + projected(span, row, head * HEAD_QUADS + quad));
+}
+
+fn first_convolution(span: Span, row: u32, quad: u32) -> vec4<f32> {
+    var sum = table[FIRST_BIAS + quad];
+    @unroll for (var tap = 0u; tap < FIRST_TAPS; tap++) {
+        sum += table[FIRST_WEIGHTS + tap * MIXED_QUADS + quad] * recalled(span, row + tap, quad);
+    }
+    return sum;
+}
+
+// For each tap: from the quad `source` of a head to the quad `channels` of all heads.
+fn second_weights(source: u32, channels: u32) -> array<mat4x4<f32>, SECOND_TAPS> {
+    var weights: array<mat4x4<f32>, SECOND_TAPS>;
+    @unroll for (var tap = 0u; tap < SECOND_TAPS; tap++) {
+        @unroll for (var lane = 0u; lane < 4; lane++) {
+            weights[tap][lane] = table[SECOND_WEIGHTS + ((4 * source + lane) * SECOND_TAPS + tap) * MIXED_QUADS + channels];
+        }
+    }
+    return weights;
 }
 
 // One quad of the head in `sh_heads[row]`, normalised and turned.
 fn encoded(row: u32, position: u32, quad: u32) -> vec4<f32> {
     var squares = 1e-12;
-    for (var other = 0u; other < HEAD_QUADS; other++) {
+    @unroll for (var other = 0u; other < HEAD_QUADS; other++) {
         squares += dot(sh_heads[row][other], sh_heads[row][other]);
     }
     var result = sh_heads[row][quad];
@@ -124,29 +141,28 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let quad = thread % HEAD_QUADS;
     let slice = thread / HEAD_QUADS;
     let channels = head * HEAD_QUADS + quad;
-    for (var row = slice; row < TILE + SECOND_TAPS - 1; row += SLICES) {
-        var sum = table[FIRST_BIAS + channels];
-        @unroll for (var tap = 0u; tap < FIRST_TAPS; tap++) {
-            sum += table[FIRST_WEIGHTS + tap * MIXED_QUADS + channels] * recalled(span, first + row + tap, channels);
+    // The second convolution's weights are the most to read, so the first of them are asked for at once.
+    var weights = second_weights(slice, channels);
+    // Different slices of threads take the first convolution's rows and the shortcuts'.
+    for (var task = slice; task < 2 * TILE + SECOND_TAPS - 1; task += SLICES) {
+        if task < TILE {
+            sh_heads[task][quad] = table[SECOND_BIAS + channels] + shortcut(span, first + task, head, quad);
+        } else {
+            sh_first[task - TILE][quad] = first_convolution(span, first + task - TILE, channels);
         }
-        sh_first[row][quad] = sum;
-    }
-    for (var row = slice; row < TILE; row += SLICES) {
-        sh_heads[row][quad] = table[SECOND_BIAS + channels] + shortcut(span, first + row, head, quad);
     }
     workgroupBarrier();
 
-    // Each slice of threads takes its share of the second convolution's input channels.
+    // Each slice takes its share of the second convolution's input channels.
     var parts: array<vec4<f32>, TILE>;
-    for (var turn = 0u; turn < HEAD_QUADS / SLICES; turn++) {
-        let source = turn * SLICES + slice;
+    for (var source = slice; source < HEAD_QUADS; source += SLICES) {
         @unroll for (var tap = 0u; tap < SECOND_TAPS; tap++) {
-            let start = SECOND_WEIGHTS + (4 * source * SECOND_TAPS + tap) * MIXED_QUADS + channels;
-            let pitch = SECOND_TAPS * MIXED_QUADS;
-            let weights = mat4x4(table[start], table[start + pitch], table[start + 2 * pitch], table[start + 3 * pitch]);
             @unroll for (var row = 0u; row < TILE; row++) {
-                parts[row] += weights * sh_first[row + tap][source];
+                parts[row] += weights[tap] * sh_first[row + tap][source];
             }
+        }
+        if SLICES < HEAD_QUADS {
+            weights = second_weights(min(source + SLICES, HEAD_QUADS - 1), channels);
         }
     }
     @unroll for (var row = 0u; row < TILE; row++) {
@@ -154,7 +170,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         workgroupBarrier();
         if slice == 0 {
             var sum = sh_heads[row][quad];
-            for (var other = 0u; other < SLICES; other++) {
+            @unroll for (var other = 0u; other < SLICES; other++) {
                 sum += sh_parts[other * HEAD_QUADS + quad];
             }
             sh_heads[row][quad] = sum;

@@ -21,7 +21,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
     let n = min(thread.index, STATE_SIZE - 1);
     let has_column = thread.index < STATE_SIZE;
     let has_channel = thread.index < SLICE && first + thread.index < HEAD_SIZE;
-    let channel = head * HEAD_SIZE + min(first + thread.index, HEAD_SIZE - 1);
+    let channel = head * HEAD_SIZE + min(first + thread.index % SLICE, HEAD_SIZE - 1);
 
     var column: array<f32, SLICE>;
     @unroll for (var p = 0u; p < SLICE; p++) {
@@ -31,8 +31,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
         let tick = tick_of(span.first_row + row, head);
         let b = convolved(span, row, first_b(group_of(head)) + n) * tick.size;
         let c = select(0.0, convolved(span, row, first_c(group_of(head)) + n), has_column);
+        let x = convolved(span, row, channel);
+        let skip_gain = table[SKIP_GAIN + head];
         if thread.index < SLICE {
-            sh_inputs[thread.index] = convolved(span, row, channel);
+            sh_inputs[thread.index] = x;
         }
         workgroupBarrier();
         @unroll for (var p = 0u; p < SLICE; p++) {
@@ -41,7 +43,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
         }
         workgroupBarrier();
         if has_channel {
-            var sum = table[SKIP_GAIN + head] * sh_inputs[thread.index];
+            var sum = skip_gain * x;
             for (var other = 0u; other < teams(thread); other++) {
                 sum += sh_sums[other][thread.index];
             }

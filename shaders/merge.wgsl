@@ -2,6 +2,7 @@
 //   stream = kept ⊙ stream + added ⊙ update + shift;   normed = gain ⊙ norm(stream) + bias
 
 import constants::{EPSILON, QUADS, THREADS, WIDTH};
+import package::lib::bytes::store_bytes;
 import package::lib::maths::sum_of;
 import package::lib::mixture::mixture;
 import package::lib::reduce::{Thread, workgroup_sum};
@@ -13,6 +14,16 @@ import package::lib::reduce::{Thread, workgroup_sum};
 
 const TURNS = (QUADS + THREADS - 1) / THREADS;
 
+struct Quad {
+    stream: vec4<f32>,
+    gain: vec4<f32>,
+    bias: vec4<f32>,
+}
+
+fn within_row(quad: u32, values: vec4<f32>) -> vec4<f32> {
+    return select(vec4(0.0), values, 4 * quad + vec4(0u, 1u, 2u, 3u) < vec4(WIDTH));
+}
+
 fn update_at(row: u32, quad: u32) -> vec4<f32> {
     @if(SKIP_PASSES_INPUT) return mixture(row, quad, normed[row * QUADS + quad]);
     @elif(MIXTURE) return mixture(row, quad, vec4(0.0));
@@ -23,32 +34,30 @@ fn update_at(row: u32, quad: u32) -> vec4<f32> {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
     let row = id.x;
-    var own: array<vec4<f32>, TURNS>;
+    // All is read before the first barrier, so that the loads overlap.
+    var own: array<Quad, TURNS>;
     var total = 0.0;
-    for (var turn = 0u; turn < TURNS; turn++) {
-        let quad = turn * THREADS + thread.index;
-        if QUADS % THREADS == 0 || quad < QUADS {
-            let scaled = table[quad] * stream[row * QUADS + quad] + table[QUADS + quad] * update_at(row, quad);
-            own[turn] = scaled + table[2 * QUADS + quad];
-            total += sum_of(own[turn]);
-        }
+    @unroll for (var turn = 0u; turn < TURNS; turn++) {
+        let quad = min(turn * THREADS + thread.index, QUADS - 1);
+        let scaled = table[quad] * stream[row * QUADS + quad] + table[QUADS + quad] * update_at(row, quad);
+        own[turn] = Quad(scaled + table[2 * QUADS + quad], table[3 * QUADS + quad], table[4 * QUADS + quad]);
+        total += sum_of(within_row(turn * THREADS + thread.index, own[turn].stream));
     }
     var mean = 0.0;
-    @if(CENTRED) {
-        mean = workgroup_sum(thread, total) / f32(WIDTH);
-    }
+    @if(CENTRED) mean = workgroup_sum(thread, total) / f32(WIDTH);
     var squares = 0.0;
-    for (var turn = 0u; turn < TURNS; turn++) {
-        let inside = 4 * (turn * THREADS + thread.index) + vec4(0u, 1u, 2u, 3u) < vec4(WIDTH);
-        let centred = select(vec4(0.0), own[turn] - mean, inside);
+    @unroll for (var turn = 0u; turn < TURNS; turn++) {
+        let centred = within_row(turn * THREADS + thread.index, own[turn].stream - mean);
         squares += dot(centred, centred);
     }
     let factor = inverseSqrt(workgroup_sum(thread, squares) / f32(WIDTH) + EPSILON);
-    for (var turn = 0u; turn < TURNS; turn++) {
+    @unroll for (var turn = 0u; turn < TURNS; turn++) {
         let quad = turn * THREADS + thread.index;
-        if QUADS % THREADS == 0 || quad < QUADS {
-            stream[row * QUADS + quad] = own[turn];
-            normed[row * QUADS + quad] = (own[turn] - mean) * factor * table[3 * QUADS + quad] + table[4 * QUADS + quad];
+        let result = (own[turn].stream - mean) * factor * own[turn].gain + own[turn].bias;
+        if quad < QUADS {
+            stream[row * QUADS + quad] = own[turn].stream;
+            normed[row * QUADS + quad] = result;
         }
+        @if(BYTES) store_bytes(thread.index, row * QUADS + quad, result, quad < QUADS);
     }
 }

@@ -2,114 +2,149 @@
 // to its choices:
 //   s = input (+ memory gain ⊙ the last block's s);   p = softmax(W3 · gelu(W2 · gelu(W1 · rms(s) + b1) + b2))
 
-import constants::{CHOSEN, CLASSES, EPSILON, QUADS, ROW_QUADS, THREADS};
+import constants::{CHOSEN, CLASSES, EPSILON, LANES, QUADS, THREADS};
+import package::format::{PACK_QUADS, code_quad};
 import package::lib::choices::Choice;
 import package::lib::maths::LOWEST;
+import package::lib::pack::Pack;
 import package::lib::ranking::{rank, sh_merits};
+import package::lib::weights::{ROW_PACKS, ROW_QUADS, pack_at};
 
-@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, ROW_QUADS]
-@group(0) @binding(2) var<storage> table: array<vec4<f32>>;
-@group(0) @binding(3) var<storage, read_write> memory: array<vec4<f32>>; // [rows, ROW_QUADS]
-@group(0) @binding(4) var<storage, read_write> choices: array<Choice>; // [rows, CHOSEN]
+@group(0) @binding(4) var<storage> input: array<vec4<f32>>; // [rows, ROW_QUADS]
+@group(0) @binding(5) var<storage> table: array<vec4<f32>>;
+@group(0) @binding(6) var<storage, read_write> memory: array<vec4<f32>>; // [rows, ROW_QUADS]
+@group(0) @binding(7) var<storage, read_write> choices: array<Choice>; // [rows, CHOSEN]
 
-// The parts of the table, as `MlpRouterWeights` lays them out. Matrices are [inputs, outputs], each with its bias.
-const CLASS_QUADS = (CLASSES + 3) / 4;
-const FIRST = 0u;
-const SECOND = FIRST + (4 * QUADS + 1) * QUADS;
-const THIRD = SECOND + (4 * QUADS + 1) * QUADS;
-const BALANCE = THIRD + 4 * QUADS * CLASS_QUADS;
-const MEMORY_GAIN = BALANCE + CLASS_QUADS;
+// The parts of the table, as `MlpRouterWeights` lays them out. The matrix is W1, W2 and W3, one below the other.
+const NORM_GAIN = 0u;
+const MEMORY_GAIN = QUADS;
+const BIASES = 2 * QUADS; // b1, b2, and then the balancing bias
+const WIDTH = 4 * QUADS;
+// LANES threads share a row of the matrix.
+const TURN_ROWS = THREADS / LANES;
+const LANE_PACKS = (ROW_PACKS + LANES - 1) / LANES;
 
-var<workgroup> sh_vector: array<vec4<f32>, max(QUADS, CLASS_QUADS)>;
-var<workgroup> sh_parts: array<vec4<f32>, THREADS>;
+// Each layer reads one and writes the other. They are zero past WIDTH.
+var<workgroup> sh_vectors: array<array<f32, 4 * ROW_QUADS>, 2>;
+var<workgroup> sh_squares: array<f32, QUADS>;
+var<workgroup> sh_parts: array<f32, THREADS>;
+var<workgroup> sh_logits: array<f32, CLASSES>;
 
-// Quad `thread` of the matrix at `start` times `sh_vector`. Slices of threads share the inputs among them.
-fn product(start: u32, output_quads: u32, thread: u32) -> vec4<f32> {
-    let slices = min(THREADS / output_quads, min(QUADS, 16));
-    var part = vec4(0.0);
-    for (var turn = 0u; turn < (QUADS + slices - 1) / slices; turn++) {
-        let quad = turn * slices + thread / output_quads;
-        let first = start + 4 * min(quad, QUADS - 1) * output_quads + thread % output_quads;
-        let weights = mat4x4(table[first], table[first + output_quads], table[first + 2 * output_quads], table[first + 3 * output_quads]);
-        part += weights * select(vec4(0.0), sh_vector[min(quad, QUADS - 1)], quad < QUADS);
+// This thread's share of the next row, and that row's bias. They are asked for as soon as the last share is used.
+var<private> next_packs: array<Pack, LANE_PACKS>;
+var<private> next_bias: f32;
+
+fn fetch(first_row: u32, thread: u32) {
+    let row = min(first_row + thread / LANES, 2 * WIDTH + CLASSES - 1);
+    @unroll for (var turn = 0u; turn < LANE_PACKS; turn++) {
+        next_packs[turn] = pack_at(0, row, min(turn * LANES + thread % LANES, ROW_PACKS - 1));
     }
-    sh_parts[thread] = part;
-    workgroupBarrier();
-    var sum = vec4(0.0);
-    if thread < output_quads {
-        for (var slice = 0u; slice < slices; slice++) {
-            sum += sh_parts[slice * output_quads + thread];
+    next_bias = table[BIASES + row / 4][row % 4];
+}
+
+// The fetched row times a vector, and its bias. Every thread must call this.
+fn row_product(vector: u32, next_row: u32, thread: u32) -> vec2<f32> {
+    var part = 0.0;
+    @unroll for (var turn = 0u; turn < LANE_PACKS; turn++) {
+        let pack = turn * LANES + thread % LANES;
+        if ROW_PACKS % LANES == 0 || pack < ROW_PACKS {
+            @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
+                let weights = code_quad(next_packs[turn], quad);
+                @unroll for (var lane = 0u; lane < 4; lane++) {
+                    part += weights[lane] * sh_vectors[vector][4 * (pack * PACK_QUADS + quad) + lane];
+                }
+            }
         }
     }
-    return sum;
+    var result = vec2(0.0, next_bias);
+    fetch(next_row, thread);
+    sh_parts[thread] = part;
+    workgroupBarrier();
+    @unroll for (var lane = 0u; lane < LANES; lane++) {
+        result.x += sh_parts[thread / LANES * LANES + lane];
+    }
+    return result;
 }
 
 // With erf from Abramowitz and Stegun, 7.1.26, which is right to 1.5e-7.
-fn gelu(x: vec4<f32>) -> vec4<f32> {
+fn gelu(x: f32) -> f32 {
     let t = 1.0 / (1.0 + 0.3275911 * 0.70710678 * abs(x));
     let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
     let tail = 0.5 * series * exp(-0.5 * x * x);
-    return x * select(tail, 1.0 - tail, x > vec4(0.0));
+    return x * select(tail, 1.0 - tail, x > 0.0);
 }
 
-fn hidden_layer(start: u32, input_scale: f32, thread: u32) {
-    let bias = table[start + 4 * QUADS * QUADS + thread % QUADS];
-    let sum = product(start, QUADS, thread);
-    if thread < QUADS {
-        sh_vector[thread] = gelu(sum * input_scale + bias);
+fn remember(row: u32, quad: u32) {
+    var gained = vec4(0.0);
+    if quad < QUADS {
+        var state = input[row * ROW_QUADS + quad];
+        @if(REMEMBERS) state += table[MEMORY_GAIN + quad] * memory[row * ROW_QUADS + quad];
+        gained = state * table[NORM_GAIN + quad];
+        memory[row * ROW_QUADS + quad] = state;
+        sh_squares[quad] = dot(state, state);
     }
-    workgroupBarrier();
+    @unroll for (var lane = 0u; lane < 4; lane++) {
+        sh_vectors[0][4 * quad + lane] = gained[lane];
+        sh_vectors[1][4 * quad + lane] = 0.0;
+    }
 }
 
-fn logit(expert: u32) -> f32 {
-    return sh_vector[expert / 4][expert % 4];
+fn norm_factor() -> f32 {
+    var squares = 0.0;
+    @unroll for (var quad = 0u; quad < QUADS; quad++) {
+        squares += sh_squares[quad];
+    }
+    return inverseSqrt(squares / f32(WIDTH) + EPSILON);
+}
+
+fn chance_of(own: u32) -> f32 {
+    var best = LOWEST;
+    var total = 0.0;
+    @unroll for (var other = 0u; other < CLASSES; other++) {
+        best = max(best, sh_logits[other]);
+    }
+    @unroll for (var other = 0u; other < CLASSES; other++) {
+        total += exp(sh_logits[other] - best);
+    }
+    return exp(sh_logits[own] - best) / total;
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let row = id.x;
-    if thread < QUADS {
-        var state = input[row * ROW_QUADS + thread];
-        @if(REMEMBERS) {
-            state += table[MEMORY_GAIN + thread] * memory[row * ROW_QUADS + thread];
-        }
-        memory[row * ROW_QUADS + thread] = state;
-        sh_vector[thread] = state;
+    fetch(0, thread);
+    for (var quad = thread; quad < ROW_QUADS; quad += THREADS) {
+        remember(id.x, quad);
     }
     workgroupBarrier();
-    // The norm's gain is part of the first matrix, so only its divisor is left.
-    var squares = 0.0;
-    if thread < QUADS {
-        for (var quad = 0u; quad < QUADS; quad++) {
-            squares += dot(sh_vector[quad], sh_vector[quad]);
+    var factor = norm_factor();
+    for (var layer = 0u; layer < 3; layer++) {
+        let rows = select(WIDTH, CLASSES, layer == 2);
+        for (var first = 0u; first < rows; first += TURN_ROWS) {
+            let product = row_product(layer % 2, layer * WIDTH + min(first + TURN_ROWS, rows), thread);
+            let row = first + thread / LANES;
+            if thread % LANES == 0 && row < rows {
+                if layer < 2 {
+                    sh_vectors[1 - layer][row] = gelu(product.x * factor + product.y);
+                } else {
+                    sh_logits[row] = product.x;
+                    sh_merits[row] = product.y;
+                }
+            }
+            workgroupBarrier();
         }
+        factor = 1.0;
     }
-    hidden_layer(FIRST, inverseSqrt(squares / f32(4 * QUADS) + EPSILON), thread);
-    hidden_layer(SECOND, 1.0, thread);
-    let logits = product(THIRD, CLASS_QUADS, thread);
-    if thread < CLASS_QUADS {
-        sh_vector[thread] = logits;
-    }
-    workgroupBarrier();
 
     var chance = 0.0;
     if thread < CLASSES {
-        var best = LOWEST;
-        var total = 0.0;
-        for (var other = 0u; other < CLASSES; other++) {
-            best = max(best, logit(other));
-        }
-        for (var other = 0u; other < CLASSES; other++) {
-            total += exp(logit(other) - best);
-        }
-        chance = exp(logit(thread) - best) / total;
-        sh_merits[thread] = chance + table[BALANCE + thread / 4][thread % 4];
+        chance = chance_of(thread);
+        sh_merits[thread] += chance;
     }
     workgroupBarrier();
     if thread < CLASSES {
         let place = rank(thread);
         if place < CHOSEN {
-            choices[row * CHOSEN + place] = Choice(thread, chance);
+            choices[id.x * CHOSEN + place] = Choice(thread, chance);
         }
     }
 }

@@ -42,12 +42,12 @@ fn initial_state(span: Span, head: u32, p: u32, n: u32) -> f32 {
     return select(states[state_index(span.state_in, head, p, n)], 0.0, span.position == 0);
 }
 
-// A channel before the convolution, where rows are counted from the start of the history.
+// A channel before the convolution, where rows are counted from the start of the history. Both places are read, since a
+// branch would make each load wait for the one before.
 fn recalled(span: Span, row: u32, channel: u32) -> f32 {
-    if row >= TAPS - 1 {
-        return input[(span.first_row + row - (TAPS - 1)) * INPUT_STRIDE + INNER + channel];
-    }
-    return select(history[(span.state_in * (TAPS - 1) + row) * CHANNELS + channel], 0.0, span.position == 0);
+    let fresh = input[(span.first_row + max(row, TAPS - 1) - (TAPS - 1)) * INPUT_STRIDE + INNER + channel];
+    let kept = history[(span.state_in * (TAPS - 1) + select(0, row, row < TAPS - 1)) * CHANNELS + channel];
+    return select(select(kept, 0.0, span.position == 0), fresh, row >= TAPS - 1);
 }
 
 fn convolved(span: Span, row: u32, channel: u32) -> f32 {
@@ -59,8 +59,12 @@ fn convolved(span: Span, row: u32, channel: u32) -> f32 {
 }
 
 fn save_history(span: Span, channel: u32) {
+    var last: array<f32, TAPS>;
     @unroll for (var row = 0u; row < TAPS - 1; row++) {
-        history[(span.state_out * (TAPS - 1) + row) * CHANNELS + channel] = recalled(span, span.rows + row, channel);
+        last[row] = recalled(span, span.rows + row, channel);
+    }
+    @unroll for (var row = 0u; row < TAPS - 1; row++) {
+        history[(span.state_out * (TAPS - 1) + row) * CHANNELS + channel] = last[row];
     }
 }
 

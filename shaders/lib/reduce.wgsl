@@ -9,6 +9,8 @@ struct Thread {
     @builtin(local_invocation_index) index: u32,
     @if(SUBGROUPS) @builtin(subgroup_id) subgroup: u32,
     @if(SUBGROUPS) @builtin(num_subgroups) subgroups: u32,
+    @if(SUBGROUPS) @builtin(subgroup_invocation_id) lane: u32,
+    @if(SUBGROUPS) @builtin(subgroup_size) lanes: u32,
 }
 
 // A team is the threads that can add up their values without a barrier: a subgroup, or else a thread alone.
@@ -23,6 +25,16 @@ fn team(thread: Thread) -> u32 {
 fn teams(thread: Thread) -> u32 {
     @if(SUBGROUPS) return thread.subgroups;
     @else return THREADS;
+}
+
+fn team_member(thread: Thread) -> u32 {
+    @if(SUBGROUPS) return thread.lane;
+    @else return 0;
+}
+
+fn team_size(thread: Thread) -> u32 {
+    @if(SUBGROUPS) return thread.lanes;
+    @else return 1;
 }
 
 fn team_sum(value: f32) -> f32 {
@@ -42,14 +54,16 @@ struct Totals {
 
 var<workgroup> sh_totals: array<Totals, MOST_TEAMS>;
 
-// Every thread must call this, and every thread gets the answer.
+// Every thread must call this, and every thread gets the answer. THREADS must be 16 or a multiple of 32.
 fn workgroup_totals(thread: Thread, term: f32, candidate: f32) -> Totals {
     sh_totals[team(thread)] = Totals(team_sum(term), team_max(candidate));
     workgroupBarrier();
-    var totals = sh_totals[0];
-    for (var other = 1u; other < teams(thread); other++) {
+    // Each team adds up all teams' totals for itself.
+    var totals = Totals(0.0, sh_totals[0].largest);
+    for (var other = team_member(thread); other < teams(thread); other += team_size(thread)) {
         totals = Totals(totals.sum + sh_totals[other].sum, max(totals.largest, sh_totals[other].largest));
     }
+    totals = Totals(team_sum(totals.sum), team_max(totals.largest));
     workgroupBarrier();
     return totals;
 }

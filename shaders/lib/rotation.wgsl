@@ -24,9 +24,19 @@ fn partner(channel: u32) -> u32 {
     return select(channel - ROTARY_PAIRS, channel + ROTARY_PAIRS, channel < ROTARY_PAIRS);
 }
 
+fn angle_of(pair: u32, position: u32) -> vec2<f32> {
+    let frequency = frequencies[pair];
+    return cos_and_sin(position * frequency.whole + u32(f32(position) * frequency.fraction));
+}
+
 // A channel under `2 * ROTARY_PAIRS` after its turn, from its own value and its partner's.
 fn turned(channel: u32, position: u32, own: f32, other: f32) -> f32 {
-    let frequency = frequencies[min(channel, partner(channel))];
-    let angle = cos_and_sin(position * frequency.whole + u32(f32(position) * frequency.fraction));
+    let angle = angle_of(min(channel, partner(channel)), position);
     return own * angle.x + select(other, -other, channel < ROTARY_PAIRS) * angle.y;
+}
+
+// A quad after its turn, where the pairs are neighbouring channels instead.
+fn turned_neighbours(quad: u32, position: u32, channels: vec4<f32>) -> vec4<f32> {
+    let angles = vec4(angle_of(2 * quad, position), angle_of(2 * quad + 1, position));
+    return channels * angles.xxzz + vec4(-channels.y, channels.x, -channels.w, channels.z) * angles.yyww;
 }

@@ -81,10 +81,10 @@ fn outputs(survey: &Survey, binding_bytes: u64) -> usize {
 pub fn scratch_bytes(survey: &Survey, options: &EngineOptions) -> u64 {
     let (blueprint, vocabulary) = (&survey.blueprint, survey.model.ends.vocabulary);
     let seats = options.max_sequences as u64;
-    let activations = blueprint.scratch_values(vocabulary) * MAX_ROWS as u64;
+    let activations = blueprint.scratch_bytes(vocabulary, options.precision);
     let logits_and_counts = (outputs(survey, u64::MAX) as u64 + seats) * u64::from(vocabulary);
     let fixed_state = blueprint.state.bytes_per_slot() * u64::from(SEAT_SLOTS) * seats;
-    4 * (activations + logits_and_counts) + fixed_state + SMALL_SCRATCH_BYTES
+    activations + 4 * logits_and_counts + fixed_state + SMALL_SCRATCH_BYTES
 }
 
 struct Needs {

@@ -1,14 +1,13 @@
 //! Routing rows to experts, and mixing what they give back. The host never learns the choices.
 
-use super::tables::{padded, transposed};
-use super::{Bucket, Epilogue, Extent, MAX_ROWS, Recorder, Tensor};
-use crate::Result;
+use super::{Bucket, Epilogue, Extent, MAX_ROWS, Matrix, Recorder, Tensor};
+use crate::{Error, Result};
 use crate::gpu::{Buffer, Dispatch, Variant};
 
 /// What the routers' workgroup memory holds.
 pub const MAX_EXPERTS: u32 = 1024;
 pub const MAX_CHOSEN: u32 = 64;
-/// The MLP router has a thread for each class, and for each quad of its width.
+/// The MLP router has a thread for each class, and two vectors of its width in workgroup memory.
 pub const MAX_MLP_ROUTER_CLASSES: u32 = 256;
 pub const MAX_MLP_ROUTER_WIDTH: u32 = 1024;
 
@@ -93,24 +92,16 @@ pub struct MlpRule {
     pub remembers: bool,
 }
 
-/// Matrices are `[outputs, inputs]`.
 pub struct MlpRouterWeights {
     pub norm_gain: Vec<f32>,
-    pub hidden: [(Vec<f32>, Vec<f32>); 2],
-    pub output: Vec<f32>,
-    pub balance: Vec<f32>,
     pub memory_gain: Vec<f32>,
+    pub hidden_biases: [Vec<f32>; 2],
+    pub balance: Vec<f32>,
 }
 
 impl MlpRouterWeights {
     pub fn table(self) -> Vec<f32> {
-        let (width, classes) = (self.norm_gain.len(), self.balance.len().next_multiple_of(4));
-        let [(first, first_bias), (second, second_bias)] = self.hidden;
-        let first: Vec<f32> =
-            first.iter().zip(self.norm_gain.iter().cycle()).map(|(weight, gain)| weight * gain).collect();
-        let [first, second, output] =
-            [first, second, padded(self.output, classes * width)].map(|it| transposed(&it, width));
-        [first, first_bias, second, second_bias, output, padded(self.balance, classes), self.memory_gain].concat()
+        [self.norm_gain, self.memory_gain, self.hidden_biases.concat(), self.balance].concat()
     }
 }
 
@@ -135,17 +126,25 @@ impl Recorder<'_> {
         self.route(Self::per_row(variant).bind("input", &logits.buffer).bind("bias", bias), rule.experts, rule.chosen)
     }
 
-    pub fn route_mlp(&mut self, input: &Tensor, table: &Buffer, rule: MlpRule) -> Result<Routing> {
-        let variant = Variant::new("route_mlp")
+    /// `layers` has the floats of both hidden layers and of the output, one below the other.
+    pub fn route_mlp(&mut self, input: &Tensor, layers: &Matrix, table: &Buffer, rule: MlpRule) -> Result<Routing> {
+        let [shard] = &layers.shards[..] else {
+            return Err(Error::OutOfMemory("a router's matrices are too large for this device".into()));
+        };
+        // A thread keeps up to eight packs in registers.
+        let lanes = layers.row_packs().div_ceil(super::tuning::tune("LANE_PACKS", 8)).next_power_of_two();
+        let threads = (1 << self.widest_workgroup().ilog2()).max(rule.classes.next_power_of_two()).max(lanes);
+        let variant = layers
+            .specialise(Variant::new("route_mlp"), shard)
             .switch("REMEMBERS", rule.remembers)
             .float("EPSILON", rule.epsilon)
-            .int("THREADS", self.widest_workgroup().max(rule.width / 4).max(rule.classes))
+            .int("THREADS", threads)
+            .int("LANES", lanes)
             .int("CLASSES", rule.classes)
             .int("CHOSEN", rule.chosen)
-            .int("QUADS", rule.width / 4)
-            .int("ROW_QUADS", input.quads());
+            .int("QUADS", rule.width / 4);
         let memory = self.tensor("router memory", rule.width)?;
-        let dispatch = Self::per_row(variant).bind("input", &input.buffer).bind("table", table);
+        let dispatch = shard.bind(Self::per_row(variant)).bind("input", &input.buffer).bind("table", table);
         self.route(dispatch.bind("memory", &memory.buffer), rule.experts, rule.chosen)
     }
 

@@ -43,7 +43,7 @@ impl LatentShape {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// Radians a position, for each pair of channels.
     pub frequencies: Vec<f64>,

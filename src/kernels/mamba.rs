@@ -1,7 +1,7 @@
 //! Mamba-2, between its two projections.
 
 use super::tables::transposed;
-use super::{Bucket, Extent, MAX_ROWS, Recorder, RmsNorm, Tensor};
+use super::{BLOCK, Bucket, Extent, MAX_ROWS, Recorder, RmsNorm, Tensor};
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch, Variant};
 
@@ -34,7 +34,7 @@ impl MambaShape {
 
     /// Of the convolution's history, and of the recurrence.
     pub fn state_values(self) -> [u64; 2] {
-        [(self.taps - 1) * self.channels(), self.inner() * self.state_size].map(u64::from)
+        [(self.taps - 1).max(1) * self.channels(), self.inner() * self.state_size].map(u64::from)
     }
 }
 
@@ -102,7 +102,13 @@ impl Recorder<'_> {
         let (gate, _) = self.reducing("mamba_gate", group_quads.next_multiple_of(32).min(256));
         let gate = shaped(gate).float("EPSILON", buffers.norm.epsilon).int("GROUP_QUADS", group_quads);
         let per_group = move |extent: &Extent| [shape.groups, extent.rows, 1];
-        dispatches.push(Dispatch::new(gate, per_group).bind("gain", buffers.norm.gain));
+        let gate = Dispatch::new(gate, per_group).bind("gain", buffers.norm.gain);
+        if (4 * group_quads).is_multiple_of(BLOCK) {
+            dispatches.push(self.also_as_bytes(gate, &output)?);
+        } else {
+            self.forget_bytes(&output);
+            dispatches.push(gate);
+        }
         for dispatch in dispatches {
             let dispatch = dispatch.bind("history", buffers.state[0]).bind("states", buffers.state[1]);
             self.push(

@@ -2,6 +2,7 @@
 
 use super::tables::padded;
 use super::{BLOCK, Recorder, Routing, Tensor};
+use crate::Result;
 use crate::gpu::Buffer;
 
 /// `stream = kept ⊙ stream + added ⊙ update + shift`, then `normed = gain ⊙ norm(stream) + bias`
@@ -40,8 +41,8 @@ pub enum Update<'a> {
 
 impl Recorder<'_> {
     /// On entry, `normed` holds the input of the layer that made `update`.
-    pub fn merge(&mut self, table: &Buffer, norm: NormKind, update: Update, stream: &Tensor, normed: &Tensor) {
-        let (variant, _) = self.reducing("merge", stream.quads().next_multiple_of(32).min(256));
+    pub fn merge(&mut self, table: &Buffer, norm: NormKind, update: Update, stream: &Tensor, normed: &Tensor) -> Result<()> {
+        let (variant, _) = self.reducing("merge", self.threads_for_row(stream));
         let variant = variant
             .switch("CENTRED", norm.centred)
             .float("EPSILON", norm.epsilon)
@@ -55,6 +56,8 @@ impl Recorder<'_> {
                 routing.mixing(Self::per_row(variant), outputs)
             }
         };
+        let dispatch = self.also_as_bytes(dispatch, normed)?;
         self.push(dispatch.bind("table", table).bind("stream", &stream.buffer).bind("normed", &normed.buffer));
+        Ok(())
     }
 }

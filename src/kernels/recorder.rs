@@ -97,6 +97,12 @@ impl<'a> Recorder<'a> {
         if self.caps.software { 16 } else { fitting.min(wanted) }
     }
 
+    /// For a kernel that gives each row one workgroup: a thread for each quad, as far as that goes.
+    pub(super) fn threads_for_row(&self, tensor: &Tensor) -> u32 {
+        let turns = tensor.quads().div_ceil((self.widest_workgroup() & !31).max(32));
+        tensor.quads().div_ceil(turns).next_multiple_of(32)
+    }
+
     /// A kernel with a workgroup for each row.
     pub(super) fn per_row(variant: Variant) -> Dispatch<Extent> {
         Dispatch::new(variant, |extent: &Extent| [extent.rows, 1, 1])

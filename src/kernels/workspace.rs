@@ -11,7 +11,7 @@ use crate::gpu::{Buffer, Gpu};
 pub struct Tensor {
     pub name: &'static str,
     pub width: u32,
-    /// Its rows for each row of the step: 1, or one for each chosen expert.
+    /// Its rows for each row of the step: 1, or one for each chosen expert or for each head.
     pub copies: u32,
     pub buffer: Buffer,
 }
@@ -29,11 +29,18 @@ impl Tensor {
     pub fn quads(&self) -> u32 {
         self.stride() / 4
     }
+
+    /// Of all copies of one row of the step.
+    pub fn row_quads(&self) -> u32 {
+        self.copies * self.quads()
+    }
 }
 
 /// Buffers are shared by name, among layers and among plans: steps run one after the other, and so do layers.
 pub struct Workspace {
     pub gpu: Gpu,
+    /// The most pages of one sequence.
+    pub longest_pages: usize,
     pub(super) step: Buffer,
     tensors: HashMap<(&'static str, u32, u32), Tensor>,
     scratch: HashMap<(String, u64), Buffer>,
@@ -45,6 +52,7 @@ impl Workspace {
     pub fn new(gpu: &Gpu, pages: usize) -> Result<Self> {
         Ok(Self {
             gpu: gpu.clone(),
+            longest_pages: pages,
             step: gpu.buffer("the step", Step::bytes(pages))?,
             tensors: HashMap::new(),
             scratch: HashMap::new(),

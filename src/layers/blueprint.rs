@@ -3,14 +3,17 @@
 use std::collections::BTreeSet;
 
 use super::{FeedForwardSpec, StateSpec};
+use crate::kernels::{MAX_ROWS, Precision};
 use crate::weights::{Manifest, TensorId, Typical, VectorId};
 
 #[derive(Debug, Default)]
 pub struct Blueprint {
     pub weights: Manifest,
     pub state: StateSpec,
-    /// For each shape of experts: how many a row chooses, and the widths of what each of them makes.
-    choices: BTreeSet<[u32; 3]>,
+    /// Scratch that no matrix's shape tells of: what it is for, and its bytes. Layers that need the same share it.
+    scratch: BTreeSet<(&'static str, u64)>,
+    /// Weights of which a layer keeps a copy of its own.
+    copied_weights: u64,
 }
 
 /// A part of a kernel's table.
@@ -47,16 +50,27 @@ impl Blueprint {
         })
     }
 
-    /// Tells the estimate of scratch memory that each row will go through `chosen` of these experts.
-    pub fn note_choices(&mut self, chosen: u32, experts: &FeedForwardSpec) {
-        self.choices.insert([chosen, experts.up.columns, experts.down.columns]);
+    pub fn note_scratch(&mut self, purpose: &'static str, bytes: u64) {
+        self.scratch.insert((purpose, bytes));
     }
 
-    /// At most how many f32 values of scratch a row of a step takes. Layers of one shape share theirs, and each width
-    /// that a matrix takes or gives may need a tensor or its encodings.
-    pub fn scratch_values(&self, vocabulary: u32) -> u64 {
+    /// Each row will go through `chosen` of these experts.
+    pub fn note_choices(&mut self, chosen: u32, experts: &FeedForwardSpec) {
+        let values = u64::from(chosen) * u64::from(experts.up.columns + 2 * experts.down.columns);
+        self.note_scratch("choices", 4 * MAX_ROWS as u64 * values);
+    }
+
+    /// A layer will copy so many weights: to f32 if exact, and else to f16.
+    pub fn note_own_copy(&mut self, weights: u64) {
+        self.copied_weights += weights;
+    }
+
+    /// At most what the layers' plans allocate. Each width that a matrix takes or gives may need a tensor and its
+    /// encodings.
+    pub fn scratch_bytes(&self, vocabulary: u32, precision: Precision) -> u64 {
         let shapes: BTreeSet<[u32; 2]> = self.weights.shapes().filter(|[rows, _]| *rows != vocabulary).collect();
-        let of_choices = |[chosen, width, inner]: &[u32; 3]| u64::from(*chosen) * u64::from(width + 2 * inner);
-        shapes.into_iter().flatten().map(|width| 2 * u64::from(width)).chain(self.choices.iter().map(of_choices)).sum()
+        let widths: u64 = shapes.into_iter().flatten().map(u64::from).sum();
+        let copies = self.copied_weights * if precision == Precision::Exact { 4 } else { 2 };
+        8 * MAX_ROWS as u64 * widths + self.scratch.iter().map(|(_, bytes)| bytes).sum::<u64>() + copies
     }
 }

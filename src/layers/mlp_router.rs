@@ -17,23 +17,17 @@ pub struct MlpRouterNames {
 pub struct MlpRouter {
     rule: MlpRule,
     down: MatrixId,
+    layers: MatrixId,
     table: VectorId,
 }
 
 impl MlpRouter {
     pub fn declare(blueprint: &mut Blueprint, names: MlpRouterNames, input_width: u32, rule: MlpRule) -> Self {
         let width = rule.width;
-        let spread = (6.0 / width as f32).sqrt();
-        let mut matrix =
-            |module: &str, rows| blueprint.small(format!("{module}.weight"), &[rows, width], [-spread, spread]);
-        let [first, second, output] = &names.layers;
-        let matrices = [matrix(first, width), matrix(second, width), matrix(output, rule.classes)];
+        let [first, second, _] = &names.layers;
         // With random weights no token skips the experts, so that a benchmark does all the work.
         let balance: Vec<f32> = (0..rule.classes).map(|class| if class < rule.experts { 0.0 } else { -1.0 }).collect();
         let parts = [
-            matrices[0],
-            matrices[1],
-            matrices[2],
             blueprint.bias(true, format!("{first}.bias"), width),
             blueprint.bias(true, format!("{second}.bias"), width),
             blueprint.small(format!("{}.weight", names.norm), &[width], [0.8, 1.2]),
@@ -44,20 +38,17 @@ impl MlpRouter {
                 Small::Filled(width, 0.0)
             },
         ];
-        let table = blueprint.table(
-            parts,
-            |[first, second, output, first_bias, second_bias, norm_gain, balance, memory_gain]| {
-                let hidden = [(first, first_bias), (second, second_bias)];
-                MlpRouterWeights { norm_gain, hidden, output, balance, memory_gain }.table()
-            },
-        );
+        let table = blueprint.table(parts, |[first_bias, second_bias, norm_gain, balance, memory_gain]| {
+            MlpRouterWeights { norm_gain, memory_gain, hidden_biases: [first_bias, second_bias], balance }.table()
+        });
+        let layers = MatrixSpec::stacked(names.layers.into_iter().zip([width, width, rule.classes]), width).unquantised();
         let down = MatrixSpec::single(names.down, width, input_width).with_bias(true).unquantised();
-        Self { rule, down: blueprint.weights.matrix(down), table }
+        Self { rule, down: blueprint.weights.matrix(down), layers: blueprint.weights.matrix(layers), table }
     }
 
     pub fn record(&self, pass: &mut Pass, input: &mut Operand) -> Result<Routing> {
         let reduced = pass.kernels.tensor("router input", self.rule.width)?;
         pass.kernels.router_product(&pass.weights[self.down], input, &reduced)?;
-        pass.kernels.route_mlp(&reduced, &pass.weights[self.table], self.rule)
+        pass.kernels.route_mlp(&reduced, &pass.weights[self.layers], &pass.weights[self.table], self.rule)
     }
 }

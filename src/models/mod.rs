@@ -57,16 +57,6 @@ fn layer_count(config: &Config, key: &str, count: usize) -> Result<usize> {
     }
 }
 
-/// A size that kernels work on in quads.
-fn multiple_of_4(config: &Config, key: &str, default: u32, most: u32) -> Result<u32> {
-    let size = config.size_within(key, default, most)?;
-    if size.is_multiple_of(4) {
-        Ok(size)
-    } else {
-        Err(config.refuse(key, format!("is {size}; it must be a multiple of 4")))
-    }
-}
-
 /// Refuses any value of `key` but those listed. An absent key has the first of them.
 fn expect_one_of(config: &Config, key: &str, supported: &[&str]) -> Result<()> {
     match config.get::<String>(key)? {

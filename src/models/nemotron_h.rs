@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use super::{expect_one_of, layer_count, multiple_of_4};
+use super::{expect_one_of, layer_count};
 use crate::Result;
 use crate::kernels::{Heads, MAX_STATE_SIZE, MAX_TAPS, MambaShape};
 use crate::layers::{
@@ -116,10 +116,8 @@ fn mamba(config: &Config) -> Result<MambaSpec> {
     }
     let shape = MambaShape {
         heads,
-        head_size: multiple_of_4(config, "mamba_head_dim", 64, 512)?,
-        state_size: multiple_of_4(
-            config,
-            config.spelling(&["ssm_state_size", "mamba_state_dim"])?,
+        head_size: config.multiple_of_4("mamba_head_dim", 64, 512)?,
+        state_size: config.multiple_of_4(config.spelling(&["ssm_state_size", "mamba_state_dim"])?,
             128,
             MAX_STATE_SIZE,
         )?,

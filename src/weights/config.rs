@@ -91,6 +91,12 @@ impl Config {
         if size <= most { Ok(size) } else { Err(self.refuse(key, format!("is {size}; it must be at most {most}"))) }
     }
 
+    /// A size that kernels work on in quads.
+    pub fn multiple_of_4(&self, key: &str, default: u32, most: u32) -> Result<u32> {
+        let size = self.size_within(key, default, most)?;
+        if size.is_multiple_of(4) { Ok(size) } else { Err(self.refuse(key, format!("is {size}; it must be a multiple of 4"))) }
+    }
+
     /// A number or a list of numbers, each a size or 0.
     pub fn size_list(&self, key: &str) -> Result<Option<Vec<u32>>> {
         let is_list = self.entries.get(key).is_some_and(Value::is_array);

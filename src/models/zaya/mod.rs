@@ -34,13 +34,13 @@ impl Layer for Block {
     fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
         let normed = &pass.kernels.tensor(NORMED, stream.width)?;
         let merge = |pass: &mut Pass, table: VectorId, update: Update| {
-            pass.kernels.merge(&pass.weights[table], self.norm, update, stream, normed);
+            pass.kernels.merge(&pass.weights[table], self.norm, update, stream, normed)
         };
         if let Some(entry) = self.entry {
-            merge(pass, entry, Update::None);
+            merge(pass, entry, Update::None)?;
         }
         let attended = self.attention.record(pass, normed)?;
-        merge(pass, self.after_attention, Update::Rows(&attended));
+        merge(pass, self.after_attention, Update::Rows(&attended))?;
 
         let input = &mut Operand::plain(normed);
         let routing = &self.router.record(pass, input)?;
@@ -49,8 +49,7 @@ impl Layer for Block {
             pass,
             self.after_experts,
             Update::Mixture { routing, outputs, skip_passes_input: self.skip_passes_input },
-        );
-        Ok(())
+        )
     }
 }
 

@@ -7,7 +7,7 @@ use crate::kernels::{
     ConvolvedHeads, Heads, MAX_CHOSEN, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MAX_TAPS, MlpRule, NormKind,
 };
 use crate::layers::{Norm, plain_frequencies, positive, read_heads};
-use crate::models::{expect_one_of, layer_count, multiple_of_4};
+use crate::models::{expect_one_of, layer_count};
 use crate::weights::Config;
 
 pub struct Settings {
@@ -183,6 +183,6 @@ fn router(
     if skips && chosen > 1 {
         return Err(config.refuse(chosen_key, "must be 1 in a model whose tokens can skip the experts"));
     }
-    let width = multiple_of_4(config, width_key, 256, MAX_MLP_ROUTER_WIDTH)?;
+    let width = config.multiple_of_4(width_key, 256, MAX_MLP_ROUTER_WIDTH)?;
     Ok(MlpRule { experts, classes: experts + u32::from(skips), chosen, width, epsilon, remembers })
 }
