@@ -1,12 +1,12 @@
 // Takes the heads out of a fused projection: normalises and turns queries and keys, and writes keys and values to the
 // cache. A thread makes one quad.
 
-import constants::{EPSILON, HEAD_QUADS, HEADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS, ROTARY_PAIRS, THREADS};
+import constants::{EPSILON, FIRST_QUAD, HEAD_QUADS, HEADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS, ROTARY_PAIRS, THREADS};
 import package::lib::cache::{Cached, cached_head, to_cached};
 import package::lib::rotation::{partner, turned};
 import package::lib::step::batch;
 
-@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_QUADS]: queries, keys, values
+@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_QUADS]; from FIRST_QUAD: queries, keys, values
 @group(0) @binding(2) var<storage> query_gain: array<f32>; // [head size]
 @group(0) @binding(3) var<storage> key_gain: array<f32>; // [head size]
 @group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_QUADS]
@@ -43,7 +43,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let row = batch.rows[id.y];
     let head = id.x / HEAD_QUADS;
     let quad = id.x % HEAD_QUADS;
-    let source = id.y * INPUT_QUADS + head * HEAD_QUADS;
+    let source = id.y * INPUT_QUADS + FIRST_QUAD + head * HEAD_QUADS;
     if head < HEADS + KV_HEADS {
         let result = encoded(source, head, quad, row.position);
         if head < HEADS {

@@ -1,9 +1,10 @@
-// Makes a product's input: picks rows, normalises them, and encodes them as f32, f16 or int8.
+// Makes a product's input: picks rows, normalises or gates them, and encodes them as f32, f16 or int8.
 //
 // A row is shared by SLICES workgroups. Each measures all of it, which is quicker than another dispatch.
 
-import constants::{EPSILON, QUADS, SLICES, THREADS, WIDTH};
-import package::lib::maths::{max_of, to_halves};
+import constants::{EPSILON, GATE_QUADS, QUADS, SLICES, THREADS, WIDTH};
+import package::lib::encoding::{BLOCK_QUADS, TINY, byte_scale, to_bytes};
+import package::lib::maths::{max_of, sigmoid, to_halves};
 import package::lib::reduce::{Thread, workgroup_totals};
 import package::lib::step::batch;
 
@@ -13,15 +14,19 @@ import package::lib::step::batch;
 @group(0) @binding(4) var<storage, read_write> halves: array<vec2<u32>>; // [rows, QUADS]
 @group(0) @binding(5) var<storage, read_write> bytes: array<u32>; // [rows, QUADS]
 @group(0) @binding(6) var<storage, read_write> scales: array<f32>; // halves: [rows]; bytes: [rows, QUADS / 8]
+@group(0) @binding(7) var<storage> gates: array<vec4<f32>>; // [rows, GATE_QUADS], of which the first QUADS count
 
-const BLOCK_QUADS = 8u;
-// Keeps the reciprocal of an all-zero row's largest value finite.
-const TINY = 1e-30f;
 // What a row's largest value becomes in f16: high, so that small ones keep their digits.
 const HALF_PEAK = 4096.0;
 
+fn gate(source: u32, quad: u32) -> vec4<f32> {
+    let logits = gates[source / QUADS * GATE_QUADS + quad];
+    return vec4(sigmoid(logits.x), sigmoid(logits.y), sigmoid(logits.z), sigmoid(logits.w));
+}
+
 fn gained(source: u32, quad: u32) -> vec4<f32> {
     @if(NORM) return input[source + quad] * gain[quad];
+    @elif(GATE) return input[source + quad] * gate(source, quad);
     @else return input[source + quad];
 }
 
@@ -56,8 +61,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
             @unroll for (var other = 0u; other < BLOCK_QUADS; other++) {
                 peak = max(peak, max_of(abs(gained(source, quad - quad % BLOCK_QUADS + other))));
             }
-            bytes[place] = pack4x8snorm(values / peak);
-            scales[place / BLOCK_QUADS] = factor * peak / 127.0;
+            bytes[place] = to_bytes(values, peak);
+            scales[place / BLOCK_QUADS] = byte_scale(factor * peak);
         }
         @elif(HALVES) {
             halves[place] = to_halves(values * (HALF_PEAK / row_peak));

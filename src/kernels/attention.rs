@@ -39,7 +39,7 @@ pub struct HeadEncoding<'a> {
 }
 
 impl Recorder<'_> {
-    /// Splits `[queries | keys | values]`, writes the keys and values to the cache, and returns the queries.
+    /// Splits `[… | queries | keys | values]`, writes the keys and values to the cache, and returns the queries.
     pub fn place_heads(
         &mut self,
         fused: &Tensor,
@@ -48,14 +48,16 @@ impl Recorder<'_> {
         cache: KvCache,
     ) -> Result<Tensor> {
         let queries = self.tensor("queries", heads.query * heads.size)?;
+        let quads = (heads.query + 2 * heads.kv) * heads.size / 4;
         let variant = self
             .on_heads(Variant::new("place_heads"), heads, &queries)
             .switch("NORM", encoding.norms.is_some())
             .switch("ROTARY", !encoding.frequencies.is_empty())
             .float("EPSILON", encoding.norms.map_or(0.0, |[norm, _]| norm.epsilon))
             .int("ROTARY_PAIRS", encoding.frequencies.len() as u32)
+            .int("FIRST_QUAD", fused.width / 4 - quads)
             .int("INPUT_QUADS", fused.quads());
-        let dispatch = Self::per_item(variant, fused.width / 4)
+        let dispatch = Self::per_item(variant, quads)
             .bind("input", &fused.buffer)
             .bind("query_gain", encoding.norms.map(|[norm, _]| norm.gain))
             .bind("key_gain", encoding.norms.map(|[_, norm]| norm.gain))

@@ -15,6 +15,7 @@ mod prepare;
 mod product;
 mod recorder;
 mod sample;
+mod sandwich;
 mod self_check;
 mod sources;
 mod step;
@@ -41,6 +42,7 @@ pub use prepare::{Operand, RmsNorm};
 pub use product::Epilogue;
 pub use recorder::{Bucket, Precision, Recorder};
 pub use sample::Sampler;
+pub use sandwich::{SandwichOutputs, SandwichWeights, StreamChange};
 pub use self_check::working_caps;
 #[cfg(test)]
 pub use sources::library;

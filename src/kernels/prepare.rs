@@ -1,4 +1,4 @@
-//! A product's input: normalised if the model says so, and encoded as the product's kernel wants it.
+//! A product's input: normalised or gated if the model says so, and encoded as the product's kernel wants it.
 
 use super::{BLOCK, Bucket, Extent, MAX_ROWS, Recorder, Tensor};
 use crate::Result;
@@ -15,7 +15,10 @@ pub struct RmsNorm<'a> {
 pub struct Operand<'a> {
     tensor: &'a Tensor,
     norm: Option<RmsNorm<'a>>,
+    gates: Option<&'a Tensor>,
     output_rows: bool,
+    /// Whether its maker wrote an encoding in place of the tensor.
+    only_encoded: bool,
     encoded: Vec<Encoded>,
 }
 
@@ -37,11 +40,16 @@ pub(super) struct Encoded {
 
 impl<'a> Operand<'a> {
     pub fn plain(tensor: &'a Tensor) -> Self {
-        Self { tensor, norm: None, output_rows: false, encoded: Vec::new() }
+        Self { tensor, norm: None, gates: None, output_rows: false, only_encoded: false, encoded: Vec::new() }
     }
 
     pub fn normed(tensor: &'a Tensor, norm: RmsNorm<'a>) -> Self {
         Self { norm: Some(norm), ..Self::plain(tensor) }
+    }
+
+    /// `tensor ⊙ sigmoid(gates)`, where the first channels of `gates` count.
+    pub fn gated(tensor: &'a Tensor, gates: &'a Tensor) -> Self {
+        Self { gates: Some(gates), ..Self::plain(tensor) }
     }
 
     /// Only the rows that the step lists as its outputs.
@@ -55,7 +63,7 @@ impl<'a> Operand<'a> {
 
     /// Whether a product in f32 can read the tensor as it is.
     pub(super) fn is_plain(&self) -> bool {
-        self.norm.is_none() && !self.output_rows
+        self.norm.is_none() && self.gates.is_none() && !self.output_rows && !self.only_encoded
     }
 }
 
@@ -66,7 +74,11 @@ impl Encoded {
             Encoding::Halves => "halves",
             Encoding::Bytes => "bytes",
         };
-        dispatch.bind(name, &self.values).bind("scales", &self.scales)
+        self.bind_as(dispatch, [name, "scales"])
+    }
+
+    pub fn bind_as(&self, dispatch: Dispatch<Extent>, [values, scales]: [&'static str; 2]) -> Dispatch<Extent> {
+        dispatch.bind(values, &self.values).bind(scales, &self.scales)
     }
 }
 
@@ -78,10 +90,23 @@ impl Recorder<'_> {
         if let Some(encoded) = operand.encoded.iter().find(|encoded| encoded.encoding == encoding) {
             return Ok(encoded.clone());
         }
+        assert!(!operand.only_encoded, "an operand is made in the encoding that its reader takes");
         let encoded = self.allocate_encoded(operand.tensor, encoding)?;
         self.prepare(operand, &encoded);
         operand.encoded.push(encoded.clone());
         Ok(encoded)
+    }
+
+    /// The result of a kernel that encodes it itself.
+    pub(super) fn already_encoded<'a>(&mut self, tensor: &'a Tensor, encoding: Encoding) -> Result<Operand<'a>> {
+        if encoding == Encoding::Floats {
+            return Ok(Operand::plain(tensor));
+        }
+        Ok(Operand {
+            only_encoded: true,
+            encoded: vec![self.allocate_encoded(tensor, encoding)?],
+            ..Operand::plain(tensor)
+        })
     }
 
     fn allocate_encoded(&mut self, tensor: &Tensor, encoding: Encoding) -> Result<Encoded> {
@@ -106,16 +131,19 @@ impl Recorder<'_> {
         let slices = if spread { tensor.quads().div_ceil(threads) } else { 1 };
         let variant = variant
             .switch("NORM", operand.norm.is_some())
+            .switch("GATE", operand.gates.is_some())
             .switch("OUTPUT_ROWS", operand.output_rows)
             .switch("HALVES", encoded.encoding == Encoding::Halves)
             .switch("BYTES", encoded.encoding == Encoding::Bytes)
             .float("EPSILON", operand.norm.map_or(0.0, |norm| norm.epsilon))
             .int("WIDTH", tensor.width)
             .int("QUADS", tensor.quads())
+            .int("GATE_QUADS", operand.gates.map_or(0, Tensor::quads))
             .int("SLICES", slices);
         let copies = tensor.copies;
         let dispatch = Dispatch::new(variant, move |extent: &Extent| [slices, extent.rows * copies, 1])
             .bind("input", &tensor.buffer)
+            .bind("gates", operand.gates.map(|gates| &gates.buffer))
             .bind("gain", operand.norm.map(|norm| norm.gain));
         self.push(encoded.bind(dispatch).reading(&format!("{:?} {}", encoded.encoding, tensor.width), 0));
     }

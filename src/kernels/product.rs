@@ -9,7 +9,7 @@ use crate::Result;
 use crate::gpu::{Dispatch, folded};
 
 /// What becomes of `y = W·x + bias`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Epilogue {
     /// `output = y`
     Store,
@@ -17,13 +17,19 @@ pub enum Epilogue {
     Add,
     /// `output[i] = silu(y[2i]) · y[2i + 1]`
     SwiGlu,
+    /// The same, with `y[2i]` limited to this from above, and `y[2i + 1]` in magnitude.
+    ClampedSwiGlu(f32),
     /// `output = max(y, 0)²`
     ReluSquared,
 }
 
 impl Epilogue {
     pub fn output_width(self, matrix: &Matrix) -> u32 {
-        if self == Self::SwiGlu { matrix.rows / 2 } else { matrix.rows }
+        if self.is_gated() { matrix.rows / 2 } else { matrix.rows }
+    }
+
+    fn is_gated(self) -> bool {
+        matches!(self, Self::SwiGlu | Self::ClampedSwiGlu(_))
     }
 }
 
@@ -38,22 +44,26 @@ struct Job<'a> {
     routing: Option<&'a Routing>,
     epilogue: Epilogue,
     output: &'a Tensor,
+    /// Where in a row of `output` the results start.
+    first_column: u32,
 }
 
 impl Recorder<'_> {
     pub fn product(&mut self, matrix: &Matrix, input: &mut Operand, epilogue: Epilogue, output: &Tensor) -> Result<()> {
-        let encoding = self.encoding_for(matrix, input, self.bucket.capacity());
-        let tiling = match self.bucket {
-            Bucket::Few(tokens) => self.few_tiling(matrix, tokens, encoding),
-            Bucket::Many => self.many_tiling(matrix, false),
-        };
-        self.multiply(Job { matrix, routing: None, epilogue, output }, input, tiling)
+        let tiling = self.dense_tiling(matrix, input);
+        self.multiply(Job { matrix, routing: None, epilogue, output, first_column: 0 }, input, tiling)
+    }
+
+    /// Stores a product in the last channels of `output`, and leaves the others as they are.
+    pub fn product_at_end(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
+        let (tiling, first_column) = (self.dense_tiling(matrix, input), output.width - matrix.rows);
+        self.multiply(Job { matrix, routing: None, epilogue: Epilogue::Store, output, first_column }, input, tiling)
     }
 
     /// A product with a small matrix, in f32 at any precision: a router's choice can hang on the last digits.
     pub fn router_product(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
         let tiling = self.few_tiling(matrix, self.bucket.capacity().min(SMALL_MATRIX_TOKENS), Encoding::Floats);
-        self.multiply(Job { matrix, routing: None, epilogue: Epilogue::Store, output }, input, tiling)
+        self.multiply(Job { matrix, routing: None, epilogue: Epilogue::Store, output, first_column: 0 }, input, tiling)
     }
 
     /// Each choice meets its expert. `output` has a row for each choice; `input` has one too, or one for each row.
@@ -69,7 +79,14 @@ impl Recorder<'_> {
             Bucket::Few(rows) => self.few_tiling(matrix, 1, self.encoding_for(matrix, input, rows * routing.chosen)),
             Bucket::Many => self.many_tiling(matrix, true),
         };
-        self.multiply(Job { matrix, routing: Some(routing), epilogue, output }, input, tiling)
+        self.multiply(Job { matrix, routing: Some(routing), epilogue, output, first_column: 0 }, input, tiling)
+    }
+
+    pub(super) fn dense_tiling(&self, matrix: &Matrix, input: &Operand) -> Tiling {
+        match self.bucket {
+            Bucket::Few(tokens) => self.few_tiling(matrix, tokens, self.encoding_for(matrix, input, tokens)),
+            Bucket::Many => self.many_tiling(matrix, false),
+        }
     }
 
     /// For the few-row kernel, which is to meet the matrix with `rows` rows.
@@ -81,7 +98,8 @@ impl Recorder<'_> {
     }
 
     fn multiply(&mut self, job: Job, input: &mut Operand, tiling: Tiling) -> Result<()> {
-        let Job { matrix, routing, epilogue, output } = job;
+        let Job { matrix, routing, epilogue, output, first_column } = job;
+        let limit = if let Epilogue::ClampedSwiGlu(limit) = epilogue { Some(limit) } else { None };
         let Tiling { encoding, tokens, rows, is_few, .. } = tiling;
         let input_share = output.copies / input.copies();
         let input = self.encoded(input, encoding)?;
@@ -91,10 +109,13 @@ impl Recorder<'_> {
                 .specialise(tiling.variant.clone(), shard)
                 .switch("BIAS", matrix.bias.is_some())
                 .switch("ADD", epilogue == Epilogue::Add)
-                .switch("SWIGLU", epilogue == Epilogue::SwiGlu)
+                .switch("SWIGLU", epilogue.is_gated())
+                .switch("CLAMP", limit.is_some())
                 .switch("RELU_SQUARED", epilogue == Epilogue::ReluSquared)
                 .switch("EXPERTS", routing.is_some())
                 .switch("SORTED", routing.is_some() && !is_few)
+                .float("LIMIT", limit.unwrap_or(0.0))
+                .int("OUTPUT_COLUMN", first_column)
                 .int("INPUT_SHARE", input_share)
                 .int("TILE_TOKENS", tokens)
                 .int("OUTPUT_STRIDE", output.stride());

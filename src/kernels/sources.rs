@@ -18,8 +18,8 @@ macro_rules! shaders {
 shaders! {
     "attend" "attend_combine" "attend_cooperative" "convolve_heads" "copy" "embed" "mamba_convolve" "mamba_gate"
     "mamba_overlap" "mamba_scan" "mamba_step" "merge" "mix" "noise" "place_heads" "prepare" "product_cooperative"
-    "product_few" "product_many" "route_mlp" "route_linear" "sample_pick" "sample_scan" "sort_choices" "formats/bf16"
+    "product_few" "product_many" "route_mlp" "route_linear" "sample_pick" "sample_scan" "sandwich" "sort_choices" "formats/bf16"
     "formats/f16" "formats/f32" "formats/fp8" "formats/nvfp4" "formats/q4" "formats/q8" "lib/attention" "lib/cache"
-    "lib/choices" "lib/epilogue" "lib/fragments" "lib/grid" "lib/mamba" "lib/maths" "lib/mixture" "lib/pack"
+    "lib/choices" "lib/encoding" "lib/epilogue" "lib/fragments" "lib/grid" "lib/mamba" "lib/maths" "lib/mixture" "lib/pack"
     "lib/placement" "lib/race" "lib/random" "lib/ranking" "lib/reduce" "lib/rotation" "lib/step" "lib/weights"
 }

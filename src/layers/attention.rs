@@ -2,15 +2,15 @@
 
 use super::{Blueprint, Layer, Norm, Pass, PoolId};
 use crate::Result;
-use crate::kernels::{Epilogue, HeadEncoding, Heads, KvCache, MAX_HEAD_SIZE, Tensor};
-use crate::weights::{Config, MatrixId, MatrixSpec};
+use crate::kernels::{Epilogue, HeadEncoding, Heads, KvCache, MAX_HEAD_SIZE, Operand, Tensor};
+use crate::weights::{Config, MatrixId, MatrixSpec, TensorId};
 
 const MAX_HEADS: u32 = 1024;
 
 /// The modules within the layer's own.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionNames {
-    /// One with the rows of `q_proj`, `k_proj` and `v_proj`, in place of those.
+    /// One with the rows of all projections of the input, in place of `q_proj` and its like.
     pub fused: Option<&'static str>,
     /// For queries, and for keys.
     pub head_norms: [&'static str; 2],
@@ -31,53 +31,117 @@ pub struct AttentionSpec {
     pub head_norms: Option<f32>,
     pub input_bias: bool,
     pub output_bias: bool,
+    /// Whether the heads' result is multiplied by `sigmoid(g_proj(x))`.
+    pub gated: bool,
+    /// Whether `v_proj` has an input of its own.
+    pub values_apart: bool,
 }
 
-/// `x += o_proj(attention(norm(x)))`
-pub struct Attention {
-    norm: Norm,
-    heads: Heads,
-    frequencies: Vec<f64>,
-    head_norms: Option<[Norm; 2]>,
-    fused: MatrixId,
-    output: MatrixId,
-    pools: [PoolId; 2],
-}
-
-impl Attention {
-    pub fn declare(blueprint: &mut Blueprint, module: &str, norm: Norm, spec: AttentionSpec) -> Self {
-        let AttentionSpec { names, heads, frequencies, .. } = spec;
-        let (query_width, kv_width) = (heads.query * heads.size, heads.kv * heads.size);
-        let parts = [("q", query_width), ("k", kv_width), ("v", kv_width)];
-        let fused = match names.fused {
-            Some(name) => MatrixSpec::single(format!("{module}.{name}"), query_width + 2 * kv_width, norm.width),
-            None => MatrixSpec::stacked(parts.map(|(part, rows)| (format!("{module}.{part}_proj"), rows)), norm.width),
-        };
-        let output = MatrixSpec::single(format!("{module}.{}", names.output), norm.width, query_width);
+impl AttentionSpec {
+    /// With no positions, norms, biases or gate.
+    pub fn plain(heads: Heads) -> Self {
         Self {
-            norm,
+            names: AttentionNames::USUAL,
             heads,
-            frequencies,
-            head_norms: spec.head_norms.map(|epsilon| {
-                names.head_norms.map(|name| Norm::declare(blueprint, &format!("{module}.{name}"), heads.size, epsilon))
-            }),
-            fused: blueprint.weights.matrix(fused.with_bias(spec.input_bias).fed_by(norm.gain)),
-            output: blueprint.weights.matrix(output.with_bias(spec.output_bias)),
-            pools: [kv_width; 2].map(|width| blueprint.state.pool(width)),
+            frequencies: Vec::new(),
+            head_norms: None,
+            input_bias: false,
+            output_bias: false,
+            gated: false,
+            values_apart: false,
         }
     }
 }
 
-impl Layer for Attention {
-    fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
-        let fused =
-            pass.project("fused heads", self.fused, &mut self.norm.of(pass.weights, stream), Epilogue::Store)?;
+/// `o_proj(attention(x))`
+pub struct GroupedAttention {
+    /// Makes `[gates | queries | keys | values]`, as far as they come from `x`.
+    pub fused: MatrixId,
+    /// Makes the values, if they do not.
+    pub values: Option<MatrixId>,
+    output: MatrixId,
+    heads: Heads,
+    frequencies: Vec<f64>,
+    head_norms: Option<[Norm; 2]>,
+    gated: bool,
+    pools: [PoolId; 2],
+}
+
+impl GroupedAttention {
+    /// `x` is `width` wide and comes from a norm with the gain `input_gain`.
+    pub fn declare(
+        blueprint: &mut Blueprint,
+        module: &str,
+        width: u32,
+        input_gain: TensorId,
+        spec: AttentionSpec,
+    ) -> Self {
+        let AttentionSpec { names, heads, frequencies, gated, values_apart, .. } = spec;
+        let (query_width, kv_width) = (heads.query * heads.size, heads.kv * heads.size);
+        let [gates, queries, keys, values] = [("g", query_width), ("q", query_width), ("k", kv_width), ("v", kv_width)]
+            .map(|(part, rows)| (format!("{module}.{part}_proj"), rows));
+        let (values, apart) = if values_apart { (None, Some(values)) } else { (Some(values), None) };
+        let parts = [gated.then_some(gates), Some(queries), Some(keys), values].into_iter().flatten();
+        let fused = match names.fused {
+            Some(name) => MatrixSpec::single(format!("{module}.{name}"), parts.map(|(_, rows)| rows).sum(), width),
+            None => MatrixSpec::stacked(parts, width),
+        };
+        let apart = apart.map(|values| MatrixSpec::stacked([values], width).with_bias(spec.input_bias));
+        let output = MatrixSpec::single(format!("{module}.{}", names.output), width, query_width);
+        Self {
+            head_norms: spec.head_norms.map(|epsilon| {
+                names.head_norms.map(|name| Norm::declare(blueprint, &format!("{module}.{name}"), heads.size, epsilon))
+            }),
+            fused: blueprint.weights.matrix(fused.with_bias(spec.input_bias).fed_by(input_gain)),
+            values: apart.map(|values| blueprint.weights.matrix(values)),
+            output: blueprint.weights.matrix(output.with_bias(spec.output_bias)),
+            heads,
+            frequencies,
+            gated,
+            pools: [kv_width; 2].map(|width| blueprint.state.pool(width)),
+        }
+    }
+
+    /// Stores the result in `output`, or adds it. `value_input` is for a layer whose values are apart.
+    pub fn record(
+        &self,
+        pass: &mut Pass,
+        input: &mut Operand,
+        mut value_input: Option<Operand>,
+        epilogue: Epilogue,
+        output: &Tensor,
+    ) -> Result<()> {
+        let (matrix, values) = (&pass.weights[self.fused], self.values.map(|values| &pass.weights[values]));
+        let fused = pass.kernels.tensor("fused heads", matrix.rows + values.map_or(0, |values| values.rows))?;
+        pass.kernels.product(matrix, input, Epilogue::Store, &fused)?;
+        if let Some((values, input)) = values.zip(value_input.as_mut()) {
+            pass.kernels.product_at_end(values, input, &fused)?;
+        }
         let norms = self.head_norms.map(|norms| norms.map(|norm| norm.loaded(pass.weights)));
         let encoding = HeadEncoding { norms, frequencies: &self.frequencies };
         let cache = KvCache { keys: &pass.state[self.pools[0]], values: &pass.state[self.pools[1]] };
         let queries = pass.kernels.place_heads(&fused, self.heads, encoding, cache)?;
         let attended = pass.kernels.attend(&queries, self.heads, cache)?;
-        pass.add_product(self.output, &attended, stream)
+        let mut attended = if self.gated { Operand::gated(&attended, &fused) } else { Operand::plain(&attended) };
+        pass.kernels.product(&pass.weights[self.output], &mut attended, epilogue, output)
+    }
+}
+
+/// `x += o_proj(attention(norm(x)))`
+pub struct Attention {
+    norm: Norm,
+    network: GroupedAttention,
+}
+
+impl Attention {
+    pub fn declare(blueprint: &mut Blueprint, module: &str, norm: Norm, spec: AttentionSpec) -> Self {
+        Self { norm, network: GroupedAttention::declare(blueprint, module, norm.width, norm.gain, spec) }
+    }
+}
+
+impl Layer for Attention {
+    fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
+        self.network.record(pass, &mut self.norm.of(pass.weights, stream), None, Epilogue::Add, stream)
     }
 }
 

@@ -51,7 +51,7 @@ impl FeedForwardSpec {
 }
 
 pub struct FeedForward {
-    up: MatrixId,
+    pub up: MatrixId,
     activation: Epilogue,
     down: MatrixId,
 }
@@ -59,8 +59,13 @@ pub struct FeedForward {
 impl FeedForward {
     /// `stream += network(input)`
     pub fn add_to(&self, pass: &mut Pass, input: &mut Operand, stream: &Tensor) -> Result<()> {
+        self.record(pass, input, Epilogue::Add, stream)
+    }
+
+    /// Stores `network(input)` in `output`, or adds it.
+    pub fn record(&self, pass: &mut Pass, input: &mut Operand, epilogue: Epilogue, output: &Tensor) -> Result<()> {
         let inner = pass.project("inner", self.up, input, self.activation)?;
-        pass.add_product(self.down, &inner, stream)
+        pass.kernels.product(&pass.weights[self.down], &mut Operand::plain(&inner), epilogue, output)
     }
 
     /// The output of each chosen expert.

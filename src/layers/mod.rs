@@ -12,9 +12,10 @@ mod mlp_router;
 mod model;
 mod norm;
 mod rope;
+mod sandwich;
 mod state;
 
-pub use attention::{Attention, AttentionNames, AttentionSpec, read_heads};
+pub use attention::{Attention, AttentionNames, AttentionSpec, GroupedAttention, read_heads};
 pub use block::Block;
 pub use blueprint::{Blueprint, Small};
 pub use cca::{Cca, CcaNames, CcaSpec};
@@ -25,4 +26,5 @@ pub use mlp_router::{MlpRouter, MlpRouterNames};
 pub use model::{Ends, EndsSpec, HeadInput, Layer, Model, Pass};
 pub use norm::Norm;
 pub use rope::{plain_frequencies, positive, rope_frequencies};
+pub use sandwich::{Intake, Sandwich};
 pub use state::{FixedId, PoolId, State, StateSpec};

@@ -15,8 +15,13 @@ pub struct Norm {
 
 impl Norm {
     pub fn declare(blueprint: &mut Blueprint, module: &str, width: u32, epsilon: f32) -> Self {
-        let gain = blueprint.weights.tensor(format!("{module}.weight"), &[width], [0.8, 1.2]);
+        let gain = Self::declare_gain(blueprint, module, width);
         Self { gain, vector: blueprint.weights.upload(gain), width, epsilon }
+    }
+
+    /// For a norm whose gain goes into a kernel's table.
+    pub fn declare_gain(blueprint: &mut Blueprint, module: &str, width: u32) -> TensorId {
+        blueprint.weights.tensor(format!("{module}.weight"), &[width], [0.8, 1.2])
     }
 
     pub fn read_epsilon(config: &Config, key: &str, default: f32) -> Result<f32> {

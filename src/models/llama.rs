@@ -1,11 +1,11 @@
 //! Llama, Qwen2 and Qwen3: attention with RoPE, then a gated MLP, each after an RMS norm.
 
-use super::{expect_one_of, layer_count};
+use super::{expect_one_of, layer_count, listed_windows};
 use crate::Result;
 use crate::kernels::Heads;
 use crate::layers::{
-    Attention, AttentionNames, AttentionSpec, Block, Blueprint, Ends, EndsSpec, FeedForwardSpec, HeadInput, Layer, Mlp,
-    Model, Norm, read_heads, rope_frequencies,
+    Attention, AttentionSpec, Block, Blueprint, Ends, EndsSpec, FeedForwardSpec, HeadInput, Layer, Mlp, Model, Norm,
+    read_heads, rope_frequencies,
 };
 use crate::weights::Config;
 
@@ -88,12 +88,11 @@ fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize, diale
         let [first_norm, second_norm] = ["input_layernorm", "post_attention_layernorm"]
             .map(|module| Norm::declare(blueprint, &name(module), width, epsilon));
         let spec = AttentionSpec {
-            names: AttentionNames::USUAL,
-            heads: Heads { window, ..heads },
             frequencies: frequencies.clone(),
             head_norms: dialect.head_norms.then_some(epsilon),
             input_bias: dialect.input_bias,
             output_bias: dialect.output_bias,
+            ..AttentionSpec::plain(Heads { window, ..heads })
         };
         layers.push(Box::new(Block {
             attention: Box::new(Attention::declare(blueprint, &name("self_attn"), first_norm, spec)),
@@ -122,17 +121,9 @@ fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize, diale
 fn windows(config: &Config, layers: usize) -> Result<Vec<Option<u32>>> {
     let unset = config.has("sliding_window") && config.get::<f64>("sliding_window")?.is_none();
     let window = if unset { None } else { Some(config.size_or("sliding_window", 4096)?) };
-    let Some(kinds) = config.get::<Vec<String>>("layer_types")? else {
-        let first = config.or("max_window_layers", 28)?;
-        return Ok((0..layers).map(|layer| window.filter(|_| layer >= first)).collect());
-    };
-    if kinds.len() != layers {
-        return Err(config.refuse("layer_types", format!("has {} entries for {layers} layers", kinds.len())));
+    if let Some(windows) = listed_windows(config, layers, window)? {
+        return Ok(windows);
     }
-    let window_of = |kind: &String| match kind.as_str() {
-        "full_attention" => Ok(None),
-        "sliding_attention" => Ok(window),
-        other => Err(config.refuse("layer_types", format!("has {other:?}, which is not supported"))),
-    };
-    kinds.iter().map(window_of).collect()
+    let first = config.or("max_window_layers", 28)?;
+    Ok((0..layers).map(|layer| window.filter(|_| layer >= first)).collect())
 }

@@ -3,6 +3,7 @@
 mod expert_stack;
 mod llama;
 mod nemotron_h;
+mod ricursive;
 mod sarvam;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ const REGISTRY: &[(&str, &str, Declare)] = &[
     ("Qwen3ForCausalLM", "qwen3", llama::qwen3),
     ("NemotronHForCausalLM", "nemotron_h", nemotron_h::declare),
     ("NemotronHPuzzleForCausalLM", "nemotron_h_puzzle", nemotron_h::declare),
+    ("RicursiveForCausalLM", "ricursive", ricursive::declare),
     ("SarvamMoEForCausalLM", "sarvam_moe", sarvam::moe),
     ("ZayaForCausalLM", "zaya", zaya::declare),
 ];
@@ -55,6 +57,20 @@ fn layer_count(config: &Config, key: &str, count: usize) -> Result<usize> {
     } else {
         Err(config.refuse(key, format!("gives {count} layers; a model may have from 1 to {MAX_LAYERS}")))
     }
+}
+
+/// Each layer's window, if `layer_types` says which layers have one.
+fn listed_windows(config: &Config, layers: usize, window: Option<u32>) -> Result<Option<Vec<Option<u32>>>> {
+    let Some(kinds) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
+    if kinds.len() != layers {
+        return Err(config.refuse("layer_types", format!("has {} entries for {layers} layers", kinds.len())));
+    }
+    let window_of = |kind: &String| match kind.as_str() {
+        "full_attention" => Ok(None),
+        "sliding_attention" => Ok(window),
+        other => Err(config.refuse("layer_types", format!("has {other:?}, which is not supported"))),
+    };
+    kinds.iter().map(window_of).collect::<Result<_>>().map(Some)
 }
 
 /// A size that kernels work on in quads.

@@ -7,10 +7,13 @@ use super::{expect_one_of, layer_count, multiple_of_4};
 use crate::Result;
 use crate::kernels::{Heads, MAX_STATE_SIZE, MAX_TAPS, MambaShape};
 use crate::layers::{
-    Attention, AttentionNames, AttentionSpec, Blueprint, Ends, EndsSpec, Experts, ExpertsSpec, FeedForwardSpec,
-    HeadInput, Layer, Mamba, MambaSpec, Mlp, Model, Norm, RuleDialect, read_heads, read_linear_rule,
+    Attention, AttentionSpec, Blueprint, Ends, EndsSpec, Experts, ExpertsSpec, FeedForwardSpec, HeadInput, Layer,
+    Mamba, MambaSpec, Mlp, Model, Norm, RuleDialect, read_heads, read_linear_rule,
 };
 use crate::weights::{Config, MatrixSpec};
+
+/// No config can ask for more, so a window of this size hides nothing.
+const LONGEST_CONTEXT: u32 = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -146,17 +149,11 @@ fn attention(config: &Config, width: u32) -> Result<AttentionSpec> {
         (size_key, config.size_or(size_key, default_size)?),
     )?;
     // The window counts the keys before the query's own.
-    let window =
-        config.get::<u32>("sliding_window")?.filter(|window| *window > 0).map(|window| window.saturating_add(1));
-    let heads = Heads { window, ..heads };
-    Ok(AttentionSpec {
-        names: AttentionNames::USUAL,
-        heads,
-        frequencies: Vec::new(),
-        head_norms: None,
-        input_bias: false,
-        output_bias: false,
-    })
+    let window = config
+        .get::<u32>("sliding_window")?
+        .filter(|window| (1..LONGEST_CONTEXT).contains(window))
+        .map(|window| window + 1);
+    Ok(AttentionSpec::plain(Heads { window, ..heads }))
 }
 
 fn experts(config: &Config, mixer: &str, width: u32) -> Result<ExpertsSpec> {

@@ -72,11 +72,10 @@ pub fn moe(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Re
     )?;
     let spec = AttentionSpec {
         names: NAMES,
-        heads,
         frequencies: frequencies(config, heads.size)?,
         head_norms: config.or("use_qk_norm", false)?.then_some(stack.dimensions.epsilon),
         input_bias: config.require(config.spelling(&["use_qkv_bias", "attention_bias"])?)?,
-        output_bias: false,
+        ..AttentionSpec::plain(heads)
     };
     stack.declare(config, blueprint, layer_limit, |blueprint, index, norm| {
         Ok(Box::new(Attention::declare(blueprint, &format!("model.layers.{index}.attention"), norm, spec.clone())))

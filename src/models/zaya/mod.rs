@@ -11,7 +11,7 @@ use settings::Settings;
 use crate::Result;
 use crate::kernels::{MergeWeights, MlpRule, NormKind, Operand, Tensor, Update};
 use crate::layers::{
-    Blueprint, Cca, CcaSpec, Ends, EndsSpec, FeedForward, HeadInput, Layer, MlpRouter, Model, Pass, Small,
+    Blueprint, Cca, CcaSpec, Ends, EndsSpec, FeedForward, HeadInput, Layer, MlpRouter, Model, Norm, Pass, Small,
 };
 use crate::weights::{Config, TensorId, VectorId};
 
@@ -119,7 +119,7 @@ fn merge(
         ],
         None => [Small::Filled(width, 1.0), Small::Filled(width, 0.0)],
     });
-    let gain = blueprint.weights.tensor(format!("{norm}.weight"), &[width], [0.8, 1.2]);
+    let gain = Norm::declare_gain(blueprint, norm, width);
     let bias = blueprint.bias(settings.norm.centred, format!("{norm}.bias"), width);
     let parts = [kept, kept_bias, added, added_bias, Small::Stored(gain), bias];
     let table = blueprint.table(parts, |[kept, kept_bias, added, added_bias, gain, bias]| {

@@ -1,0 +1,97 @@
+//! A residual connection between two RMS norms, fused with the encoding of the next products' inputs.
+
+use super::prepare::Encoding;
+use super::tables::padded;
+use super::{BLOCK, Matrix, Operand, Recorder, Tensor};
+use crate::Result;
+use crate::gpu::Buffer;
+
+/// `stream += update_gain ⊙ norm(update)`, then `normed = gain ⊙ norm(stream)` and
+/// `blended = share · normed + (1 − share) · embedding`
+pub struct SandwichWeights {
+    pub update_gain: Vec<f32>,
+    pub gain: Vec<f32>,
+    pub share: f32,
+}
+
+impl SandwichWeights {
+    pub fn table(self) -> Vec<f32> {
+        let stride = self.gain.len().next_multiple_of(BLOCK as usize);
+        [padded(self.update_gain, stride), padded(self.gain, stride), vec![self.share]].concat()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum StreamChange<'a> {
+    /// For a model's first: scales the stream, and keeps it as the embedding to blend with.
+    Scale(f32),
+    /// Adds this, normalised.
+    Update(&'a Tensor),
+}
+
+/// Where a sandwich leaves its results.
+pub struct SandwichOutputs {
+    normed: Tensor,
+    blended: Option<Tensor>,
+    /// If not floats, they are only in the tensors' encodings.
+    encoding: Encoding,
+}
+
+impl SandwichOutputs {
+    /// The tensor that has `normed`, if no reader was named.
+    pub const NORMED: &str = "normed";
+}
+
+impl Recorder<'_> {
+    /// `readers` are the dense matrices that will meet `normed` and, if there is a second, `blended`.
+    pub fn sandwich_outputs(&mut self, width: u32, readers: &[&Matrix]) -> Result<SandwichOutputs> {
+        let normed = self.tensor(SandwichOutputs::NORMED, width)?;
+        let blended = (readers.len() > 1).then(|| self.tensor("blended", width)).transpose()?;
+        let as_bytes = self.already_encoded(&normed, Encoding::Bytes)?;
+        let takes_bytes = |matrix: &&Matrix| self.dense_tiling(matrix, &as_bytes).encoding == Encoding::Bytes;
+        let bytes = !readers.is_empty() && readers.iter().all(takes_bytes);
+        Ok(SandwichOutputs { normed, blended, encoding: if bytes { Encoding::Bytes } else { Encoding::Floats } })
+    }
+
+    /// `normed` and `blended`, as the inputs of their readers.
+    pub fn sandwich_operands<'a>(
+        &mut self,
+        outputs: &'a SandwichOutputs,
+    ) -> Result<(Operand<'a>, Option<Operand<'a>>)> {
+        let mut operand = |tensor| self.already_encoded(tensor, outputs.encoding);
+        Ok((operand(&outputs.normed)?, outputs.blended.as_ref().map(operand).transpose()?))
+    }
+
+    pub fn sandwich(
+        &mut self,
+        table: &Buffer,
+        epsilon: f32,
+        change: StreamChange,
+        stream: &Tensor,
+        outputs: &SandwichOutputs,
+    ) -> Result<()> {
+        let (scale, update) = match change {
+            StreamChange::Scale(scale) => (scale, None),
+            StreamChange::Update(update) => (1.0, Some(&update.buffer)),
+        };
+        let (variant, _) = self.reducing("sandwich", stream.width.div_ceil(BLOCK).next_multiple_of(32).min(256));
+        let variant = variant
+            .switch("UPDATE", update.is_some())
+            .switch("BLEND", outputs.blended.is_some())
+            .switch("BYTES", outputs.encoding == Encoding::Bytes)
+            .float("EPSILON", epsilon)
+            .float("SCALE", scale)
+            .int("WIDTH", stream.width)
+            .int("QUADS", stream.quads());
+        let dispatch =
+            Self::per_row(variant).bind("table", table).bind("update", update).bind("stream", &stream.buffer);
+        let (mut normed, blended) = self.sandwich_operands(outputs)?;
+        let mut dispatch = self.encoded(&mut normed, outputs.encoding)?.bind_as(dispatch, ["normed", "normed_scales"]);
+        if let Some(mut blended) = blended {
+            dispatch = self.encoded(&mut blended, outputs.encoding)?.bind_as(dispatch, ["blended", "blended_scales"]);
+            dispatch = dispatch.bind("embedding", &self.tensor("embedding", stream.width)?.buffer);
+        }
+        self.push(dispatch);
+        Ok(())
+    }
+}
