@@ -1,8 +1,10 @@
 // The paged keys and values of one layer: each [pages, KV_HEADS, PAGE_TOKENS, HEAD_QUADS], in f32 or f16.
 
-import constants::{HEAD_QUADS, KV_HEADS};
+import constants::{HEAD_QUADS, KV_HEADS, WINDOW};
 import package::lib::maths::{from_halves, to_halves};
-import package::lib::step::{PAGE_TOKENS, page_start};
+import package::lib::step::{PAGE_TOKENS, batch, page_start, ring_page_start};
+
+const NO_WINDOW = 0xffffffffu;
 
 @if(EXACT) alias Cached = vec4<f32>;
 @if(!EXACT) alias Cached = vec2<u32>;
@@ -17,7 +19,15 @@ fn from_cached(cached: Cached) -> vec4<f32> {
     @else return from_halves(cached);
 }
 
+fn first_token_of_page(page_list: u32, position: u32) -> u32 {
+    if WINDOW != NO_WINDOW && batch.longest_ring > 0 {
+        return ring_page_start(page_list, position, WINDOW);
+    }
+    return page_start(page_list, position);
+}
+
 // The index of the first quad of a head at a position.
 fn cached_head(page_list: u32, position: u32, kv_head: u32) -> u32 {
-    return (page_start(page_list, position) * KV_HEADS + kv_head * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_QUADS;
+    let page = first_token_of_page(page_list, position);
+    return (page * KV_HEADS + kv_head * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_QUADS;
 }

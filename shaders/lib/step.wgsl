@@ -1,5 +1,6 @@
 // What changes from one step to the next. `kernels/step.rs` has the same structs, and says what the fields mean.
 
+const MAX_ROWS = 512u;
 const PAGE_TOKENS = 32u;
 const TOKEN_FED = 0xffffffffu;
 const TOKEN_NONE = 0xfffffffeu;
@@ -37,11 +38,12 @@ struct Draw {
 }
 
 struct Step {
-    rows: array<Row, 512>,
+    rows: array<Row, MAX_ROWS>,
     spans: array<Span, 128>,
-    outputs: array<u32, 512>,
+    outputs: array<u32, MAX_ROWS>,
     draws: array<Draw, 128>,
     row_count: u32,
+    longest_ring: u32,
     pages: array<u32>,
 }
 
@@ -50,4 +52,11 @@ struct Step {
 // Where in a paged cache a position of a sequence lives, counted in tokens.
 fn page_start(page_list: u32, position: u32) -> u32 {
     return batch.pages[page_list + position / PAGE_TOKENS] * PAGE_TOKENS;
+}
+
+// The same in a layer with a window, where each seat has a ring of pages. One cut to the context's length never wraps.
+fn ring_page_start(page_list: u32, position: u32, window: u32) -> u32 {
+    let ring_pages = (window - 1 + MAX_ROWS + PAGE_TOKENS - 1) / PAGE_TOKENS + 1;
+    let seat = batch.pages[page_list - 1];
+    return (seat * min(ring_pages, batch.longest_ring) + position / PAGE_TOKENS % ring_pages) * PAGE_TOKENS;
 }

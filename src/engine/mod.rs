@@ -21,7 +21,7 @@ use plans::Plans;
 pub use request::{Event, FinishReason, Prompt, Request, RequestId, Sampling};
 use runner::Runner;
 use scheduler::Scheduler;
-use seats::Seats;
+use seats::{Rings, Seats};
 use sequence::Sequence;
 #[cfg(feature = "cli")]
 pub use sizing::SMALLEST_DEFAULT_CONTEXT;
@@ -63,9 +63,10 @@ impl Engine {
         let weights = Weights::load(gpu, checkpoint, &blueprint.weights, &layout, progress).await?;
         let plans = Plans::new(gpu, model, weights, &blueprint.state, &sizes, options.precision).await?;
         gpu.finish().await?;
+        let rings = blueprint.state.shortest_ring().map(|shortest| Rings { shortest, context: sizes.context });
         Ok(Self {
             scheduler: Scheduler::new(
-                Seats::new(sizes.seats, sizes.pages, blueprint.state.bytes_per_slot() > 0),
+                Seats::new(sizes.seats, sizes.pages, blueprint.state.bytes_per_slot() > 0).with_rings(rings),
                 sizes.outputs,
             ),
             runner: Runner::new(gpu, plans)?,

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use super::seats::SEAT_SLOTS;
 use super::sizing::Sizes;
 use crate::gpu::{Caps, Gpu, Plan};
 use crate::kernels::{Bucket, Extent, Precision, Recorder, Sampler, Tensor, Workspace, working_caps};
@@ -48,7 +47,7 @@ impl Plans {
             stream: workspace.tensor("stream", model.ends.width)?,
             logits: Tensor::new(gpu, "logits", sizes.outputs, model.ends.vocabulary)?,
             sampler: Sampler::new(gpu, sizes.seats, model.ends.vocabulary)?,
-            state: state.allocate(gpu, precision, sizes.pages, sizes.seats * SEAT_SLOTS as usize)?,
+            state: state.allocate(gpu, precision, sizes.capacity())?,
             compiled: HashMap::new(),
             model,
             workspace,

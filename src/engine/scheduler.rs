@@ -66,6 +66,7 @@ impl Scheduler {
     /// The next token of every reply, and then up to `chunk` rows of prompts. `None` if nothing can run yet.
     pub fn schedule(&mut self, chunk: usize) -> Option<Work> {
         let mut work = Work::default();
+        work.step.longest_ring = self.seats.longest_ring();
         self.make_room();
         self.admit(&mut work);
         let is_replying = |(sequence, seat): &(Sequence, Seat)| {
@@ -159,6 +160,7 @@ impl Scheduler {
             return;
         }
 
+        step.pages.push(seat.number);
         let (first_row, span, page_list) = (step.rows.len(), step.spans.len() as u32, step.pages.len() as u32);
         let row = |position: usize| Row { token: sequence.token(position), position: position as u32, span, page_list };
         step.rows.extend((start..end).map(row));

@@ -5,6 +5,7 @@ use super::seats::SEAT_SLOTS;
 use super::survey::Survey;
 use crate::gpu::Gpu;
 use crate::kernels::{MAX_ROWS, PAGE_TOKENS};
+use crate::layers::Capacity;
 use crate::{Error, Quant, Result};
 
 /// Of one step.
@@ -27,16 +28,26 @@ pub struct Sizes {
     pub outputs: usize,
 }
 
+impl Sizes {
+    pub fn capacity(&self) -> Capacity {
+        let (seats, context_pages) = (self.seats as u64, self.context.div_ceil(PAGE_TOKENS) as u64);
+        Capacity { pages: self.pages as u64, context_pages, seats, slots: seats * u64::from(SEAT_SLOTS) }
+    }
+}
+
 pub fn sizes(gpu: &Gpu, survey: &Survey, weight_bytes: u64, options: &EngineOptions) -> Result<Sizes> {
-    let state = &survey.blueprint.state;
-    let page_bytes = state.bytes_per_token(options.precision) * PAGE_TOKENS as u64;
-    let pages_in = |bytes: u64| bytes.checked_div(page_bytes).unwrap_or(u64::MAX);
+    let (state, precision, binding_bytes) = (&survey.blueprint.state, options.precision, gpu.caps().binding_bytes);
     let max_context = survey.model.max_context as usize;
     let least_context = options.context.unwrap_or(SMALLEST_DEFAULT_CONTEXT.min(max_context));
-    let least_pages = least_context.div_ceil(PAGE_TOKENS) as u64;
+    let wanted_context = options.context.unwrap_or(max_context);
+    let [least_pages, wanted_pages] = [least_context, wanted_context].map(|it| it.div_ceil(PAGE_TOKENS) as u64);
+    // What the cache takes if one sequence at a time can fill a context of so many pages.
+    let page_bytes = state.bytes_per_token(precision) * PAGE_TOKENS as u64;
+    let cache_bytes = |pages: u64| pages * page_bytes + ring_bytes(survey, options, pages);
+    let pages_in = |bytes: u64| most_that_fit(wanted_pages, |pages| cache_bytes(pages) <= bytes);
 
     let scratch = scratch_bytes(survey, options);
-    let needs = Needs { weight_bytes, scratch, cache: least_pages * page_bytes, context: least_context };
+    let needs = Needs { weight_bytes, scratch, cache: cache_bytes(least_pages), context: least_context };
     let mut spare = u64::MAX;
     if let Some(free) = gpu.free_bytes() {
         if needs.total() > free {
@@ -49,23 +60,42 @@ pub fn sizes(gpu: &Gpu, survey: &Survey, weight_bytes: u64, options: &EngineOpti
     if gpu.free_bytes().is_none() || gpu.caps().software {
         spare = spare.min(MODEST_CACHE_BYTES);
     }
-    let bindable_pages = state.most_pages(options.precision, gpu.caps().binding_bytes);
-    if least_pages > bindable_pages {
+    let largest_ring = |pages: u64| state.ring_bytes(precision, pages).max().unwrap_or(0);
+    let bindable_pages = state.most_pages(precision, binding_bytes);
+    let bindable_context =
+        most_that_fit(wanted_pages.min(bindable_pages), |pages| largest_ring(pages) <= binding_bytes);
+    if least_pages > bindable_context {
         return Err(Error::OutOfMemory(format!(
             "{} can bind a layer's cache for {} tokens, not {least_context}; give a smaller --context",
             gpu.summary().name,
-            bindable_pages * PAGE_TOKENS as u64,
+            bindable_context * PAGE_TOKENS as u64,
         )));
     }
+    let context_pages = pages_in(spare).min(bindable_context).max(least_pages);
 
-    // Sequences for which the fixed state cannot be bound wait their turn.
-    let bindable_seats = state.most_slots(gpu.caps().binding_bytes) / u64::from(SEAT_SLOTS);
-    let seats = bindable_seats.clamp(1, options.max_sequences as u64) as usize;
-    let wanted_context = options.context.unwrap_or(max_context);
-    let wanted_pages = (wanted_context.div_ceil(PAGE_TOKENS) * seats) as u64;
-    let pages = wanted_pages.min(pages_in(spare)).min(bindable_pages).max(least_pages) as usize;
-    let context = wanted_context.min(pages * PAGE_TOKENS);
-    Ok(Sizes { context, pages, seats, outputs: outputs(survey, gpu.caps().binding_bytes) })
+    // Sequences for which the fixed state or the rings cannot be bound wait their turn.
+    let bindable_rings = binding_bytes.checked_div(largest_ring(context_pages)).unwrap_or(u64::MAX);
+    let bindable_seats = (state.most_slots(binding_bytes) / u64::from(SEAT_SLOTS)).min(bindable_rings);
+    let seats = bindable_seats.clamp(1, options.max_sequences as u64);
+    let spare = spare.saturating_sub(ring_bytes(survey, options, context_pages));
+    let spare_pages = spare.checked_div(page_bytes).unwrap_or(u64::MAX);
+    Ok(Sizes {
+        context: wanted_context.min(context_pages as usize * PAGE_TOKENS),
+        pages: (context_pages * seats).min(spare_pages).min(bindable_pages).max(context_pages) as usize,
+        seats: seats as usize,
+        outputs: outputs(survey, binding_bytes),
+    })
+}
+
+/// The largest count up to `most` that fits, or else 0. If one fits, so must all that are smaller.
+fn most_that_fit(most: u64, fits: impl Fn(u64) -> bool) -> u64 {
+    let bits = (0..u64::BITS).rev().map(|bit| 1 << bit);
+    bits.fold(0, |found, bit| if found + bit <= most && fits(found + bit) { found + bit } else { found })
+}
+
+/// The cache of the layers with windows, for all sequences.
+pub fn ring_bytes(survey: &Survey, options: &EngineOptions, context_pages: u64) -> u64 {
+    survey.blueprint.state.ring_bytes(options.precision, context_pages).sum::<u64>() * options.max_sequences as u64
 }
 
 /// A whole number of tiles; or, for a huge vocabulary, only as many rows as the few-row products take.

@@ -1,7 +1,8 @@
 //! What can be known and done from a checkpoint alone, without a GPU.
 
 use super::EngineOptions;
-use super::sizing::scratch_bytes;
+use super::sizing::{ring_bytes, scratch_bytes};
+use crate::kernels::PAGE_TOKENS;
 use crate::layers::{Blueprint, Model};
 use crate::weights::{Config, Layout, TensorIndex};
 use crate::{Checkpoint, Quant, Result, models};
@@ -51,9 +52,9 @@ pub struct Inspection {
     pub max_context: usize,
     /// The weights' bytes in each format that the checkpoint can be loaded in.
     pub weight_bytes: Vec<(Quant, u64)>,
-    /// What the cache takes for each token of context.
+    /// What the cache takes for each token of context, in the layers that have no window.
     pub cache_bytes_per_token: u64,
-    /// An upper estimate of all else: activations, logits, and state that does not grow with the context.
+    /// An upper estimate of all else: activations, logits, windows, and other state that does not grow with the context.
     pub scratch_bytes: u64,
 }
 
@@ -61,6 +62,7 @@ pub struct Inspection {
 pub async fn inspect(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Inspection> {
     let survey = Survey::new(checkpoint).await?;
     options.check(&survey.model)?;
+    let context_pages = options.context.unwrap_or(survey.model.max_context as usize).div_ceil(PAGE_TOKENS);
     Ok(Inspection {
         family: survey.model.family,
         parameters: survey.layout(options.quant)?.parameters(),
@@ -70,7 +72,7 @@ pub async fn inspect(checkpoint: &Checkpoint, options: &EngineOptions) -> Result
         max_context: survey.model.max_context as usize,
         weight_bytes: survey.weight_bytes(),
         cache_bytes_per_token: survey.blueprint.state.bytes_per_token(options.precision),
-        scratch_bytes: scratch_bytes(&survey, options),
+        scratch_bytes: scratch_bytes(&survey, options) + ring_bytes(&survey, options, context_pages as u64),
     })
 }
 

@@ -46,5 +46,5 @@ pub use sandwich::{SandwichOutputs, SandwichWeights, StreamChange};
 pub use self_check::working_caps;
 #[cfg(test)]
 pub use sources::library;
-pub use step::{Draw, Extent, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, Row, Span, Step, TOKEN_FED, TOKEN_NONE};
+pub use step::{Draw, Extent, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, Row, Span, Step, TOKEN_FED, TOKEN_NONE, ring_pages};
 pub use workspace::{Tensor, Workspace};

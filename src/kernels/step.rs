@@ -9,6 +9,12 @@ pub const MAX_SPANS: usize = 128;
 /// Positions in one page of the cache.
 pub const PAGE_TOKENS: usize = 32;
 
+/// The pages in which a sequence keeps a layer with this window: the positions that the longest step sees, wherever in a
+/// page they start.
+pub const fn ring_pages(window: u32) -> u32 {
+    (window - 1).saturating_add(MAX_ROWS as u32).div_ceil(PAGE_TOKENS as u32) + 1
+}
+
 /// In place of a token: take the one that was last drawn for the sequence, which the host may not have seen yet.
 pub const TOKEN_FED: u32 = u32::MAX;
 /// In place of a token: the row's embedding has been written by the host; or a draw found no finite logit.
@@ -69,7 +75,9 @@ pub struct Step {
     /// The rows that need logits.
     pub outputs: Vec<u32>,
     pub draws: Vec<Draw>,
-    /// Each sequence's pages, in the order of its positions.
+    /// The most pages of a ring, which are those of the context. With 0, layers with windows are paged like others.
+    pub longest_ring: u32,
+    /// For each sequence: its seat, which only rings need, and then its pages in the order of its positions.
     pub pages: Vec<u32>,
 }
 
@@ -93,7 +101,7 @@ impl Extent {
 impl Step {
     /// The size of a step with so many pages in all.
     pub fn bytes(pages: usize) -> u64 {
-        (size_of_val(&Self::default().words()[..]) + 4 * pages) as u64
+        (size_of_val(&Self::default().words()[..]) + 4 * (MAX_SPANS + pages)) as u64
     }
 
     pub fn extent(&self) -> Extent {
@@ -117,7 +125,7 @@ impl Step {
         append(&mut words, &self.spans, MAX_SPANS);
         append(&mut words, &self.outputs, MAX_ROWS);
         append(&mut words, &self.draws, MAX_SPANS);
-        words.push(self.rows.len() as u32);
+        words.extend([self.rows.len() as u32, self.longest_ring]);
         words.extend_from_slice(&self.pages);
         words
     }

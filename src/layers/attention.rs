@@ -98,7 +98,7 @@ impl GroupedAttention {
             heads,
             frequencies,
             gated,
-            pools: [kv_width; 2].map(|width| blueprint.state.pool(width)),
+            pools: blueprint.state.kv_pools(heads),
         }
     }
 

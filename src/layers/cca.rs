@@ -79,7 +79,7 @@ impl Cca {
             table,
             output: blueprint.weights.matrix(MatrixSpec::single(names.output, width, rows[0]).with_bias(bias)),
             state: blueprint.state.fixed(shape.state_values()),
-            pools: [kv_width; 2].map(|width| blueprint.state.pool(width)),
+            pools: blueprint.state.kv_pools(heads),
         }
     }
 

@@ -27,4 +27,4 @@ pub use model::{Ends, EndsSpec, HeadInput, Layer, Model, Pass};
 pub use norm::Norm;
 pub use rope::{plain_frequencies, positive, rope_frequencies};
 pub use sandwich::{Intake, Sandwich};
-pub use state::{FixedId, PoolId, State, StateSpec};
+pub use state::{Capacity, FixedId, PoolId, State, StateSpec};

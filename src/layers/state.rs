@@ -1,10 +1,10 @@
-//! The state of sequences: paged, which grows with a sequence, and fixed, which does not.
+//! The state of sequences: paged, which grows with a sequence; rings of pages, which hold a window of it; and fixed.
 
 use std::ops::Index;
 
 use crate::Result;
 use crate::gpu::{Buffer, Gpu};
-use crate::kernels::{PAGE_TOKENS, Precision};
+use crate::kernels::{Heads, PAGE_TOKENS, Precision, ring_pages};
 
 /// Names a pool of pages.
 #[derive(Clone, Copy, Debug)]
@@ -14,19 +14,54 @@ pub struct PoolId(usize);
 #[derive(Clone, Copy, Debug)]
 pub struct FixedId(usize);
 
-/// All pools share one numbering of pages, and all fixed buffers one numbering of slots.
+#[derive(Clone, Copy, Debug)]
+struct Pool {
+    values_a_token: u32,
+    /// In a layer with a window: the pages that each seat has to itself, unless the context is shorter.
+    ring_pages: Option<u32>,
+}
+
+impl Pool {
+    fn page_bytes(&self, precision: Precision) -> u64 {
+        let value_bytes = if precision == Precision::Exact { 4 } else { 2 };
+        u64::from(self.values_a_token) * value_bytes * PAGE_TOKENS as u64
+    }
+
+    fn ring_bytes(&self, precision: Precision, context_pages: u64) -> Option<u64> {
+        self.ring_pages.map(|pages| context_pages.min(pages.into()) * self.page_bytes(precision))
+    }
+}
+
+/// How much state there is to be.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub pages: u64,
+    pub context_pages: u64,
+    pub seats: u64,
+    pub slots: u64,
+}
+
+/// All pools but rings share one numbering of pages, and all fixed buffers one numbering of slots.
 #[derive(Debug, Default)]
 pub struct StateSpec {
-    /// Values a token, for each pool.
-    pools: Vec<u32>,
+    pools: Vec<Pool>,
     /// f32 values a slot, for each fixed buffer.
     fixed: Vec<u64>,
 }
 
 impl StateSpec {
     pub fn pool(&mut self, values_a_token: u32) -> PoolId {
-        self.pools.push(values_a_token);
+        self.pools.push(Pool { values_a_token, ring_pages: None });
         PoolId(self.pools.len() - 1)
+    }
+
+    /// For keys and for values. They are rings if the heads have a window.
+    pub fn kv_pools(&mut self, heads: Heads) -> [PoolId; 2] {
+        [heads.kv * heads.size; 2].map(|values_a_token| {
+            let id = self.pool(values_a_token);
+            self.pools[id.0].ring_pages = heads.window.map(ring_pages);
+            id
+        })
     }
 
     pub fn fixed(&mut self, values: u64) -> FixedId {
@@ -35,7 +70,17 @@ impl StateSpec {
     }
 
     pub fn bytes_per_token(&self, precision: Precision) -> u64 {
-        self.token_bytes(precision).sum()
+        self.page_bytes(precision).sum::<u64>() / PAGE_TOKENS as u64
+    }
+
+    /// The rings of one seat.
+    pub fn ring_bytes(&self, precision: Precision, context_pages: u64) -> impl Iterator<Item = u64> {
+        self.pools.iter().filter_map(move |pool| pool.ring_bytes(precision, context_pages))
+    }
+
+    /// How many positions a seat takes before one of its rings wraps, if it has any.
+    pub fn shortest_ring(&self) -> Option<usize> {
+        self.pools.iter().filter_map(|pool| pool.ring_pages).min().map(|pages| pages as usize * PAGE_TOKENS)
     }
 
     pub fn bytes_per_slot(&self) -> u64 {
@@ -44,7 +89,7 @@ impl StateSpec {
 
     /// Each pool is one binding.
     pub fn most_pages(&self, precision: Precision, binding_bytes: u64) -> u64 {
-        self.token_bytes(precision).max().map_or(u64::MAX, |widest| binding_bytes / (widest * PAGE_TOKENS as u64))
+        self.page_bytes(precision).max().map_or(u64::MAX, |widest| binding_bytes / widest)
     }
 
     /// Each fixed buffer is one binding.
@@ -52,18 +97,21 @@ impl StateSpec {
         binding_bytes.checked_div(4 * self.fixed.iter().max().unwrap_or(&0)).unwrap_or(u64::MAX)
     }
 
-    pub fn allocate(&self, gpu: &Gpu, precision: Precision, pages: usize, slots: usize) -> Result<State> {
-        let pool = |token_bytes| gpu.buffer("the cache", token_bytes * (pages * PAGE_TOKENS) as u64);
-        let fixed = |values: &u64| gpu.buffer("the recurrent state", 4 * values * slots as u64);
+    pub fn allocate(&self, gpu: &Gpu, precision: Precision, capacity: Capacity) -> Result<State> {
+        let pool = |pool: &Pool| {
+            let rings = pool.ring_bytes(precision, capacity.context_pages).map(|ring| ring * capacity.seats);
+            gpu.buffer("the cache", rings.unwrap_or(pool.page_bytes(precision) * capacity.pages))
+        };
+        let fixed = |values: &u64| gpu.buffer("the recurrent state", 4 * values * capacity.slots);
         Ok(State {
-            pools: self.token_bytes(precision).map(pool).collect::<Result<_>>()?,
+            pools: self.pools.iter().map(pool).collect::<Result<_>>()?,
             fixed: self.fixed.iter().map(fixed).collect::<Result<_>>()?,
         })
     }
 
-    fn token_bytes(&self, precision: Precision) -> impl Iterator<Item = u64> {
-        let value_bytes = if precision == Precision::Exact { 4 } else { 2 };
-        self.pools.iter().map(move |values| u64::from(*values) * value_bytes)
+    /// Of each pool that is not a ring.
+    fn page_bytes(&self, precision: Precision) -> impl Iterator<Item = u64> {
+        self.pools.iter().filter(|pool| pool.ring_pages.is_none()).map(move |pool| pool.page_bytes(precision))
     }
 }
 

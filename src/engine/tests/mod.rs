@@ -7,5 +7,6 @@ mod generation;
 mod quantised;
 mod reference;
 mod refusals;
+mod rings;
 mod shader_variants;
 mod windows;
