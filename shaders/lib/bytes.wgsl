@@ -1,14 +1,11 @@
-// Activations as int8, with a scale for each block of 32.
+// Writes activations as int8, where each thread has one quad.
 
 import constants::THREADS;
+import package::lib::encoding::{BLOCK_QUADS, TINY, byte_scale, to_bytes};
 import package::lib::maths::max_of;
 
 @group(0) @binding(14) var<storage, read_write> bytes: array<u32>; // [quads]
 @group(0) @binding(15) var<storage, read_write> scales: array<f32>; // [quads / 8]
-
-const BLOCK_QUADS = 8u;
-// Keeps the reciprocal of an all-zero block's largest value finite.
-const TINY = 1e-30f;
 
 var<workgroup> sh_peaks: array<f32, THREADS>;
 
@@ -21,8 +18,8 @@ fn store_bytes(thread: u32, quad: u32, values: vec4<f32>, inside: bool) {
         peak = max(peak, sh_peaks[thread / BLOCK_QUADS * BLOCK_QUADS + other]);
     }
     if inside {
-        bytes[quad] = pack4x8snorm(values / peak);
-        scales[quad / BLOCK_QUADS] = peak / 127.0;
+        bytes[quad] = to_bytes(values, peak);
+        scales[quad / BLOCK_QUADS] = byte_scale(peak);
     }
     workgroupBarrier();
 }

@@ -1,7 +1,7 @@
-// Which tokens a workgroup of a product has, and which weights they meet: those of a dense matrix, of one choice's
-// expert, or of the expert of a run of sorted choices.
+// Which tokens a workgroup of a product has, and which weights they meet: those of a dense matrix, of one head,
+// of one choice's expert, or of the expert of a run of sorted choices.
 
-import constants::{FIRST_EXPERT, INPUT_SHARE, SHARD_EXPERTS, TILE_TOKENS, WEIGHT_ROWS};
+import constants::{FIRST_EXPERT, HEADS, INPUT_SHARE, OUTPUT_HEAD_STRIDE, OUTPUT_STRIDE, SHARD_EXPERTS, TILE_TOKENS, WEIGHT_ROWS};
 import package::lib::choices::{Choice, Run};
 
 @group(0) @binding(10) var<storage> choices: array<Choice>;
@@ -12,17 +12,19 @@ struct Tile {
     first: u32,
     tokens: u32, // 0 if the shard has nothing to do here
     expert_row: u32, // where the expert starts in the shard
+    expert: u32,
 }
 
 fn tile_at(index: u32) -> Tile {
     @if(SORTED) return expert_tile(runs[index]);
     @elif(EXPERTS) return expert_tile(Run(choices[index].expert, index, 1));
-    @else return Tile(index * TILE_TOKENS, TILE_TOKENS, 0);
+    @elif(BY_HEAD) return expert_tile(Run(index % HEADS, index / HEADS * TILE_TOKENS, TILE_TOKENS));
+    @else return Tile(index * TILE_TOKENS, TILE_TOKENS, 0, 0);
 }
 
 fn expert_tile(run: Run) -> Tile {
     let expert = run.expert - FIRST_EXPERT;
-    return Tile(run.first, select(0, run.count, expert < SHARD_EXPERTS), expert * WEIGHT_ROWS);
+    return Tile(run.first, select(0, run.count, expert < SHARD_EXPERTS), expert * WEIGHT_ROWS, run.expert);
 }
 
 // Tokens past the tile's last stand for that one.
@@ -31,8 +33,14 @@ fn output_row(tile: Tile, token: u32) -> u32 {
     @else return tile.first + token;
 }
 
+fn output_start(tile: Tile, token: u32) -> u32 {
+    @if(BY_HEAD) return output_row(tile, token) * OUTPUT_STRIDE + tile.expert * OUTPUT_HEAD_STRIDE;
+    @else return output_row(tile, token) * OUTPUT_STRIDE;
+}
+
 // INPUT_SHARE choices read the same row.
 fn input_row(tile: Tile, token: u32) -> u32 {
     @if(EXPERTS) return output_row(tile, token) / INPUT_SHARE;
+    @elif(BY_HEAD) return output_row(tile, token) * HEADS + tile.expert;
     @else return output_row(tile, token);
 }

@@ -191,6 +191,10 @@ impl Shard {
         start..start + self.experts * self.rows
     }
 
+    pub fn codes(&self) -> &Buffer {
+        &self.codes
+    }
+
     pub fn bind<E>(&self, dispatch: Dispatch<E>) -> Dispatch<E> {
         dispatch
             .bind("codes", &self.codes)

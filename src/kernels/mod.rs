@@ -1,6 +1,7 @@
 //! The operations. Each has a module here, which picks a variant from the device's `Caps` and the shapes, and its WGSL
 //! in `shaders/`.
 
+mod attend;
 mod attention;
 #[cfg(feature = "cli")]
 mod bandwidth;
@@ -8,6 +9,8 @@ mod convolve_heads;
 mod embed;
 mod experts;
 mod format;
+mod index;
+mod latent;
 mod mamba;
 mod matrix;
 mod merge;
@@ -15,6 +18,7 @@ mod prepare;
 mod product;
 mod recorder;
 mod sample;
+mod sandwich;
 mod self_check;
 mod sources;
 mod step;
@@ -34,6 +38,8 @@ pub use experts::{
     Routing, Scores,
 };
 pub use format::{BLOCK, Format, GROUP, PackedRows};
+pub use index::{INDEX_SCORE_BYTES, IndexInputs, IndexShape, MAX_INDEX_SIZE, MAX_TOP_K, Selection};
+pub use latent::{HeadMatrices, LatentShape, Latents, MAX_LATENT_SIZE, MAX_ROTARY_SIZE, Rope};
 pub use mamba::{MAX_STATE_SIZE, MambaBuffers, MambaShape, MambaWeights};
 pub use matrix::Matrix;
 pub use merge::{MergeWeights, NormKind, Update};
@@ -41,8 +47,9 @@ pub use prepare::{Operand, RmsNorm};
 pub use product::Epilogue;
 pub use recorder::{Bucket, Precision, Recorder};
 pub use sample::Sampler;
+pub use sandwich::{SandwichOutputs, SandwichWeights, StreamChange};
 pub use self_check::working_caps;
 #[cfg(test)]
 pub use sources::library;
-pub use step::{Draw, Extent, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, Row, Span, Step, TOKEN_FED, TOKEN_NONE};
+pub use step::{Draw, Extent, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, Row, Span, Step, TOKEN_FED, TOKEN_NONE, ring_pages};
 pub use workspace::{Tensor, Workspace};

@@ -1,6 +1,6 @@
-//! A product's input: normalised if the model says so, and encoded as the product's kernel wants it.
+//! A product's input: normalised or gated if the model says so, and encoded as the product's kernel wants it.
 
-use super::{BLOCK, Bucket, Extent, MAX_ROWS, Recorder, Tensor};
+use super::{BLOCK, Bucket, Extent, MAX_ROWS, Precision, Recorder, Tensor};
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch};
 
@@ -15,8 +15,11 @@ pub struct RmsNorm<'a> {
 pub struct Operand<'a> {
     tensor: &'a Tensor,
     norm: Option<RmsNorm<'a>>,
+    gates: Option<&'a Tensor>,
     output_rows: bool,
-    encoded: Vec<Encoded>,
+    /// Whether its maker wrote an encoding in place of the tensor.
+    only_encoded: bool,
+    encoded: Vec<Encoding>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,11 +40,16 @@ pub(super) struct Encoded {
 
 impl<'a> Operand<'a> {
     pub fn plain(tensor: &'a Tensor) -> Self {
-        Self { tensor, norm: None, output_rows: false, encoded: Vec::new() }
+        Self { tensor, norm: None, gates: None, output_rows: false, only_encoded: false, encoded: Vec::new() }
     }
 
     pub fn normed(tensor: &'a Tensor, norm: RmsNorm<'a>) -> Self {
         Self { norm: Some(norm), ..Self::plain(tensor) }
+    }
+
+    /// `tensor ⊙ sigmoid(gates)`, where the first channels of `gates` count.
+    pub fn gated(tensor: &'a Tensor, gates: &'a Tensor) -> Self {
+        Self { gates: Some(gates), ..Self::plain(tensor) }
     }
 
     /// Only the rows that the step lists as its outputs.
@@ -55,7 +63,7 @@ impl<'a> Operand<'a> {
 
     /// Whether a product in f32 can read the tensor as it is.
     pub(super) fn is_plain(&self) -> bool {
-        self.norm.is_none() && !self.output_rows
+        self.norm.is_none() && self.gates.is_none() && !self.output_rows && !self.only_encoded
     }
 }
 
@@ -66,7 +74,11 @@ impl Encoded {
             Encoding::Halves => "halves",
             Encoding::Bytes => "bytes",
         };
-        dispatch.bind(name, &self.values).bind("scales", &self.scales)
+        self.bind_as(dispatch, [name, "scales"])
+    }
+
+    pub fn bind_as(&self, dispatch: Dispatch<Extent>, [values, scales]: [&'static str; 2]) -> Dispatch<Extent> {
+        dispatch.bind(values, &self.values).bind(scales, &self.scales)
     }
 }
 
@@ -75,13 +87,49 @@ impl Recorder<'_> {
         if encoding == Encoding::Floats && operand.is_plain() {
             return Ok(Encoded { encoding, values: operand.tensor.buffer.clone(), scales: None });
         }
-        if let Some(encoded) = operand.encoded.iter().find(|encoded| encoded.encoding == encoding) {
-            return Ok(encoded.clone());
+        if self.has_encoded(operand, encoding) {
+            return self.allocate_encoded(operand.tensor, encoding);
         }
-        let encoded = self.allocate_encoded(operand.tensor, encoding)?;
-        self.prepare(operand, &encoded);
-        operand.encoded.push(encoded.clone());
-        Ok(encoded)
+        assert!(!operand.only_encoded, "an operand is made in the encoding that its reader takes");
+        // Floats are mostly for a router, and the experts after it will want bytes.
+        let with_bytes = encoding == Encoding::Floats && self.may_use_bytes();
+        let encodings: Vec<Encoding> = [encoding].into_iter().chain(with_bytes.then_some(Encoding::Bytes)).collect();
+        self.prepare(operand, &encodings)?;
+        operand.encoded.extend(encodings);
+        self.allocate_encoded(operand.tensor, encoding)
+    }
+
+    /// Whether a product can read this encoding with no dispatch to make it.
+    pub(super) fn has_encoded(&self, operand: &Operand, encoding: Encoding) -> bool {
+        let from_its_maker = self.with_bytes.contains(&(operand.tensor.name, operand.tensor.width));
+        operand.encoded.contains(&encoding) || (encoding == Encoding::Bytes && operand.is_plain() && from_its_maker)
+    }
+
+    pub(super) fn may_use_bytes(&self) -> bool {
+        self.precision == Precision::Fast && self.caps.packed_dot && self.bucket != Bucket::Many
+    }
+
+    /// Has a kernel that imports `lib/bytes` write its result as int8 too, if a product might take that.
+    pub(super) fn also_as_bytes(&mut self, mut maker: Dispatch<Extent>, result: &Tensor) -> Result<Dispatch<Extent>> {
+        if !self.may_use_bytes() {
+            return Ok(maker);
+        }
+        self.with_bytes.insert((result.name, result.width));
+        maker.variant = maker.variant.switch("BYTES", true);
+        Ok(self.allocate_encoded(result, Encoding::Bytes)?.bind(maker))
+    }
+
+    /// For a result that some layers write [`also_as_bytes`](Self::also_as_bytes), and this one does not.
+    pub(super) fn forget_bytes(&mut self, result: &Tensor) {
+        self.with_bytes.remove(&(result.name, result.width));
+    }
+
+    /// The result of a kernel that encodes it itself.
+    pub(super) fn already_encoded<'a>(&mut self, tensor: &'a Tensor, encoding: Encoding) -> Result<Operand<'a>> {
+        if encoding == Encoding::Floats {
+            return Ok(Operand::plain(tensor));
+        }
+        Ok(Operand { only_encoded: true, encoded: vec![encoding], ..Operand::plain(tensor) })
     }
 
     fn allocate_encoded(&mut self, tensor: &Tensor, encoding: Encoding) -> Result<Encoded> {
@@ -93,30 +141,39 @@ impl Recorder<'_> {
             Encoding::Bytes => (few_rows * stride, Some(few_rows * stride / u64::from(BLOCK))),
         };
         let mut scratch =
-            |part: &str, bytes| self.workspace.scratch(&format!("{} {encoding:?} {part}", tensor.name), bytes);
+            |part: &str, bytes| self.workspace.scratch(&format!("{} {} {encoding:?} {part}", tensor.name, tensor.width), bytes);
         let values = scratch("values", value_bytes)?;
         Ok(Encoded { encoding, values, scales: scales.map(|count| scratch("scales", 4 * count)).transpose()? })
     }
 
-    fn prepare(&mut self, operand: &Operand, encoded: &Encoded) {
+    fn prepare(&mut self, operand: &Operand, encodings: &[Encoding]) -> Result<()> {
         let tensor = operand.tensor;
-        let (variant, threads) = self.reducing("prepare", 256);
+        let measures = operand.norm.is_some() || encodings.contains(&Encoding::Halves);
+        let (variant, threads) = self.reducing("prepare", if measures { self.threads_for_row(tensor) } else { 128 });
+        let turns = tensor.quads().div_ceil(threads);
         // A few rows cannot fill a GPU, so each is spread over as many workgroups as it can use.
-        let spread = self.bucket != Bucket::Many && !self.caps.software;
-        let slices = if spread { tensor.quads().div_ceil(threads) } else { 1 };
+        let slices = if self.bucket != Bucket::Many && !self.caps.software { turns } else { 1 };
         let variant = variant
             .switch("NORM", operand.norm.is_some())
+            .switch("GATE", operand.gates.is_some())
             .switch("OUTPUT_ROWS", operand.output_rows)
-            .switch("HALVES", encoded.encoding == Encoding::Halves)
-            .switch("BYTES", encoded.encoding == Encoding::Bytes)
+            .switch("FLOATS", encodings.contains(&Encoding::Floats))
+.switch("HALVES", encodings.contains(&Encoding::Halves))
+            .switch("BYTES", encodings.contains(&Encoding::Bytes)).int("BUNDLE", turns.min(4))
             .float("EPSILON", operand.norm.map_or(0.0, |norm| norm.epsilon))
             .int("WIDTH", tensor.width)
             .int("QUADS", tensor.quads())
+            .int("GATE_QUADS", operand.gates.map_or(0, Tensor::quads))
             .int("SLICES", slices);
         let copies = tensor.copies;
-        let dispatch = Dispatch::new(variant, move |extent: &Extent| [slices, extent.rows * copies, 1])
+        let mut dispatch = Dispatch::new(variant, move |extent: &Extent| [slices, extent.rows * copies, 1])
             .bind("input", &tensor.buffer)
+            .bind("gates", operand.gates.map(|gates| &gates.buffer))
             .bind("gain", operand.norm.map(|norm| norm.gain));
-        self.push(encoded.bind(dispatch).reading(&format!("{:?} {}", encoded.encoding, tensor.width), 0));
+        for encoding in encodings {
+            dispatch = self.allocate_encoded(tensor, *encoding)?.bind(dispatch);
+        }
+        self.push(dispatch.reading(&format!("{:?} {}", encodings[0], tensor.width), 0));
+        Ok(())
     }
 }

@@ -4,12 +4,12 @@ use super::experts::Routing;
 use super::prepare::Encoding;
 use super::tiling::Tiling;
 use super::tuning::tune;
-use super::{Bucket, Extent, Matrix, Operand, Precision, Recorder, Tensor};
+use super::{Bucket, Extent, Matrix, Operand, Recorder, Tensor};
 use crate::Result;
 use crate::gpu::{Dispatch, folded};
 
 /// What becomes of `y = W·x + bias`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Epilogue {
     /// `output = y`
     Store,
@@ -17,43 +17,62 @@ pub enum Epilogue {
     Add,
     /// `output[i] = silu(y[2i]) · y[2i + 1]`
     SwiGlu,
+    /// The same, with `y[2i]` limited to this from above, and `y[2i + 1]` in magnitude.
+    ClampedSwiGlu(f32),
     /// `output = max(y, 0)²`
     ReluSquared,
 }
 
 impl Epilogue {
     pub fn output_width(self, matrix: &Matrix) -> u32 {
-        if self == Self::SwiGlu { matrix.rows / 2 } else { matrix.rows }
+        if self.is_gated() { matrix.rows / 2 } else { matrix.rows }
+    }
+
+    fn is_gated(self) -> bool {
+        matches!(self, Self::SwiGlu | Self::ClampedSwiGlu(_))
     }
 }
 
 /// Below this size, int8 inputs save less time than the dispatch that makes them takes.
-const BYTES_WORTH_A_DISPATCH: u64 = 6 << 20;
+const BYTES_WORTH_A_DISPATCH: u64 = 3 << 20;
 /// Tokens of a tile, when many rows meet a matrix too small to fill the device with large tiles.
 const SMALL_MATRIX_TOKENS: u32 = 8;
+
+/// Which of a stack's matrices each row of the input meets. `shaders/lib/placement.wgsl` follows it.
+#[derive(Clone, Copy)]
+enum Placement<'a> {
+    Dense,
+    Experts(&'a Routing),
+    /// The input has a row for each head, and the stack a matrix.
+    Heads,
+}
 
 /// A product but for its kernel.
 struct Job<'a> {
     matrix: &'a Matrix,
-    routing: Option<&'a Routing>,
+    placement: Placement<'a>,
     epilogue: Epilogue,
     output: &'a Tensor,
+    /// Where in a row of `output` the results start.
+    first_column: u32,
 }
 
 impl Recorder<'_> {
     pub fn product(&mut self, matrix: &Matrix, input: &mut Operand, epilogue: Epilogue, output: &Tensor) -> Result<()> {
-        let encoding = self.encoding_for(matrix, input, self.bucket.capacity());
-        let tiling = match self.bucket {
-            Bucket::Few(tokens) => self.few_tiling(matrix, tokens, encoding),
-            Bucket::Many => self.many_tiling(matrix, false),
-        };
-        self.multiply(Job { matrix, routing: None, epilogue, output }, input, tiling)
+        let tiling = self.dense_tiling(matrix, input);
+        self.multiply(Job { matrix, placement: Placement::Dense, epilogue, output, first_column: 0 }, input, tiling)
+    }
+
+    /// Stores a product in the last channels of `output`, and leaves the others as they are.
+    pub fn product_at_end(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
+        let (tiling, first_column) = (self.dense_tiling(matrix, input), output.width - matrix.rows);
+        self.multiply(Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column }, input, tiling)
     }
 
     /// A product with a small matrix, in f32 at any precision: a router's choice can hang on the last digits.
     pub fn router_product(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
         let tiling = self.few_tiling(matrix, self.bucket.capacity().min(SMALL_MATRIX_TOKENS), Encoding::Floats);
-        self.multiply(Job { matrix, routing: None, epilogue: Epilogue::Store, output }, input, tiling)
+        self.multiply(Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column: 0 }, input, tiling)
     }
 
     /// Each choice meets its expert. `output` has a row for each choice; `input` has one too, or one for each row.
@@ -69,19 +88,36 @@ impl Recorder<'_> {
             Bucket::Few(rows) => self.few_tiling(matrix, 1, self.encoding_for(matrix, input, rows * routing.chosen)),
             Bucket::Many => self.many_tiling(matrix, true),
         };
-        self.multiply(Job { matrix, routing: Some(routing), epilogue, output }, input, tiling)
+        self.multiply(Job { matrix, placement: Placement::Experts(routing), epilogue, output, first_column: 0 }, input, tiling)
+    }
+
+    /// Each head meets its own matrix. `output` has a row for each head, or else the heads side by side.
+    pub(super) fn head_product(&mut self, matrices: &Matrix, input: &Tensor, output: &Tensor) -> Result<()> {
+        let input = &mut Operand::plain(input);
+        let job = Job { matrix: matrices, placement: Placement::Heads, epilogue: Epilogue::Store, output, first_column: 0 };
+        self.multiply(job, input, self.dense_tiling(matrices, input))
+    }
+
+    pub(super) fn dense_tiling(&self, matrix: &Matrix, input: &Operand) -> Tiling {
+        match self.bucket {
+            Bucket::Few(tokens) => self.few_tiling(matrix, tokens, self.encoding_for(matrix, input, tokens)),
+            Bucket::Many => self.many_tiling(matrix, false),
+        }
     }
 
     /// For the few-row kernel, which is to meet the matrix with `rows` rows.
     fn encoding_for(&self, matrix: &Matrix, input: &Operand, rows: u32) -> Encoding {
-        let possible = self.precision == Precision::Fast && self.caps.packed_dot && matrix.format.has_integer_codes();
-        let worth_it = !input.is_plain()
+        let possible = self.may_use_bytes() && matrix.format.has_integer_codes();
+        let worth_it = !input.is_plain() || self.has_encoded(input, Encoding::Bytes)
             || u64::from(rows) * matrix.bytes() >= u64::from(tune("WORTH", BYTES_WORTH_A_DISPATCH as u32));
         if possible && worth_it { Encoding::Bytes } else { Encoding::Floats }
     }
 
     fn multiply(&mut self, job: Job, input: &mut Operand, tiling: Tiling) -> Result<()> {
-        let Job { matrix, routing, epilogue, output } = job;
+        let Job { matrix, placement, epilogue, output, first_column } = job;
+        let routing = if let Placement::Experts(routing) = placement { Some(routing) } else { None };
+        let heads = if let Placement::Heads = placement { matrix.experts } else { 1 };
+        let limit = if let Epilogue::ClampedSwiGlu(limit) = epilogue { Some(limit) } else { None };
         let Tiling { encoding, tokens, rows, is_few, .. } = tiling;
         let input_share = output.copies / input.copies();
         let input = self.encoded(input, encoding)?;
@@ -91,30 +127,36 @@ impl Recorder<'_> {
                 .specialise(tiling.variant.clone(), shard)
                 .switch("BIAS", matrix.bias.is_some())
                 .switch("ADD", epilogue == Epilogue::Add)
-                .switch("SWIGLU", epilogue == Epilogue::SwiGlu)
+                .switch("SWIGLU", epilogue.is_gated())
+                .switch("CLAMP", limit.is_some())
                 .switch("RELU_SQUARED", epilogue == Epilogue::ReluSquared)
                 .switch("EXPERTS", routing.is_some())
                 .switch("SORTED", routing.is_some() && !is_few)
+                .float("LIMIT", limit.unwrap_or(0.0))
+                .int("OUTPUT_COLUMN", first_column)
                 .int("INPUT_SHARE", input_share)
                 .int("TILE_TOKENS", tokens)
-                .int("OUTPUT_STRIDE", output.stride());
+                .switch("BY_HEAD", matches!(placement, Placement::Heads))
+                .int("HEADS", heads)
+                .int("OUTPUT_HEAD_STRIDE", if output.copies > 1 { output.stride() } else { matrix.rows })
+                .int("OUTPUT_STRIDE", output.stride() * if routing.is_some() { 1 } else { output.copies });
             let row_tiles = shard.rows.div_ceil(rows);
             let grid = move |extent: &Extent| {
-                let token_tiles = token_tiles.map_or(extent.rows.div_ceil(tokens), |count| count.for_rows(extent.rows));
+                let token_tiles = token_tiles.map_or(heads * extent.rows.div_ceil(tokens), |count| count.for_rows(extent.rows));
                 let [x, y, _] = folded(row_tiles);
                 // Large tiles of the same weights are neighbours in the grid, so that they find those in the cache.
                 if is_few { [x, y, token_tiles] } else { [token_tiles, row_tiles, 1] }
             };
             let mut dispatch = shard.bind(input.bind(Dispatch::new(variant, grid)));
-            let mut bytes = u64::from(shard.rows) * matrix.format.row_bytes(matrix.columns);
+            let mut bytes = u64::from(shard.experts * shard.rows) * matrix.format.row_bytes(matrix.columns);
             if let Some(routing) = routing {
                 dispatch = routing.bind(dispatch);
                 // On average, if the choices spread evenly.
                 let read = (self.bucket.capacity() * routing.chosen).min(matrix.experts);
-                bytes = bytes * u64::from(read * shard.experts) / u64::from(matrix.experts);
+                bytes = bytes * u64::from(read) / u64::from(matrix.experts);
             }
             let dispatch = dispatch.bind("bias", &matrix.bias).bind("output", &output.buffer);
-            let stack = routing.map_or(String::new(), |_| format!("{}x", shard.experts));
+            let stack = if matrix.experts > 1 { format!("{}x", shard.experts) } else { String::new() };
             self.push(dispatch.reading(&format!("{stack}{}x{}", shard.rows, matrix.columns), bytes));
         }
         Ok(())

@@ -22,13 +22,14 @@ impl Recorder<'_> {
     pub(super) fn few_tiling(&self, matrix: &Matrix, tokens: u32, encoding: Encoding) -> Tiling {
         let packs = matrix.row_packs();
         // Memory is kept busy by many threads that each ask for all they need at once.
-        let bundle = if tokens <= 2 && packs > 32 { tune("BUNDLE", 2) } else { 1 };
+        let unpacks = encoding == Encoding::Floats && matrix.format.code_bits() < 16;
+        let bundle = if tokens <= 2 && packs > 32 && !unpacks { tune("BUNDLE", 2) } else { 1 };
         // Every row and token takes a register, and without subgroups a place in workgroup memory for each thread.
         let most_sums = if self.caps.subgroups { tune("SUMS", 32) } else { 32 };
         // More rows share each load of the inputs, which matters when those outweigh the weights.
-        let wanted_rows = match encoding {
-            Encoding::Floats if matrix.format.code_bits() < 16 => tune("FLOAT_ROWS", 4),
-            _ if tokens == 1 && packs > 64 => tune("TILE_ROWS", 2),
+        let wanted_rows = match () {
+            _ if unpacks => tune("FLOAT_ROWS", if matrix.bytes() < 4 << 20 { 2 } else { 4 }),
+            _ if tokens == 1 && packs >= 64 => tune("TILE_ROWS", 2),
             _ => tune("MULTI_ROWS", 4),
         };
         let rows = wanted_rows.min(most_sums / tokens);

@@ -1,8 +1,10 @@
 //! The families. Each module reads a config and composes layers.
 
 mod expert_stack;
+mod glm5;
 mod llama;
 mod nemotron_h;
+mod ricursive;
 mod sarvam;
 #[cfg(test)]
 mod tests;
@@ -22,6 +24,10 @@ const REGISTRY: &[(&str, &str, Declare)] = &[
     ("Qwen3ForCausalLM", "qwen3", llama::qwen3),
     ("NemotronHForCausalLM", "nemotron_h", nemotron_h::declare),
     ("NemotronHPuzzleForCausalLM", "nemotron_h_puzzle", nemotron_h::declare),
+    ("RicursiveForCausalLM", "ricursive", ricursive::declare),
+    ("DeepseekV3ForCausalLM", "deepseek_v3", glm5::deepseek_v3),
+    ("GlmMoeDsaForCausalLM", "glm_moe_dsa", glm5::glm5),
+    ("SarvamMLAForCausalLM", "sarvam_mla", sarvam::mla),
     ("SarvamMoEForCausalLM", "sarvam_moe", sarvam::moe),
     ("ZayaForCausalLM", "zaya", zaya::declare),
 ];
@@ -55,6 +61,20 @@ fn layer_count(config: &Config, key: &str, count: usize) -> Result<usize> {
     } else {
         Err(config.refuse(key, format!("gives {count} layers; a model may have from 1 to {MAX_LAYERS}")))
     }
+}
+
+/// Each layer's window, if `layer_types` says which layers have one.
+fn listed_windows(config: &Config, layers: usize, window: Option<u32>) -> Result<Option<Vec<Option<u32>>>> {
+    let Some(kinds) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
+    if kinds.len() != layers {
+        return Err(config.refuse("layer_types", format!("has {} entries for {layers} layers", kinds.len())));
+    }
+    let window_of = |kind: &String| match kind.as_str() {
+        "full_attention" => Ok(None),
+        "sliding_attention" => Ok(window),
+        other => Err(config.refuse("layer_types", format!("has {other:?}, which is not supported"))),
+    };
+    kinds.iter().map(window_of).collect::<Result<_>>().map(Some)
 }
 
 /// Refuses any value of `key` but those listed. An absent key has the first of them.

@@ -6,7 +6,7 @@ use super::{expect_flag, expect_one_of, unscaled_rope};
 use crate::Result;
 use crate::kernels::Scores;
 use crate::layers::{
-    Attention, AttentionNames, AttentionSpec, Blueprint, Model, RuleDialect, plain_frequencies, positive, read_heads,
+    Attention, AttentionNames, AttentionSpec, Blueprint, LatentAttention, Model, RuleDialect, plain_frequencies, positive, read_heads,
     read_linear_rule,
 };
 use crate::weights::Config;
@@ -26,7 +26,6 @@ struct Dialect {
     reads_expert_period: bool,
 }
 
-#[expect(dead_code, reason = "SarvamMLA needs latent attention")]
 const MLA: Dialect = Dialect {
     family: "SarvamMLA",
     embedding: "model.embed_tokens",
@@ -55,6 +54,15 @@ const MOE: Dialect = Dialect {
     reads_expert_period: false,
 };
 
+/// DeepSeek-V3's dense latent attention.
+pub fn mla(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+    let stack = stack(config, &MLA)?;
+    let spec = super::glm5::attention(config, stack.dimensions.epsilon)?;
+    stack.declare(config, blueprint, layer_limit, |blueprint, index, norm| {
+        Ok(Box::new(LatentAttention::declare(blueprint, &format!("model.layers.{index}.self_attn"), norm, spec.clone())))
+    })
+}
+
 /// Grouped-query attention from one fused projection.
 pub fn moe(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
     const NAMES: AttentionNames = AttentionNames {
@@ -72,11 +80,10 @@ pub fn moe(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Re
     )?;
     let spec = AttentionSpec {
         names: NAMES,
-        heads,
         frequencies: frequencies(config, heads.size)?,
         head_norms: config.or("use_qk_norm", false)?.then_some(stack.dimensions.epsilon),
         input_bias: config.require(config.spelling(&["use_qkv_bias", "attention_bias"])?)?,
-        output_bias: false,
+        ..AttentionSpec::plain(heads)
     };
     stack.declare(config, blueprint, layer_limit, |blueprint, index, norm| {
         Ok(Box::new(Attention::declare(blueprint, &format!("model.layers.{index}.attention"), norm, spec.clone())))
