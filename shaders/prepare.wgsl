@@ -1,9 +1,12 @@
-// Makes a product's input: picks rows, normalises them, and encodes them as f32, f16 or int8.
+// Makes a product's input: picks rows, normalises or gates them, and encodes them as f32, f16 or int8. Rows
+// of f16 have one scale each.
 //
 // A row is shared by SLICES workgroups. Each measures all of it, which is quicker than another dispatch.
 
-import constants::{EPSILON, QUADS, SLICES, THREADS, WIDTH};
-import package::lib::maths::{max_of, to_halves};
+import constants::{BUNDLE, EPSILON, GATE_QUADS, QUADS, SLICES, THREADS, WIDTH};
+import package::lib::bytes::{scales, store_bytes};
+import package::lib::encoding::TINY;
+import package::lib::maths::{max_of, sigmoid, to_halves};
 import package::lib::reduce::{Thread, workgroup_totals};
 import package::lib::step::batch;
 
@@ -11,17 +14,19 @@ import package::lib::step::batch;
 @group(0) @binding(2) var<storage> gain: array<vec4<f32>>; // [QUADS]
 @group(0) @binding(3) var<storage, read_write> floats: array<vec4<f32>>; // [rows, QUADS]
 @group(0) @binding(4) var<storage, read_write> halves: array<vec2<u32>>; // [rows, QUADS]
-@group(0) @binding(5) var<storage, read_write> bytes: array<u32>; // [rows, QUADS]
-@group(0) @binding(6) var<storage, read_write> scales: array<f32>; // halves: [rows]; bytes: [rows, QUADS / 8]
+@group(0) @binding(7) var<storage> gates: array<vec4<f32>>; // [rows, GATE_QUADS], of which the first QUADS count
 
-const BLOCK_QUADS = 8u;
-// Keeps the reciprocal of an all-zero row's largest value finite.
-const TINY = 1e-30f;
 // What a row's largest value becomes in f16: high, so that small ones keep their digits.
 const HALF_PEAK = 4096.0;
 
+fn gate(source: u32, quad: u32) -> vec4<f32> {
+    let logits = gates[source / QUADS * GATE_QUADS + quad];
+    return vec4(sigmoid(logits.x), sigmoid(logits.y), sigmoid(logits.z), sigmoid(logits.w));
+}
+
 fn gained(source: u32, quad: u32) -> vec4<f32> {
     @if(NORM) return input[source + quad] * gain[quad];
+    @elif(GATE) return input[source + quad] * gate(source, quad);
     @else return input[source + quad];
 }
 
@@ -37,9 +42,12 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
     var row_peak = TINY;
     @if(NORM || HALVES) {
         var squares = 0.0;
-        for (var quad = thread.index; quad < QUADS; quad += THREADS) {
-            squares += dot(input[source + quad], input[source + quad]);
-            row_peak = max(row_peak, max_of(abs(gained(source, quad))));
+        for (var first = thread.index; first < QUADS; first += BUNDLE * THREADS) {
+            @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
+                let quad = min(first + turn * THREADS, QUADS - 1);
+                squares += select(0.0, dot(input[source + quad], input[source + quad]), first + turn * THREADS < QUADS);
+                row_peak = max(row_peak, max_of(abs(gained(source, quad))));
+            }
         }
         let totals = workgroup_totals(thread, squares, row_peak);
         row_peak = totals.largest;
@@ -48,25 +56,16 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
         }
     }
 
-    for (var quad = group.x * THREADS + thread.index; quad < QUADS; quad += SLICES * THREADS) {
-        let values = gained(source, quad);
-        let place = row * QUADS + quad;
-        @if(BYTES) {
-            var peak = TINY;
-            @unroll for (var other = 0u; other < BLOCK_QUADS; other++) {
-                peak = max(peak, max_of(abs(gained(source, quad - quad % BLOCK_QUADS + other))));
-            }
-            bytes[place] = pack4x8snorm(values / peak);
-            scales[place / BLOCK_QUADS] = factor * peak / 127.0;
+    for (var first = group.x * THREADS; first < QUADS; first += SLICES * THREADS) {
+        let quad = first + thread.index;
+        let values = gained(source, min(quad, QUADS - 1));
+        if quad < QUADS {
+            @if(FLOATS) floats[row * QUADS + quad] = values * factor;
+            @if(HALVES) halves[row * QUADS + quad] = to_halves(values * (HALF_PEAK / row_peak));
         }
-        @elif(HALVES) {
-            halves[place] = to_halves(values * (HALF_PEAK / row_peak));
-            if quad == 0 {
-                scales[row] = factor * row_peak / HALF_PEAK;
-            }
-        }
-        @else {
-            floats[place] = values * factor;
-        }
+        @if(BYTES) store_bytes(thread.index, row * QUADS + quad, values * factor, quad < QUADS);
+    }
+    @if(HALVES) if thread.index == 0 {
+        scales[row] = factor * row_peak / HALF_PEAK;
     }
 }

@@ -4,7 +4,7 @@
 
 import constants::{COLUMNS, DEPTH, ROW_FRAGMENTS, ROW_TEAMS, THREADS, TILE_TOKENS, TOKEN_FRAGMENTS, TOKEN_TEAMS};
 import package::format::PACK_QUADS;
-import package::lib::epilogue::finish_pair;
+import package::lib::epilogue::{ending_of, finish_pair};
 import package::lib::fragments::{CELL, Cell, Left, QUAD_CELLS, Right, SIDE, Sums, cell_of};
 import package::lib::pack::Pack;
 import package::lib::placement::{Tile, input_row, tile_at};
@@ -127,7 +127,7 @@ fn main(
             for (var place = 2 * thread; place < TEAMS * SIDE * SIDE; place += 2 * THREADS) {
                 let at = corner(place / (SIDE * SIDE), down, across) + vec2(place / SIDE % SIDE, place % SIDE);
                 let pair = vec2(sh_sums[place], sh_sums[place + 1]) * scales[input_row(tile, at.x)];
-                finish_pair(tile, at.x, first_row + at.y, pair);
+                finish_pair(ending_of(tile, at.x, first_row + at.y), pair);
             }
             workgroupBarrier();
         }

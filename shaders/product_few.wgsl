@@ -3,7 +3,7 @@
 
 import constants::{BUNDLE, THREADS, TILE_ROWS, TILE_TOKENS};
 import package::format::{BYTE_FACTOR, PACK_QUADS, byte_quad, code_quad};
-import package::lib::epilogue::finish_pair;
+import package::lib::epilogue::{ending_of, finish_pair};
 import package::lib::grid::{Folded, unfolded};
 import package::lib::pack::{GROUP_QUADS, Pack};
 import package::lib::placement::{input_row, tile_at};
@@ -50,6 +50,9 @@ fn main(grid: Folded, thread: Thread) {
         return;
     }
     let first_row = unfolded(grid) * TILE_ROWS;
+    // The first PAIRS threads will each finish a pair.
+    let own_pair = thread.index % PAIRS;
+    let ending = ending_of(tile, 2 * own_pair / TILE_ROWS, first_row + 2 * own_pair % TILE_ROWS);
     var sums: array<array<f32, TILE_ROWS>, TILE_TOKENS>;
     for (var first = thread.index; first < ROW_PACKS; first += BUNDLE * THREADS) {
         // All of a bundle's loads are under way before any is needed.
@@ -79,11 +82,11 @@ fn main(grid: Folded, thread: Thread) {
         }
     }
     workgroupBarrier();
-    for (var pair = thread.index; pair < PAIRS; pair += THREADS) {
+    if thread.index < PAIRS {
         var total = vec2(0.0);
         for (var other = 0u; other < teams(thread); other++) {
-            total += sh_sums[other][pair];
+            total += sh_sums[other][own_pair];
         }
-        finish_pair(tile, 2 * pair / TILE_ROWS, first_row + 2 * pair % TILE_ROWS, total);
+        finish_pair(ending, total);
     }
 }

@@ -1,39 +1,48 @@
 // What happens to a product's sums on their way out.
 
-import constants::{FIRST_WEIGHT_ROW, OUTPUT_STRIDE, WEIGHT_ROWS};
+import constants::{FIRST_WEIGHT_ROW, LIMIT, OUTPUT_COLUMN, WEIGHT_ROWS};
 import package::lib::maths::silu;
 import package::lib::pack::row_scale;
-import package::lib::placement::{Tile, output_row};
+import package::lib::placement::{Tile, output_start};
 
 @group(0) @binding(6) var<storage> bias: array<f32>; // [rows of the whole matrix]
 @group(0) @binding(7) var<storage, read_write> output: array<f32>; // [tokens, OUTPUT_STRIDE]
 
-// Takes the sums of weight rows `row`, which is even, and `row + 1`: in a gated matrix, a gate and what it gates.
-fn finish_pair(tile: Tile, token: u32, row: u32, sums: vec2<f32>) {
-    if row >= WEIGHT_ROWS || token >= tile.tokens {
-        return;
+// Sums are finished in pairs: those of weight rows `row`, which is even, and `row + 1`. In a gated matrix they are a
+// gate and what it gates. This is all that finishing a pair has to read, so a kernel can ask for it early.
+struct Ending {
+    place: u32,
+    outputs: u32, // how many of the pair exist
+    scales: vec2<f32>,
+    offsets: vec2<f32>,
+}
+
+fn ending_of(tile: Tile, token: u32, row: u32) -> Ending {
+    let rows = min(vec2(row, row + 1), vec2(WEIGHT_ROWS - 1));
+    let columns = FIRST_WEIGHT_ROW + rows;
+    let start = output_start(tile, token) + OUTPUT_COLUMN;
+    let outputs = select(0, min(WEIGHT_ROWS - row, 2), row < WEIGHT_ROWS && token < tile.tokens);
+    let scales = vec2(row_scale(tile.expert_row + rows.x), row_scale(tile.expert_row + rows.y));
+    var ending = Ending(start + columns.x, outputs, scales, vec2(0.0));
+    @if(SWIGLU) ending.place = start + columns.x / 2;
+    @if(BIAS) ending.offsets = vec2(bias[columns.x], bias[columns.y]);
+    @if(ADD) ending.offsets += vec2(output[start + columns.x], output[start + columns.y]);
+    return ending;
+}
+
+fn finish_pair(ending: Ending, sums: vec2<f32>) {
+    var results = sums * ending.scales + ending.offsets;
+    @if(RELU_SQUARED) results *= max(results, vec2(0.0));
+    @if(SWIGLU) results.x = gated(results.x, results.y);
+    if ending.outputs > 0 {
+        output[ending.place] = results.x;
     }
-    let start = output_row(tile, token) * OUTPUT_STRIDE;
-    let column = FIRST_WEIGHT_ROW + row;
-    @if(SWIGLU) {
-        output[start + column / 2] = silu(linear(tile, row, sums.x)) * linear(tile, row + 1, sums.y);
-    }
-    @else {
-        store(start + column, linear(tile, row, sums.x));
-        if WEIGHT_ROWS % 2 == 0 || row + 1 < WEIGHT_ROWS {
-            store(start + column + 1, linear(tile, row + 1, sums.y));
-        }
+    @if(!SWIGLU) if ending.outputs > 1 {
+        output[ending.place + 1] = results.y;
     }
 }
 
-fn linear(tile: Tile, row: u32, sum: f32) -> f32 {
-    let scaled = sum * row_scale(tile.expert_row + row);
-    @if(BIAS) return scaled + bias[FIRST_WEIGHT_ROW + row];
-    @else return scaled;
-}
-
-fn store(index: u32, value: f32) {
-    @if(ADD) output[index] += value;
-    @elif(RELU_SQUARED) output[index] = max(value, 0.0) * value;
-    @else output[index] = value;
+fn gated(gate: f32, value: f32) -> f32 {
+    @if(CLAMP) return silu(min(gate, LIMIT)) * clamp(value, -LIMIT, LIMIT);
+    @else return silu(gate) * value;
 }

@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::seats::SEAT_SLOTS;
 use super::sizing::Sizes;
 use crate::gpu::{Caps, Gpu, Plan};
-use crate::kernels::{Bucket, Extent, Precision, Recorder, Sampler, Tensor, Workspace, working_caps};
+use crate::kernels::{Bucket, Extent, PAGE_TOKENS, Precision, Recorder, Sampler, Tensor, Workspace, working_caps};
 use crate::layers::{Model, Pass, State, StateSpec};
 use crate::weights::Weights;
 use crate::{Error, Result};
@@ -43,12 +42,13 @@ impl Plans {
         precision: Precision,
     ) -> Result<Self> {
         let mut workspace = Workspace::new(gpu, sizes.pages)?;
+        workspace.longest_pages = sizes.context.div_ceil(PAGE_TOKENS);
         Ok(Self {
             caps: working_caps(gpu, precision).await?,
             stream: workspace.tensor("stream", model.ends.width)?,
             logits: Tensor::new(gpu, "logits", sizes.outputs, model.ends.vocabulary)?,
             sampler: Sampler::new(gpu, sizes.seats, model.ends.vocabulary)?,
-            state: state.allocate(gpu, precision, sizes.pages, sizes.seats * SEAT_SLOTS as usize)?,
+            state: state.allocate(gpu, precision, sizes.capacity())?,
             compiled: HashMap::new(),
             model,
             workspace,

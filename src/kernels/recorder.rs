@@ -1,5 +1,6 @@
 //! Collects the dispatches of one plan. Each operation's module adds a method to it.
 
+use std::collections::HashSet;
 use std::str::FromStr;
 
 use super::{Extent, MAX_ROWS, Tensor, Workspace, sources};
@@ -58,12 +59,14 @@ pub struct Recorder<'a> {
     pub(super) caps: Caps,
     pub(super) precision: Precision,
     pub(super) bucket: Bucket,
+    /// The tensors, by name and width, whose last writer also wrote them as int8.
+    pub(super) with_bytes: HashSet<(&'static str, u32)>,
     dispatches: Vec<Dispatch<Extent>>,
 }
 
 impl<'a> Recorder<'a> {
     pub fn new(workspace: &'a mut Workspace, caps: Caps, precision: Precision, bucket: Bucket) -> Self {
-        Self { workspace, caps, precision, bucket, dispatches: Vec::new() }
+        Self { workspace, caps, precision, bucket, with_bytes: HashSet::new(), dispatches: Vec::new() }
     }
 
     pub fn tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
@@ -95,6 +98,12 @@ impl<'a> Recorder<'a> {
         let fitting = self.caps.workgroup_threads.min(self.caps.workgroup_bytes / 48);
         let wanted = if self.bucket == Bucket::Many { 256 } else { super::tuning::tune("WIDEST", 1024) };
         if self.caps.software { 16 } else { fitting.min(wanted) }
+    }
+
+    /// For a kernel that gives each row one workgroup: a thread for each quad, as far as that goes.
+    pub(super) fn threads_for_row(&self, tensor: &Tensor) -> u32 {
+        let turns = tensor.quads().div_ceil((self.widest_workgroup() & !31).max(32));
+        tensor.quads().div_ceil(turns).next_multiple_of(32)
     }
 
     /// A kernel with a workgroup for each row.

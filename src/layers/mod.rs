@@ -2,25 +2,31 @@
 //! `record` writes its dispatches once those exist.
 
 mod attention;
+mod block;
 mod blueprint;
 mod cca;
 mod experts;
+mod latent_attention;
 mod mamba;
 mod mlp;
 mod mlp_router;
 mod model;
 mod norm;
 mod rope;
+mod sandwich;
 mod state;
 
-pub use attention::{Attention, AttentionSpec, read_heads};
+pub use attention::{Attention, AttentionNames, AttentionSpec, GroupedAttention, read_heads};
+pub use block::Block;
 pub use blueprint::{Blueprint, Small};
 pub use cca::{Cca, CcaNames, CcaSpec};
-pub use experts::{Experts, ExpertsSpec, read_sigmoid_rule};
+pub use experts::{Experts, ExpertsSpec, RuleDialect, read_linear_rule};
+pub use latent_attention::{LatentAttention, LatentSpec, Sparsity, read_latent_shape};
 pub use mamba::{Mamba, MambaSpec};
 pub use mlp::{FeedForward, FeedForwardSpec, Mlp};
 pub use mlp_router::{MlpRouter, MlpRouterNames};
 pub use model::{Ends, EndsSpec, HeadInput, Layer, Model, Pass};
 pub use norm::Norm;
-pub use rope::{plain_frequencies, positive, rope_frequencies};
-pub use state::{FixedId, PoolId, State, StateSpec};
+pub use rope::{plain_frequencies, positive, rope_frequencies, yarn_rope};
+pub use sandwich::{Intake, Sandwich};
+pub use state::{Capacity, FixedId, PoolId, State, StateSpec};

@@ -1,7 +1,11 @@
 //! The families. Each module reads a config and composes layers.
 
+mod expert_stack;
+mod glm5;
 mod llama;
 mod nemotron_h;
+mod ricursive;
+mod sarvam;
 #[cfg(test)]
 mod tests;
 mod zaya;
@@ -20,6 +24,11 @@ const REGISTRY: &[(&str, &str, Declare)] = &[
     ("Qwen3ForCausalLM", "qwen3", llama::qwen3),
     ("NemotronHForCausalLM", "nemotron_h", nemotron_h::declare),
     ("NemotronHPuzzleForCausalLM", "nemotron_h_puzzle", nemotron_h::declare),
+    ("RicursiveForCausalLM", "ricursive", ricursive::declare),
+    ("DeepseekV3ForCausalLM", "deepseek_v3", glm5::deepseek_v3),
+    ("GlmMoeDsaForCausalLM", "glm_moe_dsa", glm5::glm5),
+    ("SarvamMLAForCausalLM", "sarvam_mla", sarvam::mla),
+    ("SarvamMoEForCausalLM", "sarvam_moe", sarvam::moe),
     ("ZayaForCausalLM", "zaya", zaya::declare),
 ];
 
@@ -54,14 +63,18 @@ fn layer_count(config: &Config, key: &str, count: usize) -> Result<usize> {
     }
 }
 
-/// A size that kernels work on in quads.
-fn multiple_of_4(config: &Config, key: &str, default: u32, most: u32) -> Result<u32> {
-    let size = config.size_within(key, default, most)?;
-    if size.is_multiple_of(4) {
-        Ok(size)
-    } else {
-        Err(config.refuse(key, format!("is {size}; it must be a multiple of 4")))
+/// Each layer's window, if `layer_types` says which layers have one.
+fn listed_windows(config: &Config, layers: usize, window: Option<u32>) -> Result<Option<Vec<Option<u32>>>> {
+    let Some(kinds) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
+    if kinds.len() != layers {
+        return Err(config.refuse("layer_types", format!("has {} entries for {layers} layers", kinds.len())));
     }
+    let window_of = |kind: &String| match kind.as_str() {
+        "full_attention" => Ok(None),
+        "sliding_attention" => Ok(window),
+        other => Err(config.refuse("layer_types", format!("has {other:?}, which is not supported"))),
+    };
+    kinds.iter().map(window_of).collect::<Result<_>>().map(Some)
 }
 
 /// Refuses any value of `key` but those listed. An absent key has the first of them.
@@ -72,4 +85,36 @@ fn expect_one_of(config: &Config, key: &str, supported: &[&str]) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Refuses a switch that is set the other way.
+fn expect_flag(config: &Config, key: &str, supported: bool) -> Result<()> {
+    if config.or(key, supported)? == supported {
+        Ok(())
+    } else {
+        Err(config.refuse(key, format!("is {}, which is not supported", !supported)))
+    }
+}
+
+/// The config with its RoPE settings on top, in a family that has no scaling. Each of `keys` may be written at the top
+/// level or in a section; if in both, with one value.
+fn unscaled_rope(config: &Config, keys: &[&str]) -> Result<Config> {
+    let mut rope = config.clone();
+    for mut section in [config.section("rope_parameters")?, config.section("rope_scaling")?].into_iter().flatten() {
+        expect_one_of(&section, section.spelling(&["rope_type", "type"])?, &["default"])?;
+        if section.get::<f64>("factor")?.is_some_and(|factor| factor != 1.0) {
+            return Err(section.refuse("factor", "must be 1: this family has no RoPE scaling"));
+        }
+        for key in keys {
+            match (rope.get::<f64>(key)?, section.get::<f64>(key)?) {
+                (Some(earlier), Some(own)) if earlier != own => {
+                    return Err(section.refuse(key, "is given twice, with different values"));
+                }
+                (Some(earlier), None) if section.has(key) => section.set(key, earlier.into()),
+                _ => {}
+            }
+        }
+        rope = rope.overlaid(&section);
+    }
+    Ok(rope)
 }

@@ -3,14 +3,17 @@
 
 use serde_json::Value;
 
-use super::{expect_one_of, layer_count, multiple_of_4};
+use super::{expect_one_of, layer_count};
 use crate::Result;
 use crate::kernels::{Heads, MAX_STATE_SIZE, MAX_TAPS, MambaShape};
 use crate::layers::{
     Attention, AttentionSpec, Blueprint, Ends, EndsSpec, Experts, ExpertsSpec, FeedForwardSpec, HeadInput, Layer,
-    Mamba, MambaSpec, Mlp, Model, Norm, read_heads, read_sigmoid_rule,
+    Mamba, MambaSpec, Mlp, Model, Norm, RuleDialect, read_heads, read_linear_rule,
 };
 use crate::weights::{Config, MatrixSpec};
+
+/// No config can ask for more, so a window of this size hides nothing.
+const LONGEST_CONTEXT: u32 = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -116,10 +119,8 @@ fn mamba(config: &Config) -> Result<MambaSpec> {
     }
     let shape = MambaShape {
         heads,
-        head_size: multiple_of_4(config, "mamba_head_dim", 64, 512)?,
-        state_size: multiple_of_4(
-            config,
-            config.spelling(&["ssm_state_size", "mamba_state_dim"])?,
+        head_size: config.multiple_of_4("mamba_head_dim", 64, 512)?,
+        state_size: config.multiple_of_4(config.spelling(&["ssm_state_size", "mamba_state_dim"])?,
             128,
             MAX_STATE_SIZE,
         )?,
@@ -146,14 +147,22 @@ fn attention(config: &Config, width: u32) -> Result<AttentionSpec> {
         (size_key, config.size_or(size_key, default_size)?),
     )?;
     // The window counts the keys before the query's own.
-    let window =
-        config.get::<u32>("sliding_window")?.filter(|window| *window > 0).map(|window| window.saturating_add(1));
-    let heads = Heads { window, ..heads };
-    Ok(AttentionSpec { heads, frequencies: Vec::new(), head_norms: None, input_bias: false, output_bias: false })
+    let window = config
+        .get::<u32>("sliding_window")?
+        .filter(|window| (1..LONGEST_CONTEXT).contains(window))
+        .map(|window| window + 1);
+    Ok(AttentionSpec::plain(Heads { window, ..heads }))
 }
 
 fn experts(config: &Config, mixer: &str, width: u32) -> Result<ExpertsSpec> {
-    let rule = read_sigmoid_rule(config, 8, 2)?;
+    let dialect = RuleDialect {
+        experts: Some(8),
+        chosen: Some(2),
+        renormalise: Some(true),
+        scale: Some(1.0),
+        ..RuleDialect::REQUIRED
+    };
+    let rule = read_linear_rule(config, &dialect)?;
     let inner = config.size_or("moe_intermediate_size", 7688)?;
     let latent = config.get::<Value>("moe_latent_size")?.map(|_| config.size("moe_latent_size")).transpose()?;
     let bias = config.or("mlp_bias", false)?;
@@ -166,7 +175,8 @@ fn experts(config: &Config, mixer: &str, width: u32) -> Result<ExpertsSpec> {
     let shared_inner = u32::from(shared_count) * config.size_or("moe_shared_expert_intermediate_size", 7688)?;
     let expert = |index| FeedForwardSpec::squared(&format!("{mixer}.experts.{index}"), latent.unwrap_or(width), inner);
     Ok(ExpertsSpec {
-        router: [format!("{mixer}.gate"), format!("{mixer}.gate.e_score_correction_bias")],
+        router: format!("{mixer}.gate"),
+        router_bias: Some(format!("{mixer}.gate.e_score_correction_bias")),
         rule,
         routed: FeedForwardSpec::experts(rule.experts, expert),
         shared: (shared_inner > 0)

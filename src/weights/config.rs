@@ -63,6 +63,11 @@ impl Config {
         self.get(key)?.ok_or_else(|| self.refuse(key, "is missing"))
     }
 
+    /// For a key that has a default in some families only.
+    pub fn or_required<T: DeserializeOwned>(&self, key: &str, default: Option<T>) -> Result<T> {
+        default.map_or_else(|| self.require(key), |default| self.or(key, default))
+    }
+
     /// A count or a width: a whole number from 1 to 2²⁴.
     pub fn size(&self, key: &str) -> Result<u32> {
         let value: Value = self.require(key)?;
@@ -76,10 +81,20 @@ impl Config {
         if self.entries.get(key).is_none_or(Value::is_null) { Ok(default) } else { self.size(key) }
     }
 
+    pub fn size_or_required(&self, key: &str, default: Option<u32>) -> Result<u32> {
+        default.map_or_else(|| self.size(key), |default| self.size_or(key, default))
+    }
+
     /// A size that a kernel sets a limit to.
     pub fn size_within(&self, key: &str, default: u32, most: u32) -> Result<u32> {
         let size = self.size_or(key, default)?;
         if size <= most { Ok(size) } else { Err(self.refuse(key, format!("is {size}; it must be at most {most}"))) }
+    }
+
+    /// A size that kernels work on in quads.
+    pub fn multiple_of_4(&self, key: &str, default: u32, most: u32) -> Result<u32> {
+        let size = self.size_within(key, default, most)?;
+        if size.is_multiple_of(4) { Ok(size) } else { Err(self.refuse(key, format!("is {size}; it must be a multiple of 4"))) }
     }
 
     /// A number or a list of numbers, each a size or 0.

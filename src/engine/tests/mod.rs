@@ -12,5 +12,6 @@ mod quantised;
 mod random_models;
 mod reference;
 mod refusals;
+mod rings;
 mod shader_variants;
 mod windows;

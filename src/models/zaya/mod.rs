@@ -11,7 +11,7 @@ use settings::Settings;
 use crate::Result;
 use crate::kernels::{MergeWeights, MlpRule, NormKind, Operand, Tensor, Update};
 use crate::layers::{
-    Blueprint, Cca, CcaSpec, Ends, EndsSpec, FeedForward, HeadInput, Layer, MlpRouter, Model, Pass, Small,
+    Blueprint, Cca, CcaSpec, Ends, EndsSpec, FeedForward, HeadInput, Layer, MlpRouter, Model, Norm, Pass, Small,
 };
 use crate::weights::{Config, TensorId, VectorId};
 
@@ -34,13 +34,13 @@ impl Layer for Block {
     fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
         let normed = &pass.kernels.tensor(NORMED, stream.width)?;
         let merge = |pass: &mut Pass, table: VectorId, update: Update| {
-            pass.kernels.merge(&pass.weights[table], self.norm, update, stream, normed);
+            pass.kernels.merge(&pass.weights[table], self.norm, update, stream, normed)
         };
         if let Some(entry) = self.entry {
-            merge(pass, entry, Update::None);
+            merge(pass, entry, Update::None)?;
         }
         let attended = self.attention.record(pass, normed)?;
-        merge(pass, self.after_attention, Update::Rows(&attended));
+        merge(pass, self.after_attention, Update::Rows(&attended))?;
 
         let input = &mut Operand::plain(normed);
         let routing = &self.router.record(pass, input)?;
@@ -49,8 +49,7 @@ impl Layer for Block {
             pass,
             self.after_experts,
             Update::Mixture { routing, outputs, skip_passes_input: self.skip_passes_input },
-        );
-        Ok(())
+        )
     }
 }
 
@@ -119,7 +118,7 @@ fn merge(
         ],
         None => [Small::Filled(width, 1.0), Small::Filled(width, 0.0)],
     });
-    let gain = blueprint.weights.tensor(format!("{norm}.weight"), &[width], [0.8, 1.2]);
+    let gain = Norm::declare_gain(blueprint, norm, width);
     let bias = blueprint.bias(settings.norm.centred, format!("{norm}.bias"), width);
     let parts = [kept, kept_bias, added, added_bias, Small::Stored(gain), bias];
     let table = blueprint.table(parts, |[kept, kept_bias, added, added_bias, gain, bias]| {
