@@ -68,3 +68,32 @@ impl ScaleBlock {
         (group_scales, row_scales)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::message;
+    use super::*;
+
+    #[test]
+    fn a_block_that_cannot_be_read_is_refused_by_its_key() {
+        let sizes = ["null", "128", "[128]", "[0, 128]", "[128, 0]", "[128, 24]", "[1, 16, 16]", "[-1, 16]"];
+        let sizes = sizes.map(|size| (SIZE_KEY, size));
+        for (key, value) in sizes.into_iter().chain([("fmt", "\"e5m2\"")]) {
+            let json = format!(r#"{{"{CONFIG_KEY}": {{"quant_method": "fp8", "{key}": {value}}}}}"#);
+            let refusal = message(ScaleBlock::of(&Config::parse("config.json", json).unwrap()));
+            assert!(refusal.contains(&format!("`{CONFIG_KEY}.{key}`")), "{refusal}");
+        }
+    }
+
+    #[test]
+    fn each_expert_has_its_own_grid_with_short_edge_blocks() {
+        let module = Module { name: String::new(), weight: String::new(), row_shape: vec![2, 3], bias: None };
+        let block = ScaleBlock { rows: 2, columns: 16 };
+        assert_eq!(block.grid_shape(&module, 40), [2, 2, 3]);
+        let grid: Vec<f32> = (1..=12u8).map(f32::from).collect();
+        let (group_scales, row_scales) = block.expand(&grid, &module, 40, 1..4);
+        assert_eq!(row_scales, [2.0, 4.0, 8.0]);
+        let group_scales: Vec<f32> = group_scales.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+        assert_eq!(group_scales, [0.5, 1.0, 1.5, 0.0, 1.0, 1.25, 1.5, 0.0, 0.875, 1.0, 1.125, 0.0]);
+    }
+}

@@ -7,7 +7,16 @@ use crate::gpu::CREATED;
 use crate::{EngineOptions, Precision};
 
 /// One for the embedding, nine for each layer of attention and MLP, two for the head and two for sampling.
-const DISPATCHES: &[(&str, usize)] = &[("llama", 41), ("qwen2", 41), ("qwen3", 41)];
+const DISPATCHES: &[(&str, usize)] = &[
+    ("llama", 41),
+    ("qwen2", 41),
+    ("qwen3", 41),
+    ("ricursive-plain", 42),
+    ("ricursive-ripple", 61),
+    ("ricursive-spellings", 50),
+    ("sarvam-moe", 42),
+    ("sarvam-moe-switches", 35),
+];
 
 fn fast() -> EngineOptions {
     EngineOptions { precision: Precision::Fast, ..exact() }
