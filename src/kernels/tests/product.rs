@@ -97,6 +97,12 @@ fn twin(weights: &[Vec<f32>], bias: &[f32], input: &[f64], epilogue: Epilogue, e
         Epilogue::Store => sums,
         Epilogue::Add => sums.iter().zip(earlier).map(|(sum, earlier)| sum + f64::from(*earlier)).collect(),
         Epilogue::SwiGlu => sums.chunks(2).map(|pair| pair[0] / (1.0 + (-pair[0]).exp()) * pair[1]).collect(),
+        Epilogue::ClampedSwiGlu(limit) => {
+            let limit = f64::from(limit);
+            let gated = |gate: f64, value: f64| gate / (1.0 + (-gate).exp()) * value.clamp(-limit, limit);
+            sums.chunks(2).map(|pair| gated(pair[0].min(limit), pair[1])).collect()
+        }
+        Epilogue::ReluSquared => sums.iter().map(|sum| sum.max(0.0).powi(2)).collect(),
     }
 }
 
