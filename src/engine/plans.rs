@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::sizing::Sizes;
 use crate::gpu::{Caps, Gpu, Plan};
-use crate::kernels::{Bucket, Extent, Precision, Recorder, Sampler, Tensor, Workspace, working_caps};
+use crate::kernels::{Bucket, Extent, PAGE_TOKENS, Precision, Recorder, Sampler, Tensor, Workspace, working_caps};
 use crate::layers::{Model, Pass, State, StateSpec};
 use crate::weights::Weights;
 use crate::{Error, Result};
@@ -42,6 +42,7 @@ impl Plans {
         precision: Precision,
     ) -> Result<Self> {
         let mut workspace = Workspace::new(gpu, sizes.pages)?;
+        workspace.longest_pages = sizes.context.div_ceil(PAGE_TOKENS);
         Ok(Self {
             caps: working_caps(gpu, precision).await?,
             stream: workspace.tensor("stream", model.ends.width)?,

@@ -1,6 +1,7 @@
 //! The operations. Each has a module here, which picks a variant from the device's `Caps` and the shapes, and its WGSL
 //! in `shaders/`.
 
+mod attend;
 mod attention;
 #[cfg(feature = "cli")]
 mod bandwidth;
@@ -8,6 +9,8 @@ mod convolve_heads;
 mod embed;
 mod experts;
 mod format;
+mod index;
+mod latent;
 mod mamba;
 mod matrix;
 mod merge;
@@ -35,6 +38,8 @@ pub use experts::{
     Routing, Scores,
 };
 pub use format::{BLOCK, Format, GROUP, PackedRows};
+pub use index::{INDEX_SCORE_BYTES, IndexInputs, IndexShape, MAX_INDEX_SIZE, MAX_TOP_K, Selection};
+pub use latent::{HeadMatrices, LatentShape, Latents, MAX_LATENT_SIZE, MAX_ROTARY_SIZE, Rope};
 pub use mamba::{MAX_STATE_SIZE, MambaBuffers, MambaShape, MambaWeights};
 pub use matrix::Matrix;
 pub use merge::{MergeWeights, NormKind, Update};

@@ -4,7 +4,7 @@ use super::experts::Routing;
 use super::prepare::Encoding;
 use super::tiling::Tiling;
 use super::tuning::tune;
-use super::{Bucket, Extent, Matrix, Operand, Precision, Recorder, Tensor};
+use super::{Bucket, Extent, Matrix, Operand, Recorder, Tensor};
 use crate::Result;
 use crate::gpu::{Dispatch, folded};
 
@@ -34,14 +34,23 @@ impl Epilogue {
 }
 
 /// Below this size, int8 inputs save less time than the dispatch that makes them takes.
-const BYTES_WORTH_A_DISPATCH: u64 = 6 << 20;
+const BYTES_WORTH_A_DISPATCH: u64 = 3 << 20;
 /// Tokens of a tile, when many rows meet a matrix too small to fill the device with large tiles.
 const SMALL_MATRIX_TOKENS: u32 = 8;
+
+/// Which of a stack's matrices each row of the input meets. `shaders/lib/placement.wgsl` follows it.
+#[derive(Clone, Copy)]
+enum Placement<'a> {
+    Dense,
+    Experts(&'a Routing),
+    /// The input has a row for each head, and the stack a matrix.
+    Heads,
+}
 
 /// A product but for its kernel.
 struct Job<'a> {
     matrix: &'a Matrix,
-    routing: Option<&'a Routing>,
+    placement: Placement<'a>,
     epilogue: Epilogue,
     output: &'a Tensor,
     /// Where in a row of `output` the results start.
@@ -51,19 +60,19 @@ struct Job<'a> {
 impl Recorder<'_> {
     pub fn product(&mut self, matrix: &Matrix, input: &mut Operand, epilogue: Epilogue, output: &Tensor) -> Result<()> {
         let tiling = self.dense_tiling(matrix, input);
-        self.multiply(Job { matrix, routing: None, epilogue, output, first_column: 0 }, input, tiling)
+        self.multiply(Job { matrix, placement: Placement::Dense, epilogue, output, first_column: 0 }, input, tiling)
     }
 
     /// Stores a product in the last channels of `output`, and leaves the others as they are.
     pub fn product_at_end(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
         let (tiling, first_column) = (self.dense_tiling(matrix, input), output.width - matrix.rows);
-        self.multiply(Job { matrix, routing: None, epilogue: Epilogue::Store, output, first_column }, input, tiling)
+        self.multiply(Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column }, input, tiling)
     }
 
     /// A product with a small matrix, in f32 at any precision: a router's choice can hang on the last digits.
     pub fn router_product(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
         let tiling = self.few_tiling(matrix, self.bucket.capacity().min(SMALL_MATRIX_TOKENS), Encoding::Floats);
-        self.multiply(Job { matrix, routing: None, epilogue: Epilogue::Store, output, first_column: 0 }, input, tiling)
+        self.multiply(Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column: 0 }, input, tiling)
     }
 
     /// Each choice meets its expert. `output` has a row for each choice; `input` has one too, or one for each row.
@@ -79,7 +88,14 @@ impl Recorder<'_> {
             Bucket::Few(rows) => self.few_tiling(matrix, 1, self.encoding_for(matrix, input, rows * routing.chosen)),
             Bucket::Many => self.many_tiling(matrix, true),
         };
-        self.multiply(Job { matrix, routing: Some(routing), epilogue, output, first_column: 0 }, input, tiling)
+        self.multiply(Job { matrix, placement: Placement::Experts(routing), epilogue, output, first_column: 0 }, input, tiling)
+    }
+
+    /// Each head meets its own matrix. `output` has a row for each head, or else the heads side by side.
+    pub(super) fn head_product(&mut self, matrices: &Matrix, input: &Tensor, output: &Tensor) -> Result<()> {
+        let input = &mut Operand::plain(input);
+        let job = Job { matrix: matrices, placement: Placement::Heads, epilogue: Epilogue::Store, output, first_column: 0 };
+        self.multiply(job, input, self.dense_tiling(matrices, input))
     }
 
     pub(super) fn dense_tiling(&self, matrix: &Matrix, input: &Operand) -> Tiling {
@@ -91,14 +107,16 @@ impl Recorder<'_> {
 
     /// For the few-row kernel, which is to meet the matrix with `rows` rows.
     fn encoding_for(&self, matrix: &Matrix, input: &Operand, rows: u32) -> Encoding {
-        let possible = self.precision == Precision::Fast && self.caps.packed_dot && matrix.format.has_integer_codes();
-        let worth_it = !input.is_plain()
+        let possible = self.may_use_bytes() && matrix.format.has_integer_codes();
+        let worth_it = !input.is_plain() || self.has_encoded(input, Encoding::Bytes)
             || u64::from(rows) * matrix.bytes() >= u64::from(tune("WORTH", BYTES_WORTH_A_DISPATCH as u32));
         if possible && worth_it { Encoding::Bytes } else { Encoding::Floats }
     }
 
     fn multiply(&mut self, job: Job, input: &mut Operand, tiling: Tiling) -> Result<()> {
-        let Job { matrix, routing, epilogue, output, first_column } = job;
+        let Job { matrix, placement, epilogue, output, first_column } = job;
+        let routing = if let Placement::Experts(routing) = placement { Some(routing) } else { None };
+        let heads = if let Placement::Heads = placement { matrix.experts } else { 1 };
         let limit = if let Epilogue::ClampedSwiGlu(limit) = epilogue { Some(limit) } else { None };
         let Tiling { encoding, tokens, rows, is_few, .. } = tiling;
         let input_share = output.copies / input.copies();
@@ -118,24 +136,27 @@ impl Recorder<'_> {
                 .int("OUTPUT_COLUMN", first_column)
                 .int("INPUT_SHARE", input_share)
                 .int("TILE_TOKENS", tokens)
-                .int("OUTPUT_STRIDE", output.stride());
+                .switch("BY_HEAD", matches!(placement, Placement::Heads))
+                .int("HEADS", heads)
+                .int("OUTPUT_HEAD_STRIDE", if output.copies > 1 { output.stride() } else { matrix.rows })
+                .int("OUTPUT_STRIDE", output.stride() * if routing.is_some() { 1 } else { output.copies });
             let row_tiles = shard.rows.div_ceil(rows);
             let grid = move |extent: &Extent| {
-                let token_tiles = token_tiles.map_or(extent.rows.div_ceil(tokens), |count| count.for_rows(extent.rows));
+                let token_tiles = token_tiles.map_or(heads * extent.rows.div_ceil(tokens), |count| count.for_rows(extent.rows));
                 let [x, y, _] = folded(row_tiles);
                 // Large tiles of the same weights are neighbours in the grid, so that they find those in the cache.
                 if is_few { [x, y, token_tiles] } else { [token_tiles, row_tiles, 1] }
             };
             let mut dispatch = shard.bind(input.bind(Dispatch::new(variant, grid)));
-            let mut bytes = u64::from(shard.rows) * matrix.format.row_bytes(matrix.columns);
+            let mut bytes = u64::from(shard.experts * shard.rows) * matrix.format.row_bytes(matrix.columns);
             if let Some(routing) = routing {
                 dispatch = routing.bind(dispatch);
                 // On average, if the choices spread evenly.
                 let read = (self.bucket.capacity() * routing.chosen).min(matrix.experts);
-                bytes = bytes * u64::from(read * shard.experts) / u64::from(matrix.experts);
+                bytes = bytes * u64::from(read) / u64::from(matrix.experts);
             }
             let dispatch = dispatch.bind("bias", &matrix.bias).bind("output", &output.buffer);
-            let stack = routing.map_or(String::new(), |_| format!("{}x", shard.experts));
+            let stack = if matrix.experts > 1 { format!("{}x", shard.experts) } else { String::new() };
             self.push(dispatch.reading(&format!("{stack}{}x{}", shard.rows, matrix.columns), bytes));
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! The families. Each module reads a config and composes layers.
 
 mod expert_stack;
+mod glm5;
 mod llama;
 mod nemotron_h;
 mod ricursive;
@@ -24,6 +25,9 @@ const REGISTRY: &[(&str, &str, Declare)] = &[
     ("NemotronHForCausalLM", "nemotron_h", nemotron_h::declare),
     ("NemotronHPuzzleForCausalLM", "nemotron_h_puzzle", nemotron_h::declare),
     ("RicursiveForCausalLM", "ricursive", ricursive::declare),
+    ("DeepseekV3ForCausalLM", "deepseek_v3", glm5::deepseek_v3),
+    ("GlmMoeDsaForCausalLM", "glm_moe_dsa", glm5::glm5),
+    ("SarvamMLAForCausalLM", "sarvam_mla", sarvam::mla),
     ("SarvamMoEForCausalLM", "sarvam_moe", sarvam::moe),
     ("ZayaForCausalLM", "zaya", zaya::declare),
 ];
@@ -71,16 +75,6 @@ fn listed_windows(config: &Config, layers: usize, window: Option<u32>) -> Result
         other => Err(config.refuse("layer_types", format!("has {other:?}, which is not supported"))),
     };
     kinds.iter().map(window_of).collect::<Result<_>>().map(Some)
-}
-
-/// A size that kernels work on in quads.
-fn multiple_of_4(config: &Config, key: &str, default: u32, most: u32) -> Result<u32> {
-    let size = config.size_within(key, default, most)?;
-    if size.is_multiple_of(4) {
-        Ok(size)
-    } else {
-        Err(config.refuse(key, format!("is {size}; it must be a multiple of 4")))
-    }
 }
 
 /// Refuses any value of `key` but those listed. An absent key has the first of them.

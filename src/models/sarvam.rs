@@ -6,7 +6,7 @@ use super::{expect_flag, expect_one_of, unscaled_rope};
 use crate::Result;
 use crate::kernels::Scores;
 use crate::layers::{
-    Attention, AttentionNames, AttentionSpec, Blueprint, Model, RuleDialect, plain_frequencies, positive, read_heads,
+    Attention, AttentionNames, AttentionSpec, Blueprint, LatentAttention, Model, RuleDialect, plain_frequencies, positive, read_heads,
     read_linear_rule,
 };
 use crate::weights::Config;
@@ -26,7 +26,6 @@ struct Dialect {
     reads_expert_period: bool,
 }
 
-#[expect(dead_code, reason = "SarvamMLA needs latent attention")]
 const MLA: Dialect = Dialect {
     family: "SarvamMLA",
     embedding: "model.embed_tokens",
@@ -54,6 +53,15 @@ const MOE: Dialect = Dialect {
     dense_inner: None,
     reads_expert_period: false,
 };
+
+/// DeepSeek-V3's dense latent attention.
+pub fn mla(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+    let stack = stack(config, &MLA)?;
+    let spec = super::glm5::attention(config, stack.dimensions.epsilon)?;
+    stack.declare(config, blueprint, layer_limit, |blueprint, index, norm| {
+        Ok(Box::new(LatentAttention::declare(blueprint, &format!("model.layers.{index}.self_attn"), norm, spec.clone())))
+    })
+}
 
 /// Grouped-query attention from one fused projection.
 pub fn moe(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
