@@ -38,7 +38,15 @@ impl Recorder<'_> {
     pub fn attend(&mut self, queries: &Tensor, heads: Heads, cache: KvCache) -> Result<Tensor> {
         let output = self.tensor("attended", queries.width)?;
         let scale = (heads.size as f32).powf(-0.5);
-        self.attend_to(&Attending { heads, cache, values_in_keys: None, scale, selection: None, queries, output: &output })?;
+        self.attend_to(&Attending {
+            heads,
+            cache,
+            values_in_keys: None,
+            scale,
+            selection: None,
+            queries,
+            output: &output,
+        })?;
         Ok(output)
     }
 
@@ -108,7 +116,8 @@ impl Recorder<'_> {
         // With few queries, the subgroups share a head instead.
         let team_counts = if many { [1, 2, 4] } else { [4, 2, 1] };
         let channel_teams = team_counts.into_iter().find(|teams| {
-            size <= teams * TEAM_CHANNELS && [size, job.value_size()].iter().all(|size| size.is_multiple_of(teams * side))
+            size <= teams * TEAM_CHANNELS
+                && [size, job.value_size()].iter().all(|size| size.is_multiple_of(teams * side))
         })?;
         let query_teams = match (many, channel_teams) {
             (true, 1) => 4,

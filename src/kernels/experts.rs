@@ -1,8 +1,8 @@
 //! Routing rows to experts, and mixing what they give back. The host never learns the choices.
 
 use super::{Bucket, Epilogue, Extent, MAX_ROWS, Matrix, Recorder, Tensor};
-use crate::{Error, Result};
 use crate::gpu::{Buffer, Dispatch, Variant};
+use crate::{Error, Result};
 
 /// What the routers' workgroup memory holds.
 pub const MAX_EXPERTS: u32 = 1024;

@@ -42,14 +42,19 @@ pub struct IndexInputs<'a> {
 impl Recorder<'_> {
     /// What the last indexer chose.
     pub fn selection(&mut self, top_k: u32) -> Result<Selection> {
-        Ok(Selection { top_k, places: self.workspace.scratch("selected places", 4 * MAX_ROWS as u64 * u64::from(top_k))? })
+        Ok(Selection {
+            top_k,
+            places: self.workspace.scratch("selected places", 4 * MAX_ROWS as u64 * u64::from(top_k))?,
+        })
     }
 
     /// Caches each row's key, and fills the [`selection`](Self::selection).
     pub fn index(&mut self, inputs: IndexInputs, shape: IndexShape, rope: &Rope) -> Result<()> {
         let queries = self.tensor("index queries", shape.heads * shape.size)?;
         let exact = self.precision == Precision::Exact;
-        let shaped = |file| Variant::new(file).switch("EXACT", exact).int("INDEX_HEADS", shape.heads).int("INDEX_QUADS", shape.size / 4);
+        let shaped = |file| {
+            Variant::new(file).switch("EXACT", exact).int("INDEX_HEADS", shape.heads).int("INDEX_QUADS", shape.size / 4)
+        };
         let place = shaped("index_place")
             .switch("NEIGHBOURS_TURN", shape.neighbours_turn)
             .int("QUERY_INPUT_QUADS", inputs.queries.0.quads())
@@ -74,7 +79,11 @@ impl Recorder<'_> {
         self.select(shape.top_k, |turn| {
             let grid = move |extent: &Extent| {
                 let positions = extent.most_pages * PAGE_TOKENS as u32;
-                [if positions > shape.top_k { positions.div_ceil(threads * thread_keys) } else { 0 }, turn.rows(extent), 1]
+                [
+                    if positions > shape.top_k { positions.div_ceil(threads * thread_keys) } else { 0 },
+                    turn.rows(extent),
+                    1,
+                ]
             };
             let dispatch = Dispatch::new(score.clone(), grid).bind("queries", &queries.buffer);
             dispatch.bind("weights", &inputs.weights.buffer).bind("keys", inputs.pool)

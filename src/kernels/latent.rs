@@ -72,7 +72,13 @@ pub struct HeadMatrices {
 
 impl Recorder<'_> {
     /// Caches the latent and the rotary key. Returns the queries' normalised latent, if there is a norm for one.
-    pub fn place_latent(&mut self, fused: &Tensor, layer: Latents, norm: RmsNorm, query_norm: Option<RmsNorm>) -> Result<Option<Tensor>> {
+    pub fn place_latent(
+        &mut self,
+        fused: &Tensor,
+        layer: Latents,
+        norm: RmsNorm,
+        query_norm: Option<RmsNorm>,
+    ) -> Result<Option<Tensor>> {
         let shape = layer.shape;
         let output = query_norm.map(|_| self.tensor("query latent", shape.query_rank)).transpose()?;
         let (variant, _) = self.reducing("place_latent", 256);
@@ -115,7 +121,9 @@ impl Recorder<'_> {
             .int("LATENT_QUADS", shape.latent / 4)
             .int("OUTPUT_QUADS", plain.quads());
         let split = self.turning(Self::per_item(variant, shape.query_width() / 4), layer.rope)?;
-        self.push(split.bind("input", &projected.buffer).bind("output", &plain.buffer).bind("queries", &queries.buffer));
+        self.push(
+            split.bind("input", &projected.buffer).bind("output", &plain.buffer).bind("queries", &queries.buffer),
+        );
         self.head_product(&matrices.absorb, &plain, queries)?;
 
         self.attend_to(&Attending {
@@ -137,12 +145,16 @@ impl Recorder<'_> {
         let gpu = &self.workspace.gpu;
         let exact = self.precision == Precision::Exact;
         let format = if exact { Format::F32 } else { Format::F16 };
-        let stack = |rows, columns| Matrix::allocate_experts(gpu, "a matrix for each head", format, shape.heads, rows, columns);
-        let matrices = HeadMatrices { absorb: stack(shape.latent, shape.plain)?, expand: stack(shape.value, shape.latent)? };
+        let stack =
+            |rows, columns| Matrix::allocate_experts(gpu, "a matrix for each head", format, shape.heads, rows, columns);
+        let matrices =
+            HeadMatrices { absorb: stack(shape.latent, shape.plain)?, expand: stack(shape.value, shape.latent)? };
         let mut dispatches = Vec::new();
         for (target, first_row) in [(&matrices.absorb, 0), (&matrices.expand, shape.plain)] {
             let pitch = target.columns.next_multiple_of(BLOCK);
-            for (source, part) in expansion.shards.iter().flat_map(|source| target.shards.iter().map(move |part| (source, part))) {
+            for (source, part) in
+                expansion.shards.iter().flat_map(|source| target.shards.iter().map(move |part| (source, part)))
+            {
                 let variant = expansion
                     .specialise(Variant::new("unfold_heads"), source)
                     .switch("EXACT", exact)
@@ -166,7 +178,8 @@ impl Recorder<'_> {
 
     /// For a kernel that imports `lib/rotation`.
     pub(super) fn turning<E>(&mut self, mut dispatch: Dispatch<E>, rope: &Rope) -> Result<Dispatch<E>> {
-        dispatch.variant = dispatch.variant.float("AMPLITUDE", rope.amplitude).int("ROTARY_PAIRS", rope.frequencies.len() as u32);
+        dispatch.variant =
+            dispatch.variant.float("AMPLITUDE", rope.amplitude).int("ROTARY_PAIRS", rope.frequencies.len() as u32);
         Ok(dispatch.bind("frequencies", &self.frequency_table(&rope.frequencies)?))
     }
 }

@@ -41,7 +41,14 @@ pub enum Update<'a> {
 
 impl Recorder<'_> {
     /// On entry, `normed` holds the input of the layer that made `update`.
-    pub fn merge(&mut self, table: &Buffer, norm: NormKind, update: Update, stream: &Tensor, normed: &Tensor) -> Result<()> {
+    pub fn merge(
+        &mut self,
+        table: &Buffer,
+        norm: NormKind,
+        update: Update,
+        stream: &Tensor,
+        normed: &Tensor,
+    ) -> Result<()> {
         let (variant, _) = self.reducing("merge", self.threads_for_row(stream));
         let variant = variant
             .switch("CENTRED", norm.centred)

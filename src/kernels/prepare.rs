@@ -140,8 +140,9 @@ impl Recorder<'_> {
             Encoding::Halves => (rows * stride * 2, Some(rows)),
             Encoding::Bytes => (few_rows * stride, Some(few_rows * stride / u64::from(BLOCK))),
         };
-        let mut scratch =
-            |part: &str, bytes| self.workspace.scratch(&format!("{} {} {encoding:?} {part}", tensor.name, tensor.width), bytes);
+        let mut scratch = |part: &str, bytes| {
+            self.workspace.scratch(&format!("{} {} {encoding:?} {part}", tensor.name, tensor.width), bytes)
+        };
         let values = scratch("values", value_bytes)?;
         Ok(Encoded { encoding, values, scales: scales.map(|count| scratch("scales", 4 * count)).transpose()? })
     }
@@ -158,8 +159,9 @@ impl Recorder<'_> {
             .switch("GATE", operand.gates.is_some())
             .switch("OUTPUT_ROWS", operand.output_rows)
             .switch("FLOATS", encodings.contains(&Encoding::Floats))
-.switch("HALVES", encodings.contains(&Encoding::Halves))
-            .switch("BYTES", encodings.contains(&Encoding::Bytes)).int("BUNDLE", turns.min(4))
+            .switch("HALVES", encodings.contains(&Encoding::Halves))
+            .switch("BYTES", encodings.contains(&Encoding::Bytes))
+            .int("BUNDLE", turns.min(4))
             .float("EPSILON", operand.norm.map_or(0.0, |norm| norm.epsilon))
             .int("WIDTH", tensor.width)
             .int("QUADS", tensor.quads())

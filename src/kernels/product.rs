@@ -66,13 +66,21 @@ impl Recorder<'_> {
     /// Stores a product in the last channels of `output`, and leaves the others as they are.
     pub fn product_at_end(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
         let (tiling, first_column) = (self.dense_tiling(matrix, input), output.width - matrix.rows);
-        self.multiply(Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column }, input, tiling)
+        self.multiply(
+            Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column },
+            input,
+            tiling,
+        )
     }
 
     /// A product with a small matrix, in f32 at any precision: a router's choice can hang on the last digits.
     pub fn router_product(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
         let tiling = self.few_tiling(matrix, self.bucket.capacity().min(SMALL_MATRIX_TOKENS), Encoding::Floats);
-        self.multiply(Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column: 0 }, input, tiling)
+        self.multiply(
+            Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column: 0 },
+            input,
+            tiling,
+        )
     }
 
     /// Each choice meets its expert. `output` has a row for each choice; `input` has one too, or one for each row.
@@ -88,13 +96,18 @@ impl Recorder<'_> {
             Bucket::Few(rows) => self.few_tiling(matrix, 1, self.encoding_for(matrix, input, rows * routing.chosen)),
             Bucket::Many => self.many_tiling(matrix, true),
         };
-        self.multiply(Job { matrix, placement: Placement::Experts(routing), epilogue, output, first_column: 0 }, input, tiling)
+        self.multiply(
+            Job { matrix, placement: Placement::Experts(routing), epilogue, output, first_column: 0 },
+            input,
+            tiling,
+        )
     }
 
     /// Each head meets its own matrix. `output` has a row for each head, or else the heads side by side.
     pub(super) fn head_product(&mut self, matrices: &Matrix, input: &Tensor, output: &Tensor) -> Result<()> {
         let input = &mut Operand::plain(input);
-        let job = Job { matrix: matrices, placement: Placement::Heads, epilogue: Epilogue::Store, output, first_column: 0 };
+        let job =
+            Job { matrix: matrices, placement: Placement::Heads, epilogue: Epilogue::Store, output, first_column: 0 };
         self.multiply(job, input, self.dense_tiling(matrices, input))
     }
 
@@ -108,7 +121,8 @@ impl Recorder<'_> {
     /// For the few-row kernel, which is to meet the matrix with `rows` rows.
     fn encoding_for(&self, matrix: &Matrix, input: &Operand, rows: u32) -> Encoding {
         let possible = self.may_use_bytes() && matrix.format.has_integer_codes();
-        let worth_it = !input.is_plain() || self.has_encoded(input, Encoding::Bytes)
+        let worth_it = !input.is_plain()
+            || self.has_encoded(input, Encoding::Bytes)
             || u64::from(rows) * matrix.bytes() >= u64::from(tune("WORTH", BYTES_WORTH_A_DISPATCH as u32));
         if possible && worth_it { Encoding::Bytes } else { Encoding::Floats }
     }
@@ -142,7 +156,8 @@ impl Recorder<'_> {
                 .int("OUTPUT_STRIDE", output.stride() * if routing.is_some() { 1 } else { output.copies });
             let row_tiles = shard.rows.div_ceil(rows);
             let grid = move |extent: &Extent| {
-                let token_tiles = token_tiles.map_or(heads * extent.rows.div_ceil(tokens), |count| count.for_rows(extent.rows));
+                let token_tiles =
+                    token_tiles.map_or(heads * extent.rows.div_ceil(tokens), |count| count.for_rows(extent.rows));
                 let [x, y, _] = folded(row_tiles);
                 // Large tiles of the same weights are neighbours in the grid, so that they find those in the cache.
                 if is_few { [x, y, token_tiles] } else { [token_tiles, row_tiles, 1] }

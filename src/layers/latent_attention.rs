@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 use super::{Blueprint, Layer, Norm, Pass, PoolId, Small};
 use crate::Result;
 use crate::kernels::{
-    Epilogue, HeadMatrices, INDEX_SCORE_BYTES, IndexInputs, IndexShape, LatentShape, Latents, MAX_LATENT_SIZE, MAX_ROTARY_SIZE,
-    MAX_ROWS, Operand, Rope, Tensor,
+    Epilogue, HeadMatrices, INDEX_SCORE_BYTES, IndexInputs, IndexShape, LatentShape, Latents, MAX_LATENT_SIZE,
+    MAX_ROTARY_SIZE, MAX_ROWS, Operand, Rope, Tensor,
 };
 use crate::weights::{Config, MatrixId, MatrixSpec, VectorId};
 
@@ -25,7 +25,9 @@ pub enum Sparsity {
     /// The layer has an indexer, which needs the queries' latent.
     Indexed(IndexShape),
     /// It attends to what the last indexer chose.
-    Shared { top_k: u32 },
+    Shared {
+        top_k: u32,
+    },
 }
 
 struct Indexer {
@@ -58,11 +60,20 @@ impl LatentAttention {
         let index = if let Sparsity::Indexed(index) = spec.sparsity { Some(index) } else { None };
         let first = (name(if shape.query_rank > 0 { "q_a_proj" } else { "q_proj" }), shape.latent_start());
         let parts = [first, (name("kv_a_proj_with_mqa"), shape.latent + shape.rotary)];
-        let fused = MatrixSpec::stacked(parts.into_iter().chain(index.map(|it| (name("indexer.wk"), it.size))), norm.width);
+        let fused =
+            MatrixSpec::stacked(parts.into_iter().chain(index.map(|it| (name("indexer.wk"), it.size))), norm.width);
         let queries = (shape.query_rank > 0).then(|| {
             let norm = Norm::declare(blueprint, &name("q_a_layernorm"), shape.query_rank, spec.epsilon);
-            let parts = [Some((name("q_b_proj"), shape.query_width())), index.map(|it| (name("indexer.wq_b"), it.heads * it.size))];
-            (norm, blueprint.weights.matrix(MatrixSpec::stacked(parts.into_iter().flatten(), norm.width).fed_by(norm.gain)))
+            let parts = [
+                Some((name("q_b_proj"), shape.query_width())),
+                index.map(|it| (name("indexer.wq_b"), it.heads * it.size)),
+            ];
+            (
+                norm,
+                blueprint
+                    .weights
+                    .matrix(MatrixSpec::stacked(parts.into_iter().flatten(), norm.width).fed_by(norm.gain)),
+            )
         });
         let latent_norm = Norm::declare(blueprint, &name("kv_a_layernorm"), shape.latent, spec.epsilon);
         let expansion = MatrixSpec::single(name("kv_b_proj"), shape.heads * (shape.plain + shape.value), shape.latent);
@@ -100,7 +111,9 @@ impl Indexer {
         ];
         blueprint.note_scratch("index", INDEX_SCORE_BYTES + 4 * MAX_ROWS as u64 * u64::from(shape.top_k));
         Self {
-            weights: blueprint.weights.matrix(MatrixSpec::single(format!("{module}.weights_proj"), shape.heads, width).unquantised()),
+            weights: blueprint
+                .weights
+                .matrix(MatrixSpec::single(format!("{module}.weights_proj"), shape.heads, width).unquantised()),
             key_norm: blueprint.table(key_norm, |parts| parts.concat()),
             pool: blueprint.state.pool(shape.size),
         }
@@ -114,7 +127,8 @@ impl Layer for LatentAttention {
         let input = &mut self.norm.of(pass.weights, stream);
         let fused = pass.project("fused latents", self.fused, input, Epilogue::Store)?;
         let query_norm = self.queries.map(|(norm, _)| norm.loaded(pass.weights));
-        let query_latent = pass.kernels.place_latent(&fused, layer, self.latent_norm.loaded(pass.weights), query_norm)?;
+        let query_latent =
+            pass.kernels.place_latent(&fused, layer, self.latent_norm.loaded(pass.weights), query_norm)?;
         let queries = match query_latent.zip(self.queries) {
             Some((latent, (_, up))) => pass.project("queries", up, &mut Operand::plain(&latent), Epilogue::Store)?,
             None => fused.clone(),
@@ -134,7 +148,9 @@ impl Layer for LatentAttention {
         }
         let selection = match sparsity {
             Sparsity::Dense => None,
-            Sparsity::Indexed(IndexShape { top_k, .. }) | Sparsity::Shared { top_k } => Some(pass.kernels.selection(top_k)?),
+            Sparsity::Indexed(IndexShape { top_k, .. }) | Sparsity::Shared { top_k } => {
+                Some(pass.kernels.selection(top_k)?)
+            }
         };
         let matrices = self.head_matrices(pass)?;
         let attended = pass.kernels.attend_latent(&queries, layer, matrices, selection.as_ref())?;

@@ -55,7 +55,8 @@ fn yarn(section: &Config, theta: f64, plain: &Rope) -> Result<Rope> {
         None | Some("yarn" | "deepseek_yarn") => {}
         Some(other) => return Err(section.refuse(key, format!("is {other:?}; only yarn can scale this family"))),
     }
-    let or_default = |key, default| if section.get::<f64>(key)?.is_some() { positive(section, key) } else { Ok(default) };
+    let or_default =
+        |key, default| if section.get::<f64>(key)?.is_some() { positive(section, key) } else { Ok(default) };
     let (factor, context) = (positive(section, "factor")?, positive(section, "original_max_position_embeddings")?);
     let channels = 2.0 * plain.frequencies.len() as f64;
     // The pair that turns so many times within the original context.
@@ -117,7 +118,7 @@ pub fn positive(config: &Config, key: &str) -> Result<f64> {
 mod tests {
     use crate::Result;
     use crate::kernels::Rope;
-use crate::weights::Config;
+    use crate::weights::Config;
 
     fn frequencies(json: &str) -> Result<Vec<f64>> {
         super::rope_frequencies(&Config::parse("config.json", json)?, 4)

@@ -7,7 +7,8 @@ use super::{expect_flag, expect_one_of};
 use crate::Result;
 use crate::kernels::{IndexShape, MAX_INDEX_SIZE, MAX_TOP_K};
 use crate::layers::{
-    Blueprint, LatentAttention, LatentSpec, Model, RuleDialect, Sparsity, read_latent_shape, read_linear_rule, yarn_rope,
+    Blueprint, LatentAttention, LatentSpec, Model, RuleDialect, Sparsity, read_latent_shape, read_linear_rule,
+    yarn_rope,
 };
 use crate::weights::Config;
 
@@ -34,11 +35,16 @@ pub fn glm5(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> R
         return Err(config.refuse("index_head_dim", "must be at least `qk_rope_head_dim`"));
     }
     let shared = shared_layers(config, stack.dimensions.layers)?;
-    let sparsity = |layer: usize| if shared[layer] { Sparsity::Shared { top_k: index.top_k } } else { Sparsity::Indexed(index) };
-    let model = declare(config, blueprint, layer_limit, &stack, |layer| LatentSpec { sparsity: sparsity(layer), ..spec.clone() })?;
+    let sparsity =
+        |layer: usize| if shared[layer] { Sparsity::Shared { top_k: index.top_k } } else { Sparsity::Indexed(index) };
+    let model = declare(config, blueprint, layer_limit, &stack, |layer| LatentSpec {
+        sparsity: sparsity(layer),
+        ..spec.clone()
+    })?;
     // The config decides which layers have an indexer, not the file.
     blueprint.weights.skip(move |name| {
-        layer_of(name).is_some_and(|(layer, rest)| shared.get(layer) == Some(&true) && rest.starts_with("self_attn.indexer."))
+        layer_of(name)
+            .is_some_and(|(layer, rest)| shared.get(layer) == Some(&true) && rest.starts_with("self_attn.indexer."))
     });
     Ok(model)
 }

@@ -120,7 +120,8 @@ fn mamba(config: &Config) -> Result<MambaSpec> {
     let shape = MambaShape {
         heads,
         head_size: config.multiple_of_4("mamba_head_dim", 64, 512)?,
-        state_size: config.multiple_of_4(config.spelling(&["ssm_state_size", "mamba_state_dim"])?,
+        state_size: config.multiple_of_4(
+            config.spelling(&["ssm_state_size", "mamba_state_dim"])?,
             128,
             MAX_STATE_SIZE,
         )?,

@@ -94,7 +94,11 @@ impl Config {
     /// A size that kernels work on in quads.
     pub fn multiple_of_4(&self, key: &str, default: u32, most: u32) -> Result<u32> {
         let size = self.size_within(key, default, most)?;
-        if size.is_multiple_of(4) { Ok(size) } else { Err(self.refuse(key, format!("is {size}; it must be a multiple of 4"))) }
+        if size.is_multiple_of(4) {
+            Ok(size)
+        } else {
+            Err(self.refuse(key, format!("is {size}; it must be a multiple of 4")))
+        }
     }
 
     /// A number or a list of numbers, each a size or 0.

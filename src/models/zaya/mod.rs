@@ -45,11 +45,7 @@ impl Layer for Block {
         let input = &mut Operand::plain(normed);
         let routing = &self.router.record(pass, input)?;
         let outputs = &self.experts.of_experts(pass, routing, input)?;
-        merge(
-            pass,
-            self.after_experts,
-            Update::Mixture { routing, outputs, skip_passes_input: self.skip_passes_input },
-        )
+        merge(pass, self.after_experts, Update::Mixture { routing, outputs, skip_passes_input: self.skip_passes_input })
     }
 }
 
