@@ -1,14 +1,17 @@
 // A matrix times many tokens on cooperative matrices. A workgroup stages DEPTH columns of its tokens and weight rows
-// in f16, having asked memory for them one stage earlier. Each of its TOKEN_TEAMS × ROW_TEAMS subgroups keeps
+// in f16, having asked memory for them a stage earlier. Each of its TOKEN_TEAMS × ROW_TEAMS subgroups keeps
 // TOKEN_FRAGMENTS × ROW_FRAGMENTS fragments of sums.
+//
+// Memory serves short runs badly, so a row's packs are fetched for STAGES stages at once. The order of the columns does
+// not matter to a sum: a stage takes one piece of each pack, which gives every thread a share in it.
 
-import constants::{COLUMNS, DEPTH, ROW_FRAGMENTS, ROW_TEAMS, THREADS, TILE_TOKENS, TOKEN_FRAGMENTS, TOKEN_TEAMS};
+import constants::{DEPTH, ROW_FRAGMENTS, ROW_TEAMS, STAGES, THREADS, TILE_TOKENS, TOKEN_FRAGMENTS, TOKEN_TEAMS};
 import package::format::PACK_QUADS;
-import package::lib::epilogue::{ending_of, finish_pair};
+import package::lib::epilogue::{Ending, ending_of, finish_pair};
 import package::lib::fragments::{CELL, Cell, Left, QUAD_CELLS, Right, SIDE, Sums, cell_of};
 import package::lib::pack::Pack;
 import package::lib::placement::{Tile, input_row, tile_at};
-import package::lib::weights::{ROW_QUADS, pack_at, weight_quad};
+import package::lib::weights::{ROW_PACKS, ROW_QUADS, pack_at, weight_quad};
 
 enable f16;
 enable wgpu_cooperative_matrix;
@@ -23,55 +26,61 @@ const TILE_ROWS = ROW_TEAMS * ROW_FRAGMENTS * SIDE;
 // The padding spreads a fragment's rows over the banks of workgroup memory.
 const PITCH = (DEPTH + 8) / CELL;
 const STAGE_QUADS = DEPTH / 4;
-const STAGE_PACKS = STAGE_QUADS / PACK_QUADS;
+const PIECE_QUADS = PACK_QUADS / STAGES;
+const FETCH_PACKS = STAGE_QUADS / PIECE_QUADS;
 const QUADS = TILE_TOKENS * STAGE_QUADS;
-const PACKS = TILE_ROWS * STAGE_PACKS;
+const PACKS = TILE_ROWS * FETCH_PACKS;
 const THREAD_QUADS = (QUADS + THREADS - 1) / THREADS;
 const THREAD_PACKS = (PACKS + THREADS - 1) / THREADS;
+const SUMS = TEAMS * SIDE * SIDE;
+const THREAD_PAIRS = (SUMS / 2 + THREADS - 1) / THREADS;
 
 var<workgroup> sh_inputs: array<Cell, TILE_TOKENS * PITCH>;
 var<workgroup> sh_weights: array<Cell, TILE_ROWS * PITCH>;
-var<workgroup> sh_sums: array<f32, TEAMS * SIDE * SIDE>;
+var<workgroup> sh_sums: array<f32, SUMS>;
 
-// This thread's share of the next stage.
-var<private> next_inputs: array<vec4<f16>, THREAD_QUADS>;
+// This thread's share of what is staged next, and where the rows of its inputs start.
 var<private> next_packs: array<Pack, THREAD_PACKS>;
+var<private> next_inputs: array<vec4<f16>, THREAD_QUADS>;
+var<private> input_starts: array<u32, THREAD_QUADS>;
 
-fn fetch(tile: Tile, first_row: u32, first_quad: u32, thread: u32) {
+fn fetch_packs(tile: Tile, first_row: u32, first_pack: u32, thread: u32) {
     @unroll for (var turn = 0u; turn < THREAD_PACKS; turn++) {
         let item = turn * THREADS + thread;
-        if PACKS % THREADS == 0 || item < PACKS {
-            let pack = first_quad / PACK_QUADS + item % STAGE_PACKS;
-            next_packs[turn] = pack_at(tile.expert_row, first_row + item / STAGE_PACKS, pack);
-        }
-    }
-    @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
-        let item = turn * THREADS + thread;
-        if QUADS % THREADS == 0 || item < QUADS {
-            next_inputs[turn] = halves[input_row(tile, item / STAGE_QUADS) * ROW_QUADS + first_quad + item % STAGE_QUADS];
-        }
+        let pack = min(first_pack + item % FETCH_PACKS, ROW_PACKS - 1);
+        next_packs[turn] = pack_at(tile.expert_row, first_row + item / FETCH_PACKS, pack);
     }
 }
 
-fn stage(thread: u32) {
+// THREADS is a multiple of STAGE_QUADS, so a thread has the same column of each of its tokens.
+fn fetch_inputs(first_pack: u32, piece: u32, thread: u32) {
+    let pack = first_pack + thread % STAGE_QUADS / PIECE_QUADS;
+    let quad = min(pack, ROW_PACKS - 1) * PACK_QUADS + piece * PIECE_QUADS + thread % PIECE_QUADS;
+    @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
+        next_inputs[turn] = halves[input_starts[turn] + quad];
+    }
+}
+
+fn stage(first_pack: u32, piece: u32, thread: u32) {
     @unroll for (var turn = 0u; turn < THREAD_PACKS; turn++) {
         let item = turn * THREADS + thread;
         if PACKS % THREADS == 0 || item < PACKS {
-            @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
-                let place = item / STAGE_PACKS * PITCH + (item % STAGE_PACKS * PACK_QUADS + quad) * QUAD_CELLS;
-                let weights = vec4<f16>(weight_quad(next_packs[turn], quad));
+            @unroll for (var quad = 0u; quad < PIECE_QUADS; quad++) {
+                let place = item / FETCH_PACKS * PITCH + (item % FETCH_PACKS * PIECE_QUADS + quad) * QUAD_CELLS;
+                let weights = vec4<f16>(weight_quad(next_packs[turn], piece * PIECE_QUADS + quad));
                 @unroll for (var cell = 0u; cell < QUAD_CELLS; cell++) {
                     sh_weights[place + cell] = cell_of(weights, cell);
                 }
             }
         }
     }
+    let within_row = ROW_PACKS % FETCH_PACKS == 0 || first_pack + thread % STAGE_QUADS / PIECE_QUADS < ROW_PACKS;
     @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
         let item = turn * THREADS + thread;
         if QUADS % THREADS == 0 || item < QUADS {
             let place = item / STAGE_QUADS * PITCH + item % STAGE_QUADS * QUAD_CELLS;
             @unroll for (var cell = 0u; cell < QUAD_CELLS; cell++) {
-                sh_inputs[place + cell] = cell_of(next_inputs[turn], cell);
+                sh_inputs[place + cell] = cell_of(select(vec4<f16>(), next_inputs[turn], within_row), cell);
             }
         }
     }
@@ -97,37 +106,54 @@ fn main(
     // A driver that chooses smaller subgroups than it might makes more of them; those repeat the others' work.
     let team = subgroup % TEAMS;
 
+    fetch_packs(tile, first_row, 0, thread);
+    @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
+        input_starts[turn] = input_row(tile, min(turn * THREADS + thread, QUADS - 1) / STAGE_QUADS) * ROW_QUADS;
+    }
+    fetch_inputs(0, 0, thread);
     var sums: array<array<Sums, ROW_FRAGMENTS>, TOKEN_FRAGMENTS>;
-    fetch(tile, first_row, 0, thread);
-    for (var next_quad = STAGE_QUADS; next_quad <= ROW_QUADS; next_quad += STAGE_QUADS) {
-        stage(thread);
-        workgroupBarrier();
-        fetch(tile, first_row, min(next_quad, ROW_QUADS - STAGE_QUADS), thread);
-        @unroll for (var slice = 0u; slice < DEPTH / SIDE; slice++) {
-            let column = slice * SIDE / CELL;
-            var weights: array<Right, ROW_FRAGMENTS>;
-            @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
-                weights[across] = coopLoad<Right>(&sh_weights[corner(team, 0, across).y * PITCH + column], PITCH);
+    for (var first_pack = 0u; first_pack < ROW_PACKS; first_pack += FETCH_PACKS) {
+        @unroll for (var piece = 0u; piece < STAGES; piece++) {
+            stage(first_pack, piece, thread);
+            workgroupBarrier();
+            if piece == STAGES - 1 {
+                fetch_packs(tile, first_row, first_pack + FETCH_PACKS, thread);
             }
-            @unroll for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
-                let inputs = coopLoadT<Left>(&sh_inputs[corner(team, down, 0).x * PITCH + column], PITCH);
+            fetch_inputs(first_pack + (piece + 1) / STAGES * FETCH_PACKS, (piece + 1) % STAGES, thread);
+            @unroll for (var slice = 0u; slice < DEPTH / SIDE; slice++) {
+                let column = slice * SIDE / CELL;
+                var weights: array<Right, ROW_FRAGMENTS>;
                 @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
-                    sums[down][across] = coopMultiplyAdd(inputs, weights[across], sums[down][across]);
+                    weights[across] = coopLoad<Right>(&sh_weights[corner(team, 0, across).y * PITCH + column], PITCH);
+                }
+                @unroll for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
+                    let inputs = coopLoadT<Left>(&sh_inputs[corner(team, down, 0).x * PITCH + column], PITCH);
+                    @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
+                        sums[down][across] = coopMultiplyAdd(inputs, weights[across], sums[down][across]);
+                    }
                 }
             }
+            workgroupBarrier();
         }
-        workgroupBarrier();
     }
 
     // A fragment's elements can be reached only through memory.
     @unroll for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
         @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
+            var endings: array<Ending, THREAD_PAIRS>;
+            @unroll for (var turn = 0u; turn < THREAD_PAIRS; turn++) {
+                let place = 2 * (turn * THREADS + thread) % SUMS;
+                let at = corner(place / (SIDE * SIDE), down, across) + vec2(place / SIDE % SIDE, place % SIDE);
+                endings[turn] = ending_of(tile, at.x, first_row + at.y);
+                endings[turn].scales *= scales[input_row(tile, at.x)];
+            }
             coopStoreT(sums[down][across], &sh_sums[team * SIDE * SIDE], SIDE);
             workgroupBarrier();
-            for (var place = 2 * thread; place < TEAMS * SIDE * SIDE; place += 2 * THREADS) {
-                let at = corner(place / (SIDE * SIDE), down, across) + vec2(place / SIDE % SIDE, place % SIDE);
-                let pair = vec2(sh_sums[place], sh_sums[place + 1]) * scales[input_row(tile, at.x)];
-                finish_pair(ending_of(tile, at.x, first_row + at.y), pair);
+            @unroll for (var turn = 0u; turn < THREAD_PAIRS; turn++) {
+                let place = 2 * (turn * THREADS + thread);
+                if SUMS % (2 * THREADS) == 0 || place < SUMS {
+                    finish_pair(endings[turn], vec2(sh_sums[place], sh_sums[place + 1]));
+                }
             }
             workgroupBarrier();
         }

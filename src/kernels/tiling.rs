@@ -67,6 +67,7 @@ impl Recorder<'_> {
         let variant = on_fragments("product_cooperative", cooperative)
             .int("THREADS", teams[0] * teams[1] * cooperative.subgroup_threads)
             .int("DEPTH", if deep { 64 } else { 32 })
+            .int("STAGES", stages_per_fetch(matrix, if experts { tune("ESTAGES", 4) } else { tune("STAGES", 2) }))
             .int("TOKEN_TEAMS", teams[0])
             .int("ROW_TEAMS", teams[1])
             .int("TOKEN_FRAGMENTS", fragments[0])
@@ -84,6 +85,12 @@ impl Recorder<'_> {
     pub(super) fn cooperative(&self) -> Option<Cooperative> {
         self.caps.cooperative.filter(|_| self.precision == Precision::Fast)
     }
+}
+
+/// Each stage takes two quads or more of a pack. A row's last fetch may reach past its end, which must waste little.
+fn stages_per_fetch(matrix: &Matrix, wanted: u32) -> u32 {
+    let fits = |stages: &u32| matrix.columns.next_multiple_of(64 * stages) <= matrix.columns + matrix.columns / 16;
+    [4, 2].into_iter().filter(|stages| *stages <= wanted.min(16 / matrix.format.code_bits())).find(fits).unwrap_or(1)
 }
 
 /// A kernel that imports `lib/fragments`.
