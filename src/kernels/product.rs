@@ -28,7 +28,7 @@ impl Epilogue {
         if self.is_gated() { matrix.rows / 2 } else { matrix.rows }
     }
 
-    fn is_gated(self) -> bool {
+    pub(super) fn is_gated(self) -> bool {
         matches!(self, Self::SwiGlu | Self::ClampedSwiGlu(_))
     }
 }

@@ -117,7 +117,6 @@ pub fn positive(config: &Config, key: &str) -> Result<f64> {
 #[cfg(test)]
 mod tests {
     use crate::Result;
-    use crate::kernels::Rope;
     use crate::weights::Config;
 
     fn frequencies(json: &str) -> Result<Vec<f64>> {
@@ -134,6 +133,18 @@ mod tests {
             assert_eq!(frequencies(json).unwrap(), [0.5, 0.05], "{json}");
         }
         assert_eq!(frequencies(r#"{"rope_scaling": null}"#).unwrap(), [1.0, 0.01]);
+    }
+
+    #[test]
+    fn yarn_slows_the_pairs_of_deepseek_v3_from_the_tenth_to_the_twenty_third() {
+        let json = r#"{"rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
+            "mscale": 1, "mscale_all_dim": 1}}"#;
+        let rope = super::yarn_rope(&Config::parse("config.json", json).unwrap(), 64).unwrap();
+        assert_eq!((rope.amplitude, format!("{:.5}", rope.softmax_gain).as_str()), (1.0, "1.87385"));
+        let plain = super::plain_frequencies(10_000.0, 64);
+        let slowed_by = |pair: usize, factor: f64| (plain[pair] / rope.frequencies[pair] - factor).abs() < 1e-9;
+        assert_eq!((0..32).rfind(|pair| slowed_by(*pair, 1.0)), Some(10));
+        assert_eq!((0..32).find(|pair| slowed_by(*pair, 40.0)), Some(23));
     }
 
     #[test]

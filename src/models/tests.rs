@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::declare;
-use crate::testing::{changed_config, read_config, released_configs};
+use super::{REGISTRY, declare};
+use crate::testing::{changed_config, entries, read_config, released_configs};
 use crate::weights::{Config, Layout};
 use crate::{Error, Quant};
 
@@ -29,6 +29,28 @@ fn assert_refused(fixture: &str, changes: &Value, expected: &str) {
     match declare(&config(fixture, changes), None).err() {
         Some(Error::Config { key, .. }) => assert_eq!(key, expected, "{changes}"),
         other => panic!("{changes} gave {other:?}"),
+    }
+}
+
+/// Leaves out each of `keys` in turn.
+#[track_caller]
+fn assert_required(fixture: &str, keys: &[&str]) {
+    for key in keys {
+        let mut entries = Value::from(config(fixture, &json!({})));
+        entries.as_object_mut().unwrap().remove(*key).unwrap();
+        match declare(&Config::parse("config.json", entries.to_string()).unwrap(), None).err() {
+            Some(Error::Config { key: named, .. }) => assert_eq!(named, *key, "{fixture}"),
+            other => panic!("{fixture} without {key} gave {other:?}"),
+        }
+    }
+}
+
+/// The engine's tests find the families by their fixtures.
+#[test]
+fn every_architecture_has_a_fixture() {
+    let configs: Vec<Value> = entries("tests/fixtures").iter().map(|it| read_config(it.join("config.json"))).collect();
+    for (architecture, ..) in REGISTRY {
+        assert!(configs.iter().any(|config| config["architectures"][0] == *architecture), "{architecture}");
     }
 }
 
@@ -156,6 +178,160 @@ fn a_refusal_of_nemotron_h_names_its_key() {
     assert_refused(dense, &json!({"mamba_n_groups": 4}), "n_groups");
     let blocks = json!({"block_configs": [{}, {"n_routed_experts": 0}, {}, {}, {}, {}, {}]});
     assert_refused(puzzle, &blocks, "block_configs.1.n_routed_experts");
+}
+
+#[test]
+fn a_refusal_of_latent_attention_names_its_key() {
+    let yarn = |key: &str, value: Value| {
+        let mut section = json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": 64});
+        section[key] = value;
+        json!({"rope_parameters": null, "rope_scaling": section})
+    };
+    for fixture in ["deepseek-v3", "glm5-base", "sarvam-mla"] {
+        for (key, value) in [
+            ("attention_bias", json!(true)),
+            ("rope_interleave", json!(false)),
+            ("num_attention_heads", json!(257)),
+            ("q_lora_rank", json!(0)),
+            ("q_lora_rank", json!(30)),
+            ("kv_lora_rank", json!(516)),
+            ("qk_nope_head_dim", json!(30)),
+            ("qk_rope_head_dim", json!(6)),
+            ("qk_rope_head_dim", json!(132)),
+            ("v_head_dim", json!(0)),
+        ] {
+            assert_refused(fixture, &json!({key: value}), key);
+        }
+        for (key, value) in [
+            ("type", json!("linear")),
+            ("rope_type", json!("llama3")),
+            ("rope_type", json!("longrope")),
+            ("factor", json!(0)),
+            ("original_max_position_embeddings", json!(null)),
+            ("beta_fast", json!(-1)),
+            ("mscale", json!(-1)),
+        ] {
+            assert_refused(fixture, &yarn(key, value), &format!("rope_scaling.{key}"));
+        }
+        assert_refused(fixture, &json!({"rope_parameters": {"rope_type": "dynamic"}}), "rope_parameters.rope_type");
+        assert_required(fixture, &["kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]);
+    }
+}
+
+/// What no family with DeepSeek-V3's stack has a default for.
+const STACK_KEYS: [&str; 8] = [
+    "num_hidden_layers",
+    "hidden_size",
+    "vocab_size",
+    "num_attention_heads",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+    "rms_norm_eps",
+    "max_position_embeddings",
+];
+
+#[test]
+fn a_refusal_of_glm5_or_deepseek_v3_names_its_key() {
+    for fixture in ["deepseek-v3", "glm5-base"] {
+        for (key, value) in [
+            ("hidden_act", json!("gelu")),
+            ("scoring_func", json!("softmax")),
+            ("topk_method", json!("greedy")),
+            ("moe_layer_freq", json!(0)),
+            ("n_group", json!(5)),
+            ("num_experts_per_tok", json!(7)),
+            ("n_shared_experts", json!(u32::MAX)),
+        ] {
+            assert_refused(fixture, &json!({key: value}), key);
+        }
+        assert_required(fixture, &STACK_KEYS);
+        assert_required(
+            fixture,
+            &["intermediate_size", "first_k_dense_replace", "n_routed_experts", "n_shared_experts"],
+        );
+        assert_required(fixture, &["norm_topk_prob", "routed_scaling_factor"]);
+    }
+}
+
+#[test]
+fn a_refusal_of_an_indexer_names_its_key() {
+    for (key, value) in [
+        ("q_lora_rank", json!(null)),
+        // Narrower than the channels that turn.
+        ("index_head_dim", json!(12)),
+        ("index_head_dim", json!(30)),
+        ("index_head_dim", json!(260)),
+        ("index_n_heads", json!(257)),
+        ("index_topk", json!(0)),
+        ("index_topk", json!(1 << 16)),
+        ("indexer_types", json!(["shared", "full", "full"])),
+        ("indexer_types", json!(["full", "sparse"])),
+        ("index_topk_pattern", json!("SFF")),
+        ("index_topk_pattern", json!(["S"])),
+        ("index_topk_pattern", json!("FX")),
+    ] {
+        assert_refused("glm5-base", &json!({key: value}), key);
+    }
+    assert_refused("glm5-base", &json!({"index_topk_freq": 2, "index_skip_topk_offset": 0}), "index_skip_topk_offset");
+    assert_required("glm5-base", &["q_lora_rank", "index_n_heads", "index_head_dim", "index_topk"]);
+}
+
+#[test]
+fn a_refusal_of_sarvam_names_its_key() {
+    let (mla, moe) = ("sarvam-mla", "sarvam-moe");
+    for fixture in [mla, moe] {
+        for (key, value) in [
+            ("hidden_act", json!("gelu")),
+            ("use_bias", json!(true)),
+            ("norm_head", json!(true)),
+            ("use_rmsnorm", json!(false)),
+            ("score_function", json!("tanh")),
+        ] {
+            assert_refused(fixture, &json!({key: value}), key);
+        }
+        assert_refused(fixture, &json!({"n_routed_experts": 9}), "num_experts");
+        assert_required(fixture, &STACK_KEYS);
+        assert_required(fixture, &["num_experts"]);
+    }
+    for (key, value) in [("rotary_dim", json!(7)), ("rotary_dim", json!(34)), ("partial_rotary_factor", json!(0))] {
+        assert_refused(moe, &json!({key: value}), key);
+    }
+    assert_required(moe, &["norm_topk_prob", "num_shared_experts", "first_k_dense_replace", "intermediate_size"]);
+    assert_required(moe, &["num_key_value_heads", "use_qkv_bias"]);
+}
+
+#[test]
+fn a_refusal_of_ricursive_names_its_key() {
+    let fixture = "ricursive-ripple";
+    for (key, value) in [
+        ("hidden_act", json!("gelu")),
+        ("attention_bias", json!(true)),
+        ("ffn_clamp_threshold", json!(0)),
+        ("ffn_clamp_threshold", json!(-20)),
+        ("ffn_activation_clamp", json!(0)),
+        ("ffn_activation_clamp", json!(-20)),
+        ("embed_scale", json!(0)),
+        ("sliding_window", json!(0)),
+        ("sliding_window", json!(null)),
+        ("layer_types", json!(["full_attention"])),
+        ("layer_types", json!(vec!["linear_attention"; 5])),
+    ] {
+        assert_refused(fixture, &json!({key: value}), key);
+    }
+    assert_refused(fixture, &json!({"use_valres": null, "use_value_residuals": true}), "use_value_residuals");
+    assert_required(fixture, &["hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"]);
+    assert_required(fixture, &["num_attention_heads", "num_key_value_heads", "head_dim", "max_position_embeddings"]);
+}
+
+#[test]
+fn a_family_without_rope_scaling_refuses_any() {
+    for fixture in ["sarvam-moe", "ricursive-ripple"] {
+        for section in ["rope_scaling", "rope_parameters"] {
+            for (key, value) in [("rope_type", json!("yarn")), ("type", json!("linear")), ("factor", json!(2))] {
+                assert_refused(fixture, &json!({section: {key: value}}), &format!("{section}.{key}"));
+            }
+        }
+    }
 }
 
 #[test]

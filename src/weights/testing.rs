@@ -50,7 +50,7 @@ pub fn bell_curve(seed: u64, count: usize) -> Vec<f32> {
 
 /// Packs `values`, `[rows, columns]`, in any format.
 pub fn quantise(format: Format, columns: u32, values: &[f32]) -> PackedRows<'static> {
-    if matches!(format, Format::Fp8 | Format::Nvfp4) {
+    if matches!(format, Format::Fp8 | Format::BlockFp8 { .. } | Format::Nvfp4) {
         return nearest_minifloats(format, columns, values);
     }
     let Some(float) = float_of(format) else {
@@ -62,7 +62,7 @@ pub fn quantise(format: Format, columns: u32, values: &[f32]) -> PackedRows<'sta
 
 /// The weights that `packed` stands for, `[rows, columns]`, without the padding.
 pub fn dequantise(format: Format, columns: u32, packed: &PackedRows) -> Vec<f32> {
-    if matches!(format, Format::Fp8 | Format::Nvfp4) {
+    if matches!(format, Format::Fp8 | Format::BlockFp8 { .. } | Format::Nvfp4) {
         return widen(format, columns, packed);
     }
     let groups = format.group_scale_bytes(columns) as usize;
@@ -99,7 +99,7 @@ pub async fn dequantise_if_asked(gpu: &Gpu, matrix: &mut Matrix, reader: &Matrix
     Ok(())
 }
 
-/// Each row, and each group of NVFP4, is scaled so that its largest weight takes the largest code.
+/// Each row, and each group that has a scale, is scaled so that its largest weight takes the largest code.
 fn nearest_minifloats(format: Format, columns: u32, values: &[f32]) -> PackedRows<'static> {
     let e4m3_magnitudes: Vec<f32> = (0..0x7f).map(e4m3).collect();
     let largest = |values: &[f32]| values.iter().fold(1e-20, |largest, value| value.abs().max(largest));
@@ -111,10 +111,18 @@ fn nearest_minifloats(format: Format, columns: u32, values: &[f32]) -> PackedRow
     for row in values.chunks(columns as usize) {
         let mut row = row.to_vec();
         row.resize(columns.next_multiple_of(BLOCK) as usize, 0.0);
-        let row_scale = largest(&row) / LARGEST_E4M3 / if format == Format::Fp8 { 1.0 } else { E2M1[7] };
+        let row_scale = largest(&row) / LARGEST_E4M3 / if format == Format::Nvfp4 { E2M1[7] } else { 1.0 };
         packed.row_scales.push(row_scale);
         if format == Format::Fp8 {
             codes.extend(row.iter().map(|weight| nearest(&e4m3_magnitudes, 0x80, weight / row_scale)));
+            continue;
+        }
+        if let Format::BlockFp8 { block_columns } = format {
+            for block in row.chunks(block_columns as usize) {
+                let scale = largest(block) / row_scale / LARGEST_E4M3;
+                packed.group_scales.extend(scale.to_le_bytes());
+                codes.extend(block.iter().map(|weight| nearest(&e4m3_magnitudes, 0x80, weight / row_scale / scale)));
+            }
             continue;
         }
         for group in row.chunks(GROUP as usize) {

@@ -28,6 +28,14 @@ pub fn abridged_checkpoint(config: &Path) -> (TempDir, Checkpoint) {
             layers = 2;
         }
     }
+    if whole["first_k_dense_replace"].is_number() {
+        changes["first_k_dense_replace"] = 1.into();
+    }
+    if let Some(types) = whole["layer_types"].as_array() {
+        let kinds: BTreeSet<&str> = types.iter().filter_map(Value::as_str).collect();
+        layers = layers.max(kinds.len() as u32);
+        changes["layer_types"] = kinds.iter().copied().cycle().take(types.len()).collect();
+    }
     if let Some(pattern) = whole["hybrid_override_pattern"].as_str() {
         let kinds: BTreeSet<char> = pattern.chars().collect();
         layers = kinds.len() as u32;

@@ -1,13 +1,13 @@
 //! Sliding layers keep their cache in rings. The model here has two such layers and no other, so a position's logits
 //! follow from the last few tokens, and a run over those alone, which wraps nothing, is the reference.
 
-use pollster::block_on;
 use serde_json::json;
 
 use super::fixture::*;
+use super::random_models::random_checkpoint;
 use crate::kernels::{MAX_ROWS, PAGE_TOKENS, ring_pages};
-use crate::testing::changed_config;
-use crate::{Checkpoint, Engine, EngineOptions, Event, Prompt, Request};
+use crate::testing::Random;
+use crate::{Engine, EngineOptions, Prompt, Request};
 
 const WINDOW: usize = 34;
 /// How many earlier tokens a position's logits depend on.
@@ -20,15 +20,13 @@ fn load_windowed() -> Engine {
     let changes = json!({
         "use_sliding_window": true, "sliding_window": WINDOW, "max_window_layers": 0, "max_position_embeddings": 4096,
     });
-    let folder = tempfile::tempdir().unwrap();
-    let config = folder.path().join("config.json");
-    std::fs::write(&config, changed_config(Fixture::named("qwen2").folder.join("config.json"), &changes)).unwrap();
-    let options = EngineOptions { context: Some(4096), max_sequences: 2, ..exact() };
-    load(&block_on(Checkpoint::random(config, Some(2))).unwrap(), &options)
+    let config = Fixture::named("qwen2").folder.join("config.json");
+    let (_folder, checkpoint) = random_checkpoint(&config, &changes, Some(2));
+    load(&checkpoint, &EngineOptions { context: Some(4096), max_sequences: 2, ..exact() })
 }
 
 fn text(seed: u64, length: usize) -> Vec<u32> {
-    crate::weights::uniform(seed, [0.0, 200.0]).take(length).map(|id| id as u32).collect()
+    Random::new(seed).tokens(length, 200)
 }
 
 /// `found` are the logits of the last positions of `ids`.
@@ -69,18 +67,10 @@ fn a_prefix_is_reused_only_while_the_ring_holds_its_window() {
         let ids: Vec<u32> =
             whole[..kept].iter().copied().chain(text(2, ending).iter().map(|id| 200 + id % 50)).collect();
         let request = Request { first_logits: kept, ..Request::logits(Prompt::Ids(ids.clone())) };
-        engine.submit(request).unwrap();
-        let (mut found, mut cached) = (Vec::new(), None);
-        for (_, event) in remaining_events(engine) {
-            match event {
-                Event::Logits { logits, .. } => found.push(logits),
-                Event::Finished { cached_tokens, .. } => cached = Some(cached_tokens),
-                other => panic!("{other:?} was not asked for"),
-            }
-        }
-        assert_eq!(found.len(), ending);
-        assert_as_unwrapped(&mut reference, &ids, &found, &format!("after {kept} tokens"));
-        cached.unwrap()
+        let found = complete(engine, request);
+        assert_eq!(found.logits.len(), ending);
+        assert_as_unwrapped(&mut reference, &ids, &found.logits, &format!("after {kept} tokens"));
+        found.cached_tokens
     };
     complete(&mut engine, generate(&whole, 1));
     let oldest = furthest - MAX_ROWS;

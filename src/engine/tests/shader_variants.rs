@@ -15,8 +15,9 @@ use super::random_models::{abridged_checkpoint, random_checkpoint};
 use crate::engine::plans::Part;
 use crate::gpu::{Caps, Target, Variant};
 use crate::kernels::{
-    Bucket, Heads, KvCache, MAX_CHOSEN, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH,
-    MAX_STATE_SIZE, MAX_TAPS, Recorder, Workspace, library,
+    Bucket, Heads, KvCache, MAX_CHOSEN, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_INDEX_SIZE, MAX_LATENT_SIZE,
+    MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MAX_ROTARY_SIZE, MAX_STATE_SIZE, MAX_TAPS, MAX_TOP_K, Recorder,
+    Workspace, library,
 };
 use crate::testing::{buckets, entries, gpu, released_configs};
 use crate::{Checkpoint, EngineOptions, Precision, Quant};
@@ -77,7 +78,7 @@ impl Collection {
         }
     }
 
-    /// The workgroup memory of routers and of recurrent layers follows these sizes.
+    /// The workgroup memory of routers, of recurrent layers, of latent attention and of indexers follows these sizes.
     fn add_largest_sizes(&mut self) {
         let nemotron = json!({"n_routed_experts": MAX_EXPERTS, "num_experts_per_tok": MAX_CHOSEN, "ssm_state_size": MAX_STATE_SIZE});
         let zaya = json!({
@@ -86,7 +87,18 @@ impl Collection {
             "head_dim": 128,
             "cca_time1": MAX_TAPS,
         });
-        for (name, changes) in [("nemotron-h-moe", nemotron), ("zaya-native", zaya)] {
+        let glm5 = json!({
+            "num_attention_heads": 16,
+            "kv_lora_rank": MAX_LATENT_SIZE,
+            "qk_rope_head_dim": MAX_ROTARY_SIZE,
+            "index_head_dim": MAX_INDEX_SIZE,
+            "index_topk": MAX_TOP_K,
+        });
+        let sarvam = json!({"num_experts": MAX_EXPERTS, "num_experts_per_tok": MAX_CHOSEN, "n_group": MAX_EXPERTS / 2,
+            "topk_group": MAX_CHOSEN, "score_function": "softmax"});
+        for (name, changes) in
+            [("nemotron-h-moe", nemotron), ("zaya-native", zaya), ("glm5-base", glm5), ("sarvam-moe", sarvam)]
+        {
             let config = Fixture::named(name).folder.join("config.json");
             let (_folder, checkpoint) = random_checkpoint(&config, &changes, Some(2));
             self.add_model(&checkpoint, Quant::None);

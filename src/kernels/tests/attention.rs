@@ -1,18 +1,10 @@
 //! Attention over caches that `place_heads` filled, in scattered pages that are otherwise NaN.
 
 use super::harness::*;
+use super::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW, PAGES, Sequences};
 use crate::gpu::Caps;
-use crate::kernels::{Bucket, HeadEncoding, Heads, MAX_HEAD_SIZE, PAGE_TOKENS, Precision, Recorder, Step, Workspace};
-use crate::testing::{Random, gpu, paths, widened};
-
-const PAGES: usize = 24;
-
-/// For each sequence of a step, how many positions it has cached and how many rows it adds.
-type Batch = &'static [(usize, usize)];
-
-const ONE_LATE_ROW: Batch = &[(300, 1)];
-const FEW_ROWS: Batch = &[(0, 1), (31, 2), (94, 5), (200, 1)];
-const MANY_ROWS: Batch = &[(0, 37), (70, 27), (128, 1)];
+use crate::kernels::{Bucket, HeadEncoding, Heads, MAX_HEAD_SIZE, Precision, Recorder, Workspace};
+use crate::testing::{gpu, paths, widened};
 
 /// What the last of `fused`, which are rows of `[queries | keys | values]`, gets from all of them.
 fn twin(heads: Heads, fused: &[Vec<f32>]) -> Vec<f64> {
@@ -21,66 +13,44 @@ fn twin(heads: Heads, fused: &[Vec<f32>]) -> Vec<f64> {
     let attended = (0..query_heads).flat_map(|head| {
         let query = widened(&fused[fused.len() - 1][head * size..][..size]);
         let key = (query_heads + head / (query_heads / kv_heads)) * size;
-        let scores: Vec<f64> =
-            visible.iter().map(|row| dot(&row[key..][..size], &query) / (size as f64).sqrt()).collect();
-        let best = scores.iter().copied().fold(f64::MIN, f64::max);
-        let weights: Vec<f64> = scores.iter().map(|score| (score - best).exp()).collect();
-        let total: f64 = weights.iter().sum();
-        (0..size).map(move |channel| {
-            let values: Vec<f32> = visible.iter().map(|row| row[key + kv_heads * size + channel]).collect();
-            dot(&values, &weights) / total
-        })
+        let score = |row: &[f32]| dot(&row[key..][..size], &query) / (size as f64).sqrt();
+        attention(visible.iter().map(|row| (score(row), widened(&row[key + kv_heads * size..][..size]))))
     });
     attended.collect()
 }
 
-fn found(caps: Caps, heads: Heads, precision: Precision, batch: Batch, sequences: &[Vec<Vec<f32>>]) -> Vec<Vec<f32>> {
+fn found(caps: Caps, heads: Heads, precision: Precision, sequences: &Sequences) -> Vec<Vec<f32>> {
+    let Sequences { earlier, added, .. } = sequences;
     let pools = StalePools::new(heads, PAGES, precision);
     let mut workspace = Workspace::new(gpu(), PAGES).unwrap();
     let fused = workspace.tensor("fused", (heads.query + 2 * heads.kv) * heads.size).unwrap();
-    let mut free_pages = Random::new(5).shuffled(PAGES);
-    let ([mut earlier, mut step], [mut earlier_rows, mut rows]): ([Step; 2], [Vec<_>; 2]) = Default::default();
-    for (&(cached, added), sequence) in batch.iter().zip(sequences) {
-        let pages: Vec<u32> = free_pages.drain(..sequence.len().div_ceil(PAGE_TOKENS)).collect();
-        add_span(&mut earlier, 0, &vec![0; cached], &pages);
-        add_span(&mut step, cached as u32, &vec![0; added], &pages);
-        earlier_rows.extend_from_slice(&sequence[..cached]);
-        rows.extend_from_slice(&sequence[cached..]);
-    }
 
-    workspace.write_step(&earlier);
-    write_rows(&fused, &earlier_rows);
+    workspace.write_step(&earlier.step);
+    write_rows(&fused, &earlier.inputs);
     let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::Many);
     recorder.place_heads(&fused, heads, HeadEncoding::default(), pools.cache()).unwrap();
-    run(&recorder.compile().unwrap(), earlier.extent());
+    run(&recorder.compile().unwrap(), earlier.step.extent());
 
-    workspace.write_step(&step);
-    write_rows(&fused, &rows);
-    let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::of(rows.len() as u32));
+    workspace.write_step(&added.step);
+    write_rows(&fused, &added.inputs);
+    let mut recorder = Recorder::new(&mut workspace, caps, precision, sequences.bucket());
     let queries = recorder.place_heads(&fused, heads, HeadEncoding::default(), pools.cache()).unwrap();
     let attended = recorder.attend(&queries, heads, pools.cache()).unwrap();
-    run(&recorder.compile().unwrap(), step.extent());
-    read_rows(&attended, rows.len())
+    run(&recorder.compile().unwrap(), added.step.extent());
+    read_rows(&attended, added.inputs.len())
 }
 
-/// Inputs are up to `size`, and such that f16 holds them exactly.
+/// Inputs are up to `size`.
 fn check(heads: Heads, precision: Precision, batch: Batch, size: f32) {
-    let mut random = Random::new(4);
-    let mut row = || -> Vec<f32> {
-        let values = random.values(((heads.query + 2 * heads.kv) * heads.size) as usize, size);
-        values.into_iter().map(|value| half::f16::from_f32(value).to_f32()).collect()
-    };
-    let sequences: Vec<Vec<_>> =
-        batch.iter().map(|(cached, added)| (0..cached + added).map(|_| row()).collect()).collect();
-    let expected: Vec<Vec<f64>> = (batch.iter().zip(&sequences))
-        .flat_map(|((cached, _), sequence)| (*cached..sequence.len()).map(|last| twin(heads, &sequence[..=last])))
-        .collect();
+    let sequences = Sequences::new(batch, (heads.query + 2 * heads.kv) * heads.size, size);
+    let inputs = sequences.map(|input, _| input.to_vec());
+    let expected: Vec<Vec<f64>> = sequences.seen(&inputs).map(|seen| twin(heads, seen)).collect();
     for (path, caps) in paths() {
         let rounds = precision == Precision::Fast && caps.cooperative.is_some();
         // An error in a score is a relative error in its weight, and scores grow with the square of the inputs.
         let limit = if rounds { F16_LIMIT } else { F32_LIMIT * f64::from(size / 2.0).powi(2) };
         let case = format!("{path}: {heads:?}, {precision:?}, {batch:?}");
-        assert_close(&found(caps, heads, precision, batch, &sequences), &expected, limit, &case);
+        assert_close(&found(caps, heads, precision, &sequences), &expected, limit, &case);
     }
 }
 

@@ -3,12 +3,22 @@
 use pollster::block_on;
 
 use crate::gpu::{Buffer, Caps, Plan};
-use crate::kernels::{BLOCK, Extent, Format, Heads, KvCache, Matrix, PAGE_TOKENS, Precision, Row, Span, Step, Tensor};
+use crate::kernels::{
+    BLOCK, Extent, Format, Heads, KvCache, Matrix, PAGE_TOKENS, Precision, Rope, Row, Span, Step, Tensor,
+};
 use crate::testing::{Random, gpu, relative_error};
 use crate::weights::{dequantise, quantise};
 
-pub const FORMATS: [Format; 7] =
-    [Format::F32, Format::F16, Format::Bf16, Format::Q8, Format::Q4, Format::Fp8, Format::Nvfp4];
+pub const FORMATS: [Format; 8] = [
+    Format::F32,
+    Format::F16,
+    Format::Bf16,
+    Format::Q8,
+    Format::Q4,
+    Format::Fp8,
+    Format::BlockFp8 { block_columns: 48 },
+    Format::Nvfp4,
+];
 
 // Limits on a row's relative error, by the narrowest type that its values pass through.
 
@@ -25,6 +35,11 @@ pub fn product_limit(caps: Caps, format: Format, precision: Precision) -> f64 {
         Precision::Fast if caps.cooperative.is_some() => F16_LIMIT,
         _ => F32_LIMIT,
     }
+}
+
+/// For values that have been through the cache.
+pub fn cache_limit(precision: Precision) -> f64 {
+    if precision == Precision::Exact { F32_LIMIT } else { F16_LIMIT }
 }
 
 #[track_caller]
@@ -103,14 +118,19 @@ pub fn add_span(step: &mut Step, position: u32, tokens: &[u32], pages: &[u32]) {
     step.pages.extend(pages);
 }
 
-/// Keys and values that start as NaN in either precision, as if an earlier sequence had left that behind.
+/// A pool that starts as NaN in either precision, as if an earlier sequence had left that behind.
+pub fn stale_pool(values_a_token: u32, pages: usize, precision: Precision) -> Buffer {
+    let values = pages * PAGE_TOKENS * values_a_token as usize;
+    let words = vec![u32::MAX; if precision == Precision::Exact { values } else { values / 2 }];
+    gpu().buffer_with("a pool", &words).unwrap()
+}
+
+/// For keys, and for values.
 pub struct StalePools(pub [Buffer; 2]);
 
 impl StalePools {
     pub fn new(heads: Heads, pages: usize, precision: Precision) -> Self {
-        let values = pages * PAGE_TOKENS * (heads.kv * heads.size) as usize;
-        let words = vec![u32::MAX; if precision == Precision::Exact { values } else { values / 2 }];
-        Self(["keys", "values"].map(|name| gpu().buffer_with(name, &words).unwrap()))
+        Self([(); 2].map(|()| stale_pool(heads.kv * heads.size, pages, precision)))
     }
 
     pub fn cache(&self) -> KvCache<'_> {
@@ -120,6 +140,49 @@ impl StalePools {
 
 pub fn dot(one: &[f32], other: &[f64]) -> f64 {
     one.iter().zip(other).map(|(one, other)| f64::from(*one) * other).sum()
+}
+
+pub fn plus(values: &[f64], bias: &[f32]) -> Vec<f64> {
+    values.iter().zip(bias).map(|(value, bias)| value + f64::from(*bias)).collect()
+}
+
+/// The places of the `count` highest merits. Ties, as of the two zeros, go to the lower number.
+pub fn best(merits: &[f64], count: usize) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..merits.len()).collect();
+    order.sort_by(|one, other| merits[*other].partial_cmp(&merits[*one]).unwrap());
+    order[..count].to_vec()
+}
+
+pub fn softmax(scores: &[f64]) -> Vec<f64> {
+    let highest = scores.iter().copied().fold(f64::MIN, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - highest).exp()).sum();
+    scores.iter().map(|score| (score - highest).exp() / total).collect()
+}
+
+/// `Σ softmax(score) · value`
+pub fn attention(scored_values: impl Iterator<Item = (f64, Vec<f64>)>) -> Vec<f64> {
+    let (scores, values): (Vec<_>, Vec<_>) = scored_values.unzip();
+    let weights = softmax(&scores);
+    let mixed = |channel: usize| values.iter().zip(&weights).map(|(value, weight)| value[channel] * weight).sum();
+    (0..values[0].len()).map(mixed).collect()
+}
+
+/// With gains far enough from 1 to show when they are left out.
+pub fn rope(channels: u32) -> Rope {
+    let frequencies = (0..channels / 2).map(|pair| 1e3f64.powf(-2.0 * f64::from(pair) / f64::from(channels)));
+    Rope { frequencies: frequencies.collect(), amplitude: 1.2, softmax_gain: 1.4 }
+}
+
+/// Turns the first channels of a head, in pairs of neighbours or else of one from each half of them.
+pub fn turned(head: &[f64], position: u32, rope: &Rope, neighbours: bool) -> Vec<f64> {
+    let mut turned = head.to_vec();
+    for (pair, frequency) in rope.frequencies.iter().enumerate() {
+        let [first, second] = if neighbours { [2 * pair, 2 * pair + 1] } else { [pair, pair + rope.frequencies.len()] };
+        let (sin, cos) = (f64::from(position) * frequency).sin_cos();
+        turned[first] = f64::from(rope.amplitude) * (head[first] * cos - head[second] * sin);
+        turned[second] = f64::from(rope.amplitude) * (head[second] * cos + head[first] * sin);
+    }
+    turned
 }
 
 pub fn rms_norm(values: &[f64], gain: &[f32], epsilon: f32) -> Vec<f64> {

@@ -55,7 +55,7 @@ fn check(width: u32, centred: bool, source: Source) {
                 Update::Mixture { routing, outputs: &of_experts, skip_passes_input }
             }
         };
-        recorder.merge(&table, NormKind { centred, epsilon: EPSILON }, update, &stream, &normed);
+        recorder.merge(&table, NormKind { centred, epsilon: EPSILON }, update, &stream, &normed).unwrap();
         run(&recorder.compile().unwrap(), Extent::of_rows(ROWS));
 
         let case = |part| format!("{path}: {part} after {source:?}");

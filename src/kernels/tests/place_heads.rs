@@ -4,20 +4,14 @@ use pollster::block_on;
 
 use super::harness::*;
 use crate::gpu::Buffer;
-use crate::kernels::{Bucket, HeadEncoding, Heads, PAGE_TOKENS, Precision, Recorder, RmsNorm, Step, Workspace};
+use crate::kernels::{Bucket, HeadEncoding, Heads, PAGE_TOKENS, Precision, Recorder, RmsNorm, Rope, Step, Workspace};
 use crate::testing::{Random, gpu, paths_without_products, widened};
 
 const EPSILON: f32 = 0.05;
 const PAGES: usize = 5;
 
 pub fn rotated(head: &[f64], position: u32, frequencies: &[f64]) -> Vec<f64> {
-    let mut rotated = head.to_vec();
-    for (first, frequency) in frequencies.iter().enumerate() {
-        let (second, (sin, cos)) = (first + frequencies.len(), (f64::from(position) * frequency).sin_cos());
-        rotated[first] = head[first] * cos - head[second] * sin;
-        rotated[second] = head[second] * cos + head[first] * sin;
-    }
-    rotated
+    turned(head, position, &Rope { frequencies: frequencies.to_vec(), amplitude: 1.0, softmax_gain: 1.0 }, false)
 }
 
 /// What a pool holds for each row of the step. It must hold nothing else.
@@ -83,7 +77,7 @@ fn check(size: u32, norm: bool, turning_pairs: u32, precision: Precision) {
 
         let case = |part| format!("{path}: {part} of size {size}, {precision:?}");
         let [keys, values] = pools.0.each_ref().map(|pool| cached_rows(pool, &step, heads, precision));
-        let limit = if precision == Precision::Exact { F32_LIMIT } else { F16_LIMIT };
+        let limit = cache_limit(precision);
         let queries = read_rows(&queries, step.rows.len());
         assert_close(&queries, &expected(0, query_width, Some(&gains[0])), F32_LIMIT, &case("queries"));
         assert_close(&keys, &expected(query_width, kv_width, Some(&gains[1])), limit, &case("keys"));

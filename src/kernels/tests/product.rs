@@ -5,7 +5,8 @@ use crate::gpu::Caps;
 use crate::kernels::{Bucket, Epilogue, Extent, Format, Operand, Precision, Recorder, RmsNorm, Step, Workspace};
 use crate::testing::{Random, buckets, gpu, paths, widened};
 
-const EPILOGUES: [Epilogue; 4] = [Epilogue::Store, Epilogue::Add, Epilogue::SwiGlu, Epilogue::ReluSquared];
+const EPILOGUES: [Epilogue; 5] =
+    [Epilogue::Store, Epilogue::Add, Epilogue::SwiGlu, Epilogue::ClampedSwiGlu(1.0), Epilogue::ReluSquared];
 /// Large enough to show when it is left out.
 const EPSILON: f32 = 0.05;
 
@@ -55,7 +56,7 @@ impl Case {
 
     fn found_and_expected(self, caps: Caps) -> (Vec<Vec<f32>>, Vec<Vec<f64>>) {
         let mut random = Random::new(1);
-        let rows = if self.epilogue == Epilogue::SwiGlu { 2 * self.outputs } else { self.outputs };
+        let rows = if self.epilogue.is_gated() { 2 * self.outputs } else { self.outputs };
         let (mut matrix, weights) = random_matrix(&mut random, self.format, [rows, self.columns], self.shard_rows);
         let bias = random.values(rows as usize, f32::from(self.bias));
         matrix.bias = self.bias.then(|| vector(&bias));
@@ -94,6 +95,10 @@ pub fn twin(weights: &[Vec<f32>], bias: &[f32], input: &[f64], epilogue: Epilogu
         Epilogue::Store => sums,
         Epilogue::Add => sums.iter().zip(earlier).map(|(sum, earlier)| sum + f64::from(*earlier)).collect(),
         Epilogue::SwiGlu => sums.chunks(2).map(|pair| silu(pair[0]) * pair[1]).collect(),
+        Epilogue::ClampedSwiGlu(limit) => {
+            let limit = f64::from(limit);
+            sums.chunks(2).map(|pair| silu(pair[0].min(limit)) * pair[1].clamp(-limit, limit)).collect()
+        }
         Epilogue::ReluSquared => sums.iter().map(|sum| sum.max(0.0).powi(2)).collect(),
     }
 }
@@ -104,7 +109,7 @@ fn every_format_in_every_bucket() {
     for (first_turn, format) in FORMATS.into_iter().enumerate() {
         for (turn, bucket) in (first_turn..).zip(buckets()) {
             let tokens = (bucket.capacity() as usize * 3).div_ceil(4).min(131);
-            Case { format, tokens, epilogue: EPILOGUES[turn % 4], bias: turn % 3 == 0, ..USUAL }.check();
+            Case { format, tokens, epilogue: EPILOGUES[turn % EPILOGUES.len()], bias: turn % 3 == 0, ..USUAL }.check();
         }
     }
 }
