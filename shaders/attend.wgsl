@@ -23,7 +23,6 @@ var<workgroup> sh_parts: array<array<f32, THREADS>, 4 * QUERY_TURNS>;
 var<workgroup> sh_scores: array<array<f32, PAGE_TOKENS>, 4 * QUERY_TURNS>;
 var<workgroup> sh_weights: array<array<f32, 4 * QUERY_TURNS>, PAGE_TOKENS>;
 var<workgroup> sh_rescale: array<f32, 4 * QUERY_TURNS>;
-var<workgroup> sh_mixed: array<vec4<f32>, THREADS>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
@@ -112,25 +111,25 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         sh_scores[4 * turn + thread / PAGE_TOKENS][key] = running[turn].total;
         sh_rescale[4 * turn + thread / PAGE_TOKENS] = running[turn].reference;
     }
-    @unroll for (var query = 0u; query < QUERIES; query++) {
-        sh_mixed[thread] = mixed[query];
-        workgroupBarrier();
-        if thread < VALUE_QUADS {
-            finish(task, query, thread);
+    // The queries have served, so the teams add up their values in that memory.
+    for (var team = 0u; team < KEY_TEAMS; team++) {
+        if thread / VALUE_QUADS == team {
+            @unroll for (var query = 0u; query < QUERIES; query++) {
+                let sum = &sh_queries[query][thread % VALUE_QUADS];
+                *sum = select(*sum, vec4(0.0), team == 0) + mixed[query];
+            }
         }
         workgroupBarrier();
     }
+    for (var item = thread; item < QUERIES * VALUE_QUADS; item += THREADS) {
+        finish(task, item / VALUE_QUADS, item % VALUE_QUADS);
+    }
 }
 
-// Adds up the teams' values and the keys' weights, for one quad of one query.
 fn finish(task: Task, query: u32, quad: u32) {
-    var mixed = vec4(0.0);
-    @unroll for (var team = 0u; team < KEY_TEAMS; team++) {
-        mixed += sh_mixed[team * VALUE_QUADS + quad];
-    }
     var total = 0.0;
     @unroll for (var key = 0u; key < PAGE_TOKENS; key++) {
         total += sh_scores[query][key];
     }
-    deliver(task, query, quad, mixed, Softmax(sh_rescale[query], total));
+    deliver(task, query, quad, sh_queries[query][quad], Softmax(sh_rescale[query], total));
 }

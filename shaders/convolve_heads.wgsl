@@ -4,7 +4,8 @@
 
 import constants::{FIRST_TAPS, HEAD_QUADS, HEADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS, ROTARY_PAIRS, SECOND_TAPS, SLICES, TILE};
 import package::lib::cache::{Cached, cached_head, to_cached};
-import package::lib::rotation::{partner, turned};
+import package::lib::maths::sum_of;
+import package::lib::rotation::{partner, turn_of};
 import package::lib::step::{Span, batch};
 
 @group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_QUADS]: queries, keys, values now, values late
@@ -106,20 +107,38 @@ fn second_weights(source: u32, channels: u32) -> array<mat4x4<f32>, SECOND_TAPS>
     return weights;
 }
 
+// All that finishing a quad of a head has to read from memory, so that it can be asked for early.
+struct Ending {
+    place: u32, // in the queries or in the keys
+    temperature: f32,
+    turns: array<vec2<f32>, 4>,
+}
+
+fn ending_of(span: Span, row: u32, head: u32, quad: u32) -> Ending {
+    let position = span.position + min(row, span.rows - 1);
+    let kv_head = max(head, HEADS) - HEADS;
+    var ending: Ending;
+    let query_start = (span.first_row + row) * QUERY_QUADS + head * HEAD_QUADS;
+    ending.place = select(cached_head(span.page_list, position, kv_head), query_start, head < HEADS) + quad;
+    ending.temperature = select(table[TEMPERATURES + kv_head / 4][kv_head % 4], 1.0, head < HEADS);
+    @if(ROTARY) @unroll for (var lane = 0u; lane < 4; lane++) {
+        ending.turns[lane] = turn_of(4 * quad + lane, position);
+    }
+    return ending;
+}
+
 // One quad of the head in `sh_heads[row]`, normalised and turned.
-fn encoded(row: u32, position: u32, quad: u32) -> vec4<f32> {
-    var squares = 1e-12;
+fn encoded(row: u32, quad: u32, ending: Ending) -> vec4<f32> {
+    var squares = vec4(0.0);
     @unroll for (var other = 0u; other < HEAD_QUADS; other++) {
-        squares += dot(sh_heads[row][other], sh_heads[row][other]);
+        squares += sh_heads[row][other] * sh_heads[row][other];
     }
     var result = sh_heads[row][quad];
     @if(ROTARY) @unroll for (var lane = 0u; lane < 4; lane++) {
-        let channel = 4 * quad + lane;
-        if channel < 2 * ROTARY_PAIRS {
-            result[lane] = turned(channel, position, result[lane], sh_heads[row][partner(channel) / 4][partner(channel) % 4]);
-        }
+        let other = min(partner(4 * quad + lane), 4 * HEAD_QUADS - 1);
+        result[lane] = dot(ending.turns[lane], vec2(result[lane], sh_heads[row][other / 4][other % 4]));
     }
-    return result * sqrt(f32(4 * HEAD_QUADS) / squares);
+    return result * (ending.temperature * sqrt(f32(4 * HEAD_QUADS) / (sum_of(squares) + 1e-12)));
 }
 
 @compute @workgroup_size(THREADS)
@@ -143,13 +162,17 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let channels = head * HEAD_QUADS + quad;
     // The second convolution's weights are the most to read, so the first of them are asked for at once.
     var weights = second_weights(slice, channels);
-    // Different slices of threads take the first convolution's rows and the shortcuts'.
-    for (var task = slice; task < 2 * TILE + SECOND_TAPS - 1; task += SLICES) {
+    // Different slices of threads take the first convolution's rows, the shortcuts' and the endings.
+    for (var task = SLICES - 1 - slice; task < 2 * TILE + SECOND_TAPS - 1; task += SLICES) {
         if task < TILE {
             sh_heads[task][quad] = table[SECOND_BIAS + channels] + shortcut(span, first + task, head, quad);
         } else {
             sh_first[task - TILE][quad] = first_convolution(span, first + task - TILE, channels);
         }
+    }
+    var ending: Ending;
+    if slice < TILE {
+        ending = ending_of(span, first + slice, head, quad);
     }
     workgroupBarrier();
 
@@ -179,14 +202,14 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
 
     for (var row = slice; row < min(TILE, span.rows - first); row += SLICES) {
-        let position = span.position + first + row;
-        let result = encoded(row, position, quad);
+        if row > slice {
+            ending = ending_of(span, first + row, head, quad);
+        }
+        let result = encoded(row, quad, ending);
         if head < HEADS {
-            queries[(span.first_row + first + row) * QUERY_QUADS + channels] = result;
+            queries[ending.place] = result;
         } else {
-            let kv_head = head - HEADS;
-            let temperature = table[TEMPERATURES + kv_head / 4][kv_head % 4];
-            keys[cached_head(span.page_list, position, kv_head) + quad] = to_cached(result * temperature);
+            keys[ending.place] = to_cached(result);
         }
     }
 }

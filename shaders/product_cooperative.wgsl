@@ -7,7 +7,7 @@
 
 import constants::{DEPTH, ROW_FRAGMENTS, ROW_TEAMS, STAGES, THREADS, TILE_TOKENS, TOKEN_FRAGMENTS, TOKEN_TEAMS};
 import package::format::PACK_QUADS;
-import package::lib::epilogue::{Ending, ending_of, finish_pair};
+import package::lib::epilogue::{Ending, ending_of, finish_pair, products_of};
 import package::lib::fragments::{CELL, Cell, Left, QUAD_CELLS, Right, SIDE, Sums, cell_of};
 import package::lib::pack::Pack;
 import package::lib::placement::{Tile, input_row, tile_at};
@@ -92,6 +92,11 @@ fn corner(team: u32, token_fragment: u32, row_fragment: u32) -> vec2<u32> {
     return (first + vec2(token_fragment, row_fragment)) * SIDE;
 }
 
+// The same for a place in `sh_sums`.
+fn sum_at(place: u32, token_fragment: u32, row_fragment: u32) -> vec2<u32> {
+    return corner(place / (SIDE * SIDE), token_fragment, row_fragment) + vec2(place / SIDE % SIDE, place % SIDE);
+}
+
 @compute @workgroup_size(THREADS)
 fn main(
     @builtin(workgroup_id) group: vec3<u32>,
@@ -142,17 +147,17 @@ fn main(
         @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
             var endings: array<Ending, THREAD_PAIRS>;
             @unroll for (var turn = 0u; turn < THREAD_PAIRS; turn++) {
-                let place = 2 * (turn * THREADS + thread) % SUMS;
-                let at = corner(place / (SIDE * SIDE), down, across) + vec2(place / SIDE % SIDE, place % SIDE);
+                let at = sum_at(2 * (turn * THREADS + thread) % SUMS, down, across);
                 endings[turn] = ending_of(tile, at.x, first_row + at.y);
-                endings[turn].scales *= scales[input_row(tile, at.x)];
             }
             coopStoreT(sums[down][across], &sh_sums[team * SIDE * SIDE], SIDE);
             workgroupBarrier();
             @unroll for (var turn = 0u; turn < THREAD_PAIRS; turn++) {
                 let place = 2 * (turn * THREADS + thread);
                 if SUMS % (2 * THREADS) == 0 || place < SUMS {
-                    finish_pair(endings[turn], vec2(sh_sums[place], sh_sums[place + 1]));
+                    let at = sum_at(place, down, across);
+                    let pair = vec2(sh_sums[place], sh_sums[place + 1]) * scales[input_row(tile, at.x)];
+                    finish_pair(endings[turn], products_of(tile, first_row + at.y, pair));
                 }
             }
             workgroupBarrier();

@@ -3,7 +3,7 @@
 
 import constants::{BUNDLE, THREADS, TILE_ROWS, TILE_TOKENS};
 import package::format::{BYTE_FACTOR, PACK_QUADS, byte_quad, code_quad};
-import package::lib::epilogue::{ending_of, finish_pair};
+import package::lib::epilogue::{bias_of, ending_of, finish_pair, scale_of};
 import package::lib::grid::{Folded, unfolded};
 import package::lib::pack::{GROUP_QUADS, Pack};
 import package::lib::placement::{input_row, tile_at};
@@ -53,13 +53,18 @@ fn main(grid: Folded, thread: Thread) {
     // The first PAIRS threads will each finish a pair.
     let own_pair = thread.index % PAIRS;
     let ending = ending_of(tile, 2 * own_pair / TILE_ROWS, first_row + 2 * own_pair % TILE_ROWS);
+    // Biases and scales go in first. Were they needed only at the end, a driver would not ask memory for them until then.
     var sums: array<array<f32, TILE_ROWS>, TILE_TOKENS>;
+    @if(BIAS) @unroll for (var sum = 0u; sum < 2 * PAIRS; sum++) {
+        sums[sum / TILE_ROWS][sum % TILE_ROWS] = f32(thread.index == 0) * bias_of(first_row + sum % TILE_ROWS);
+    }
     for (var first = thread.index; first < ROW_PACKS; first += BUNDLE * THREADS) {
         // All of a bundle's loads are under way before any is needed.
         var packs: array<array<Pack, TILE_ROWS>, BUNDLE>;
         @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
             @unroll for (var row = 0u; row < TILE_ROWS; row++) {
                 packs[turn][row] = pack_at(tile.expert_row, first_row + row, min(first + turn * THREADS, ROW_PACKS - 1));
+                packs[turn][row].scales *= scale_of(tile, first_row + row);
             }
         }
         @unroll for (var turn = 0u; turn < BUNDLE; turn++) {

@@ -2,7 +2,7 @@
 // stages 32 columns of both at a time; a thread keeps the sums of 2 pairs of rows for 8 tokens.
 
 import package::format::PACK_QUADS;
-import package::lib::epilogue::{ending_of, finish_pair};
+import package::lib::epilogue::{ending_of, finish_pair, products_of};
 import package::lib::placement::{input_row, tile_at};
 import package::lib::weights::{ROW_QUADS, pack_at, weight_quad};
 
@@ -56,7 +56,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
 
     @unroll for (var token = 0u; token < THREAD_TOKENS; token++) {
-        finish_pair(ending_of(tile, own_tokens + token, first_row + 2 * pair), sums[token].xy);
-        finish_pair(ending_of(tile, own_tokens + token, first_row + 2 * pair + 32), sums[token].zw);
+        let row = first_row + 2 * pair;
+        finish_pair(ending_of(tile, own_tokens + token, row), products_of(tile, row, sums[token].xy));
+        finish_pair(ending_of(tile, own_tokens + token, row + 32), products_of(tile, row + 32, sums[token].zw));
     }
 }

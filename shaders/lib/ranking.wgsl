@@ -2,21 +2,21 @@
 
 import constants::CLASSES;
 
-// So many reads are under way at once.
-const RIVALS = 16u;
+// In whole quads, so that the variables after it stay aligned.
+const PADDED_CLASSES = (CLASSES + 3) / 4 * 4;
 
-var<workgroup> sh_merits: array<f32, CLASSES>;
+var<workgroup> sh_merits: array<f32, PADDED_CLASSES>;
 
-// 0 for the best. Ties go to the lower number.
+// 0 for the best. Ties go to the lower number. With constant bounds a driver would write the loops out, and fetching
+// that much code takes four times as long as running them.
 fn rank(own: u32) -> u32 {
     let merit = sh_merits[own];
     var ahead = 0u;
-    for (var first = 0u; first < CLASSES; first += RIVALS) {
-        @unroll for (var next = 0u; next < RIVALS; next++) {
-            let other = first + next;
-            let rival = sh_merits[min(other, CLASSES - 1)];
-            ahead += u32(other < CLASSES) & u32(select(rival > merit, rival >= merit, other < own));
-        }
+    for (var earlier = 0u; earlier < own; earlier++) {
+        ahead += u32(sh_merits[earlier] >= merit);
+    }
+    for (var later = own + 1; later < CLASSES; later++) {
+        ahead += u32(sh_merits[later] > merit);
     }
     return ahead;
 }

@@ -29,10 +29,16 @@ fn angle_of(pair: u32, position: u32) -> vec2<f32> {
     return cos_and_sin(position * frequency.whole + u32(f32(position) * frequency.fraction));
 }
 
-// A channel under `2 * ROTARY_PAIRS` after its turn, from its own value and its partner's.
+// What a channel's own value and its partner's count for in its turn. Channels from `2 * ROTARY_PAIRS` on stay.
+fn turn_of(channel: u32, position: u32) -> vec2<f32> {
+    let angle = angle_of(channel % ROTARY_PAIRS, position);
+    let turn = vec2(angle.x, select(angle.y, -angle.y, channel < ROTARY_PAIRS));
+    return select(vec2(1.0, 0.0), turn, channel < 2 * ROTARY_PAIRS);
+}
+
+// A channel after its turn, from its own value and its partner's.
 fn turned(channel: u32, position: u32, own: f32, other: f32) -> f32 {
-    let angle = angle_of(min(channel, partner(channel)), position);
-    return own * angle.x + select(other, -other, channel < ROTARY_PAIRS) * angle.y;
+    return dot(turn_of(channel, position), vec2(own, other));
 }
 
 // A quad after its turn, where the pairs are neighbouring channels instead.

@@ -136,6 +136,7 @@ impl Recorder<'_> {
         let threads = (1 << self.widest_workgroup().ilog2()).max(rule.classes.next_power_of_two()).max(lanes);
         let variant = layers
             .specialise(Variant::new("route_mlp"), shard)
+            .switch("SUBGROUPS", self.caps.subgroups)
             .switch("REMEMBERS", rule.remembers)
             .float("EPSILON", rule.epsilon)
             .int("THREADS", threads)

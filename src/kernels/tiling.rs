@@ -25,7 +25,7 @@ impl Recorder<'_> {
         let unpacks = encoding == Encoding::Floats && matrix.format.code_bits() < 16;
         let bundle = if tokens <= 2 && packs > 32 && !unpacks { tune("BUNDLE", 2) } else { 1 };
         // Every row and token takes a register, and without subgroups a place in workgroup memory for each thread.
-        let most_sums = if self.caps.subgroups { tune("SUMS", 32) } else { 32 };
+        let most_sums = if self.caps.subgroups { tune("SUMS", 64) } else { 32 };
         // More rows share each load of the inputs, which matters when those outweigh the weights.
         let wanted_rows = match () {
             _ if unpacks => tune("FLOAT_ROWS", if matrix.bytes() < 4 << 20 { 2 } else { 4 }),
@@ -34,7 +34,7 @@ impl Recorder<'_> {
         };
         let rows = wanted_rows.min(most_sums / tokens);
         let most_threads =
-            if tokens > 2 { tune("MULTI_THREADS", 64) } else { (2048 / (rows * tokens)).min(tune("FEW_THREADS", 256)) };
+            if tokens > 2 { tune("MULTI_THREADS", 32) } else { (2048 / (rows * tokens)).min(tune("FEW_THREADS", 256)) };
         let rounds = packs.div_ceil(bundle * most_threads);
         let (variant, _) = self.reducing("product_few", packs.div_ceil(bundle * rounds).next_multiple_of(32));
         let variant = variant.switch("BYTES", encoding == Encoding::Bytes).int("BUNDLE", bundle).int("TILE_ROWS", rows);

@@ -147,7 +147,10 @@ impl Device {
         assert!(step.rows.len() <= MAX_ROWS && step.outputs.len() <= self.limits.outputs);
         assert!(step.spans.iter().all(|span| span.rows > 0));
         assert!(step.spans.iter().all(|span| (span.position + span.rows) as usize <= self.limits.context));
-        assert!(all_differ(step.pages.clone()), "a page has two owners");
+        let pages_of = |span: &Span| {
+            &step.pages[span.page_list as usize..][..((span.position + span.rows) as usize).div_ceil(PAGE_TOKENS)]
+        };
+        assert!(all_differ(step.spans.iter().flat_map(pages_of).copied().collect()), "a page has two owners");
         assert!(all_differ(step.spans.iter().map(|span| span.seat).collect()), "a seat has two owners");
         assert!(all_differ(step.spans.iter().flat_map(|span| [span.state_in, span.state_out]).collect()));
         assert!(all_differ(step.draws.iter().map(|draw| draw.output).collect()), "a draw overwrites its logits");
