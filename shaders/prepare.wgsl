@@ -13,7 +13,7 @@ import package::lib::step::batch;
 @group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, QUADS]
 @group(0) @binding(2) var<storage> gain: array<vec4<f32>>; // [QUADS]
 @group(0) @binding(3) var<storage, read_write> floats: array<vec4<f32>>; // [rows, QUADS]
-@group(0) @binding(4) var<storage, read_write> halves: array<vec2<u32>>; // [rows, QUADS]
+@group(0) @binding(4) var<storage, read_write> halves: array<vec2<u32>>; // [rows, QUADS], each in the order `xzyw`
 @group(0) @binding(7) var<storage> gates: array<vec4<f32>>; // [rows, GATE_QUADS], of which the first QUADS count
 
 // What a row's largest value becomes in f16: high, so that small ones keep their digits.
@@ -61,7 +61,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
         let values = gained(source, min(quad, QUADS - 1));
         if quad < QUADS {
             @if(FLOATS) floats[row * QUADS + quad] = values * factor;
-            @if(HALVES) halves[row * QUADS + quad] = to_halves(values * (HALF_PEAK / row_peak));
+            @if(HALVES) halves[row * QUADS + quad] = to_halves(values.xzyw * (HALF_PEAK / row_peak));
         }
         @if(BYTES) store_bytes(thread.index, row * QUADS + quad, values * factor, quad < QUADS);
     }

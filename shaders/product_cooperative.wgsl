@@ -1,24 +1,25 @@
 // A matrix times many tokens on cooperative matrices. A workgroup stages DEPTH columns of its tokens and weight rows
 // in f16, having asked memory for them a stage earlier. Each of its TOKEN_TEAMS × ROW_TEAMS subgroups keeps
-// TOKEN_FRAGMENTS × ROW_FRAGMENTS fragments of sums.
+// TOKEN_FRAGMENTS × ROW_FRAGMENTS fragments of sums. Small tiles have DEPTH_TEAMS times as many subgroups, which share
+// out the columns.
 //
 // Memory serves short runs badly, so a row's packs are fetched for STAGES stages at once. The order of the columns does
 // not matter to a sum: a stage takes one piece of each pack, which gives every thread a share in it.
 
-import constants::{DEPTH, ROW_FRAGMENTS, ROW_TEAMS, STAGES, THREADS, TILE_TOKENS, TOKEN_FRAGMENTS, TOKEN_TEAMS};
+import constants::{DEPTH, DEPTH_TEAMS, ROW_FRAGMENTS, ROW_TEAMS, STAGES, THREADS, TILE_TOKENS, TOKEN_FRAGMENTS, TOKEN_TEAMS};
 import package::format::PACK_QUADS;
 import package::lib::epilogue::{Ending, ending_of, finish_pair, products_of};
 import package::lib::fragments::{CELL, Cell, Left, QUAD_CELLS, Right, SIDE, Sums, cell_of};
-import package::lib::pack::Pack;
+import package::lib::pack::{Pack, codes};
 import package::lib::placement::{Tile, input_row, tile_at};
-import package::lib::weights::{ROW_PACKS, ROW_QUADS, pack_at, weight_quad};
+import package::lib::weights::{ROW_PACKS, ROW_QUADS, half_weight_quad, pack_at};
 
 enable f16;
 enable wgpu_cooperative_matrix;
 // naga takes every loop for divergent, and files cooperative operations under this rule.
 diagnostic(off, derivative_uniformity);
 
-@group(0) @binding(4) var<storage> halves: array<vec4<f16>>; // [tokens, ROW_QUADS]
+@group(0) @binding(4) var<storage> halves: array<vec4<f16>>; // [tokens, ROW_QUADS], each in the order `xzyw`
 @group(0) @binding(5) var<storage> scales: array<f32>; // [tokens]
 
 const TEAMS = TOKEN_TEAMS * ROW_TEAMS;
@@ -37,7 +38,7 @@ const THREAD_PAIRS = (SUMS / 2 + THREADS - 1) / THREADS;
 
 var<workgroup> sh_inputs: array<Cell, TILE_TOKENS * PITCH>;
 var<workgroup> sh_weights: array<Cell, TILE_ROWS * PITCH>;
-var<workgroup> sh_sums: array<f32, SUMS>;
+var<workgroup> sh_sums: array<f32, DEPTH_TEAMS * SUMS>;
 
 // This thread's share of what is staged next, and where the rows of its inputs start.
 var<private> next_packs: array<Pack, THREAD_PACKS>;
@@ -67,7 +68,7 @@ fn stage(first_pack: u32, piece: u32, thread: u32) {
         if PACKS % THREADS == 0 || item < PACKS {
             @unroll for (var quad = 0u; quad < PIECE_QUADS; quad++) {
                 let place = item / FETCH_PACKS * PITCH + (item % FETCH_PACKS * PIECE_QUADS + quad) * QUAD_CELLS;
-                let weights = vec4<f16>(weight_quad(next_packs[turn], piece * PIECE_QUADS + quad));
+                let weights = half_weight_quad(next_packs[turn], piece * PIECE_QUADS + quad);
                 @unroll for (var cell = 0u; cell < QUAD_CELLS; cell++) {
                     sh_weights[place + cell] = cell_of(weights, cell);
                 }
@@ -97,6 +98,14 @@ fn sum_at(place: u32, token_fragment: u32, row_fragment: u32) -> vec2<u32> {
     return corner(place / (SIDE * SIDE), token_fragment, row_fragment) + vec2(place / SIDE % SIDE, place % SIDE);
 }
 
+fn stored_pair(place: u32) -> vec2<f32> {
+    var pair = vec2(sh_sums[place], sh_sums[place + 1]);
+    @unroll for (var depth_team = 1u; depth_team < DEPTH_TEAMS; depth_team++) {
+        pair += vec2(sh_sums[depth_team * SUMS + place], sh_sums[depth_team * SUMS + place + 1]);
+    }
+    return pair;
+}
+
 @compute @workgroup_size(THREADS)
 fn main(
     @builtin(workgroup_id) group: vec3<u32>,
@@ -110,6 +119,7 @@ fn main(
     let first_row = group.y * TILE_ROWS;
     // A driver that chooses smaller subgroups than it might makes more of them; those repeat the others' work.
     let team = subgroup % TEAMS;
+    let depth_team = subgroup / TEAMS % DEPTH_TEAMS;
 
     fetch_packs(tile, first_row, 0, thread);
     @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
@@ -117,7 +127,9 @@ fn main(
     }
     fetch_inputs(0, 0, thread);
     var sums: array<array<Sums, ROW_FRAGMENTS>, TOKEN_FRAGMENTS>;
-    for (var first_pack = 0u; first_pack < ROW_PACKS; first_pack += FETCH_PACKS) {
+    // It is ROW_PACKS. Were a driver to know that, it would write out more rounds than the instruction cache holds.
+    let row_packs = min(ROW_PACKS, arrayLength(&codes));
+    for (var first_pack = 0u; first_pack < row_packs; first_pack += FETCH_PACKS) {
         @unroll for (var piece = 0u; piece < STAGES; piece++) {
             stage(first_pack, piece, thread);
             workgroupBarrier();
@@ -125,8 +137,8 @@ fn main(
                 fetch_packs(tile, first_row, first_pack + FETCH_PACKS, thread);
             }
             fetch_inputs(first_pack + (piece + 1) / STAGES * FETCH_PACKS, (piece + 1) % STAGES, thread);
-            @unroll for (var slice = 0u; slice < DEPTH / SIDE; slice++) {
-                let column = slice * SIDE / CELL;
+            @unroll for (var slice = 0u; slice < DEPTH / SIDE / DEPTH_TEAMS; slice++) {
+                let column = (slice * DEPTH_TEAMS + depth_team) * SIDE / CELL;
                 var weights: array<Right, ROW_FRAGMENTS>;
                 @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
                     weights[across] = coopLoad<Right>(&sh_weights[corner(team, 0, across).y * PITCH + column], PITCH);
@@ -150,13 +162,13 @@ fn main(
                 let at = sum_at(2 * (turn * THREADS + thread) % SUMS, down, across);
                 endings[turn] = ending_of(tile, at.x, first_row + at.y);
             }
-            coopStoreT(sums[down][across], &sh_sums[team * SIDE * SIDE], SIDE);
+            coopStoreT(sums[down][across], &sh_sums[depth_team * SUMS + team * SIDE * SIDE], SIDE);
             workgroupBarrier();
             @unroll for (var turn = 0u; turn < THREAD_PAIRS; turn++) {
                 let place = 2 * (turn * THREADS + thread);
                 if SUMS % (2 * THREADS) == 0 || place < SUMS {
                     let at = sum_at(place, down, across);
-                    let pair = vec2(sh_sums[place], sh_sums[place + 1]) * scales[input_row(tile, at.x)];
+                    let pair = stored_pair(place) * scales[input_row(tile, at.x)];
                     finish_pair(endings[turn], products_of(tile, first_row + at.y, pair));
                 }
             }

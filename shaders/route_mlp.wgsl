@@ -8,7 +8,6 @@ import package::lib::choices::Choice;
 import package::lib::maths::{LOWEST, sum_of};
 import package::lib::pack::Pack;
 import package::lib::ranking::{PADDED_CLASSES, rank, sh_merits};
-import package::lib::reduce::{Thread, workgroup_sum};
 import package::lib::weights::{ROW_PACKS, ROW_QUADS, pack_at};
 
 @group(0) @binding(4) var<storage> input: array<vec4<f32>>; // [rows, ROW_QUADS]
@@ -21,49 +20,39 @@ const NORM_GAIN = 0u;
 const MEMORY_GAIN = QUADS;
 const BIASES = 2 * QUADS; // b1, b2, and then the balancing bias
 const WIDTH = 4 * QUADS;
+const ALL_ROWS = 2 * WIDTH + CLASSES;
 // LANES threads share a row of the matrix, and then one thread finishes it.
 const TURN_ROWS = THREADS / LANES;
 const LANE_PACKS = (ROW_PACKS + LANES - 1) / LANES;
-const LAYER_TURNS = (WIDTH + TURN_ROWS - 1) / TURN_ROWS;
-const TURNS = 2 * LAYER_TURNS + (CLASSES + TURN_ROWS - 1) / TURN_ROWS;
 
 // Each layer reads one and writes the other. They are zero past WIDTH.
 var<workgroup> sh_vectors: array<array<f32, 4 * ROW_QUADS>, 2>;
+var<workgroup> sh_squares: array<f32, QUADS>;
 var<workgroup> sh_parts: array<array<f32, TURN_ROWS>, LANES>;
 var<workgroup> sh_logits: array<f32, PADDED_CLASSES>;
 
-// A turn takes TURN_ROWS rows of one layer.
-struct Turn {
-    layer: u32,
-    first_row: u32,
-}
+// For the next turn: this thread's share of a row, and the bias of the row that it finishes.
+var<private> next_packs: array<Pack, LANE_PACKS>;
+var<private> next_bias: f32;
 
-fn turn_at(index: u32) -> Turn {
-    let layer = min(index / LAYER_TURNS, 2);
-    return Turn(layer, (index - layer * LAYER_TURNS) * TURN_ROWS);
-}
-
-// Rows past the end stand for the last one.
-fn matrix_row(turn: Turn, row: u32) -> u32 {
-    return min(turn.layer * WIDTH + turn.first_row + row, 2 * WIDTH + CLASSES - 1);
-}
-
-fn share_of_row(row: u32, lane: u32) -> array<Pack, LANE_PACKS> {
-    var packs: array<Pack, LANE_PACKS>;
-    @unroll for (var index = 0u; index < LANE_PACKS; index++) {
-        let pack = index * LANES + lane;
-        packs[index] = pack_at(0, row, select(min(pack, ROW_PACKS - 1), pack, ROW_PACKS % LANES == 0));
+fn fetch(first_row: u32, thread: u32) {
+    if first_row + thread / LANES < ALL_ROWS {
+        @unroll for (var turn = 0u; turn < LANE_PACKS; turn++) {
+            next_packs[turn] = pack_at(0, first_row + thread / LANES, min(turn * LANES + thread % LANES, ROW_PACKS - 1));
+        }
+        let row = min(first_row + thread, ALL_ROWS - 1);
+        next_bias = table[BIASES + row / 4][row % 4];
     }
-    return packs;
 }
 
-fn share_of_product(packs: ptr<function, array<Pack, LANE_PACKS>>, vector: u32, lane: u32) -> f32 {
+// The fetched share of a row times a vector.
+fn part_of_product(vector: u32, lane: u32) -> f32 {
     var sums = vec4(0.0);
-    @unroll for (var index = 0u; index < LANE_PACKS; index++) {
-        let pack = index * LANES + lane;
+    @unroll for (var turn = 0u; turn < LANE_PACKS; turn++) {
+        let pack = turn * LANES + lane;
         if ROW_PACKS % LANES == 0 || pack < ROW_PACKS {
             @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
-                let weights = code_quad((*packs)[index], quad);
+                let weights = code_quad(next_packs[turn], quad);
                 @unroll for (var column = 0u; column < 4; column++) {
                     sums[column] += weights[column] * sh_vectors[vector][4 * (pack * PACK_QUADS + quad) + column];
                 }
@@ -71,6 +60,14 @@ fn share_of_product(packs: ptr<function, array<Pack, LANE_PACKS>>, vector: u32, 
         }
     }
     return sum_of(sums);
+}
+
+fn whole_product(turn_row: u32) -> f32 {
+    var sum = 0.0;
+    @unroll for (var lane = 0u; lane < LANES; lane++) {
+        sum += sh_parts[lane][turn_row];
+    }
+    return sum;
 }
 
 // With erf from Abramowitz and Stegun, 7.1.26, which is right to 1.5e-7.
@@ -81,40 +78,27 @@ fn gelu(x: f32) -> f32 {
     return x * select(tail, 1.0 - tail, x > 0.0);
 }
 
-// Makes the first layer's input but for the norm's factor, which it returns. Every thread must call this.
-fn remember(row: u32, thread: Thread) -> f32 {
-    var squares = 0.0;
-    for (var quad = thread.index; quad < ROW_QUADS; quad += THREADS) {
-        var gained = vec4(0.0);
-        if quad < QUADS {
-            var state = input[row * ROW_QUADS + quad];
-            @if(REMEMBERS) state += table[MEMORY_GAIN + quad] * memory[row * ROW_QUADS + quad];
-            gained = state * table[NORM_GAIN + quad];
-            memory[row * ROW_QUADS + quad] = state;
-            squares += dot(state, state);
-        }
-        @unroll for (var column = 0u; column < 4; column++) {
-            sh_vectors[0][4 * quad + column] = gained[column];
-            sh_vectors[1][4 * quad + column] = 0.0;
-        }
+fn remember(row: u32, quad: u32) {
+    var gained = vec4(0.0);
+    if quad < QUADS {
+        var state = input[row * ROW_QUADS + quad];
+        @if(REMEMBERS) state += table[MEMORY_GAIN + quad] * memory[row * ROW_QUADS + quad];
+        gained = state * table[NORM_GAIN + quad];
+        memory[row * ROW_QUADS + quad] = state;
+        sh_squares[quad] = dot(state, state);
     }
-    return inverseSqrt(workgroup_sum(thread, squares) / f32(WIDTH) + EPSILON);
+    @unroll for (var lane = 0u; lane < 4; lane++) {
+        sh_vectors[0][4 * quad + lane] = gained[lane];
+        sh_vectors[1][4 * quad + lane] = 0.0;
+    }
 }
 
-// One row of a turn, from the lanes' shares.
-fn finish(turn: Turn, turn_row: u32, norm_factor: f32, bias: f32) {
-    let row = turn.first_row + turn_row;
-    var product = 0.0;
-    @unroll for (var lane = 0u; lane < LANES; lane++) {
-        product += sh_parts[lane][turn_row];
+fn norm_factor() -> f32 {
+    var squares = 0.0;
+    @unroll for (var quad = 0u; quad < QUADS; quad++) {
+        squares += sh_squares[quad];
     }
-    if turn.layer < 2 && row < WIDTH {
-        sh_vectors[1 - turn.layer][row] = gelu(product * select(1.0, norm_factor, turn.layer == 0) + bias);
-    }
-    if turn.layer == 2 && row < CLASSES {
-        sh_logits[row] = product;
-        sh_merits[row] = bias;
-    }
+    return inverseSqrt(squares / f32(WIDTH) + EPSILON);
 }
 
 fn chance_of(own: u32) -> f32 {
@@ -130,30 +114,39 @@ fn chance_of(own: u32) -> f32 {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) id: vec3<u32>, own: Thread) {
-    let thread = own.index;
-    var norm_factor: f32;
-    var bias: f32;
-    // A turn's weights are on their way while the turn before it is finished.
-    for (var index = 0u; index < TURNS; index++) {
-        let turn = turn_at(index);
-        var packs = share_of_row(matrix_row(turn, thread / LANES), thread % LANES);
-        if index == 0 {
-            norm_factor = remember(id.x, own);
-        } else if thread < TURN_ROWS {
-            finish(turn_at(index - 1), thread, norm_factor, bias);
-        }
-        let row = matrix_row(turn, thread);
-        bias = table[BIASES + row / 4][row % 4];
-        workgroupBarrier();
-        sh_parts[thread % LANES][thread / LANES] = share_of_product(&packs, turn.layer % 2, thread % LANES);
-        workgroupBarrier();
-    }
-
-    if thread < TURN_ROWS {
-        finish(turn_at(TURNS - 1), thread, 1.0, bias);
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    fetch(0, thread);
+    for (var quad = thread; quad < ROW_QUADS; quad += THREADS) {
+        remember(id.x, quad);
     }
     workgroupBarrier();
+    var factor = 1.0;
+    if thread < TURN_ROWS {
+        factor = norm_factor();
+    }
+    for (var layer = 0u; layer < 3; layer++) {
+        let rows = select(WIDTH, CLASSES, layer == 2);
+        for (var first = 0u; first < rows; first += TURN_ROWS) {
+            if first + thread / LANES < rows {
+                sh_parts[thread % LANES][thread / LANES] = part_of_product(layer % 2, thread % LANES);
+            }
+            let bias = next_bias;
+            fetch(layer * WIDTH + min(first + TURN_ROWS, rows), thread);
+            workgroupBarrier();
+            let row = first + thread;
+            if thread < TURN_ROWS && row < rows {
+                let product = whole_product(thread);
+                if layer < 2 {
+                    sh_vectors[1 - layer][row] = gelu(product * factor + bias);
+                } else {
+                    sh_logits[row] = product;
+                    sh_merits[row] = bias;
+                }
+            }
+            workgroupBarrier();
+        }
+        factor = 1.0;
+    }
 
     var chance = 0.0;
     if thread < CLASSES {

@@ -1,4 +1,4 @@
-import package::lib::pack::{Pack, codes, group_scale, scale_bytes, signed_fields};
+import package::lib::pack::{Pack, codes, group_scale, scale_bytes, signed_fields, signed_halves};
 
 const PACK_QUADS = 8u;
 const BYTE_FACTOR = 16.0;
@@ -14,4 +14,8 @@ fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {
 
 fn byte_quad(pack: Pack, quad: u32) -> u32 {
     return (pack.words[quad / 2] << (4 - 4 * (quad % 2))) & 0xf0f0f0f0u;
+}
+
+fn half_quad(pack: Pack, quad: u32) -> vec4<f16> {
+    return signed_halves(pack.words[quad / 2], 4 * (quad % 2), 4);
 }

@@ -5,6 +5,7 @@
 //   load_pack(index)            a pack, counted from the start of the shard, with its group scales
 //   code_quad(pack, quad)       four codes as floats
 //   byte_quad(pack, quad)       if the codes are integers: BYTE_FACTOR times four codes, as signed bytes
+//   half_quad(pack, quad)       with PLAIN_CODES: four codes as f16, in the order `xzyw`
 
 @group(0) @binding(1) var<storage> codes: array<vec4<u32>>; // [WEIGHT_ROWS, packs]
 @group(0) @binding(2) var<storage> group_scales: array<u32>; // [WEIGHT_ROWS, COLUMNS / 16] bytes, in most formats
@@ -52,4 +53,11 @@ fn signed_fields(word: u32, shift: u32, bits: u32) -> vec4<f32> {
     let zero = ((150 - place) << vec4(23u)) | (vec4(1u << (bits - 1)) << place);
     let fields = vec4(word, word, word >> 16, word >> 16) & (vec4((1u << bits) - 1) << place);
     return bitcast<vec4<f32>>(fields ^ zero) - bitcast<vec4<f32>>(zero);
+}
+
+// The same in f16, two fields at a time. They come out in the order `xzyw`.
+fn signed_halves(word: u32, shift: u32, bits: u32) -> vec4<f16> {
+    let zero = (((25 - shift) << 10) | (1u << (bits - 1 + shift))) * 0x10001u;
+    let fields = (vec2(word, word >> 8) & vec2((((1u << bits) - 1) << shift) * 0x10001u)) ^ vec2(zero);
+    return vec4(bitcast<vec2<f16>>(fields.x), bitcast<vec2<f16>>(fields.y)) - bitcast<vec2<f16>>(zero).xxxx;
 }

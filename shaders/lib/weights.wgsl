@@ -2,6 +2,7 @@
 
 import constants::{COLUMNS, WEIGHT_ROWS};
 import package::format::{PACK_QUADS, code_quad, load_pack};
+@if(PLAIN_CODES) import package::format::half_quad;
 import package::lib::pack::{GROUP_QUADS, Pack};
 
 const ROW_QUADS = COLUMNS / 4;
@@ -15,4 +16,10 @@ fn pack_at(expert_row: u32, row: u32, pack: u32) -> Pack {
 // Four weights, still without their row's scale.
 fn weight_quad(pack: Pack, quad: u32) -> vec4<f32> {
     return code_quad(pack, quad) * pack.scales[quad / GROUP_QUADS];
+}
+
+// The same in f16, in the order `xzyw`, which takes the fewest steps to decode.
+fn half_weight_quad(pack: Pack, quad: u32) -> vec4<f16> {
+    @if(PLAIN_CODES) return half_quad(pack, quad) * f16(pack.scales[quad / GROUP_QUADS]);
+    @else return vec4<f16>(weight_quad(pack, quad).xzyw);
 }

@@ -135,6 +135,11 @@ impl Gpu {
         }
     }
 
+    #[cfg(test)]
+    pub(crate) fn compiled_variants(&self) -> Vec<Variant> {
+        locked(&self.0.pipelines).keys().cloned().collect()
+    }
+
     /// Compiles a variant, the first time that it is asked for.
     pub(super) fn pipeline(&self, library: Library, variant: &Variant) -> Result<Arc<Pipeline>> {
         if let Some(pipeline) = locked(&self.0.pipelines).get(variant) {

@@ -2,7 +2,6 @@
 
 use super::index::Selection;
 use super::tiling::on_fragments;
-use super::tuning::tune;
 use super::{Bucket, Extent, Heads, KvCache, PAGE_TOKENS, Recorder, Tensor};
 use crate::Result;
 use crate::gpu::{Cooperative, Dispatch, Variant};
@@ -110,7 +109,7 @@ impl Recorder<'_> {
         let Cooperative { side, subgroup_threads, .. } = cooperative;
         let (size, many) = (job.heads.size, self.bucket == Bucket::Many);
         let staged_size = if job.values_in_keys.is_some() { size } else { 2 * size };
-        if staged_size > 4 * TEAM_CHANNELS || (!many && job.group() < tune("COOP_GROUP", side / 2 + 1)) {
+        if staged_size > 4 * TEAM_CHANNELS || (!many && job.group() < side / 2 + 1) {
             return None;
         }
         // With few queries, the subgroups share a head instead.
@@ -136,7 +135,7 @@ impl Recorder<'_> {
 
     /// Into how many parts to cut the context, so that there are workgroups enough to fill the device.
     fn splits(&self, workgroups: u32) -> u32 {
-        let wanted = if self.caps.software { 8 } else { tune("ATTEND_GROUPS", 512) };
-        (wanted / workgroups).clamp(1, tune("MOST_SPLITS", 64))
+        let wanted = if self.caps.software { 8 } else { 512 };
+        (wanted / workgroups).clamp(1, 64)
     }
 }

@@ -132,7 +132,7 @@ impl Recorder<'_> {
             return Err(Error::OutOfMemory("a router's matrices are too large for this device".into()));
         };
         // A thread keeps up to eight packs in registers.
-        let lanes = layers.row_packs().div_ceil(super::tuning::tune("LANE_PACKS", 8)).next_power_of_two();
+        let lanes = layers.row_packs().div_ceil(8).next_power_of_two();
         let threads = (1 << self.widest_workgroup().ilog2()).max(rule.classes.next_power_of_two()).max(lanes);
         let variant = layers
             .specialise(Variant::new("route_mlp"), shard)

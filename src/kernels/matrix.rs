@@ -176,6 +176,7 @@ impl Matrix {
         variant
             .alias("format", decoder)
             .switch("QUANTISED", self.format.is_quantised())
+            .switch("PLAIN_CODES", matches!(self.format, Format::Q8 | Format::Q4))
             .int("COLUMNS", self.columns.next_multiple_of(BLOCK))
             .int("FIRST_EXPERT", shard.first_expert)
             .int("SHARD_EXPERTS", shard.experts)

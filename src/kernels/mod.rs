@@ -26,7 +26,6 @@ mod tables;
 #[cfg(test)]
 mod tests;
 mod tiling;
-mod tuning;
 mod workspace;
 
 pub use attention::{HeadEncoding, Heads, KvCache, MAX_HEAD_SIZE};

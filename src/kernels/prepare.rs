@@ -52,6 +52,14 @@ impl<'a> Operand<'a> {
         Self { gates: Some(gates), ..Self::plain(tensor) }
     }
 
+    /// The result of a kernel that encodes it itself.
+    pub(super) fn already_encoded(tensor: &'a Tensor, encoding: Encoding) -> Self {
+        match encoding {
+            Encoding::Floats => Self::plain(tensor),
+            _ => Self { only_encoded: true, encoded: vec![encoding], ..Self::plain(tensor) },
+        }
+    }
+
     /// Only the rows that the step lists as its outputs.
     pub fn at_outputs(self) -> Self {
         Self { output_rows: true, ..self }
@@ -122,14 +130,6 @@ impl Recorder<'_> {
     /// For a result that some layers write [`also_as_bytes`](Self::also_as_bytes), and this one does not.
     pub(super) fn forget_bytes(&mut self, result: &Tensor) {
         self.with_bytes.remove(&(result.name, result.width));
-    }
-
-    /// The result of a kernel that encodes it itself.
-    pub(super) fn already_encoded<'a>(&mut self, tensor: &'a Tensor, encoding: Encoding) -> Result<Operand<'a>> {
-        if encoding == Encoding::Floats {
-            return Ok(Operand::plain(tensor));
-        }
-        Ok(Operand { only_encoded: true, encoded: vec![encoding], ..Operand::plain(tensor) })
     }
 
     fn allocate_encoded(&mut self, tensor: &Tensor, encoding: Encoding) -> Result<Encoded> {

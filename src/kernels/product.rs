@@ -3,7 +3,6 @@
 use super::experts::Routing;
 use super::prepare::Encoding;
 use super::tiling::Tiling;
-use super::tuning::tune;
 use super::{Bucket, Extent, Matrix, Operand, Recorder, Tensor};
 use crate::Result;
 use crate::gpu::{Dispatch, folded};
@@ -113,7 +112,8 @@ impl Recorder<'_> {
 
     pub(super) fn dense_tiling(&self, matrix: &Matrix, input: &Operand) -> Tiling {
         match self.bucket {
-            Bucket::Few(tokens) => self.few_tiling(matrix, tokens, self.encoding_for(matrix, input, tokens)),
+            Bucket::Few(tokens) => (self.batch_tiling(matrix, tokens))
+                .unwrap_or_else(|| self.few_tiling(matrix, tokens, self.encoding_for(matrix, input, tokens))),
             Bucket::Many => self.many_tiling(matrix, false),
         }
     }
@@ -123,7 +123,7 @@ impl Recorder<'_> {
         let possible = self.may_use_bytes() && matrix.format.has_integer_codes();
         let worth_it = !input.is_plain()
             || self.has_encoded(input, Encoding::Bytes)
-            || u64::from(rows) * matrix.bytes() >= u64::from(tune("WORTH", BYTES_WORTH_A_DISPATCH as u32));
+            || u64::from(rows) * matrix.bytes() >= BYTES_WORTH_A_DISPATCH;
         if possible && worth_it { Encoding::Bytes } else { Encoding::Floats }
     }
 

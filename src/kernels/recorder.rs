@@ -96,7 +96,7 @@ impl<'a> Recorder<'a> {
     /// For a kernel whose few workgroups each have much to read.
     pub(super) fn widest_workgroup(&self) -> u32 {
         let fitting = self.caps.workgroup_threads.min(self.caps.workgroup_bytes / 48);
-        let wanted = if self.bucket == Bucket::Many { 256 } else { super::tuning::tune("WIDEST", 1024) };
+        let wanted = if self.bucket == Bucket::Many { 256 } else { 1024 };
         if self.caps.software { 16 } else { fitting.min(wanted) }
     }
 

@@ -40,6 +40,12 @@ pub struct SandwichOutputs {
 impl SandwichOutputs {
     /// The tensor that has `normed`, if no reader was named.
     pub const NORMED: &str = "normed";
+
+    /// `normed` and `blended`, as the inputs of their readers.
+    pub fn operands(&self) -> (Operand<'_>, Option<Operand<'_>>) {
+        let operand = |tensor| Operand::already_encoded(tensor, self.encoding);
+        (operand(&self.normed), self.blended.as_ref().map(operand))
+    }
 }
 
 impl Recorder<'_> {
@@ -47,19 +53,10 @@ impl Recorder<'_> {
     pub fn sandwich_outputs(&mut self, width: u32, readers: &[&Matrix]) -> Result<SandwichOutputs> {
         let normed = self.tensor(SandwichOutputs::NORMED, width)?;
         let blended = (readers.len() > 1).then(|| self.tensor("blended", width)).transpose()?;
-        let as_bytes = self.already_encoded(&normed, Encoding::Bytes)?;
+        let as_bytes = Operand::already_encoded(&normed, Encoding::Bytes);
         let takes_bytes = |matrix: &&Matrix| self.dense_tiling(matrix, &as_bytes).encoding == Encoding::Bytes;
         let bytes = !readers.is_empty() && readers.iter().all(takes_bytes);
         Ok(SandwichOutputs { normed, blended, encoding: if bytes { Encoding::Bytes } else { Encoding::Floats } })
-    }
-
-    /// `normed` and `blended`, as the inputs of their readers.
-    pub fn sandwich_operands<'a>(
-        &mut self,
-        outputs: &'a SandwichOutputs,
-    ) -> Result<(Operand<'a>, Option<Operand<'a>>)> {
-        let mut operand = |tensor| self.already_encoded(tensor, outputs.encoding);
-        Ok((operand(&outputs.normed)?, outputs.blended.as_ref().map(operand).transpose()?))
     }
 
     pub fn sandwich(
@@ -85,7 +82,7 @@ impl Recorder<'_> {
             .int("QUADS", stream.quads());
         let dispatch =
             Self::per_row(variant).bind("table", table).bind("update", update).bind("stream", &stream.buffer);
-        let (mut normed, blended) = self.sandwich_operands(outputs)?;
+        let (mut normed, blended) = outputs.operands();
         let mut dispatch = self.encoded(&mut normed, outputs.encoding)?.bind_as(dispatch, ["normed", "normed_scales"]);
         if let Some(mut blended) = blended {
             dispatch = self.encoded(&mut blended, outputs.encoding)?.bind_as(dispatch, ["blended", "blended_scales"]);

@@ -4,9 +4,6 @@ macro_rules! shaders {
     ($($path:literal)*) => {
         /// The text of `shaders/{path}.wgsl`.
         pub fn library(path: &str) -> Option<&'static str> {
-            if let Some(text) = super::tuning::shader(path) {
-                return Some(text);
-            }
             match path {
                 $($path => Some(include_str!(concat!("../../shaders/", $path, ".wgsl"))),)*
                 _ => None,

@@ -29,12 +29,12 @@ impl Layer for Block {
             self.before_attention.record(pass, StreamChange::Scale(scale), stream)?;
         }
         let inputs = self.before_attention.outputs(pass)?;
-        let (mut normed, blended) = pass.kernels.sandwich_operands(&inputs)?;
+        let (mut normed, blended) = inputs.operands();
         self.attention.record(pass, &mut normed, blended, Epilogue::Store, update)?;
         self.before_mlp.record(pass, StreamChange::Update(update), stream)?;
 
         let inputs = self.before_mlp.outputs(pass)?;
-        let (mut normed, _) = pass.kernels.sandwich_operands(&inputs)?;
+        let (mut normed, _) = inputs.operands();
         self.mlp.record(pass, &mut normed, Epilogue::Store, update)?;
         self.after_mlp.record(pass, StreamChange::Update(update), stream)
     }

@@ -132,7 +132,7 @@ async fn tokens_per_second(engine: &mut Engine, workload: Workload, repeat: u32)
     let mut times = Vec::new();
     for round in 1.. {
         let time = timed(round).await?;
-        if warm_up < WARM_UP / std::env::var("WW_QUICK").map_or(1, |_| 4) {
+        if warm_up < WARM_UP {
             warm_up += time;
         } else {
             times.push(time.as_secs_f64());

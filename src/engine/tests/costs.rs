@@ -16,6 +16,11 @@ use crate::{Engine, EngineOptions, Precision, Quant};
 /// One for the embedding, two for the head and two for sampling. Attention takes 6, an MLP 3 and Mamba 5. Experts take
 /// 6, and 2 more each for a shared expert and for a latent space. A ZAYA block takes 11, and the first one 12.
 const DISPATCHES: &[(&str, usize)] = &[
+    ("deepseek-v3", 49),
+    ("glm5-base", 66),
+    ("glm5-fp8", 62),
+    ("glm5-shared-mtp", 75),
+    ("glm5-switches", 91),
     ("llama", 41),
     ("nemotron-h-dense", 27),
     ("nemotron-h-fp8", 40),
@@ -26,6 +31,14 @@ const DISPATCHES: &[(&str, usize)] = &[
     ("nemotron-h-switches", 37),
     ("qwen2", 41),
     ("qwen3", 41),
+    ("ricursive-plain", 42),
+    ("ricursive-ripple", 61),
+    ("ricursive-spellings", 50),
+    ("sarvam-mla", 51),
+    ("sarvam-mla-eagle3", 67),
+    ("sarvam-mla-switches", 49),
+    ("sarvam-moe", 42),
+    ("sarvam-moe-switches", 35),
     ("zaya-legacy", 39),
     ("zaya-legacy-switches", 28),
     ("zaya-native", 50),
