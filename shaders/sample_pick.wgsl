@@ -9,7 +9,7 @@ import package::lib::race::{CHUNKS, Chunk, NOBODY, faster, is_penalised, quad_wi
 import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
 import package::lib::step::{Draw, TOKEN_NONE, batch};
 
-@group(0) @binding(1) var<storage> logits: array<vec4<f32>>; // [outputs, QUADS], as `sample_scan` left them
+@group(0) @binding(1) var<storage> all_scores: array<vec4<f32>>; // [draws, QUADS]
 @group(0) @binding(2) var<storage> chunks: array<Chunk>; // [draws, CHUNKS]
 @group(0) @binding(3) var<storage, read_write> seen: array<u32>; // [seats, 4 * QUADS]
 @group(0) @binding(4) var<storage, read_write> last_tokens: array<u32>; // [seats]
@@ -42,7 +42,7 @@ fn reaches(field: Field, quad: u32, cut: u32) -> bool {
 
 // The scores of a quad, with LOWEST for those under the cut.
 fn kept(field: Field, quad: u32, cut: u32) -> vec4<f32> {
-    let scores = logits[field.first_quad + quad];
+    let scores = all_scores[field.first_quad + quad];
     return select(vec4(LOWEST), scores, depths(field, scores) <= vec4(cut));
 }
 
@@ -59,7 +59,7 @@ fn cut_for(field: Field, thread: u32, goal: u32, peak_mass: f32) -> u32 {
         workgroupBarrier();
         for (var quad = thread; quad < QUADS; quad += THREADS) {
             if reaches(field, quad, cut) {
-                let scores = logits[field.first_quad + quad];
+                let scores = all_scores[field.first_quad + quad];
                 let bins = depths(field, scores) >> vec4(shift);
                 let counts = select(vec4<u32>(peak_mass * exp(scores - field.best) + 0.5), vec4(1u), peak_mass == 0.0);
                 for (var lane = 0u; lane < 4; lane++) {
@@ -122,12 +122,12 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
         own_best = max(own_best, chunks[group.x * CHUNKS + chunk].best);
         own_winner = faster(own_winner, chunks[group.x * CHUNKS + chunk].winner);
     }
-    let field = Field(draw.output * QUADS, group.x * CHUNKS, workgroup_max(thread, own_best));
+    let field = Field(group.x * QUADS, group.x * CHUNKS, workgroup_max(thread, own_best));
     var token = workgroup_winner(thread.index, own_winner).token;
 
     if token != TOKEN_NONE && (draw.top_k > 0 || draw.top_p < 1.0 || draw.min_p > 0.0) {
         // The best token passes every filter, and most often it is the winner.
-        sh_is_best = u32(logits[field.first_quad + token / 4][token % 4] == field.best);
+        sh_is_best = u32(all_scores[field.first_quad + token / 4][token % 4] == field.best);
         if workgroupUniformLoad(&sh_is_best) == 0 {
             let cut = cut_of(draw, field, thread);
             own_winner = NOBODY;

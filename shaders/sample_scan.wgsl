@@ -1,17 +1,23 @@
-// Turns logits into scores, in place, by penalties and temperature, and runs the race within each chunk.
+// Turns logits into scores, by biases, penalties, temperature and masks, and runs the race within each chunk.
 
 import constants::{QUADS, THREADS, VOCABULARY};
 import package::lib::maths::{LOWEST, max_of, sum_of};
 import package::lib::race::{CHUNKS, Chunk, IN_PROMPT, is_penalised, quad_winner, tokens_of, workgroup_winner};
 import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
-import package::lib::step::{Draw, batch};
+import package::lib::step::{DRAW_BIASED, DRAW_MASKED, Draw, batch};
 
-@group(0) @binding(1) var<storage, read_write> logits: array<vec4<f32>>; // [outputs, QUADS]
+@group(0) @binding(1) var<storage> logits: array<vec4<f32>>; // [outputs, QUADS]
 @group(0) @binding(2) var<storage> seen: array<vec4<u32>>; // [seats, QUADS]
 @group(0) @binding(3) var<storage, read_write> chunks: array<Chunk>; // [draws, CHUNKS]
+@group(0) @binding(4) var<storage> biases: array<vec4<f32>>; // [seats, QUADS]
+@group(0) @binding(5) var<storage> masks: array<u32>; // [seats, QUADS / 8]
+@group(0) @binding(6) var<storage, read_write> all_scores: array<vec4<f32>>; // [draws, QUADS]
 
 fn scored(draw: Draw, quad: u32) -> vec4<f32> {
     var scores = logits[draw.output * QUADS + quad];
+    if (draw.flags & DRAW_BIASED) != 0 {
+        scores += biases[draw.seat * QUADS + quad];
+    }
     if is_penalised(draw) {
         let marks = seen[draw.seat * QUADS + quad];
         let in_reply = vec4<f32>(marks & vec4(~IN_PROMPT));
@@ -22,14 +28,22 @@ fn scored(draw: Draw, quad: u32) -> vec4<f32> {
     return scores / select(1.0, draw.temperature, draw.temperature > 0.0);
 }
 
+fn allowed(draw: Draw, quad: u32) -> vec4<bool> {
+    var bits = 15u;
+    if (draw.flags & DRAW_MASKED) != 0 {
+        bits = masks[(draw.seat * QUADS + quad) / 8] >> (4 * (quad % 8));
+    }
+    return ((vec4(bits) & vec4(1u, 2u, 4u, 8u)) != vec4(0u)) & (tokens_of(quad) < vec4(VOCABULARY));
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
     let draw = batch.draws[group.y];
     let quad = group.x * THREADS + thread.index;
     var scores = vec4(LOWEST);
     if quad < QUADS {
-        scores = select(scores, scored(draw, quad), tokens_of(quad) < vec4(VOCABULARY));
-        logits[draw.output * QUADS + quad] = scores;
+        scores = select(scores, scored(draw, quad), allowed(draw, quad));
+        all_scores[group.y * QUADS + quad] = scores;
     }
     let best = workgroup_max(thread, max_of(scores));
     let mass = workgroup_sum(thread, sum_of(exp(scores - best)));

@@ -14,7 +14,8 @@ var<workgroup> sh_next_places: array<atomic<u32>, EXPERTS>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(local_invocation_index) thread: u32) {
-    let count = batch.row_count * CHOSEN;
+    var count = batch.row_count * CHOSEN;
+    @if(OUTPUT_ROWS) { count = batch.output_count * CHOSEN; }
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         atomicStore(&sh_counts[expert], 0u);
     }

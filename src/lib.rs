@@ -34,6 +34,8 @@ mod gpu;
 mod kernels;
 mod layers;
 mod models;
+#[cfg(feature = "server")]
+mod server;
 #[cfg(test)]
 mod testing;
 mod weights;
@@ -41,7 +43,7 @@ mod weights;
 #[cfg(not(target_arch = "wasm32"))]
 pub use engine::quantize;
 pub use engine::{
-    Engine, EngineOptions, Event, FinishReason, Inspection, Prompt, Request, RequestId, Sampling, inspect,
+    Engine, EngineOptions, Event, FinishReason, Inspection, Logprobs, Occupancy, Prompt, Request, RequestId, Sampling, inspect,
 };
 pub use error::{Error, Result};
 pub use gpu::{DeviceSummary, Gpu, GpuOptions, devices};

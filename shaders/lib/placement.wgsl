@@ -34,8 +34,9 @@ fn output_row(tile: Tile, token: u32) -> u32 {
 }
 
 fn output_start(tile: Tile, token: u32) -> u32 {
-    @if(BY_HEAD) return output_row(tile, token) * OUTPUT_STRIDE + tile.expert * OUTPUT_HEAD_STRIDE;
-    @else return output_row(tile, token) * OUTPUT_STRIDE;
+    let row = output_row(tile, token);
+    @if(BY_HEAD) return row * OUTPUT_STRIDE + tile.expert * OUTPUT_HEAD_STRIDE;
+    @else return row / HEADS * OUTPUT_STRIDE + row % HEADS * OUTPUT_HEAD_STRIDE;
 }
 
 // INPUT_SHARE choices read the same row.

@@ -20,6 +20,7 @@ struct Span {
     seat: u32,
     state_in: u32,
     state_out: u32,
+    adapter: u32,
 }
 
 struct Draw {
@@ -35,7 +36,11 @@ struct Draw {
     repetition_penalty: f32,
     presence_penalty: f32,
     frequency_penalty: f32,
+    flags: u32,
 }
+
+const DRAW_BIASED = 1u;
+const DRAW_MASKED = 2u;
 
 struct Step {
     rows: array<Row, MAX_ROWS>,
@@ -43,6 +48,7 @@ struct Step {
     outputs: array<u32, MAX_ROWS>,
     draws: array<Draw, 128>,
     row_count: u32,
+    output_count: u32,
     longest_ring: u32,
     pages: array<u32>,
 }

@@ -1,4 +1,4 @@
-//! What the benchmark may look at and change.
+//! What the programs may look at and change.
 
 use super::Engine;
 use super::runner::Cost;
@@ -8,6 +8,15 @@ use crate::gpu::{KernelTime, Profile};
 impl Engine {
     pub(crate) fn last_cost(&self) -> Cost {
         self.runner.last_cost
+    }
+
+    pub(crate) fn limits(&self) -> super::Limits {
+        self.limits
+    }
+
+    /// For the commands that load one adapter at most, and use it for every request.
+    pub(crate) fn only_adapter(&self) -> Option<usize> {
+        (self.limits.adapters > 0).then_some(0)
     }
 
     pub(crate) fn set_chunk(&mut self, chunk: usize) {

@@ -1,48 +1,59 @@
 //! Token ids in, token ids out. A step is three moves: the scheduler picks rows, the runner submits them, and the
 //! scheduler accounts for what comes back.
 
+mod grammar;
 #[cfg(feature = "cli")]
 mod measure;
 mod options;
 mod pacer;
+mod pages;
 mod plans;
 mod request;
+mod rings;
 mod runner;
 mod scheduler;
 mod seats;
 mod sequence;
 mod sizing;
+mod slots;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod work;
 
+pub use grammar::{Grammar, Matcher};
 pub use options::EngineOptions;
+use pages::Pages;
 use plans::Plans;
-pub use request::{Event, FinishReason, Prompt, Request, RequestId, Sampling};
+pub use request::{Event, FinishReason, Limits, Logprobs, Prompt, Request, RequestId, Sampling};
+use rings::Rings;
 use runner::Runner;
+pub use scheduler::Occupancy;
 use scheduler::Scheduler;
-use seats::{Rings, Seats};
+use seats::Seats;
 use sequence::Sequence;
 #[cfg(feature = "cli")]
 pub use sizing::SMALLEST_DEFAULT_CONTEXT;
+use slots::Slots;
 use survey::Survey;
 #[cfg(not(target_arch = "wasm32"))]
 pub use survey::quantize;
 pub use survey::{Inspection, inspect};
 
+use crate::kernels::MAX_ROWS;
 use crate::weights::Weights;
-use crate::{Checkpoint, Error, Gpu, Progress, Result};
+use crate::{Checkpoint, Gpu, Progress, Result};
 
 /// A model on a GPU, running any number of requests as one batch.
 ///
-/// It keeps the cache of finished requests, so a prompt that starts like an earlier sequence is not read again.
+/// Requests share the cache, which outlasts them, so a prompt that starts like another sequence is not read again.
 pub struct Engine {
     scheduler: Scheduler,
     runner: Runner,
     /// Collected and not yet handed over.
     events: Vec<(RequestId, Event)>,
     submitted: u64,
-    context: usize,
+    limits: Limits,
     chunk: usize,
     bits_per_weight: f64,
 }
@@ -55,24 +66,23 @@ impl Engine {
         options: &EngineOptions,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        let survey = Survey::new(checkpoint).await?;
-        options.check(&survey.model)?;
+        let survey = Survey::with_options(checkpoint, options).await?;
         let layout = survey.layout(options.quant)?;
-        let sizes = sizing::sizes(gpu, &survey, layout.bytes(), options)?;
-        let Survey { model, blueprint, .. } = survey;
-        let weights = Weights::load(gpu, checkpoint, &blueprint.weights, &layout, progress).await?;
+        let sizes = sizing::sizes(gpu, &survey, survey.bytes(&layout), options)?;
+        let Survey { model, blueprint, adapters, .. } = survey;
+        let mut weights = Weights::load(gpu, checkpoint, &blueprint.weights, &layout, progress).await?;
+        weights.adapt(gpu, &blueprint.weights, &adapters).await?;
+        let (vocabulary, width) = (model.ends.vocabulary as usize, model.ends.width as usize);
         let plans = Plans::new(gpu, model, weights, &blueprint.state, &sizes, options.precision).await?;
         gpu.finish().await?;
-        let rings = blueprint.state.shortest_ring().map(|shortest| Rings { shortest, context: sizes.context });
+        let slots = (sizes.slots > 0).then(|| Slots::new(sizes.slots));
+        let rings = blueprint.state.shortest_ring().map(|shortest| Rings::new(sizes.seats, shortest, sizes.context));
         Ok(Self {
-            scheduler: Scheduler::new(
-                Seats::new(sizes.seats, sizes.pages, blueprint.state.bytes_per_slot() > 0).with_rings(rings),
-                sizes.outputs,
-            ),
+            scheduler: Scheduler::new(Seats::new(sizes.seats, Pages::new(sizes.pages), slots, rings), sizes.outputs),
             runner: Runner::new(gpu, plans)?,
             events: Vec::new(),
             submitted: 0,
-            context: sizes.context,
+            limits: Limits { vocabulary, width, context: sizes.context, adapters: options.adapters.len() },
             chunk: options.chunk,
             bits_per_weight: layout.bits_per_weight(),
         })
@@ -80,30 +90,24 @@ impl Engine {
 
     /// Queues a request. It starts with the next [`step`](Self::step) or [`next_events`](Self::next_events).
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
-        request.check(self.vocab_size(), self.hidden_size(), self.context)?;
+        request.check(self.limits)?;
         let id = RequestId(self.submitted);
         self.submitted += 1;
-        self.scheduler.add(Sequence::new(id, request, self.hidden_size(), self.context));
+        self.scheduler.add(Sequence::new(id, request, self.limits.width, self.limits.context));
         Ok(id)
     }
 
-    /// Ends a request, if it is still under way. It has no more events.
-    pub fn cancel(&mut self, id: RequestId) {
-        self.scheduler.remove(id);
+    /// Ends a request, which then has no more events. If it was running, says how many of its prompt's tokens it had
+    /// found in the cache.
+    pub fn cancel(&mut self, id: RequestId) -> Option<usize> {
         self.events.retain(|(owner, _)| *owner != id);
+        self.scheduler.remove(id)?.cached_tokens
     }
 
     /// Takes what the GPU has finished and gives it more to do, without waiting for it.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
-        let (vocabulary, stride) = (self.vocab_size(), self.runner.plans.logits.stride() as usize);
         while let Some(results) = self.runner.collect()? {
-            let logits_of = |output: usize| results.logits[output * stride..][..vocabulary].to_vec();
-            if self.scheduler.account(&results.claims, &results.drawn, logits_of, &mut self.events).is_some() {
-                return Err(Error::Checkpoint(
-                    "the model's logits are not finite; its weights may be damaged, or it may need --precision exact"
-                        .into(),
-                ));
-            }
+            self.scheduler.account(results, &mut self.events);
         }
         self.submit_steps()?;
         Ok(std::mem::take(&mut self.events))
@@ -121,19 +125,24 @@ impl Engine {
         self.scheduler.is_idle() && self.events.is_empty()
     }
 
+    /// How many requests there are, and what they hold.
+    pub fn occupancy(&self) -> Occupancy {
+        self.scheduler.occupancy()
+    }
+
     /// The longest sequence, reply included.
     pub fn context(&self) -> usize {
-        self.context
+        self.limits.context
     }
 
     /// Token ids are below this.
     pub fn vocab_size(&self) -> usize {
-        self.runner.plans.model.ends.vocabulary as usize
+        self.limits.vocabulary
     }
 
     /// The width of an embedding.
     pub fn hidden_size(&self) -> usize {
-        self.runner.plans.model.ends.width as usize
+        self.limits.width
     }
 
     /// The weights' memory, scales included, over their number.
@@ -142,7 +151,11 @@ impl Engine {
     }
 
     fn submit_steps(&mut self) -> Result<()> {
-        self.runner
-            .fill(|paced_chunk| self.scheduler.schedule(self.chunk.min(paced_chunk).min(crate::kernels::MAX_ROWS)))
+        loop {
+            self.runner.sample_with(|claims| self.scheduler.masks(claims, &mut self.events))?;
+            let chunk = self.runner.room().map(|paced_chunk| paced_chunk.min(self.chunk).min(MAX_ROWS));
+            let Some(work) = chunk.and_then(|chunk| self.scheduler.schedule(chunk)) else { return Ok(()) };
+            self.runner.submit(work)?;
+        }
     }
 }

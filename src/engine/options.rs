@@ -2,7 +2,7 @@
 
 use crate::kernels::{MAX_ROWS, MAX_SPANS};
 use crate::layers::Model;
-use crate::{Error, Precision, Quant, Result};
+use crate::{Checkpoint, Error, Precision, Quant, Result};
 
 /// The settings of an [`Engine`](super::Engine).
 #[derive(Clone, Debug)]
@@ -18,11 +18,17 @@ pub struct EngineOptions {
     pub max_sequences: usize,
     /// The most tokens of prompts in one step. A step never has more than 512, which is the default.
     pub chunk: usize,
+    /// The most tokens in the cache, over all sequences. It holds one whole context in any case. Default: no limit.
+    pub cache_tokens: Option<usize>,
+    /// The most memory for snapshots of a recurrent model's state, beyond two for each sequence. Default: 0.
+    pub snapshot_bytes: u64,
+    /// Folders of PEFT LoRA adapters. A request chooses one by its index.
+    pub adapters: Vec<Checkpoint>,
 }
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { quant: Quant::None, precision: Precision::Fast, context: None, max_sequences: 4, chunk: MAX_ROWS }
+        Self { quant: Quant::None, precision: Precision::Fast, context: None, max_sequences: 4, chunk: MAX_ROWS, cache_tokens: None, snapshot_bytes: 0, adapters: Vec::new() }
     }
 }
 
@@ -31,6 +37,7 @@ impl EngineOptions {
         let ranges = [
             ("the context", self.context.unwrap_or(1), model.max_context as usize, " for this model"),
             ("the number of sequences", self.max_sequences, MAX_SPANS, ""),
+            ("the cache's number of tokens", self.cache_tokens.unwrap_or(1), u32::MAX as usize, ""),
             ("the chunk", self.chunk.min(MAX_ROWS), MAX_ROWS, ""),
         ];
         match ranges.into_iter().find(|(_, value, most, _)| !(1..=*most).contains(value)) {

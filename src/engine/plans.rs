@@ -4,17 +4,20 @@ use std::collections::HashMap;
 
 use super::sizing::Sizes;
 use crate::gpu::{Caps, Gpu, Plan};
-use crate::kernels::{Bucket, Extent, PAGE_TOKENS, Precision, Recorder, Sampler, Tensor, Workspace, working_caps};
+use crate::kernels::{Bucket, CopyList, Extent, PAGE_TOKENS, Precision, Recorder, Sampler, Tensor, Workspace, working_caps};
 use crate::layers::{Model, Pass, State, StateSpec};
 use crate::weights::Weights;
 use crate::{Error, Result};
 
-/// The parts of a step. They follow different counts: of rows, of outputs, and of draws.
+/// The parts of a step. They follow different counts: of copies, rows, outputs, draws and inquiries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Part {
-    Body(Bucket),
-    Head(Bucket),
+    CopyPages,
+    CopyRings,
+    Body { bucket: Bucket, adapted: bool },
+    Head { bucket: Bucket, adapted: bool },
     Sample,
+    Logprobs,
 }
 
 pub struct Plans {
@@ -25,6 +28,8 @@ pub struct Plans {
     /// `[outputs, vocabulary]`
     pub logits: Tensor,
     pub sampler: Sampler,
+    pub page_copies: CopyList,
+    pub ring_copies: CopyList,
     weights: Weights,
     state: State,
     caps: Caps,
@@ -41,13 +46,17 @@ impl Plans {
         sizes: &Sizes,
         precision: Precision,
     ) -> Result<Self> {
-        let mut workspace = Workspace::new(gpu, sizes.pages)?;
-        workspace.longest_pages = sizes.context.div_ceil(PAGE_TOKENS);
+        let longest_pages = sizes.context.div_ceil(PAGE_TOKENS);
+        // Each sequence lists the pages that it shares with others, too.
+        let mut workspace = Workspace::new(gpu, sizes.seats * longest_pages)?;
+        workspace.longest_pages = longest_pages;
         Ok(Self {
             caps: working_caps(gpu, precision).await?,
             stream: workspace.tensor("stream", model.ends.width)?,
             logits: Tensor::new(gpu, "logits", sizes.outputs, model.ends.vocabulary)?,
             sampler: Sampler::new(gpu, sizes.seats, model.ends.vocabulary)?,
+            page_copies: CopyList::new(gpu)?,
+            ring_copies: CopyList::new(gpu)?,
             state: state.allocate(gpu, precision, sizes.capacity())?,
             compiled: HashMap::new(),
             model,
@@ -75,16 +84,20 @@ impl Plans {
     }
 
     pub fn record(&mut self, part: Part) -> Result<Recorder<'_>> {
-        let (Part::Body(bucket) | Part::Head(bucket)) = part else {
-            let mut kernels = Recorder::new(&mut self.workspace, self.caps, self.precision, Bucket::Many);
-            kernels.sample(&self.logits, &self.sampler)?;
-            return Ok(kernels);
+        let (bucket, adapted) = match part {
+            Part::Body { bucket, adapted } | Part::Head { bucket, adapted } => (bucket, adapted),
+            _ => (Bucket::Many, false),
         };
-        let kernels = Recorder::new(&mut self.workspace, self.caps, self.precision, bucket);
+        let mut kernels = Recorder::new(&mut self.workspace, self.caps, self.precision, bucket);
+        kernels.with_adapters = adapted;
         let mut pass = Pass { kernels, weights: &self.weights, state: &self.state };
         match part {
-            Part::Body(_) => self.model.record_body(&mut pass, &self.sampler.last_tokens, &self.stream)?,
-            _ => self.model.record_head(&mut pass, &self.stream, &self.logits)?,
+            Part::CopyPages => self.state.record_copies(&mut pass.kernels, false, &self.page_copies),
+            Part::CopyRings => self.state.record_copies(&mut pass.kernels, true, &self.ring_copies),
+            Part::Body { .. } => self.model.record_body(&mut pass, &self.sampler.last_tokens, &self.stream)?,
+            Part::Head { .. } => self.model.record_head(&mut pass, &self.stream, &self.logits)?,
+            Part::Sample => pass.kernels.sample(&self.logits, &self.sampler)?,
+            Part::Logprobs => pass.kernels.logprobs(&self.logits, &self.sampler),
         }
         Ok(pass.kernels)
     }

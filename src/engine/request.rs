@@ -1,6 +1,19 @@
 //! What goes into the engine and what comes out.
 
+use std::sync::Arc;
+
+use super::Grammar;
+use crate::kernels::MAX_ALTERNATIVES;
 use crate::{Error, Result};
+
+/// What an engine can take.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub vocabulary: usize,
+    pub width: usize,
+    pub context: usize,
+    pub adapters: usize,
+}
 
 /// Names a submitted request in the engine's events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -49,18 +62,36 @@ pub struct Request {
     pub sampling: Sampling,
     /// Whether to report [`Event::Logits`] for every position of the prompt.
     pub prompt_logits: bool,
-    /// How many of the prompt's tokens a later prompt is sure to start with, if it may differ after them. A recurrent
-    /// model cannot be wound back, so the engine keeps its state at this point as well as at the end.
-    pub bookmark: Option<usize>,
+    /// Whether each token comes with its [`Logprobs`], and with those of how many of the likeliest tokens, up to 20.
+    pub logprobs: Option<usize>,
+    /// Whether to report [`Event::PromptLogprobs`] for every token of the prompt but the first.
+    pub prompt_logprobs: bool,
+    /// Lengths after which a later prompt may differ from this one. A recurrent model cannot be wound back, so the
+    /// engine keeps its state at these points, as it does at the ends of the prompt and of the reply.
+    pub bookmarks: Vec<usize>,
+    /// An index into [`EngineOptions::adapters`](super::EngineOptions::adapters).
+    pub adapter: Option<usize>,
     /// The first position that `prompt_logits` reports.
     pub(crate) first_logits: usize,
+    pub(crate) grammar: Option<Arc<dyn Grammar>>,
 }
 
 impl Request {
-    /// Greedy generation of up to `max_tokens` tokens, with no end token.
+    /// Greedy generation of up to `max_tokens` tokens, with no end token and no adapter.
     pub fn generate(prompt: Prompt, max_tokens: usize) -> Self {
-        let (end_tokens, sampling) = (Vec::new(), Sampling::default());
-        Self { prompt, max_tokens, end_tokens, sampling, prompt_logits: false, bookmark: None, first_logits: 0 }
+        Self {
+            prompt,
+            max_tokens,
+            end_tokens: Vec::new(),
+            sampling: Sampling::default(),
+            prompt_logits: false,
+            logprobs: None,
+            prompt_logprobs: false,
+            bookmarks: Vec::new(),
+            adapter: None,
+            first_logits: 0,
+            grammar: None,
+        }
     }
 
     /// The logits at every position of the prompt, and no generation.
@@ -68,11 +99,24 @@ impl Request {
         Self { prompt_logits: true, ..Self::generate(prompt, 0) }
     }
 
-    pub(super) fn check(&self, vocabulary: usize, width: usize, context: usize) -> Result<()> {
+    /// The prompt's tokens; none if it has embeddings in their place.
+    pub(crate) fn ids(&self) -> &[u32] {
+        if let Prompt::Ids(ids) = &self.prompt { ids } else { &[] }
+    }
+
+    pub(crate) fn check(&self, Limits { vocabulary, width, context, adapters }: Limits) -> Result<()> {
         self.sampling.check()?;
         let length = self.prompt.checked_length(vocabulary, width)?;
         let problem = if length == 0 {
             "the prompt is empty".into()
+        } else if let Some((id, _)) = self.sampling.logit_bias.iter().find(|(id, _)| *id as usize >= vocabulary) {
+            format!("logit_bias has the token id {id}; the vocabulary has {vocabulary} tokens")
+        } else if let Some(count) = self.logprobs.filter(|count| *count > MAX_ALTERNATIVES) {
+            format!("the log-probabilities of {count} tokens a position were asked for; the limit is {MAX_ALTERNATIVES}")
+        } else if self.prompt_logprobs && self.ids().is_empty() {
+            "embeddings have no log-probabilities".into()
+        } else if let Some(index) = self.adapter.filter(|index| *index >= adapters) {
+            format!("there is no adapter number {index}; the engine has {adapters}")
         } else if length > context {
             format!("the prompt has {length} tokens and the context holds {context}; shorten it or raise --context")
         } else if length == context && self.max_tokens > 0 {
@@ -88,7 +132,7 @@ impl Request {
 
 /// How a token is drawn from the logits. The default is greedy.
 ///
-/// The steps apply in the order of transformers: penalties, temperature, top-k, top-p, min-p.
+/// The steps apply in the order of transformers: biases, penalties, temperature, top-k, top-p, min-p.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -106,6 +150,8 @@ pub struct Sampling {
     pub presence_penalty: f32,
     /// Is taken off a token's logit once for each time that the reply has it.
     pub frequency_penalty: f32,
+    /// Token ids, each with what is added to its logit: from -100 to 100.
+    pub logit_bias: Vec<(u32, f32)>,
     /// The same seed draws the same tokens from the same logits, however requests are batched.
     pub seed: u64,
 }
@@ -120,6 +166,7 @@ impl Default for Sampling {
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
             seed: 0,
         }
     }
@@ -136,7 +183,8 @@ impl Sampling {
             ("presence_penalty", self.presence_penalty, -100.0..=100.0),
             ("frequency_penalty", self.frequency_penalty, -100.0..=100.0),
         ];
-        match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
+        let biases = self.logit_bias.iter().map(|(_, bias)| ("a value of logit_bias", *bias, -100.0..=100.0));
+        match ranges.into_iter().chain(biases).find(|(_, value, range)| !range.contains(value)) {
             Some((name, value, range)) => {
                 Err(Error::Request(format!("{name} is {value}; it must be from {} to {}", range.start(), range.end())))
             }
@@ -159,6 +207,16 @@ pub enum FinishReason {
     Length,
 }
 
+/// Natural logarithms of probabilities, from the model's own logits: no setting of [`Sampling`] changes them.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Logprobs {
+    /// That of the token at this position.
+    pub chosen: f32,
+    /// The likeliest tokens with theirs, the best first.
+    pub likeliest: Vec<(u32, f32)>,
+}
+
 /// Progress of one request. A request's events come in order; a cancelled request has no more of them.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -171,11 +229,21 @@ pub enum Event {
         /// `[vocabulary size]`
         logits: Vec<f32>,
     },
+    /// How likely one of the prompt's tokens was.
+    #[non_exhaustive]
+    PromptLogprobs {
+        /// Counted from 0.
+        position: usize,
+        /// With as many of the likeliest tokens as [`Request::logprobs`] says.
+        logprobs: Logprobs,
+    },
     /// A generated token. An end token is reported too.
     #[non_exhaustive]
     Token {
         /// Its id.
         id: u32,
+        /// If the request asks for them.
+        logprobs: Option<Logprobs>,
     },
     /// The request's last event.
     #[non_exhaustive]
@@ -184,5 +252,11 @@ pub enum Event {
         reason: FinishReason,
         /// How many of the prompt's tokens were still in the cache from an earlier request.
         cached_tokens: usize,
+    },
+    /// The last event of a request for which no token could be drawn. Other requests go on.
+    #[non_exhaustive]
+    Failed {
+        /// Why not.
+        message: String,
     },
 }

@@ -4,34 +4,32 @@
 //! hands at once, and whatever a step did for a sequence that has ended meanwhile is ignored.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::mem::take;
 
 use super::seats::{Seat, Seats};
 use super::sequence::Sequence;
+use super::work::{Claim, Results, Work};
 use super::{Event, FinishReason, Prompt, RequestId};
-use crate::kernels::{MAX_ROWS, PAGE_TOKENS, Row, Span, Step, TOKEN_NONE};
+use crate::kernels::{Inquiry, MAX_ROWS, PAGE_TOKENS, Row, Span, TOKEN_FED};
 
-/// A step, and what the host has to write before it runs.
-#[derive(Default)]
-pub struct Work {
-    pub step: Step,
-    /// The first row, and the `[rows, width]` values that start there.
-    pub embeddings: Vec<(usize, Vec<f32>)>,
-    /// For each sequence with penalties that has just been seated: its seat, prompt and reply.
-    pub histories: Vec<(u32, Vec<u32>, Vec<u32>)>,
-    pub claims: Vec<Claim>,
-}
-
-/// What one sequence gets from a step.
-pub struct Claim {
-    id: RequestId,
-    /// The positions whose logits are to be reported.
-    pub logits: Range<usize>,
-    /// The output that has the first of them.
-    pub first_output: usize,
-    draw: Option<usize>,
-    /// Whether the step reads the end of a prompt that has no reply.
-    completes: bool,
+/// How busy an engine is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Occupancy {
+    /// Requests that have a place in the batch.
+    pub running: usize,
+    /// Requests that wait for one.
+    pub waiting: usize,
+    /// Pages of the cache, each of 32 tokens.
+    pub pages: usize,
+    /// Those that running requests hold. The others are empty, or keep a prefix until their room is needed.
+    pub pages_in_use: usize,
+    /// Slots of recurrent state that running requests hold.
+    pub slots_in_use: usize,
+    /// Recurrent states that a later request could go on from.
+    pub snapshots: usize,
+    /// How often a request had to give up its pages and wait.
+    pub preemptions: u64,
 }
 
 pub struct Scheduler {
@@ -40,40 +38,60 @@ pub struct Scheduler {
     waiting: VecDeque<Sequence>,
     seats: Seats,
     max_outputs: usize,
+    preemptions: u64,
 }
 
 impl Scheduler {
     pub fn new(seats: Seats, max_outputs: usize) -> Self {
-        Self { running: Vec::new(), waiting: VecDeque::new(), seats, max_outputs }
+        Self { running: Vec::new(), waiting: VecDeque::new(), seats, max_outputs, preemptions: 0 }
     }
 
     pub fn add(&mut self, sequence: Sequence) {
         self.waiting.push_back(sequence);
     }
 
-    pub fn remove(&mut self, id: RequestId) {
-        self.waiting.retain(|sequence| sequence.id != id);
-        if let Some(index) = self.running.iter().position(|(sequence, _)| sequence.id == id) {
-            let (sequence, seat) = self.running.remove(index);
-            self.seats.leave(seat, &sequence.tokens);
-        }
+    pub fn remove(&mut self, id: RequestId) -> Option<Sequence> {
+        let Some(index) = self.running.iter().position(|(sequence, _)| sequence.id == id) else {
+            return self.waiting.remove(self.waiting.iter().position(|sequence| sequence.id == id)?);
+        };
+        let (sequence, seat) = self.running.remove(index);
+        self.seats.leave(seat, &sequence.tokens);
+        Some(sequence)
     }
 
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
+    pub fn occupancy(&self) -> Occupancy {
+        let Seats { pages, slots, .. } = &self.seats;
+        Occupancy {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            pages: pages.count(),
+            pages_in_use: pages.count() - pages.obtainable(&[]),
+            slots_in_use: slots.as_ref().map_or(0, |slots| slots.in_use()),
+            snapshots: slots.as_ref().map_or(0, |slots| slots.snapshot_count()),
+            preemptions: self.preemptions,
+        }
+    }
+
     /// The next token of every reply, and then up to `chunk` rows of prompts. `None` if nothing can run yet.
     pub fn schedule(&mut self, chunk: usize) -> Option<Work> {
         let mut work = Work::default();
-        work.step.longest_ring = self.seats.longest_ring();
+        work.step.longest_ring = self.seats.rings.as_ref().map_or(0, |rings| rings.longest());
+        for (sequence, seat) in &mut self.running {
+            self.seats.publish(seat, &sequence.tokens);
+        }
         self.make_room();
-        self.admit(&mut work);
-        let is_replying = |(sequence, seat): &(Sequence, Seat)| {
-            seat.filled >= sequence.prompt_length && sequence.runnable() <= seat.filled + 1
-        };
-        let (replying, reading): (Vec<_>, Vec<_>) =
-            (0..self.running.len()).partition(|index| is_replying(&self.running[*index]));
+        let admitted = self.admit(&mut work);
+
+        let unread = |index: &usize| self.running[*index].0.runnable() - self.running[*index].1.filled;
+        let has_read_its_prompt = |index: &usize| self.running[*index].1.filled >= self.running[*index].0.prompt_length;
+        let (replying, mut reading): (Vec<_>, Vec<_>) =
+            (0..self.running.len()).partition(|index| has_read_its_prompt(index) && unread(index) <= 1);
+        // A short prompt does not wait for a long one.
+        reading.sort_by_key(unread);
         for index in replying {
             self.add_span(index, 1, &mut work);
         }
@@ -81,44 +99,56 @@ impl Scheduler {
         for index in reading {
             self.add_span(index, most_rows - work.step.rows.len(), &mut work);
         }
-        Some(work).filter(|work| !work.step.rows.is_empty() || !work.histories.is_empty())
+        Some(work).filter(|work| admitted || !work.step.rows.is_empty())
     }
 
-    /// Turns a step's results into events. Returns a request for which no token could be drawn, if there is one.
-    pub fn account(
-        &mut self,
-        claims: &[Claim],
-        drawn: &[u32],
-        logits_of: impl Fn(usize) -> Vec<f32>,
-        events: &mut Vec<(RequestId, Event)>,
-    ) -> Option<RequestId> {
-        let mut failed = None;
-        for claim in claims {
-            let running = self.running.iter_mut().map(|(sequence, _)| sequence);
-            let Some(sequence) = running.chain(&mut self.waiting).find(|it| it.id == claim.id) else { continue };
-            for (position, output) in claim.logits.clone().zip(claim.first_output..) {
-                events.push((claim.id, Event::Logits { position, logits: logits_of(output) }));
-            }
-            let reason = match claim.draw.map(|draw| drawn[draw]) {
-                Some(TOKEN_NONE) => {
-                    self.remove(*failed.insert(claim.id));
-                    continue;
+    /// For each draw under a grammar: its seat, and a bit for each token that it may take. All earlier steps must have
+    /// been accounted for.
+    pub fn masks(&mut self, claims: &[Claim], events: &mut Vec<(RequestId, Event)>) -> Vec<(u32, Vec<u32>)> {
+        let mut masks = Vec::new();
+        for &Claim { id, .. } in claims.iter().filter(|claim| claim.draw.is_some()) {
+            let Some((sequence, seat)) = self.running.iter_mut().find(|(it, _)| it.id == id) else { continue };
+            match sequence.matcher.as_mut().map(|matcher| matcher.mask()).transpose() {
+                Ok(mask) => masks.extend(mask.map(|mask| (seat.number, mask))),
+                Err(error) => {
+                    events.push((id, Event::Failed { message: error.to_string() }));
+                    self.remove(id);
                 }
-                Some(id) => {
-                    events.push((claim.id, Event::Token { id }));
-                    sequence.accept(id)
-                }
-                None => claim.completes.then_some(FinishReason::Length),
-            };
-            if let Some(reason) = reason {
-                events.push((claim.id, Event::Finished { reason, cached_tokens: sequence.cached_tokens.unwrap_or(0) }));
-                self.remove(claim.id);
             }
         }
-        failed
+        masks
     }
 
-    /// Gives every running sequence the pages for its next token. If they run out, the youngest waits, to be read again.
+    /// Turns a step's results into events.
+    pub fn account(&mut self, mut results: Results, events: &mut Vec<(RequestId, Event)>) {
+        for claim in results.claims {
+            let running = self.running.iter_mut().map(|(sequence, _)| sequence);
+            let Some(sequence) = running.chain(&mut self.waiting).find(|it| it.id == claim.id) else { continue };
+            let mut report = |event| events.push((claim.id, event));
+            for (position, output) in claim.logits.zip(claim.first_output..) {
+                report(Event::Logits { position, logits: take(&mut results.logits[output]) });
+            }
+            let mut answers = results.logprobs[claim.first_inquiry..].iter_mut().map(take);
+            for (position, logprobs) in claim.logprobs.zip(&mut answers) {
+                report(Event::PromptLogprobs { position, logprobs });
+            }
+            let outcome = match claim.draw.map(|draw| results.drawn[draw]) {
+                Some(id) => sequence.accept(id).inspect(|_| {
+                    report(Event::Token { id, logprobs: sequence.request.logprobs.and_then(|_| answers.next()) });
+                }),
+                None => Ok(claim.completes.then_some(FinishReason::Length)),
+            };
+            report(match outcome {
+                Ok(None) => continue,
+                Ok(Some(reason)) => Event::Finished { reason, cached_tokens: sequence.cached_tokens.unwrap_or(0) },
+                Err(error) => Event::Failed { message: error.to_string() },
+            });
+            self.remove(claim.id);
+        }
+    }
+
+    /// Gives every running sequence the pages for its next token. If they run out, the youngest waits, and later goes
+    /// on from what is left of its cache.
     fn make_room(&mut self) {
         let mut index = 0;
         while let Some((sequence, seat)) = self.running.get_mut(index) {
@@ -127,32 +157,37 @@ impl Scheduler {
             } else if let Some((youngest, seat)) = self.running.pop() {
                 self.seats.leave(seat, &youngest.tokens);
                 self.waiting.push_front(youngest);
+                self.preemptions += 1;
             }
         }
     }
 
-    /// Seats waiting sequences in their order. One that lost its seat first has to learn the tokens that it drew there.
-    fn admit(&mut self, work: &mut Work) {
-        while let Some(next) = self.waiting.front().filter(|next| next.unread == 0)
-            && let Some(seat) = self.seats.take(next.reusable(), next.runnable())
-            && let Some(mut sequence) = self.waiting.pop_front()
-        {
-            sequence.cached_tokens.get_or_insert(seat.filled);
-            if sequence.request.sampling.has_penalties() {
-                let (prompt, reply) = sequence.tokens.split_at(sequence.prompt_length);
-                work.histories.push((seat.number, prompt.to_vec(), reply.to_vec()));
+    /// Seats waiting sequences in their order, and says whether it seated any. One that lost its seat first has to
+    /// learn the tokens that it drew there.
+    fn admit(&mut self, work: &mut Work) -> bool {
+        let (already_running, mut index) = (self.running.len(), 0);
+        while let Some(next) = self.waiting.get(index).filter(|next| next.unread == 0 && self.seats.has_vacancy()) {
+            if self.running.iter().any(|(other, seat)| next.could_share_next_page(other, seat.filled)) {
+                index += 1;
+                continue;
             }
+            let seat = self.seats.take(next.adapter(), next.reusable(), next.runnable(), &mut work.copies);
+            let Some((mut sequence, seat)) = seat.and_then(|seat| Some((self.waiting.remove(index)?, seat))) else {
+                break;
+            };
+            sequence.cached_tokens.get_or_insert(seat.filled);
+            work.seatings.push(sequence.seating(seat.number));
             self.running.push((sequence, seat));
         }
+        self.running.len() > already_running
     }
 
     fn add_span(&mut self, index: usize, most_rows: usize, work: &mut Work) {
         let (sequence, seat) = &mut self.running[index];
-        let step = &mut work.step;
         let start = seat.filled;
-        let bookmark = sequence.request.bookmark.filter(|bookmark| self.seats.has_fixed_state && *bookmark > start);
-        let mut end = sequence.runnable().min(start + most_rows).min(bookmark.unwrap_or(usize::MAX));
-        let spare_outputs = self.max_outputs - step.outputs.len();
+        let snapshot = sequence.next_snapshot(start).filter(|_| self.seats.slots.is_some());
+        let mut end = sequence.runnable().min(start + most_rows).min(snapshot.unwrap_or(usize::MAX));
+        let spare_outputs = self.max_outputs - work.step.outputs.len();
         if !sequence.wanted_logits(&(start..end)).is_empty() {
             end = end.min(start.max(sequence.next_logits) + spare_outputs);
         }
@@ -160,24 +195,25 @@ impl Scheduler {
             return;
         }
 
+        let step = &mut work.step;
         step.pages.push(seat.number);
         let (first_row, span, page_list) = (step.rows.len(), step.spans.len() as u32, step.pages.len() as u32);
         let row = |position: usize| Row { token: sequence.token(position), position: position as u32, span, page_list };
         step.rows.extend((start..end).map(row));
         step.pages.extend(&seat.pages[..end.div_ceil(PAGE_TOKENS)]);
-        let [state_in, state_out] = seat.advance(end - start);
-        if bookmark == Some(end) {
-            seat.set_bookmark();
+        let [state_in, state_out] = self.seats.advance(seat, end - start);
+        if snapshot == Some(end) {
+            self.seats.snapshot(seat);
         }
-        let (rows, position) = ((end - start) as u32, start as u32);
         step.spans.push(Span {
             first_row: first_row as u32,
-            rows,
-            position,
+            rows: (end - start) as u32,
+            position: start as u32,
             page_list,
             seat: seat.number,
             state_in,
             state_out,
+            adapter: sequence.adapter(),
         });
         if let Prompt::Embeddings(values) = &sequence.request.prompt
             && start < sequence.prompt_length
@@ -185,20 +221,38 @@ impl Scheduler {
             let width = values.len() / sequence.prompt_length;
             work.embeddings.push((first_row, values[start * width..end.min(sequence.prompt_length) * width].to_vec()));
         }
-
-        let (logits, first_output) = (sequence.wanted_logits(&(start..end)), step.outputs.len());
-        step.outputs.extend(logits.clone().map(|position| (first_row + position - start) as u32));
-        sequence.next_logits = if logits.is_empty() { sequence.next_logits } else { logits.end };
-        let draw = sequence.draws_at(end).then(|| {
-            if !logits.contains(&(end - 1)) {
-                step.outputs.push(step.rows.len() as u32 - 1);
-            }
-            step.draws.push(sequence.next_draw(step.outputs.len() as u32 - 1, seat.number));
-            step.draws.len() - 1
-        });
-        let completes = sequence.only_reads() && end == sequence.prompt_length;
-        work.claims.push(Claim { id: sequence.id, logits, first_output, draw, completes });
+        add_claim(sequence, seat.number, start..end, work);
     }
+}
+
+/// Asks for what the caller wants of the step's last rows, which run these positions of the sequence.
+fn add_claim(sequence: &mut Sequence, seat: u32, positions: std::ops::Range<usize>, work: &mut Work) {
+    let Work { step, inquiries, claims, .. } = work;
+    let (first_output, first_inquiry, end) = (step.outputs.len(), inquiries.len(), positions.end);
+    let wanted = sequence.wanted_logits(&positions);
+    let row_of = |position: usize| (step.rows.len() + position - end) as u32;
+    step.outputs.extend(wanted.clone().map(row_of));
+    sequence.next_logits = if wanted.is_empty() { sequence.next_logits } else { wanted.end };
+
+    // The logits at one position tell of the token at the next.
+    let alternatives = sequence.request.logprobs.unwrap_or(0) as u32;
+    let told_of = wanted.start + 1..(wanted.end + 1).min(sequence.prompt_length);
+    let logprobs = if sequence.request.prompt_logprobs { told_of } else { 0..0 };
+    for (position, output) in logprobs.clone().zip(first_output as u32..) {
+        inquiries.push(Inquiry { output, token: sequence.tokens[position], seat, alternatives });
+    }
+    let draw = sequence.draws_at(end).then(|| {
+        if !wanted.contains(&(end - 1)) {
+            step.outputs.push(row_of(end - 1));
+        }
+        let output = step.outputs.len() as u32 - 1;
+        inquiries.extend(sequence.request.logprobs.map(|_| Inquiry { output, token: TOKEN_FED, seat, alternatives }));
+        step.draws.push(sequence.next_draw(output, seat));
+        step.draws.len() - 1
+    });
+    let logits = if sequence.request.prompt_logits { wanted } else { 0..0 };
+    let completes = sequence.only_reads() && end == sequence.prompt_length;
+    claims.push(Claim { id: sequence.id, logits, first_output, logprobs, first_inquiry, draw, completes });
 }
 
 #[cfg(test)]

@@ -1,143 +1,173 @@
-//! Who owns which part of the sequences' state on the GPU.
-//!
-//! A running sequence has a seat, which comes with its pages and rings. When it ends, the seat is left as it is, so that a later
-//! request with the same start can go on from there.
+//! Who owns which part of the sequences' state on the GPU, and where a new sequence can start from what others left.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
-use crate::kernels::{MAX_ROWS, PAGE_TOKENS, TOKEN_NONE};
+use super::pages::{Match, Pages, Parent};
+use super::rings::Rings;
+use super::slots::{Place, Slots};
+use crate::kernels::PAGE_TOKENS;
 
-/// Slots of fixed state for each seat: a step reads one and writes another, and the third can keep a bookmark.
-pub const SEAT_SLOTS: u32 = 3;
+/// Slots of fixed state for each seat: a step reads one and writes another, and two keep the latest snapshots.
+pub const SEAT_SLOTS: usize = 4;
 
-/// The cache of layers with windows, which forgets old positions. Lengths are in positions.
-#[derive(Clone, Copy, Debug)]
-pub struct Rings {
-    /// That of the narrowest window, were the context no limit.
-    pub shortest: usize,
-    pub context: usize,
-}
-
+/// The state of a running sequence.
 #[derive(Debug, Default)]
 pub struct Seat {
     pub number: u32,
     pub pages: Vec<u32>,
     /// How many positions have been submitted.
     pub filled: usize,
-    /// The most that `filled` has been since it was last 0.
-    furthest: usize,
-    /// Which of the seat's slots has the fixed state at `filled`.
-    slot: u32,
-    /// An earlier position, and the slot that has its state.
-    bookmark: Option<(usize, u32)>,
+    /// How many of them other sequences can find.
+    published: usize,
+    adapter: u32,
+    /// The slot with the fixed state at `filled`, and the one that the last step read.
+    slots: [Option<u32>; 2],
 }
 
-impl Seat {
-    /// Moves on by `rows` positions, and says which slots the step reads and writes.
-    pub fn advance(&mut self, rows: usize) -> [u32; 2] {
-        let is_spare = |slot: &u32| *slot != self.slot && self.bookmark.is_none_or(|(_, kept)| kept != *slot);
-        let next = (0..SEAT_SLOTS).find(is_spare).unwrap_or_default();
-        self.filled += rows;
-        self.furthest = self.furthest.max(self.filled);
-        [std::mem::replace(&mut self.slot, next), next].map(|slot| self.number * SEAT_SLOTS + slot)
-    }
+/// What has to be copied before a step, as `[from, to]` and in this order.
+#[derive(Debug, Default)]
+pub struct Copies {
+    pub pages: Vec<[u32; 2]>,
+    /// Between seats.
+    pub rings: Vec<[u32; 2]>,
+}
 
-    /// Keeps the fixed state as it now is.
-    pub fn set_bookmark(&mut self) {
-        self.bookmark = Some((self.filled, self.slot));
-    }
-
-    /// The last position, up to `position`, that the seat can go on from. Fixed state cannot be wound back.
-    fn resumable(&self, position: usize, has_fixed_state: bool) -> usize {
-        let stops = [self.filled, self.bookmark.map_or(0, |(kept, _)| kept)];
-        if has_fixed_state { stops.into_iter().filter(|stop| *stop <= position).max().unwrap_or(0) } else { position }
-    }
-
-    /// Whether its rings still have the window before `position`. Each has room for a window and the longest step.
-    fn remembers(&self, position: usize, rings: Rings) -> bool {
-        self.furthest <= rings.shortest || self.furthest <= position + MAX_ROWS
-    }
-
-    fn rewind(&mut self, position: usize) {
-        if let Some((_, slot)) = self.bookmark.filter(|(kept, _)| *kept == position) {
-            self.slot = slot;
-        }
-        self.bookmark.take_if(|(kept, _)| *kept > position);
-        self.filled = position;
-        if position == 0 {
-            self.furthest = 0;
-        }
-    }
+/// Where a sequence can go on from, and what has the state there.
+#[derive(Clone, Copy, Debug)]
+struct Start {
+    position: usize,
+    last_page: u32,
+    slot: Option<u32>,
+    rings: Option<u32>,
 }
 
 pub struct Seats {
-    /// With the tokens that each has cached; the one left longest ago comes first.
-    vacant: VecDeque<(Seat, Vec<u32>)>,
-    free_pages: Vec<u32>,
-    pub has_fixed_state: bool,
-    rings: Option<Rings>,
+    /// The one left longest ago comes first.
+    vacant: VecDeque<u32>,
+    pub pages: Pages,
+    /// If the model has fixed state.
+    pub slots: Option<Slots>,
+    pub rings: Option<Rings>,
 }
 
 impl Seats {
-    pub fn new(seats: usize, pages: usize, has_fixed_state: bool) -> Self {
-        Self {
-            vacant: (0..seats as u32).map(|number| (Seat { number, ..Seat::default() }, Vec::new())).collect(),
-            free_pages: (0..pages as u32).rev().collect(),
-            has_fixed_state,
-            rings: None,
-        }
+    pub fn new(seats: usize, pages: Pages, slots: Option<Slots>, rings: Option<Rings>) -> Self {
+        Self { vacant: (0..seats as u32).collect(), pages, slots, rings }
     }
 
-    pub fn with_rings(self, rings: Option<Rings>) -> Self {
-        Self { rings, ..self }
+    pub fn has_vacancy(&self) -> bool {
+        !self.vacant.is_empty()
     }
 
-    /// As a step states it.
-    pub fn longest_ring(&self) -> u32 {
-        self.rings.map_or(0, |rings| rings.context.div_ceil(PAGE_TOKENS) as u32)
-    }
-
-    /// The seat that has most of `reusable` cached, with pages for `positions`.
-    pub fn take(&mut self, reusable: &[u32], positions: usize) -> Option<Seat> {
-        if self.obtainable_pages() < positions.div_ceil(PAGE_TOKENS) {
+    /// A seat with pages for `positions`, and with as much of `reusable` filled in as the cache has.
+    pub fn take(&mut self, adapter: u32, reusable: &[u32], positions: usize, copies: &mut Copies) -> Option<Seat> {
+        let number = *self.vacant.front()?;
+        let start = self.latest_start(adapter, reusable, number);
+        let filled = start.map_or(0, |start| start.position);
+        let mut pages = start.map_or(Vec::new(), |start| self.pages.path_to(start.last_page));
+        // A page that is only partly shared is copied, since the sequence will write to it.
+        let partial = pages.pop_if(|_| !filled.is_multiple_of(PAGE_TOKENS));
+        if self.pages.obtainable(&pages) < positions.div_ceil(PAGE_TOKENS) - pages.len() {
             return None;
         }
-        let cached = |(seat, tokens): &(Seat, Vec<u32>)| {
-            let common = tokens.iter().zip(reusable).take_while(|(old, new)| old == new && **old != TOKEN_NONE);
-            let position = seat.resumable(common.count(), self.has_fixed_state);
-            if self.rings.is_none_or(|rings| seat.remembers(position, rings)) { position } else { 0 }
-        };
-        let (index, position) = self.vacant.iter().map(cached).enumerate().rev().max_by_key(|(_, cached)| *cached)?;
-        let (mut seat, _) = self.vacant.remove(index)?;
-        seat.rewind(position);
-        self.free_pages.extend(seat.pages.drain(position.div_ceil(PAGE_TOKENS)..));
+
+        self.vacant.pop_front();
+        pages.iter().for_each(|page| self.pages.share(*page));
+        let (published, slot) = (pages.len() * PAGE_TOKENS, start.and_then(|start| start.slot));
+        let mut seat = Seat { number, pages, filled, published, adapter, slots: [slot, None] };
+        if let Some((slots, slot)) = self.slots.as_mut().zip(slot) {
+            slots.share(slot);
+        }
         self.grow(&mut seat, positions);
+        copies.pages.extend(partial.map(|page| [page, seat.pages[filled / PAGE_TOKENS]]));
+        if let Some(rings) = &mut self.rings {
+            let source = start.and_then(|start| start.rings);
+            rings.restart(number, adapter, source);
+            copies.rings.extend(source.filter(|source| *source != number).map(|source| [source, number]));
+        }
+        self.publish(&mut seat, reusable);
+        // The snapshot moves to the pages that are in use, which will last longer.
+        self.snapshot(&seat);
         Some(seat)
     }
 
-    /// Gives the seat pages for `positions`, from vacant seats if need be. False if there are too few.
+    /// Gives the seat pages for `positions`. False if there are too few.
     pub fn grow(&mut self, seat: &mut Seat, positions: usize) -> bool {
-        let missing = positions.div_ceil(PAGE_TOKENS).saturating_sub(seat.pages.len());
-        if self.obtainable_pages() < missing {
-            return false;
+        while seat.pages.len() < positions.div_ceil(PAGE_TOKENS) {
+            let parent = seat.pages.last().map_or(Parent::Root { adapter: seat.adapter }, |last| Parent::Page(*last));
+            let Some(page) = self.pages.allocate(parent) else { return false };
+            self.slots.iter_mut().for_each(|slots| slots.forget_page(page));
+            seat.pages.push(page);
         }
-        for (vacant, tokens) in &mut self.vacant {
-            if self.free_pages.len() < missing {
-                self.free_pages.append(&mut vacant.pages);
-                vacant.rewind(0);
-                tokens.clear();
-            }
-        }
-        seat.pages.extend(self.free_pages.drain(self.free_pages.len() - missing..));
         true
     }
 
-    pub fn leave(&mut self, seat: Seat, tokens: &[u32]) {
-        let cached = tokens[..seat.filled.min(tokens.len())].to_vec();
-        self.vacant.push_back((seat, cached));
+    /// Moves on by `rows` positions, and says which slots the step reads and writes.
+    pub fn advance(&mut self, seat: &mut Seat, rows: usize) -> [u32; 2] {
+        seat.filled += rows;
+        self.rings.iter_mut().for_each(|rings| rings.advance(seat.number, seat.filled));
+        let Some(slots) = &mut self.slots else { return [0; 2] };
+        // What this step reads stays held, so that no other sequence of the step writes it.
+        let [read, earlier] = seat.slots;
+        earlier.into_iter().for_each(|slot| slots.release(slot));
+        let written = slots.allocate();
+        seat.slots = [Some(written), read];
+        [read.unwrap_or(written), written]
     }
 
-    pub fn obtainable_pages(&self) -> usize {
-        self.free_pages.len() + self.vacant.iter().map(|(seat, _)| seat.pages.len()).sum::<usize>()
+    /// Keeps the seat's fixed state as it now is, until its room is needed.
+    pub fn snapshot(&mut self, seat: &Seat) {
+        if let Some((slots, slot)) = self.slots.as_mut().zip(seat.slots[0]) {
+            let last = seat.filled - 1;
+            slots.keep(slot, Place { page: seat.pages[last / PAGE_TOKENS], tokens: last % PAGE_TOKENS + 1 });
+        }
+    }
+
+    /// Lets later sequences find what has been submitted, as far as `tokens` says what it is.
+    pub fn publish(&mut self, seat: &mut Seat, tokens: &[u32]) {
+        let known = &tokens[..seat.filled.min(tokens.len())];
+        for (position, token) in known.iter().enumerate().skip(seat.published) {
+            self.pages.append(seat.pages[position / PAGE_TOKENS], *token);
+        }
+        seat.published = known.len();
+        self.rings.iter_mut().for_each(|rings| rings.publish(seat.number, known));
+    }
+
+    pub fn leave(&mut self, mut seat: Seat, tokens: &[u32]) {
+        self.publish(&mut seat, tokens);
+        if seat.published == seat.filled {
+            self.snapshot(&seat);
+        }
+        if let Some(slots) = &mut self.slots {
+            seat.slots.into_iter().flatten().for_each(|slot| slots.release(slot));
+        }
+        self.pages.release(&seat.pages);
+        self.vacant.push_back(seat.number);
+    }
+
+    /// Pages can be wound back to any position, rings a little, and fixed state only to a snapshot.
+    fn latest_start(&self, adapter: u32, tokens: &[u32], seat: u32) -> Option<Start> {
+        let reaches: Vec<(Option<u32>, RangeInclusive<usize>)> = match &self.rings {
+            Some(rings) => (0..).map(Some).zip(rings.reaches(adapter, tokens)).collect(),
+            None => vec![(None, 0..=usize::MAX)],
+        };
+        let mut stretches = Vec::new();
+        for Match { page, start, tokens } in self.pages.matches(adapter, tokens) {
+            match &self.slots {
+                Some(slots) => stretches.extend(
+                    slots.within(page, tokens).map(|(at, slot)| (page, start + at.tokens..=start + at.tokens, Some(slot))),
+                ),
+                None => stretches.push((page, start + 1..=start + tokens, None)),
+            }
+        }
+        let starts = stretches.iter().flat_map(|(last_page, positions, slot)| {
+            reaches.iter().filter_map(move |(rings, reach)| {
+                let position = *positions.end().min(reach.end());
+                let start = Start { position, last_page: *last_page, slot: *slot, rings: *rings };
+                (positions.contains(&position) && reach.contains(&position)).then_some(start)
+            })
+        });
+        starts.max_by_key(|start| (start.position, start.rings == Some(seat)))
     }
 }

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use super::{FinishReason, Prompt, Request, RequestId};
-use crate::kernels::{Draw, TOKEN_FED, TOKEN_NONE};
+use super::work::Seating;
+use super::{FinishReason, Matcher, Prompt, Request, RequestId};
+use crate::kernels::{Draw, PAGE_TOKENS, TOKEN_FED, TOKEN_NONE};
+use crate::{Error, Result};
 
 pub struct Sequence {
     pub id: RequestId,
@@ -16,6 +18,7 @@ pub struct Sequence {
     /// The first position whose logits are still to be asked for.
     pub next_logits: usize,
     pub cached_tokens: Option<usize>,
+    pub matcher: Option<Box<dyn Matcher>>,
     /// The length at which it ends.
     limit: usize,
 }
@@ -30,8 +33,9 @@ impl Sequence {
             id,
             prompt_length: tokens.len(),
             unread: 0,
-            next_logits: if request.prompt_logits { request.first_logits } else { tokens.len() },
+            next_logits: if request.prompt_logits || request.prompt_logprobs { request.first_logits } else { tokens.len() },
             cached_tokens: None,
+            matcher: request.grammar.as_ref().map(|grammar| grammar.start()),
             limit: tokens.len().saturating_add(request.max_tokens).min(context),
             tokens,
             request,
@@ -42,6 +46,33 @@ impl Sequence {
     pub fn reusable(&self) -> &[u32] {
         let first_logits = if self.next_logits < self.prompt_length { self.next_logits } else { usize::MAX };
         &self.tokens[..first_logits.min(self.tokens.len() - 1)]
+    }
+
+    /// As a span states it.
+    pub fn adapter(&self) -> u32 {
+        self.request.adapter.map_or(0, |index| index as u32 + 1)
+    }
+
+    /// Whether `other`, which has run `filled` positions, is about to cache a page's worth that this one could use.
+    pub fn could_share_next_page(&self, other: &Self, filled: usize) -> bool {
+        let end = filled + PAGE_TOKENS;
+        let is_text = self.tokens[0] != TOKEN_NONE;
+        is_text
+            && self.adapter() == other.adapter()
+            && end <= other.prompt_length
+            && self.reusable().starts_with(&other.tokens[..end])
+    }
+
+    /// The first position after `position` at which its fixed state is worth keeping.
+    pub fn next_snapshot(&self, position: usize) -> Option<usize> {
+        let marks = self.request.bookmarks.iter().copied().chain([self.prompt_length]);
+        marks.filter(|mark| (position + 1..=self.prompt_length).contains(mark)).min()
+    }
+
+    pub fn seating(&self, seat: u32) -> Seating {
+        let ((prompt, reply), sampling) = (self.tokens.split_at(self.prompt_length), &self.request.sampling);
+        let history = sampling.has_penalties().then(|| [prompt.to_vec(), reply.to_vec()]);
+        Seating { seat, history, logit_bias: sampling.logit_bias.clone() }
     }
 
     /// How many positions could run by now. The last token of a reply is drawn but never run.
@@ -74,6 +105,7 @@ impl Sequence {
         let sampling = &self.request.sampling;
         // Below this, dividing by the temperature could overflow, and no draw would differ from the greedy one.
         let greedy = sampling.temperature < 1e-6 || sampling.top_k == 1;
+        let flag = |on: bool, flag: u32| if on { flag } else { 0 };
         Draw {
             output,
             seat,
@@ -86,18 +118,24 @@ impl Sequence {
             repetition_penalty: sampling.repetition_penalty,
             presence_penalty: sampling.presence_penalty,
             frequency_penalty: sampling.frequency_penalty,
+            flags: flag(!sampling.logit_bias.is_empty(), Draw::BIASED) | flag(self.matcher.is_some(), Draw::MASKED),
         }
     }
 
     /// Takes a token that was read back, and says whether it ends the sequence.
-    pub fn accept(&mut self, token: u32) -> Option<FinishReason> {
+    pub fn accept(&mut self, token: u32) -> Result<Option<FinishReason>> {
+        if token == TOKEN_NONE {
+            return Err(Error::Checkpoint(
+                "the model's logits are not finite; its weights may be damaged, or it may need --precision exact".into(),
+            ));
+        }
         self.unread -= 1;
         self.tokens.push(token);
         if self.request.end_tokens.contains(&token) {
-            Some(FinishReason::Stop)
-        } else {
-            (self.tokens.len() == self.limit).then_some(FinishReason::Length)
+            return Ok(Some(FinishReason::Stop));
         }
+        self.matcher.as_mut().map(|matcher| matcher.accept(token)).transpose()?;
+        Ok((self.tokens.len() == self.limit).then_some(FinishReason::Length))
     }
 
     fn length(&self) -> usize {

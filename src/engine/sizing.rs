@@ -4,7 +4,7 @@ use super::EngineOptions;
 use super::seats::SEAT_SLOTS;
 use super::survey::Survey;
 use crate::gpu::Gpu;
-use crate::kernels::{MAX_ROWS, PAGE_TOKENS};
+use crate::kernels::{MAX_ROWS, PAGE_TOKENS, Sampler};
 use crate::layers::Capacity;
 use crate::{Error, Quant, Result};
 
@@ -16,6 +16,8 @@ const OUTPUT_TILE: usize = 128;
 const MODEST_CACHE_BYTES: u64 = 1 << 30;
 /// Split attention, tables and the allocator's unused space.
 const SMALL_SCRATCH_BYTES: u64 = 32 << 20;
+/// Finding the oldest of more would slow the scheduler.
+const MAX_EXTRA_SNAPSHOTS: u64 = 1024;
 /// A context that nobody asked for must hold at least this.
 pub const SMALLEST_DEFAULT_CONTEXT: usize = 256;
 
@@ -24,6 +26,8 @@ pub struct Sizes {
     pub context: usize,
     pub pages: usize,
     pub seats: usize,
+    /// 0 if the model has no fixed state.
+    pub slots: usize,
     /// The most rows of one step that get logits.
     pub outputs: usize,
 }
@@ -31,13 +35,14 @@ pub struct Sizes {
 impl Sizes {
     pub fn capacity(&self) -> Capacity {
         let (seats, context_pages) = (self.seats as u64, self.context.div_ceil(PAGE_TOKENS) as u64);
-        Capacity { pages: self.pages as u64, context_pages, seats, slots: seats * u64::from(SEAT_SLOTS) }
+        Capacity { pages: self.pages as u64, context_pages, seats, slots: self.slots as u64 }
     }
 }
 
 pub fn sizes(gpu: &Gpu, survey: &Survey, weight_bytes: u64, options: &EngineOptions) -> Result<Sizes> {
     let (state, precision, binding_bytes) = (&survey.blueprint.state, options.precision, gpu.caps().binding_bytes);
-    let max_context = survey.model.max_context as usize;
+    let cache_tokens = options.cache_tokens.unwrap_or(u32::MAX as usize);
+    let max_context = cache_tokens.min(survey.model.max_context as usize);
     let least_context = options.context.unwrap_or(SMALLEST_DEFAULT_CONTEXT.min(max_context));
     let wanted_context = options.context.unwrap_or(max_context);
     let [least_pages, wanted_pages] = [least_context, wanted_context].map(|it| it.div_ceil(PAGE_TOKENS) as u64);
@@ -60,6 +65,10 @@ pub fn sizes(gpu: &Gpu, survey: &Survey, weight_bytes: u64, options: &EngineOpti
     if gpu.free_bytes().is_none() || gpu.caps().software {
         spare = spare.min(MODEST_CACHE_BYTES);
     }
+    // Snapshots get at most a quarter of what the smallest cache leaves.
+    let snapshot_bytes = options.snapshot_bytes.min(spare.saturating_sub(needs.cache) / 4);
+    let snapshots = snapshot_bytes.checked_div(state.bytes_per_slot()).unwrap_or(0).min(MAX_EXTRA_SNAPSHOTS);
+    spare -= snapshots * state.bytes_per_slot();
     let largest_ring = |pages: u64| state.ring_bytes(precision, pages).max().unwrap_or(0);
     let bindable_pages = state.most_pages(precision, binding_bytes);
     let bindable_context =
@@ -75,14 +84,18 @@ pub fn sizes(gpu: &Gpu, survey: &Survey, weight_bytes: u64, options: &EngineOpti
 
     // Sequences for which the fixed state or the rings cannot be bound wait their turn.
     let bindable_rings = binding_bytes.checked_div(largest_ring(context_pages)).unwrap_or(u64::MAX);
-    let bindable_seats = (state.most_slots(binding_bytes) / u64::from(SEAT_SLOTS)).min(bindable_rings);
+    let bindable_seats = (state.most_slots(binding_bytes) / SEAT_SLOTS as u64).min(bindable_rings);
     let seats = bindable_seats.clamp(1, options.max_sequences as u64);
     let spare = spare.saturating_sub(ring_bytes(survey, options, context_pages));
     let spare_pages = spare.checked_div(page_bytes).unwrap_or(u64::MAX);
+    let spare_pages = spare_pages.min(cache_tokens.div_ceil(PAGE_TOKENS) as u64);
+    let seat_slots = seats * SEAT_SLOTS as u64;
+    let slots = (seat_slots + snapshots).min(state.most_slots(binding_bytes)).max(seat_slots);
     Ok(Sizes {
         context: wanted_context.min(context_pages as usize * PAGE_TOKENS),
         pages: (context_pages * seats).min(spare_pages).min(bindable_pages).max(context_pages) as usize,
         seats: seats as usize,
+        slots: if state.bytes_per_slot() > 0 { slots as usize } else { 0 },
         outputs: outputs(survey, binding_bytes),
     })
 }
@@ -111,10 +124,11 @@ fn outputs(survey: &Survey, binding_bytes: u64) -> usize {
 pub fn scratch_bytes(survey: &Survey, options: &EngineOptions) -> u64 {
     let (blueprint, vocabulary) = (&survey.blueprint, survey.model.ends.vocabulary);
     let seats = options.max_sequences as u64;
-    let activations = blueprint.scratch_bytes(vocabulary, options.precision);
-    let logits_and_counts = (outputs(survey, u64::MAX) as u64 + seats) * u64::from(vocabulary);
-    let fixed_state = blueprint.state.bytes_per_slot() * u64::from(SEAT_SLOTS) * seats;
-    activations + 4 * logits_and_counts + fixed_state + SMALL_SCRATCH_BYTES
+    // Adapters need a second tensor for some products.
+    let activations = blueprint.scratch_bytes(vocabulary, options.precision) << usize::from(!options.adapters.is_empty());
+    let sampling = (4 * outputs(survey, u64::MAX) as u64 + Sampler::TOKEN_BYTES * seats) * u64::from(vocabulary);
+    let fixed_state = blueprint.state.bytes_per_slot() * SEAT_SLOTS as u64 * seats;
+    activations + sampling + fixed_state + SMALL_SCRATCH_BYTES
 }
 
 struct Needs {

@@ -4,13 +4,14 @@ use super::EngineOptions;
 use super::sizing::{ring_bytes, scratch_bytes};
 use crate::kernels::PAGE_TOKENS;
 use crate::layers::{Blueprint, Model};
-use crate::weights::{Config, Layout, TensorIndex};
+use crate::weights::{Adapters, Config, Layout, TensorIndex};
 use crate::{Checkpoint, Quant, Result, models};
 
 /// A checkpoint's model, declared but not loaded.
 pub(super) struct Survey {
     pub model: Model,
     pub blueprint: Blueprint,
+    pub adapters: Adapters,
     config: Config,
     tensors: Option<TensorIndex>,
 }
@@ -19,7 +20,19 @@ impl Survey {
     pub async fn new(checkpoint: &Checkpoint) -> Result<Self> {
         let config = checkpoint.config().await?;
         let (model, blueprint) = models::declare(&config, checkpoint.layer_limit())?;
-        Ok(Self { model, blueprint, config, tensors: checkpoint.tensors().await? })
+        Ok(Self { model, blueprint, adapters: Adapters::default(), config, tensors: checkpoint.tensors().await? })
+    }
+
+    /// Also checks the options, and finds their adapters' places.
+    pub async fn with_options(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Self> {
+        let survey = Self::new(checkpoint).await?;
+        options.check(&survey.model)?;
+        Ok(Self { adapters: Adapters::find(&options.adapters, &survey.blueprint.weights).await?, ..survey })
+    }
+
+    /// Of the weights and the adapters.
+    pub fn bytes(&self, layout: &Layout) -> u64 {
+        layout.bytes().saturating_add(self.adapters.bytes(&self.blueprint.weights))
     }
 
     /// Checks the checkpoint's tensors against the model's, and gives each its format.
@@ -29,7 +42,7 @@ impl Survey {
 
     /// The size of the weights with each `Quant` that the checkpoint allows, the largest first.
     pub fn weight_bytes(&self) -> Vec<(Quant, u64)> {
-        let bytes = |quant| Some((quant, self.layout(quant).ok()?.bytes()));
+        let bytes = |quant| Some((quant, self.bytes(&self.layout(quant).ok()?)));
         Quant::ALL.into_iter().filter_map(bytes).collect()
     }
 }
@@ -50,7 +63,7 @@ pub struct Inspection {
     pub vocab_size: usize,
     /// The longest sequence that the model allows.
     pub max_context: usize,
-    /// The weights' bytes in each format that the checkpoint can be loaded in.
+    /// The weights' bytes, with those of adapters, in each format that the checkpoint can be loaded in.
     pub weight_bytes: Vec<(Quant, u64)>,
     /// What the cache takes for each token of context, in the layers that have no window.
     pub cache_bytes_per_token: u64,
@@ -60,8 +73,7 @@ pub struct Inspection {
 
 /// Reads a checkpoint's config and tensor headers, and refuses what [`Engine::load`](super::Engine::load) would.
 pub async fn inspect(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Inspection> {
-    let survey = Survey::new(checkpoint).await?;
-    options.check(&survey.model)?;
+    let survey = Survey::with_options(checkpoint, options).await?;
     let context_pages = options.context.unwrap_or(survey.model.max_context as usize).div_ceil(PAGE_TOKENS);
     Ok(Inspection {
         family: survey.model.family,

@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 pub use adapter::{DeviceSummary, devices};
 pub(crate) use buffer::{Buffer, Readback};
 pub(crate) use caps::{Caps, Cooperative};
-pub(crate) use commands::Fence;
+pub(crate) use commands::{Commands, Fence};
 pub(crate) use plan::{Dispatch, Plan, folded};
 pub(crate) use profile::{KernelTime, Profile};
 #[cfg(test)]
@@ -131,6 +131,12 @@ impl Gpu {
     #[cfg(test)]
     pub(crate) fn with_caps(&self, caps: Caps) -> Self {
         Self::assemble(self.0.device.clone(), self.0.queue.clone(), caps, self.0.summary.clone())
+    }
+
+    /// As a driver's reset would.
+    #[cfg(all(test, feature = "server"))]
+    pub(crate) fn lose(&self) {
+        self.0.device.destroy();
     }
 
     pub(crate) fn caps(&self) -> Caps {

@@ -12,6 +12,7 @@ pub const MAX_MLP_ROUTER_CLASSES: u32 = 256;
 pub const MAX_MLP_ROUTER_WIDTH: u32 = 1024;
 
 /// The experts that each row of a step has chosen.
+#[derive(Clone)]
 pub struct Routing {
     pub chosen: u32,
     experts: u32,
@@ -36,6 +37,10 @@ impl TileCount {
 }
 
 impl Routing {
+    pub(super) fn new(choices: Buffer, experts: u32, chosen: u32) -> Self {
+        Self { chosen, experts, choices, sorted: None }
+    }
+
     pub(super) fn tile_count(&self) -> TileCount {
         TileCount {
             chosen: self.chosen,
@@ -123,7 +128,8 @@ impl Recorder<'_> {
             .int("GROUPS", rule.groups)
             .int("KEPT_GROUPS", rule.kept_groups)
             .int("INPUT_STRIDE", logits.stride());
-        self.route(Self::per_row(variant).bind("input", &logits.buffer).bind("bias", bias), rule.experts, rule.chosen)
+        let router = Self::per_row(variant).bind("input", &logits.buffer).bind("bias", bias);
+        self.route("experts", router, [rule.experts, rule.chosen], false)
     }
 
     /// `layers` has the floats of both hidden layers and of the output, one below the other.
@@ -146,7 +152,7 @@ impl Recorder<'_> {
             .int("QUADS", rule.width / 4);
         let memory = self.tensor("router memory", rule.width)?;
         let dispatch = shard.bind(Self::per_row(variant)).bind("input", &input.buffer).bind("table", table);
-        self.route(dispatch.bind("memory", &memory.buffer), rule.experts, rule.chosen)
+        self.route("experts", dispatch.bind("memory", &memory.buffer), [rule.experts, rule.chosen], false)
     }
 
     /// Stores or adds `Σ weight · outputs[choice]` for each row.
@@ -155,23 +161,32 @@ impl Recorder<'_> {
         self.push(routing.mixing(Self::per_item(variant, output.quads()), outputs).bind("output", &output.buffer));
     }
 
-    fn route(&mut self, router: Dispatch<Extent>, experts: u32, chosen: u32) -> Result<Routing> {
-        let choices = self.workspace.scratch("choices", 8 * MAX_ROWS as u64 * u64::from(chosen))?;
+    /// `router` writes `choices`, as in `shaders/lib/choices.wgsl`, for the step's rows or else for its outputs.
+    /// Routings of one `name` share their memory.
+    pub(super) fn route(
+        &mut self,
+        name: &str,
+        router: Dispatch<Extent>,
+        [experts, chosen]: [u32; 2],
+        at_outputs: bool,
+    ) -> Result<Routing> {
+        let choices = self.workspace.scratch(&format!("choices of {name}"), 8 * MAX_ROWS as u64 * u64::from(chosen))?;
         self.push(router.bind("choices", &choices));
-        self.routing_of(choices, experts, chosen)
+        self.sorted(name, Routing::new(choices, experts, chosen), at_outputs)
     }
 
-    /// `choices` is `[rows, chosen]`, as in `shaders/lib/choices.wgsl`.
-    pub(super) fn routing_of(&mut self, choices: Buffer, experts: u32, chosen: u32) -> Result<Routing> {
-        let count = MAX_ROWS as u64 * u64::from(chosen);
-        let mut routing = Routing { chosen, experts, choices, sorted: None };
+    /// Groups the choices by expert, if there are many rows.
+    pub(super) fn sorted(&mut self, name: &str, mut routing: Routing, at_outputs: bool) -> Result<Routing> {
         if self.bucket == Bucket::Many {
-            let tokens = self.expert_tile_tokens();
-            let runs =
-                self.workspace.scratch("runs of choices", 12 * (count / u64::from(tokens) + u64::from(experts)))?;
-            routing.sorted = Some((runs, self.workspace.scratch("sorted choices", 4 * count)?, tokens));
-            let (variant, _) = self.reducing("sort_choices", 256);
-            let variant = variant.int("CHOSEN", chosen).int("EXPERTS", experts).int("TILE_TOKENS", tokens);
+            let (count, tokens) = (MAX_ROWS as u64 * u64::from(routing.chosen), self.expert_tile_tokens());
+            let run_bytes = 12 * (count / u64::from(tokens) + u64::from(routing.experts));
+            let runs = self.workspace.scratch(&format!("runs of {name}"), run_bytes)?;
+            routing.sorted = Some((runs, self.workspace.scratch(&format!("order of {name}"), 4 * count)?, tokens));
+            let variant = (self.reducing("sort_choices", 256).0)
+                .switch("OUTPUT_ROWS", at_outputs)
+                .int("CHOSEN", routing.chosen)
+                .int("EXPERTS", routing.experts)
+                .int("TILE_TOKENS", tokens);
             self.push(routing.bind(Dispatch::new(variant, |_| [1; 3])));
         }
         Ok(routing)

@@ -147,8 +147,11 @@ impl Recorder<'_> {
         let format = if exact { Format::F32 } else { Format::F16 };
         let stack =
             |rows, columns| Matrix::allocate_experts(gpu, "a matrix for each head", format, shape.heads, rows, columns);
-        let matrices =
+        let mut matrices =
             HeadMatrices { absorb: stack(shape.latent, shape.plain)?, expand: stack(shape.value, shape.latent)? };
+        for (half, update) in [&mut matrices.absorb, &mut matrices.expand].into_iter().zip(&expansion.updates) {
+            half.updates.push(update.clone());
+        }
         let mut dispatches = Vec::new();
         for (target, first_row) in [(&matrices.absorb, 0), (&matrices.expand, shape.plain)] {
             let pitch = target.columns.next_multiple_of(BLOCK);

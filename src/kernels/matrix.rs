@@ -1,8 +1,9 @@
 //! A weight matrix on the GPU.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::{BLOCK, Format, PackedRows, sources};
+use super::{BLOCK, Format, LowRank, PackedRows, sources};
 use crate::gpu::{Buffer, Dispatch, Gpu, Plan, Variant, folded};
 use crate::{Error, Result};
 
@@ -16,6 +17,8 @@ pub struct Matrix {
     pub columns: u32,
     /// `[rows]` f32
     pub bias: Option<Buffer>,
+    /// What adapters add: nothing, or one update; or, for a matrix that is taken apart by heads, one for each half.
+    pub updates: Vec<Arc<LowRank>>,
     pub(super) shards: Vec<Shard>,
 }
 
@@ -72,7 +75,7 @@ impl Matrix {
             })
         };
         let shards = (0..all_rows).step_by(shard_rows as usize).map(shard).collect::<Result<_>>()?;
-        Ok(Self { format, experts, rows, columns, bias: None, shards })
+        Ok(Self { format, experts, rows, columns, bias: None, updates: Vec::new(), shards })
     }
 
     /// The rows of each shard, counted through all experts.

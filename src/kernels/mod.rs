@@ -6,11 +6,13 @@ mod attention;
 #[cfg(feature = "cli")]
 mod bandwidth;
 mod convolve_heads;
+mod copy_within;
 mod embed;
 mod experts;
 mod format;
 mod index;
 mod latent;
+mod low_rank;
 mod mamba;
 mod matrix;
 mod merge;
@@ -32,6 +34,7 @@ pub use attention::{HeadEncoding, Heads, KvCache, MAX_HEAD_SIZE};
 #[cfg(feature = "cli")]
 pub use bandwidth::copy_bytes_per_second;
 pub use convolve_heads::{ConvolutionBuffers, ConvolutionWeights, ConvolvedHeads, MAX_TAPS};
+pub use copy_within::CopyList;
 pub use experts::{
     LinearRule, MAX_CHOSEN, MAX_EXPERTS, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MlpRouterWeights, MlpRule,
     Routing, Scores,
@@ -39,13 +42,14 @@ pub use experts::{
 pub use format::{BLOCK, Format, GROUP, PackedRows};
 pub use index::{INDEX_SCORE_BYTES, IndexInputs, IndexShape, MAX_INDEX_SIZE, MAX_TOP_K, Selection};
 pub use latent::{HeadMatrices, LatentShape, Latents, MAX_LATENT_SIZE, MAX_ROTARY_SIZE, Rope};
+pub use low_rank::LowRank;
 pub use mamba::{MAX_STATE_SIZE, MambaBuffers, MambaShape, MambaWeights};
 pub use matrix::Matrix;
 pub use merge::{MergeWeights, NormKind, Update};
 pub use prepare::{Operand, RmsNorm};
 pub use product::Epilogue;
 pub use recorder::{Bucket, Precision, Recorder};
-pub use sample::Sampler;
+pub use sample::{Answer, Inquiry, MAX_ALTERNATIVES, Sampler};
 pub use sandwich::{SandwichOutputs, SandwichWeights, StreamChange};
 pub use self_check::working_caps;
 #[cfg(test)]

@@ -65,6 +65,10 @@ impl<'a> Operand<'a> {
         Self { output_rows: true, ..self }
     }
 
+    pub(super) fn is_at_outputs(&self) -> bool {
+        self.output_rows
+    }
+
     pub(super) fn copies(&self) -> u32 {
         self.tensor.copies
     }

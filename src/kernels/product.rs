@@ -5,7 +5,7 @@ use super::prepare::Encoding;
 use super::tiling::Tiling;
 use super::{Bucket, Extent, Matrix, Operand, Recorder, Tensor};
 use crate::Result;
-use crate::gpu::{Dispatch, folded};
+use crate::gpu::{Dispatch, Variant, folded};
 
 /// What becomes of `y = W·x + bias`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,6 +27,17 @@ impl Epilogue {
         if self.is_gated() { matrix.rows / 2 } else { matrix.rows }
     }
 
+    /// For a kernel that imports `lib/epilogue`.
+    pub(super) fn specialise(self, variant: Variant) -> Variant {
+        let limit = if let Self::ClampedSwiGlu(limit) = self { Some(limit) } else { None };
+        variant
+            .switch("ADD", self == Self::Add)
+            .switch("SWIGLU", self.is_gated())
+            .switch("CLAMP", limit.is_some())
+            .switch("RELU_SQUARED", self == Self::ReluSquared)
+            .float("LIMIT", limit.unwrap_or(0.0))
+    }
+
     pub(super) fn is_gated(self) -> bool {
         matches!(self, Self::SwiGlu | Self::ClampedSwiGlu(_))
     }
@@ -39,7 +50,7 @@ const SMALL_MATRIX_TOKENS: u32 = 8;
 
 /// Which of a stack's matrices each row of the input meets. `shaders/lib/placement.wgsl` follows it.
 #[derive(Clone, Copy)]
-enum Placement<'a> {
+pub(super) enum Placement<'a> {
     Dense,
     Experts(&'a Routing),
     /// The input has a row for each head, and the stack a matrix.
@@ -47,25 +58,26 @@ enum Placement<'a> {
 }
 
 /// A product but for its kernel.
-struct Job<'a> {
-    matrix: &'a Matrix,
-    placement: Placement<'a>,
-    epilogue: Epilogue,
-    output: &'a Tensor,
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a> {
+    pub matrix: &'a Matrix,
+    pub placement: Placement<'a>,
+    pub epilogue: Epilogue,
+    pub output: &'a Tensor,
     /// Where in a row of `output` the results start.
-    first_column: u32,
+    pub first_column: u32,
 }
 
 impl Recorder<'_> {
     pub fn product(&mut self, matrix: &Matrix, input: &mut Operand, epilogue: Epilogue, output: &Tensor) -> Result<()> {
         let tiling = self.dense_tiling(matrix, input);
-        self.multiply(Job { matrix, placement: Placement::Dense, epilogue, output, first_column: 0 }, input, tiling)
+        self.run(Job { matrix, placement: Placement::Dense, epilogue, output, first_column: 0 }, input, tiling)
     }
 
     /// Stores a product in the last channels of `output`, and leaves the others as they are.
     pub fn product_at_end(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
         let (tiling, first_column) = (self.dense_tiling(matrix, input), output.width - matrix.rows);
-        self.multiply(
+        self.run(
             Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column },
             input,
             tiling,
@@ -75,7 +87,7 @@ impl Recorder<'_> {
     /// A product with a small matrix, in f32 at any precision: a router's choice can hang on the last digits.
     pub fn router_product(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
         let tiling = self.few_tiling(matrix, self.bucket.capacity().min(SMALL_MATRIX_TOKENS), Encoding::Floats);
-        self.multiply(
+        self.run(
             Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column: 0 },
             input,
             tiling,
@@ -91,11 +103,8 @@ impl Recorder<'_> {
         epilogue: Epilogue,
         output: &Tensor,
     ) -> Result<()> {
-        let tiling = match self.bucket {
-            Bucket::Few(rows) => self.few_tiling(matrix, 1, self.encoding_for(matrix, input, rows * routing.chosen)),
-            Bucket::Many => self.many_tiling(matrix, true),
-        };
-        self.multiply(
+        let tiling = self.expert_tiling(matrix, routing, input);
+        self.run(
             Job { matrix, placement: Placement::Experts(routing), epilogue, output, first_column: 0 },
             input,
             tiling,
@@ -107,7 +116,7 @@ impl Recorder<'_> {
         let input = &mut Operand::plain(input);
         let job =
             Job { matrix: matrices, placement: Placement::Heads, epilogue: Epilogue::Store, output, first_column: 0 };
-        self.multiply(job, input, self.dense_tiling(matrices, input))
+        self.run(job, input, self.dense_tiling(matrices, input))
     }
 
     pub(super) fn dense_tiling(&self, matrix: &Matrix, input: &Operand) -> Tiling {
@@ -115,6 +124,13 @@ impl Recorder<'_> {
             Bucket::Few(tokens) => (self.batch_tiling(matrix, tokens))
                 .unwrap_or_else(|| self.few_tiling(matrix, tokens, self.encoding_for(matrix, input, tokens))),
             Bucket::Many => self.many_tiling(matrix, false),
+        }
+    }
+
+    pub(super) fn expert_tiling(&self, matrix: &Matrix, routing: &Routing, input: &Operand) -> Tiling {
+        match self.bucket {
+            Bucket::Few(rows) => self.few_tiling(matrix, 1, self.encoding_for(matrix, input, rows * routing.chosen)),
+            Bucket::Many => self.many_tiling(matrix, true),
         }
     }
 
@@ -127,26 +143,31 @@ impl Recorder<'_> {
         if possible && worth_it { Encoding::Bytes } else { Encoding::Floats }
     }
 
-    fn multiply(&mut self, job: Job, input: &mut Operand, tiling: Tiling) -> Result<()> {
+    fn run(&mut self, job: Job, input: &mut Operand, tiling: Tiling) -> Result<()> {
+        match self.update_of(job.matrix) {
+            Some(update) => self.adapted(job, update, input, tiling),
+            None => self.multiply(job, input, tiling),
+        }
+    }
+
+    pub(super) fn multiply(&mut self, job: Job, input: &mut Operand, tiling: Tiling) -> Result<()> {
         let Job { matrix, placement, epilogue, output, first_column } = job;
         let routing = if let Placement::Experts(routing) = placement { Some(routing) } else { None };
-        let heads = if let Placement::Heads = placement { matrix.experts } else { 1 };
-        let limit = if let Epilogue::ClampedSwiGlu(limit) = epilogue { Some(limit) } else { None };
+        // Heads, or choices that lie side by side in a row of the output as heads do.
+        let heads = match placement {
+            Placement::Dense => 1,
+            Placement::Experts(routing) => routing.chosen / output.copies,
+            Placement::Heads => matrix.experts,
+        };
         let Tiling { encoding, tokens, rows, is_few, .. } = tiling;
-        let input_share = output.copies / input.copies();
+        let input_share = routing.map_or(1, |routing| routing.chosen / input.copies());
         let input = self.encoded(input, encoding)?;
         let token_tiles = routing.map(|routing| routing.tile_count());
         for shard in &matrix.shards {
-            let variant = matrix
-                .specialise(tiling.variant.clone(), shard)
+            let variant = (epilogue.specialise(matrix.specialise(tiling.variant.clone(), shard)))
                 .switch("BIAS", matrix.bias.is_some())
-                .switch("ADD", epilogue == Epilogue::Add)
-                .switch("SWIGLU", epilogue.is_gated())
-                .switch("CLAMP", limit.is_some())
-                .switch("RELU_SQUARED", epilogue == Epilogue::ReluSquared)
                 .switch("EXPERTS", routing.is_some())
                 .switch("SORTED", routing.is_some() && !is_few)
-                .float("LIMIT", limit.unwrap_or(0.0))
                 .int("OUTPUT_COLUMN", first_column)
                 .int("INPUT_SHARE", input_share)
                 .int("TILE_TOKENS", tokens)

@@ -1,9 +1,9 @@
 //! Collects the dispatches of one plan. Each operation's module adds a method to it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 
-use super::{Extent, MAX_ROWS, Tensor, Workspace, sources};
+use super::{Extent, LowRank, MAX_ROWS, Matrix, Routing, Tensor, Workspace, sources};
 use crate::gpu::{Caps, Dispatch, Plan, Variant};
 use crate::{Error, Result};
 
@@ -61,12 +61,17 @@ pub struct Recorder<'a> {
     pub(super) bucket: Bucket,
     /// The tensors, by name and width, whose last writer also wrote them as int8.
     pub(super) with_bytes: HashSet<(&'static str, u32)>,
+    /// Whether any row may have an adapter. If none has, a plan leaves them out.
+    pub with_adapters: bool,
+    /// By the number of matrices that each adapter has.
+    pub(super) adapter_routings: HashMap<u32, Routing>,
     dispatches: Vec<Dispatch<Extent>>,
 }
 
 impl<'a> Recorder<'a> {
     pub fn new(workspace: &'a mut Workspace, caps: Caps, precision: Precision, bucket: Bucket) -> Self {
-        Self { workspace, caps, precision, bucket, with_bytes: HashSet::new(), dispatches: Vec::new() }
+        let (with_bytes, adapter_routings, dispatches) = Default::default();
+        Self { workspace, caps, precision, bucket, with_bytes, with_adapters: false, adapter_routings, dispatches }
     }
 
     pub fn tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
@@ -80,6 +85,11 @@ impl<'a> Recorder<'a> {
     #[cfg(test)]
     pub fn variants(&self) -> impl Iterator<Item = &Variant> {
         self.dispatches.iter().map(|dispatch| &dispatch.variant)
+    }
+
+    /// What this plan has to add to products with `matrix`.
+    pub(super) fn update_of<'m>(&self, matrix: &'m Matrix) -> Option<&'m LowRank> {
+        matrix.updates.first().filter(|_| self.with_adapters).map(|update| &**update)
     }
 
     /// Every kernel may read the step.

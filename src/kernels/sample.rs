@@ -1,28 +1,72 @@
-//! Sampling, and what it remembers of each sequence.
+//! Sampling and log-probabilities, and what they keep of each sequence.
 
-use super::{BLOCK, Extent, MAX_SPANS, Recorder, Tensor};
+use bytemuck::{Pod, Zeroable};
+
+use super::{BLOCK, Extent, MAX_ROWS, MAX_SPANS, Recorder, Tensor};
 use crate::Result;
-use crate::gpu::{Buffer, Dispatch, Gpu};
+use crate::gpu::{Buffer, Dispatch, Gpu, Variant};
 
 const IN_PROMPT: u32 = 1 << 31;
+
+/// The most of the likeliest tokens that can be reported at a position.
+pub const MAX_ALTERNATIVES: usize = 20;
+
+/// Asks how likely a token is. `shaders/logprobs.wgsl` has the same struct, and the next.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Inquiry {
+    /// Its index in the step's outputs.
+    pub output: u32,
+    /// `TOKEN_FED` stands for the one that was last drawn at `seat`.
+    pub token: u32,
+    pub seat: u32,
+    pub alternatives: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Answer {
+    pub chosen: f32,
+    /// The likeliest first.
+    pub tokens: [u32; MAX_ALTERNATIVES],
+    pub logprobs: [f32; MAX_ALTERNATIVES],
+}
 
 pub struct Sampler {
     /// `[seats]`: the token that each sequence drew last.
     pub last_tokens: Buffer,
     /// `[draws]`: the tokens of the last step.
     pub drawn: Buffer,
+    /// One for each inquiry of the last step.
+    pub answers: Buffer,
+    inquiries: Buffer,
     /// `[seats, stride]`: for penalties, how often each token is in the reply, and whether it is [`IN_PROMPT`].
     seen: Buffer,
+    /// `[seats, stride]`: what is added to the logits.
+    biases: Buffer,
+    /// `[seats, stride]` bits: the tokens that a grammar allows.
+    masks: Buffer,
+    /// `[draws, stride]`: the logits after all of that, and the temperature.
+    scores: Buffer,
     stride: usize,
 }
 
 impl Sampler {
+    /// What each seat takes for each token of the vocabulary, rounded up.
+    pub const TOKEN_BYTES: u64 = 13;
+
     pub fn new(gpu: &Gpu, seats: usize, vocabulary: u32) -> Result<Self> {
         let stride = vocabulary.next_multiple_of(BLOCK) as usize;
+        let buffer = |label, bytes: usize| gpu.buffer(label, bytes as u64);
         Ok(Self {
-            last_tokens: gpu.buffer("last tokens", 4 * seats as u64)?,
-            drawn: gpu.buffer("drawn tokens", 4 * seats as u64)?,
-            seen: gpu.buffer("the token counts of all sequences", (4 * seats * stride) as u64)?,
+            last_tokens: buffer("last tokens", 4 * seats)?,
+            drawn: buffer("drawn tokens", 4 * seats)?,
+            answers: buffer("log-probabilities", MAX_ROWS * size_of::<Answer>())?,
+            inquiries: buffer("inquiries", MAX_ROWS * size_of::<Inquiry>())?,
+            seen: buffer("the token counts of all sequences", 4 * seats * stride)?,
+            biases: buffer("the logit biases of all sequences", 4 * seats * stride)?,
+            masks: buffer("the masks of all sequences", seats * stride / 8)?,
+            scores: buffer("the scores of all sequences", 4 * seats * stride)?,
             stride,
         })
     }
@@ -36,22 +80,65 @@ impl Sampler {
         for token in reply {
             seen[*token as usize] += 1;
         }
-        gpu.write(&self.seen, u64::from(seat) * 4 * self.stride as u64, &seen);
+        write_row(gpu, &self.seen, seat, &seen);
+    }
+
+    /// For the seat's draws that are `BIASED`.
+    pub fn bias(&self, gpu: &Gpu, seat: u32, logit_bias: &[(u32, f32)]) {
+        if !logit_bias.is_empty() {
+            let mut biases = vec![0.0; self.stride];
+            logit_bias.iter().for_each(|(token, bias)| biases[*token as usize] += bias);
+            write_row(gpu, &self.biases, seat, &biases);
+        }
+    }
+
+    /// For the seat's draws that are `MASKED`.
+    pub fn mask(&self, gpu: &Gpu, seat: u32, mut allowed: Vec<u32>) {
+        allowed.resize(self.stride / 32, 0);
+        write_row(gpu, &self.masks, seat, &allowed);
+    }
+
+    pub fn inquire(&self, gpu: &Gpu, inquiries: &[Inquiry]) {
+        if !inquiries.is_empty() {
+            gpu.write(&self.inquiries, 0, inquiries);
+        }
     }
 }
 
+fn write_row<T: Pod>(gpu: &Gpu, buffer: &Buffer, seat: u32, row: &[T]) {
+    gpu.write(buffer, u64::from(seat) * size_of_val(row) as u64, row);
+}
+
 impl Recorder<'_> {
-    /// Makes the step's draws, which count as the extent's rows. This overwrites their logits.
+    /// Makes the step's draws, which count as the extent's rows.
     pub fn sample(&mut self, logits: &Tensor, sampler: &Sampler) -> Result<()> {
-        let [(scan, threads), (pick, _)] = ["sample_scan", "sample_pick"].map(|file| self.reducing(file, 256));
+        let [(scan, threads), (pick, _)] = ["sample_scan", "sample_pick"].map(|file| self.on_logits(file, logits));
         let chunk_count = logits.quads().div_ceil(threads);
         let chunks = self.workspace.scratch("sampling chunks", 16 * u64::from(chunk_count) * MAX_SPANS as u64)?;
-        let [scan, pick] = [scan, pick].map(|it| it.int("QUADS", logits.quads()).int("VOCABULARY", logits.width));
-        let scan = Dispatch::new(scan, move |extent: &Extent| [chunk_count, extent.rows, 1]);
+        let scan = Dispatch::new(scan, move |extent: &Extent| [chunk_count, extent.rows, 1])
+            .bind("logits", &logits.buffer)
+            .bind("biases", &sampler.biases)
+            .bind("masks", &sampler.masks);
         let pick = Self::per_row(pick).bind("last_tokens", &sampler.last_tokens).bind("drawn", &sampler.drawn);
         for dispatch in [scan, pick] {
-            self.push(dispatch.bind("logits", &logits.buffer).bind("seen", &sampler.seen).bind("chunks", &chunks));
+            self.push(dispatch.bind("all_scores", &sampler.scores).bind("seen", &sampler.seen).bind("chunks", &chunks));
         }
         Ok(())
+    }
+
+    /// Answers the inquiries, which count as the extent's rows.
+    pub fn logprobs(&mut self, logits: &Tensor, sampler: &Sampler) {
+        let (variant, _) = self.on_logits("logprobs", logits);
+        let dispatch = Self::per_row(variant.int("MAX_ALTERNATIVES", MAX_ALTERNATIVES as u32))
+            .bind("logits", &logits.buffer)
+            .bind("inquiries", &sampler.inquiries)
+            .bind("last_tokens", &sampler.last_tokens)
+            .bind("answers", &sampler.answers);
+        self.push(dispatch);
+    }
+
+    fn on_logits(&self, file: &'static str, logits: &Tensor) -> (Variant, u32) {
+        let (variant, threads) = self.reducing(file, 256);
+        (variant.int("QUADS", logits.quads()).int("VOCABULARY", logits.width), threads)
     }
 }

@@ -45,8 +45,10 @@ pub struct Span {
     pub seat: u32,
     /// The slot of fixed state to start from. At position 0 it holds nothing, and must not be read.
     pub state_in: u32,
-    /// The slot to leave the state in; never `state_in`.
+    /// The slot to leave the state in; never one that the step reads.
     pub state_out: u32,
+    /// Counted from 1; 0 for none.
+    pub adapter: u32,
 }
 
 /// One token to sample. The settings are those of `Sampling`.
@@ -65,6 +67,14 @@ pub struct Draw {
     pub repetition_penalty: f32,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
+    pub flags: u32,
+}
+
+impl Draw {
+    /// The seat has a bias for each logit.
+    pub const BIASED: u32 = 1;
+    /// The seat has a mask of the tokens that may be drawn.
+    pub const MASKED: u32 = 2;
 }
 
 /// A ragged batch.
@@ -99,7 +109,7 @@ impl Extent {
 }
 
 impl Step {
-    /// The size of a step with so many pages in all.
+    /// The size of a step whose sequences list so many pages in all.
     pub fn bytes(pages: usize) -> u64 {
         (size_of_val(&Self::default().words()[..]) + 4 * (MAX_SPANS + pages)) as u64
     }
@@ -125,7 +135,7 @@ impl Step {
         append(&mut words, &self.spans, MAX_SPANS);
         append(&mut words, &self.outputs, MAX_ROWS);
         append(&mut words, &self.draws, MAX_SPANS);
-        words.extend([self.rows.len() as u32, self.longest_ring]);
+        words.extend([self.rows.len() as u32, self.outputs.len() as u32, self.longest_ring]);
         words.extend_from_slice(&self.pages);
         words
     }

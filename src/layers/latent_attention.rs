@@ -8,7 +8,7 @@ use crate::kernels::{
     Epilogue, HeadMatrices, INDEX_SCORE_BYTES, IndexInputs, IndexShape, LatentShape, Latents, MAX_LATENT_SIZE,
     MAX_ROTARY_SIZE, MAX_ROWS, Operand, Rope, Tensor,
 };
-use crate::weights::{Config, MatrixId, MatrixSpec, VectorId};
+use crate::weights::{Config, HeadSplit, MatrixId, MatrixSpec, VectorId};
 
 #[derive(Clone)]
 pub struct LatentSpec {
@@ -76,7 +76,8 @@ impl LatentAttention {
             )
         });
         let latent_norm = Norm::declare(blueprint, &name("kv_a_layernorm"), shape.latent, spec.epsilon);
-        let expansion = MatrixSpec::single(name("kv_b_proj"), shape.heads * (shape.plain + shape.value), shape.latent);
+        let split = HeadSplit { heads: shape.heads, key_rows: shape.plain, value_rows: shape.value };
+        let expansion = MatrixSpec::split_by_heads(name("kv_b_proj"), split, shape.latent);
         let [heads, plain, latent, value] = [shape.heads, shape.plain, shape.latent, shape.value].map(u64::from);
         blueprint.note_own_copy(heads * latent * (plain + value));
         blueprint.note_scratch("latent queries", 6 * MAX_ROWS as u64 * heads * (plain + 2 * latent));

@@ -41,8 +41,8 @@ impl MlpRouter {
         let table = blueprint.table(parts, |[first_bias, second_bias, norm_gain, balance, memory_gain]| {
             MlpRouterWeights { norm_gain, memory_gain, hidden_biases: [first_bias, second_bias], balance }.table()
         });
-        let layers =
-            MatrixSpec::stacked(names.layers.into_iter().zip([width, width, rule.classes]), width).unquantised();
+        let layers = names.layers.into_iter().zip([width, width, rule.classes]);
+        let layers = MatrixSpec::stacked(layers, width).unquantised().adapted_as(None);
         let down = MatrixSpec::single(names.down, width, input_width).with_bias(true).unquantised();
         Self { rule, down: blueprint.weights.matrix(down), layers: blueprint.weights.matrix(layers), table }
     }

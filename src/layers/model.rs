@@ -70,13 +70,13 @@ impl Ends {
         let EndsSpec { embedding, vocabulary, input, tied, bias } = spec;
         let (HeadInput::Stream(Norm { gain, .. }) | HeadInput::Normed(_, gain)) = input;
         let table = |module: &str| MatrixSpec::single(module.into(), vocabulary, width);
-        let head = table(if tied { embedding } else { "lm_head" }).fed_by(gain);
+        let head = table(if tied { embedding } else { "lm_head" }).fed_by(gain).adapted_as(Some("lm_head"));
         let head = blueprint.weights.matrix(if bias { head.with_bias_from("lm_head".into()) } else { head });
         let embedding = if tied {
             blueprint.weights.skip(|name| name == "lm_head.weight");
             head
         } else {
-            blueprint.weights.matrix(table(embedding))
+            blueprint.weights.matrix(table(embedding).adapted_as(None))
         };
         Self { vocabulary, width, embedding, input, head }
     }

@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use crate::Result;
 use crate::gpu::{Buffer, Gpu};
-use crate::kernels::{Heads, PAGE_TOKENS, Precision, ring_pages};
+use crate::kernels::{CopyList, Heads, PAGE_TOKENS, Precision, Recorder, ring_pages};
 
 /// Names a pool of pages.
 #[derive(Clone, Copy, Debug)]
@@ -99,8 +99,11 @@ impl StateSpec {
 
     pub fn allocate(&self, gpu: &Gpu, precision: Precision, capacity: Capacity) -> Result<State> {
         let pool = |pool: &Pool| {
-            let rings = pool.ring_bytes(precision, capacity.context_pages).map(|ring| ring * capacity.seats);
-            gpu.buffer("the cache", rings.unwrap_or(pool.page_bytes(precision) * capacity.pages))
+            let ring_bytes = pool.ring_bytes(precision, capacity.context_pages);
+            let (unit_bytes, units) =
+                ring_bytes.map_or((pool.page_bytes(precision), capacity.pages), |bytes| (bytes, capacity.seats));
+            let buffer = gpu.buffer("the cache", unit_bytes * units)?;
+            Ok(Cache { buffer, unit_bytes, is_rings: ring_bytes.is_some() })
         };
         let fixed = |values: &u64| gpu.buffer("the recurrent state", 4 * values * capacity.slots);
         Ok(State {
@@ -117,15 +120,31 @@ impl StateSpec {
 
 /// The engine says which pages and slots are whose.
 pub struct State {
-    pools: Vec<Buffer>,
+    pools: Vec<Cache>,
     fixed: Vec<Buffer>,
+}
+
+struct Cache {
+    buffer: Buffer,
+    /// Of a page, or of one seat's ring.
+    unit_bytes: u64,
+    is_rings: bool,
+}
+
+impl State {
+    /// Copies whole rings in every pool of those, or else pages in every other pool.
+    pub fn record_copies(&self, kernels: &mut Recorder, of_rings: bool, list: &CopyList) {
+        for pool in self.pools.iter().filter(|pool| pool.is_rings == of_rings) {
+            kernels.copy_within(&pool.buffer, pool.unit_bytes, list);
+        }
+    }
 }
 
 impl Index<PoolId> for State {
     type Output = Buffer;
 
     fn index(&self, id: PoolId) -> &Buffer {
-        &self.pools[id.0]
+        &self.pools[id.0].buffer
     }
 }
 

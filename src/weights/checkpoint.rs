@@ -138,6 +138,10 @@ impl Checkpoint {
         }
     }
 
+    pub(super) async fn tensors_in(&self, file: &str) -> Result<Option<TensorIndex>> {
+        TensorIndex::of_file(&*self.source, file).await
+    }
+
     /// The bytes `range` of a tensor, counted from its start.
     pub(super) async fn read(&self, tensor: &Tensor, range: Range<u64>) -> Result<Bytes> {
         self.source.read(&tensor.file, tensor.bytes.start + range.start..tensor.bytes.start + range.end).await

@@ -61,11 +61,10 @@ pub struct TensorIndex(BTreeMap<String, Tensor>);
 
 impl TensorIndex {
     pub(super) async fn read(source: &dyn Source, checkpoint_name: &str) -> Result<Self> {
-        let mut index = Self::default();
-        if source.length(WEIGHTS_FILE).await?.is_some() {
-            index.add_file(source, WEIGHTS_FILE).await?;
+        if let Some(index) = Self::of_file(source, WEIGHTS_FILE).await? {
             return Ok(index);
         }
+        let mut index = Self::default();
         let Some(list) = read_small(source, SHARD_LIST_FILE).await? else {
             return Err(no_weights(checkpoint_name, &source.names().await?));
         };
@@ -79,6 +78,16 @@ impl TensorIndex {
             }
         }
         Ok(index)
+    }
+
+    /// The tensors of one file, if it is there.
+    pub(super) async fn of_file(source: &dyn Source, file: &str) -> Result<Option<Self>> {
+        if source.length(file).await?.is_none() {
+            return Ok(None);
+        }
+        let mut index = Self::default();
+        index.add_file(source, file).await?;
+        Ok(Some(index))
     }
 
     pub fn get(&self, name: &str) -> Option<&Tensor> {

@@ -15,12 +15,15 @@ pub struct Module {
     pub row_shape: Vec<u64>,
     /// The name of a tensor of `row_shape`.
     pub bias: Option<String>,
+    /// What an adapter calls it, if it can have one.
+    pub adapted_as: Option<String>,
 }
 
 impl Module {
     /// `{name}.weight`, `[rows, columns]`.
     fn linear(name: String, rows: u64) -> Self {
-        Self { weight: format!("{name}.weight"), name, row_shape: vec![rows], bias: None }
+        let (weight, adapted_as) = (format!("{name}.weight"), Some(name.clone()));
+        Self { name, weight, row_shape: vec![rows], bias: None, adapted_as }
     }
 
     pub fn rows(&self) -> u64 {
@@ -45,6 +48,14 @@ pub struct Part {
     pub rows: Range<u64>,
 }
 
+/// The rows of a matrix that latent attention takes apart: for each head, those of its key and then of its value.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadSplit {
+    pub heads: u32,
+    pub key_rows: u32,
+    pub value_rows: u32,
+}
+
 /// One matrix on the GPU, made of the modules that share its input.
 #[derive(Clone, Debug)]
 pub struct MatrixSpec {
@@ -59,6 +70,7 @@ pub struct MatrixSpec {
     /// The weight of the norm that feeds the matrix. It tells the quantiser which columns matter most.
     pub(super) input_gain: Option<TensorId>,
     pub(super) quantisable: bool,
+    pub(super) head_split: Option<HeadSplit>,
 }
 
 impl MatrixSpec {
@@ -67,7 +79,8 @@ impl MatrixSpec {
         let modules: Vec<_> = modules.into_iter().map(|(name, rows)| Module::linear(name, rows.into())).collect();
         let parts = modules.iter().enumerate().map(|(index, module)| Part { module: index, rows: 0..module.rows() });
         let parts = parts.collect();
-        Self { modules, parts, experts: 1, columns, interleaved: false, input_gain: None, quantisable: true }
+        let (input_gain, head_split) = (None, None);
+        Self { modules, parts, experts: 1, columns, interleaved: false, input_gain, quantisable: true, head_split }
     }
 
     /// One module.
@@ -90,7 +103,7 @@ impl MatrixSpec {
     pub fn stacked_experts(tensor: String, experts: u32, rows: u32, columns: u32, halves: bool) -> Self {
         let row_shape = vec![experts.into(), u64::from(rows) * if halves { 2 } else { 1 }];
         Self::cut(
-            Module { name: tensor.clone(), weight: tensor, row_shape, bias: None },
+            Module { name: tensor.clone(), weight: tensor, row_shape, bias: None, adapted_as: None },
             experts,
             rows,
             columns,
@@ -117,7 +130,7 @@ impl MatrixSpec {
     fn cut(module: Module, experts: u32, rows: u32, columns: u32, interleaved: bool) -> Self {
         let starts = (0..module.rows()).step_by(rows as usize);
         let parts = starts.map(|start| Part { module: 0, rows: start..start + u64::from(rows) }).collect();
-        Self { modules: vec![module], parts, experts, columns, interleaved, input_gain: None, quantisable: true }
+        Self { modules: vec![module], parts, experts, interleaved, ..Self::stacked([], columns) }
     }
 
     /// Whether every module has a `.bias`.
@@ -145,6 +158,17 @@ impl MatrixSpec {
         Self { quantisable: false, ..self }
     }
 
+    pub fn split_by_heads(module: String, split: HeadSplit, columns: u32) -> Self {
+        let rows = split.heads * (split.key_rows + split.value_rows);
+        Self { head_split: Some(split), ..Self::single(module, rows, columns) }
+    }
+
+    /// What an adapter calls its modules; `None` for a matrix that no product reads, which cannot have one.
+    pub fn adapted_as(mut self, name: Option<&str>) -> Self {
+        self.modules.iter_mut().for_each(|module| module.adapted_as = name.map(Into::into));
+        self
+    }
+
     /// The rows of one expert.
     pub fn rows(&self) -> u32 {
         self.expert_parts(0).iter().map(|part| (part.rows.end - part.rows.start) as u32).sum()
@@ -157,6 +181,17 @@ impl MatrixSpec {
 
     pub(super) fn has_bias(&self) -> bool {
         self.modules[0].bias.is_some()
+    }
+
+    /// For each row of an expert: which of its parts has it, and as which row of that part's module.
+    pub(super) fn row_sources(&self, expert: usize) -> Vec<(usize, u64)> {
+        let parts = self.expert_parts(expert);
+        let rows = parts.iter().enumerate().flat_map(|(index, part)| part.rows.clone().map(move |row| (index, row)));
+        let mut sources: Vec<_> = rows.collect();
+        if self.interleaved {
+            sources.sort_by_key(|(part, row)| row - parts[*part].rows.start);
+        }
+        sources
     }
 
     pub(super) fn expert_parts(&self, expert: usize) -> &[Part] {

@@ -3,6 +3,8 @@
 //! A family lists its tensors in a [`Manifest`]. A [`Layout`] finds them in a [`Checkpoint`] and picks their formats.
 //! [`Weights::load`] then reads, converts and uploads them in pieces.
 
+mod adapter;
+mod adapter_stacks;
 mod block_scales;
 mod checkpoint;
 mod config;
@@ -35,6 +37,7 @@ mod testing;
 mod tests;
 mod upload;
 
+pub(crate) use adapter_stacks::Adapters;
 pub use checkpoint::{Checkpoint, Progress};
 pub(crate) use config::Config;
 #[cfg(not(target_arch = "wasm32"))]
@@ -44,7 +47,7 @@ pub use hub::HubFiles;
 pub(crate) use index::TensorIndex;
 pub(crate) use layout::Layout;
 pub(crate) use manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
-pub(crate) use matrix_spec::MatrixSpec;
+pub(crate) use matrix_spec::{HeadSplit, MatrixSpec};
 #[cfg(test)]
 pub(crate) use noise::uniform;
 pub(crate) use printable::printable;

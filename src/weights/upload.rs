@@ -2,6 +2,7 @@
 
 use std::ops::Index;
 
+use super::adapter_stacks::Adapters;
 use super::checkpoint::{Checkpoint, Progress};
 use super::layout::{Layout, vector_bytes};
 use super::manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
@@ -62,6 +63,13 @@ impl Weights {
         gpu.finish().await?;
         gpu.check()?;
         Ok(Self { matrices, vectors })
+    }
+
+    pub async fn adapt(&mut self, gpu: &Gpu, manifest: &Manifest, adapters: &Adapters) -> Result<()> {
+        for (index, (matrix, spec)) in self.matrices.iter_mut().zip(&manifest.matrices).enumerate() {
+            matrix.updates = adapters.upload(gpu, index, spec).await?;
+        }
+        Ok(())
     }
 }
 
