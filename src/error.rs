@@ -46,7 +46,16 @@ pub enum Error {
 }
 
 impl Error {
+    /// How the message starts for a prompt that does not fit the context. Agents look for these words.
+    pub(crate) const TOO_LONG: &str = "the prompt is too long";
+
+    pub(crate) fn too_long(tokens: impl std::fmt::Display, context: usize) -> Self {
+        let advice = "shorten it or raise --context";
+        Self::Request(format!("{}: it has {tokens} tokens and the context holds {context}; {advice}", Self::TOO_LONG))
+    }
+
     /// For `map_err`: names the file that an I/O error is about.
+    #[cfg(not(target_arch = "wasm32"))]
     pub(crate) fn io(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
         move |cause| Self::Io { path: path.into(), cause }
     }

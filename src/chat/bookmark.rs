@@ -1,39 +1,51 @@
-//! How much of a prompt the next turn's prompt starts with.
+//! How much of a prompt later prompts are likely to start with.
 //!
 //! Templates rewrite history: many drop a reply's reasoning, and with it the end of the generation prompt. Only the
-//! template knows how, so it is shown some made-up next turns.
+//! template knows how, so it is shown some made-up turns.
 
 use super::{Conversation, Message, Role, Template, Tokenizer};
-use crate::Result;
 
-/// Reasoning and text. They start differently, so that no part of a reply can count as shared.
-const REPLIES: [(Option<&str>, &str); 2] = [(Some("a"), "b"), (None, "c")];
+/// Reasoning and text. They start differently, so that no part of a made-up turn can count as shared.
+const TURNS: [(Option<&str>, &str); 2] = [(Some("a"), "b"), (None, "c")];
 
-/// The number of leading `ids` that stay whatever the assistant and the user say next. `prompt` is `conversation`
-/// rendered, and `ids` are its tokens. `None` if no token stays, or the template refuses a further turn.
-pub fn shared_tokens(
-    template: &Template,
-    tokenizer: &Tokenizer,
-    conversation: &Conversation,
-    prompt: &str,
-    ids: &[u32],
-) -> Result<Option<usize>> {
-    let mut shared = prompt;
-    for (reasoning, text) in REPLIES {
-        let reply = Message { reasoning: reasoning.map(Into::into), ..Message::new(Role::Assistant, text) };
-        let mut next = conversation.clone();
-        next.messages.extend([reply, Message::new(Role::User, text)]);
-        let Ok(next) = template.render(&next) else { return Ok(None) };
-        shared = &shared[..shared.floor_char_boundary(common_length(shared.as_bytes(), next.as_bytes()))];
-    }
-    let count = if shared == prompt { ids.len() } else { common_length(ids, &tokenizer.encode(shared)?) };
-    // An ordinary token may merge with the text that follows it; an added one never does.
-    let may_merge = ids[..count].last().is_some_and(|id| !tokenizer.is_added(*id));
-    Ok(Some(count - usize::from(may_merge)).filter(|count| *count > 0))
+/// A conversation rendered, with its tokens and the byte at which each ends.
+pub struct Encoded<'a> {
+    pub prompt: &'a str,
+    pub ids: &'a [u32],
+    pub ends: &'a [usize],
 }
 
-fn common_length<T: PartialEq>(left: &[T], right: &[T]) -> usize {
-    left.iter().zip(right).take_while(|(left, right)| left == right).count()
+/// The numbers of tokens that stay in another conversation with the same system message, if the user edits their last
+/// message, and whatever the assistant and the user say next.
+pub fn bookmarks(template: &Template, tokenizer: &Tokenizer, conversation: &Conversation, it: &Encoded) -> Vec<usize> {
+    let messages = &conversation.messages;
+    let is_user = |message: &Message| message.role == Role::User;
+    let mut cuts = Vec::from_iter(messages.iter().position(is_user));
+    cuts.extend(messages.iter().rposition(is_user).into_iter().chain([messages.len()]));
+    cuts.dedup();
+    let bookmark = |cut: usize| {
+        let bytes = shared_bytes(template, conversation, cut, it.prompt)?;
+        let count = it.ends.iter().take_while(|end| **end <= bytes).count();
+        // An ordinary token may merge with the text that follows it; an added one never does.
+        let may_merge = !tokenizer.is_added(*it.ids[..count].last()?);
+        Some(count - usize::from(may_merge)).filter(|count| *count > 0)
+    };
+    cuts.into_iter().filter_map(bookmark).collect()
+}
+
+/// Of `prompt` and any conversation that has the same messages before `cut`. `None` if the template refuses those.
+fn shared_bytes(template: &Template, conversation: &Conversation, cut: usize, prompt: &str) -> Option<usize> {
+    let mut shared = prompt.len();
+    for (reasoning, text) in TURNS {
+        let reply = Message { reasoning: reasoning.map(Into::into), ..Message::new(Role::Assistant, text) };
+        let mut other = conversation.clone();
+        other.messages.truncate(cut);
+        other.messages.extend((cut == conversation.messages.len()).then_some(reply));
+        other.messages.push(Message::new(Role::User, text));
+        let other = template.render(&other).ok()?;
+        shared = shared.min(prompt.bytes().zip(other.bytes()).take_while(|(one, other)| one == other).count());
+    }
+    Some(shared)
 }
 
 #[cfg(test)]
@@ -42,17 +54,27 @@ mod tests {
 
     use super::super::testing::{checkpoint, tokenizer_json};
     use super::super::{Chat, Conversation, Message, Role};
-    use crate::Prompt;
 
-    /// The text before the bookmark of a chat's first turn.
-    fn kept(template: &str) -> Option<String> {
+    /// The text before each bookmark.
+    fn all_kept(template: &str, messages: &[(Role, &str)]) -> Vec<String> {
         let (_folder, checkpoint) =
             checkpoint(&[("tokenizer.json", &tokenizer_json()), ("chat_template.jinja", template)]);
         let chat = block_on(Chat::load(&checkpoint)).unwrap();
-        let conversation = Conversation::new(vec![Message::new(Role::User, "hé")]);
+        let conversation = Conversation::new(messages.iter().map(|(role, text)| Message::new(*role, *text)).collect());
         let (request, _) = chat.prepare(&conversation, &chat.settings()).unwrap();
-        let Prompt::Ids(ids) = &request.prompt else { panic!("expected ids") };
-        request.bookmark.map(|count| chat.tokenizer().decode(&ids[..count]).unwrap())
+        request.bookmarks.iter().map(|count| chat.tokenizer().decode(&request.ids()[..*count]).unwrap()).collect()
+    }
+
+    /// What the turn after a chat's first starts with.
+    fn kept(template: &str) -> Option<String> {
+        all_kept(template, &[(Role::User, "hé")]).pop().filter(|text| text.contains("hé"))
+    }
+
+    #[test]
+    fn the_system_message_and_the_history_have_their_own() {
+        let messages = [(Role::System, "s"), (Role::User, "u"), (Role::Assistant, "a"), (Role::User, "v")];
+        let found = all_kept("{% for m in messages %}<s>{{ m.content }}{% endfor %}<s>", &messages);
+        assert_eq!(found, ["<s>s<s>", "<s>s<s>u<s>a<s>", "<s>s<s>u<s>a<s>v<s>"]);
     }
 
     /// A template that writes `past_reply` for an assistant's message `m`, and `opening` to ask for a reply.

@@ -1,6 +1,6 @@
 //! What a template is given.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -36,6 +36,18 @@ impl Message {
     /// A message that is only text.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
         Self { role, content: content.into(), reasoning: None, extra: Map::new() }
+    }
+
+    /// The result of the call with this id.
+    pub fn tool_result(id: &str, content: impl Into<String>) -> Self {
+        Self { extra: Map::from_iter([("tool_call_id".into(), id.into())]), ..Self::new(Role::Tool, content) }
+    }
+
+    /// Templates need an object, so other `arguments` count as none.
+    pub(crate) fn add_call(&mut self, id: &str, name: &str, arguments: Value) {
+        let arguments = if arguments.is_object() { arguments } else { json!({}) };
+        let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+        self.extra.entry("tool_calls").or_insert(json!([])).as_array_mut().into_iter().for_each(|it| it.push(call.clone()));
     }
 }
 

@@ -5,25 +5,38 @@
 //! a single reply. Nothing here blocks, starts a thread or touches the GPU.
 
 mod bookmark;
+mod calls;
 mod conversation;
+mod fields;
 mod files;
+#[cfg(feature = "grammar")]
+mod grammar;
 mod openai;
 mod reply;
 mod settings;
+mod shape;
 mod stream;
 mod template;
 #[cfg(test)]
 mod testing;
 mod tokenizer;
 
+use std::borrow::Cow;
+
+use bookmark::Encoded;
+use calls::{CallFormat, Tool};
 pub use conversation::{Conversation, Message, Role};
-pub use reply::{Reply, ReplyDecoder, ReplyEvent};
-pub use settings::Settings;
+pub(crate) use fields::Fields;
+use reply::Thinking;
+pub use reply::{Reply, ReplyDecoder, ReplyEvent, ToolCall};
+pub use settings::{Settings, ToolChoice};
+use shape::Shape;
 pub use stream::ReplyStream;
 pub use template::Template;
 pub use tokenizer::Tokenizer;
 
-use crate::{Checkpoint, Request, Result};
+use crate::weights::printable;
+use crate::{Checkpoint, Error, Request, Result};
 
 /// The text side of an instruction-tuned checkpoint: its template, its tokenizer and its default settings.
 #[derive(Debug)]
@@ -59,14 +72,56 @@ impl Chat {
 
     /// The request for the assistant's next turn, and the decoder for its tokens.
     ///
-    /// The request's [`bookmark`](Request::bookmark) covers the tokens that the turn after this one will start with.
+    /// The request's [`bookmarks`](Request::bookmarks) cover the tokens that later turns are likely to start with. If
+    /// the template knows of no tools, they are described in the system message.
     pub fn prepare(&self, conversation: &Conversation, settings: &Settings) -> Result<(Request, ReplyDecoder)> {
-        let prompt = self.template.render(conversation)?;
-        let ids = self.tokenizer.encode(&prompt)?;
-        let bookmark = bookmark::shared_tokens(&self.template, &self.tokenizer, conversation, &prompt, &ids)?;
-        let request = Request { bookmark, ..settings.request(ids)? };
-        Ok((request, ReplyDecoder::for_turn(&self.tokenizer, &prompt, settings)?))
+        self.prepare_within(conversation, settings, usize::MAX)
     }
+
+    /// Refuses at once a prompt that is far longer than `context`.
+    pub(crate) fn prepare_within(
+        &self,
+        conversation: &Conversation,
+        settings: &Settings,
+        context: usize,
+    ) -> Result<(Request, ReplyDecoder)> {
+        let Self { template, tokenizer, .. } = self;
+        let tools = &callable(conversation, &settings.tool_choice)?;
+        let mut shown = Cow::Borrowed(conversation);
+        if settings.tool_choice == ToolChoice::None {
+            shown.to_mut().tools.clear();
+        }
+        if template.call_format.is_none() {
+            shown = Cow::Owned(calls::with_tools_as_text(&shown));
+        }
+        let prompt = &template.render(&shown)?;
+        tokenizer.check_length(prompt, context)?;
+        let (ids, ends) = tokenizer.encode_with_ends(prompt)?;
+        let bookmarks = bookmark::bookmarks(template, tokenizer, &shown, &Encoded { prompt, ids: &ids, ends: &ends });
+
+        let format = template.call_format.unwrap_or(CallFormat::HERMES);
+        let thinking = Thinking::after(prompt, template.has_reasoning);
+        let must_call = matches!(settings.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        let parallel_calls = settings.parallel_calls && !matches!(settings.tool_choice, ToolChoice::Named(_));
+        let shape = Shape { thinking, schema: settings.schema.as_ref(), format, tools, must_call, parallel_calls };
+        let request = Request { bookmarks, grammar: shape.grammar(tokenizer, &settings.end_tokens)?, ..settings.request(ids)? };
+        Ok((request, ReplyDecoder::for_turn(tokenizer, thinking, (format, tools), settings)?))
+    }
+}
+
+/// The conversation's tools that `choice` leaves.
+fn callable(conversation: &Conversation, choice: &ToolChoice) -> Result<Vec<Tool>> {
+    let mut tools: Vec<Tool> = conversation.tools.iter().map(Tool::read).collect::<Result<_>>()?;
+    let missing = match choice {
+        ToolChoice::Auto => return Ok(tools),
+        ToolChoice::None => return Ok(Vec::new()),
+        ToolChoice::Required => "a call, and there are no `tools`".into(),
+        ToolChoice::Named(name) => {
+            tools.retain(|tool| tool.name == *name);
+            format!("a call of {:?}, which is not among the `tools`", printable(name))
+        }
+    };
+    if tools.is_empty() { Err(Error::Request(format!("the request's `tool_choice` asks for {missing}"))) } else { Ok(tools) }
 }
 
 #[cfg(test)]

@@ -1,11 +1,9 @@
 //! From the body of an OpenAI chat request to the shapes that templates expect.
 
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{Conversation, Message, Role};
-use crate::weights::printable;
-use crate::{Error, Result};
+use super::{Conversation, Fields, Message, Role};
+use crate::Result;
 
 impl Conversation {
     /// The conversation in the body of a `/v1/chat/completions` request. Its sampling settings are not read.
@@ -13,11 +11,14 @@ impl Conversation {
     /// Text parts are joined by newlines, null content becomes empty, and the `arguments` of earlier tool calls are
     /// parsed. `chat_template_kwargs`, `documents` and `reasoning_effort` become template variables.
     pub fn from_openai(request: &Value) -> Result<Self> {
-        let mut request = Fields::of(request.clone(), String::new())?;
-        let messages = request.require::<Vec<Value>>("messages")?.into_iter().enumerate();
-        let messages = messages.map(|(index, value)| message(Fields::of(value, format!("messages[{index}]"))?));
-        let mut conversation = Self::new(messages.collect::<Result<_>>()?);
+        Self::take_from(&mut Fields::of_request(request.clone())?)
+    }
 
+    pub(crate) fn take_from(request: &mut Fields) -> Result<Self> {
+        if !request.entries.contains_key("messages") {
+            return Err(request.refuse("messages", "is missing"));
+        }
+        let mut conversation = Self::new(request.objects("messages")?.into_iter().map(message).collect::<Result<_>>()?);
         let tools = request.take::<Vec<Map<String, Value>>>("tools")?.unwrap_or_default();
         conversation.tools = tools.into_iter().map(Value::Object).collect();
         conversation.add_generation_prompt = request.take("add_generation_prompt")?.unwrap_or(true);
@@ -40,11 +41,9 @@ fn message(mut fields: Fields) -> Result<Message> {
     if role != Role::Assistant && !fields.entries.contains_key("content") {
         return Err(fields.refuse("content", "is missing"));
     }
-    let content = content(&mut fields)?;
+    let content = fields.text("content")?;
     let reasoning = fields.take("reasoning_content")?.or(fields.take("reasoning")?);
-    let calls = fields.take::<Vec<Value>>("tool_calls")?.unwrap_or_default().into_iter().enumerate();
-    let calls = calls.map(|(index, call)| tool_call(Fields::of(call, fields.path(&format!("tool_calls[{index}]")))?));
-    let calls = calls.collect::<Result<Vec<_>>>()?;
+    let calls = fields.objects("tool_calls")?.into_iter().map(tool_call).collect::<Result<Vec<_>>>()?;
 
     // Templates ask whether a key is there, and clients send null or an empty list for one that is not.
     let mut extra = fields.entries;
@@ -55,72 +54,12 @@ fn message(mut fields: Fields) -> Result<Message> {
     Ok(Message { role, content, reasoning, extra })
 }
 
-fn content(message: &mut Fields) -> Result<String> {
-    let parts = match message.take("content")? {
-        None => return Ok(String::new()),
-        Some(Value::String(text)) => return Ok(text),
-        Some(Value::Array(parts)) => parts,
-        Some(_) => return Err(message.refuse("content", "must be a string or a list of text parts")),
-    };
-    let texts = parts.into_iter().enumerate().map(|(index, part)| {
-        let mut part = Fields::of(part, message.path(&format!("content[{index}]")))?;
-        match part.require::<String>("type")?.as_str() {
-            "text" => part.require::<String>("text"),
-            "refusal" => part.require("refusal"),
-            other => Err(part.refuse("type", &format!("is {other:?}; only text is supported"))),
-        }
-    });
-    Ok(texts.collect::<Result<Vec<_>>>()?.join("\n"))
-}
-
 fn tool_call(mut call: Fields) -> Result<Value> {
-    let mut function = Fields::of(call.require("function")?, call.path("function"))?;
+    let mut function = call.object("function")?;
     let name: String = function.require("name")?;
-    let arguments = match function.take("arguments")? {
-        Some(Value::String(json)) if json.trim().is_empty() => Ok(Map::new()),
-        Some(Value::String(json)) => serde_json::from_str(&json),
-        Some(parsed) => serde_json::from_value(parsed),
-        None => Ok(Map::new()),
-    };
-    let arguments =
-        arguments.map_err(|cause| function.refuse("arguments", &format!("must hold a JSON object: {cause}")))?;
+    let arguments = function.arguments()?;
     call.entries.insert("function".into(), serde_json::json!({ "name": name, "arguments": arguments }));
     Ok(call.entries.into())
-}
-
-/// An object in the request that knows where it is, so that errors can say.
-struct Fields {
-    /// Such as `messages[2]`; empty for the request itself.
-    place: String,
-    entries: Map<String, Value>,
-}
-
-impl Fields {
-    fn of(value: Value, place: String) -> Result<Self> {
-        match value {
-            Value::Object(entries) => Ok(Self { place, entries }),
-            _ if place.is_empty() => Err(Error::Request("the request must be a JSON object with `messages`".into())),
-            _ => Err(Error::Request(format!("the request's `{place}` must be an object"))),
-        }
-    }
-
-    /// Removes `key`, and gives its value unless that is null.
-    fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
-        let value = self.entries.shift_remove(key).unwrap_or_default();
-        serde_json::from_value(value).map_err(|cause| self.refuse(key, &format!("is not understood: {cause}")))
-    }
-
-    fn require<T: DeserializeOwned>(&mut self, key: &str) -> Result<T> {
-        self.take(key)?.ok_or_else(|| self.refuse(key, "is missing"))
-    }
-
-    fn path(&self, key: &str) -> String {
-        if self.place.is_empty() { key.into() } else { format!("{}.{key}", self.place) }
-    }
-
-    fn refuse(&self, key: &str, problem: &str) -> Error {
-        Error::Request(format!("the request's `{}` {}", self.path(key), printable(problem)))
-    }
 }
 
 #[cfg(test)]

@@ -22,6 +22,27 @@ pub struct Settings {
     pub end_tokens: Vec<u32>,
     /// The reply ends just before any of these strings, in the reasoning too. At most 64, of 1 to 1024 bytes each.
     pub stop: Vec<String>,
+    /// A JSON schema for the answer; the reasoning stays free. It needs the `grammar` feature.
+    pub schema: Option<serde_json::Value>,
+    /// Which of the conversation's tools may or must be called. Forcing a call needs the `grammar` feature.
+    pub tool_choice: ToolChoice,
+    /// Whether a reply may go on after its first call. Default: yes.
+    pub parallel_calls: bool,
+}
+
+/// Whether a reply calls a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolChoice {
+    /// The model decides.
+    #[default]
+    Auto,
+    /// It does not see the tools.
+    None,
+    /// It calls at least one.
+    Required,
+    /// It calls this one, once.
+    Named(String),
 }
 
 impl Settings {
@@ -46,10 +67,16 @@ impl Settings {
         }
         end_tokens.sort_unstable();
         end_tokens.dedup();
-        Ok(Self { sampling: sampling(&generation)?, max_tokens: None, end_tokens, stop: Vec::new() })
+        Ok(Self::new(sampling(&generation)?, end_tokens))
     }
 
-    /// The request that continues `prompt` under these settings. Stop strings are a [`super::ReplyDecoder`]'s job.
+    pub(super) fn new(sampling: Sampling, end_tokens: Vec<u32>) -> Self {
+        let tool_choice = ToolChoice::Auto;
+        Self { sampling, max_tokens: None, end_tokens, stop: Vec::new(), schema: None, tool_choice, parallel_calls: true }
+    }
+
+    /// The request that continues `prompt` under these settings. Stop strings are a [`super::ReplyDecoder`]'s job,
+    /// and schemas and tools that of [`super::Chat::prepare`].
     pub fn request(&self, prompt: Vec<u32>) -> Result<Request> {
         self.sampling.check()?;
         let request = Request::generate(Prompt::Ids(prompt), self.max_tokens.unwrap_or(usize::MAX));

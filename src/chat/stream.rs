@@ -32,12 +32,16 @@ impl<'a> ReplyStream<'a> {
         let mut events = Vec::new();
         for (_, event) in engine_events.into_iter().filter(|(id, _)| *id == self.id) {
             match event {
-                Event::Token { id } => events.extend(self.decoder.push(id)?),
+                Event::Token { id, .. } => events.extend(self.decoder.push(id)?),
                 Event::Finished { reason, cached_tokens } => {
                     (self.ended, self.cached_tokens) = (true, Some(cached_tokens));
                     events.extend(self.decoder.finish(reason)?);
                 }
-                Event::Logits { .. } => {}
+                Event::Failed { message } => {
+                    self.ended = true;
+                    return Err(Error::Request(message));
+                }
+                Event::Logits { .. } | Event::PromptLogprobs { .. } => {}
             }
         }
         if self.decoder.is_done() {
@@ -51,14 +55,14 @@ impl<'a> ReplyStream<'a> {
         self.decoder.reply()
     }
 
-    /// How many of the prompt's tokens were still in the cache. Known once the engine itself has ended the request.
+    /// How many of the prompt's tokens were still in the cache. Known once the reply is done.
     pub fn cached_tokens(&self) -> Option<usize> {
         self.cached_tokens
     }
 
     fn cancel(&mut self) {
         if !std::mem::replace(&mut self.ended, true) {
-            self.engine.cancel(self.id);
+            self.cached_tokens = self.engine.cancel(self.id);
         }
     }
 }

@@ -30,7 +30,7 @@ pub async fn run(args: &LogitsArgs, json: bool) -> Result<()> {
     let (_, model) = args.model.preview().await?;
     let ids = input::ids(&args.ids, model.vocab_size)?;
     args.model.context_for(ids.len(), &model)?;
-    let mut options = args.model.single_sequence_options();
+    let mut options = args.model.engine_options().await?;
     options.context.get_or_insert(ids.len());
     options.chunk = args.chunk.map_or(options.chunk, NonZeroUsize::get);
     let mut engine = args.model.load(&options).await?;
@@ -55,7 +55,7 @@ pub async fn for_each_position(
     ids: &[u32],
     mut visit: impl FnMut(usize, &[f32]) -> Result<()>,
 ) -> Result<()> {
-    engine.submit(Request::logits(Prompt::Ids(ids.to_vec())))?;
+    engine.submit(Request { adapter: engine.only_adapter(), ..Request::logits(Prompt::Ids(ids.to_vec())) })?;
     while !engine.is_idle() {
         for (_, event) in engine.next_events().await? {
             if let Event::Logits { position, logits } = event {

@@ -12,6 +12,8 @@ mod progress;
 mod prompt;
 mod quantize;
 mod run;
+#[cfg(feature = "server")]
+mod serve;
 mod size;
 
 use std::process::ExitCode;
@@ -36,6 +38,9 @@ struct Cli {
 enum Command {
     /// Stream one reply, or chat in the terminal
     Run(run::RunArgs),
+    /// Serve the OpenAI and Anthropic APIs over HTTP
+    #[cfg(feature = "server")]
+    Serve(serve::ServeArgs),
     /// Write the logits at every position of a prompt
     Logits(logits::LogitsArgs),
     /// Measure how well a model predicts a text
@@ -57,6 +62,8 @@ pub fn main() -> ExitCode {
     exit_with(pollster::block_on(async {
         match command {
             Command::Run(args) => run::run(&args, json).await,
+            #[cfg(feature = "server")]
+            Command::Serve(args) => serve::run(args).await,
             Command::Logits(args) => logits::run(&args, json).await,
             Command::Perplexity(args) => perplexity::run(&args, json).await,
             Command::Prompt(args) => prompt::run(&args, json).await,

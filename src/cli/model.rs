@@ -69,6 +69,9 @@ pub struct ModelArgs {
     /// The longest sequence, in tokens [default: the model's, or what fits]
     #[arg(long, value_name = "N")]
     pub context: Option<NonZeroUsize>,
+    /// A PEFT LoRA adapter's folder. `serve` takes several, each as DIR or NAME=DIR
+    #[arg(long, value_name = "DIR")]
+    pub lora: Vec<String>,
 }
 
 impl ModelArgs {
@@ -88,21 +91,28 @@ impl ModelArgs {
         self.source.checkpoint(files).await
     }
 
-    /// The engine's defaults, with what the options change.
-    pub fn engine_options(&self) -> EngineOptions {
+    /// The engine's defaults, with what the options change, for a command that runs one sequence at a time.
+    pub async fn engine_options(&self) -> Result<EngineOptions> {
+        if self.lora.len() > 1 {
+            return Err(Error::Request("only `serve` takes more than one --lora".into()));
+        }
+        Ok(EngineOptions { max_sequences: 1, ..self.options_with(&self.lora).await? })
+    }
+
+    pub(super) async fn options_with(&self, adapter_folders: &[String]) -> Result<EngineOptions> {
+        let mut adapters = Vec::new();
+        for folder in adapter_folders {
+            adapters.push(Checkpoint::open(folder).await?);
+        }
         let context = self.context.map(NonZeroUsize::get);
-        EngineOptions { quant: self.quant, precision: self.precision, context, ..EngineOptions::default() }
+        Ok(EngineOptions { quant: self.quant, precision: self.precision, context, adapters, ..EngineOptions::default() })
     }
 
     /// The checkpoint's text files and what they say of the model, so that a bad one is refused before a download.
     pub(super) async fn preview(&self) -> Result<(Checkpoint, Inspection)> {
         let checkpoint = self.checkpoint(HubFiles::Text).await?;
-        let inspection = crate::inspect(&checkpoint, &self.single_sequence_options()).await?;
+        let inspection = crate::inspect(&checkpoint, &self.engine_options().await?).await?;
         Ok((checkpoint, inspection))
-    }
-
-    pub(super) fn single_sequence_options(&self) -> EngineOptions {
-        EngineOptions { max_sequences: 1, ..self.engine_options() }
     }
 
     /// The longest sequence that the options and the model allow, if a prompt of `tokens` is within it.

@@ -40,7 +40,7 @@ pub async fn run(args: &PerplexityArgs, json: bool) -> Result<()> {
             ids.len()
         )));
     }
-    let options = EngineOptions { context: Some(window), chunk: CHUNK, ..args.model.single_sequence_options() };
+    let options = EngineOptions { context: Some(window), chunk: CHUNK, ..args.model.engine_options().await? };
     let mut engine = args.model.load(&options).await?;
 
     let tokens = ids.len() / window * (window - 1);

@@ -10,8 +10,15 @@ impl Engine {
         self.runner.last_cost
     }
 
+    #[cfg(feature = "server")]
     pub(crate) fn limits(&self) -> super::Limits {
         self.limits
+    }
+
+    /// Fails if the device has been lost, which an idle engine would not notice.
+    #[cfg(feature = "server")]
+    pub(crate) async fn check_device(&self) -> Result<()> {
+        self.runner.gpu.finish().await
     }
 
     /// For the commands that load one adapter at most, and use it for every request.

@@ -118,10 +118,11 @@ impl Request {
         } else if let Some(index) = self.adapter.filter(|index| *index >= adapters) {
             format!("there is no adapter number {index}; the engine has {adapters}")
         } else if length > context {
-            format!("the prompt has {length} tokens and the context holds {context}; shorten it or raise --context")
+            return Err(Error::too_long(length, context));
         } else if length == context && self.max_tokens > 0 {
             format!(
-                "the prompt fills the context of {context} tokens, leaving none for a reply; shorten it or raise --context"
+                "{}: it fills the context of {context} tokens, leaving none for a reply; shorten it or raise --context",
+                Error::TOO_LONG
             )
         } else {
             return Ok(());
@@ -190,6 +191,11 @@ impl Sampling {
             }
             None => Ok(()),
         }
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn random_seed() -> u64 {
+        std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
     }
 
     pub(super) fn has_penalties(&self) -> bool {

@@ -28,7 +28,8 @@ impl Adapters {
         for files in folders {
             adapters.0.push(Adapter::find(files, manifest).await?);
         }
-        match adapters.all_shapes(manifest).find(|shape| adapters.stack(*shape) > MAX_EXPERTS.into()) {
+        let too_many = adapters.all_shapes(manifest).find(|shape| adapters.stack(*shape) > MAX_EXPERTS.into());
+        match too_many {
             Some(Shape { experts, .. }) => Err(Error::Request(format!(
                 "{} adapters are too many for a projection with {experts} experts or heads; the limit is {}",
                 folders.len(),

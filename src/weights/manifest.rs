@@ -74,6 +74,13 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// The modules that can have an adapter: the name that it knows each by, that of its weights, and their shape.
+    #[cfg(test)]
+    pub fn adaptable(&self) -> impl Iterator<Item = (&str, &str, [usize; 2])> {
+        let modules = self.matrices.iter().flat_map(|spec| spec.modules.iter().map(|module| (module, spec.columns)));
+        modules.filter_map(|(it, columns)| Some((it.adapted_as.as_deref()?, &*it.weight, [it.rows() as usize, columns as usize])))
+    }
+
     pub fn matrix(&mut self, spec: MatrixSpec) -> MatrixId {
         self.matrices.push(spec);
         MatrixId(self.matrices.len() - 1)

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::chat::Tokenizer;
 
 /// Decodes a token at a time, to the text that decoding them all at once would give.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Characters {
     tokenizer: Tokenizer,
     /// The tokens last given out. SentencePiece drops the space of a first token, so no token is decoded first.

@@ -6,8 +6,11 @@ mod stop;
 
 use characters::Characters;
 use reasoning::ReasoningSplitter;
+pub use reasoning::{CLOSE as THINK_CLOSE, OPEN as THINK_OPEN, Thinking};
+use serde_json::Value;
 use stop::StopStrings;
 
+use super::calls::{CallFormat, CallParser, Piece, Tool};
 use super::{Message, Role, Settings, Tokenizer};
 use crate::{Error, FinishReason, Result};
 
@@ -19,6 +22,10 @@ pub enum ReplyEvent {
     Reasoning(String),
     /// More of the answer.
     Text(String),
+    /// A tool call begins, with the function's name.
+    Call(String),
+    /// More of the latest call's arguments.
+    Arguments(String),
     /// The last event.
     Done(FinishReason),
 }
@@ -31,26 +38,49 @@ pub struct Reply {
     pub text: String,
     /// What stood between `<think>` and `</think>`, trimmed.
     pub reasoning: String,
+    /// In the order in which they were written.
+    pub tool_calls: Vec<ToolCall>,
+    /// The stop string that ended it.
+    pub stop_string: Option<String>,
     /// The generated tokens, with the end token if there was one.
     pub ids: Vec<u32>,
+    /// How many of them came up to the end of the reasoning.
+    pub reasoning_tokens: usize,
     /// Why it ended, once it has.
     pub finish_reason: Option<FinishReason>,
+}
+
+/// A function that the model wants called.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// The function's name.
+    pub name: String,
+    /// A JSON object, typed by the tool's schema. It is unfinished if the reply was cut short.
+    pub arguments: String,
 }
 
 impl From<Reply> for Message {
     fn from(reply: Reply) -> Self {
         let reasoning = Some(reply.reasoning).filter(|reasoning| !reasoning.is_empty());
-        Self { reasoning, ..Self::new(Role::Assistant, reply.text) }
+        let mut message = Self { reasoning, ..Self::new(Role::Assistant, reply.text) };
+        for (index, ToolCall { name, arguments }) in reply.tool_calls.iter().enumerate() {
+            message.add_call(&format!("call_{index}"), name, arguments.parse().unwrap_or(Value::Null));
+        }
+        message
     }
 }
 
 /// Turns the tokens of one request into events. It holds back part of a character, a tag or a stop string until the
 /// next tokens settle it, so nothing that it gives out is ever taken back.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ReplyDecoder {
     characters: Option<Characters>,
     stop: StopStrings,
     splitter: ReasoningSplitter,
+    /// If there are tools.
+    calls: Option<CallParser>,
+    parallel_calls: bool,
     end_tokens: Vec<u32>,
     reply: Reply,
 }
@@ -66,19 +96,33 @@ impl ReplyDecoder {
         Self::new(characters, ReasoningSplitter::off(), settings)
     }
 
-    /// For the assistant's turn after the rendered `prompt`.
-    pub(super) fn for_turn(tokenizer: &Tokenizer, prompt: &str, settings: &Settings) -> Result<Self> {
-        Self::new(Some(Characters::after(tokenizer, &[])?), ReasoningSplitter::after(prompt), settings)
+    /// For the assistant's turn.
+    pub(super) fn for_turn(
+        tokenizer: &Tokenizer,
+        thinking: Thinking,
+        (format, tools): (CallFormat, &[Tool]),
+        settings: &Settings,
+    ) -> Result<Self> {
+        let calls = (!tools.is_empty()).then(|| CallParser::new(format, tools.into()));
+        let splitter = ReasoningSplitter::new(thinking, calls.as_ref().and(format.ends_reasoning()));
+        Ok(Self { calls, ..Self::new(Some(Characters::after(tokenizer, &[])?), splitter, settings)? })
     }
 
     fn new(characters: Option<Characters>, splitter: ReasoningSplitter, settings: &Settings) -> Result<Self> {
-        let stop = StopStrings::new(&settings.stop)?;
-        Ok(Self { characters, stop, splitter, end_tokens: settings.end_tokens.clone(), reply: Reply::default() })
+        Ok(Self {
+            characters,
+            stop: StopStrings::new(&settings.stop)?,
+            splitter,
+            calls: None,
+            parallel_calls: settings.parallel_calls,
+            end_tokens: settings.end_tokens.clone(),
+            reply: Reply::default(),
+        })
     }
 
     /// Takes the id of an [`Event::Token`](crate::Event::Token).
     ///
-    /// If it completes a stop string, the decoder is done: cancel the request. Later tokens are ignored.
+    /// If it completes a stop string or the only call allowed, the decoder is done: cancel the request. Later tokens are ignored.
     pub fn push(&mut self, id: u32) -> Result<Vec<ReplyEvent>> {
         if self.is_done() {
             return Ok(Vec::new());
@@ -86,7 +130,7 @@ impl ReplyDecoder {
         self.reply.ids.push(id);
         let Some(characters) = &mut self.characters else { return Ok(Vec::new()) };
         // Special tokens are not text, but a later stage must see those that it looks for.
-        let is_wanted = |token| reasoning::TAGS.contains(&token) || self.stop.includes(token);
+        let is_wanted = |token| is_tag(token) || self.stop.includes(token);
         if self.end_tokens.contains(&id) || !characters.tokenizer().special_text(id).is_none_or(is_wanted) {
             return Ok(Vec::new());
         }
@@ -114,21 +158,55 @@ impl ReplyDecoder {
     }
 
     fn advance(&mut self, text: &str, ending: Option<FinishReason>) -> Vec<ReplyEvent> {
-        let (text, stopped) = self.stop.push(text, ending.is_some());
-        let ending = if stopped { Some(FinishReason::Stop) } else { ending };
+        let (text, stop_string) = self.stop.push(text, ending.is_some());
+        let mut ending = if stop_string.is_some() { Some(FinishReason::Stop) } else { ending };
         let (reasoning, answer) = self.splitter.push(&text, ending.is_some());
-        self.reply.reasoning += &reasoning;
-        self.reply.text += &answer;
-        self.reply.finish_reason = ending;
-
-        let reasoning = (!reasoning.is_empty()).then_some(ReplyEvent::Reasoning(reasoning));
-        let answer = (!answer.is_empty()).then_some(ReplyEvent::Text(answer));
-        [reasoning, answer, ending.map(ReplyEvent::Done)].into_iter().flatten().collect()
+        let pieces = match &mut self.calls {
+            Some(parser) => parser.push(&answer, ending.is_some()),
+            None => Vec::from_iter((!answer.is_empty()).then_some(Piece::Text(answer))),
+        };
+        let mut events = Vec::from_iter((!reasoning.is_empty()).then_some(ReplyEvent::Reasoning(reasoning)));
+        for piece in pieces {
+            events.push(match piece {
+                Piece::Text(text) => ReplyEvent::Text(text),
+                Piece::Call(name) => ReplyEvent::Call(name),
+                Piece::Arguments(json) => ReplyEvent::Arguments(json),
+                Piece::CallEnd if self.parallel_calls => continue,
+                Piece::CallEnd => {
+                    ending = Some(FinishReason::Stop);
+                    break;
+                }
+            });
+        }
+        events.extend(ending.map(ReplyEvent::Done));
+        events.iter().for_each(|event| self.reply.add(event));
+        self.reply.stop_string = stop_string;
+        events
     }
 }
 
+impl Reply {
+    fn add(&mut self, event: &ReplyEvent) {
+        match event {
+            ReplyEvent::Reasoning(text) => {
+                self.reasoning += text;
+                self.reasoning_tokens = self.ids.len();
+            }
+            ReplyEvent::Text(text) => self.text += text,
+            ReplyEvent::Call(name) => self.tool_calls.push(ToolCall { name: name.clone(), arguments: String::new() }),
+            ReplyEvent::Arguments(json) => self.tool_calls.last_mut().into_iter().for_each(|it| it.arguments += json),
+            ReplyEvent::Done(reason) => self.finish_reason = Some(*reason),
+        }
+    }
+}
+
+/// Whether a special token is text all the same.
+pub fn is_tag(token: &str) -> bool {
+    [THINK_OPEN, THINK_CLOSE].contains(&token) || CallFormat::is_tag(token)
+}
+
 /// Where the longest ending of `text` starts that more text could turn into `marker`; `text.len()` if there is none.
-fn start_of_unfinished(marker: &str, text: &str) -> usize {
+pub fn start_of_unfinished(marker: &str, text: &str) -> usize {
     let earliest = text.len().saturating_sub(marker.len());
     (earliest..text.len())
         .find(|&start| text.get(start..).is_some_and(|ending| marker.starts_with(ending)))
@@ -143,7 +221,7 @@ mod tests {
 
     fn settings(stop: &[&str]) -> Settings {
         let stop = stop.iter().map(|&text| text.into()).collect();
-        Settings { sampling: Sampling::default(), max_tokens: None, end_tokens: vec![257], stop }
+        Settings { stop, ..Settings::new(Sampling::default(), vec![257]) }
     }
 
     fn events(mut decoder: ReplyDecoder, generated: &str) -> Vec<ReplyEvent> {
@@ -154,7 +232,7 @@ mod tests {
     }
 
     fn turn(stop: &[&str]) -> ReplyDecoder {
-        ReplyDecoder::for_turn(&tokenizer(), "", &settings(stop)).unwrap()
+        ReplyDecoder::for_turn(&tokenizer(), Thinking::Possible, (CallFormat::HERMES, &[]), &settings(stop)).unwrap()
     }
 
     fn text(text: &str) -> ReplyEvent {

@@ -5,9 +5,26 @@
 
 use super::start_of_unfinished;
 
-const OPEN: &str = "<think>";
-const CLOSE: &str = "</think>";
-pub const TAGS: [&str; 2] = [OPEN, CLOSE];
+pub const OPEN: &str = "<think>";
+pub const CLOSE: &str = "</think>";
+
+/// Where a prompt leaves the reasoning: some templates open it themselves, and some close it again.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Thinking {
+    Open,
+    Possible,
+    Closed,
+}
+
+impl Thinking {
+    pub fn after(prompt: &str, model_reasons: bool) -> Self {
+        match prompt.trim_end() {
+            prompt if prompt.ends_with(OPEN) => Self::Open,
+            prompt if model_reasons && !prompt.ends_with(CLOSE) => Self::Possible,
+            _ => Self::Closed,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 enum Place {
@@ -18,29 +35,32 @@ enum Place {
     Answer,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ReasoningSplitter {
     place: Place,
+    /// A tag that ends the reasoning too, and is part of the answer.
+    call_tag: Option<&'static str>,
     /// Text that may turn out to be a tag, or the white space before one.
     held: String,
 }
 
 impl ReasoningSplitter {
-    /// Starts where `prompt` left off: some templates open the reasoning themselves.
-    pub fn after(prompt: &str) -> Self {
-        let place = if prompt.trim_end().ends_with(OPEN) { Place::AfterOpen } else { Place::Start };
-        Self { place, held: String::new() }
+    pub fn new(thinking: Thinking, call_tag: Option<&'static str>) -> Self {
+        let place = if thinking == Thinking::Open { Place::AfterOpen } else { Place::Start };
+        Self { place, call_tag, held: String::new() }
     }
 
     /// Takes everything for the answer.
     pub fn off() -> Self {
-        Self { place: Place::Answer, held: String::new() }
+        Self { place: Place::Answer, call_tag: None, held: String::new() }
     }
 
     /// The reasoning and the answer that are now certain.
     pub fn push(&mut self, text: &str, is_last: bool) -> (String, String) {
         let text = std::mem::take(&mut self.held) + text;
         let (mut rest, mut reasoning) = (text.as_str(), "");
+        let call_tag = self.call_tag;
+        let ends = || [CLOSE].into_iter().chain(call_tag);
         loop {
             let trimmed = rest.trim_start();
             (self.place, rest) = match self.place {
@@ -51,13 +71,14 @@ impl ReasoningSplitter {
                 },
                 Place::AfterOpen | Place::AfterClose if trimmed.is_empty() => break,
                 Place::AfterOpen => (Place::Reasoning, trimmed),
-                Place::Reasoning => match rest.split_once(CLOSE) {
-                    Some((inside, after)) => {
-                        reasoning = inside.trim_end();
-                        (Place::AfterClose, after)
+                Place::Reasoning => match ends().filter_map(|end| rest.find(end)).min() {
+                    Some(end) => {
+                        reasoning = rest[..end].trim_end();
+                        (Place::AfterClose, rest[end..].strip_prefix(CLOSE).unwrap_or(&rest[end..]))
                     }
                     None => {
-                        let certain = if is_last { rest.len() } else { start_of_unfinished(CLOSE, rest) };
+                        let unfinished = ends().map(|end| start_of_unfinished(end, rest)).min();
+                        let certain = unfinished.filter(|_| !is_last).unwrap_or(rest.len());
                         (reasoning, rest) = rest.split_at(rest[..certain].trim_end().len());
                         break;
                     }
@@ -78,6 +99,10 @@ mod tests {
     use super::*;
     use crate::chat::testing::{pieces, seeded};
 
+    fn after(prompt: &str) -> ReasoningSplitter {
+        ReasoningSplitter::new(Thinking::after(prompt, true), Some("<call>"))
+    }
+
     #[test]
     fn splits_by_the_tags_and_the_prompt() {
         let cases = [
@@ -87,9 +112,10 @@ mod tests {
             ("", " a <think>b</think>", "", " a <think>b</think>"),
             ("", "<think>cut short</thi", "cut short</thi", ""),
             ("", "<thi", "", "<thi"),
+            ("<think>", "a\n<call>b", "a", "<call>b"),
         ];
         for (prompt, reply, reasoning, answer) in cases {
-            assert_eq!(ReasoningSplitter::after(prompt).push(reply, true), (reasoning.into(), answer.into()));
+            assert_eq!(after(prompt).push(reply, true), (reasoning.into(), answer.into()));
         }
     }
 
@@ -99,13 +125,13 @@ mod tests {
         #[test]
         fn every_cutting_splits_alike(
             prompt in "(<think>\n)?",
-            pieces in pieces("(<think>|</think>|</th|<|\n| |a|歪){0,10}"),
+            pieces in pieces("(<think>|</think>|<call>|</th|<|\n| |a|歪){0,10}"),
         ) {
-            let mut splitter = ReasoningSplitter::after(&prompt);
+            let mut splitter = after(&prompt);
             let mut given: Vec<_> = pieces.iter().map(|piece| splitter.push(piece, false)).collect();
             given.push(splitter.push("", true));
             let streamed: (String, String) = given.into_iter().unzip();
-            prop_assert_eq!(streamed, ReasoningSplitter::after(&prompt).push(&pieces.concat(), true));
+            prop_assert_eq!(streamed, after(&prompt).push(&pieces.concat(), true));
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::{Error, Result};
 const MOST_STRINGS: usize = 64;
 const LONGEST_STRING_BYTES: usize = 1024;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct StopStrings {
     strings: Vec<String>,
     /// Text that may turn out to start a stop string.
@@ -29,15 +29,15 @@ impl StopStrings {
         self.strings.iter().any(|string| string == text)
     }
 
-    /// The text that is now certain, and whether a stop string follows it.
-    pub fn push(&mut self, text: &str, is_last: bool) -> (String, bool) {
+    /// The text that is now certain, and the stop string that follows it.
+    pub fn push(&mut self, text: &str, is_last: bool) -> (String, Option<String>) {
         self.held += text;
         // The match that ends first is the same however the text was cut; the one that starts first is not.
-        let matches = self.strings.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at)));
-        let stop = matches.min().map(|(_, start)| start);
+        let matches = self.strings.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at, stop)));
+        let (stop, string) = matches.min().map(|(_, start, string)| (start, string.clone())).unzip();
         let unfinished = self.strings.iter().map(|stop| start_of_unfinished(stop, &self.held)).min();
         let certain = stop.or(unfinished.filter(|_| !is_last)).unwrap_or(self.held.len());
-        (self.held.drain(..certain).collect(), stop.is_some())
+        (self.held.drain(..certain).collect(), string)
     }
 }
 
@@ -86,8 +86,8 @@ mod tests {
             let mut streamed = (String::new(), false);
             for (index, piece) in pieces.iter().enumerate() {
                 let (text, stopped) = stop.push(piece, index + 1 == pieces.len());
-                streamed = (streamed.0 + &text, stopped);
-                if stopped {
+                streamed = (streamed.0 + &text, stopped.is_some());
+                if streamed.1 {
                     break;
                 }
             }

@@ -11,7 +11,9 @@ use minijinja::value::Serde;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::calls::CallFormat;
 use super::files::{self, SpecialToken};
+use super::reply::THINK_OPEN;
 use super::{Conversation, Message};
 use crate::weights::printable;
 use crate::{Checkpoint, Error, Result};
@@ -28,6 +30,10 @@ const SPECIAL_TOKENS: [&str; 7] =
 pub struct Template {
     environment: Environment<'static>,
     special_tokens: Map<String, Value>,
+    /// `None` if it does not show the model its tools.
+    pub(super) call_format: Option<CallFormat>,
+    /// Whether it knows of `<think>`.
+    pub(super) has_reasoning: bool,
 }
 
 impl Template {
@@ -35,12 +41,15 @@ impl Template {
     /// `chat_template.json`. It needs no tokenizer.
     pub async fn load(checkpoint: &Checkpoint) -> Result<Self> {
         let mut environment = jinja::environment()?;
+        let (mut call_format, mut has_reasoning) = (None, false);
         for Named { name, template } in sources(checkpoint).await? {
             if name == DEFAULT || name == TOOL_USE {
+                call_format = call_format.or(CallFormat::of_template(&template));
+                has_reasoning |= template.contains(THINK_OPEN);
                 jinja::add(&mut environment, name, &template)?;
             }
         }
-        Ok(Self { environment, special_tokens: special_tokens(checkpoint).await? })
+        Ok(Self { environment, special_tokens: special_tokens(checkpoint).await?, call_format, has_reasoning })
     }
 
     /// The prompt. A template that refuses the conversation gives [`Error::Template`] with its own message, and one

@@ -19,6 +19,8 @@ use crate::{Checkpoint, Engine, EngineOptions, HubFiles, Result};
 /// An idle GPU runs at a low clock.
 const WARM_UP: Duration = Duration::from_secs(1);
 const PROFILED_TOKENS: usize = 4;
+/// The cache has no tokens of this round from the timings.
+const FRESH_ROUND: usize = usize::MAX - 1;
 const VERIFIED_STEPS: usize = 16;
 
 /// Times the engine on a checkpoint, or on random weights.
@@ -83,7 +85,7 @@ async fn measure(args: &BenchArgs) -> Result<Report> {
         None => args.model.checkpoint(HubFiles::All).await?,
     };
     let gpu = args.model.gpu().await?;
-    let mut options = EngineOptions { max_sequences: batch, ..args.model.engine_options() };
+    let mut options = EngineOptions { max_sequences: batch, ..args.model.engine_options().await? };
     options.context = options.context.or([prefill, decode, verify].map(Workload::context).into_iter().max());
     let start = Instant::now();
     let engine = &mut Engine::load(&gpu, &checkpoint, &options, &mut progress_bars()).await?;
@@ -152,6 +154,6 @@ async fn profile(engine: &mut Engine, workload: Workload) -> Result<Option<Vec<K
     }
     workload.fill_cache(engine).await?;
     engine.start_profile()?;
-    workload.run(engine, 0).await?;
+    workload.run(engine, FRESH_ROUND).await?;
     engine.finish_profile().await.map(Some)
 }

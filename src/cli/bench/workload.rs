@@ -75,7 +75,8 @@ impl Workload {
             Some((round, tokens)) => ids.extend((0..tokens).map(|position| random([sequence, position, round]))),
             None => ids.push(0),
         }
-        let mut request = Request { bookmark: Some(self.depth), ..Request::generate(Prompt::Ids(ids), max_tokens) };
+        let mut request = Request::generate(Prompt::Ids(ids), max_tokens);
+        (request.bookmarks, request.adapter) = (vec![self.depth], engine.only_adapter());
         request.sampling.temperature = 1.0;
         request.sampling.seed = sequence as u64;
         request
@@ -87,8 +88,10 @@ async fn drain(engine: &mut Engine) -> Result<Vec<usize>> {
     let mut cached = Vec::new();
     while !engine.is_idle() {
         for (_, event) in engine.next_events().await? {
-            if let Event::Finished { cached_tokens, .. } = event {
-                cached.push(cached_tokens);
+            match event {
+                Event::Finished { cached_tokens, .. } => cached.push(cached_tokens),
+                Event::Failed { message } => return Err(Error::Request(message)),
+                _ => {}
             }
         }
     }

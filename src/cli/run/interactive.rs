@@ -7,7 +7,7 @@ use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
 
 use super::printer::{Printer, dim};
-use super::{RunArgs, drive, token_count};
+use super::{RunArgs, drive};
 use crate::chat::{Chat, Conversation, Message, ReplyStream, Role, Settings};
 use crate::cli::output::note;
 use crate::{Engine, Error, Result};
@@ -21,7 +21,7 @@ pub async fn chat(args: &RunArgs) -> Result<()> {
     let (checkpoint, _) = args.model.preview().await?;
     let chat = Chat::load(&checkpoint).await?;
     let settings = args.settings.over(chat.settings())?;
-    let engine = args.model.load(&args.model.single_sequence_options()).await?;
+    let engine = args.model.load(&args.model.engine_options().await?).await?;
     let mut session = Session { args, chat, settings, engine, conversation: args.empty_conversation() };
 
     let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build();
@@ -65,8 +65,9 @@ impl Session<'_> {
         let mut conversation = self.conversation.clone();
         conversation.messages.push(Message::new(Role::User, text));
         self.settings.sampling.seed = self.settings.sampling.seed.wrapping_add(1);
-        let (request, decoder) = self.chat.prepare(&conversation, &self.settings)?;
-        let (prompt_tokens, context) = (token_count(&request), self.engine.context());
+        let (mut request, decoder) = self.chat.prepare(&conversation, &self.settings)?;
+        request.adapter = self.engine.only_adapter();
+        let (prompt_tokens, context) = (request.ids().len(), self.engine.context());
         if prompt_tokens >= context {
             return Err(Error::Request(format!(
                 "with this message the conversation has {prompt_tokens} tokens and the context holds {context}, so it \

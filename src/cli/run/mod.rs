@@ -14,7 +14,7 @@ use web_time::Instant;
 
 use super::{ModelArgs, input, print_json};
 use crate::chat::{Chat, Conversation, Message, Reply, ReplyDecoder, ReplyStream, Role, Settings, Tokenizer};
-use crate::{Checkpoint, Error, FinishReason, Inspection, Prompt, Request, Result};
+use crate::{Checkpoint, Error, FinishReason, Inspection, Request, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct RunArgs {
@@ -43,15 +43,16 @@ pub async fn run(args: &RunArgs, json: bool) -> Result<()> {
         return interactive::chat(args).await;
     }
     let Job { request, decoder, has_text, model } = Job::new(args).await?;
-    let prompt_tokens = token_count(&request);
+    let prompt_tokens = request.ids().len();
     let longest = args.model.context_for(prompt_tokens, &model)?;
-    let mut options = args.model.single_sequence_options();
+    let mut options = args.model.engine_options().await?;
     // A context that is cut to what fits suits an open-ended reply; a bounded one needs only its own length.
     let needed = Some(prompt_tokens.saturating_add(request.max_tokens)).filter(|&needed| needed <= longest);
     options.context = options.context.or(needed);
     let mut engine = args.model.load(&options).await?;
 
     let context = engine.context();
+    let request = Request { adapter: engine.only_adapter(), ..request };
     let mut stream = ReplyStream::start(&mut engine, request, decoder)?;
     let mut printer = (!json).then(|| Printer::new(has_text));
     let speed = drive(&mut stream, prompt_tokens, printer.as_mut(), || false).await?;
@@ -142,10 +143,6 @@ impl RunArgs {
     fn filled_the_context(&self, reply: &Reply) -> bool {
         reply.finish_reason == Some(FinishReason::Length) && Some(reply.ids.len()) != self.settings.max_tokens
     }
-}
-
-fn token_count(request: &Request) -> usize {
-    if let Prompt::Ids(ids) = &request.prompt { ids.len() } else { 0 }
 }
 
 /// Tokens a second: of the prompt until the first token came, and of the reply from then on. 0 if there were none.

@@ -32,7 +32,7 @@ impl Printer {
                     self.at_line_start = text.ends_with('\n');
                     print(harmless(text))?;
                 }
-                ReplyEvent::Done(_) => {}
+                ReplyEvent::Call(_) | ReplyEvent::Arguments(_) | ReplyEvent::Done(_) => {}
             }
         }
         if !self.has_text {

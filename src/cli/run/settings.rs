@@ -1,8 +1,6 @@
 //! The options that change how a reply is sampled and where it ends.
 
-use std::hash::{BuildHasher, RandomState};
-
-use crate::Result;
+use crate::{Result, Sampling};
 use crate::chat::Settings;
 
 #[derive(Debug, clap::Args)]
@@ -45,7 +43,7 @@ impl SettingsArgs {
         sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
         sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
         sampling.repetition_penalty = self.repetition_penalty.unwrap_or(sampling.repetition_penalty);
-        sampling.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
+        sampling.seed = self.seed.unwrap_or_else(Sampling::random_seed);
         sampling.check()?;
 
         let shapes_the_draw = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();

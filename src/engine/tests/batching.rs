@@ -35,14 +35,14 @@ fn random_mixes_of_sequences_chunks_and_seats() {
                 let prompt = [&fixture.ids[..shared], &random.tokens(added, engine.vocab_size())].concat();
                 let mut request = generate(&prompt, random.within(1..6));
                 request.prompt_logits = random.chance(0.5);
-                request.bookmark = random.chance(0.5).then_some(shared);
+                request.bookmarks.extend(random.chance(0.5).then_some(shared));
                 requests.push((engine.submit(request.clone()).unwrap(), prompt, request));
                 let abandoned = random.chance(0.3).then(|| engine.submit(generate(&fixture.ids[..20], 50)).unwrap());
                 for _ in 0..random.within(0..6) {
                     engine.chunk = random.pick(&[1, 3, 7, 13, 33, 512]);
                     events.extend(block_on(engine.next_events()).unwrap());
                 }
-                abandoned.into_iter().for_each(|id| engine.cancel(id));
+                abandoned.and_then(|id| engine.cancel(id));
             }
             events.extend(remaining_events(&mut engine));
 
@@ -64,9 +64,9 @@ fn a_cached_prefix_is_reported_and_changes_no_answer() {
         let survey = fixture.survey();
         let is_recurrent = survey.blueprint.state.bytes_per_slot() > 0;
         recurrent_families.extend(is_recurrent.then_some(survey.model.family));
-        let mut engine = fixture.load(&EngineOptions { max_sequences: 1, ..exact() });
+        let mut engine = fixture.load(&EngineOptions { max_sequences: 1, snapshot_bytes: 1 << 24, ..exact() });
         let start = &fixture.ids[..35];
-        let first = complete(&mut engine, Request { bookmark: Some(BOOKMARK), ..generate(start, 3) });
+        let first = complete(&mut engine, Request { bookmarks: vec![BOOKMARK], ..generate(start, 3) });
         assert_eq!(first.cached_tokens, 0, "{}", fixture.name);
 
         let edited_at = |position: usize| {

@@ -48,7 +48,8 @@ const DISPATCHES: &[(&str, usize)] = &[
 fn decode_dispatches(engine: &mut Engine, caps: Caps) -> usize {
     let plans = &mut engine.runner.plans;
     plans.assume(caps, Precision::Fast);
-    let parts = [Part::Body(Bucket::of(1)), Part::Head(Bucket::of(1)), Part::Sample];
+    let (bucket, adapted) = (Bucket::of(1), false);
+    let parts = [Part::Body { bucket, adapted }, Part::Head { bucket, adapted }, Part::Sample];
     parts.into_iter().map(|part| plans.record(part).unwrap().variants().count()).sum()
 }
 

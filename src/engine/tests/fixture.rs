@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use pollster::block_on;
-use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
 
 use crate::engine::survey::Survey;
 use crate::testing::{entries, gpu, relative_error, widened};
@@ -84,6 +85,15 @@ impl Fixture {
     }
 }
 
+pub fn floats(tensor: &TensorView) -> Vec<f32> {
+    match tensor.dtype() {
+        Dtype::F32 => bytemuck::pod_collect_to_vec(tensor.data()),
+        Dtype::F16 => bytemuck::pod_collect_to_vec(tensor.data()).into_iter().map(half::f16::to_f32).collect(),
+        Dtype::BF16 => bytemuck::pod_collect_to_vec(tensor.data()).into_iter().map(half::bf16::to_f32).collect(),
+        other => panic!("a tensor is in {other:?}"),
+    }
+}
+
 pub fn exact() -> EngineOptions {
     EngineOptions { precision: Precision::Exact, context: Some(256), ..EngineOptions::default() }
 }
@@ -132,7 +142,7 @@ impl Outcome {
                     assert_eq!(position, *first_position.get_or_insert(position) + outcome.logits.len());
                     outcome.logits.push(logits);
                 }
-                Event::Token { id } => outcome.tokens.push(id),
+                Event::Token { id, .. } => outcome.tokens.push(id),
                 other => panic!("{other:?} is out of order"),
             }
         }

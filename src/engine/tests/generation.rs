@@ -1,12 +1,11 @@
 //! What a caller can ask of the engine besides logits.
 
-use bytemuck::pod_collect_to_vec;
 use pollster::block_on;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::SafeTensors;
 
 use super::fixture::*;
 use crate::testing::entries;
-use crate::{Engine, EngineOptions, FinishReason, Prompt, Request, Sampling};
+use crate::{Engine, EngineOptions, Event, FinishReason, Prompt, Request, Sampling};
 
 /// Rows of the embedding table. A head that drafts tokens may have a copy of it, under a longer name.
 fn embeddings(fixture: &Fixture, engine: &Engine, ids: &[u32]) -> Vec<f32> {
@@ -15,12 +14,7 @@ fn embeddings(fixture: &Fixture, engine: &Engine, ids: &[u32]) -> Vec<f32> {
     let tensors = files.iter().flat_map(|bytes| SafeTensors::deserialize(bytes).unwrap().tensors());
     let is_table = |name: &str| name.ends_with("embed_tokens.weight") || name.ends_with("embeddings.weight");
     let (_, table) = tensors.filter(|(name, _)| is_table(name)).min_by_key(|(name, _)| name.len()).unwrap();
-    let table: Vec<f32> = match table.dtype() {
-        Dtype::F32 => pod_collect_to_vec(table.data()),
-        Dtype::F16 => pod_collect_to_vec(table.data()).into_iter().map(half::f16::to_f32).collect(),
-        Dtype::BF16 => pod_collect_to_vec(table.data()).into_iter().map(half::bf16::to_f32).collect(),
-        other => panic!("{} has embeddings in {other:?}", fixture.name),
-    };
+    let table = floats(&table);
     let width = engine.hidden_size();
     ids.iter().flat_map(|id| &table[*id as usize * width..][..width]).copied().collect()
 }
@@ -100,4 +94,31 @@ fn a_seed_gives_the_same_penalised_reply_in_any_batch() {
     let events = remaining_events(&mut engine);
     assert_ne!(Outcome::of(ids[0], &events).tokens, alone);
     assert_eq!(Outcome::of(ids[1], &events).tokens, alone);
+}
+
+#[test]
+fn log_probabilities_follow_from_the_logits() {
+    let fixture = Fixture::named("llama");
+    let mut engine = fixture.load(&EngineOptions { chunk: 7, ..exact() });
+    let mut ids = fixture.ids[..20].to_vec();
+    let sampling = Sampling { temperature: 3.0, presence_penalty: 1.0, ..Sampling::default() };
+    engine.submit(Request { prompt_logprobs: true, logprobs: Some(2), sampling, ..generate(&ids, 5) }).unwrap();
+    let mut found = Vec::new();
+    for (_, event) in remaining_events(&mut engine) {
+        match event {
+            Event::PromptLogprobs { logprobs, .. } => found.push(logprobs),
+            Event::Token { id, logprobs } => found.extend(logprobs.inspect(|_| ids.push(id))),
+            _ => {}
+        }
+    }
+    assert_eq!(found.len(), 24);
+    for ((found, logits), id) in found.iter().zip(logits(&mut engine, &ids, 25)).zip(&ids[1..]) {
+        let total = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+        let mut best: Vec<u32> = (0..logits.len() as u32).collect();
+        best.sort_by(|one, other| logits[*other as usize].total_cmp(&logits[*one as usize]));
+        assert_eq!(found.likeliest.iter().map(|(id, _)| *id).collect::<Vec<_>>(), best[..2]);
+        for (id, logprob) in found.likeliest.iter().chain([&(*id, found.chosen)]) {
+            assert!((logits[*id as usize] - total - logprob).abs() < 1e-3, "{found:?}");
+        }
+    }
 }

@@ -3,6 +3,7 @@
 //! Compiling shader variants takes most of the time, and each shape, format, bucket and path has its own. So a test
 //! that runs every fixture keeps to exact steps of 1, 7 or many rows, and the others take only some of each family.
 
+mod adapters;
 mod batching;
 mod costs;
 mod devices;

@@ -14,7 +14,7 @@ use crate::{EngineOptions, Precision, Quant};
 const F16_LIMITS: [f64; 2] = [0.003, 0.005];
 /// int8 rounds a block by about 0.6% of its size, some twenty times what f16 does. The fixtures give up to 0.021
 /// and 0.025, while a mistake in the weights' decoding gives 0.2 or more.
-const INT8_LIMITS: [f64; 2] = [0.05, 0.08];
+pub const INT8_LIMITS: [f64; 2] = [0.05, 0.08];
 
 /// How many positions are run, and in steps of how many rows.
 const PREFILL: (usize, usize) = (40, 40);

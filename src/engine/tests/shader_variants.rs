@@ -9,6 +9,7 @@ use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 use rayon::prelude::*;
 use serde_json::json;
 
+use super::adapters::RandomAdapter;
 use super::devices::{PORTABLE, every_caps};
 use super::fixture::{Fixture, exact, load};
 use super::random_models::{abridged_checkpoint, random_checkpoint};
@@ -53,9 +54,13 @@ impl Collection {
     }
 
     fn add_model(&mut self, checkpoint: &Checkpoint, quant: Quant) {
-        let mut plans = load(checkpoint, &EngineOptions { quant, ..exact() }).runner.plans;
-        let parts = buckets().into_iter().flat_map(|bucket| [Part::Body(bucket), Part::Head(bucket)]);
-        for part in parts.chain([Part::Sample]) {
+        self.add_loaded(checkpoint, &EngineOptions { quant, ..exact() });
+    }
+
+    fn add_loaded(&mut self, checkpoint: &Checkpoint, options: &EngineOptions) {
+        let (mut plans, adapted) = (load(checkpoint, options).runner.plans, !options.adapters.is_empty());
+        let parts = buckets().into_iter().flat_map(|bucket| [Part::Body { bucket, adapted }, Part::Head { bucket, adapted }]);
+        for part in parts.chain([Part::Sample, Part::Logprobs, Part::CopyPages, Part::CopyRings]) {
             for caps in every_caps() {
                 for precision in [Precision::Fast, Precision::Exact] {
                     plans.assume(caps, precision);
@@ -177,6 +182,10 @@ fn shader_variants() {
     let mut collection = Collection::default();
     Fixture::all().for_each(|fixture| collection.add_every_quant(&fixture.checkpoint()));
     Fixture::one_of_each_family().for_each(|fixture| collection.add_other_floats(&fixture));
+    for fixture in Fixture::one_of_each_family() {
+        let adapter = RandomAdapter::new(&fixture, 0, 1.0);
+        collection.add_loaded(&fixture.checkpoint(), &EngineOptions { adapters: vec![adapter.files], ..exact() });
+    }
     // The fixtures' shapes are many, and too small to come near a limit.
     collection.portable.clear();
     for config in released_configs() {

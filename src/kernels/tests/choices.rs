@@ -34,7 +34,8 @@ pub fn skewed_choices(random: &mut Random, rows: usize) -> Vec<Choice> {
 pub fn routing(recorder: &mut Recorder, choices: &[Choice]) -> Routing {
     let mut choices = choices.to_vec();
     choices.resize(MAX_ROWS * CHOSEN, Choice { expert: 0, weight: f32::NAN });
-    recorder.routing_of(gpu().buffer_with("choices", &choices).unwrap(), EXPERTS, CHOSEN as u32).unwrap()
+    let routing = Routing::new(gpu().buffer_with("choices", &choices).unwrap(), EXPERTS, CHOSEN as u32);
+    recorder.sorted("experts", routing, false).unwrap()
 }
 
 /// What the experts might give for `choices`. No kernel writes the row of one that skips, so that may hold anything.

@@ -7,7 +7,7 @@ use pollster::block_on;
 use super::harness::{run, write_rows};
 use crate::gpu::{Caps, Plan};
 use crate::kernels::{
-    Bucket, Draw, Extent, MAX_SPANS, Precision, Recorder, Sampler, Step, TOKEN_NONE, Tensor, Workspace,
+    Answer, Bucket, Draw, Extent, Inquiry, TOKEN_FED, MAX_SPANS, Precision, Recorder, Sampler, Step, TOKEN_NONE, Tensor, Workspace,
 };
 use crate::testing::{Random, gpu, paths_without_products};
 
@@ -28,6 +28,7 @@ const PLAIN: Draw = Draw {
     repetition_penalty: 1.0,
     presence_penalty: 0.0,
     frequency_penalty: 0.0,
+    flags: 0,
 };
 const GREEDY: Draw = Draw { temperature: 0.0, ..PLAIN };
 
@@ -222,5 +223,42 @@ fn logits_that_are_all_nan_draw_no_token() {
     let draws = [GREEDY, PLAIN, Draw { top_k: 3, top_p: 0.5, min_p: 0.1, presence_penalty: 1.0, ..PLAIN }];
     for rig in Rig::on_every_path() {
         assert_eq!(rig.draw(&[f32::NAN; VOCABULARY], draws), [TOKEN_NONE; 3], "{}", rig.path);
+    }
+}
+
+#[test]
+fn biases_and_masks_apply_to_the_draws_that_ask_for_them() {
+    let flagged = [0, Draw::BIASED, Draw::MASKED, Draw::BIASED | Draw::MASKED].map(|flags| Draw { flags, ..GREEDY });
+    let mut mask = vec![0; 33];
+    [5, 33, 1024].into_iter().for_each(|token| mask[token / 32] |= 1 << (token % 32));
+    for rig in Rig::on_every_path() {
+        for seat in 0..MAX_SPANS as u32 {
+            rig.sampler.bias(gpu(), seat, &[(700, -100.0), (5, 0.2)]);
+            rig.sampler.mask(gpu(), seat, mask.clone());
+        }
+        assert_eq!(rig.draw(&logits(), flagged), [700, 1100, 1024, 5], "{}", rig.path);
+        let hot = Draw { flags: Draw::MASKED, temperature: 50.0, top_k: 20, ..PLAIN };
+        let found: BTreeSet<u32> = rig.draw(&logits(), seeded(hot, 64)).into_iter().collect();
+        assert_eq!(found, [5, 33, 1024].into(), "{}", rig.path);
+    }
+}
+
+#[test]
+fn log_probabilities_are_the_log_softmax_of_the_raw_logits() {
+    let logits = logits();
+    let total = logits.iter().map(|logit| f64::from(*logit).exp()).sum::<f64>().ln();
+    let is_right = |token: u32, found: f32| (f64::from(logits[token as usize] - found) - total).abs() < 1e-4;
+    for (path, caps) in paths_without_products() {
+        let mut rig = Rig::new(path, caps);
+        rig.draw(&logits, [GREEDY, Draw { repetition_penalty: 2.0, ..GREEDY }]);
+        let inquiries = [(17, 16), (TOKEN_FED, 0)].map(|(token, alternatives)| Inquiry { output: 1, token, seat: 1, alternatives });
+        rig.sampler.inquire(gpu(), &inquiries);
+        let mut recorder = Recorder::new(&mut rig.workspace, caps, Precision::Fast, Bucket::Many);
+        recorder.logprobs(&rig.logits, &rig.sampler);
+        run(&recorder.compile().unwrap(), Extent::of_rows(2));
+        let answers: Vec<Answer> = block_on(gpu().read(&rig.sampler.answers, 2)).unwrap();
+        assert!(is_right(17, answers[0].chosen) && is_right(700, answers[1].chosen), "{path}: {answers:?}");
+        assert_eq!(answers[0].tokens[..16], CONTENDERS.map(|token| token as u32), "{path}");
+        assert!((0..16).all(|rank| is_right(answers[0].tokens[rank], answers[0].logprobs[rank])), "{path}");
     }
 }
