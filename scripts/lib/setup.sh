@@ -91,11 +91,30 @@ need_vulkan_loader() {
     fi
 }
 
-# Installs the packages of tests/browser/package-lock.json beside it, where Node.js looks for them.
+# Installs the packages of tests/package-lock.json beside it, where Node.js looks for them.
 need_node_packages() {
-    local folder=$ROOT/tests/browser
-    have npm || fail "install Node.js 20.19 or later, with npm"
+    local folder=$ROOT/tests
+    if ! have npm; then
+        have micromamba || fail "install Node.js 20.19 or later, with npm"
+        conda_install node nodejs
+        PATH=$TOOLS/node/bin:$PATH
+    fi
     [[ $folder/node_modules/.package-lock.json -nt $folder/package-lock.json ]] && return
     say "Installing with npm, in $folder/node_modules: the packages of package.json"
     aside npm ci --prefix "$folder" --ignore-scripts
+}
+
+# need_python_packages FOLDER PACKAGE...: puts $TOOLS/FOLDER, a virtual environment with these packages, on PATH.
+need_python_packages() {
+    local folder=$TOOLS/$1
+    shift
+    if [[ $(cat "$folder/installed" 2>/dev/null) != "$*" ]]; then
+        need_program python3 python3
+        python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
+        say "Installing with pip, in $folder: $*"
+        python3 -m venv --clear "$folder"
+        aside "$folder/bin/pip" install --quiet "$@"
+        echo "$*" >"$folder/installed"
+    fi
+    PATH=$folder/bin:$PATH
 }

@@ -76,7 +76,9 @@ impl Fields {
             Some(parsed) => serde_json::from_value(parsed),
             None => Ok(Map::new()),
         };
-        arguments.map(Value::Object).map_err(|cause| self.refuse("arguments", &format!("must hold a JSON object: {cause}")))
+        arguments
+            .map(Value::Object)
+            .map_err(|cause| self.refuse("arguments", &format!("must hold a JSON object: {cause}")))
     }
 
     pub fn refuse(&self, key: &str, problem: &str) -> Error {

@@ -104,7 +104,8 @@ impl Chat {
         let must_call = matches!(settings.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         let parallel_calls = settings.parallel_calls && !matches!(settings.tool_choice, ToolChoice::Named(_));
         let shape = Shape { thinking, schema: settings.schema.as_ref(), format, tools, must_call, parallel_calls };
-        let request = Request { bookmarks, grammar: shape.grammar(tokenizer, &settings.end_tokens)?, ..settings.request(ids)? };
+        let request =
+            Request { bookmarks, grammar: shape.grammar(tokenizer, &settings.end_tokens)?, ..settings.request(ids)? };
         Ok((request, ReplyDecoder::for_turn(tokenizer, thinking, (format, tools), settings)?))
     }
 }
@@ -121,7 +122,11 @@ fn callable(conversation: &Conversation, choice: &ToolChoice) -> Result<Vec<Tool
             format!("a call of {:?}, which is not among the `tools`", printable(name))
         }
     };
-    if tools.is_empty() { Err(Error::Request(format!("the request's `tool_choice` asks for {missing}"))) } else { Ok(tools) }
+    if tools.is_empty() {
+        Err(Error::Request(format!("the request's `tool_choice` asks for {missing}")))
+    } else {
+        Ok(tools)
+    }
 }
 
 #[cfg(test)]

@@ -72,7 +72,15 @@ impl Settings {
 
     pub(super) fn new(sampling: Sampling, end_tokens: Vec<u32>) -> Self {
         let tool_choice = ToolChoice::Auto;
-        Self { sampling, max_tokens: None, end_tokens, stop: Vec::new(), schema: None, tool_choice, parallel_calls: true }
+        Self {
+            sampling,
+            max_tokens: None,
+            end_tokens,
+            stop: Vec::new(),
+            schema: None,
+            tool_choice,
+            parallel_calls: true,
+        }
     }
 
     /// The request that continues `prompt` under these settings. Stop strings are a [`super::ReplyDecoder`]'s job,

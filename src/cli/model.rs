@@ -105,7 +105,13 @@ impl ModelArgs {
             adapters.push(Checkpoint::open(folder).await?);
         }
         let context = self.context.map(NonZeroUsize::get);
-        Ok(EngineOptions { quant: self.quant, precision: self.precision, context, adapters, ..EngineOptions::default() })
+        Ok(EngineOptions {
+            quant: self.quant,
+            precision: self.precision,
+            context,
+            adapters,
+            ..EngineOptions::default()
+        })
     }
 
     /// The checkpoint's text files and what they say of the model, so that a bad one is refused before a download.

@@ -28,7 +28,16 @@ pub struct EngineOptions {
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { quant: Quant::None, precision: Precision::Fast, context: None, max_sequences: 4, chunk: MAX_ROWS, cache_tokens: None, snapshot_bytes: 0, adapters: Vec::new() }
+        Self {
+            quant: Quant::None,
+            precision: Precision::Fast,
+            context: None,
+            max_sequences: 4,
+            chunk: MAX_ROWS,
+            cache_tokens: None,
+            snapshot_bytes: 0,
+            adapters: Vec::new(),
+        }
     }
 }
 

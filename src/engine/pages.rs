@@ -9,7 +9,9 @@ use crate::kernels::{PAGE_TOKENS, TOKEN_NONE};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Parent {
     /// Of a first page. What is cached depends on the adapter, so each has a tree of its own.
-    Root { adapter: u32 },
+    Root {
+        adapter: u32,
+    },
     Page(u32),
 }
 

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use super::sizing::Sizes;
 use crate::gpu::{Caps, Gpu, Plan};
-use crate::kernels::{Bucket, CopyList, Extent, PAGE_TOKENS, Precision, Recorder, Sampler, Tensor, Workspace, working_caps};
+use crate::kernels::{
+    Bucket, CopyList, Extent, PAGE_TOKENS, Precision, Recorder, Sampler, Tensor, Workspace, working_caps,
+};
 use crate::layers::{Model, Pass, State, StateSpec};
 use crate::weights::Weights;
 use crate::{Error, Result};

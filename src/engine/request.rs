@@ -112,7 +112,9 @@ impl Request {
         } else if let Some((id, _)) = self.sampling.logit_bias.iter().find(|(id, _)| *id as usize >= vocabulary) {
             format!("logit_bias has the token id {id}; the vocabulary has {vocabulary} tokens")
         } else if let Some(count) = self.logprobs.filter(|count| *count > MAX_ALTERNATIVES) {
-            format!("the log-probabilities of {count} tokens a position were asked for; the limit is {MAX_ALTERNATIVES}")
+            format!(
+                "the log-probabilities of {count} tokens a position were asked for; the limit is {MAX_ALTERNATIVES}"
+            )
         } else if self.prompt_logprobs && self.ids().is_empty() {
             "embeddings have no log-probabilities".into()
         } else if let Some(index) = self.adapter.filter(|index| *index >= adapters) {

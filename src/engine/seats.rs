@@ -156,7 +156,9 @@ impl Seats {
         for Match { page, start, tokens } in self.pages.matches(adapter, tokens) {
             match &self.slots {
                 Some(slots) => stretches.extend(
-                    slots.within(page, tokens).map(|(at, slot)| (page, start + at.tokens..=start + at.tokens, Some(slot))),
+                    slots
+                        .within(page, tokens)
+                        .map(|(at, slot)| (page, start + at.tokens..=start + at.tokens, Some(slot))),
                 ),
                 None => stretches.push((page, start + 1..=start + tokens, None)),
             }

@@ -33,7 +33,11 @@ impl Sequence {
             id,
             prompt_length: tokens.len(),
             unread: 0,
-            next_logits: if request.prompt_logits || request.prompt_logprobs { request.first_logits } else { tokens.len() },
+            next_logits: if request.prompt_logits || request.prompt_logprobs {
+                request.first_logits
+            } else {
+                tokens.len()
+            },
             cached_tokens: None,
             matcher: request.grammar.as_ref().map(|grammar| grammar.start()),
             limit: tokens.len().saturating_add(request.max_tokens).min(context),
@@ -126,7 +130,8 @@ impl Sequence {
     pub fn accept(&mut self, token: u32) -> Result<Option<FinishReason>> {
         if token == TOKEN_NONE {
             return Err(Error::Checkpoint(
-                "the model's logits are not finite; its weights may be damaged, or it may need --precision exact".into(),
+                "the model's logits are not finite; its weights may be damaged, or it may need --precision exact"
+                    .into(),
             ));
         }
         self.unread -= 1;

@@ -125,7 +125,8 @@ pub fn scratch_bytes(survey: &Survey, options: &EngineOptions) -> u64 {
     let (blueprint, vocabulary) = (&survey.blueprint, survey.model.ends.vocabulary);
     let seats = options.max_sequences as u64;
     // Adapters need a second tensor for some products.
-    let activations = blueprint.scratch_bytes(vocabulary, options.precision) << usize::from(!options.adapters.is_empty());
+    let activations =
+        blueprint.scratch_bytes(vocabulary, options.precision) << usize::from(!options.adapters.is_empty());
     let sampling = (4 * outputs(survey, u64::MAX) as u64 + Sampler::TOKEN_BYTES * seats) * u64::from(vocabulary);
     let fixed_state = blueprint.state.bytes_per_slot() * SEAT_SLOTS as u64 * seats;
     activations + sampling + fixed_state + SMALL_SCRATCH_BYTES

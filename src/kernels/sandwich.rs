@@ -55,8 +55,8 @@ impl Recorder<'_> {
         let blended = (readers.len() > 1).then(|| self.tensor("blended", width)).transpose()?;
         let as_bytes = Operand::already_encoded(&normed, Encoding::Bytes);
         let takes_bytes = |matrix: &&Matrix| {
- self.dense_tiling(matrix, &as_bytes).encoding == Encoding::Bytes && self.update_of(matrix).is_none()
-};
+            self.dense_tiling(matrix, &as_bytes).encoding == Encoding::Bytes && self.update_of(matrix).is_none()
+        };
         let bytes = !readers.is_empty() && readers.iter().all(takes_bytes);
         Ok(SandwichOutputs { normed, blended, encoding: if bytes { Encoding::Bytes } else { Encoding::Floats } })
     }

@@ -50,8 +50,10 @@ async fn read<A: Api>(
 ) -> Result<(Order, A, OwnedSemaphorePermit), ApiError> {
     let place = server.take_places(1);
     // Even a refused request is read, as many clients miss a response that comes while they are still sending.
-    let bytes = tokio::time::timeout(BODY_TIMEOUT, receive(body, server.options.largest_body_bytes, place.is_ok())).await;
-    let bytes = bytes.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the request's body came too slowly"))??;
+    let bytes =
+        tokio::time::timeout(BODY_TIMEOUT, receive(body, server.options.largest_body_bytes, place.is_ok())).await;
+    let bytes =
+        bytes.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the request's body came too slowly"))??;
     let (limits, place, server) = (server.monitor.limits()?, place?, server.clone());
     let translation = tokio::task::spawn_blocking(move || {
         let json = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
@@ -94,7 +96,8 @@ fn discarding(rest: axum::body::BodyDataStream, error: ApiError) -> ApiError {
 impl Server {
     fn take_places(&self, count: usize) -> Result<OwnedSemaphorePermit, ApiError> {
         self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
-            let message = format!("the queue is full: --max-sequences and --max-queue allow {} replies", self.options.places);
+            let message =
+                format!("the queue is full: --max-sequences and --max-queue allow {} replies", self.options.places);
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).coded("rate_limit_exceeded")
         })
     }
@@ -114,7 +117,9 @@ impl<A: Api> Exchange<A> {
         let Order { replies, replies_per_prompt, prompt_tokens, .. } = order;
         let (unfinished, (sender, updates)) = (replies.len(), unbounded_channel());
         places.merge(server.take_places(unfinished - 1)?);
-        for (choice, ((request, decoder), place)) in replies.into_iter().zip(std::iter::from_fn(|| places.split(1))).enumerate() {
+        for (choice, ((request, decoder), place)) in
+            replies.into_iter().zip(std::iter::from_fn(|| places.split(1))).enumerate()
+        {
             // If the worker has gone, the updates end early.
             drop(server.jobs.send(Job { request, decoder, choice, updates: sender.clone(), place }));
         }

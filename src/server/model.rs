@@ -30,9 +30,11 @@ impl Model {
             }
         };
         let settings = Settings::load(checkpoint, tokenizer.as_ref()).await?;
-        let model = Self { name, adapter_names, chat, tokenizer, settings, created: jiff::Timestamp::now().as_second() };
+        let model =
+            Self { name, adapter_names, chat, tokenizer, settings, created: jiff::Timestamp::now().as_second() };
         let repeated = model.names().enumerate().find(|(index, name)| model.names().take(*index).any(|it| it == *name));
-        match repeated.map(|(_, name)| format!("two models are called {name:?}; name an adapter with --lora NAME=DIR")) {
+        match repeated.map(|(_, name)| format!("two models are called {name:?}; name an adapter with --lora NAME=DIR"))
+        {
             Some(message) => Err(Error::Request(message)),
             None => Ok(model),
         }

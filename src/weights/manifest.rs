@@ -78,7 +78,9 @@ impl Manifest {
     #[cfg(test)]
     pub fn adaptable(&self) -> impl Iterator<Item = (&str, &str, [usize; 2])> {
         let modules = self.matrices.iter().flat_map(|spec| spec.modules.iter().map(|module| (module, spec.columns)));
-        modules.filter_map(|(it, columns)| Some((it.adapted_as.as_deref()?, &*it.weight, [it.rows() as usize, columns as usize])))
+        modules.filter_map(|(it, columns)| {
+            Some((it.adapted_as.as_deref()?, &*it.weight, [it.rows() as usize, columns as usize]))
+        })
     }
 
     pub fn matrix(&mut self, spec: MatrixSpec) -> MatrixId {
@@ -127,7 +129,7 @@ impl Manifest {
         self.skipped.iter().any(|skips| skips(name))
     }
 
-    pub(super) fn respelled(&self, name: &str) -> String {
+    pub fn respelled(&self, name: &str) -> String {
         self.spellings.iter().fold(name.into(), |name, spelling| spelling(&name).unwrap_or(name))
     }
 

@@ -12,7 +12,9 @@ pub struct CallFormat {
 pub enum Body {
     Tagged(&'static Tags),
     /// `{"name": …, key: {…}}`
-    Object { key: &'static str },
+    Object {
+        key: &'static str,
+    },
     /// `[{"name": …, "arguments": {…}}, …]`
     List,
 }
@@ -38,7 +40,8 @@ const PAIRS: Tags =
 
 impl CallFormat {
     /// Of Qwen and Ricursive.
-    pub const HERMES: Self = Self { open: "<tool_call>", close: "</tool_call>", body: Body::Object { key: "arguments" } };
+    pub const HERMES: Self =
+        Self { open: "<tool_call>", close: "</tool_call>", body: Body::Object { key: "arguments" } };
     pub const ZAYA: Self = Self { open: "<zyphra_tool_call>", close: "</zyphra_tool_call>", body: Body::Tagged(&XML) };
     pub const NEMOTRON_3: Self = Self { body: Body::Tagged(&XML), ..Self::HERMES };
     pub const NEMOTRON_2: Self = Self { open: "<TOOLCALL>", close: "</TOOLCALL>", body: Body::List };

@@ -35,7 +35,13 @@ impl JsonCalls {
         Self { skipped: opening, ..Self::default() }
     }
 
-    pub fn read(&mut self, scanner: &mut Scanner, format: &CallFormat, tools: &[Tool], out: &mut Vec<Piece>) -> Progress {
+    pub fn read(
+        &mut self,
+        scanner: &mut Scanner,
+        format: &CallFormat,
+        tools: &[Tool],
+        out: &mut Vec<Piece>,
+    ) -> Progress {
         // Without tags, any JSON answer would pass for a call.
         let is_callable = |name: &str| !format.open.is_empty() || tools.iter().any(|tool| tool.name == name);
         loop {

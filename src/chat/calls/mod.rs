@@ -32,7 +32,9 @@ pub enum Piece {
 #[derive(Clone, Debug)]
 enum Place {
     /// White space next to a call belongs to the format.
-    Text { after_call: bool },
+    Text {
+        after_call: bool,
+    },
     Tagged(TaggedCall),
     Json(JsonCalls),
 }
@@ -57,7 +59,8 @@ pub struct CallParser {
 impl CallParser {
     pub fn new(format: CallFormat, tools: Vec<Tool>) -> Self {
         // Without tags, only the start of a reply can be a call.
-        let place = if format.open.is_empty() { Place::Json(JsonCalls::default()) } else { Place::Text { after_call: false } };
+        let place =
+            if format.open.is_empty() { Place::Json(JsonCalls::default()) } else { Place::Text { after_call: false } };
         Self { format, tools, scanner: Scanner::default(), place }
     }
 

@@ -83,7 +83,14 @@ fn types(root: &Value) -> Vec<&str> {
         let Some(schema) = schemas.pop() else { break };
         let named = listed(&schema["type"]).iter().filter_map(Value::as_str);
         types.extend(named.map(|name| if name == "integer" { "number" } else { name }));
-        types.extend(schema.get("enum").map_or(&[][..], listed).iter().chain(schema.get("const")).map(|it| -> &str { type_of(it) }));
+        types.extend(
+            schema
+                .get("enum")
+                .map_or(&[][..], listed)
+                .iter()
+                .chain(schema.get("const"))
+                .map(|it| -> &str { type_of(it) }),
+        );
         schemas.extend(["anyOf", "oneOf", "allOf"].iter().filter_map(|key| schema.get(key)).flat_map(listed));
         schemas.extend(schema["$ref"].as_str().and_then(|reference| root.pointer(reference.strip_prefix('#')?)));
     }

@@ -17,7 +17,10 @@ enum Place {
     Key,
     BeforeValue,
     /// Free text goes out as it comes; any other value is held until its type is known.
-    Value { schema: Value, is_free_text: bool },
+    Value {
+        schema: Value,
+        is_free_text: bool,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -38,7 +41,13 @@ impl TaggedCall {
         Self { tags, opening, place: Place::Name, name, key, held, has_arguments: false }
     }
 
-    pub fn read(&mut self, scanner: &mut Scanner, format: &CallFormat, tools: &[Tool], out: &mut Vec<Piece>) -> Progress {
+    pub fn read(
+        &mut self,
+        scanner: &mut Scanner,
+        format: &CallFormat,
+        tools: &[Tool],
+        out: &mut Vec<Piece>,
+    ) -> Progress {
         let Tags { key: [key_open, key_close], value: [value_open, value_close], .. } = *self.tags;
         loop {
             match &self.place {

@@ -52,10 +52,21 @@ fn parse_every_way(format: CallFormat, reply: &str) -> Parsed {
 fn every_family_gives_the_same_typed_calls() {
     let arguments =
         json!({"q": " 10 \"歪\"\n} ", "n": 10, "on": true, "tags": [1, {"a": "}"}], "note": "7", "size": "2"});
-    let bare = [("q", " 10 \"歪\"\n} "), ("n", "10"), ("on", "True"), ("tags", r#"[1, {"a": "}"}]"#), ("note", "7"), ("size", "2")];
+    let bare = [
+        ("q", " 10 \"歪\"\n} "),
+        ("n", "10"),
+        ("on", "True"),
+        ("tags", r#"[1, {"a": "}"}]"#),
+        ("note", "7"),
+        ("size", "2"),
+    ];
     let written = |write: &dyn Fn(&str, &str) -> String| bare.map(|(key, value)| write(key, value)).concat();
     let xml = written(&|key, value| format!("<parameter={key}>\n{value}\n</parameter>\n"));
-    let xml = |tag| format!("Yes.\n\n<{tag}>\n<function=f>\n{xml}</function>\n</{tag}>\n<{tag}>\n<function=g>\n</function>\n</{tag}>\n");
+    let xml = |tag| {
+        format!(
+            "Yes.\n\n<{tag}>\n<function=f>\n{xml}</function>\n</{tag}>\n<{tag}>\n<function=g>\n</function>\n</{tag}>\n"
+        )
+    };
     let pairs = |gap| {
         let pairs = written(&|key, value| format!("<arg_key>{key}</arg_key>{gap}<arg_value>{value}</arg_value>{gap}"));
         format!("Yes.{gap}<tool_call>f{gap}{pairs}</tool_call>{gap}<tool_call>g{gap}</tool_call>")
@@ -66,7 +77,11 @@ fn every_family_gives_the_same_typed_calls() {
         (CallFormat::NEMOTRON_3, xml("tool_call"), "Yes."),
         (CallFormat::GLM, pairs(""), "Yes."),
         (CallFormat::GLM, pairs("\n"), "Yes."),
-        (CallFormat::HERMES, format!("Yes.\n<tool_call>\n{first}\n</tool_call>\n<tool_call>{second}</tool_call>"), "Yes."),
+        (
+            CallFormat::HERMES,
+            format!("Yes.\n<tool_call>\n{first}\n</tool_call>\n<tool_call>{second}</tool_call>"),
+            "Yes.",
+        ),
         (CallFormat::NEMOTRON_2, format!("<TOOLCALL>[{first}, {second}]</TOOLCALL>"), ""),
         (CallFormat::LLAMA, format!("{}; {second}", json!({"name": "f", "parameters": arguments})), ""),
     ] {

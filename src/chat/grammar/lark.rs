@@ -60,7 +60,8 @@ fn call(tool: &Tool, body: Body, rules: &mut Rules) -> String {
             for key in tool.parameters["properties"].as_object().into_iter().flat_map(|it| it.keys()) {
                 let opening = literal(&[tags.key[0], key, tags.key[1]].concat());
                 let value = tagged_value(&tool.argument(key), tags.value[1], tool.strict, rules);
-                let required = tool.parameters["required"].as_array().is_some_and(|it| it.contains(&key.as_str().into()));
+                let required =
+                    tool.parameters["required"].as_array().is_some_and(|it| it.contains(&key.as_str().into()));
                 let (gap, optional) = (line_break(tags.end), if required { "" } else { "?" });
                 parts.push(format!("({opening} {gap} {} {value} {gap}){optional}", literal(tags.value[0])));
             }

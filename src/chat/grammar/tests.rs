@@ -54,7 +54,8 @@ fn calls_follow_their_familys_format_and_their_schema() {
     let arguments = r#"{"q": "a", "n": 12, "unit": "cm"}"#;
     let pairs = [("q", "a <b>"), ("n", "12"), ("unit", "cm")];
     let xml = pairs.map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n")).concat();
-    let glm = |gap| pairs.map(|(key, it)| format!("<arg_key>{key}</arg_key>{gap}<arg_value>{it}</arg_value>{gap}")).concat();
+    let glm =
+        |gap| pairs.map(|(key, it)| format!("<arg_key>{key}</arg_key>{gap}<arg_value>{it}</arg_value>{gap}")).concat();
     let tools = &tools();
     for (format, call) in [
         (CallFormat::HERMES, format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>")),

@@ -1,7 +1,7 @@
 //! The options that change how a reply is sampled and where it ends.
 
-use crate::{Result, Sampling};
 use crate::chat::Settings;
+use crate::{Result, Sampling};
 
 #[derive(Debug, clap::Args)]
 pub struct SettingsArgs {

@@ -162,7 +162,12 @@ impl Device {
             let token = if it.token == TOKEN_FED { self.last_tokens[it.seat as usize] } else { it.token };
             logprobs(outputs[it.output as usize], token)
         });
-        Results { drawn, logprobs: answers.collect(), logits: outputs.iter().copied().map(logits).collect(), claims: work.claims }
+        Results {
+            drawn,
+            logprobs: answers.collect(),
+            logits: outputs.iter().copied().map(logits).collect(),
+            claims: work.claims,
+        }
     }
 
     fn run_span(&mut self, step: &Step, span: &Span, embeddings: &BTreeMap<usize, &f32>) -> Vec<u64> {
@@ -197,15 +202,19 @@ impl Device {
         assert!(step.spans.iter().all(|span| span.rows > 0));
         assert!(step.spans.iter().all(|span| (span.position + span.rows) as usize <= self.limits.context));
         let pages_of = |span: &Span| {
-            let pages = &step.pages[span.page_list as usize..][..((span.position + span.rows) as usize).div_ceil(PAGE_TOKENS)];
+            let pages =
+                &step.pages[span.page_list as usize..][..((span.position + span.rows) as usize).div_ceil(PAGE_TOKENS)];
             pages.split_at(span.position as usize / PAGE_TOKENS)
         };
         let read = step.spans.iter().flat_map(|span| pages_of(span).0).collect::<BTreeSet<_>>();
         let written = step.spans.iter().flat_map(|span| pages_of(span).1);
         assert!(all_differ(written.chain(read).copied().collect()), "a page is written that another sequence uses");
         assert!(all_differ(step.spans.iter().map(|span| span.seat).collect()), "a seat has two owners");
-        let read = step.spans.iter().filter(|span| span.position > 0).map(|span| span.state_in).collect::<BTreeSet<_>>();
-        assert!(!self.limits.fixed_state || all_differ(step.spans.iter().map(|span| span.state_out).chain(read).collect()));
+        let read =
+            step.spans.iter().filter(|span| span.position > 0).map(|span| span.state_in).collect::<BTreeSet<_>>();
+        assert!(
+            !self.limits.fixed_state || all_differ(step.spans.iter().map(|span| span.state_out).chain(read).collect())
+        );
         assert!(all_differ(step.draws.iter().map(|draw| draw.output).collect()), "a draw overwrites its logits");
     }
 }
@@ -300,8 +309,10 @@ impl Simulation {
     /// A request's ids and its reply so far.
     fn text(&self, id: RequestId) -> Vec<u32> {
         let Prompt::Ids(prompt) = &self.requests[id.0 as usize].prompt else { return Vec::new() };
-        let reply =
-            self.events_of(id).into_iter().filter_map(|it| if let Event::Token { id, .. } = it { Some(id) } else { None });
+        let reply = self
+            .events_of(id)
+            .into_iter()
+            .filter_map(|it| if let Event::Token { id, .. } = it { Some(id) } else { None });
         prompt.iter().copied().chain(reply).collect()
     }
 
@@ -383,8 +394,9 @@ fn simulate(seed: u64, fixed_state: bool, rings: bool) -> [bool; 2] {
 }
 
 fn simulate_many(fixed_state: bool, rings: bool) {
-    let outcome =
-        |seed| std::panic::catch_unwind(|| simulate(seed, fixed_state, rings)).unwrap_or_else(|_| panic!("seed {seed}"));
+    let outcome = |seed| {
+        std::panic::catch_unwind(|| simulate(seed, fixed_state, rings)).unwrap_or_else(|_| panic!("seed {seed}"))
+    };
     let outcomes: Vec<[bool; 2]> = (0..3000).map(outcome).collect();
     for (index, what) in ["preemption", "reuse"].into_iter().enumerate() {
         let count = outcomes.iter().filter(|seen| seen[index]).count();
@@ -427,7 +439,8 @@ fn a_short_prompt_and_a_running_reply_do_not_wait_for_a_long_prompt() {
 
 #[test]
 fn a_full_house_fits_the_limits_of_a_step() {
-    let limits = Limits { seats: MAX_SPANS, pages: 2 * MAX_SPANS, context: 64, outputs: 16, fixed_state: true, rings: false };
+    let limits =
+        Limits { seats: MAX_SPANS, pages: 2 * MAX_SPANS, context: 64, outputs: 16, fixed_state: true, rings: false };
     let (mut simulation, mut random) = (Simulation::new(limits), Random::new(0));
     for _ in 0..2 * MAX_SPANS {
         simulation.submit(Request::generate(Prompt::Ids(random.tokens(40, VOCABULARY)), 20));
@@ -439,10 +452,17 @@ fn a_full_house_fits_the_limits_of_a_step() {
 #[test]
 fn fixed_state_resumes_only_at_a_bookmark_or_the_end_of_a_prompt_or_reply() {
     // The first request has 50 tokens with a bookmark at 40, and a reply of 5 whose last token is never run.
-    for (fixed_state, shared, expected) in
-        [(false, 55, 54), (false, 45, 45), (false, 39, 39), (true, 55, 54), (true, 52, 50), (true, 45, 40), (true, 39, 0)]
-    {
-        let mut simulation = Simulation::new(Limits { seats: 2, pages: 8, context: 128, outputs: 16, fixed_state, rings: false });
+    for (fixed_state, shared, expected) in [
+        (false, 55, 54),
+        (false, 45, 45),
+        (false, 39, 39),
+        (true, 55, 54),
+        (true, 52, 50),
+        (true, 45, 40),
+        (true, 39, 0),
+    ] {
+        let mut simulation =
+            Simulation::new(Limits { seats: 2, pages: 8, context: 128, outputs: 16, fixed_state, rings: false });
         let prompt = Prompt::Ids(Random::new(0).tokens(50, VOCABULARY));
         let first = simulation.submit(Request { bookmarks: vec![40], ..Request::generate(prompt, 5) });
         simulation.finish(MAX_ROWS);
@@ -458,7 +478,8 @@ fn fixed_state_resumes_only_at_a_bookmark_or_the_end_of_a_prompt_or_reply() {
 
 #[test]
 fn a_draw_that_finds_no_token_ends_its_request_and_no_other() {
-    let mut simulation = Simulation::new(Limits { seats: 2, pages: 2, context: 32, outputs: 16, fixed_state: false, rings: false });
+    let mut simulation =
+        Simulation::new(Limits { seats: 2, pages: 2, context: 32, outputs: 16, fixed_state: false, rings: false });
     let [failing, _] = [1, 2].map(|id| simulation.submit(Request::generate(Prompt::Ids(vec![id]), 5)));
     let Simulation { scheduler, device, events, .. } = &mut simulation;
     let work = scheduler.schedule(MAX_ROWS).unwrap();

@@ -36,9 +36,16 @@ impl RandomAdapter {
                 continue;
             }
             let rank = random.within(1..6);
-            let (down, up) = (random.values(rank * columns, (columns as f32).sqrt().recip()), random.values(rows * rank, 0.2));
-            let product = |at: usize| (0..rank).map(|r| up[at / columns * rank + r] * down[r * columns + at % columns]).sum::<f32>();
-            updates.push((module.into(), weight.into(), (0..rows * columns).map(|at| ALPHA / rank as f32 * product(at)).collect()));
+            let (down, up) =
+                (random.values(rank * columns, (columns as f32).sqrt().recip()), random.values(rows * rank, 0.2));
+            let product = |at: usize| {
+                (0..rank).map(|r| up[at / columns * rank + r] * down[r * columns + at % columns]).sum::<f32>()
+            };
+            updates.push((
+                module.into(),
+                weight.into(),
+                (0..rows * columns).map(|at| ALPHA / rank as f32 * product(at)).collect(),
+            ));
             tensors.insert(format!("base_model.model.{module}.lora_A.weight"), (vec![rank, columns], down));
             tensors.insert(format!("base_model.model.{module}.lora_B.weight"), (vec![rows, rank], up));
         }
@@ -74,7 +81,8 @@ impl RandomAdapter {
         }
         let folder = tempfile::tempdir().unwrap();
         write(&folder.path().join("model.safetensors"), &tensors);
-        std::fs::write(folder.path().join("config.json"), changed_config(fixture.folder.join("config.json"), &changes)).unwrap();
+        std::fs::write(folder.path().join("config.json"), changed_config(fixture.folder.join("config.json"), &changes))
+            .unwrap();
         logits(&mut load(&block_on(Checkpoint::open(folder.path())).unwrap(), &exact()), &fixture.ids[..LENGTH], LENGTH)
     }
 }
@@ -108,7 +116,8 @@ fn adapters_on_every_projection_and_in_one_batch_equal_merged_weights() {
         let mut engine = fixture.load(&EngineOptions { adapters: files, ..exact() });
         for chunk in [512, 6] {
             engine.chunk = chunk;
-            let (found, case) = (side_by_side(&mut engine, fixture, &[Some(1), None, Some(0)]), format!("{name}, {chunk}"));
+            let (found, case) =
+                (side_by_side(&mut engine, fixture, &[Some(1), None, Some(0)]), format!("{name}, {chunk}"));
             assert_same_logits(&found[0], &partial, &case);
             fixture.assert_matches(&found[1], &case);
             assert_same_logits(&found[2], &full, &case);
@@ -156,6 +165,10 @@ fn what_would_change_the_maths_is_refused_by_name() {
         ("alpha_pattern", json!({"(": 1})),
     ] {
         adapter.configure(&json!({ key: value }));
-        assert!(refusal(fixture).starts_with("adapter_config.json") && refusal(fixture).contains(key), "{}", refusal(fixture));
+        assert!(
+            refusal(fixture).starts_with("adapter_config.json") && refusal(fixture).contains(key),
+            "{}",
+            refusal(fixture)
+        );
     }
 }

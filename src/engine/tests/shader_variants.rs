@@ -59,7 +59,8 @@ impl Collection {
 
     fn add_loaded(&mut self, checkpoint: &Checkpoint, options: &EngineOptions) {
         let (mut plans, adapted) = (load(checkpoint, options).runner.plans, !options.adapters.is_empty());
-        let parts = buckets().into_iter().flat_map(|bucket| [Part::Body { bucket, adapted }, Part::Head { bucket, adapted }]);
+        let parts =
+            buckets().into_iter().flat_map(|bucket| [Part::Body { bucket, adapted }, Part::Head { bucket, adapted }]);
         for part in parts.chain([Part::Sample, Part::Logprobs, Part::CopyPages, Part::CopyRings]) {
             for caps in every_caps() {
                 for precision in [Precision::Fast, Precision::Exact] {

@@ -7,7 +7,8 @@ use pollster::block_on;
 use super::harness::{run, write_rows};
 use crate::gpu::{Caps, Plan};
 use crate::kernels::{
-    Answer, Bucket, Draw, Extent, Inquiry, TOKEN_FED, MAX_SPANS, Precision, Recorder, Sampler, Step, TOKEN_NONE, Tensor, Workspace,
+    Answer, Bucket, Draw, Extent, Inquiry, MAX_SPANS, Precision, Recorder, Sampler, Step, TOKEN_FED, TOKEN_NONE,
+    Tensor, Workspace,
 };
 use crate::testing::{Random, gpu, paths_without_products};
 
@@ -251,7 +252,8 @@ fn log_probabilities_are_the_log_softmax_of_the_raw_logits() {
     for (path, caps) in paths_without_products() {
         let mut rig = Rig::new(path, caps);
         rig.draw(&logits, [GREEDY, Draw { repetition_penalty: 2.0, ..GREEDY }]);
-        let inquiries = [(17, 16), (TOKEN_FED, 0)].map(|(token, alternatives)| Inquiry { output: 1, token, seat: 1, alternatives });
+        let inquiries =
+            [(17, 16), (TOKEN_FED, 0)].map(|(token, alternatives)| Inquiry { output: 1, token, seat: 1, alternatives });
         rig.sampler.inquire(gpu(), &inquiries);
         let mut recorder = Recorder::new(&mut rig.workspace, caps, Precision::Fast, Bucket::Many);
         recorder.logprobs(&rig.logits, &rig.sampler);

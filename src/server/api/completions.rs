@@ -108,7 +108,9 @@ impl Api for Completion {
                 events
             }
         };
-        choice.text.extend(events.into_iter().filter_map(|it| if let ReplyEvent::Text(text) = it { Some(text) } else { None }));
+        choice.text.extend(
+            events.into_iter().filter_map(|it| if let ReplyEvent::Text(text) = it { Some(text) } else { None }),
+        );
         let unsent = self.is_streamed.then(|| self.take_unsent(index));
         unsent.map(|choice| self.envelope.chunk(choice)).into_iter().collect()
     }
@@ -135,7 +137,8 @@ impl Completion {
             for (id, logprobs) in &tokens {
                 let (text, bytes) = self.envelope.spell(*id);
                 let named = |(id, logprob): (u32, f32)| (self.envelope.spell(id).0, logprob.into());
-                let with_chosen = |it: &Logprobs| it.likeliest.iter().copied().chain([(*id, it.chosen)]).map(named).collect();
+                let with_chosen =
+                    |it: &Logprobs| it.likeliest.iter().copied().chain([(*id, it.chosen)]).map(named).collect();
                 texts.push(text.into());
                 chosen.push(logprobs.as_ref().map(|it| it.chosen).into());
                 likeliest.push(logprobs.as_ref().map::<Map<String, Value>, _>(with_chosen).into());

@@ -127,7 +127,9 @@ fn conversation(request: &mut Fields) -> Result<Conversation> {
         }
         for mut block in blocks {
             match block.require::<String>("type")?.as_str() {
-                "text" => append_paragraph(&mut turn_of(&mut conversation, role).content, &block.require::<String>("text")?),
+                "text" => {
+                    append_paragraph(&mut turn_of(&mut conversation, role).content, &block.require::<String>("text")?)
+                }
                 "thinking" => turn_of(&mut conversation, role).reasoning = Some(block.require("thinking")?),
                 "redacted_thinking" => {}
                 "tool_use" => {

@@ -121,7 +121,8 @@ impl<'a> Reader<'a> {
 
     /// Refuses what has not been taken and could change the answer, before any time is spent on `prompts` prompts.
     pub fn check_rest(&mut self, prompts: usize) -> Result<()> {
-        let matters = |(key, value): &(&String, &Value)| !HARMLESS_KEYS.contains(&key.as_str()) && !is_neutral(key, value);
+        let matters =
+            |(key, value): &(&String, &Value)| !HARMLESS_KEYS.contains(&key.as_str()) && !is_neutral(key, value);
         if let Some((key, _)) = self.fields.entries.iter().find(matters) {
             return Err(self.fields.refuse(key, "is not supported"));
         }
@@ -137,7 +138,8 @@ impl<'a> Reader<'a> {
     /// Orders the assistant's next turn. This comes last.
     pub fn order_turn(&mut self, conversation: &Conversation, logprobs: Option<usize>) -> Result<()> {
         self.check_rest(1)?;
-        let (request, decoder) = self.model.chat()?.prepare_within(conversation, &self.settings, self.limits.context)?;
+        let (request, decoder) =
+            self.model.chat()?.prepare_within(conversation, &self.settings, self.limits.context)?;
         self.order_replies(Request { logprobs, ..request }, &decoder)
     }
 

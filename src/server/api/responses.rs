@@ -105,7 +105,10 @@ fn conversation(request: &mut Fields) -> Result<Conversation> {
                 return Err(item.refuse("content", "is missing"));
             }
             None | Some("message") => {
-                append_paragraph(&mut turn_of(&mut conversation, item.require("role")?).content, &item.text("content")?);
+                append_paragraph(
+                    &mut turn_of(&mut conversation, item.require("role")?).content,
+                    &item.text("content")?,
+                );
             }
             Some("reasoning") => {
                 let texts = [item.text("content")?, item.text("summary")?];

@@ -1,0 +1,90 @@
+"""Starts `warpweft serve` on a free loopback port, and talks to it."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests/fixtures"
+WARPWEFT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/warpweft"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def eventually(condition, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+class Client:
+    def __init__(self, port):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+
+    def open(self, method, path, body=None, headers=None):
+        """The connection, once the request has been sent."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
+        connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+        return connection
+
+    def send(self, method, path, body=None, headers=None):
+        connection = self.open(method, path, body, headers)
+        response = connection.getresponse()
+        response.text = response.read().decode()
+        connection.close()
+        return response
+
+    def complete(self, prompt, **settings):
+        defaults = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+        response = self.send("POST", "/v1/completions", {"prompt": prompt, **defaults, **settings})
+        assert response.status == 200, response.text
+        return json.loads(response.text)
+
+    def ids(self, prompt, **settings):
+        return self.complete(prompt, **settings)["choices"][0]["token_ids"]
+
+
+class Server(Client):
+    def __init__(self, model, *options):
+        self.log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        command = [WARPWEFT, "serve", "--port=0", "--model", model, *options]
+        self.process = subprocess.Popen(command, stderr=self.log)
+        super().__init__(int(eventually(lambda: re.search(r"listening on \S+:(\d+)", self.stderr()))[1]))
+        eventually(lambda: self.stderr() and self.send("GET", "/health").status == 200)
+
+    def stderr(self):
+        text = Path(self.log.name).read_text()
+        assert self.process.poll() is None, text
+        return text
+
+    def metrics(self):
+        lines = [line.split() for line in self.send("GET", "/metrics").text.splitlines() if line[0] != "#"]
+        return {name.removeprefix("warpweft_"): float(value) for name, value in lines}
+
+    def holds_nothing(self):
+        metrics = self.metrics()
+        return not any(metrics[key] for key in ["requests_running", "requests_waiting", "pages_in_use", "slots_in_use"])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        assert "panicked" not in Path(self.log.name).read_text()
+
+
+def fixture_server(name, *options):
+    return Server(FIXTURES / name, "--precision=exact", "--context=256", *options)
+
+
+def events(text):
+    """The JSON of a stream's events."""
+    return [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
