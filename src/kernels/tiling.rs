@@ -30,10 +30,11 @@ impl Recorder<'_> {
         let most_sums = if self.caps.subgroups { 64 } else { 32 };
         // More rows share each load of the inputs, which matters when those outweigh the weights.
         let inputs_matter = if unpacks { !is_small } else { tokens > 1 || packs < 64 };
-        let rows = (most_sums / tokens).min(if inputs_matter { 4 } else { 2 });
         let most_threads = if tokens > 2 { 32 } else { 256 };
         let rounds = packs.div_ceil(bundle * most_threads);
-        let (variant, _) = self.reducing("product_few", packs.div_ceil(bundle * rounds).next_multiple_of(32));
+        let (variant, threads) = self.reducing("product_few", packs.div_ceil(bundle * rounds).next_multiple_of(32));
+        // A thread finishes two sums at most.
+        let rows = (most_sums.min(2 * threads) / tokens).min(if inputs_matter { 4 } else { 2 });
         let variant = variant.switch("BYTES", encoding == Encoding::Bytes).int("BUNDLE", bundle).int("TILE_ROWS", rows);
         Tiling { variant, encoding, tokens, rows, is_few: true }
     }
