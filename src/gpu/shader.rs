@@ -10,7 +10,7 @@ use std::sync::Arc;
 use wesl::syntax::{Attribute, GlobalDeclaration, PathOrigin};
 use wesl::{CompileOptions, ModulePath, ResolveError};
 
-use super::unroll::unroll;
+use super::unroll::{Loops, unroll};
 use super::{Gpu, locked};
 use crate::{Error, Result};
 
@@ -36,6 +36,17 @@ pub enum Target {
     Cpu,
     /// It demands an `enable subgroups;` that naga rejects; the switch `BROWSER` lets a file write that for it alone.
     Browser,
+}
+
+impl Target {
+    fn loops(self) -> Loops {
+        match self {
+            // lavapipe then compiles about four times as fast, and runs half as fast, which suits tests.
+            Self::Cpu if std::env::var_os("WARPWEFT_QUICK_COMPILE").is_some() => Loops::Rolled,
+            Self::Cpu => Loops::Plain,
+            Self::Gpu | Self::Browser => Loops::Unrolled,
+        }
+    }
 }
 
 /// A variant as plain WGSL.
@@ -94,7 +105,7 @@ impl Variant {
         let fault = |cause: String| Error::Device(format!("the {} kernel does not link: {cause}", self.file));
         let mut linked = wesl::compile(&root, &Files { variant: self, library }, &wesl::NoMangler, &options)
             .map_err(|cause| fault(cause.to_string()))?;
-        unroll(&mut linked.syntax, target != Target::Cpu).map_err(fault)?;
+        unroll(&mut linked.syntax, target.loops()).map_err(fault)?;
         let bindings = linked.syntax.global_declarations.iter().filter_map(|node| binding(node.node())).collect();
         Ok(Linked { wgsl: linked.to_string(), bindings })
     }

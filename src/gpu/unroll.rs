@@ -12,9 +12,18 @@ use wesl::syntax::{
 
 type Constants = HashMap<String, Expression>;
 
+/// What becomes of a marked loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loops {
+    Unrolled,
+    /// The driver decides.
+    Plain,
+    /// It steps in a way that a driver cannot count, and so cannot unroll.
+    Rolled,
+}
+
 /// Such a loop must read `for (var i = A; i < B; i++)`, with bounds made of constants, and must not `break`.
-/// Unless `wanted`, only the marks go.
-pub fn unroll(module: &mut TranslationUnit, wanted: bool) -> Result<(), String> {
+pub fn unroll(module: &mut TranslationUnit, wanted: Loops) -> Result<(), String> {
     let constant = |node: &GlobalDeclaration| match node {
         GlobalDeclaration::Declaration(it) if it.kind == DeclarationKind::Const => {
             Some((it.ident.to_string(), it.initializer.as_ref()?.node().clone()))
@@ -28,7 +37,7 @@ pub fn unroll(module: &mut TranslationUnit, wanted: bool) -> Result<(), String> 
     })
 }
 
-fn unroll_within(block: &mut CompoundStatement, constants: &Constants, wanted: bool) -> Result<(), String> {
+fn unroll_within(block: &mut CompoundStatement, constants: &Constants, wanted: Loops) -> Result<(), String> {
     for statement in block.statements.iter_mut().map(StatementNode::node_mut) {
         let inner = match statement {
             Statement::Compound(block) => vec![block],
@@ -48,8 +57,13 @@ fn unroll_within(block: &mut CompoundStatement, constants: &Constants, wanted: b
         {
             let rounds = rounds(marked, constants).ok_or_else(|| format!("cannot unroll {marked}"))?;
             marked.attributes.clear();
-            if wanted {
-                *statement = block_of(rounds);
+            match (wanted, marked.update.as_deref()) {
+                (Loops::Unrolled, _) => *statement = block_of(rounds),
+                (Loops::Rolled, Some(Statement::Increment(it))) if rounds.len() > 1 => {
+                    let step = format!("{0} += 1 + ({0} >> 31);", it.expression).parse::<Statement>();
+                    marked.update = Some(step.map_err(|cause| cause.to_string())?.into());
+                }
+                _ => {}
             }
         }
     }
@@ -102,7 +116,7 @@ fn value(expression: &Expression, constants: &Constants) -> Option<u32> {
 mod tests {
     fn unrolled(wgsl: &str) -> Result<String, String> {
         let mut module = wgsl.parse().unwrap();
-        super::unroll(&mut module, true).map(|()| module.to_string().split_whitespace().collect())
+        super::unroll(&mut module, super::Loops::Unrolled).map(|()| module.to_string().split_whitespace().collect())
     }
 
     #[test]

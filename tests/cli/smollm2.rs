@@ -19,11 +19,11 @@ fn gives_the_reference_replies(model: &str) {
     for case in cases {
         let name = &case["name"];
         scratch.write("request.json", case["request"].to_string());
-        let prompt = scratch.warpweft("prompt --request request.json --model").arg(model).json();
+        let prompt = scratch.warpweft("prompt --request request.json").with_model(model).json();
         assert_eq!((&prompt["text"], &prompt["ids"]), (&case["prompt"], &case["prompt_ids"]), "{name}");
 
         scratch.write("ids.json", case["prompt_ids"].to_string());
-        let run = scratch.warpweft("run --precision exact --temperature 0 --max-tokens 40 --model").arg(model);
+        let run = scratch.warpweft("run --precision exact --temperature 0 --max-tokens 40").with_model(model);
         let messages = case["request"]["messages"].as_array().unwrap();
         let texts: Vec<&str> = messages.iter().map(|message| message["content"].as_str().unwrap()).collect();
         let reply = match texts[..] {
@@ -54,7 +54,8 @@ fn greedy_replies_of_360m_match() {
 fn score(quant: &str) -> (f64, f64) {
     let scratch = Scratch::new();
     scratch.write("text.txt", include_str!("smollm2/text.txt"));
-    let report = scratch.warpweft(&format!("perplexity --text text.txt --model {SMOLLM2_135M} --quant {quant}")).json();
+    let report =
+        scratch.warpweft(&format!("perplexity --text text.txt --quant {quant}")).with_model(SMOLLM2_135M).json();
     println!("{quant}: {report}");
     assert_eq!(report["tokens"], SCORED_TOKENS);
     (number(&report, "perplexity"), number(&report, "bits_per_weight"))

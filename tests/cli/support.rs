@@ -67,6 +67,12 @@ impl Call {
         self
     }
 
+    /// For a real model, whose kernels take longer to run than to compile.
+    pub fn with_model(mut self, model: &str) -> Self {
+        self.0.args(["--model", model]).env_remove("WARPWEFT_QUICK_COMPILE");
+        self
+    }
+
     pub fn stdin(mut self, contents: impl AsRef<[u8]>) -> Self {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(contents.as_ref()).unwrap();
