@@ -4,7 +4,7 @@
 // A token's depth is how far its score is under the best, as a 24-bit integer. A cut is the greatest depth kept.
 
 import constants::{QUADS, THREADS};
-import package::lib::maths::{LOWEST, sum_of};
+import package::lib::maths::LOWEST;
 import package::lib::race::{CHUNKS, Chunk, NOBODY, faster, is_penalised, quad_winner, workgroup_winner};
 import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
 import package::lib::step::{Draw, TOKEN_NONE, batch};
@@ -22,6 +22,7 @@ const DEEPEST = 0xffffffu;
 const WHOLE_MASS = 2147483648.0;
 
 var<workgroup> sh_bins: array<atomic<u32>, 256>;
+var<workgroup> sh_mass: atomic<u32>;
 var<workgroup> sh_found: vec2<u32>;
 var<workgroup> sh_is_best: u32;
 
@@ -46,8 +47,25 @@ fn kept(field: Field, quad: u32, cut: u32) -> vec4<f32> {
     return select(vec4(LOWEST), scores, depths(field, scores) <= vec4(cut));
 }
 
-// The least cut that keeps `goal`, found a byte at a time. A token counts `peak_mass` · e^(score − best), or 1 if
-// `peak_mass` is 0.
+// Integers, so that their sums are the same in any order.
+fn masses(field: Field, scores: vec4<f32>, peak_mass: f32) -> vec4<u32> {
+    return vec4<u32>(peak_mass * exp(scores - field.best) + 0.5);
+}
+
+// Every thread must call this, once.
+fn mass_within(field: Field, thread: u32, cut: u32, peak_mass: f32) -> u32 {
+    atomicStore(&sh_mass, 0u);
+    workgroupBarrier();
+    for (var quad = thread; quad < QUADS; quad += THREADS) {
+        if reaches(field, quad, cut) {
+            atomicAdd(&sh_mass, dot(masses(field, kept(field, quad, cut), peak_mass), vec4(1u)));
+        }
+    }
+    workgroupBarrier();
+    return atomicLoad(&sh_mass);
+}
+
+// The least cut that keeps `goal`, found a byte at a time. A token counts as its mass, or as 1 if `peak_mass` is 0.
 fn cut_for(field: Field, thread: u32, goal: u32, peak_mass: f32) -> u32 {
     var cut = DEEPEST;
     var missing = goal;
@@ -61,7 +79,7 @@ fn cut_for(field: Field, thread: u32, goal: u32, peak_mass: f32) -> u32 {
             if reaches(field, quad, cut) {
                 let scores = all_scores[field.first_quad + quad];
                 let bins = depths(field, scores) >> vec4(shift);
-                let counts = select(vec4<u32>(peak_mass * exp(scores - field.best) + 0.5), vec4(1u), peak_mass == 0.0);
+                let counts = select(masses(field, scores, peak_mass), vec4(1u), peak_mass == 0.0);
                 for (var lane = 0u; lane < 4; lane++) {
                     if bins[lane] / 256 == (cut >> shift) / 256 {
                         atomicAdd(&sh_bins[bins[lane] % 256], counts[lane]);
@@ -97,13 +115,7 @@ fn cut_of(draw: Draw, field: Field, thread: Thread) -> u32 {
         let peak_mass = WHOLE_MASS / workgroup_sum(thread, own_mass);
         var kept_mass = WHOLE_MASS;
         if draw.top_k > 0 {
-            own_mass = 0.0;
-            for (var quad = thread.index; quad < QUADS; quad += THREADS) {
-                if reaches(field, quad, cut) {
-                    own_mass += sum_of(exp(kept(field, quad, cut) - field.best));
-                }
-            }
-            kept_mass = peak_mass * workgroup_sum(thread, own_mass);
+            kept_mass = f32(mass_within(field, thread.index, cut, peak_mass));
         }
         cut = min(cut, cut_for(field, thread.index, u32(draw.top_p * kept_mass), peak_mass));
     }

@@ -18,6 +18,15 @@ fail() {
 
 have() { command -v "$1" >/dev/null; }
 
+# check COMMAND...: runs it, and goes on if it fails.
+failed=()
+check() {
+    say "== $*"
+    "$@" || failed+=("$*")
+}
+
+report_failures() { ((${#failed[@]} == 0)) || fail "these checks failed:$(printf '\n  %s' "${failed[@]}")"; }
+
 # Installers get neither stdin nor stdout, which carry the prompt and the reply.
 aside() { "$@" </dev/null >&2; }
 

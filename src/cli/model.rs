@@ -23,7 +23,12 @@ impl SourceArgs {
     pub async fn checkpoint(&self, files: HubFiles) -> Result<Checkpoint> {
         let model = &self.model;
         if Path::new(model).exists() {
-            Checkpoint::open(model).await
+            let checkpoint = Checkpoint::open(model).await?;
+            Ok(if matches!(files, HubFiles::Text) && has_only_text(model) {
+                checkpoint.without_weights()
+            } else {
+                checkpoint
+            })
         } else if looks_like_a_path(model) {
             Err(Error::Checkpoint(format!(
                 "there is no folder {model:?}; --model takes a checkpoint folder, or a hub id such as {DEFAULT_MODEL}"
@@ -32,6 +37,13 @@ impl SourceArgs {
             Checkpoint::from_hub(model, files, &mut progress_bars()).await
         }
     }
+}
+
+/// Such a folder is enough to see whether a model would fit.
+fn has_only_text(folder: &str) -> bool {
+    let is_text =
+        |name: &str| name.starts_with('.') || [".json", ".jinja", ".md", ".txt"].iter().any(|it| name.ends_with(it));
+    std::fs::read_dir(folder).into_iter().flatten().flatten().all(|file| is_text(&file.file_name().to_string_lossy()))
 }
 
 /// A mistyped path is nothing that the hub should get to see.

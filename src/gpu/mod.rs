@@ -6,6 +6,7 @@ mod buffer;
 mod caps;
 mod commands;
 mod plan;
+#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the benchmark starts a profile"))]
 mod profile;
 mod shader;
 mod unroll;
@@ -19,7 +20,9 @@ pub(crate) use buffer::{Buffer, Readback};
 pub(crate) use caps::{Caps, Cooperative};
 pub(crate) use commands::{Commands, Fence};
 pub(crate) use plan::{Dispatch, Plan, folded};
-pub(crate) use profile::{KernelTime, Profile};
+#[cfg(feature = "cli")]
+pub(crate) use profile::KernelTime;
+pub(crate) use profile::Profile;
 #[cfg(test)]
 pub(crate) use shader::Target;
 pub(crate) use shader::Variant;

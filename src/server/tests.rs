@@ -29,7 +29,7 @@ fn after_a_lost_device_requests_fail_health_says_so_and_the_engine_comes_back() 
     let post = |body: Value| agent.post(format!("{url}/v1/completions")).send(body.to_string()).unwrap().into_body();
     let reply = || {
         let text = post(json!({"prompt": [1, 2], "return_token_ids": true})).read_to_string().unwrap();
-        text.parse::<Value>().unwrap()["choices"][0]["token_ids"].take()
+        text.parse::<Value>().unwrap()["choices"][0]["token_ids"].clone()
     };
     let wait_for_health = |status: u16, words: &str| {
         let found = (0..3000).any(|_| {

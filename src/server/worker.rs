@@ -165,8 +165,11 @@ impl Batch<'_> {
 
     fn pass_on(&mut self, request: RequestId, event: Event) -> Result<(), ApiError> {
         let Some(Running { job, waiting_since }) = self.running.get_mut(&request) else { return Ok(()) };
-        let cached_tokens = match event {
-            Event::PromptLogprobs { logprobs, .. } => return Ok(job.send(Ok(Update::Prompt(logprobs)))),
+        let ending = match event {
+            Event::PromptLogprobs { logprobs, .. } => {
+                job.send(Ok(Update::Prompt(logprobs)));
+                None
+            }
             Event::Token { id, logprobs } if !job.decoder.is_done() => {
                 let mut metrics = self.monitor.metrics();
                 metrics.generated_tokens += 1;
@@ -180,7 +183,7 @@ impl Batch<'_> {
             Event::Failed { message } => return Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message)),
             _ => None,
         };
-        if let Some((cached_tokens, events)) = cached_tokens
+        if let Some((cached_tokens, events)) = ending
             && let Some(Running { job, .. }) = self.running.remove(&request)
         {
             let mut metrics = self.monitor.metrics();

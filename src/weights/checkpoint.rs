@@ -92,6 +92,12 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
+    /// As if only its text files had been fetched, so that its size is estimated from its config.
+    #[cfg(feature = "cli")]
+    pub(crate) fn without_weights(self) -> Self {
+        Self { contents: Contents::TextOnly, ..self }
+    }
+
     pub(super) fn new(name: impl fmt::Display, source: impl Source + 'static, contents: Contents) -> Self {
         Self { name: printable(name).into(), source: Arc::new(source), contents }
     }

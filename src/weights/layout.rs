@@ -66,6 +66,7 @@ impl Layout {
     }
 
     /// How the loaded matrices are quantised, whether on request or in the checkpoint.
+    #[cfg_attr(target_arch = "wasm32", expect(dead_code, reason = "a browser writes no checkpoints"))]
     pub fn quant(&self) -> Quant {
         self.quant
     }

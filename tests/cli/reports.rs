@@ -14,7 +14,11 @@ fn the_first_device_listed_is_the_one_chosen() {
 
 #[test]
 fn inspect_counts_parameters_and_cache() {
-    let report = Scratch::new().warpweft("inspect --model model --precision exact").json();
+    let scratch = Scratch::new();
+    let report = scratch.warpweft("inspect --model model --precision exact").json();
+    std::fs::remove_file(scratch.path("model/model.safetensors")).unwrap();
+    assert_eq!(scratch.warpweft("inspect --model model --precision exact").json()["formats"], report["formats"]);
+    scratch.warpweft("run --model model --ids ids.json").fails_with(&["model.safetensors"]);
     assert_eq!((report["family"].as_str(), number(&report, "parameters")), (Some("Llama"), 188_992.0));
     // Layers × (K and V) × KV heads × head size × bytes.
     assert_eq!(report["cache_bytes_per_token"], 4 * 2 * 2 * 32 * 4);

@@ -8,14 +8,14 @@ use crate::support::{SMOLLM2_135M, Scratch, number};
 fn piped_text_joins_the_prompt_and_the_fast_kernels_answer() {
     let scratch = Scratch::new();
     let answer =
-        scratch.warpweft("run --max-tokens 12 --model").arg(SMOLLM2_135M).arg("What is the capital of this country?");
+        scratch.warpweft("run --max-tokens 12").with_model(SMOLLM2_135M).arg("What is the capital of this country?");
     assert_eq!(answer.stdin("France\r\n").stdout(), "The capital of France is Paris.\n");
 }
 
 #[test]
 fn a_raw_prompt_is_continued_up_to_a_stop_string() {
     let scratch = Scratch::new();
-    let run = scratch.warpweft("run --raw --max-tokens 12 --stop never --stop , --model").arg(SMOLLM2_135M);
+    let run = scratch.warpweft("run --raw --max-tokens 12 --stop never --stop ,").with_model(SMOLLM2_135M);
     let reply = run.arg("one, two, three, four,").json();
     assert_eq!((&reply["text"], &reply["finish_reason"]), (&json!(" five"), &json!("stop")));
 }
