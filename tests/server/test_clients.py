@@ -156,6 +156,7 @@ def test_messages(claude):
     assert claude.messages.count_tokens(model="any", messages=QUESTION).input_tokens == 37
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_prompts_are_scored(client):
     prompts = ["The sky is blue", "The sky is 歪"]
     choices = client.completions.create(model=SMOLLM2, prompt=prompts, max_tokens=0, echo=True, logprobs=1).choices

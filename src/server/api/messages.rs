@@ -170,7 +170,9 @@ fn block(block: &Block, text: &str) -> Value {
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
         Kind::Text => json!({"type": "text", "text": text}),
         Kind::Call(name) => {
-            let input = text.parse().ok().filter(Value::is_object).unwrap_or(json!({}));
+            // The input has to be an object, so arguments that broke off are wrapped in one.
+            let broken = || if text.is_empty() { json!({}) } else { json!({"INVALID_JSON": text}) };
+            let input = text.parse().ok().filter(Value::is_object).unwrap_or_else(broken);
             json!({"type": "tool_use", "id": format!("toolu_{}", block.id), "name": name, "input": input})
         }
     }
