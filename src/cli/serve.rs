@@ -10,9 +10,10 @@ use pollster::block_on;
 
 use super::output::note;
 use super::{ModelArgs, progress_bars, size};
+use crate::engine::SMALLEST_DEFAULT_CONTEXT;
 use crate::kernels::MAX_SPANS;
 use crate::server::{self, Guard, Model};
-use crate::{Checkpoint, Engine, EngineOptions, Error, HubFiles, Result};
+use crate::{Checkpoint, Engine, EngineOptions, Error, HubFiles, Result, inspect};
 
 const DEFAULT_SEQUENCES: usize = 16;
 /// A CPU takes seconds over a full chunk, and every stream would wait for it.
@@ -30,7 +31,8 @@ pub struct ServeArgs {
     #[arg(long)]
     name: Option<String>,
     /// Require this key of every request but /health
-    #[arg(long, value_name = "KEY", env = "WARPWEFT_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "KEY", env = "WARPWEFT_API_KEY", hide_env_values = true)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
     api_key: Option<String>,
     /// Answer to this name too, besides localhost and addresses; may be repeated, * for any
     #[arg(long, value_name = "NAME")]
@@ -70,7 +72,7 @@ pub async fn run(args: ServeArgs) -> Result<()> {
         ..args.model.options_with(&folders).await?
     };
     // Refuses an unsupported model before its weights are fetched.
-    crate::inspect(&args.model.checkpoint(HubFiles::Text).await?, &options).await?;
+    inspect(&args.model.checkpoint(HubFiles::Text).await?, &options).await?;
     let checkpoint = args.model.checkpoint(HubFiles::All).await?;
     let name = args.name.clone().unwrap_or_else(|| checkpoint.name().into());
     let hosts = args.allow_host.iter().chain([&args.host]).cloned().collect();
@@ -93,21 +95,26 @@ impl ServeArgs {
         if gpu.summary().software {
             options.chunk = SOFTWARE_CHUNK;
         }
-        loop {
-            match Engine::load(&gpu, checkpoint, &options, &mut progress_bars()).await {
-                // Each sequence has state of its own.
-                Err(Error::OutOfMemory(_)) if self.max_sequences.is_none() && options.max_sequences > 1 => {
-                    options.max_sequences /= 2;
-                }
-                Err(error) => return Err(error),
-                Ok(engine) => {
-                    let (sequences, context) = (options.max_sequences, engine.context());
-                    note(format_args!("ready for {sequences} replies at once, with a context of {context} tokens"));
-                    return Ok(engine);
-                }
-            }
+        if let (None, Some(budget)) = (self.max_sequences, gpu.summary().memory) {
+            options.max_sequences = sequences_within(budget, checkpoint, options.clone()).await?;
         }
+        let engine = Engine::load(&gpu, checkpoint, &options, &mut progress_bars()).await?;
+        let (sequences, context) = (options.max_sequences, engine.context());
+        note(format_args!("ready, with batches of up to {sequences}, and a context of {context} tokens"));
+        Ok(engine)
     }
+}
+
+/// Each sequence has state of its own, and all of that may take half of the memory that one sequence leaves.
+async fn sequences_within(budget: u64, checkpoint: &Checkpoint, mut options: EngineOptions) -> Result<usize> {
+    let alone = inspect(checkpoint, &EngineOptions { max_sequences: 1, ..options.clone() }).await?;
+    let weights = alone.weight_bytes.iter().find(|(quant, _)| *quant == options.quant).map_or(0, |(_, bytes)| *bytes);
+    let cache = alone.cache_bytes_per_token * options.context.unwrap_or(SMALLEST_DEFAULT_CONTEXT) as u64;
+    let most_scratch = alone.scratch_bytes + budget.saturating_sub(weights + cache + alone.scratch_bytes) / 2;
+    while inspect(checkpoint, &options).await?.scratch_bytes > most_scratch {
+        options.max_sequences /= 2;
+    }
+    Ok(options.max_sequences)
 }
 
 /// The name and the folder in `NAME=DIR`. A plain folder goes by its own name.

@@ -1,10 +1,12 @@
 """A request gets the same alone, beside others, and after others."""
 
+import json
 import random
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import FIXTURES, events, fixture_server
+from support import FIXTURES, WARPWEFT, events, fixture_server
 
 FAMILIES = ["llama", "zaya-native", "nemotron-h-moe", "glm5-base", "sarvam-moe", "ricursive-ripple"]
 
@@ -61,3 +63,12 @@ def test_a_streamed_completion_has_the_same_tokens_and_scores():
         scores = [score for chunk in chunks for score in chunk["logprobs"]["token_logprobs"]]
         assert len(scores) == len(body["prompt"][index]) + 4
         assert scores == pytest.approx(choice["logprobs"]["token_logprobs"], abs=1e-3)
+
+
+def test_a_tight_budget_means_fewer_sequences_at_once():
+    command = [WARPWEFT, "inspect", "--json", "--precision=exact", "--context=256"]
+    report = json.loads(subprocess.check_output([*command, "--model", FIXTURES / "nemotron-h-moe"]))
+    with fixture_server("nemotron-h-moe", f"--gpu-memory={report['formats'][0]['total_bytes'] + 1000}") as server:
+        assert "batches of up to 1," in server.stderr()
+        first, second = server.complete(tokens(0, 20), n=2)["choices"]
+        assert first["token_ids"] == second["token_ids"]
