@@ -47,12 +47,9 @@ impl Message {
     pub(crate) fn add_call(&mut self, id: &str, name: &str, arguments: Value) {
         let arguments = if arguments.is_object() { arguments } else { json!({}) };
         let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
-        self.extra
-            .entry("tool_calls")
-            .or_insert(json!([]))
-            .as_array_mut()
-            .into_iter()
-            .for_each(|it| it.push(call.clone()));
+        if let Value::Array(calls) = self.extra.entry("tool_calls").or_insert(json!([])) {
+            calls.push(call);
+        }
     }
 }
 

@@ -67,7 +67,7 @@ pub struct Inspection {
     pub weight_bytes: Vec<(Quant, u64)>,
     /// What the cache takes for each token of context, in the layers that have no window.
     pub cache_bytes_per_token: u64,
-    /// An upper estimate of all else: activations, logits, windows, and other state that does not grow with the context.
+    /// An upper estimate of all else: activations, logits, windows, and state that does not grow with the context.
     pub scratch_bytes: u64,
 }
 

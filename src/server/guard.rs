@@ -1,4 +1,4 @@
-//! Who may ask. Any web page can send requests to a loopback port, and by pointing its own name there, read the answers.
+//! Who may ask. Any web page can send requests to a loopback port, and read the answers if it points its name there.
 
 use std::net::IpAddr;
 use std::sync::Arc;

@@ -127,7 +127,8 @@ impl Server {
     fn models(&self) -> impl Iterator<Item = Value> {
         let (model, context) = (&self.options.model, self.monitor.limits().ok().map(|limits| limits.context));
         model.names().map(move |id| {
-            json!({"id": id, "object": "model", "created": model.created, "owned_by": "warpweft", "max_model_len": context})
+            let created = model.created;
+            json!({"id": id, "object": "model", "created": created, "owned_by": "warpweft", "max_model_len": context})
         })
     }
 }

@@ -45,8 +45,8 @@ impl Model {
         [&self.name].into_iter().chain(&self.adapter_names).map(String::as_str)
     }
 
-    /// The name of what answers for a request's `model`, and its adapter. Where there is no choice, any name will do, as
-    /// many clients have one built in.
+    /// The name of what answers for a request's `model`, and its adapter. Where there is no choice, any name will do,
+    /// as many clients have one built in.
     pub(super) fn choose(&self, name: Option<String>) -> Result<(String, Option<usize>), ApiError> {
         match name.filter(|name| *name != self.name && !self.adapter_names.is_empty()) {
             None => Ok((self.name.clone(), None)),

@@ -109,7 +109,9 @@ fn without_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 fn refuse(job: &Job, monitor: &Monitor) {
-    monitor.limits().err().into_iter().for_each(|error| job.send(Err(error)));
+    if let Err(error) = monitor.limits() {
+        job.send(Err(error));
+    }
 }
 
 impl Job {
@@ -150,7 +152,9 @@ impl Batch<'_> {
             for (id, event) in block_on(self.engine.next_events())? {
                 if let Err(error) = self.pass_on(id, event) {
                     self.engine.cancel(id);
-                    self.running.remove(&id).into_iter().for_each(|it| it.job.send(Err(error.clone())));
+                    if let Some(Running { job, .. }) = self.running.remove(&id) {
+                        job.send(Err(error));
+                    }
                 }
             }
         }
@@ -173,7 +177,9 @@ impl Batch<'_> {
             Event::Token { id, logprobs } if !job.decoder.is_done() => {
                 let mut metrics = self.monitor.metrics();
                 metrics.generated_tokens += 1;
-                waiting_since.take().into_iter().for_each(|start| metrics.count_first_token(start.elapsed()));
+                if let Some(start) = waiting_since.take() {
+                    metrics.count_first_token(start.elapsed());
+                }
                 let events = job.decoder.push(id)?;
                 job.send(Ok(Update::Token { id, logprobs, events }));
                 // If the engine has ended the request too, its last event is still to come.

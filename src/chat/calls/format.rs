@@ -19,8 +19,8 @@ pub enum Body {
     List,
 }
 
-/// What stands before and after each part, with the line breaks that the model writes. Strings are bare and other values
-/// are JSON, so only the tool's schema tells `10` from `"10"`.
+/// What stands before and after each part, with the line breaks that the model writes. Strings are bare and other
+/// values are JSON, so only the tool's schema tells `10` from `"10"`.
 #[derive(Debug, PartialEq)]
 pub struct Tags {
     pub name: [&'static str; 2],

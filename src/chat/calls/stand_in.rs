@@ -11,10 +11,8 @@ pub fn with_tools_as_text(conversation: &Conversation) -> Conversation {
     let mut messages: Vec<Message> = conversation.messages.iter().map(as_text).collect();
     if !conversation.tools.is_empty() {
         let tools: Vec<String> = conversation.tools.iter().map(Value::to_string).collect();
-        let guide = format!(
-            "You can call these functions:\n{}\n\nTo call one, write:\n{open}\n{{\"name\": NAME, \"arguments\": {{...}}}}\n{close}",
-            tools.join("\n")
-        );
+        let (tools, call) = (tools.join("\n"), r#"{"name": NAME, "arguments": {...}}"#);
+        let guide = format!("You can call these functions:\n{tools}\n\nTo call one, write:\n{open}\n{call}\n{close}");
         match messages.first_mut().filter(|first| first.role == Role::System) {
             Some(system) => system.content += &format!("\n\n{guide}"),
             None => messages.insert(0, Message::new(Role::System, guide)),

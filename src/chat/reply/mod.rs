@@ -122,7 +122,8 @@ impl ReplyDecoder {
 
     /// Takes the id of an [`Event::Token`](crate::Event::Token).
     ///
-    /// If it completes a stop string or the only call allowed, the decoder is done: cancel the request. Later tokens are ignored.
+    /// If it completes a stop string or the only call allowed, the decoder is done: cancel the request. Later tokens
+    /// are ignored.
     pub fn push(&mut self, id: u32) -> Result<Vec<ReplyEvent>> {
         if self.is_done() {
             return Ok(Vec::new());
@@ -194,7 +195,11 @@ impl Reply {
             }
             ReplyEvent::Text(text) => self.text += text,
             ReplyEvent::Call(name) => self.tool_calls.push(ToolCall { name: name.clone(), arguments: String::new() }),
-            ReplyEvent::Arguments(json) => self.tool_calls.last_mut().into_iter().for_each(|it| it.arguments += json),
+            ReplyEvent::Arguments(json) => {
+                if let Some(call) = self.tool_calls.last_mut() {
+                    call.arguments += json;
+                }
+            }
             ReplyEvent::Done(reason) => self.finish_reason = Some(*reason),
         }
     }

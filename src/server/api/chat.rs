@@ -117,7 +117,8 @@ impl Choice {
                 ReplyEvent::Text(text) => append(&mut delta["content"], &text),
                 ReplyEvent::Call(name) => {
                     let (index, id) = (self.call_ids.len(), new_id("call_"));
-                    calls.push(json!({"index": index, "id": id, "type": "function", "function": {"name": name, "arguments": ""}}));
+                    let function = json!({"name": name, "arguments": ""});
+                    calls.push(json!({"index": index, "id": id, "type": "function", "function": function}));
                     self.call_ids.push(id);
                 }
                 ReplyEvent::Arguments(text) => match calls.last_mut() {

@@ -28,7 +28,8 @@ impl Api for AnthropicMessage {
     fn update(&mut self, _: usize, update: Update) -> Vec<Event> {
         let events = self.blocks.apply(update).into_iter().map(|change| match change {
             Change::Opened(index) => {
-                json!({"type": "content_block_start", "index": index, "content_block": block(&self.blocks.list[index], "")})
+                let empty = block(&self.blocks.list[index], "");
+                json!({"type": "content_block_start", "index": index, "content_block": empty})
             }
             Change::Grew(index, text) => {
                 let delta = match self.blocks.list[index].kind {

@@ -26,7 +26,9 @@ impl Api for ResponseObject {
             "max_output_tokens": null, "metadata": {}, "parallel_tool_calls": true, "tool_choice": "auto", "tools": [],
         });
         for key in ["instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools"] {
-            fields.entries.get(key).filter(|it| !it.is_null()).into_iter().for_each(|it| object[key] = it.clone());
+            if let Some(given) = fields.entries.get(key).filter(|it| !it.is_null()) {
+                object[key] = given.clone();
+            }
         }
         let mut conversation = conversation(fields)?;
         conversation.tools = fields.objects("tools")?.into_iter().map(tool).collect::<Result<_>>()?;
@@ -69,7 +71,9 @@ impl Api for ResponseObject {
         let (mut object, is_cut) = (self.object.clone(), Ending::of(&self.blocks.reply) == Ending::Length);
         let mut output: Vec<Value> = self.blocks.list.iter().map(|block| item(block, true)).collect();
         object["status"] = if is_cut { "incomplete" } else { "completed" }.into();
-        output.last_mut().into_iter().for_each(|last| last["status"] = object["status"].clone());
+        if let Some(last) = output.last_mut() {
+            last["status"] = object["status"].clone();
+        }
         object["output"] = output.into();
         object["incomplete_details"] = is_cut.then(|| json!({"reason": "max_output_tokens"})).into();
         object["usage"] = json!({
@@ -183,7 +187,8 @@ fn item(block: &Block, is_done: bool) -> Value {
         Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
         Kind::Call(name) => {
             let arguments = if is_done { block.text.as_str() } else { "" };
-            json!({"type": "function_call", "call_id": format!("call_{}", block.id), "name": name, "arguments": arguments})
+            let call_id = format!("call_{}", block.id);
+            json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments})
         }
     };
     (item["id"], item["status"]) = (item_id(block).into(), if is_done { "completed" } else { "in_progress" }.into());
