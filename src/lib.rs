@@ -38,6 +38,8 @@ mod models;
 mod server;
 #[cfg(test)]
 mod testing;
+#[cfg(all(feature = "web", target_arch = "wasm32"))]
+mod web;
 mod weights;
 
 #[cfg(not(target_arch = "wasm32"))]
