@@ -24,6 +24,9 @@
 
 #![warn(missing_docs)]
 
+#[cfg(any(feature = "desktop", feature = "web"))]
+#[allow(dead_code, reason = "each window uses part of it")]
+mod catalogue;
 pub mod chat;
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -65,7 +65,8 @@ pub fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
 
 /// The configs of released models.
 pub fn released_configs() -> Vec<PathBuf> {
-    entries("models").into_iter().filter(|path| path.extension().is_some_and(|ending| ending == "json")).collect()
+    let is_config = |path: &PathBuf| path.extension() == Some("json".as_ref()) && !path.ends_with("catalogue.json");
+    entries("models").into_iter().filter(is_config).collect()
 }
 
 /// A config as Python writes it, which may not be valid JSON.

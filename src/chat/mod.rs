@@ -9,6 +9,9 @@ mod calls;
 mod conversation;
 mod fields;
 mod files;
+#[cfg(any(feature = "desktop", feature = "web"))]
+#[allow(dead_code, reason = "each window uses part of it")]
+pub(crate) mod fitting;
 #[cfg(feature = "grammar")]
 mod grammar;
 mod openai;

@@ -32,7 +32,7 @@ pub use scheduler::Occupancy;
 use scheduler::Scheduler;
 use seats::Seats;
 use sequence::Sequence;
-#[cfg(feature = "cli")]
+#[cfg(any(feature = "cli", feature = "web"))]
 pub use sizing::SMALLEST_DEFAULT_CONTEXT;
 use slots::Slots;
 use survey::Survey;

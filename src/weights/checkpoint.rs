@@ -97,13 +97,14 @@ impl Checkpoint {
     pub(crate) fn without_weights(self) -> Self {
         Self { contents: Contents::TextOnly, ..self }
     }
-
-    pub(super) fn new(name: impl fmt::Display, source: impl Source + 'static, contents: Contents) -> Self {
-        Self { name: printable(name).into(), source: Arc::new(source), contents }
-    }
 }
 
 impl Checkpoint {
+    #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
+    pub(super) fn new(name: impl fmt::Display, source: impl Source + 'static, contents: Contents) -> Self {
+        Self { name: printable(name).into(), source: Arc::new(source), contents }
+    }
+
     /// The path or the hub id that it was opened with.
     pub fn name(&self) -> &str {
         &self.name

@@ -8,6 +8,8 @@ mod adapter_stacks;
 mod block_scales;
 mod checkpoint;
 mod config;
+#[cfg(any(feature = "desktop", feature = "web"))]
+mod embedded;
 #[cfg(not(target_arch = "wasm32"))]
 mod export;
 mod float;
