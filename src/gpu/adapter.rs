@@ -37,7 +37,8 @@ impl DeviceSummary {
             kind: rank_and_kind(info.device_type).1.to_owned(),
             driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned(),
             software: info.device_type == wgpu::DeviceType::Cpu,
-            name: info.name,
+            // Browsers keep the name to themselves.
+            name: if info.name.is_empty() { "the GPU".into() } else { info.name },
             memory: budget::free_memory(adapter),
             features: caps.feature_names(),
             kernels: caps.kernel_names(),
@@ -79,6 +80,12 @@ fn find(names: &[String], wanted: &str) -> Result<usize> {
 
 async fn adapters() -> Vec<wgpu::Adapter> {
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
+    if cfg!(target_arch = "wasm32") {
+        // A browser offers one adapter, and on a laptop that is the integrated GPU unless it is asked for the other.
+        let power_preference = wgpu::PowerPreference::HighPerformance;
+        let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
+        return instance.request_adapter(&options).await.into_iter().collect();
+    }
     let mut adapters = instance.enumerate_adapters(wgpu::Backends::all()).await;
     // Where one GPU shows under two backends, DX12 is the one without cooperative matrices.
     adapters.sort_by_cached_key(|adapter| {

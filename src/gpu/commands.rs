@@ -46,6 +46,7 @@ impl Gpu {
     fn poll(&self, how: wgpu::PollType) -> Result<()> {
         // wgpu treats polling a lost device as fatal, so look for that first.
         self.check()?;
+        let how = if cfg!(target_arch = "wasm32") { wgpu::PollType::Poll } else { how };
         self.0.device.poll(how).map_err(|cause| Error::Device(format!("the device does not answer: {cause}")))?;
         self.check()
     }

@@ -36,6 +36,8 @@ pub enum Target {
     Cpu,
     /// It demands an `enable subgroups;` that naga rejects; the switch `BROWSER` lets a file write that for it alone.
     Browser,
+    /// A browser on a software adapter.
+    BrowserCpu,
 }
 
 impl Target {
@@ -43,7 +45,7 @@ impl Target {
         match self {
             // lavapipe then compiles about four times as fast, and runs half as fast, which suits tests.
             Self::Cpu if std::env::var_os("WARPWEFT_QUICK_COMPILE").is_some() => Loops::Rolled,
-            Self::Cpu => Loops::Plain,
+            Self::Cpu | Self::BrowserCpu => Loops::Plain,
             Self::Gpu | Self::Browser => Loops::Unrolled,
         }
     }
@@ -98,8 +100,8 @@ impl Variant {
 
     pub fn link(&self, library: Library, target: Target) -> Result<Linked> {
         let mut options = CompileOptions { validate: false, ..CompileOptions::default() };
-        let switches =
-            self.switches.iter().map(|(name, on)| (*name, *on)).chain([("BROWSER", target == Target::Browser)]);
+        let for_browser = matches!(target, Target::Browser | Target::BrowserCpu);
+        let switches = self.switches.iter().map(|(name, on)| (*name, *on)).chain([("BROWSER", for_browser)]);
         options.features.flags.extend(switches.map(|(name, on)| (name.to_owned(), on.into())));
         let root = ModulePath::new(PathOrigin::Absolute, self.file.split('/').map(str::to_owned).collect());
         let fault = |cause: String| Error::Device(format!("the {} kernel does not link: {cause}", self.file));
@@ -139,10 +141,11 @@ impl wesl::Resolver for Files<'_> {
 
 impl Gpu {
     fn target(&self) -> Target {
-        match self.summary().software {
-            _ if cfg!(target_arch = "wasm32") => Target::Browser,
-            true => Target::Cpu,
-            false => Target::Gpu,
+        match (cfg!(target_arch = "wasm32"), self.summary().software) {
+            (true, true) => Target::BrowserCpu,
+            (true, false) => Target::Browser,
+            (false, true) => Target::Cpu,
+            (false, false) => Target::Gpu,
         }
     }
 
