@@ -56,7 +56,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         }
         workgroupBarrier();
 
-        var parts: array<f32, QUERIES>;
+        // Chromium on SwiftShader zeroes a bare `var` only in a loop's first round.
+        var parts = array<f32, QUERIES>();
         @unroll for (var turn = 0u; turn < KEY_TURNS; turn++) {
             let quad = 4 * turn + thread % 4;
             if HEAD_QUADS % 4 == 0 || quad < HEAD_QUADS {

@@ -39,7 +39,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             sh_queries[item / BUNDLE][item % BUNDLE] = queries[row_number * QUERY_QUADS + head * INDEX_QUADS + item / BUNDLE];
         }
         workgroupBarrier();
-        var products: array<array<f32, BUNDLE>, THREAD_KEYS>;
+        // Chromium on SwiftShader zeroes a bare `var` only in a loop's first round.
+        var products = array<array<f32, BUNDLE>, THREAD_KEYS>();
         for (var first_quad = 0u; first_quad < INDEX_QUADS; first_quad += STRIDE_QUADS) {
             @unroll for (var next = 0u; next < STRIDE_QUADS; next++) {
                 let quad = min(first_quad + next, INDEX_QUADS - 1);
