@@ -89,3 +89,46 @@ impl Fields {
         if self.place.is_empty() { key.into() } else { format!("{}.{key}", self.place) }
     }
 }
+
+/// What the server and the browser both read.
+#[cfg(any(feature = "server", all(feature = "web", target_arch = "wasm32")))]
+impl Fields {
+    /// A list of strings, or a single one; none if that is empty.
+    pub fn strings(&mut self, key: &str) -> Result<Vec<String>> {
+        #[derive(serde::Deserialize)]
+        #[serde(untagged, expecting = "expected a string or a list of strings")]
+        enum Strings {
+            One(String),
+            Several(Vec<String>),
+        }
+
+        Ok(match self.take(key)? {
+            Some(Strings::One(text)) if !text.is_empty() => vec![text],
+            Some(Strings::Several(texts)) => texts,
+            _ => Vec::new(),
+        })
+    }
+
+    /// Changes the settings that the request names.
+    pub fn read_sampling(&mut self, sampling: &mut crate::Sampling) -> Result<()> {
+        for (key, setting) in [
+            ("temperature", &mut sampling.temperature),
+            ("top_p", &mut sampling.top_p),
+            ("min_p", &mut sampling.min_p),
+            ("repetition_penalty", &mut sampling.repetition_penalty),
+            ("presence_penalty", &mut sampling.presence_penalty),
+            ("frequency_penalty", &mut sampling.frequency_penalty),
+        ] {
+            *setting = self.take(key)?.unwrap_or(*setting);
+        }
+        // Clients of other servers turn top-k off with -1.
+        if let Some(off) = self.entries.get_mut("top_k").filter(|value| **value == -1) {
+            *off = 0.into();
+        }
+        sampling.top_k = self.take("top_k")?.unwrap_or(sampling.top_k);
+        sampling.seed = self.take::<i128>("seed")?.map_or(sampling.seed, |seed| seed as u64);
+        let biases = self.take::<std::collections::BTreeMap<u32, f32>>("logit_bias")?;
+        sampling.logit_bias = biases.into_iter().flatten().collect();
+        sampling.check()
+    }
+}

@@ -1,8 +1,5 @@
 //! What the APIs' requests have in common.
 
-use std::collections::BTreeMap;
-
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::chat::{Conversation, Fields, ReplyDecoder, Settings, ToolChoice};
@@ -60,20 +57,14 @@ pub struct Reader<'a> {
     places: usize,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Strings {
-    One(String),
-    Several(Vec<String>),
-}
-
 impl<'a> Reader<'a> {
     /// Takes the model and the sampling settings.
     pub fn new(mut fields: Fields, options: &'a Options, limits: Limits) -> Result<Self, ApiError> {
         let model = &options.model;
         let (model_name, adapter) = model.choose(fields.take("model")?)?;
         let mut settings = model.settings.clone();
-        read_sampling(&mut fields, &mut settings.sampling)?;
+        settings.sampling.seed = Sampling::random_seed();
+        fields.read_sampling(&mut settings.sampling)?;
         if fields.take("ignore_eos")? == Some(true) {
             settings.end_tokens.clear();
         }
@@ -83,11 +74,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn read_stop(&mut self, key: &str) -> Result<()> {
-        self.settings.stop = match self.fields.take(key)? {
-            Some(Strings::One(text)) if !text.is_empty() => vec![text],
-            Some(Strings::Several(texts)) => texts,
-            _ => Vec::new(),
-        };
+        self.settings.stop = self.fields.strings(key)?;
         Ok(())
     }
 
@@ -155,25 +142,4 @@ impl<'a> Reader<'a> {
         }
         Ok(())
     }
-}
-
-fn read_sampling(fields: &mut Fields, sampling: &mut Sampling) -> Result<()> {
-    for (key, setting) in [
-        ("temperature", &mut sampling.temperature),
-        ("top_p", &mut sampling.top_p),
-        ("min_p", &mut sampling.min_p),
-        ("repetition_penalty", &mut sampling.repetition_penalty),
-        ("presence_penalty", &mut sampling.presence_penalty),
-        ("frequency_penalty", &mut sampling.frequency_penalty),
-    ] {
-        *setting = fields.take(key)?.unwrap_or(*setting);
-    }
-    // Clients of other servers turn top-k off with -1.
-    if let Some(off) = fields.entries.get_mut("top_k").filter(|value| **value == -1) {
-        *off = 0.into();
-    }
-    sampling.top_k = fields.take("top_k")?.unwrap_or(sampling.top_k);
-    sampling.seed = fields.take::<i128>("seed")?.map_or_else(Sampling::random_seed, |seed| seed as u64);
-    sampling.logit_bias = fields.take::<BTreeMap<u32, f32>>("logit_bias")?.into_iter().flatten().collect();
-    sampling.check()
 }
