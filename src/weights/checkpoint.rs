@@ -55,7 +55,7 @@ pub struct Checkpoint {
 
 /// What a checkpoint takes from its source.
 #[derive(Clone, Debug)]
-#[cfg_attr(target_arch = "wasm32", expect(dead_code, reason = "only native sources make checkpoints"))]
+#[cfg_attr(not(feature = "web"), allow(dead_code, reason = "a bare wasm build has no sources"))]
 pub(super) enum Contents {
     Everything,
     #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
@@ -152,6 +152,17 @@ impl Checkpoint {
     /// The bytes `range` of a tensor, counted from its start.
     pub(super) async fn read(&self, tensor: &Tensor, range: Range<u64>) -> Result<Bytes> {
         self.source.read(&tensor.file, tensor.bytes.start + range.start..tensor.bytes.start + range.end).await
+    }
+}
+
+#[cfg(any(test, all(feature = "web", target_arch = "wasm32")))]
+impl Checkpoint {
+    pub(crate) fn of_source(name: impl fmt::Display, source: impl Source + 'static) -> Self {
+        Self::new(name, source, Contents::Everything)
+    }
+
+    pub(crate) fn source(&self) -> &dyn Source {
+        &*self.source
     }
 }
 

@@ -1,6 +1,5 @@
 //! Saves a model as a quantised checkpoint.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -9,13 +8,13 @@ use serde_json::Value;
 
 use super::checkpoint::{Checkpoint, Progress, TEXT_FILES};
 use super::config::CONFIG_FILE;
-use super::index::Tensor;
 use super::layout::Layout;
 use super::manifest::Manifest;
 use super::modelopt::DESCRIPTION_FILE;
+use super::outline::{Provenance, byte_count, outline};
 use super::printable::printable;
 use super::reader::MatrixReader;
-use super::shards::{Declaration, ShardWriter, byte_count};
+use super::shards::ShardWriter;
 use super::stored::{packed_tensors, require_finite};
 use crate::error::{Error, Result};
 use crate::kernels::Format;
@@ -61,21 +60,7 @@ async fn write_weights(
 ) -> Result<()> {
     let stored = layout.stored()?;
     let is_packed = |index: usize| layout.formats[index] == format;
-    let mut copied: Vec<&Tensor> = stored.tensors.iter().map(|floats| &floats.tensor).collect();
-    let mut tensors: Vec<Declaration> = Vec::new();
-    for (index, spec) in manifest.matrices.iter().enumerate() {
-        for (module, stored) in spec.modules.iter().zip(&stored.matrices[index].modules) {
-            copied.extend(stored.bias.as_ref().map(|bias| &bias.tensor));
-            if is_packed(index) {
-                tensors.extend(packed_tensors(module, spec.columns, format));
-            } else {
-                copied.extend(stored.weights.tensors());
-            }
-        }
-    }
-    // A model may declare one tensor more than once.
-    let copied: BTreeMap<_, _> = copied.into_iter().map(|tensor| (&tensor.name, tensor)).collect();
-    tensors.extend(copied.values().map(|tensor| (tensor.name.clone(), tensor.dtype, tensor.shape.clone())));
+    let (tensors, provenances): (Vec<_>, Vec<_>) = outline(manifest, layout, format)?.into_iter().unzip();
 
     let (mut done, total) = (0, tensors.iter().map(byte_count).sum());
     let mut writer = ShardWriter::create(folder, tensors, shard_bytes)?;
@@ -95,7 +80,8 @@ async fn write_weights(
             }
         }
     }
-    for tensor in copied.into_values() {
+    for provenance in &provenances {
+        let Provenance::Copied(tensor) = provenance else { continue };
         let bytes = checkpoint.read(tensor, 0..tensor.byte_count()).await?;
         require_finite(tensor, &bytes)?;
         append(&tensor.name, &bytes)?;

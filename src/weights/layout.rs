@@ -66,7 +66,7 @@ impl Layout {
     }
 
     /// How the loaded matrices are quantised, whether on request or in the checkpoint.
-    #[cfg_attr(target_arch = "wasm32", expect(dead_code, reason = "a browser writes no checkpoints"))]
+    #[cfg_attr(not(feature = "web"), allow(dead_code, reason = "only conversions ask, and a bare wasm build has none"))]
     pub fn quant(&self) -> Quant {
         self.quant
     }
@@ -83,6 +83,15 @@ impl Layout {
     /// Scales, padding and the f32 vectors included.
     pub fn bits_per_weight(&self) -> f64 {
         self.bytes as f64 * 8.0 / self.parameters as f64
+    }
+
+    /// The file and the bytes of each tensor, in about the order in which loading reads them.
+    #[cfg(all(feature = "web", target_arch = "wasm32"))]
+    pub fn reading_order(&self) -> Result<impl Iterator<Item = (&str, &std::ops::Range<u64>)>> {
+        let Stored { matrices, tensors } = self.stored()?;
+        let modules = matrices.iter().flat_map(|matrix| &matrix.modules);
+        let large = modules.flat_map(|it| it.weights.tensors().into_iter().chain(it.bias.iter().map(|it| &it.tensor)));
+        Ok(large.chain(tensors.iter().map(|floats| &floats.tensor)).map(|tensor| (&*tensor.file, &tensor.bytes)))
     }
 
     pub(super) fn stored(&self) -> Result<&Stored> {

@@ -8,6 +8,8 @@ mod adapter_stacks;
 mod block_scales;
 mod checkpoint;
 mod config;
+#[cfg(any(test, all(feature = "web", target_arch = "wasm32")))]
+mod converted;
 #[cfg(any(feature = "desktop", feature = "web"))]
 mod embedded;
 #[cfg(not(target_arch = "wasm32"))]
@@ -24,6 +26,8 @@ mod matrix_spec;
 mod minifloat;
 mod modelopt;
 mod noise;
+#[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
+mod outline;
 mod parallel;
 mod printable;
 mod quant;
@@ -54,6 +58,8 @@ pub(crate) use matrix_spec::{HeadSplit, MatrixSpec};
 pub(crate) use noise::uniform;
 pub(crate) use printable::printable;
 pub use quant::Quant;
+#[cfg(all(feature = "web", target_arch = "wasm32"))]
+pub(crate) use source::{Bytes, Pending, Source};
 #[cfg(test)]
 pub(crate) use testing::{DEQUANTISING, MATRIX_BINDING_BYTES, dequantise, message, quantise};
 pub(crate) use upload::Weights;

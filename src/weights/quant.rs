@@ -69,7 +69,7 @@ impl Quant {
     }
 
     /// Makes `config` describe a checkpoint that is quantised in this way.
-    #[cfg(not(target_arch = "wasm32"))]
+    #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
     pub(super) fn record(self, config: &mut Config) {
         let quant = self.to_string();
         let mut section =

@@ -5,14 +5,11 @@ use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use safetensors::Dtype;
 use serde_json::json;
 
-use super::index::{HeaderEntry, SHARD_LIST_FILE, WEIGHTS_FILE};
+use super::index::{SHARD_LIST_FILE, WEIGHTS_FILE};
+use super::outline::{Declaration, byte_count, header};
 use crate::error::{Error, Result};
-
-/// A tensor's name, type and shape.
-pub type Declaration = (String, Dtype, Vec<u64>);
 
 pub struct ShardWriter {
     files: Vec<PathBuf>,
@@ -68,10 +65,6 @@ impl ShardWriter {
     }
 }
 
-pub fn byte_count((_, dtype, shape): &Declaration) -> u64 {
-    shape.iter().product::<u64>() * dtype.bitsize() as u64 / 8
-}
-
 fn split(tensors: Vec<Declaration>, shard_bytes: u64) -> Vec<Vec<Declaration>> {
     let (mut shards, mut filled) = (Vec::<Vec<Declaration>>::new(), 0);
     for tensor in tensors {
@@ -86,17 +79,4 @@ fn split(tensors: Vec<Declaration>, shard_bytes: u64) -> Vec<Vec<Declaration>> {
         }
     }
     shards
-}
-
-/// All that comes before the data, padded to a multiple of 8 bytes.
-fn header(tensors: &[Declaration]) -> Vec<u8> {
-    let (mut entries, mut end) = (BTreeMap::new(), 0);
-    for tensor @ (name, dtype, shape) in tensors {
-        let data_offsets = [end, end + byte_count(tensor)];
-        entries.insert(name, HeaderEntry { dtype: *dtype, shape: shape.clone(), data_offsets });
-        end = data_offsets[1];
-    }
-    let mut text = json!(entries).to_string().into_bytes();
-    text.resize(text.len().next_multiple_of(8), b' ');
-    [&(text.len() as u64).to_le_bytes(), &text[..]].concat()
 }

@@ -50,7 +50,7 @@ impl StoredWeights {
         }
     }
 
-    #[cfg_attr(target_arch = "wasm32", expect(dead_code, reason = "a browser writes no checkpoints"))]
+    #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
     pub fn tensors(&self) -> Vec<&Tensor> {
         match self {
             Self::Floats(floats) => vec![&floats.tensor],
