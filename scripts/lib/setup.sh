@@ -8,6 +8,10 @@ TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
 [[ $TARGET == /* ]] || TARGET=$PWD/$TARGET
 export CARGO_TARGET_DIR=$TARGET
 WARPWEFT=$TARGET/release/warpweft
+# shellcheck disable=SC2034 # The callers use it.
+WASM=wasm32-unknown-unknown
+# conda-forge has no standard libraries of other targets for Rust 1.95.
+CONDA_RUST=1.96.0
 
 say() { printf '%s\n' "$*" >&2; }
 
@@ -64,6 +68,30 @@ build_with() {
     have cargo || fail "Rust is not installed; get it with rustup"
     need_program cc build-essential
     aside cargo "$@" --release --locked --manifest-path "$ROOT/Cargo.toml"
+}
+
+# need_targets TARGET...: sets `cross_cargo` to a command that has their standard libraries, and `cross_target` to the
+# folder that it builds in.
+# shellcheck disable=SC2034 # The callers use them.
+need_targets() {
+    local target missing=()
+    have cargo || fail "Rust is not installed; get it with rustup"
+    cross_cargo=(cargo)
+    cross_target=$TARGET
+    for target; do
+        [[ -d $(rustc --print target-libdir --target "$target") ]] || missing+=("$target")
+    done
+    ((${#missing[@]})) || return 0
+    if have rustup && [[ ! -d $TOOLS/rust ]]; then
+        say "Installing with rustup: ${missing[*]}"
+        aside rustup target add "${missing[@]}" && return
+    fi
+    have micromamba || fail "install Rust's standard library for ${missing[*]}"
+    local packages=("rust=$CONDA_RUST")
+    for target; do packages+=("rust-std-$target=$CONDA_RUST"); done
+    conda_install rust "${packages[@]}"
+    cross_target=$TARGET/cross
+    cross_cargo=(env "PATH=$TOOLS/rust/bin:$PATH" "CARGO_TARGET_DIR=$cross_target" cargo)
 }
 
 have_adapter() { "$WARPWEFT" devices &>/dev/null; }

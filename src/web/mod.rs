@@ -1,1 +1,75 @@
-//! The engine in a browser.
+//! What the worker in `web/package/src` calls. `bindings.d.ts` there describes it in TypeScript.
+//!
+//! Options and results cross as plain objects, by way of JSON. Offsets cross as doubles, which are exact up to 2⁵³.
+
+mod chat;
+mod engine;
+mod files;
+mod fit;
+
+use js_sys::{JSON, Reflect};
+use serde_json::Value;
+use wasm_bindgen::prelude::*;
+
+use crate::chat::Fields;
+use crate::{Error, Result};
+
+#[wasm_bindgen]
+extern "C" {
+    #[wasm_bindgen(js_namespace = console)]
+    fn warn(message: &str);
+}
+
+/// Sends warnings to the console, and the message of a panic too, which would else only say "unreachable".
+#[wasm_bindgen(start)]
+fn start() {
+    std::panic::set_hook(Box::new(|panic| warn(&panic.to_string())));
+    if log::set_logger(&Console).is_ok() {
+        log::set_max_level(log::LevelFilter::Warn);
+    }
+}
+
+struct Console;
+
+impl log::Log for Console {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        warn(&record.args().to_string());
+    }
+
+    fn flush(&self) {}
+}
+
+fn to_js(value: Value) -> JsValue {
+    JSON::parse(&value.to_string()).unwrap_throw()
+}
+
+fn fields(object: &JsValue) -> Result<Fields> {
+    let text = JSON::stringify(object).ok().and_then(|text| text.as_string());
+    let value = serde_json::from_str(&text.unwrap_or_default());
+    Fields::of_request(value.map_err(|cause| Error::Request(format!("the request is not plain JSON: {cause}")))?)
+}
+
+/// An `Error` with one of the `code`s that `index.d.ts` lists.
+impl From<Error> for JsValue {
+    fn from(error: Error) -> Self {
+        let message = error.to_string();
+        let code = match error {
+            Error::OutOfMemory(_) => "out-of-memory",
+            // A browser reports a failed allocation later, as a fault of the device.
+            Error::Device(_) if message.to_lowercase().contains("out of memory") => "out-of-memory",
+            Error::Device(_) => "device",
+            Error::Hub(_) => "download",
+            Error::Checkpoint(_) | Error::Config { .. } | Error::Io { .. } => "model",
+            Error::Request(_) if message.starts_with(Error::TOO_LONG) => "too-long",
+            Error::Request(_) | Error::Template(_) => "request",
+        };
+        // The options have the names of the command line's flags.
+        let error = js_sys::Error::new(&message.replace("--quant", "quant").replace("--context", "context"));
+        Reflect::set(&error, &"code".into(), &code.into()).unwrap_throw();
+        error.into()
+    }
+}

@@ -1,0 +1,101 @@
+//! Files that JavaScript reads for Rust, and files that Rust converts for JavaScript.
+
+use std::ops::Range;
+
+use js_sys::{Reflect, Uint8Array};
+use serde_json::json;
+use wasm_bindgen::prelude::*;
+
+use super::to_js;
+use crate::weights::{Bytes, Layout, Pending, Source};
+use crate::{Checkpoint, Error, Result, models};
+
+#[wasm_bindgen]
+extern "C" {
+    /// A [`Source`] in JavaScript.
+    pub type Files;
+
+    #[wasm_bindgen(method, getter)]
+    fn name(this: &Files) -> String;
+
+    #[wasm_bindgen(method, catch, js_name = length)]
+    async fn file_length(this: &Files, file: &str) -> Result<JsValue, JsValue>;
+
+    #[wasm_bindgen(method, catch, js_name = read)]
+    async fn read_range(this: &Files, file: &str, start: f64, end: f64) -> Result<JsValue, JsValue>;
+
+    #[wasm_bindgen(method, js_name = names)]
+    fn file_names(this: &Files) -> Vec<String>;
+}
+
+impl Files {
+    pub fn into_checkpoint(self) -> Checkpoint {
+        Checkpoint::of_source(self.name(), self)
+    }
+}
+
+impl Source for Files {
+    fn length<'a>(&'a self, file: &'a str) -> Pending<'a, Option<u64>> {
+        Box::pin(async move { Ok(self.file_length(file).await.map_err(failure)?.as_f64().map(|bytes| bytes as u64)) })
+    }
+
+    fn read<'a>(&'a self, file: &'a str, range: Range<u64>) -> Pending<'a, Bytes> {
+        Box::pin(async move {
+            let bytes = self.read_range(file, range.start as f64, range.end as f64).await.map_err(failure)?;
+            match bytes.unchecked_into::<Uint8Array>().to_vec() {
+                bytes if bytes.len() as u64 == range.end - range.start => Ok(Box::new(bytes) as Bytes),
+                _ => Err(Error::Checkpoint(format!("{file} became shorter while it was being read"))),
+            }
+        })
+    }
+
+    fn names(&self) -> Pending<'_, Vec<String>> {
+        Box::pin(async { Ok(self.file_names()) })
+    }
+}
+
+/// Keeps the `code` of what JavaScript threw, for the way back.
+fn failure(thrown: JsValue) -> Error {
+    let text = |key: &str| Reflect::get(&thrown, &key.into()).ok()?.as_string();
+    let message = text("message").unwrap_or_else(|| format!("{thrown:?}"));
+    match text("code").as_deref() {
+        Some("download") => Error::Hub(message),
+        Some("request") => Error::Request(message),
+        _ => Error::Checkpoint(message),
+    }
+}
+
+/// A checkpoint's files as they would be if it were stored in another format.
+#[wasm_bindgen]
+pub struct Conversion {
+    converted: Checkpoint,
+    reading_order: JsValue,
+}
+
+#[wasm_bindgen]
+impl Conversion {
+    /// Reads the config and the tensors' headers, and checks them.
+    pub async fn open(files: Files, quant: String) -> Result<Conversion> {
+        let original = files.into_checkpoint();
+        let config = original.config().await?;
+        let manifest = models::declare(&config, None)?.1.weights;
+        let layout = Layout::new(&manifest, original.tensors().await?.as_ref(), &config, quant.parse()?)?;
+        let spans = layout.reading_order()?.map(|(file, at)| json!({"file": file, "start": at.start, "end": at.end}));
+        let reading_order = to_js(spans.collect());
+        Ok(Self { converted: original.converted(manifest, layout).await?, reading_order })
+    }
+
+    /// What a whole load reads of the original's weights.
+    #[wasm_bindgen(js_name = readingOrder)]
+    pub fn reading_order(&self) -> JsValue {
+        self.reading_order.clone()
+    }
+
+    pub async fn length(&self, file: String) -> Result<Option<f64>> {
+        Ok(self.converted.source().length(&file).await?.map(|bytes| bytes as f64))
+    }
+
+    pub async fn read(&self, file: String, start: f64, end: f64) -> Result<Uint8Array> {
+        Ok(self.converted.source().read(&file, start as u64..end as u64).await?[..].into())
+    }
+}

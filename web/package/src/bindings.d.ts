@@ -1,0 +1,57 @@
+// What src/web/ exports. `scripts/web` builds bindings.js and its wasm file.
+
+import type { CatalogueEntry, FinishReason, Inspection, LoadOptions, Model, Quant, Sampling } from "./types.js";
+
+/** Named files that can be read in ranges. */
+export interface Files {
+  readonly name: string;
+  /** Undefined if there is no such file. */
+  length(file: string): Promise<number | undefined>;
+  /** The bytes from `start` up to `end`. */
+  read(file: string, start: number, end: number): Promise<Uint8Array<ArrayBuffer>>;
+  /** As far as they can be listed. */
+  names(): string[];
+}
+
+export interface Span {
+  file: string;
+  start: number;
+  end: number;
+}
+
+/** What one step adds to a reply, and the counts so far. */
+export interface Step {
+  pieces: { kind: "reasoning" | "text" | "call" | "arguments"; text: string }[];
+  finishReason: FinishReason | null;
+  promptTokens: number;
+  cachedTokens: number | null;
+  replyTokens: number;
+  droppedMessages: number;
+}
+
+export default function init(options?: { module_or_path: BufferSource }): Promise<{ memory: WebAssembly.Memory }>;
+
+export function catalogue(budget?: number): Promise<CatalogueEntry[]>;
+export function inspect(files: Files, budget?: number): Promise<Inspection>;
+
+export class Conversion {
+  static open(files: Files, quant: Quant): Promise<Conversion>;
+  readingOrder(): Span[];
+  length: Files["length"];
+  read: Files["read"];
+}
+
+export type EngineOptions = Pick<LoadOptions, "context" | "precision" | "portable" | "gpuMemory">;
+
+export class Engine {
+  static load(files: Files, options: EngineOptions, progress: (done: number, total: number) => void): Promise<Engine>;
+  summary(): Pick<Model, "context" | "vocabSize" | "gpuBytes" | "device">;
+  logits(ids: Uint32Array): Promise<Float32Array>;
+}
+
+export class Chat {
+  static load(files: Files): Promise<Chat>;
+  defaults(): Sampling;
+  countTokens(text: string, context: number): number;
+  reply(engine: Engine, request: object, listener: (step: Step) => boolean): Promise<void>;
+}

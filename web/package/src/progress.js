@@ -1,0 +1,50 @@
+/** @import { Progress } from "./types.js" */
+
+const REPORT_MS = 100;
+/** Only the recent pace counts, since a resumed load starts with what is stored. */
+const PACE_WINDOW_MS = 20_000;
+const SHORTEST_WINDOW_MS = 1000;
+
+/** Gathers a load's counts, estimates the time left, and reports ten times a second at most. */
+export class ProgressMeter {
+  #report;
+  /** @type {Progress} */
+  #progress = { loadedBytes: 0, totalBytes: 0, downloadedBytes: 0, secondsLeft: null };
+  /** @type {{ at: number, bytes: number }[]} */
+  #samples = [];
+  #reportedAt = -Infinity;
+
+  /** @param {(progress: Progress) => void} report */
+  constructor(report) {
+    this.#report = report;
+  }
+
+  /** @param {number} count */
+  downloaded(count) {
+    if (this.#progress.downloadedBytes === 0) this.#samples = [];
+    this.#progress.downloadedBytes += count;
+    this.#reportIfDue();
+  }
+
+  /**
+   * @param {number} loadedBytes
+   * @param {number} totalBytes
+   */
+  loaded(loadedBytes, totalBytes) {
+    const now = performance.now();
+    this.#samples.push({ at: now, bytes: loadedBytes });
+    while (now - this.#samples[1]?.at > PACE_WINDOW_MS) this.#samples.shift();
+    const [elapsed, gained] = [now - this.#samples[0].at, loadedBytes - this.#samples[0].bytes];
+    const hasPace = elapsed >= SHORTEST_WINDOW_MS && gained > 0;
+    const secondsLeft = hasPace ? ((totalBytes - loadedBytes) * elapsed) / gained / 1000 : null;
+    Object.assign(this.#progress, { loadedBytes, totalBytes, secondsLeft });
+    if (loadedBytes === totalBytes) this.#reportedAt = -Infinity;
+    this.#reportIfDue();
+  }
+
+  #reportIfDue() {
+    if (performance.now() - this.#reportedAt < REPORT_MS) return;
+    this.#reportedAt = performance.now();
+    this.#report(this.#progress);
+  }
+}

@@ -1,0 +1,149 @@
+import { WarpweftError } from "./error.js";
+import { Downloader } from "./http.js";
+
+/** @import { Files } from "./bindings.js" */
+/** @import { Origin } from "./origin.js" */
+
+/**
+ * What keeps one download, however often it is resumed, to one version of a model.
+ * @typedef {object} Revision
+ * @property {string | null} commit on the hub
+ * @property {Record<string, string>} stamps elsewhere: each file's length and validator
+ */
+
+/**
+ * @typedef {object} RemoteFile
+ * @property {number} length
+ * @property {string} url after redirects; the hub limits how often it may be asked for them
+ * @property {Uint8Array<ArrayBuffer>} [whole] if the server sent all of it at once
+ */
+
+/** The engine's limit for the files that are not weights. */
+const LARGEST_SIDE_FILE_BYTES = 256 << 20;
+
+/**
+ * A model on the hub, or a folder on any server.
+ * @implements {Files}
+ */
+export class RemoteFiles {
+  #origin;
+  #revision;
+  #downloader;
+  /** @type {Map<string, Promise<RemoteFile | undefined>>} */
+  #files = new Map();
+
+  /**
+   * @param {Origin} origin
+   * @param {Revision} revision is filled in as files are found
+   * @param {(count: number) => void} onBytes
+   */
+  constructor(origin, revision, onBytes) {
+    this.name = origin.name;
+    this.#origin = origin;
+    this.#revision = revision;
+    this.#downloader = new Downloader(onBytes);
+  }
+
+  /** @type {Files["length"]} */
+  async length(file) {
+    return (await this.#find(file))?.length;
+  }
+
+  /** @type {Files["read"]} */
+  async read(file, start, end) {
+    const found = await this.#find(file);
+    if (!found) throw this.#changed(file);
+    if (found.whole || start === end) return found.whole?.slice(start, end) ?? new Uint8Array();
+    const get = (/** @type {string} */ url) => this.#downloader.get(url, start, end);
+    // A redirect to storage expires, and its refusal may come without the headers that let a page see it.
+    const redirected = found.url === this.#url(file) ? null : await get(found.url).catch(() => null);
+    const { response, bytes } = redirected?.response.ok ? redirected : await get(this.#url(file));
+    if (!response.ok) throw this.#refusal(file, response);
+    found.url = response.url;
+    const range = contentRange(response);
+    this.#checkStamp(file, range?.length ?? found.length, response);
+    if (bytes?.length !== end - start || range?.start !== start) throw this.#withoutRanges(file);
+    return bytes;
+  }
+
+  names() {
+    return [];
+  }
+
+  /** @param {string} file */
+  #url(file) {
+    const { kind, key } = this.#origin;
+    return kind === "hub" ? `${key}resolve/${this.#revision.commit ?? "main"}/${file}` : key + file;
+  }
+
+  /** @param {string} file */
+  #find(file) {
+    if (!this.#files.has(file)) this.#files.set(file, this.#probe(file));
+    return this.#files.get(file);
+  }
+
+  /**
+   * @param {string} file
+   * @returns {Promise<RemoteFile | undefined>}
+   */
+  async #probe(file) {
+    const mostBytes = file.endsWith(".safetensors") ? 1 : LARGEST_SIDE_FILE_BYTES;
+    const { response, bytes } = await this.#downloader.get(this.#url(file), 0, 1, mostBytes);
+    const { status, headers, url } = response;
+    // Servers of single-page applications answer every path with the page, and S3 hides what is missing behind 403.
+    const isPage = response.ok && headers.get("content-type")?.startsWith("text/html");
+    const isHidden = status === 403 && this.#origin.kind === "url" && file !== "config.json";
+    if (status === 404 || isPage || isHidden) return undefined;
+    // Only an empty file has no first byte.
+    if (status === 416) return { length: 0, url };
+    if (!response.ok) throw this.#refusal(file, response);
+    if (this.#origin.kind === "hub") this.#revision.commit ??= headers.get("x-repo-commit");
+
+    const whole = status === 200 && bytes ? bytes : undefined;
+    const length = whole?.length ?? contentRange(response)?.length;
+    if (length === undefined) throw this.#withoutRanges(file);
+    this.#checkStamp(file, length, response);
+    return { length, url, whole };
+  }
+
+  /**
+   * @param {string} file
+   * @param {number} length
+   * @param {Response} response
+   */
+  #checkStamp(file, length, { headers }) {
+    if (this.#revision.commit) return;
+    const stamp = `${length} ${headers.get("etag") ?? headers.get("last-modified")}`;
+    if ((this.#revision.stamps[file] ??= stamp) !== stamp) throw this.#changed(file);
+  }
+
+  /** @param {string} file */
+  #changed(file) {
+    const advice = "delete what was downloaded of it, and load it again";
+    return new WarpweftError("model", `${this.#url(file)} has changed since this download began; ${advice}`);
+  }
+
+  /** @param {string} file */
+  #withoutRanges(file) {
+    const needs = "its server must answer Range requests and, to another site, expose the Content-Range header";
+    return new WarpweftError("model", `${this.#url(file)} cannot be read in parts; ${needs}`);
+  }
+
+  /**
+   * @param {string} file
+   * @param {Response} response
+   */
+  #refusal(file, { status }) {
+    if (this.#origin.kind === "hub" && (status === 401 || status === 403)) {
+      const advice = "check the id, or download it with your account and open its folder";
+      return new WarpweftError("model", `${this.name} is not on the hub, or is private or gated; ${advice}`);
+    }
+    return new WarpweftError("download", `cannot fetch ${this.#url(file)}: the server answers ${status}`);
+  }
+}
+
+/** @param {Response} response */
+function contentRange({ status, headers }) {
+  const match = status === 206 && /^bytes (\d+)-\d+\/(\d+)$/.exec(headers.get("content-range") ?? "");
+  return match ? { start: Number(match[1]), length: Number(match[2]) } : null;
+}

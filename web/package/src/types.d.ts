@@ -1,0 +1,236 @@
+/**
+ * Where a model's files are: a hub id such as `"Qwen/Qwen3-0.6B"`; the URL of a folder (a relative one starts with `/`
+ * or `.`); the files of a local folder, as `<input webkitdirectory>` gives them; or a copy in browser storage.
+ */
+export type ModelSource = string | URL | FileList | File[] | Pick<Copy, "id">;
+
+/** `none` keeps weights as stored; the others take about 8.5 and 4.5 bits a weight. */
+export type Quant = "none" | "q8" | "q4";
+
+export interface InspectOptions {
+  /** The address of a mirror of the hub. Default: `https://huggingface.co`. */
+  hub?: string;
+  /** The GPU memory that the model may take, in bytes. A browser does not tell how much there is. */
+  gpuMemory?: number;
+  signal?: AbortSignal;
+}
+
+export interface LoadOptions extends InspectOptions {
+  /** Default: `none`. A copy has its own. */
+  quant?: Quant;
+  /** The longest conversation in tokens, reply included. Default: the model's, within 1 GiB of cache. */
+  context?: number;
+  /** Whether to use and keep a copy in browser storage. Default: yes. */
+  keep?: boolean;
+  /** `exact` keeps the cache in f32, not f16. Default: `fast`. */
+  precision?: "fast" | "exact";
+  /** Whether to use only WebGPU's default limits and no optional feature. Default: no. */
+  portable?: boolean;
+  /** Whether to load the tokenizer and the chat template, without which only `logits` works. Default: yes. */
+  text?: boolean;
+  onProgress?: (progress: Progress) => void;
+  /** Is told why no copy is kept. Loading goes on. Default: `console.warn`. */
+  onWarning?: (warning: WarpweftError) => void;
+}
+
+export interface Progress {
+  /** Of the weights on the GPU. Both are 0 until the config and the tokenizer have been read. */
+  loadedBytes: number;
+  totalBytes: number;
+  /** What has come over the network. */
+  downloadedBytes: number;
+  /** Null until there is an estimate. */
+  secondsLeft: number | null;
+}
+
+/** Puts a model on the GPU, in a worker of its own. What an aborted load has stored serves the next one. */
+export function loadModel(source: ModelSource, options?: LoadOptions): Promise<Model>;
+
+export interface Model {
+  readonly name: string;
+  readonly context: number;
+  readonly vocabSize: number;
+  /** GPU memory in use after loading, and the most that WebAssembly had taken by then. */
+  readonly gpuBytes: number;
+  readonly wasmBytes: number;
+  /** `features` are the optional ones that kernels use. */
+  readonly device: { software: boolean; features: string[] };
+  /** What the checkpoint recommends, and a request gets unless it says otherwise. Empty without `text`. */
+  readonly sampling: Sampling;
+  /** The id of its complete copy in browser storage, if it has one. */
+  readonly copyId: string | null;
+  readonly chat: { completions: Completions };
+  /** Refuses at once a text that is many times too long for the context. */
+  countTokens(text: string): Promise<number>;
+  /** `[ids.length, vocabSize]` */
+  logits(ids: number[]): Promise<Float32Array>;
+  /** Frees the GPU and the worker. Calls that are under way, and later ones, fail with the code `unloaded`. */
+  unload(): void;
+}
+
+/** Requests run one after another. Aborting the signal or leaving the loop over a stream ends a reply. */
+export interface Completions {
+  create(request: ChatRequest & { stream: true }, options?: RequestOptions): Promise<AsyncIterable<ChatChunk>>;
+  create(request: ChatRequest & { stream?: false }, options?: RequestOptions): Promise<ChatCompletion>;
+}
+
+export interface RequestOptions {
+  signal?: AbortSignal;
+}
+
+export interface Sampling {
+  temperature?: number;
+  top_p?: number;
+  top_k?: number;
+  min_p?: number;
+  repetition_penalty?: number;
+}
+
+export interface ChatRequest extends Sampling {
+  /** Ignored. */
+  model?: string;
+  messages: ChatMessage[];
+  max_tokens?: number;
+  max_completion_tokens?: number;
+  presence_penalty?: number;
+  frequency_penalty?: number;
+  logit_bias?: Record<string, number>;
+  /** Default: a random one. */
+  seed?: number;
+  stop?: string | string[];
+  tools?: { type: "function"; function: { name: string; description?: string; parameters?: object } }[];
+  tool_choice?: "auto" | "none";
+  parallel_tool_calls?: boolean;
+  /** Variables for the template, such as `enable_thinking`. */
+  chat_template_kwargs?: Record<string, unknown>;
+  /** With `auto` the oldest turns give way to the reply, and `dropped_messages` counts them. Default: `disabled`. */
+  truncation?: "auto" | "disabled";
+  /** `include_usage` adds a last chunk that has no choices; `continuous_usage_stats` puts the usage in every chunk. */
+  stream_options?: { include_usage?: boolean; continuous_usage_stats?: boolean };
+}
+
+export interface ChatMessage {
+  role: "system" | "developer" | "user" | "assistant" | "tool";
+  content: string | { type: "text"; text: string }[] | null;
+  reasoning_content?: string;
+  tool_calls?: ToolCall[];
+  tool_call_id?: string;
+}
+
+export interface ToolCall {
+  id: string;
+  type: "function";
+  function: { name: string; arguments: string };
+}
+
+export interface AssistantMessage extends ChatMessage {
+  role: "assistant";
+  content: string | null;
+}
+
+export interface Delta {
+  role?: "assistant";
+  content?: string;
+  reasoning_content?: string;
+  tool_calls?: { index: number; id?: string; type?: "function"; function: { name?: string; arguments: string } }[];
+}
+
+export type FinishReason = "stop" | "length" | "tool_calls";
+
+export interface Usage {
+  prompt_tokens: number;
+  completion_tokens: number;
+  total_tokens: number;
+  /** How much of the prompt was not read again. It is known once the reply is done. */
+  prompt_tokens_details?: { cached_tokens: number };
+}
+
+export interface Envelope {
+  id: string;
+  created: number;
+  model: string;
+  /** How many of the oldest messages the model did not see. It always sees the system's. */
+  dropped_messages: number;
+}
+
+export interface ChatChunk extends Envelope {
+  object: "chat.completion.chunk";
+  choices: { index: 0; delta: Delta; finish_reason: FinishReason | null }[];
+  usage?: Usage;
+}
+
+export interface ChatCompletion extends Envelope {
+  object: "chat.completion";
+  choices: [{ index: 0; message: AssistantMessage; finish_reason: FinishReason }];
+  usage: Usage;
+}
+
+/** Reads a model's config and the headers of its weights, and says what would fit. It needs no GPU. */
+export function inspectModel(source: ModelSource, options?: InspectOptions): Promise<Inspection>;
+
+export interface Inspection {
+  family: string;
+  parameters: number;
+  maxContext: number;
+  /** A model takes its format's `weightBytes`, `scratchBytes`, and this much for each token of context. */
+  cacheBytesPerToken: number;
+  scratchBytes: number;
+  /** The largest first. `longestContext` is 0 if the format does not fit `gpuMemory`. */
+  formats: { quant: Quant; weightBytes: number; longestContext: number }[];
+  /** Null if nothing fits `gpuMemory`. */
+  proposal: { quant: Quant; context: number } | null;
+}
+
+/** Some models that the engine can run, the smallest first. It asks no server. */
+export function catalogue(options?: Omit<InspectOptions, "hub">): Promise<CatalogueEntry[]>;
+
+export interface CatalogueEntry {
+  /** On the hub. */
+  id: string;
+  name: string;
+  about: string;
+  downloadBytes: number;
+  /** Whether its released weights have been run. */
+  tried: boolean;
+  inspection: Inspection;
+}
+
+/** A model in browser storage, in the format that it was loaded in. */
+export interface Copy {
+  id: string;
+  name: string;
+  quant: Quant;
+  bytes: number;
+  /** Loading an incomplete copy goes on from where it stopped. */
+  isComplete: boolean;
+  /** Why it cannot be used, if it is damaged or from a newer release. It can only be deleted. */
+  problem: string | null;
+}
+
+export function listCopies(): Promise<Copy[]>;
+export function deleteCopy(id: string): Promise<void>;
+
+export type ErrorCode =
+  /** The browser offers no WebGPU adapter. */
+  | "no-webgpu"
+  /** A server cannot be reached, or refused. */
+  | "download"
+  /** The files are missing, damaged or of a kind that is not supported. */
+  | "model"
+  /** The GPU has no room. Unload the model. */
+  | "out-of-memory"
+  /** The GPU was lost or the worker crashed. Unload the model. */
+  | "device"
+  /** Browser storage is full, forbidden or damaged. */
+  | "storage"
+  /** The prompt does not fit the context. */
+  | "too-long"
+  /** An option or a request is wrong. */
+  | "request"
+  | "unloaded";
+
+/** What every failure gives, except that an aborted call gives its signal's `reason`. */
+export class WarpweftError extends Error {
+  constructor(code: ErrorCode, message: string);
+  readonly code: ErrorCode;
+}

@@ -1,0 +1,120 @@
+// The worker that holds one model. `Connection` is its other end.
+
+import init, { Chat, Engine, catalogue, inspect } from "./bindings.js";
+import { WarpweftError, describe } from "./error.js";
+import { KeptFiles } from "./kept-files.js";
+import { ProgressMeter } from "./progress.js";
+import { openFiles } from "./sources.js";
+
+/** @import { EngineOptions, Step } from "./bindings.js" */
+/** @import { Source } from "./sources.js" */
+/** @import { LoadOptions } from "./types.js" */
+
+/**
+ * @typedef {object} Call
+ * @property {(event: unknown) => void} emit
+ * @property {() => boolean} isWanted false once the caller has given up
+ */
+
+/** @typedef {typeof methods} Methods */
+
+const wasm = init().catch((error) => {
+  throw new WarpweftError("download", `cannot start the engine's WebAssembly: ${describe(error).message}`);
+});
+/** @type {Engine} */
+let engine;
+/** @type {Chat | undefined} */
+let chat;
+let context = 0;
+/** @type {Promise<unknown>} */
+let lastTurn = Promise.resolve();
+
+const methods = {
+  /** @param {{ gpuMemory?: number }} options */
+  catalogue: ({ gpuMemory }) => catalogue(gpuMemory),
+
+  /** @param {{ source: Source, gpuMemory?: number }} options */
+  async inspect({ source, gpuMemory }) {
+    const listeners = { onBytes() {}, onWarning() {} };
+    return inspect(await openFiles(source, { quant: "none", keep: false }, listeners), gpuMemory);
+  },
+
+  /**
+   * @param {{ source: Source } & EngineOptions & Pick<LoadOptions, "quant" | "keep" | "text">} options
+   * @param {Call} call
+   */
+  async load({ source, quant = "none", keep = true, text = true, ...options }, { emit }) {
+    if (!(await navigator.gpu?.requestAdapter())) {
+      throw new WarpweftError("no-webgpu", "this browser offers no WebGPU adapter");
+    }
+    const meter = new ProgressMeter((progress) => emit({ progress }));
+    const onBytes = (/** @type {number} */ count) => meter.downloaded(count);
+    const onWarning = (/** @type {unknown} */ error) => emit({ warning: describe(error) });
+    const files = await openFiles(source, { quant, keep }, { onBytes, onWarning });
+    // First, so that a model that cannot chat is refused before its weights are downloaded.
+    if (text) chat = await Chat.load(files);
+    engine = await Engine.load(files, options, (done, total) => meter.loaded(done, total));
+    const summary = engine.summary();
+    context = summary.context;
+    return {
+      ...summary,
+      name: files.name,
+      sampling: chat?.defaults() ?? {},
+      copyId: files instanceof KeptFiles ? await files.complete() : null,
+      wasmBytes: (await wasm).memory.buffer.byteLength,
+    };
+  },
+
+  /**
+   * @param {object} request
+   * @param {Call} call
+   */
+  reply(request, { emit, isWanted }) {
+    const listener = (/** @type {Step} */ step) => {
+      emit(step);
+      return isWanted();
+    };
+    return inTurn(() => textSide().reply(engine, request, listener));
+  },
+
+  /** @param {Uint32Array} ids */
+  logits: (ids) => inTurn(() => engine.logits(ids)),
+
+  /** @param {string} text */
+  countTokens: async (text) => textSide().countTokens(text, context),
+};
+
+function textSide() {
+  if (!chat) throw new WarpweftError("request", "the model was loaded with `text: false`, so it takes only token ids");
+  return chat;
+}
+
+/**
+ * Runs `work` once all earlier work on the engine has ended.
+ * @template T
+ * @param {() => Promise<T>} work
+ */
+function inTurn(work) {
+  const turn = lastTurn.then(work, work);
+  lastTurn = turn;
+  return turn;
+}
+
+/** @type {Set<number>} */
+const wanted = new Set();
+
+/** @param {MessageEvent<{ id: number, method?: keyof Methods, input: never }>} message */
+self.onmessage = async ({ data: { id, method, input } }) => {
+  // A message with no method takes a call back.
+  if (!method) return void wanted.delete(id);
+  wanted.add(id);
+  try {
+    await wasm;
+    const call = { emit: (/** @type {unknown} */ event) => postMessage({ id, event }), isWanted: () => wanted.has(id) };
+    postMessage({ id, result: await methods[method](input, call) });
+  } catch (error) {
+    postMessage({ id, error: describe(error) });
+  } finally {
+    wanted.delete(id);
+  }
+};
