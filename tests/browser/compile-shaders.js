@@ -1,74 +1,64 @@
-// Makes a compute pipeline in Chromium from every WGSL file of a folder.
+// Has Chromium check every WGSL file of a folder. With --pipelines its driver compiles them too, which is slow.
 //
-//     node compile-shaders.js CHROMIUM FOLDER
+//     node compile-shaders.js FOLDER [--pipelines]
 
-import { once } from "node:events";
 import { existsSync, readdirSync, readFileSync } from "node:fs";
-import { createServer } from "node:http";
 import { join } from "node:path";
-import { chromium } from "playwright-core";
-
-const FLAGS = [
-  // Allows the software adapter, SwiftShader.
-  "--enable-unsafe-webgpu",
-  "--disable-quic",
-  "--disable-background-networking",
-  "--disable-component-update",
-  "--disable-sync",
-];
+import { launchChromium } from "./support/chromium.js";
+import { Server } from "./support/server.js";
 
 /** @typedef {{ name: string, code: string }} Shader */
+/** @typedef {{ shaders: Shader[], makesPipelines: boolean }} Job */
 
 /**
  * Runs in the page, on a device with WebGPU's default limits.
- * @param {Shader[]} shaders
+ * @param {Job} job
  * @returns {Promise<string[]>} a message for each shader that fails
  */
-async function compile(shaders) {
+async function compile({ shaders, makesPipelines }) {
   const adapter = await navigator.gpu.requestAdapter();
   if (!adapter) throw new Error("Chromium has no WebGPU adapter");
   const device = await adapter.requestDevice({ requiredFeatures: ["subgroups"] });
   // A lost device reports no errors, so everything would seem to pass.
   const lost = device.lost.then(({ message }) => Promise.reject(new Error(`the device was lost: ${message}`)));
 
+  /** @type {string[]} */
   const failures = [];
   for (const { name, code } of shaders) {
     const module = device.createShaderModule({ code });
-    const pipeline = device.createComputePipelineAsync({ layout: "auto", compute: { module, entryPoint: "main" } });
-    const refusal = await Promise.race([lost, pipeline.then(() => null, String)]);
-    if (refusal === null) continue;
-    const errors = (await module.getCompilationInfo()).messages.filter(({ type }) => type === "error");
-    const places = errors.map(({ lineNum, linePos, message }) => `${name}:${lineNum}:${linePos}: ${message}`);
-    failures.push(places.join("\n") || `${name}: ${refusal}`);
+    const { messages } = await Promise.race([lost, module.getCompilationInfo()]);
+    const errors = messages.filter(({ type }) => type === "error");
+    if (errors.length > 0) {
+      failures.push(errors.map((it) => `${name}:${it.lineNum}:${it.linePos}: ${it.message}`).join("\n"));
+    } else if (makesPipelines) {
+      const pipeline = device.createComputePipelineAsync({ layout: "auto", compute: { module, entryPoint: "main" } });
+      await Promise.race([lost, pipeline.catch((refusal) => failures.push(`${name}: ${refusal}`))]);
+    }
   }
   await Promise.race([lost, device.queue.onSubmittedWorkDone()]);
   return failures;
 }
 
 /**
- * @param {string} executablePath
- * @param {Shader[]} shaders
+ * @param {Job} job
  * @returns {Promise<string[]>} what `compile` gives
  */
-async function compileInChromium(executablePath, shaders) {
-  const browser = await chromium.launch({ executablePath, args: FLAGS });
-  // WebGPU needs a secure context, which a page from the loopback address is.
-  const server = createServer((_, response) => response.end("shaders")).listen(0, "127.0.0.1");
+async function compileInChromium(job) {
+  const [browser, server] = [await launchChromium(), await Server.ofSite()];
   try {
-    await once(server, "listening");
-    const { port } = /** @type {import("node:net").AddressInfo} */ (server.address());
     const page = await browser.newPage();
-    await page.goto(`http://127.0.0.1:${port}/`);
-    return await page.evaluate(compile, shaders);
+    // WebGPU needs a secure context, which any page from the loopback address is.
+    await page.goto(`${server.url}/page/icon.svg`);
+    return await page.evaluate(compile, job);
   } finally {
     await browser.close();
     server.close();
   }
 }
 
-const [executablePath, folder] = process.argv.slice(2);
+const [folder, flag] = process.argv.slice(2);
 if (!folder) {
-  console.error("usage: node compile-shaders.js CHROMIUM FOLDER");
+  console.error("usage: node compile-shaders.js FOLDER [--pipelines]");
   process.exit(2);
 }
 const names = existsSync(folder) ? readdirSync(folder).filter((name) => name.endsWith(".wgsl")) : [];
@@ -77,7 +67,7 @@ if (names.length === 0) {
   process.exit(1);
 }
 const shaders = names.map((name) => ({ name, code: readFileSync(join(folder, name), "utf8") }));
-const failures = await compileInChromium(executablePath, shaders);
+const failures = await compileInChromium({ shaders, makesPipelines: flag === "--pipelines" });
 for (const failure of failures) console.error(failure);
 console.log(`shaders: ${shaders.length - failures.length} passed, ${failures.length} failed`);
 process.exitCode = failures.length === 0 ? 0 : 1;

@@ -1,0 +1,116 @@
+// The package's parts that find and fetch files. They need no browser.
+
+import assert from "node:assert/strict";
+import { readFileSync, utimesSync } from "node:fs";
+import { join } from "node:path";
+import { after, beforeEach, test } from "node:test";
+import { gzipSync } from "node:zlib";
+import { originOf } from "../../web/package/src/origin.js";
+import { ReadAhead } from "../../web/package/src/read-ahead.js";
+import { RemoteFiles } from "../../web/package/src/remote-files.js";
+import { randomNumbers } from "./support/random.js";
+import { scriptedModel } from "./support/scripted-model.js";
+import { COMMIT, ROOT, Server } from "./support/server.js";
+
+const WEIGHTS = "model.safetensors";
+const folder = scriptedModel();
+const weights = new Uint8Array(readFileSync(join(folder, WEIGHTS)));
+const server = await Server.start({ "/owner/name/": folder });
+after(() => server.close());
+beforeEach(() => {
+  server.intercept = () => undefined;
+  server.takeBytes();
+});
+
+/** @param {string} source */
+async function remote(source) {
+  return new RemoteFiles(Object(await originOf(source, server.url)), { commit: null, stamps: {} }, () => {});
+}
+
+test("the wasm file is under 3 MB compressed", (t) => {
+  const { length } = gzipSync(readFileSync(join(ROOT, "web/package/src/bindings_bg.wasm")));
+  t.diagnostic(`${length} bytes with gzip`);
+  assert.ok(length < 3e6);
+});
+
+test("a source is a hub id, a model's page or a folder's URL", async () => {
+  for (const source of [" a/b.c ", "https://huggingface.co/a/b.c", "https://huggingface.co/a/b.c/tree/main"]) {
+    assert.deepEqual(await originOf(source), { kind: "hub", name: "a/b.c", key: "https://huggingface.co/a/b.c/" });
+  }
+  assert.deepEqual(await originOf("http://h.example/x/y"), { kind: "url", name: "y", key: "http://h.example/x/y/" });
+  for (const source of ["", "a b", "a/b/c", "a/..", "file:///x", "http://h.example/x?y", "http://", 7, null]) {
+    await assert.rejects(originOf(/** @type {string} */ (source)), { code: "request" }, String(source));
+  }
+});
+
+test("the hub is held to one commit, and asked for a redirect again only when it has expired", async () => {
+  const files = await remote("owner/name");
+  assert.equal(await files.length("absent.json"), undefined);
+  assert.ok(await files.length("config.json"));
+  server.takeBytes();
+  assert.deepEqual(await files.read(WEIGHTS, 5, 50), weights.slice(5, 50));
+  let refusals = 1;
+  server.intercept = (_, response) => refusals-- > 0 && response.writeHead(403).end();
+  assert.deepEqual(await files.read(WEIGHTS, 50, 90), weights.slice(50, 90));
+  const [hub, storage] = [`/owner/name/resolve/${COMMIT}/${WEIGHTS}`, `/owner/name/${WEIGHTS}`];
+  assert.deepEqual(
+    server.requests.map(({ path }) => path),
+    [hub, storage, storage, storage, hub, storage],
+  );
+});
+
+test("a broken connection and a busy server are tried again", async () => {
+  const files = await remote(`${server.url}/owner/name`);
+  let faults = 2;
+  server.intercept = (_, response) => faults-- > 0 && (faults ? response.destroy() : response.writeHead(503).end());
+  assert.deepEqual(await files.read(WEIGHTS, 0, 99), weights.slice(0, 99));
+});
+
+test("what a server gets wrong is named", async () => {
+  const url = `${server.url}/owner/name`;
+  const files = await remote(url);
+  await files.length(WEIGHTS);
+  utimesSync(join(folder, WEIGHTS), 1, 1);
+  await assert.rejects(files.read(WEIGHTS, 0, 9), /has changed since this download began/);
+
+  server.intercept = (request) => void delete request.headers.range;
+  await assert.rejects((await remote(url)).length(WEIGHTS), /must answer Range requests/);
+  assert.equal(new TextDecoder().decode(await (await remote(url)).read("config.json", 0, 2)), '{"');
+
+  server.intercept = (_, response) => response.writeHead(401).end();
+  await assert.rejects((await remote("owner/name")).length("config.json"), /is private or gated/);
+  server.intercept = (_, response) => response.writeHead(200, { "content-type": "text/html" }).end("<!doctype html>");
+  assert.equal(await (await remote(url)).length("chat_template.jinja"), undefined);
+});
+
+test("reading ahead gives the right bytes in any order, and in the expected one fetches each once", async () => {
+  const random = randomNumbers(2);
+  const file = new Uint8Array(Uint32Array.from({ length: 6 << 20 }, (_, index) => index).buffer);
+  for (let round = 0; round < 20; round++) {
+    let fetched = 0;
+    const read = async (/** @type {string} */ _, start = 0, end = 0) => {
+      fetched += end - start;
+      return file.subarray(start, end);
+    };
+    const files = new ReadAhead({ name: "", read, length: async () => file.length, names: () => [] });
+    const check = async (start = 0, end = 0) => {
+      assert.equal(Buffer.compare(await files.read("f", start, end), file.subarray(start, end)), 0);
+    };
+    const cuts = [0, file.length, ...Array.from({ length: random(9) }, () => random(file.length))].sort(
+      (a, b) => a - b,
+    );
+    const spans = cuts
+      .slice(1)
+      .map((end, index) => ({ file: "f", start: cuts[index], end }))
+      .reverse();
+    files.expect([...spans, spans[0]]);
+    for (const { start, end } of spans) {
+      const middle = start + random(end - start);
+      await check(start, middle);
+      await check(middle, end);
+    }
+    assert.equal(fetched, file.length);
+    const start = random(file.length);
+    await check(start, start + random(file.length - start));
+  }
+});
