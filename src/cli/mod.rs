@@ -2,7 +2,7 @@
 
 pub mod bench;
 mod devices;
-mod input;
+pub(crate) mod input;
 mod inspect;
 mod logits;
 mod model;
@@ -14,12 +14,14 @@ mod quantize;
 mod run;
 #[cfg(feature = "server")]
 mod serve;
-mod size;
+pub(crate) mod size;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 pub use model::ModelArgs;
+#[cfg(feature = "desktop")]
+pub(crate) use model::looks_like_a_path;
 pub use output::{exit_with, init_logger, print, print_json};
 pub use progress::progress_bars;
 

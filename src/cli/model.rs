@@ -47,7 +47,7 @@ fn has_only_text(folder: &str) -> bool {
 }
 
 /// A mistyped path is nothing that the hub should get to see.
-fn looks_like_a_path(model: &str) -> bool {
+pub fn looks_like_a_path(model: &str) -> bool {
     let Some((owner, name)) = model.split_once('/') else { return true };
     model.starts_with(['/', '.', '~'])
         || model.contains(['\\', ':'])
