@@ -48,6 +48,8 @@ pub use checkpoint::{Checkpoint, Progress};
 pub(crate) use config::Config;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) use export::write_quantised;
+#[cfg(feature = "desktop")]
+pub(crate) use hub::Hub;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
 pub use hub::HubFiles;
 pub(crate) use index::TensorIndex;

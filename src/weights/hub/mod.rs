@@ -5,6 +5,8 @@ mod client;
 mod download;
 mod names;
 mod settings;
+#[cfg(feature = "desktop")]
+mod shelf;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +16,8 @@ use self::cache::{Cache, Snapshot};
 use self::client::{Client, Failure};
 use self::names::ModelId;
 use self::settings::Settings;
+#[cfg(feature = "desktop")]
+pub use self::shelf::Hub;
 use super::checkpoint::{Checkpoint, Contents, Progress, TEXT_FILES};
 use super::config::CONFIG_FILE;
 use super::folder::Folder;
@@ -90,10 +94,9 @@ fn fetch<'a>(
     })?;
     let snapshot = cache.snapshot(commit);
     let mut obtain = |file: &str| download::obtain(client, &snapshot, file, progress);
-    let missing = |file: &str| Error::Hub(format!("{id} on the hub lacks {file}"));
 
     if !obtain(CONFIG_FILE)? {
-        return Err(missing(CONFIG_FILE).into());
+        return Err(missing(id, CONFIG_FILE));
     }
     for file in TEXT_FILES {
         obtain(file)?;
@@ -102,12 +105,30 @@ fn fetch<'a>(
         if !obtain(SHARD_LIST_FILE)? {
             return Err(no_weights(&id.to_string(), &[]).into());
         }
-        for file in shard_list(&snapshot)?.files() {
-            if !obtain(file)? {
-                return Err(missing(file).into());
-            }
-        }
+        obtain_shards(client, &snapshot, progress)?;
     }
     snapshot.make_main()?;
     Ok(snapshot)
+}
+
+/// They are reported as one task, so that the time left is that of them all.
+fn obtain_shards(client: &Client, snapshot: &Snapshot, progress: &mut dyn FnMut(Progress)) -> Result<(), Failure> {
+    let (list, mut wanted) = (shard_list(snapshot)?, Vec::new());
+    for file in list.files().into_iter().filter(|file| !snapshot.has(file)) {
+        wanted.push((file, client.describe(&snapshot.commit, file)?.ok_or_else(|| missing(client.id, file))?.bytes));
+    }
+    let (mut earlier, total) = (0_u64, wanted.iter().map(|(_, bytes)| *bytes).fold(0, u64::saturating_add));
+    for (file, bytes) in wanted {
+        let what = "downloading the weights";
+        let mut report = |part: Progress| progress(Progress { what, done: earlier.saturating_add(part.done), total });
+        if !download::obtain(client, snapshot, file, &mut report)? {
+            return Err(missing(client.id, file));
+        }
+        earlier = earlier.saturating_add(bytes);
+    }
+    Ok(())
+}
+
+fn missing(id: &ModelId, file: &str) -> Failure {
+    Error::Hub(format!("{id} on the hub lacks {file}")).into()
 }

@@ -178,6 +178,19 @@ fn fetches_the_listed_shards_if_their_names_are_plain() {
 }
 
 #[test]
+fn shards_are_reported_as_one_download() {
+    let hub = Hub::start();
+    hub.state().files.remove(WEIGHTS_FILE);
+    hub.state().files.extend([("a.safetensors", vec![1; 30]), ("b.safetensors", vec![2; 70])]);
+    hub.state().files.insert(SHARD_LIST_FILE, r#"{"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}"#.into());
+    let mut reports = Vec::new();
+    open(&hub.settings, ID, HubFiles::All, &mut |it| reports.push((it.what.to_owned(), it.done, it.total))).unwrap();
+    reports.retain(|(what, ..)| what == "downloading the weights");
+    assert!(reports.is_sorted() && reports.iter().all(|(.., total)| *total == 100), "{reports:?}");
+    assert_eq!(reports.last().unwrap().1, 100);
+}
+
+#[test]
 fn resumes_as_long_as_it_gets_further() {
     let hub = Hub::start();
     hub.state().cut = Some(100);
