@@ -121,7 +121,7 @@ impl<A: Api> Exchange<A> {
             replies.into_iter().zip(std::iter::from_fn(|| places.split(1))).enumerate()
         {
             // If the worker has gone, the updates end early.
-            drop(server.jobs.send(Job { request, decoder, choice, updates: sender.clone(), place }));
+            drop(server.jobs.send(Job { request, decoder, choice, updates: sender.clone(), place: Some(place) }));
         }
         Ok(Self { api, updates, unfinished, replies_per_prompt, usage: Usage { prompt_tokens, ..Usage::default() } })
     }

@@ -6,6 +6,8 @@ mod exchange;
 mod guard;
 mod metrics;
 mod model;
+#[cfg(feature = "desktop")]
+mod service;
 #[cfg(test)]
 mod tests;
 mod worker;
@@ -24,7 +26,11 @@ use exchange::answer;
 pub use guard::Guard;
 pub use model::Model;
 use serde_json::{Value, json};
+#[cfg(feature = "desktop")]
+pub use service::{Listening, Service};
 use tokio::sync::{Semaphore, oneshot};
+#[cfg(feature = "desktop")]
+pub use worker::Update;
 use worker::{Job, Monitor};
 
 use crate::{Engine, Error, Result};
@@ -52,17 +58,11 @@ pub fn serve(
     load: impl FnMut() -> Result<Engine> + Send + 'static,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> Result<()> {
-    let (monitor, (jobs, inbox), (report, outcome)) = (Arc::<Monitor>::default(), mpsc::channel(), oneshot::channel());
-    let server = Server { places: Arc::new(Semaphore::new(options.places)), options, jobs, monitor: monitor.clone() };
-    let engine_monitor = monitor.clone();
+    let ((server, inbox), (report, outcome)) = (Server::new(options), oneshot::channel());
+    let (monitor, engine_monitor) = (server.monitor.clone(), server.monitor.clone());
     let worker = std::thread::spawn(move || report.send(worker::run(load, &inbox, &engine_monitor)));
 
-    let http = async {
-        listener.set_nonblocking(true)?;
-        // A token should not wait for the next one to fill a packet.
-        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
-        axum::serve(listener, router(server)).with_graceful_shutdown(shutdown).await
-    };
+    let http = answer_requests(listener, Arc::new(server), shutdown);
     tokio::runtime::Runtime::new().map_err(Error::io("the server"))?.block_on(async {
         tokio::select! {
             served = http => served.map_err(Error::io("the server")),
@@ -76,8 +76,18 @@ pub fn serve(
     Ok(())
 }
 
-fn router(server: Server) -> Router {
-    let server = Arc::new(server);
+async fn answer_requests(
+    listener: TcpListener,
+    server: Arc<Server>,
+    shutdown: impl Future<Output = ()> + Send + 'static,
+) -> std::io::Result<()> {
+    listener.set_nonblocking(true)?;
+    // A token should not wait for the next one to fill a packet.
+    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
+    axum::serve(listener, router(server)).with_graceful_shutdown(shutdown).await
+}
+
+fn router(server: Arc<Server>) -> Router {
     let refuse = |status: StatusCode| {
         move |request: Request| async move {
             let (method, path) = (request.method(), request.uri().path());
@@ -124,6 +134,12 @@ async fn show_model(State(server): State<Arc<Server>>, Path(name): Path<String>)
 }
 
 impl Server {
+    /// With the jobs that its worker is to run.
+    fn new(options: Options) -> (Self, mpsc::Receiver<Job>) {
+        let (jobs, inbox) = mpsc::channel();
+        (Self { places: Arc::new(Semaphore::new(options.places)), options, jobs, monitor: Arc::default() }, inbox)
+    }
+
     fn models(&self) -> impl Iterator<Item = Value> {
         let (model, context) = (&self.options.model, self.monitor.limits().ok().map(|limits| limits.context));
         model.names().map(move |id| {

@@ -1,5 +1,7 @@
 //! The served model's names and its text side.
 
+use std::sync::Arc;
+
 use axum::http::StatusCode;
 
 use super::ApiError;
@@ -12,7 +14,7 @@ pub struct Model {
     /// In the engine's order.
     adapter_names: Vec<String>,
     /// Or why it can only continue text.
-    chat: Result<Chat, String>,
+    chat: Result<Arc<Chat>, String>,
     pub(super) tokenizer: Option<Tokenizer>,
     pub(super) settings: Settings,
     /// In Unix seconds.
@@ -21,7 +23,7 @@ pub struct Model {
 
 impl Model {
     pub async fn load(checkpoint: &Checkpoint, name: String, adapter_names: Vec<String>) -> Result<Self> {
-        let chat = Chat::load(checkpoint).await.map_err(|error| error.to_string());
+        let chat = Chat::load(checkpoint).await.map(Arc::new).map_err(|error| error.to_string());
         let tokenizer = match &chat {
             Ok(chat) => Some(chat.tokenizer().clone()),
             Err(reason) => {
@@ -62,7 +64,7 @@ impl Model {
         ApiError::new(StatusCode::NOT_FOUND, message).coded("model_not_found")
     }
 
-    pub(super) fn chat(&self) -> Result<&Chat> {
+    pub fn chat(&self) -> Result<&Arc<Chat>> {
         self.chat.as_ref().map_err(|reason| Error::Request(format!("{reason}; use /v1/completions")))
     }
 }

@@ -29,7 +29,8 @@ pub struct Job {
     /// Its index among the replies of one HTTP request.
     pub choice: usize,
     pub updates: UnboundedSender<(usize, Result<Update, ApiError>)>,
-    pub place: OwnedSemaphorePermit,
+    /// In the queue, if it came by HTTP.
+    pub place: Option<OwnedSemaphorePermit>,
 }
 
 pub enum Update {
@@ -54,6 +55,12 @@ impl Monitor {
     pub fn limits(&self) -> Result<Limits, ApiError> {
         let state = locked(&self.state).clone().unwrap_or_else(|| Err("the model is still loading".into()));
         state.map_err(|reason| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason))
+    }
+
+    /// Why the engine is being loaded again, if it is.
+    #[cfg(feature = "desktop")]
+    pub fn failure(&self) -> Option<String> {
+        locked(&self.state).clone()?.err()
     }
 
     pub fn metrics(&self) -> MutexGuard<'_, Metrics> {
@@ -91,8 +98,9 @@ pub fn run(mut load: impl FnMut() -> Result<Engine>, inbox: &Receiver<Job>, moni
             return Ok(());
         }
         // Jobs may have been on their way.
+        let retry_time = Instant::now() + pause;
         loop {
-            match inbox.recv_timeout(pause) {
+            match inbox.recv_timeout(retry_time.saturating_duration_since(Instant::now())) {
                 Ok(job) => refuse(&job, monitor),
                 Err(RecvTimeoutError::Timeout) => break,
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
