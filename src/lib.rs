@@ -31,6 +31,9 @@ pub mod chat;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "desktop")]
+#[doc(hidden)]
+pub mod desktop;
 mod engine;
 mod error;
 mod gpu;

@@ -21,7 +21,7 @@ mod shape;
 mod stream;
 mod template;
 #[cfg(test)]
-mod testing;
+pub(crate) mod testing;
 mod tokenizer;
 
 use std::borrow::Cow;

@@ -1,0 +1,7 @@
+//! The `warpweft-desktop` program.
+
+#![windows_subsystem = "windows"]
+
+fn main() -> std::process::ExitCode {
+    warpweft::desktop::main()
+}

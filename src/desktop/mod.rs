@@ -1,0 +1,103 @@
+//! The desktop app. Public only so that its binary can reach it: not part of the library's API.
+//!
+//! A [`Session`] holds what the app knows and does, and [`ui`] draws it. Whatever may be slow is a [`task::Task`] on a
+//! thread of its own, so the window only ever looks at results.
+
+mod conversation;
+mod history;
+mod models;
+mod preferences;
+mod problem;
+mod reply;
+mod session;
+mod storage;
+mod task;
+#[cfg(test)]
+mod tests;
+mod ui;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use eframe::egui::{Context, Ui, ViewportBuilder};
+use models::GpuLease;
+use session::Session;
+use storage::DataFolder;
+
+use crate::cli::{exit_with, init_logger, size};
+use crate::weights::Hub;
+use crate::{Error, Result};
+
+const NAME: &str = "warpweft";
+
+/// Chat with language models on your own GPU.
+#[derive(Debug, Parser)]
+#[command(name = "warpweft-desktop", version)]
+struct Args {
+    /// Where conversations, settings and quantised copies are kept [default: your system's folder for app data]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// The memory budget, such as 11GB [default: the driver's figure]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    gpu_memory: Option<u64>,
+}
+
+/// The whole of the `warpweft-desktop` program.
+pub fn main() -> ExitCode {
+    let args = Args::parse();
+    init_logger();
+    let outcome = run(args);
+    let message = outcome.as_ref().err().map(Error::to_string);
+    let code = exit_with(outcome);
+    // Whoever started it from an icon does not see stderr.
+    if let Some(message) = message {
+        rfd::MessageDialog::new().set_level(rfd::MessageLevel::Error).set_title(NAME).set_description(message).show();
+    }
+    code
+}
+
+fn run(args: Args) -> Result<()> {
+    let folder = args.data.or_else(|| Some(dirs::data_local_dir()?.join(NAME)));
+    let folder = folder.ok_or_else(|| Error::Request("there is no home folder to save in; give --data DIR".into()))?;
+    let (folder, hub, gpu) = (DataFolder::open(&folder)?, Hub::new(|name| std::env::var_os(name))?, GpuLease::new());
+
+    let viewport = ViewportBuilder::default()
+        .with_app_id("warpweft-desktop")
+        .with_icon(ui::logo())
+        .with_inner_size([1180.0, 800.0])
+        .with_min_inner_size([820.0, 480.0]);
+    let shown = eframe::run_native(
+        NAME,
+        eframe::NativeOptions { viewport, ..Default::default() },
+        Box::new(|creation| {
+            let window = &creation.egui_ctx;
+            Ok(Box::new(App::new(window, Session::start(window, folder, hub, gpu.clone(), args.gpu_memory))))
+        }),
+    );
+    // A driver may crash if the process exits under it.
+    drop(pollster::block_on(gpu.take()));
+    shown.map_err(|cause| Error::Device(format!("cannot open a window, which needs a display with OpenGL: {cause}")))
+}
+
+struct App {
+    session: Session,
+    window: ui::Window,
+}
+
+impl App {
+    fn new(context: &Context, session: Session) -> Self {
+        Self { window: ui::Window::new(context, &session), session }
+    }
+}
+
+impl eframe::App for App {
+    /// Runs while the window is hidden too.
+    fn logic(&mut self, _: &Context, _: &mut eframe::Frame) {
+        self.session.advance();
+    }
+
+    fn ui(&mut self, ui: &mut Ui, _: &mut eframe::Frame) {
+        self.window.show(ui, &mut self.session);
+    }
+}

@@ -1,0 +1,123 @@
+//! Brings a model onto the GPU, in two steps, so that the one before it can answer until the files are there.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use eframe::egui::Context;
+use pollster::block_on;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::{Library, Loaded, Meter, Plan};
+use crate::desktop::task::{Reporter, Task};
+use crate::server::{self, Guard, Service};
+use crate::{Checkpoint, Engine, Gpu, GpuOptions, Progress, Result};
+
+/// As `warpweft serve` allows by default.
+const API_PLACES: usize = 256;
+const LARGEST_API_BODY_BYTES: usize = 8 << 20;
+
+/// The right to have a model on the GPU. A model is dropped on its own thread, and the next must wait for its memory.
+#[derive(Clone)]
+pub struct GpuLease(Arc<Mutex<()>>);
+
+impl GpuLease {
+    pub fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    pub async fn take(&self) -> OwnedMutexGuard<()> {
+        self.0.clone().lock_owned().await
+    }
+}
+
+/// Dropping it cancels it. What was downloaded stays.
+pub struct Loading {
+    pub plan: Plan,
+    pub meter: Option<Meter>,
+    stage: Stage,
+}
+
+enum Stage {
+    Fetching(Task<Checkpoint, Meter>),
+    Fetched(Checkpoint),
+    Uploading(Task<Loaded, Meter>),
+}
+
+pub enum Step {
+    Working,
+    /// The files are ready, and [`Loading::upload`] is due.
+    NeedsGpu(Checkpoint),
+    Done(Box<Loaded>),
+}
+
+impl Loading {
+    pub fn start(window: &Context, library: Arc<Library>, plan: Plan) -> Self {
+        let wanted = plan.clone();
+        let task = Task::spawn(window, async move |reporter| library.fetch(&wanted, &mut metering(reporter)).await);
+        Self { plan, meter: None, stage: Stage::Fetching(task) }
+    }
+
+    pub fn advance(&mut self) -> Result<Step> {
+        let mut measure = |reading: Meter| self.meter = Some(reading.after(self.meter.as_ref()));
+        if let Stage::Fetching(task) = &mut self.stage
+            && let Some(checkpoint) = task.poll(&mut measure)
+        {
+            self.stage = Stage::Fetched(checkpoint?);
+        }
+        Ok(match &mut self.stage {
+            Stage::Fetching(_) => Step::Working,
+            Stage::Fetched(checkpoint) => Step::NeedsGpu(checkpoint.clone()),
+            Stage::Uploading(task) => task.poll(measure).transpose()?.map_or(Step::Working, |it| Step::Done(it.into())),
+        })
+    }
+
+    /// What it is doing while no bytes move.
+    pub fn pause(&self) -> &'static str {
+        match (&self.stage, &self.meter) {
+            (Stage::Fetching(_), None) => "finding the files",
+            (Stage::Fetching(_), Some(_)) => "checking the files",
+            (Stage::Fetched(_), _) => "waiting for the reply to end",
+            (Stage::Uploading(_), None) => "opening the GPU",
+            (Stage::Uploading(_), Some(_)) => "preparing the GPU",
+        }
+    }
+
+    pub fn upload(&mut self, window: &Context, checkpoint: Checkpoint, gpu: GpuOptions, lease: GpuLease) {
+        let plan = self.plan.clone();
+        let task = Task::spawn(window, async move |reporter| upload(plan, checkpoint, gpu, lease, reporter).await);
+        (self.stage, self.meter) = (Stage::Uploading(task), None);
+    }
+}
+
+async fn upload(
+    plan: Plan,
+    checkpoint: Checkpoint,
+    gpu: GpuOptions,
+    lease: GpuLease,
+    reporter: &Reporter<Meter>,
+) -> Result<Loaded> {
+    let name = plan.source.entry().map_or_else(|| plan.source.name(), |entry| entry.id.clone());
+    let model = server::Model::load(&checkpoint, name, Vec::new()).await?;
+    let chat = model.chat()?.clone();
+    let (lease, options) = (lease.take().await, plan.engine_options());
+    let load = async move |progress: &mut dyn FnMut(Progress)| {
+        // The engine's thread keeps this closure, and so the lease, for as long as it has an engine.
+        let _lease = &lease;
+        Engine::load(&Gpu::open(&gpu).await?, &checkpoint, &options, progress).await
+    };
+    let engine = load(&mut metering(reporter)).await?;
+    let context = engine.context();
+    let options = server::Options {
+        model,
+        guard: Guard::default(),
+        places: API_PLACES,
+        largest_body_bytes: LARGEST_API_BODY_BYTES,
+    };
+    let service = Service::start(options, engine, move || block_on(load(&mut |_| {})));
+    Ok(Loaded { plan, context, chat, service, api: None, token_counts: HashMap::new() })
+}
+
+fn metering(reporter: &Reporter<Meter>) -> impl FnMut(Progress) {
+    |progress| reporter.update(Meter::new(progress, Instant::now()))
+}

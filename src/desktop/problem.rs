@@ -1,0 +1,42 @@
+//! Failures as the window words them.
+
+use std::io::ErrorKind;
+
+use crate::Error;
+
+/// What went wrong, and what to do next.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Problem {
+    pub cause: String,
+    /// Empty if the cause says it.
+    pub advice: &'static str,
+}
+
+impl From<&Error> for Problem {
+    fn from(error: &Error) -> Self {
+        let advice = match error {
+            Error::Device(_) => "Try again. If it keeps failing, update the GPU's driver or choose another GPU.",
+            Error::OutOfMemory(_) => "Choose a smaller format or a shorter context, or close other programs.",
+            Error::Hub(_) => "Check the id and the connection, then try again. A download goes on where it stopped.",
+            Error::Checkpoint(_) | Error::Config { .. } => "Check the model's files, or choose another model.",
+            Error::Io { cause, .. } if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                "Free some space, for example by deleting a model under Models."
+            }
+            Error::Io { .. } => "Check that it is there and that you may use it, then try again.",
+            Error::Request(_) | Error::Template(_) => "",
+        };
+        let message = error.to_string();
+        // After these, the message gives advice for the command line.
+        let cause = match error {
+            Error::OutOfMemory(_) => message.split("; ").next(),
+            _ => message.split("; run again").next(),
+        };
+        Self { cause: cause.unwrap_or_default().into(), advice }
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        Self::from(&error)
+    }
+}

@@ -1,0 +1,61 @@
+//! The app's files.
+//!
+//! ```text
+//! settings.json
+//! conversations/ID.json
+//! models/                  quantised copies
+//! lock                     held while the app runs
+//! ```
+
+mod saver;
+pub mod versioned;
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+pub use saver::Saver;
+
+use crate::{Error, Result};
+
+/// No other window uses the folder while this lasts, so none overwrites another's changes.
+pub struct DataFolder {
+    pub settings: PathBuf,
+    pub conversations: PathBuf,
+    pub models: PathBuf,
+    _lock: File,
+}
+
+impl DataFolder {
+    pub fn open(path: &Path) -> Result<Self> {
+        let path = std::path::absolute(path).map_err(Error::io(path))?;
+        let [settings, conversations, models, lock] =
+            ["settings.json", "conversations", "models", "lock"].map(|name| path.join(name));
+        for folder in [&conversations, &models] {
+            fs::create_dir_all(folder).map_err(Error::io(folder))?;
+        }
+        let file = File::create(&lock).map_err(Error::io(&lock))?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => Err(Error::Request(format!(
+                "another warpweft window is using {}; switch to it, or give this one its own --data DIR",
+                path.display()
+            ))),
+            Err(TryLockError::Error(cause)) if cause.kind() != io::ErrorKind::Unsupported => {
+                Err(Error::io(lock)(cause))
+            }
+            _ => Ok(Self { settings, conversations, models, _lock: file }),
+        }
+    }
+}
+
+/// After a crash, `path` has all of its old contents or all of the new.
+pub fn write_atomically(path: &Path, text: &str) -> Result<()> {
+    let write = || {
+        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        // Through the file, so that an error keeps its kind and does not name the draft.
+        draft.as_file_mut().write_all(text.as_bytes())?;
+        draft.as_file().sync_all()?;
+        draft.persist(path).map(drop).map_err(io::Error::from)
+    };
+    write().map_err(Error::io(path))
+}

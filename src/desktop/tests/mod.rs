@@ -1,0 +1,6 @@
+//! The app as a user drives it, without a display, on a tiny model.
+
+mod chat;
+mod desk;
+mod files;
+mod models;

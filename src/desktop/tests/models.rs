@@ -1,0 +1,155 @@
+//! Choosing, keeping and deleting models.
+
+use std::fs;
+use std::sync::mpsc;
+
+use eframe::egui::Context;
+use pollster::block_on;
+use proptest::prelude::*;
+
+use super::super::models::{KeptKind, Library, Plan, Source};
+use super::super::problem::Problem;
+use super::super::task::Task;
+use super::desk::Desk;
+use crate::chat::testing::seeded;
+use crate::{Error, Quant};
+
+fn plan(desk: &Desk) -> Plan {
+    Plan { source: Source::folder(&desk.path("tiny")).unwrap(), quant: Quant::Q4, context: 256, keeps_copy: true }
+}
+
+fn library(desk: &Desk) -> Library {
+    fs::create_dir_all(desk.path("copies")).unwrap();
+    Library::new(desk.hub(), &desk.path("copies"))
+}
+
+#[test]
+fn the_quantised_copy_loads_once_the_download_is_deleted() {
+    let desk = Desk::new();
+    let (download, mut app) = (desk.download(), desk.start());
+    app.click("Choose small (Download)");
+    app.click("4-bit");
+    app.load();
+    assert!(app.shows("4-bit · 4,096 tokens"));
+
+    app.click("Unload the model");
+    app.click("Models");
+    app.wait_for("4-bit copy");
+    app.click("Delete small (Download)");
+    app.click("Cancel");
+    assert!(download.exists());
+    app.click("Delete small (Download)");
+    app.click("Delete for good");
+    app.wait_until("deleted it", |app| !app.shows("small (Download)"));
+    assert!(!download.exists());
+    app.click("Load small");
+    app.wait_until_loaded();
+
+    app.click("Unload the model");
+    app.click("Delete small (4-bit copy)");
+    app.click("Delete for good");
+    app.wait_until("deleted it", |app| !app.shows("Load small"));
+    assert_eq!(fs::read_dir(desk.path("data/models")).unwrap().count(), 0);
+}
+
+#[test]
+fn what_does_not_fit_or_cannot_be_had_says_what_to_do() {
+    let desk = Desk::new();
+    let mut app = desk.start();
+    app.wait_for("Fits at 8-bit");
+    app.click("Choose Sarvam 105B");
+    app.wait_for("and the GPU has 2.0 GB free");
+    app.click("Cancel");
+
+    // The catalogue's proposal needs no network; the download does.
+    app.click("Choose SmolLM2 135M");
+    app.wait_for("Downloads about 269");
+    app.click("Download and load");
+    app.wait_for("Check the id and the connection");
+
+    fs::remove_file(desk.path("tiny/chat_template.jinja")).unwrap();
+    app.drop_file(desk.path("tiny"));
+    app.wait_for("chat template");
+}
+
+#[test]
+fn a_copy_is_made_again_only_when_its_original_has_changed() {
+    let desk = Desk::new();
+    let (library, plan) = (library(&desk), plan(&desk));
+    let quantises = || {
+        let mut has_reported = false;
+        block_on(library.fetch(&plan, &mut |_| has_reported = true)).map(|_| has_reported)
+    };
+    assert!(quantises().unwrap() && !quantises().unwrap());
+    fs::write(desk.path("tiny/chat_template.jinja"), "new").unwrap();
+    assert!(quantises().unwrap());
+    fs::remove_dir_all(desk.path("tiny")).unwrap();
+    assert!(!quantises().unwrap());
+
+    let [copy] = &fs::read_dir(desk.path("copies")).unwrap().flatten().collect::<Vec<_>>()[..] else { panic!() };
+    fs::write(copy.path().join("origin.json"), r#"{"version": 2}"#).unwrap();
+    assert!(quantises().unwrap_err().to_string().contains("update warpweft"));
+}
+
+#[test]
+fn an_unfinished_download_is_listed_and_another_program_s_format_is_not() {
+    let desk = Desk::new();
+    let snapshot = desk.download().join("snapshots").join("0".repeat(40));
+    let kinds = || library(&desk).list().unwrap().into_iter().map(|kept| kept.kind).collect::<Vec<_>>();
+    assert_eq!(kinds(), [KeptKind::Download]);
+    fs::remove_file(snapshot.join("model.safetensors")).unwrap();
+    assert_eq!(kinds(), [KeptKind::UnfinishedDownload]);
+    fs::write(snapshot.join("model.gguf"), "GGUF").unwrap();
+    assert_eq!(kinds(), []);
+}
+
+#[test]
+fn a_cancelled_conversion_leaves_nothing_behind() {
+    let desk = Desk::new();
+    let (library, plan) = (library(&desk), plan(&desk));
+    let ((reached, is_under_way), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
+    let task = Task::spawn(&Context::default(), async move |reporter| {
+        let mut progress = |_: crate::Progress| {
+            reached.send(()).unwrap();
+            resumed.recv().unwrap_or_default();
+            reporter.update(());
+        };
+        library.fetch(&plan, &mut progress).await
+    });
+    is_under_way.recv().unwrap();
+    assert_eq!(fs::read_dir(desk.path("copies")).unwrap().count(), 1);
+    drop(task);
+    resume.send(()).unwrap();
+    // The thread ends with no further progress.
+    assert!(is_under_way.recv().is_err());
+    assert_eq!(fs::read_dir(desk.path("copies")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_model_may_be_given_as_people_paste_it() {
+    let hub = Source::Hub("owner/name".into());
+    for text in [" owner/name\n", "https://huggingface.co/owner/name/tree/main", "https://huggingface.co/owner/name?a"]
+    {
+        assert_eq!(Source::parse(text).unwrap(), hub);
+    }
+    assert_eq!(Source::parse("\"tests/fixtures/llama/\"").unwrap().name(), "llama");
+    assert!(Source::parse("/no/such/folder").unwrap_err().to_string().contains("there is no folder"));
+}
+
+#[test]
+fn advice_is_for_the_window_and_not_for_the_command_line() {
+    let memory = Problem::from(Error::OutOfMemory("the model needs 2 GB; --quant q4 would fit".into()));
+    assert!(memory.cause == "the model needs 2 GB" && memory.advice.contains("smaller format"));
+    assert!(Problem::from(Error::io("a")(std::io::ErrorKind::StorageFull.into())).advice.contains("Free some space"));
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn only_owner_and_name_are_sent_to_the_hub(text in r#"[aé./~ "\\:]{0,6}"#) {
+        if let Ok(Source::Hub(id)) = Source::parse(&text) {
+            prop_assert!(id.split('/').count() == 2 && !id.starts_with(['/', '.', '~']));
+        }
+    }
+}

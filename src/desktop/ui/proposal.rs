@@ -1,0 +1,144 @@
+//! The dialog that proposes a format and a context, before any weights are fetched.
+
+use eframe::egui::{Context, Label, RadioButton, RichText, Slider, Ui};
+
+use super::theme::Palette;
+use super::widgets::{self, aside, bold};
+use super::words;
+use crate::catalogue::{Choice, Fit, Format};
+use crate::desktop::models::{Plan, Source};
+use crate::desktop::problem::Problem;
+use crate::desktop::session::Session;
+use crate::desktop::task::Awaited;
+use crate::engine::SMALLEST_DEFAULT_CONTEXT;
+use crate::{Inspection, Quant};
+
+pub struct Proposal {
+    source: Source,
+    inspection: Awaited<Inspection>,
+    /// Starts as what was proposed.
+    plan: Option<Plan>,
+}
+
+pub enum Decision {
+    Load(Plan),
+    Cancel,
+}
+
+impl Proposal {
+    pub fn new(source: Source, session: &Session) -> Self {
+        Self { inspection: session.preview(source.clone()), source, plan: None }
+    }
+
+    pub fn show(&mut self, context: &Context, session: &Session) -> Option<Decision> {
+        let (decision, is_closed) = widgets::dialog(context, "proposal", 480.0, |ui| {
+            ui.add(Label::new(bold(self.source.name()).size(18.0)).truncate());
+            ui.add(Label::new(aside(self.source.location())).truncate());
+            let plan = self.contents(ui, session);
+            let has_files = plan.as_ref().is_none_or(|plan| session.has_files(&plan.source, plan.quant));
+            ui.add_space(8.0);
+            let buttons = |ui: &mut Ui| {
+                let load = widgets::main_button(if has_files { "Load" } else { "Download and load" });
+                (ui.add_enabled(plan.is_some(), load).clicked(), ui.button("Cancel").clicked())
+            };
+            let ((), (loads, cancels)) = widgets::sides(ui, |_| {}, buttons);
+            plan.filter(|_| loads).map(Decision::Load).or(cancels.then_some(Decision::Cancel))
+        });
+        decision.or(is_closed.then_some(Decision::Cancel))
+    }
+
+    /// Gives the plan as it stands, if it can be loaded.
+    fn contents(&mut self, ui: &mut Ui, session: &Session) -> Option<Plan> {
+        let model = match self.inspection.get().filter(|_| session.gpus.is_some()) {
+            None => {
+                ui.weak("Reading the model's description…");
+                return None;
+            }
+            Some(outcome) => outcome.as_ref().map_err(|error| widgets::problem(ui, &error.into(), false)).ok()?,
+        };
+        let fit = Fit::new(model, session.budget());
+        let (Some(Choice { quant, context }), Some(_)) = (fit.proposal, session.gpu()) else {
+            widgets::problem(ui, &refusal(model, &fit, session), false);
+            return None;
+        };
+        let plan =
+            self.plan.get_or_insert_with(|| Plan { source: self.source.clone(), quant, context, keeps_copy: true });
+
+        ui.add_space(4.0);
+        ui.label(bold("Format"));
+        for format in &fit.formats {
+            format_row(ui, format, plan, format.quant == quant);
+        }
+        let format = fit.formats.iter().find(|format| format.quant == plan.quant)?;
+        ui.add_space(4.0);
+        context_slider(ui, &mut plan.context, format.longest_context);
+        if plan.quant != Quant::None {
+            ui.checkbox(
+                &mut plan.keeps_copy,
+                format!("Keep the quantised copy ({})", words::bytes(format.weight_bytes)),
+            )
+            .on_hover_text("It loads quickly, and the original can then be deleted");
+        }
+        ui.separator();
+        costs(ui, model, format, plan, session);
+        Some(plan.clone())
+    }
+}
+
+fn refusal(model: &Inspection, fit: &Fit, session: &Session) -> Problem {
+    let (Some(budget), Some(_)) = (session.budget(), session.gpu()) else {
+        return Problem { cause: "No GPU was found.".into(), advice: "Install its driver, then start warpweft again." };
+    };
+    let least = fit.formats.last().map_or(0, |format| format.total_bytes(model, SMALLEST_DEFAULT_CONTEXT));
+    Problem {
+        cause: format!("It needs over {}, and the GPU has {} free.", words::bytes(least), words::bytes(budget)),
+        advice: "Choose a smaller model or another GPU, or close other programs and start warpweft again.",
+    }
+}
+
+fn format_row(ui: &mut Ui, format: &Format, plan: &mut Plan, is_proposed: bool) {
+    let (fits, palette) = (format.longest_context > 0, Palette::of(ui));
+    let radio = |ui: &mut Ui| {
+        if ui.add_enabled(fits, RadioButton::new(plan.quant == format.quant, words::format(format.quant))).clicked() {
+            plan.quant = format.quant;
+        }
+        ui.label(aside(match format.quant {
+            Quant::None => "the weights as they are",
+            Quant::Q8 => "answers almost as the original",
+            Quant::Q4 => "smallest and fastest; a little less exact",
+        }));
+    };
+    widgets::sides(ui, radio, |ui| {
+        ui.weak(words::bytes(format.weight_bytes));
+        if is_proposed {
+            widgets::badge(ui, "Proposed", palette.good);
+        } else if !fits {
+            widgets::badge(ui, "Too large", palette.bad);
+        }
+    });
+}
+
+fn context_slider(ui: &mut Ui, context: &mut usize, longest: usize) {
+    let label = ui.label(bold("Context")).on_hover_text("How much of a conversation the model can see at once");
+    ui.spacing_mut().slider_width = ui.available_width() - 130.0;
+    let range = SMALLEST_DEFAULT_CONTEXT.min(longest)..=longest;
+    *context = longest.min(*context);
+    ui.add(Slider::new(context, range).logarithmic(true).suffix(" tokens")).labelled_by(label.id);
+}
+
+fn costs(ui: &mut Ui, model: &Inspection, format: &Format, plan: &Plan, session: &Session) {
+    let needed = words::bytes(format.total_bytes(model, plan.context));
+    ui.label(match session.budget() {
+        Some(budget) => format!("Takes about {needed} of the GPU's {}.", words::bytes(budget)),
+        None => format!("Takes about {needed}. The GPU does not say how much it has."),
+    });
+    let entry = plan.source.entry();
+    if !session.has_files(&plan.source, plan.quant) {
+        let stored = model.weight_bytes.first().map_or(0, |(_, bytes)| *bytes);
+        ui.label(format!("Downloads about {}.", words::bytes(entry.map_or(stored, |entry| entry.download_bytes))));
+    }
+    if entry.is_some_and(|entry| !entry.tried) {
+        let caveat = "This family is tested on small checkpoints; these released weights have not been run yet.";
+        ui.label(RichText::new(caveat).small().color(Palette::of(ui).warning));
+    }
+}

@@ -1,0 +1,60 @@
+//! Numbers and choices as the window spells them.
+
+use std::time::Duration;
+
+use indicatif::{HumanCount, HumanDuration};
+
+use crate::Quant;
+use crate::desktop::models::{Meter, Plan};
+
+/// To about three figures.
+pub fn bytes(bytes: u64) -> String {
+    let (size, unit) = match bytes {
+        0..1000 => return format!("{bytes} B"),
+        1000..1_000_000 => (bytes as f64 / 1e3, "kB"),
+        1_000_000..1_000_000_000 => (bytes as f64 / 1e6, "MB"),
+        _ => (bytes as f64 / 1e9, "GB"),
+    };
+    format!("{size:.*} {unit}", usize::from(size < 100.0))
+}
+
+pub fn number(number: usize) -> String {
+    HumanCount(number as u64).to_string()
+}
+
+/// Such as `1 token` and `8,192 tokens`.
+pub fn count(count: usize, noun: &str) -> String {
+    format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
+}
+
+pub fn format(quant: Quant) -> &'static str {
+    match quant {
+        Quant::None => "As stored",
+        Quant::Q8 => "8-bit",
+        Quant::Q4 => "4-bit",
+    }
+}
+
+/// Such as `8-bit · 8,192 tokens`.
+pub fn plan(plan: &Plan) -> String {
+    let format = Some(format(plan.quant).to_owned()).filter(|_| plan.quant != Quant::None);
+    dotted([format, Some(count(plan.context, "token"))])
+}
+
+pub fn progress(meter: &Meter) -> String {
+    let left = meter.time_left().map(|left| format!("{} left", HumanDuration(left.max(Duration::from_secs(1)))));
+    dotted([Some(format!("{} of {}", bytes(meter.done), bytes(meter.total))), left])
+}
+
+/// Those that are there, with dots between them.
+pub fn dotted(parts: impl IntoIterator<Item = Option<String>>) -> String {
+    parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
+}
+
+/// The first word is capitalised, unless it may be a name or a path.
+pub fn sentence(text: &str) -> String {
+    match text.split(' ').next().filter(|word| !word.is_empty() && word.bytes().all(|it| it.is_ascii_lowercase())) {
+        Some(_) => text[..1].to_uppercase() + &text[1..],
+        None => text.into(),
+    }
+}
