@@ -165,6 +165,23 @@ impl Conversation {
         index
     }
 
+    /// Deletes `turn` and all that followed it, and shows the latest version that is left in its place.
+    pub fn delete(&mut self, turn: usize) {
+        let parent = self.turns[turn].parent;
+        let mut new_indices: Vec<Option<usize>> = Vec::new();
+        for (index, old) in std::mem::take(&mut self.turns).into_iter().enumerate() {
+            let parent = old.parent.map(|parent| new_indices[parent]);
+            let stays = index != turn && parent != Some(None);
+            new_indices.push(stays.then_some(self.turns.len()));
+            self.turns.extend(stays.then(|| Turn { parent: parent.flatten(), ..old }));
+        }
+        // What came before it has kept its index.
+        self.current = parent;
+        if let Some(version) = self.turns.iter().rposition(|other| other.parent == parent) {
+            self.show_version(version);
+        }
+    }
+
     /// What the model is to answer: the branch, up to its last question.
     pub fn for_model(&self) -> chat::Conversation {
         let system = Some(self.style.system_prompt.trim()).filter(|prompt| !prompt.is_empty());

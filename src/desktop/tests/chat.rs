@@ -90,6 +90,9 @@ fn editing_and_regenerating_keep_the_earlier_versions(app: &mut Running) {
     app.click("Earlier version");
     app.click("Earlier version");
     assert!(app.answer() == first && app.shows("1 / 3"));
+    app.click("Delete the message");
+    app.click("Delete for good");
+    assert!(app.shows("2 / 2") && app.conversation().last_turn().unwrap().question.text.ends_with("cd"));
 }
 
 fn a_file_is_counted_and_read_once(app: &mut Running, desk: &Desk) {

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use super::super::conversation::{Attachment, Conversation, Ending, Question};
 use super::super::preferences::{Preferences, Theme};
 use super::super::storage::DataFolder;
-use super::super::storage::versioned::{decode, encode};
+use super::super::storage::versioned::{Versioned, decode, encode};
 use super::desk::Desk;
 use crate::chat::testing::seeded;
 
@@ -118,6 +118,17 @@ fn a_file_that_is_not_text_or_too_large_is_refused() {
     assert!(app.conversation().draft.files.is_empty());
 }
 
+/// For each turn, the questions that lead to it, joined.
+fn lineages(conversation: &Conversation) -> Vec<String> {
+    let lineage = |turn: usize| {
+        let mut shown = conversation.clone();
+        shown.show_version(turn);
+        let branch = shown.branch().into_iter().filter(|index| *index <= turn);
+        branch.map(|index| shown.turns[index].question.text.clone()).collect()
+    };
+    (0..conversation.turns.len()).map(lineage).collect()
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
@@ -131,6 +142,23 @@ proptest! {
             prop_assert_eq!(conversation.branch().pop(), Some(added));
         }
         prop_assert_eq!(decode(&encode(&conversation)), Ok(conversation));
+    }
+
+    #[test]
+    fn deleting_a_turn_takes_what_followed_it_and_nothing_else(
+        places in prop::collection::vec(0..12_usize, 1..9),
+        doomed in 0..9_usize,
+    ) {
+        let (mut conversation, doomed) = (Conversation::default(), doomed % places.len());
+        for (index, place) in places.into_iter().enumerate() {
+            let question = Question { text: index.to_string(), files: Vec::new() };
+            conversation.ask(question, Some(place).filter(|place| *place < index));
+        }
+        let mut expected = lineages(&conversation);
+        expected.retain(|lineage| !lineage.contains(&doomed.to_string()));
+        conversation.delete(doomed);
+        prop_assert_eq!(conversation.check(), Ok(()));
+        prop_assert_eq!(lineages(&conversation), expected);
     }
 
     #[test]

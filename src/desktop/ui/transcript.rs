@@ -21,6 +21,8 @@ pub struct Transcript {
     conversation: ConversationId,
     /// A turn, and its question as edited so far.
     editing: Option<(usize, Question)>,
+    /// A turn that the user is asked about.
+    deleting: Option<usize>,
     /// Of turns when they were last drawn at `width`. Those out of sight are not laid out again.
     heights: HashMap<usize, f32>,
     width: f32,
@@ -34,6 +36,7 @@ enum Action {
     /// Another version of a turn, with this question.
     Ask(usize, Question),
     ShowVersion(usize),
+    Delete(usize),
 }
 
 /// One turn, with what its buttons need to know.
@@ -63,6 +66,21 @@ impl Transcript {
                 session.ask(question, Some(turn));
             }
             Some(Action::ShowVersion(turn)) => session.history.edit_current().show_version(turn),
+            Some(Action::Delete(turn)) => self.deleting = Some(turn),
+            None => {}
+        }
+        self.confirm_deletion(ui, session);
+    }
+
+    fn confirm_deletion(&mut self, ui: &Ui, session: &mut Session) {
+        let Some(turn) = self.deleting else { return };
+        let consequence = "Its reply and all that followed go with it.";
+        match widgets::confirm(ui.ctx(), "Delete this message?", consequence, "Delete for good") {
+            Some(true) => {
+                session.delete_turn(turn);
+                *self = Self::default();
+            }
+            Some(false) => self.deleting = None,
             None => {}
         }
     }
@@ -177,9 +195,11 @@ impl TurnView<'_> {
             let switch = self.versions(ui);
             widgets::copy_button(ui, "Copy the reply", &turn.answer.text);
             let regenerates = ui.add_enabled(self.can_ask, icon_button(Icon::RefreshCw, "Regenerate")).clicked();
+            let delete =
+                ui.add(icon_button(Icon::Trash2, "Delete the message")).clicked().then_some(Action::Delete(self.index));
             ui.add_space(6.0);
             ui.add(Label::new(aside(figures(&turn.answer))).truncate());
-            switch.or(regenerates.then(|| Action::Ask(self.index, turn.question.clone())))
+            switch.or(delete).or(regenerates.then(|| Action::Ask(self.index, turn.question.clone())))
         };
         ui.horizontal(row).inner
     }

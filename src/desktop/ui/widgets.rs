@@ -92,7 +92,10 @@ pub fn message_edit<'a>(text: &'a mut String, hint: &'static str) -> TextEdit<'a
 }
 
 pub fn is_submitted(ui: &Ui, editor: &Response) -> bool {
-    let is_enter = |event: &Event| matches!(event, Event::Key { key: Key::Enter, pressed: true, modifiers, .. } if !modifiers.shift);
+    let is_enter = |event: &Event| match event {
+        Event::Key { key: Key::Enter, pressed: true, modifiers, .. } => !modifiers.shift,
+        _ => false,
+    };
     (editor.has_focus() || editor.lost_focus()) && ui.input(|input| input.events.iter().any(is_enter))
 }
 

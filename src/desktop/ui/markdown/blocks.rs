@@ -41,14 +41,14 @@ pub struct Span {
 /// The text may stop anywhere, as a reply that is being written does.
 pub fn parse(text: &str) -> Vec<Block> {
     let mut builder = Builder::default();
-    for event in Parser::new_ext(text, Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH) {
+    let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH;
+    for (event, place) in Parser::new_ext(text, options).into_offset_iter() {
         match event {
             Event::Start(tag) => builder.open(tag),
             Event::End(tag) => builder.close(tag),
             Event::Text(text) | Event::Html(text) | Event::InlineHtml(text) => builder.write(&text, false),
             Event::Code(text) => builder.write(&text, true),
-            // Models end a line where they mean a line to end.
-            Event::SoftBreak | Event::HardBreak => builder.write("\n", false),
+            Event::SoftBreak | Event::HardBreak => builder.break_line(&text[place.end..]),
             Event::Rule => {
                 builder.end_paragraph();
                 builder.add(Content::Rule);
@@ -156,6 +156,13 @@ impl Builder {
         });
     }
 
+    /// Models mean their line breaks, and their indentation too: some write code with no fence.
+    fn break_line(&mut self, rest: &str) {
+        let is_nested = self.quotes > 0 || !self.lists.is_empty();
+        let indentation = rest.chars().take_while(|character| !is_nested && matches!(character, ' ' | '\t'));
+        self.write(&std::iter::once('\n').chain(indentation).collect::<String>(), false);
+    }
+
     fn end_paragraph(&mut self) {
         if let Some(last) = self.spans.last_mut() {
             last.text.truncate(last.text.trim_end_matches('\n').len());
@@ -210,6 +217,7 @@ mod tests {
         let expected = ["00 T", "01 3.a", "02 •b", "01 4.c", "10 q\nr", "00 ---", "00 x|y|1|2", "00 rust|let a"];
         assert_eq!(outline(markdown), expected);
         assert_eq!(outline("42."), ["01 42."]);
+        assert_eq!(outline("def f():\n    pass"), ["00 def f():\n    pass"]);
     }
 
     #[test]

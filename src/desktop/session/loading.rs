@@ -1,0 +1,106 @@
+//! What a session does with models.
+
+use std::path::Path;
+
+use super::{Finding, Session};
+use crate::desktop::models::{Kept, Loading, Plan, Source, Step};
+use crate::desktop::task::Awaited;
+use crate::{DeviceSummary, GpuOptions, Inspection, Quant, Result};
+
+impl Session {
+    /// The one that was chosen, or else the best.
+    pub fn gpu(&self) -> Option<&DeviceSummary> {
+        let gpus = self.gpus.as_ref()?;
+        gpus.iter().find(|gpu| Some(gpu_label(gpu)) == self.preferences.gpu).or(gpus.first())
+    }
+
+    /// What a model may take, in bytes, if that is known.
+    pub fn budget(&self) -> Option<u64> {
+        self.gpu_memory.or(self.gpu()?.memory)
+    }
+
+    /// Whether the model loads in this format with no download.
+    pub fn has_files(&self, source: &Source, quant: Quant) -> bool {
+        let is_local = matches!(source, Source::Folder(path) if Path::new(path).is_dir());
+        is_local || self.kept.iter().any(|kept| kept.provides(source, quant))
+    }
+
+    pub fn preview(&self, source: Source) -> Awaited<Inspection> {
+        let library = self.library.clone();
+        Awaited::spawn(&self.window, async move || library.preview(&source).await)
+    }
+
+    pub fn load(&mut self, plan: Plan) {
+        self.loading = Some(Loading::start(&self.window, self.library.clone(), plan));
+    }
+
+    /// The model of the last time, if none is on its way and it needs no download.
+    pub fn last_model(&self) -> Option<&Plan> {
+        let plan = self.preferences.last_model.as_ref().filter(|_| self.loading.is_none())?;
+        self.has_files(&plan.source, plan.quant).then_some(plan)
+    }
+
+    pub fn load_last_model(&mut self) {
+        if let Some(plan) = self.last_model().cloned() {
+            self.load(plan);
+        }
+    }
+
+    pub fn cancel_loading(&mut self) {
+        self.loading = None;
+        self.look_at_disk();
+    }
+
+    pub fn unload(&mut self) {
+        self.stop();
+        self.model = None;
+    }
+
+    pub fn serve(&mut self, is_on: bool) {
+        self.serves = is_on;
+        let Some(model) = &mut self.model else { return };
+        model.api = None;
+        if is_on && let Err(error) = model.serve(self.preferences.port) {
+            self.serves = false;
+            self.report(error);
+        }
+    }
+
+    pub fn look_at_disk(&mut self) {
+        let library = self.library.clone();
+        self.begin(async move || library.list().map(Finding::Kept));
+    }
+
+    pub fn delete(&mut self, kept: Kept) {
+        let library = self.library.clone();
+        self.begin(async move || library.delete(&kept).and_then(|()| library.list()).map(Finding::Kept));
+    }
+
+    pub(super) fn advance_loading(&mut self) -> Result<()> {
+        let gpu = GpuOptions {
+            device: self.gpu().map(|gpu| gpu.index.to_string()),
+            memory: self.gpu_memory,
+            ..GpuOptions::default()
+        };
+        let Some(loading) = &mut self.loading else { return Ok(()) };
+        match loading.advance()? {
+            Step::NeedsGpu(checkpoint) if self.reply.is_none() && self.gpus.is_some() => {
+                self.model = None;
+                loading.upload(&self.window, checkpoint, gpu, self.lease.clone());
+            }
+            Step::Working | Step::NeedsGpu(_) => {}
+            Step::Done(model) => {
+                self.preferences.last_model = Some(model.plan.clone());
+                (self.model, self.loading) = (Some(*model), None);
+                self.serve(self.serves);
+                self.look_at_disk();
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One GPU may be listed under two back ends.
+pub fn gpu_label(gpu: &DeviceSummary) -> String {
+    format!("{} on {}", gpu.name, gpu.backend)
+}
