@@ -15,6 +15,9 @@ const dawn = await import(createRequire(join(projectWith("webgpu@0.6.2"), "/")).
 // wgpu looks for the GPU as it would in a worker.
 Object.assign(globalThis, dawn.globals, { WorkerGlobalScope: class {} });
 Object.defineProperty(globalThis, "navigator", { value: { gpu: dawn.create(["backend=vulkan"]) } });
+// In a browser this is a whole set. Dawn's lacks the method that wgpu calls.
+const features = dawn.globals.GPUSupportedFeatures.prototype;
+features.values ??= features[Symbol.iterator];
 await init({ module_or_path: readFileSync(join(ROOT, "web/package/src/bindings_bg.wasm")) });
 
 /** @type {GPUDevice[]} */
