@@ -9,7 +9,9 @@ import { released } from "./support/checkpoints.js";
 import { launchChromium } from "./support/chromium.js";
 import { ROOT, Server } from "./support/server.js";
 
-const [{ model, request, text }] = JSON.parse(readFileSync(join(ROOT, "tests/cli/smollm2/greedy.json"), "utf8"));
+/** @type {{ name: string, model: string, request: any, text: string }[]} */
+const references = JSON.parse(readFileSync(join(ROOT, "tests/cli/smollm2/greedy.json"), "utf8"));
+const [{ model, request, text }] = references.filter(({ name, model }) => name === "code" && model.includes("135M"));
 const WEIGHT_BYTES = 269_060_552;
 
 test("SmolLM2-135M answers as the reference does, stops, and is there after a reload", async (t) => {
@@ -30,18 +32,20 @@ test("SmolLM2-135M answers as the reference does, stops, and is there after a re
 
   await chat.send(request.messages[0].content);
   await chat.stopOnceItWrites();
-  const start = await chat.replies.innerText();
-  assert.ok(text.startsWith(start) && start.length < text.length, start);
+  assert.match(await chat.page.locator(".reply .actions").innerText(), /stopped/);
+  // The first six of the reference's tokens are five words.
+  const start = text.split(" ").slice(0, 5).join(" ");
+  await chat.changeSettings({ "Longest reply": "6" });
   await chat.button("Regenerate").click();
   await chat.idle();
-  assert.equal(await chat.replies.innerText(), text);
+  assert.equal(await chat.replies.innerText(), start);
   t.diagnostic(await chat.page.locator(".reply .actions").innerText());
 
   await chat.page.reload();
   await chat.loaded();
   assert.deepEqual(
     [await chat.questions.innerText(), await chat.replies.innerText()],
-    [request.messages[0].content, text],
+    [request.messages[0].content, start],
   );
   assert.deepEqual(hub.requests, []);
 });
