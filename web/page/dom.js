@@ -14,7 +14,7 @@ const ICONS = {
   plus: "M12 5v14M5 12h14",
   redo: "M19 8a8 8 0 1 0 1 5M20 3v5.5h-5.5",
   sliders: "M4 7h8M18 7h2M4 17h2M12 17h8M15 4v6M9 14v6",
-  stop: "M8 8h8v8H8zM10 10h4v4h-4zM12 11v2",
+  stop: "M8 8h8v8H8z",
   trash: "M4 7h16M9 7V4h6v3M6 7l1 13h10l1-13M10 11v5M14 11v5",
   up: "M12 19V5M6 11l6-6 6 6",
 };
