@@ -133,6 +133,8 @@ test("a conversation", async (t) => {
     await other.page.goto(page.url());
     await other.loaded();
     await other.changeSettings({ "System prompt": "From the other tab." });
+    // Reading waits for the write.
+    await records(other.page, ["warpweft-chat", "conversations"]);
     await other.page.close();
     await page.locator("#conversations").getByText("hi").click();
     await chat.ask("hi again");

@@ -45,6 +45,7 @@ export class App {
     } catch (error) {
       notify("The conversations could not be read.", error);
     }
+    find("#starting").remove();
     this.#open(this.#conversations[0]);
     this.#listen();
     const { lastModel } = this.#preferences.values;

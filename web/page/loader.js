@@ -48,11 +48,12 @@ export class Loader {
       const model = await loadModel(source, { quant, context, hub, signal, onWarning, onProgress: showProgress });
       this.model = model;
       if (model.copyId) this.#plan = { ...plan, source: { id: model.copyId } };
-      this.#preferences.change({ lastModel: model.copyId ? { id: model.copyId, name, quant, context } : null });
+      await this.#preferences.change({ lastModel: model.copyId ? { id: model.copyId, name, quant, context } : null });
     } catch (error) {
-      if (signal.aborted) return;
-      this.#offerAgain(`${name} could not be loaded.`, error);
+      if (!signal.aborted) this.#offerAgain(`${name} could not be loaded.`, error);
     }
+    // Another load may have begun.
+    if (signal.aborted) return;
     this.#loading = undefined;
     this.#show();
   }

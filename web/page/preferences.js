@@ -21,7 +21,7 @@ export class Preferences {
   /** @param {Partial<Settings>} changes */
   change(changes) {
     this.#apply(changes);
-    saveSettings(changes).catch((error) => notify("The settings hold only until this tab is closed.", error));
+    return saveSettings(changes).catch((error) => notify("The settings hold only until this tab is closed.", error));
   }
 
   /**

@@ -15,7 +15,7 @@ const FLAGS = [
 ];
 
 /** Only so that nothing waits for ever: a software adapter on a busy machine is very slow. */
-const PATIENCE_MS = 15 * 60_000;
+const PATIENCE_MS = 5 * 60_000;
 
 /** A folder that goes when the process ends. */
 export function scratchFolder() {
@@ -28,7 +28,7 @@ export function scratchFolder() {
 export async function launchChromium() {
   const options = { executablePath: process.env.CHROMIUM, args: FLAGS };
   const browser = await chromium.launchPersistentContext(scratchFolder(), options);
-  browser.setDefaultTimeout(Number(process.env.PATIENCE_MS ?? PATIENCE_MS));
+  browser.setDefaultTimeout(PATIENCE_MS);
   return browser;
 }
 
