@@ -22,7 +22,7 @@ await browser.grantPermissions(["clipboard-read", "clipboard-write"]);
  * @param {TestContext} t
  */
 async function openPage(t) {
-  const [site, page] = [await Server.ofSite(), await browser.newPage()];
+  const [page, site] = [await browser.newPage(), await Server.ofSite()];
   /** @type {unknown[]} */
   const faults = [];
   page.on("pageerror", (error) => faults.push(error));
@@ -32,8 +32,8 @@ async function openPage(t) {
   );
   page.on("dialog", (dialog) => dialog.accept());
   t.after(async () => {
-    await page.close();
     site.close();
+    await page.close();
     assert.deepEqual(faults, []);
   });
   await page.goto(site.url);
