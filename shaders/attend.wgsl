@@ -3,6 +3,7 @@
 import constants::{HEAD_QUADS, KEY_TEAMS, QUERIES, SCALE, SPLITS, VALUE_QUADS};
 import package::lib::attention::{Softmax, Task, deliver, is_empty, key_start, keys_from, query_quad, sees, task_of};
 import package::lib::cache::{Cached, from_cached};
+import package::lib::loads::together;
 import package::lib::maths::LOWEST;
 import package::lib::step::{PAGE_TOKENS, batch};
 
@@ -44,15 +45,16 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var mixed: array<vec4<f32>, QUERIES>;
 
     for (var start = task.first_start; start <= task.last_key; start += SPLITS * PAGE_TOKENS) {
-        // All of the page is asked for at once.
-        let page = keys_from(task, start);
         var own_keys: array<Cached, KEY_TURNS>;
-        @unroll for (var turn = 0u; turn < KEY_TURNS; turn++) {
-            own_keys[turn] = keys[key_start(page, thread / 4) + min(4 * turn + thread % 4, HEAD_QUADS - 1)];
-        }
         var own_values: array<Cached, TEAM_KEYS>;
-        @unroll for (var turn = 0u; turn < TEAM_KEYS; turn++) {
-            own_values[turn] = values[key_start(page, team_key + turn) + thread % VALUE_QUADS];
+        if together((start - task.first_start) / PAGE_TOKENS, arrayLength(&keys)) {
+            let page = keys_from(task, start);
+            @unroll for (var turn = 0u; turn < KEY_TURNS; turn++) {
+                own_keys[turn] = keys[key_start(page, thread / 4) + min(4 * turn + thread % 4, HEAD_QUADS - 1)];
+            }
+            @unroll for (var turn = 0u; turn < TEAM_KEYS; turn++) {
+                own_values[turn] = values[key_start(page, team_key + turn) + thread % VALUE_QUADS];
+            }
         }
         workgroupBarrier();
 

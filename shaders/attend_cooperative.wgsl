@@ -5,8 +5,9 @@
 // best, and only when some score passes that by HEADROOM does the workgroup stop to rescale.
 
 import constants::{CHANNEL_TEAMS, HEAD_QUADS, KEYS, QUERY_TEAMS, SCALE, SPLITS, THREADS, VALUE_QUADS};
-import package::lib::attention::{Softmax, Task, deliver, is_empty, key_start, keys_from, query_quad, sees, task_of};
-import package::lib::fragments::{CELL, Cell, Left, QUAD_CELLS, Right, SIDE, Sums, cell_of};
+import package::lib::attention::{Softmax, Task, deliver, is_empty, key_start, keys_from, queries, query_quad, sees, task_of};
+import package::lib::fragments::{CELL, Cell, Left, Octet, QUAD_CELLS, Right, SIDE, Sums, cell_of, quad_of};
+import package::lib::loads::together;
 import package::lib::maths::LOWEST;
 import package::lib::step::{PAGE_TOKENS, batch};
 
@@ -14,14 +15,15 @@ enable f16;
 enable wgpu_cooperative_matrix;
 diagnostic(off, derivative_uniformity);
 
-@group(0) @binding(2) var<storage> keys: array<vec4<f16>>;
-@group(0) @binding(3) var<storage> values: array<vec4<f16>>;
+@group(0) @binding(2) var<storage> keys: array<Octet>;
+@group(0) @binding(3) var<storage> values: array<Octet>;
 
 const QUERIES = QUERY_TEAMS * SIDE;
 // The fragments of a query, and of its sum of values, that one subgroup has.
 const KEY_PARTS = 4 * HEAD_QUADS / SIDE / CHANNEL_TEAMS;
 const VALUE_PARTS = 4 * VALUE_QUADS / SIDE / CHANNEL_TEAMS;
-const THREAD_QUADS = (KEYS * HEAD_QUADS + THREADS - 1) / THREADS;
+const OCTETS = KEYS * HEAD_QUADS / 2;
+const THREAD_OCTETS = (OCTETS + THREADS - 1) / THREADS;
 // In the softmax, LANES threads share a query.
 const LANES = THREADS / QUERIES;
 const LANE_KEYS = (KEYS + LANES - 1) / LANES;
@@ -32,6 +34,8 @@ const HEADROOM = 8.0;
 @if(VALUES_IN_KEYS) const FIRST_VALUE = 0u;
 @if(!VALUES_IN_KEYS) const FIRST_VALUE = KEYS;
 const STAGED = FIRST_VALUE + KEYS;
+// So many quads of queries are asked for at once.
+const BUNDLE = 2 * THREAD_OCTETS;
 
 var<workgroup> sh_heads: array<Cell, STAGED * HEAD_PITCH>; // the queries at first; then keys and values
 var<workgroup> sh_scores: array<f32, CHANNEL_TEAMS * KEYS * SCORE_PITCH>; // [team, key or channel, query]
@@ -39,14 +43,14 @@ var<workgroup> sh_weights: array<f16, KEYS * WEIGHT_PITCH>; // [key, query]
 var<workgroup> sh_totals: array<f32, THREADS>;
 var<workgroup> sh_rescaled_at: array<atomic<u32>, 4>; // only the first is used
 
-var<private> next_keys: array<vec4<f16>, THREAD_QUADS>;
-var<private> next_values: array<vec4<f16>, THREAD_QUADS>;
+var<private> next_keys: array<Octet, THREAD_OCTETS>;
+var<private> next_values: array<Octet, THREAD_OCTETS>;
 
 fn fetch(task: Task, start: u32, thread: u32) {
     let run = keys_from(task, start);
-    @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
-        let item = min(turn * THREADS + thread, KEYS * HEAD_QUADS - 1);
-        let source = key_start(run, item / HEAD_QUADS) + item % HEAD_QUADS;
+    @unroll for (var turn = 0u; turn < THREAD_OCTETS; turn++) {
+        let item = 2 * min(turn * THREADS + thread, OCTETS - 1);
+        let source = (key_start(run, item / HEAD_QUADS) + item % HEAD_QUADS) / 2;
         next_keys[turn] = keys[source];
         @if(!VALUES_IN_KEYS) next_values[turn] = values[source];
     }
@@ -60,18 +64,35 @@ fn stage(item: u32, channels: vec4<f16>) {
 }
 
 fn stage_queries(task: Task, first: u32, thread: u32) {
-    for (var item = thread; item < min(STAGED, QUERIES) * HEAD_QUADS; item += THREADS) {
-        let channels = query_quad(task, first + item / HEAD_QUADS, item % HEAD_QUADS) * SCALE;
-        stage(item, vec4<f16>(clamp(channels, vec4(-65504.0), vec4(65504.0))));
+    const ITEMS = min(STAGED, QUERIES) * HEAD_QUADS;
+    for (var first_item = thread; first_item < ITEMS; first_item += BUNDLE * THREADS) {
+        var bundle: array<vec4<f32>, BUNDLE>;
+        if together(first_item / HEAD_QUADS, arrayLength(&queries)) {
+            @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
+                let item = min(first_item + turn * THREADS, ITEMS - 1);
+                bundle[turn] = query_quad(task, first + item / HEAD_QUADS, item % HEAD_QUADS);
+            }
+        }
+        @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
+            let channels = clamp(bundle[turn] * SCALE, vec4(-65504.0), vec4(65504.0));
+            stage(min(first_item + turn * THREADS, ITEMS - 1), vec4<f16>(channels));
+        }
+    }
+}
+
+fn stage_octet(item: u32, octet: Octet) {
+    @unroll for (var cell = 0u; cell < 2 * QUAD_CELLS; cell++) {
+        let place = item / (HEAD_QUADS / 2) * HEAD_PITCH + item % (HEAD_QUADS / 2) * 2 * QUAD_CELLS + cell;
+        sh_heads[place] = cell_of(quad_of(octet, cell / QUAD_CELLS), cell % QUAD_CELLS);
     }
 }
 
 fn stage_keys(thread: u32) {
-    @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
+    @unroll for (var turn = 0u; turn < THREAD_OCTETS; turn++) {
         let item = turn * THREADS + thread;
-        if KEYS * HEAD_QUADS % THREADS == 0 || item < KEYS * HEAD_QUADS {
-            stage(item, next_keys[turn]);
-            @if(!VALUES_IN_KEYS) stage(KEYS * HEAD_QUADS + item, next_values[turn]);
+        if OCTETS % THREADS == 0 || item < OCTETS {
+            stage_octet(item, next_keys[turn]);
+            @if(!VALUES_IN_KEYS) stage_octet(OCTETS + item, next_values[turn]);
         }
     }
 }
@@ -86,11 +107,22 @@ fn add_up_scores(query: u32, lane: u32) {
     }
 }
 
+// Most runs of keys lie wholly within the query's view.
+fn hide_unseen(task: Task, start: u32, query: u32) {
+    if !sees(task, query, start) || !sees(task, query, start + KEYS - 1) {
+        for (var key = 0u; key < KEYS; key++) {
+            if !sees(task, query, start + key) {
+                sh_scores[key * SCORE_PITCH + query] = LOWEST;
+            }
+        }
+    }
+}
+
 // Turns this thread's scores into weights. Returns the factor by which the query's earlier sums have to shrink.
-fn weigh(task: Task, start: u32, query: u32, lane: u32, running: ptr<function, Softmax>) -> f32 {
+fn weigh(start: u32, query: u32, lane: u32, running: ptr<function, Softmax>) -> f32 {
     var best = LOWEST;
     @unroll for (var key = 0u; key < KEYS; key++) {
-        best = max(best, select(LOWEST, sh_scores[key * SCORE_PITCH + query], sees(task, query, start + key)));
+        best = max(best, sh_scores[key * SCORE_PITCH + query]);
     }
     var rescale = 1.0;
     if best > running.reference + HEADROOM {
@@ -103,10 +135,10 @@ fn weigh(task: Task, start: u32, query: u32, lane: u32, running: ptr<function, S
     @unroll for (var turn = 0u; turn < LANE_KEYS; turn++) {
         let key = turn * LANES + lane;
         if KEYS % LANES == 0 || key < KEYS {
-            let weight = exp2(sh_scores[key * SCORE_PITCH + query] - running.reference);
-            let seen = select(0.0, weight, sees(task, query, start + key));
-            sh_weights[key * WEIGHT_PITCH + query] = f16(seen);
-            running.total += seen;
+            // Until the query sees a key, its reference is as low as the hidden scores.
+            let weight = exp2(sh_scores[key * SCORE_PITCH + query] - max(running.reference, LOWEST / 2));
+            sh_weights[key * WEIGHT_PITCH + query] = f16(weight);
+            running.total += weight;
         }
     }
     return rescale;
@@ -155,7 +187,9 @@ fn main(
         stage_keys(thread);
         workgroupBarrier();
         let next_start = start + KEYS + select(0, (SPLITS - 1) * PAGE_TOKENS, (start + KEYS) % PAGE_TOKENS == 0);
-        fetch(task, select(start, next_start, next_start <= task.last_key), thread);
+        if next_start <= task.last_key {
+            fetch(task, next_start, thread);
+        }
 
         @unroll for (var across = 0u; across < KEYS / SIDE; across++) {
             var scores = Sums();
@@ -170,7 +204,8 @@ fn main(
             add_up_scores(query, lane);
             workgroupBarrier();
         }
-        let rescale = weigh(task, start, query, lane, &running);
+        hide_unseen(task, start, query);
+        let rescale = weigh(start, query, lane, &running);
         workgroupBarrier();
 
         if start > 0 && atomicLoad(&sh_rescaled_at[0]) == start {

@@ -4,6 +4,7 @@
 import constants::{BUNDLE, INDEX_HEADS, INDEX_QUADS, QUERY_QUADS, SCORE_PITCH, THREAD_KEYS, THREADS, TOP_K, WEIGHT_STRIDE};
 import package::lib::cache::{Cached, from_cached};
 import package::lib::index::index_key_start;
+import package::lib::loads::together;
 import package::lib::step::{PAGE_TOKENS, batch};
 
 @group(0) @binding(1) var<storage> first_row: u32; // a step's rows take turns, as many as `scores` holds
@@ -13,7 +14,7 @@ import package::lib::step::{PAGE_TOKENS, batch};
 @group(0) @binding(5) var<storage, read_write> scores: array<f32>; // [rows of a turn, SCORE_PITCH]
 
 // So many quads of a key are asked for at once.
-const STRIDE_QUADS = 4u;
+const STRIDE_QUADS = 8 / THREAD_KEYS;
 
 var<workgroup> sh_queries: array<array<vec4<f32>, BUNDLE>, INDEX_QUADS>;
 
@@ -34,7 +35,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     var totals: array<f32, THREAD_KEYS>;
     for (var first_head = 0u; first_head < INDEX_HEADS; first_head += BUNDLE) {
         workgroupBarrier();
-        for (var item = thread; item < BUNDLE * INDEX_QUADS; item += THREADS) {
+        @unroll for (var turn = 0u; turn < (BUNDLE * INDEX_QUADS + THREADS - 1) / THREADS; turn++) {
+            let item = min(turn * THREADS + thread, BUNDLE * INDEX_QUADS - 1);
             let head = min(first_head + item % BUNDLE, INDEX_HEADS - 1);
             sh_queries[item / BUNDLE][item % BUNDLE] = queries[row_number * QUERY_QUADS + head * INDEX_QUADS + item / BUNDLE];
         }
@@ -42,11 +44,19 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         // Chromium on SwiftShader zeroes a bare `var` only in a loop's first round.
         var products = array<array<f32, BUNDLE>, THREAD_KEYS>();
         for (var first_quad = 0u; first_quad < INDEX_QUADS; first_quad += STRIDE_QUADS) {
+            var fetched: array<array<Cached, THREAD_KEYS>, STRIDE_QUADS>;
+            if together(first_quad, arrayLength(&keys)) {
+                @unroll for (var next = 0u; next < STRIDE_QUADS; next++) {
+                    @unroll for (var key = 0u; key < THREAD_KEYS; key++) {
+                        fetched[next][key] = keys[starts[key] + min(first_quad + next, INDEX_QUADS - 1) * PAGE_TOKENS];
+                    }
+                }
+            }
             @unroll for (var next = 0u; next < STRIDE_QUADS; next++) {
                 let quad = min(first_quad + next, INDEX_QUADS - 1);
                 let inside = INDEX_QUADS % STRIDE_QUADS == 0 || first_quad + next < INDEX_QUADS;
                 @unroll for (var key = 0u; key < THREAD_KEYS; key++) {
-                    let channels = select(vec4(0.0), from_cached(keys[starts[key] + quad * PAGE_TOKENS]), inside);
+                    let channels = select(vec4(0.0), from_cached(fetched[next][key]), inside);
                     @unroll for (var head = 0u; head < BUNDLE; head++) {
                         products[key][head] += dot(sh_queries[quad][head], channels);
                     }

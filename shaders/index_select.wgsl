@@ -10,7 +10,7 @@ import package::lib::step::{PAGE_TOKENS, Row, batch, page_start};
 
 const BINS = 256u;
 // Scores crowd into a few bins, so neighbouring threads count in separate copies.
-const COPIES = 8u;
+const COPIES = select(8u, 32u, THREADS >= 1024);
 const THREAD_BINS = (BINS + THREADS - 1) / THREADS;
 const SEGMENT = 16u;
 // So many loads are under way at once.
@@ -27,12 +27,21 @@ struct Cut {
     ties: u32,
 }
 
-// Integers in the order of the scores, with both zeros as one. They are 0 past the row's position, and only there.
-fn ranks(turn_row: u32, row: Row, quad: u32) -> vec4<u32> {
-    let bits = scores[turn_row * (SCORE_PITCH / 4) + min(quad, row.position / 4)];
-    let size = bits & vec4(0x7fffffffu);
-    let ordered = select(0x80000000u + size, 0x80000000u - size, bits != size);
-    return select(vec4(0u), ordered, 4 * quad + vec4(0u, 1u, 2u, 3u) <= vec4(row.position));
+// Quads of integers in the order of the scores, with both zeros as one. They are 0 past the row's position, and only there.
+fn ranks(turn_row: u32, row: Row, first_quad: u32, step: u32) -> array<vec4<u32>, BUNDLE> {
+    var bundle: array<vec4<u32>, BUNDLE>;
+    if first_quad <= row.position / 4 {
+        @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
+            bundle[turn] = scores[turn_row * (SCORE_PITCH / 4) + min(first_quad + turn * step, row.position / 4)];
+        }
+    }
+    @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
+        let size = bundle[turn] & vec4(0x7fffffffu);
+        let ordered = select(0x80000000u + size, 0x80000000u - size, bundle[turn] != size);
+        let positions = 4 * (first_quad + turn * step) + vec4(0u, 1u, 2u, 3u);
+        bundle[turn] = select(vec4(0u), ordered, positions <= vec4(row.position));
+    }
+    return bundle;
 }
 
 // The sum of the counts of the threads before this one. Every thread must call it.
@@ -57,8 +66,8 @@ fn count_before(thread: u32, count: u32) -> u32 {
 // Empties a bin.
 fn take_bin(bin: u32) -> u32 {
     var count = 0u;
-    @unroll for (var copy = 0u; copy < COPIES; copy++) {
-        count += atomicExchange(&sh_bins[bin][copy], 0u);
+    for (var copy = bin; copy < bin + COPIES; copy++) {
+        count += atomicExchange(&sh_bins[bin][copy % COPIES], 0u);
     }
     return count;
 }
@@ -67,10 +76,7 @@ fn take_bin(bin: u32) -> u32 {
 fn narrowed(turn_row: u32, row: Row, thread: u32, cut: Cut, shift: u32) -> Cut {
     let known = 0xffffff00u << shift;
     for (var first = thread; first <= row.position / 4; first += BUNDLE * THREADS) {
-        var bundle: array<vec4<u32>, BUNDLE>;
-        @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
-            bundle[turn] = ranks(turn_row, row, first + turn * THREADS);
-        }
+        let bundle = ranks(turn_row, row, first, THREADS);
         @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
             @unroll for (var lane = 0u; lane < 4; lane++) {
                 let rank = bundle[turn][lane];
@@ -97,8 +103,8 @@ fn narrowed(turn_row: u32, row: Row, thread: u32, cut: Cut, shift: u32) -> Cut {
     return workgroupUniformLoad(&sh_cut);
 }
 
-fn choose(row_number: u32, row: Row, entry: u32, position: u32) {
-    selected[row_number * TOP_K + entry] = page_start(row.page_list, position) + position % PAGE_TOKENS;
+fn place_of(row: Row, position: u32) -> u32 {
+    return page_start(row.page_list, position) + position % PAGE_TOKENS;
 }
 
 @compute @workgroup_size(THREADS)
@@ -107,7 +113,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let row = batch.rows[row_number];
     if row.position < TOP_K {
         for (var position = thread; position <= row.position; position += THREADS) {
-            choose(row_number, row, position, position);
+            selected[row_number * TOP_K + position] = place_of(row, position);
         }
         return;
     }
@@ -121,21 +127,27 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     }
 
     // Each thread has a run of positions, and learns from the others where its choices go.
-    let run_quads = row.position / 4 / THREADS + 1;
+    let run_quads = (row.position / 4 / THREADS / BUNDLE + 1) * BUNDLE;
     var above = vec4(0u);
     var tied = vec4(0u);
-    for (var quad = thread * run_quads; quad < (thread + 1) * run_quads; quad++) {
-        above += vec4<u32>(ranks(id.x, row, quad) > vec4(cut.rank));
-        tied += vec4<u32>(ranks(id.x, row, quad) == vec4(cut.rank));
+    for (var first = thread * run_quads; first < (thread + 1) * run_quads; first += BUNDLE) {
+        let bundle = ranks(id.x, row, first, 1);
+        @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
+            above += vec4<u32>(bundle[turn] > vec4(cut.rank));
+            tied += vec4<u32>(bundle[turn] == vec4(cut.rank));
+        }
     }
     var ties = count_before(thread, dot(tied, vec4(1u)));
     var entry = count_before(thread, dot(above, vec4(1u))) + min(ties, cut.ties);
-    for (var quad = thread * run_quads; quad < (thread + 1) * run_quads; quad++) {
-        let four = ranks(id.x, row, quad);
-        @unroll for (var lane = 0u; lane < 4; lane++) {
-            ties += u32(four[lane] == cut.rank);
-            if four[lane] > cut.rank || (four[lane] == cut.rank && ties <= cut.ties) {
-                choose(row_number, row, entry, 4 * quad + lane);
+    for (var first = thread * run_quads; first < (thread + 1) * run_quads; first += BUNDLE) {
+        let bundle = ranks(id.x, row, first, 1);
+        // The bundle lies within one page.
+        let place = place_of(row, min(4 * first, row.position));
+        @unroll for (var item = 0u; item < 4 * BUNDLE; item++) {
+            let rank = bundle[item / 4][item % 4];
+            ties += u32(rank == cut.rank);
+            if rank > cut.rank || (rank == cut.rank && ties <= cut.ties) {
+                selected[row_number * TOP_K + entry] = place + item;
                 entry++;
             }
         }

@@ -2,7 +2,7 @@
 
 import constants::{MAX_ALTERNATIVES, QUADS, THREADS, VOCABULARY};
 import package::lib::maths::{LOWEST, max_of, sum_of};
-import package::lib::race::{NOBODY, Runner, faster, tokens_of, workgroup_winner};
+import package::lib::race::{NOBODY, Runner, UNBEATEN, faster, quad_runner_up, tokens_of, workgroup_winner};
 import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
 import package::lib::step::TOKEN_FED;
 
@@ -10,7 +10,7 @@ import package::lib::step::TOKEN_FED;
 struct Inquiry {
     output: u32,
     token: u32,
-    seat: u32,
+    draw: u32,
     alternatives: u32,
 }
 
@@ -22,7 +22,7 @@ struct Answer {
 
 @group(0) @binding(1) var<storage> logits: array<vec4<f32>>; // [outputs, QUADS]
 @group(0) @binding(2) var<storage> inquiries: array<Inquiry>;
-@group(0) @binding(3) var<storage> last_tokens: array<u32>; // [seats]
+@group(0) @binding(3) var<storage> drawn: array<u32>; // [draws]
 @group(0) @binding(4) var<storage, read_write> answers: array<Answer>; // [inquiries]
 
 fn logits_at(output: u32, quad: u32) -> vec4<f32> {
@@ -46,13 +46,7 @@ fn normaliser(output: u32, thread: Thread) -> f32 {
 fn runner_up(output: u32, ahead: Runner, thread: u32) -> Runner {
     var own = NOBODY;
     for (var quad = thread; quad < QUADS; quad += THREADS) {
-        let marks = logits_at(output, quad);
-        @unroll for (var lane = 0u; lane < 4; lane++) {
-            let runner = Runner(marks[lane], 4 * quad + lane);
-            if runner.token < VOCABULARY && faster(ahead, runner).token != runner.token {
-                own = faster(own, runner);
-            }
-        }
+        own = faster(own, quad_runner_up(ahead, quad, logits_at(output, quad)));
     }
     return workgroup_winner(thread, own);
 }
@@ -62,11 +56,11 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
     let inquiry = inquiries[group.x];
     let offset = normaliser(inquiry.output, thread);
     if thread.index == 0 {
-        // A draw that failed left no token.
-        let token = min(select(inquiry.token, last_tokens[inquiry.seat], inquiry.token == TOKEN_FED), VOCABULARY - 1);
+        // A draw that failed, or does not count, left no token.
+        let token = min(select(inquiry.token, drawn[inquiry.draw], inquiry.token == TOKEN_FED), VOCABULARY - 1);
         answers[group.x].chosen = logits[inquiry.output * QUADS + token / 4][token % 4] - offset;
     }
-    var ahead = Runner(-LOWEST, VOCABULARY);
+    var ahead = UNBEATEN;
     for (var place = 0u; place < inquiry.alternatives; place++) {
         ahead = runner_up(inquiry.output, ahead, thread.index);
         if thread.index == 0 {

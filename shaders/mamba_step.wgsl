@@ -2,8 +2,10 @@
 // SLICE channels of one head, and a thread keeps one column of their state in registers.
 
 import constants::{GROUPS, HEAD_SIZE, HEADS, OUTPUT_STRIDE, SLICE, STATE_SIZE, THREADS};
+import package::lib::loads::together;
 import package::lib::mamba::{
-    SKIP_GAIN, convolved, first_b, first_c, group_of, initial_state, save_history, state_index, states, table, tick_of,
+    SKIP_GAIN, Tick, Window, convolved, first_b, first_c, group_of, input, save_history, state_index, states, table, tick_of,
+    window_of,
 };
 import package::lib::reduce::{MOST_TEAMS, Thread, team, team_sum, teams};
 import package::lib::step::batch;
@@ -25,20 +27,28 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
 
     var column: array<f32, SLICE>;
     @unroll for (var p = 0u; p < SLICE; p++) {
-        column[p] = initial_state(span, head, first + p, n);
+        column[p] = states[state_index(span.state_in, head, first + p, n)];
     }
     for (var row = 0u; row < span.rows; row++) {
-        let tick = tick_of(span.first_row + row, head);
-        let b = convolved(span, row, first_b(group_of(head)) + n) * tick.size;
-        let c = select(0.0, convolved(span, row, first_c(group_of(head)) + n), has_column);
-        let x = convolved(span, row, channel);
-        let skip_gain = table[SKIP_GAIN + head];
+        var windows: array<Window, 3>;
+        var tick: Tick;
+        var skip_gain: f32;
+        if together(row, arrayLength(&input)) {
+            windows[0] = window_of(span, row, first_b(group_of(head)) + n);
+            windows[1] = window_of(span, row, first_c(group_of(head)) + n);
+            windows[2] = window_of(span, row, channel);
+            skip_gain = table[SKIP_GAIN + head];
+            tick = tick_of(span.first_row + row, head);
+        }
+        let b = convolved(windows[0]) * tick.size;
+        let c = select(0.0, convolved(windows[1]), has_column);
+        let x = convolved(windows[2]);
         if thread.index < SLICE {
             sh_inputs[thread.index] = x;
         }
         workgroupBarrier();
         @unroll for (var p = 0u; p < SLICE; p++) {
-            column[p] = tick.decay * column[p] + sh_inputs[p] * b;
+            column[p] = select(tick.decay * column[p], 0.0, span.position + row == 0) + sh_inputs[p] * b;
             sh_sums[team(thread)][p] = team_sum(column[p] * c);
         }
         workgroupBarrier();

@@ -30,6 +30,12 @@ fn gained(source: u32, quad: u32) -> vec4<f32> {
     @else return input[source + quad];
 }
 
+// With TILES, as `product_batch` reads them.
+fn half_place(row: u32, quad: u32) -> u32 {
+    @if(TILES) return ((quad / 32 * 8 + quad % 8) * 16 + row) * 4 + quad / 8 % 4;
+    @else return row * QUADS + quad;
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
     let row = group.y;
@@ -61,7 +67,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
         let values = gained(source, min(quad, QUADS - 1));
         if quad < QUADS {
             @if(FLOATS) floats[row * QUADS + quad] = values * factor;
-            @if(HALVES) halves[row * QUADS + quad] = to_halves(values.xzyw * (HALF_PEAK / row_peak));
+            @if(HALVES) halves[half_place(row, quad)] = to_halves(values.xzyw * (HALF_PEAK / row_peak));
         }
         @if(BYTES) store_bytes(thread.index, row * QUADS + quad, values * factor, quad < QUADS);
     }

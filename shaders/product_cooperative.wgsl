@@ -8,18 +8,17 @@
 
 import constants::{DEPTH, DEPTH_TEAMS, ROW_FRAGMENTS, ROW_TEAMS, STAGES, THREADS, TILE_TOKENS, TOKEN_FRAGMENTS, TOKEN_TEAMS};
 import package::format::PACK_QUADS;
-import package::lib::epilogue::{Ending, ending_of, finish_pair, products_of};
-import package::lib::fragments::{CELL, Cell, Left, QUAD_CELLS, Right, SIDE, Sums, cell_of};
-import package::lib::pack::{Pack, codes};
+import package::lib::epilogue::{Ending, bias_of, ending_of, finish_pair, scale_of};
+import package::lib::fragments::{CELL, Cell, Left, Octet, QUAD_CELLS, Right, SIDE, Sums, cell_of, quad_of};
 import package::lib::placement::{Tile, input_row, tile_at};
-import package::lib::weights::{ROW_PACKS, ROW_QUADS, half_weight_quad, pack_at};
+import package::lib::weights::{Fetched, ROW_PACKS, ROW_QUADS, decoded, fetch_pack, half_weight_quad, row_packs};
 
 enable f16;
 enable wgpu_cooperative_matrix;
 // naga takes every loop for divergent, and files cooperative operations under this rule.
 diagnostic(off, derivative_uniformity);
 
-@group(0) @binding(4) var<storage> halves: array<vec4<f16>>; // [tokens, ROW_QUADS], each in the order `xzyw`
+@group(0) @binding(4) var<storage> halves: array<Octet>; // [tokens, ROW_QUADS / 2], each quad in the order `xzyw`
 @group(0) @binding(5) var<storage> scales: array<f32>; // [tokens]
 
 const TEAMS = TOKEN_TEAMS * ROW_TEAMS;
@@ -29,36 +28,43 @@ const PITCH = (DEPTH + 8) / CELL;
 const STAGE_QUADS = DEPTH / 4;
 const PIECE_QUADS = PACK_QUADS / STAGES;
 const FETCH_PACKS = STAGE_QUADS / PIECE_QUADS;
-const QUADS = TILE_TOKENS * STAGE_QUADS;
+const STAGE_OCTETS = STAGE_QUADS / 2;
+const OCTETS = TILE_TOKENS * STAGE_OCTETS;
 const PACKS = TILE_ROWS * FETCH_PACKS;
-const THREAD_QUADS = (QUADS + THREADS - 1) / THREADS;
+const THREAD_OCTETS = (OCTETS + THREADS - 1) / THREADS;
 const THREAD_PACKS = (PACKS + THREADS - 1) / THREADS;
+const THREAD_SCALES = (TILE_TOKENS + TILE_ROWS + THREADS - 1) / THREADS;
 const SUMS = TEAMS * SIDE * SIDE;
 const THREAD_PAIRS = (SUMS / 2 + THREADS - 1) / THREADS;
 
 var<workgroup> sh_inputs: array<Cell, TILE_TOKENS * PITCH>;
 var<workgroup> sh_weights: array<Cell, TILE_ROWS * PITCH>;
 var<workgroup> sh_sums: array<f32, DEPTH_TEAMS * SUMS>;
+var<workgroup> sh_scales: array<f32, TILE_TOKENS + TILE_ROWS>; // of the tokens, then of the weight rows
 
 // This thread's share of what is staged next, and where the rows of its inputs start.
-var<private> next_packs: array<Pack, THREAD_PACKS>;
-var<private> next_inputs: array<vec4<f16>, THREAD_QUADS>;
-var<private> input_starts: array<u32, THREAD_QUADS>;
+var<private> next_packs: array<Fetched, THREAD_PACKS>;
+var<private> next_inputs: array<Octet, THREAD_OCTETS>;
+var<private> input_starts: array<u32, THREAD_OCTETS>;
 
 fn fetch_packs(tile: Tile, first_row: u32, first_pack: u32, thread: u32) {
     @unroll for (var turn = 0u; turn < THREAD_PACKS; turn++) {
         let item = turn * THREADS + thread;
         let pack = min(first_pack + item % FETCH_PACKS, ROW_PACKS - 1);
-        next_packs[turn] = pack_at(tile.expert_row, first_row + item / FETCH_PACKS, pack);
+        next_packs[turn] = fetch_pack(tile.expert_row, first_row + item / FETCH_PACKS, pack);
     }
 }
 
-// THREADS is a multiple of STAGE_QUADS, so a thread has the same column of each of its tokens.
+// Which quad of a stage this thread's inputs start at. THREADS is a multiple of STAGE_OCTETS, so all its tokens agree.
+fn own_quad(thread: u32) -> u32 {
+    return 2 * (thread % STAGE_OCTETS);
+}
+
 fn fetch_inputs(first_pack: u32, piece: u32, thread: u32) {
-    let pack = first_pack + thread % STAGE_QUADS / PIECE_QUADS;
-    let quad = min(pack, ROW_PACKS - 1) * PACK_QUADS + piece * PIECE_QUADS + thread % PIECE_QUADS;
-    @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
-        next_inputs[turn] = halves[input_starts[turn] + quad];
+    let pack = min(first_pack + own_quad(thread) / PIECE_QUADS, ROW_PACKS - 1);
+    let quad = pack * PACK_QUADS + piece * PIECE_QUADS + own_quad(thread) % PIECE_QUADS;
+    @unroll for (var turn = 0u; turn < THREAD_OCTETS; turn++) {
+        next_inputs[turn] = halves[input_starts[turn] + quad / 2];
     }
 }
 
@@ -68,20 +74,21 @@ fn stage(first_pack: u32, piece: u32, thread: u32) {
         if PACKS % THREADS == 0 || item < PACKS {
             @unroll for (var quad = 0u; quad < PIECE_QUADS; quad++) {
                 let place = item / FETCH_PACKS * PITCH + (item % FETCH_PACKS * PIECE_QUADS + quad) * QUAD_CELLS;
-                let weights = half_weight_quad(next_packs[turn], piece * PIECE_QUADS + quad);
+                let weights = half_weight_quad(decoded(next_packs[turn]), piece * PIECE_QUADS + quad);
                 @unroll for (var cell = 0u; cell < QUAD_CELLS; cell++) {
                     sh_weights[place + cell] = cell_of(weights, cell);
                 }
             }
         }
     }
-    let within_row = ROW_PACKS % FETCH_PACKS == 0 || first_pack + thread % STAGE_QUADS / PIECE_QUADS < ROW_PACKS;
-    @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
+    let within_row = ROW_PACKS % FETCH_PACKS == 0 || first_pack + own_quad(thread) / PIECE_QUADS < ROW_PACKS;
+    @unroll for (var turn = 0u; turn < THREAD_OCTETS; turn++) {
         let item = turn * THREADS + thread;
-        if QUADS % THREADS == 0 || item < QUADS {
-            let place = item / STAGE_QUADS * PITCH + item % STAGE_QUADS * QUAD_CELLS;
-            @unroll for (var cell = 0u; cell < QUAD_CELLS; cell++) {
-                sh_inputs[place + cell] = cell_of(select(vec4<f16>(), next_inputs[turn], within_row), cell);
+        if OCTETS % THREADS == 0 || item < OCTETS {
+            let octet = select(Octet(), next_inputs[turn], within_row);
+            @unroll for (var cell = 0u; cell < 2 * QUAD_CELLS; cell++) {
+                let place = item / STAGE_OCTETS * PITCH + own_quad(thread) * QUAD_CELLS + cell;
+                sh_inputs[place] = cell_of(quad_of(octet, cell / QUAD_CELLS), cell % QUAD_CELLS);
             }
         }
     }
@@ -122,14 +129,12 @@ fn main(
     let depth_team = subgroup / TEAMS % DEPTH_TEAMS;
 
     fetch_packs(tile, first_row, 0, thread);
-    @unroll for (var turn = 0u; turn < THREAD_QUADS; turn++) {
-        input_starts[turn] = input_row(tile, min(turn * THREADS + thread, QUADS - 1) / STAGE_QUADS) * ROW_QUADS;
+    @unroll for (var turn = 0u; turn < THREAD_OCTETS; turn++) {
+        input_starts[turn] = input_row(tile, min(turn * THREADS + thread, OCTETS - 1) / STAGE_OCTETS) * (ROW_QUADS / 2);
     }
     fetch_inputs(0, 0, thread);
     var sums: array<array<Sums, ROW_FRAGMENTS>, TOKEN_FRAGMENTS>;
-    // It is ROW_PACKS. Were a driver to know that, it would write out more rounds than the instruction cache holds.
-    let row_packs = min(ROW_PACKS, arrayLength(&codes));
-    for (var first_pack = 0u; first_pack < row_packs; first_pack += FETCH_PACKS) {
+    for (var first_pack = 0u; first_pack < row_packs(); first_pack += FETCH_PACKS) {
         @unroll for (var piece = 0u; piece < STAGES; piece++) {
             stage(first_pack, piece, thread);
             workgroupBarrier();
@@ -154,6 +159,12 @@ fn main(
         }
     }
 
+    @unroll for (var turn = 0u; turn < THREAD_SCALES; turn++) {
+        let item = min(turn * THREADS + thread, TILE_TOKENS + TILE_ROWS - 1);
+        let of_token = scales[input_row(tile, item % TILE_TOKENS)];
+        let of_row = scale_of(tile, first_row + max(item, TILE_TOKENS) - TILE_TOKENS);
+        sh_scales[item] = select(of_row, of_token, item < TILE_TOKENS);
+    }
     // A fragment's elements can be reached only through memory.
     @unroll for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
         @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
@@ -168,8 +179,9 @@ fn main(
                 let place = 2 * (turn * THREADS + thread);
                 if SUMS % (2 * THREADS) == 0 || place < SUMS {
                     let at = sum_at(place, down, across);
-                    let pair = stored_pair(place) * scales[input_row(tile, at.x)];
-                    finish_pair(endings[turn], products_of(tile, first_row + at.y, pair));
+                    let factors = sh_scales[at.x] * vec2(sh_scales[TILE_TOKENS + at.y], sh_scales[TILE_TOKENS + at.y + 1]);
+                    let biases = vec2(bias_of(first_row + at.y), bias_of(first_row + at.y + 1));
+                    finish_pair(endings[turn], stored_pair(place) * factors + biases);
                 }
             }
             workgroupBarrier();

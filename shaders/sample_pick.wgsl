@@ -1,23 +1,20 @@
 // Finishes a draw: finds the winner of all chunks, and if top-k, top-p or min-p might rule it out, finds their cut
 // and runs the race again among the tokens that are left.
-//
-// A token's depth is how far its score is under the best, as a 24-bit integer. A cut is the greatest depth kept.
 
 import constants::{QUADS, THREADS};
+import package::lib::law::{DEEPEST, DEPTHS_IN_A_NAT, Law, depths_under};
 import package::lib::maths::LOWEST;
 import package::lib::race::{CHUNKS, Chunk, NOBODY, faster, is_penalised, quad_winner, workgroup_winner};
 import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
-import package::lib::step::{Draw, TOKEN_NONE, batch};
+import package::lib::step::{DRAW_PROPOSES, DRAW_VERIFIES, DRAW_WEIGHED, Draw, TOKEN_NONE, batch, recent_index};
 
-@group(0) @binding(1) var<storage> all_scores: array<vec4<f32>>; // [draws, QUADS]
+@group(0) @binding(1) var<storage> all_scores: array<vec4<f32>>; // [slots, QUADS]
 @group(0) @binding(2) var<storage> chunks: array<Chunk>; // [draws, CHUNKS]
 @group(0) @binding(3) var<storage, read_write> seen: array<u32>; // [seats, 4 * QUADS]
-@group(0) @binding(4) var<storage, read_write> last_tokens: array<u32>; // [seats]
+@group(0) @binding(4) var<storage, read_write> recent: array<u32>; // [seats, RECENT_TOKENS]
 @group(0) @binding(5) var<storage, read_write> drawn: array<u32>; // [draws]
+@group(0) @binding(6) var<storage, read_write> laws: array<Law>; // [slots]
 
-// Depths reach 32 nats down; a token below that is drawn once in 10¹⁴ times.
-const DEPTHS_IN_A_NAT = 524288.0;
-const DEEPEST = 0xffffffu;
 // The whole distribution, in the integers that atomics can add.
 const WHOLE_MASS = 2147483648.0;
 
@@ -33,7 +30,7 @@ struct Field {
 }
 
 fn depths(field: Field, scores: vec4<f32>) -> vec4<u32> {
-    return vec4<u32>(min((field.best - scores) * DEPTHS_IN_A_NAT, vec4(f32(DEEPEST + 1))));
+    return depths_under(field.best, scores);
 }
 
 // Whether the chunk of this quad has any token within the cut.
@@ -52,8 +49,9 @@ fn masses(field: Field, scores: vec4<f32>, peak_mass: f32) -> vec4<u32> {
     return vec4<u32>(peak_mass * exp(scores - field.best) + 0.5);
 }
 
-// Every thread must call this, once.
+// Every thread must call this.
 fn mass_within(field: Field, thread: u32, cut: u32, peak_mass: f32) -> u32 {
+    workgroupBarrier();
     atomicStore(&sh_mass, 0u);
     workgroupBarrier();
     for (var quad = thread; quad < QUADS; quad += THREADS) {
@@ -102,22 +100,26 @@ fn cut_for(field: Field, thread: u32, goal: u32, peak_mass: f32) -> u32 {
     return cut;
 }
 
-fn cut_of(draw: Draw, field: Field, thread: Thread) -> u32 {
+// The best token's part of WHOLE_MASS, before any cut.
+fn peak_mass_of(field: Field, thread: Thread) -> f32 {
+    var own_mass = 0.0;
+    for (var chunk = thread.index; chunk < CHUNKS; chunk += THREADS) {
+        own_mass += chunks[field.first_chunk + chunk].mass * exp(chunks[field.first_chunk + chunk].best - field.best);
+    }
+    return WHOLE_MASS / workgroup_sum(thread, own_mass);
+}
+
+fn cut_of(draw: Draw, field: Field, thread: u32, peak_mass: f32) -> u32 {
     var cut = DEEPEST;
     if draw.top_k > 0 {
-        cut = cut_for(field, thread.index, draw.top_k, 0.0);
+        cut = cut_for(field, thread, draw.top_k, 0.0);
     }
     if draw.top_p < 1.0 {
-        var own_mass = 0.0;
-        for (var chunk = thread.index; chunk < CHUNKS; chunk += THREADS) {
-            own_mass += chunks[field.first_chunk + chunk].mass * exp(chunks[field.first_chunk + chunk].best - field.best);
-        }
-        let peak_mass = WHOLE_MASS / workgroup_sum(thread, own_mass);
         var kept_mass = WHOLE_MASS;
         if draw.top_k > 0 {
-            kept_mass = f32(mass_within(field, thread.index, cut, peak_mass));
+            kept_mass = f32(mass_within(field, thread, cut, peak_mass));
         }
-        cut = min(cut, cut_for(field, thread.index, u32(draw.top_p * kept_mass), peak_mass));
+        cut = min(cut, cut_for(field, thread, u32(draw.top_p * kept_mass), peak_mass));
     }
     if draw.min_p > 0.0 {
         cut = min(cut, u32(max(-log(draw.min_p), 0.0) * DEPTHS_IN_A_NAT));
@@ -134,18 +136,29 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
         own_best = max(own_best, chunks[group.x * CHUNKS + chunk].best);
         own_winner = faster(own_winner, chunks[group.x * CHUNKS + chunk].winner);
     }
-    let field = Field(group.x * QUADS, group.x * CHUNKS, workgroup_max(thread, own_best));
+    let field = Field(draw.slot * QUADS, group.x * CHUNKS, workgroup_max(thread, own_best));
     var token = workgroup_winner(thread.index, own_winner).token;
 
-    if token != TOKEN_NONE && (draw.top_k > 0 || draw.top_p < 1.0 || draw.min_p > 0.0) {
+    let is_filtered = draw.top_k > 0 || draw.top_p < 1.0 || draw.min_p > 0.0;
+    let is_weighed = (draw.flags & DRAW_WEIGHED) != 0;
+    var law = Law(field.best, DEEPEST, 0.0);
+    if token != TOKEN_NONE && (is_filtered || is_weighed) {
         // The best token passes every filter, and most often it is the winner.
         sh_is_best = u32(all_scores[field.first_quad + token / 4][token % 4] == field.best);
-        if workgroupUniformLoad(&sh_is_best) == 0 {
-            let cut = cut_of(draw, field, thread);
+        let may_be_cut = workgroupUniformLoad(&sh_is_best) == 0 && is_filtered;
+        if may_be_cut || is_weighed {
+            let peak_mass = peak_mass_of(field, thread);
+            law.cut = cut_of(draw, field, thread.index, peak_mass);
+            law.peak = peak_mass / WHOLE_MASS;
+            if is_weighed && is_filtered {
+                law.peak = peak_mass / f32(mass_within(field, thread.index, law.cut, peak_mass));
+            }
+        }
+        if may_be_cut {
             own_winner = NOBODY;
             for (var quad = thread.index; quad < QUADS; quad += THREADS) {
-                if reaches(field, quad, cut) {
-                    own_winner = faster(own_winner, quad_winner(draw, quad, kept(field, quad, cut)));
+                if reaches(field, quad, law.cut) {
+                    own_winner = faster(own_winner, quad_winner(draw, quad, kept(field, quad, law.cut)));
                 }
             }
             token = workgroup_winner(thread.index, own_winner).token;
@@ -154,9 +167,15 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
 
     if thread.index == 0 {
         drawn[group.x] = token;
-        last_tokens[draw.seat] = token;
-        if token != TOKEN_NONE && is_penalised(draw) {
-            seen[draw.seat * 4 * QUADS + token] += 1;
+        laws[draw.slot] = law;
+        if (draw.flags & DRAW_PROPOSES) != 0 {
+            // A draft that fails must not fail its target.
+            recent[recent_index(draw.seat, draw.position)] = select(token, 0, token == TOKEN_NONE);
+        } else if (draw.flags & DRAW_VERIFIES) == 0 {
+            recent[recent_index(draw.seat, draw.position)] = token;
+            if token != TOKEN_NONE && is_penalised(draw) {
+                seen[draw.seat * 4 * QUADS + token] += 1;
+            }
         }
     }
 }

@@ -51,8 +51,8 @@ mod weights;
 #[cfg(not(target_arch = "wasm32"))]
 pub use engine::quantize;
 pub use engine::{
-    Engine, EngineOptions, Event, FinishReason, Inspection, Logprobs, Occupancy, Prompt, Request, RequestId, Sampling,
-    inspect,
+    Draft, Engine, EngineOptions, Event, FinishReason, Inspection, Logprobs, Occupancy, Prompt, Request, RequestId,
+    Sampling, inspect,
 };
 pub use error::{Error, Result};
 pub use gpu::{DeviceSummary, Gpu, GpuOptions, devices};

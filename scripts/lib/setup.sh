@@ -94,6 +94,33 @@ need_targets() {
     cross_cargo=(env "PATH=$TOOLS/rust/bin:$PATH" "CARGO_TARGET_DIR=$cross_target" cargo)
 }
 
+# What the `mpi` feature needs to build, and `mpirun`.
+need_mpi() {
+    have mpicc && have mpirun && [[ $(PATH=$PATH:/sbin:/usr/sbin ldconfig -p) == *libclang* ]] && return
+    apt_install libopenmpi-dev openmpi-bin libclang-dev
+}
+
+# For the desktop app's test of Devanagari, Tamil and Chinese text.
+need_fonts() {
+    local language
+    for language in hi ta zh; do
+        [[ -n $(fc-list ":lang=$language" 2>/dev/null) ]] && continue
+        apt_install fontconfig fonts-noto-core fonts-noto-cjk
+        return
+    done
+}
+
+# Every test is built with the same features, since another set would compile wgpu a second time.
+TEST_FEATURES=(--features "desktop,mpi")
+
+# This builds the programs too.
+build_tests() {
+    need_mpi
+    build_with test --no-run "${TEST_FEATURES[@]}"
+}
+
+cargo_test() { cargo test --release --locked "${TEST_FEATURES[@]}" "$@"; }
+
 have_adapter() { "$WARPWEFT" devices &>/dev/null; }
 
 # On Linux with no Vulkan driver, provides Mesa's lavapipe. Call it once the programs are built.

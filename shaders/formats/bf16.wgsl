@@ -1,9 +1,13 @@
-import package::lib::pack::{Pack, codes};
+import package::lib::pack::Pack;
 
 const PACK_QUADS = 2u;
 
-fn load_pack(index: u32) -> Pack {
-    return Pack(codes[index], vec2(1.0));
+fn scale_word(index: u32) -> u32 {
+    return 0;
+}
+
+fn pack_scales(word: u32, index: u32) -> vec2<f32> {
+    return vec2(1.0);
 }
 
 fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {

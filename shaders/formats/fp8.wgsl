@@ -1,20 +1,23 @@
 @if(BLOCK_SCALES) import constants::{BLOCK_COLUMNS, COLUMNS};
-import package::lib::pack::{E4M3_UNIT, Pack, codes, e4m3, group_scales};
+import package::lib::pack::{E4M3_UNIT, Pack, e4m3, group_scales};
 
 const PACK_QUADS = 4u;
 
 @if(!BLOCK_SCALES)
-fn load_pack(index: u32) -> Pack {
-    return Pack(codes[index], vec2(E4M3_UNIT));
+fn scale_word(index: u32) -> u32 {
+    return 0x3f800000u; // 1.0
 }
 
 // Each row has an f32 for each block of columns, of which the last may be short.
 @if(BLOCK_SCALES)
-fn load_pack(index: u32) -> Pack {
+fn scale_word(index: u32) -> u32 {
     const ROW_PACKS = COLUMNS / 16;
     const ROW_BLOCKS = (COLUMNS + BLOCK_COLUMNS - 1) / BLOCK_COLUMNS;
-    let block = index / ROW_PACKS * ROW_BLOCKS + index % ROW_PACKS / (BLOCK_COLUMNS / 16);
-    return Pack(codes[index], vec2(bitcast<f32>(group_scales[block]) * E4M3_UNIT));
+    return group_scales[index / ROW_PACKS * ROW_BLOCKS + index % ROW_PACKS / (BLOCK_COLUMNS / 16)];
+}
+
+fn pack_scales(word: u32, index: u32) -> vec2<f32> {
+    return vec2(bitcast<f32>(word) * E4M3_UNIT);
 }
 
 fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {

@@ -1,13 +1,17 @@
 // Codes decode to twice their values, which are integers, and the group scales are halved.
 
-import package::lib::pack::{E4M3_UNIT, Pack, codes, e4m3, scale_bytes, signed_fields};
+import package::lib::pack::{E4M3_UNIT, Pack, e4m3, group_scales, scale_bytes, signed_fields};
 
 const PACK_QUADS = 8u;
 const BYTE_FACTOR = 1.0;
 
-fn load_pack(index: u32) -> Pack {
-    let bytes = scale_bytes(2 * index);
-    return Pack(codes[index], vec2(e4m3(bytes, 0), e4m3(bytes, 1)) * (E4M3_UNIT / 2));
+fn scale_word(index: u32) -> u32 {
+    return group_scales[index / 2];
+}
+
+fn pack_scales(word: u32, index: u32) -> vec2<f32> {
+    let bytes = scale_bytes(word, 2 * index);
+    return vec2(e4m3(bytes, 0), e4m3(bytes, 1)) * (E4M3_UNIT / 2);
 }
 
 fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {

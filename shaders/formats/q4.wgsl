@@ -1,11 +1,15 @@
-import package::lib::pack::{Pack, codes, group_scale, scale_bytes, signed_fields, signed_halves};
+import package::lib::pack::{Pack, group_scale, group_scales, scale_bytes, signed_fields, signed_halves};
 
 const PACK_QUADS = 8u;
 const BYTE_FACTOR = 16.0;
 
-fn load_pack(index: u32) -> Pack {
-    let bytes = scale_bytes(2 * index);
-    return Pack(codes[index], vec2(group_scale(bytes), group_scale(bytes >> 8)));
+fn scale_word(index: u32) -> u32 {
+    return group_scales[index / 2];
+}
+
+fn pack_scales(word: u32, index: u32) -> vec2<f32> {
+    let bytes = scale_bytes(word, 2 * index);
+    return vec2(group_scale(bytes), group_scale(bytes >> 8));
 }
 
 fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {

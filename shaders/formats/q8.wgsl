@@ -1,10 +1,14 @@
-import package::lib::pack::{Pack, codes, group_scale, scale_bytes, signed_fields, signed_halves};
+import package::lib::pack::{Pack, group_scale, group_scales, scale_bytes, signed_fields, signed_halves};
 
 const PACK_QUADS = 4u;
 const BYTE_FACTOR = 1.0;
 
-fn load_pack(index: u32) -> Pack {
-    return Pack(codes[index], vec2(group_scale(scale_bytes(index))));
+fn scale_word(index: u32) -> u32 {
+    return group_scales[index / 4];
+}
+
+fn pack_scales(word: u32, index: u32) -> vec2<f32> {
+    return vec2(group_scale(scale_bytes(word, index)));
 }
 
 fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {

@@ -6,7 +6,7 @@ import constants::{
     HEAD_QUADS, HEADS, KV_HEADS, OUTPUT_HEAD_QUADS, OUTPUT_QUADS, QUERY_QUADS, ROW_QUERIES, SPLITS, TOP_K, VALUE_QUADS, WINDOW,
 };
 import package::lib::cache::cached_head;
-import package::lib::step::{PAGE_TOKENS, Span};
+import package::lib::step::{MAX_ROWS, PAGE_TOKENS, Span};
 
 @group(0) @binding(1) var<storage> queries: array<vec4<f32>>; // [rows, QUERY_QUADS]
 @group(0) @binding(4) var<storage, read_write> output: array<vec4<f32>>; // [rows, OUTPUT_QUADS]
@@ -27,9 +27,12 @@ fn first_key(position: u32) -> u32 {
     return position - min(position, WINDOW - 1);
 }
 
-fn last_key(position: u32) -> u32 {
-    @if(SELECTED) return min(position, TOP_K - 1);
-    @else return position;
+// Without a HORIZON attention is causal. A window reaches as far ahead as back.
+fn last_key(span: Span, position: u32) -> u32 {
+    @if(HORIZON) let last = min(span.horizon, position + min(WINDOW - 1, MAX_ROWS));
+    @else let last = position;
+    @if(SELECTED) return min(last, TOP_K - 1);
+    @else return last;
 }
 
 // A workgroup's work: some queries of one sequence that read the same KV head, and every SPLITS-th page of their keys.
@@ -50,7 +53,7 @@ fn task_of(span: Span, kv_head: u32, split: u32, first_query: u32, query_count: 
     let last_query = min(first_query + query_count, span.rows * ROW_QUERIES) - 1;
     let oldest_page = first_key(span.position + first_query / ROW_QUERIES) / PAGE_TOKENS;
     let first_page = oldest_page + (split + SPLITS - oldest_page % SPLITS) % SPLITS;
-    let last = last_key(span.position + last_query / ROW_QUERIES);
+    let last = last_key(span, span.position + last_query / ROW_QUERIES);
     return Task(span, kv_head, split, first_query, last_query, first_page * PAGE_TOKENS, last);
 }
 
@@ -71,7 +74,7 @@ fn query_quad(task: Task, query: u32, quad: u32) -> vec4<f32> {
 
 fn sees(task: Task, query: u32, key: u32) -> bool {
     let position = task.span.position + row_and_head(task, query).x;
-    return key - first_key(position) <= last_key(position) - first_key(position);
+    return key - first_key(position) <= last_key(task.span, position) - first_key(position);
 }
 
 // Keys from `start` to the end of its page.

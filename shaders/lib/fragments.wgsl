@@ -22,6 +22,13 @@
 
 const QUAD_CELLS = 4 / CELL;
 
+// Halves travel from memory as words, eight at a time. A driver would take vectors of f16 apart and put them together again.
+alias Octet = vec4<u32>;
+
+fn quad_of(octet: Octet, quad: u32) -> vec4<f16> {
+    return vec4(bitcast<vec2<f16>>(octet[2 * quad]), bitcast<vec2<f16>>(octet[2 * quad + 1]));
+}
+
 fn cell_of(quad: vec4<f16>, cell: u32) -> Cell {
     @if(QUAD_STAGING) return quad;
     @else return quad[cell];

@@ -50,10 +50,27 @@ fn recalled(span: Span, row: u32, channel: u32) -> f32 {
     return select(select(kept, 0.0, span.position == 0), fresh, row >= TAPS - 1);
 }
 
-fn convolved(span: Span, row: u32, channel: u32) -> f32 {
-    var sum = table[CONVOLUTION_BIAS + channel];
+// All that the convolution reads for one channel of one row.
+struct Window {
+    bias: f32,
+    weights: array<f32, TAPS>,
+    values: array<f32, TAPS>,
+}
+
+fn window_of(span: Span, row: u32, channel: u32) -> Window {
+    var window: Window;
+    window.bias = table[CONVOLUTION_BIAS + channel];
     @unroll for (var tap = 0u; tap < TAPS; tap++) {
-        sum += table[tap * CHANNELS + channel] * recalled(span, row + tap, channel);
+        window.weights[tap] = table[tap * CHANNELS + channel];
+        window.values[tap] = recalled(span, row + tap, channel);
+    }
+    return window;
+}
+
+fn convolved(window: Window) -> f32 {
+    var sum = window.bias;
+    @unroll for (var tap = 0u; tap < TAPS; tap++) {
+        sum += window.weights[tap] * window.values[tap];
     }
     return silu(sum);
 }

@@ -1,7 +1,7 @@
 // Sampling as a race: the token whose score plus Gumbel noise is highest has been drawn from the softmax. The noise
 // depends only on the seed, the position and the token, and a race among some tokens samples from just those.
 
-import constants::{QUADS, THREADS};
+import constants::{QUADS, THREADS, VOCABULARY};
 import package::lib::maths::LOWEST;
 import package::lib::random::hash;
 import package::lib::step::{Draw, TOKEN_NONE};
@@ -17,6 +17,7 @@ struct Runner {
 }
 
 const NOBODY = Runner(LOWEST, TOKEN_NONE);
+const UNBEATEN = Runner(-LOWEST, VOCABULARY);
 
 struct Chunk {
     best: f32, // the highest score
@@ -34,8 +35,13 @@ fn is_penalised(draw: Draw) -> bool {
     return draw.repetition_penalty != 1.0 || draw.presence_penalty != 0.0 || draw.frequency_penalty != 0.0;
 }
 
+// Uniform from 0 to 1.
+fn chances(draw: Draw, quad: u32) -> vec4<f32> {
+    return (vec4<f32>(hash(vec4(quad, draw.position, draw.seed_low, draw.seed_high))) + 0.5) / 4294967296.0;
+}
+
 fn gumbel_noise(draw: Draw, quad: u32) -> vec4<f32> {
-    let chance = (vec4<f32>(hash(vec4(quad, draw.position, draw.seed_low, draw.seed_high))) + 0.5) / 4294967296.0;
+    let chance = chances(draw, quad);
     // −log(1 − u). Small values make the winners, and there `log` is too coarse.
     let series = chance * (1.0 + chance * (0.5 + chance * (1.0 / 3 + chance * 0.25)));
     return -log(select(-log(max(1.0 - chance, vec4(1e-9))), series, chance < vec4(0.03)));
@@ -47,6 +53,18 @@ fn faster(one: Runner, other: Runner) -> Runner {
         return other;
     }
     return one;
+}
+
+// The fastest token of a quad among those that `ahead` beats.
+fn quad_runner_up(ahead: Runner, quad: u32, marks: vec4<f32>) -> Runner {
+    var best = NOBODY;
+    @unroll for (var lane = 0u; lane < 4; lane++) {
+        let runner = Runner(marks[lane], 4 * quad + lane);
+        if runner.token < VOCABULARY && faster(ahead, runner).token != runner.token {
+            best = faster(best, runner);
+        }
+    }
+    return best;
 }
 
 // Tokens that are out of the race have the score LOWEST.

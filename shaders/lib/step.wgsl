@@ -2,6 +2,8 @@
 
 const MAX_ROWS = 512u;
 const PAGE_TOKENS = 32u;
+const MAX_ROUND_ROWS = 16u;
+const RECENT_TOKENS = 32u;
 const TOKEN_FED = 0xffffffffu;
 const TOKEN_NONE = 0xfffffffeu;
 
@@ -21,12 +23,15 @@ struct Span {
     state_in: u32,
     state_out: u32,
     adapter: u32,
+    horizon: u32,
 }
 
 struct Draw {
     output: u32,
+    slot: u32,
     seat: u32,
     position: u32,
+    proposals_before: u32,
     seed_low: u32,
     seed_high: u32,
     temperature: f32,
@@ -41,6 +46,9 @@ struct Draw {
 
 const DRAW_BIASED = 1u;
 const DRAW_MASKED = 2u;
+const DRAW_PROPOSES = 4u;
+const DRAW_VERIFIES = 8u;
+const DRAW_WEIGHED = 16u;
 
 struct Step {
     rows: array<Row, MAX_ROWS>,
@@ -54,6 +62,11 @@ struct Step {
 }
 
 @group(0) @binding(0) var<storage> batch: Step;
+
+// Where the sampler keeps a sequence's token at one of its latest positions.
+fn recent_index(seat: u32, position: u32) -> u32 {
+    return seat * RECENT_TOKENS + position % RECENT_TOKENS;
+}
 
 // Where in a paged cache a position of a sequence lives, counted in tokens.
 fn page_start(page_list: u32, position: u32) -> u32 {

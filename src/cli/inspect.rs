@@ -6,9 +6,9 @@ use indicatif::HumanCount;
 use serde_json::json;
 
 use super::{ModelArgs, print, print_json, size};
-use crate::engine::SMALLEST_DEFAULT_CONTEXT;
+use crate::engine::{Placed, Room, SMALLEST_DEFAULT_CONTEXT, place};
 use crate::kernels::PAGE_TOKENS;
-use crate::{Inspection, Quant, Result};
+use crate::{Error, HubFiles, Inspection, Quant, Result};
 
 /// The memory that the model takes in one weight format.
 #[derive(serde::Serialize)]
@@ -19,13 +19,20 @@ struct Format {
     total_bytes: u64,
     /// The longest context within the budget, if that is known; 0 if not even the weights fit.
     longest_context: Option<usize>,
-    /// Whether the model would load: with `--context` if that was given, and else with what fits.
+    /// Whether all of the model would be on the GPU: with `--context` if that was given, and else with what fits.
     fits: Option<bool>,
 }
 
 pub async fn run(args: &ModelArgs, json: bool) -> Result<()> {
     let (checkpoint, model) = args.preview().await?;
-    let budget = budget(args).await?;
+    let rooms = rooms(args).await?;
+    let budget = Room::total_bytes(&rooms);
+    let options = args.options_for_one(HubFiles::Text).await?;
+    let placement = match place(&checkpoint, &options, &rooms).await {
+        _ if rooms.is_empty() => Ok(Vec::new()),
+        Err(Error::OutOfMemory(reason)) => Err(reason),
+        outcome => Ok(outcome?),
+    };
     let context = args.context_for(0, &model)?;
     let least_context = args.context.map_or(SMALLEST_DEFAULT_CONTEXT.min(context), NonZeroUsize::get);
     let page_bytes = (model.cache_bytes_per_token * PAGE_TOKENS as u64).max(1);
@@ -43,7 +50,10 @@ pub async fn run(args: &ModelArgs, json: bool) -> Result<()> {
     };
     let formats: Vec<Format> = model.weight_bytes.iter().map(format).collect();
     if !json {
-        return print(describe(checkpoint.name(), &model, context, budget, &formats));
+        return print(
+            describe(checkpoint.name(), &model, context, budget, &formats)
+                + &describe_placement(args.quant, &placement),
+        );
     }
     let chosen = formats.iter().find(|format| format.quant == args.quant.to_string());
     print_json(&json!({
@@ -60,15 +70,42 @@ pub async fn run(args: &ModelArgs, json: bool) -> Result<()> {
         "gpu_memory": budget,
         "fits": chosen.and_then(|format| format.fits),
         "formats": formats,
+        "placement": placement.as_ref().ok(),
+        "refusal": placement.as_ref().err(),
     }))
 }
 
 /// A model's size is worth knowing on a machine with no adapter too.
-async fn budget(args: &ModelArgs) -> Result<Option<u64>> {
-    if args.gpu_memory.is_some() || (args.device.is_none() && crate::devices().await.is_empty()) {
-        return Ok(args.gpu_memory);
+async fn rooms(args: &ModelArgs) -> Result<Vec<Room>> {
+    match args.gpu_memory {
+        Some(bytes) => Ok(vec![Room::of_size(bytes); args.wanted_devices().await.len()]),
+        None if args.device.is_none() && crate::devices().await.is_empty() => Ok(Vec::new()),
+        None => Ok(args.gpus().await?.iter().map(Room::of).collect()),
     }
-    Ok(args.gpu().await?.summary().memory)
+}
+
+fn describe_placement(quant: Quant, placement: &Result<Vec<Placed>, String>) -> String {
+    let line = |it: &Placed| {
+        let (last_layer, on_gpu) = (it.first_layer + it.layers - 1, size::show(it.gpu_weight_bytes));
+        let [kept, moved] = [it.gpu_expert_bytes, it.host_expert_bytes].map(size::show);
+        let experts = if it.host_expert_bytes > 0 {
+            format!(", with {kept} of experts; {moved} more in host memory")
+        } else {
+            String::new()
+        };
+        format!("layers {} to {last_layer} on {}: {on_gpu} of weights{experts}\n", it.first_layer, it.device)
+    };
+    match placement.as_deref() {
+        Ok([]) => String::new(),
+        Ok(placed @ [first, ..]) => {
+            format!(
+                "\nplacement with --quant {quant}, for {} tokens\n{}",
+                first.context,
+                placed.iter().map(line).collect::<String>()
+            )
+        }
+        Err(reason) => format!("\nwith --quant {quant}, {reason}\n"),
+    }
 }
 
 fn describe(name: &str, model: &Inspection, context: usize, budget: Option<u64>, formats: &[Format]) -> String {

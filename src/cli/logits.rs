@@ -23,7 +23,7 @@ pub struct LogitsArgs {
     #[arg(long, value_name = "N")]
     chunk: Option<NonZeroUsize>,
     #[command(flatten)]
-    model: ModelArgs,
+    pub(super) model: ModelArgs,
 }
 
 pub async fn run(args: &LogitsArgs, json: bool) -> Result<()> {

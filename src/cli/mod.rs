@@ -4,6 +4,7 @@ pub mod bench;
 mod devices;
 pub(crate) mod input;
 mod inspect;
+mod job;
 mod logits;
 mod model;
 mod output;
@@ -11,6 +12,8 @@ mod perplexity;
 mod progress;
 mod prompt;
 mod quantize;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod run;
 #[cfg(feature = "server")]
 mod serve;
@@ -63,11 +66,11 @@ pub fn main() -> ExitCode {
     init_logger();
     exit_with(pollster::block_on(async {
         match command {
-            Command::Run(args) => run::run(&args, json).await,
+            Command::Run(args) => args.model.in_job(run::run(&args, json)).await,
             #[cfg(feature = "server")]
-            Command::Serve(args) => serve::run(args).await,
-            Command::Logits(args) => logits::run(&args, json).await,
-            Command::Perplexity(args) => perplexity::run(&args, json).await,
+            Command::Serve(args) => serve::run_in_job(args).await,
+            Command::Logits(args) => args.model.in_job(logits::run(&args, json)).await,
+            Command::Perplexity(args) => args.model.in_job(perplexity::run(&args, json)).await,
             Command::Prompt(args) => prompt::run(&args, json).await,
             Command::Inspect(args) => inspect::run(&args, json).await,
             Command::Devices => devices::run(json).await,

@@ -22,7 +22,7 @@ pub struct PerplexityArgs {
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
     #[command(flatten)]
-    model: ModelArgs,
+    pub(super) model: ModelArgs,
 }
 
 pub async fn run(args: &PerplexityArgs, json: bool) -> Result<()> {

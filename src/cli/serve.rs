@@ -9,7 +9,7 @@ use clap::value_parser;
 use pollster::block_on;
 
 use super::output::note;
-use super::{ModelArgs, progress_bars, size};
+use super::{ModelArgs, job, size};
 use crate::engine::SMALLEST_DEFAULT_CONTEXT;
 use crate::kernels::MAX_SPANS;
 use crate::server::{self, Guard, Model};
@@ -59,7 +59,13 @@ pub struct ServeArgs {
     model: ModelArgs,
 }
 
-pub async fn run(args: ServeArgs) -> Result<()> {
+pub async fn run_in_job(args: ServeArgs) -> Result<()> {
+    let model = args.model.clone();
+    let folders: Vec<String> = model.lora.iter().map(|adapter| named(adapter).1).collect();
+    job::run(&model, model.checkpoint(HubFiles::All), &folders, run(args)).await
+}
+
+async fn run(args: ServeArgs) -> Result<()> {
     let address = format!("{}:{}", args.host, args.port);
     let listener = TcpListener::bind((args.host.as_str(), args.port)).map_err(Error::io(&address))?;
     let address = listener.local_addr().map_err(Error::io(&address))?;
@@ -69,11 +75,12 @@ pub async fn run(args: ServeArgs) -> Result<()> {
         max_sequences: args.max_sequences.map_or(DEFAULT_SEQUENCES, |count| count as usize),
         cache_tokens: args.cache_tokens.map(NonZeroUsize::get),
         snapshot_bytes: args.snapshot_memory,
-        ..args.model.options_with(&folders).await?
+        ..args.model.options_with(&folders, HubFiles::Text).await?
     };
     // Refuses an unsupported model before its weights are fetched.
     inspect(&args.model.checkpoint(HubFiles::Text).await?, &options).await?;
     let checkpoint = args.model.checkpoint(HubFiles::All).await?;
+    let options = EngineOptions { draft: args.model.draft(HubFiles::All).await?, ..options };
     let name = args.name.clone().unwrap_or_else(|| checkpoint.name().into());
     let hosts = args.allow_host.iter().chain([&args.host]).cloned().collect();
     let server_options = server::Options {
@@ -91,26 +98,29 @@ pub async fn run(args: ServeArgs) -> Result<()> {
 
 impl ServeArgs {
     async fn load(&self, checkpoint: &Checkpoint, mut options: EngineOptions) -> Result<Engine> {
-        let gpu = self.model.gpu().await?;
-        if gpu.summary().software {
+        let gpus = self.model.gpus().await?;
+        if gpus.iter().any(|gpu| gpu.summary().software) {
             options.chunk = SOFTWARE_CHUNK;
         }
-        if let (None, Some(budget)) = (self.max_sequences, gpu.summary().memory) {
+        if let (None, Some(budget)) = (self.max_sequences, gpus.iter().map(|gpu| gpu.summary().memory).min().flatten())
+        {
             options.max_sequences = sequences_within(budget, checkpoint, options.clone()).await?;
         }
-        let engine = Engine::load(&gpu, checkpoint, &options, &mut progress_bars()).await?;
+        let engine = job::load(&gpus, checkpoint, &options).await?;
         let (sequences, context) = (options.max_sequences, engine.context());
         note(format_args!("ready, with batches of up to {sequences}, and a context of {context} tokens"));
         Ok(engine)
     }
 }
 
-/// Each sequence has state of its own, and all of that may take half of the memory that one sequence leaves.
+/// Each sequence has state of its own, and all of that may take half of the memory that one sequence leaves. If the
+/// weights are not all on this device, it may take a tenth of the budget.
 async fn sequences_within(budget: u64, checkpoint: &Checkpoint, mut options: EngineOptions) -> Result<usize> {
     let alone = inspect(checkpoint, &EngineOptions { max_sequences: 1, ..options.clone() }).await?;
     let weights = alone.weight_bytes.iter().find(|(quant, _)| *quant == options.quant).map_or(0, |(_, bytes)| *bytes);
     let cache = alone.cache_bytes_per_token * options.context.unwrap_or(SMALLEST_DEFAULT_CONTEXT) as u64;
-    let most_scratch = alone.scratch_bytes + budget.saturating_sub(weights + cache + alone.scratch_bytes) / 2;
+    let left = budget.checked_sub(weights + cache + alone.scratch_bytes);
+    let most_scratch = alone.scratch_bytes + left.map_or(budget / 10, |left| left / 2);
     while inspect(checkpoint, &options).await?.scratch_bytes > most_scratch {
         options.max_sequences /= 2;
     }

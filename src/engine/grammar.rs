@@ -12,4 +12,7 @@ pub trait Matcher: Send {
     fn mask(&mut self) -> Result<Vec<u32>>;
 
     fn accept(&mut self, token: u32) -> Result<()>;
+
+    /// A copy, to try tokens on that may not stand.
+    fn fork(&self) -> Box<dyn Matcher>;
 }

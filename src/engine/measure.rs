@@ -1,7 +1,7 @@
 //! What the programs may look at and change.
 
 use super::Engine;
-use super::runner::Cost;
+use super::flight::Cost;
 use crate::Result;
 use crate::gpu::{KernelTime, Profile};
 
@@ -28,6 +28,11 @@ impl Engine {
 
     pub(crate) fn set_chunk(&mut self, chunk: usize) {
         self.chunk = chunk;
+    }
+
+    /// Forgets what earlier rounds have shown. With a length, all later ones have that, whether they pay or not.
+    pub(crate) fn restart_speculation(&mut self, pinned_length: Option<usize>) {
+        self.scheduler.speculator.iter_mut().for_each(|speculator| speculator.restart(pinned_length));
     }
 
     /// Times each dispatch from now on.

@@ -1,12 +1,16 @@
 //! Token ids in, token ids out. A step is three moves: the scheduler picks rows, the runner submits them, and the
 //! scheduler accounts for what comes back.
 
+mod flight;
 mod grammar;
+mod loading;
 #[cfg(feature = "cli")]
 mod measure;
 mod options;
 mod pacer;
 mod pages;
+mod part;
+mod placement;
 mod plans;
 mod request;
 mod rings;
@@ -16,15 +20,19 @@ mod seats;
 mod sequence;
 mod sizing;
 mod slots;
+mod speculation;
+#[cfg_attr(target_arch = "wasm32", allow(dead_code, reason = "a browser offers one adapter"))]
+mod stages;
 mod survey;
 #[cfg(test)]
 mod tests;
 mod work;
 
 pub use grammar::{Grammar, Matcher};
-pub use options::EngineOptions;
+pub use options::{Draft, EngineOptions};
 use pages::Pages;
-use plans::Plans;
+#[cfg(feature = "cli")]
+pub use placement::{Placed, Room, place};
 pub use request::{Event, FinishReason, Limits, Logprobs, Prompt, Request, RequestId, Sampling};
 use rings::Rings;
 use runner::Runner;
@@ -35,14 +43,17 @@ use sequence::Sequence;
 #[cfg(any(feature = "cli", feature = "web"))]
 pub use sizing::SMALLEST_DEFAULT_CONTEXT;
 use slots::Slots;
-use survey::Survey;
 #[cfg(not(target_arch = "wasm32"))]
 pub use survey::quantize;
 pub use survey::{Inspection, inspect};
+#[cfg(feature = "mpi")]
+pub use {
+    loading::LastStage,
+    stages::{Assignment, Parcel, Stage, Transport, Upstream, pause},
+};
 
+use crate::Result;
 use crate::kernels::MAX_ROWS;
-use crate::weights::Weights;
-use crate::{Checkpoint, Gpu, Progress, Result};
 
 /// A model on a GPU, running any number of requests as one batch.
 ///
@@ -59,35 +70,6 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Checks the checkpoint and that it fits, then streams its weights to the GPU.
-    pub async fn load(
-        gpu: &Gpu,
-        checkpoint: &Checkpoint,
-        options: &EngineOptions,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Self> {
-        let survey = Survey::with_options(checkpoint, options).await?;
-        let layout = survey.layout(options.quant)?;
-        let sizes = sizing::sizes(gpu, &survey, survey.bytes(&layout), options)?;
-        let Survey { model, blueprint, adapters, .. } = survey;
-        let mut weights = Weights::load(gpu, checkpoint, &blueprint.weights, &layout, progress).await?;
-        weights.adapt(gpu, &blueprint.weights, &adapters).await?;
-        let (vocabulary, width) = (model.ends.vocabulary as usize, model.ends.width as usize);
-        let plans = Plans::new(gpu, model, weights, &blueprint.state, &sizes, options.precision).await?;
-        gpu.finish().await?;
-        let slots = (sizes.slots > 0).then(|| Slots::new(sizes.slots));
-        let rings = blueprint.state.shortest_ring().map(|shortest| Rings::new(sizes.seats, shortest, sizes.context));
-        Ok(Self {
-            scheduler: Scheduler::new(Seats::new(sizes.seats, Pages::new(sizes.pages), slots, rings), sizes.outputs),
-            runner: Runner::new(gpu, plans)?,
-            events: Vec::new(),
-            submitted: 0,
-            limits: Limits { vocabulary, width, context: sizes.context, adapters: options.adapters.len() },
-            chunk: options.chunk,
-            bits_per_weight: layout.bits_per_weight(),
-        })
-    }
-
     /// Queues a request. It starts with the next [`step`](Self::step) or [`next_events`](Self::next_events).
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
         request.check(self.limits)?;
@@ -152,7 +134,7 @@ impl Engine {
 
     fn submit_steps(&mut self) -> Result<()> {
         loop {
-            self.runner.sample_with(|claims| self.scheduler.masks(claims, &mut self.events))?;
+            self.runner.advance(|claims, recent| self.scheduler.masks(claims, recent, &mut self.events))?;
             let chunk = self.runner.room().map(|paced_chunk| paced_chunk.min(self.chunk).min(MAX_ROWS));
             let Some(work) = chunk.and_then(|chunk| self.scheduler.schedule(chunk)) else { return Ok(()) };
             self.runner.submit(work)?;

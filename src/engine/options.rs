@@ -24,6 +24,22 @@ pub struct EngineOptions {
     pub snapshot_bytes: u64,
     /// Folders of PEFT LoRA adapters. A request chooses one by its index.
     pub adapters: Vec<Checkpoint>,
+    /// What proposes tokens for speculative decoding. Default: nothing.
+    pub draft: Option<Draft>,
+    /// In a model that is split: the first layer of each device but the first. Default: in proportion to their memory.
+    pub split: Vec<usize>,
+}
+
+/// A source of proposals. Replies follow the same distribution with any of them, and with none.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Draft {
+    /// The checkpoint's own head for multi-token prediction.
+    Mtp,
+    /// What followed the last few tokens earlier in the sequence.
+    Ngram,
+    /// An EAGLE3 or DFlash2 draft, or a smaller model with the same vocabulary.
+    Checkpoint(Checkpoint),
 }
 
 impl Default for EngineOptions {
@@ -37,6 +53,8 @@ impl Default for EngineOptions {
             cache_tokens: None,
             snapshot_bytes: 0,
             adapters: Vec::new(),
+            draft: None,
+            split: Vec::new(),
         }
     }
 }

@@ -34,11 +34,15 @@ impl Pacer {
         seconds.map_or(CAUTIOUS_DISPATCHES, |seconds| (SUBMISSION_SECONDS / seconds).max(1.0) as usize)
     }
 
+    /// The time since `start`, or since the step before was done if that is later.
+    pub fn seconds_since(&self, start: Instant) -> f64 {
+        start.max(self.last_finish).elapsed().as_secs_f64()
+    }
+
     /// Notes that a step was seen to be done. A caller that looks late only makes the pacer more careful.
     pub fn finished(&mut self, rows: u32, dispatches: usize, submitted: Instant) {
-        let now = Instant::now();
-        let started = std::mem::replace(&mut self.last_finish, now).max(submitted);
-        self.learn(rows, (now - started).as_secs_f64() / dispatches.max(1) as f64);
+        self.learn(rows, self.seconds_since(submitted) / dispatches.max(1) as f64);
+        self.last_finish = Instant::now();
     }
 
     fn learn(&mut self, rows: u32, dispatch_seconds: f64) {

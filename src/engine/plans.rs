@@ -2,74 +2,148 @@
 
 use std::collections::HashMap;
 
-use super::sizing::Sizes;
-use crate::gpu::{Caps, Gpu, Plan};
+use super::part::{DraftPart, Part};
+use super::seats::Copies;
+use super::stages::Assignment;
+use crate::gpu::{Caps, Commands, Gpu, Plan, Rehearsal};
 use crate::kernels::{
-    Bucket, CopyList, Extent, PAGE_TOKENS, Precision, Recorder, Sampler, Tensor, Workspace, working_caps,
+    Bucket, CopyList, Crossing, Extent, MAX_ROUND_ROWS, PAGE_TOKENS, Recorder, Sampler, Step, Tensor, Workspace,
+    working_caps,
 };
-use crate::layers::{Model, Pass, State, StateSpec};
+use crate::layers::{Drafter, Gait, Model, Pass, State, Stretch, Target};
 use crate::weights::Weights;
 use crate::{Error, Result};
 
-/// The parts of a step. They follow different counts: of copies, rows, outputs, draws and inquiries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Part {
-    CopyPages,
-    CopyRings,
-    Body { bucket: Bucket, adapted: bool },
-    Head { bucket: Bucket, adapted: bool },
-    Sample,
-    Logprobs,
+/// What is on the GPU before any plan is.
+pub struct Loaded {
+    pub model: Model,
+    pub weights: Weights,
+    pub state: State,
+    pub draft: Option<LoadedDraft>,
+}
+
+/// What it does not have of its own, it shares with the target.
+pub struct LoadedDraft {
+    pub drafter: Box<dyn Drafter>,
+    pub weights: Option<Weights>,
+    pub state: Option<State>,
 }
 
 pub struct Plans {
-    pub model: Model,
-    pub workspace: Workspace,
+    pub assignment: Assignment,
     /// `[rows, width]`: the residual stream.
     pub stream: Tensor,
+    /// What the device before this one gives it, and what it gives the next.
+    inbound: Vec<Crossing>,
+    pub outbound: Vec<Crossing>,
     /// `[outputs, vocabulary]`
     pub logits: Tensor,
+    /// The same of the draft's last step.
+    pub draft_logits: Tensor,
     pub sampler: Sampler,
-    pub page_copies: CopyList,
-    pub ring_copies: CopyList,
-    weights: Weights,
-    state: State,
+    loaded: Loaded,
+    workspace: Workspace,
+    page_copies: CopyList,
+    ring_copies: CopyList,
     caps: Caps,
-    precision: Precision,
     compiled: HashMap<Part, Plan<Extent>>,
+    rehearsed: Option<((Part, Extent), Rehearsal)>,
 }
 
 impl Plans {
-    pub async fn new(
-        gpu: &Gpu,
-        model: Model,
-        weights: Weights,
-        state: &StateSpec,
-        sizes: &Sizes,
-        precision: Precision,
-    ) -> Result<Self> {
+    pub async fn new(gpu: &Gpu, loaded: Loaded, assignment: Assignment) -> Result<Self> {
+        let Assignment { ref share, sizes, precision, has_rounds, ref taps, .. } = assignment;
+        let (Loaded { model, weights, state, draft }, caps) = (&loaded, working_caps(gpu, precision).await?);
         let longest_pages = sizes.context.div_ceil(PAGE_TOKENS);
         // Each sequence lists the pages that it shares with others, too.
         let mut workspace = Workspace::new(gpu, sizes.seats * longest_pages)?;
         workspace.longest_pages = longest_pages;
-        Ok(Self {
-            caps: working_caps(gpu, precision).await?,
-            stream: workspace.tensor("stream", model.ends.width)?,
-            logits: Tensor::new(gpu, "logits", sizes.outputs, model.ends.vocabulary)?,
-            sampler: Sampler::new(gpu, sizes.seats, model.ends.vocabulary)?,
+        let stream = workspace.tensor("stream", model.ends.width)?;
+        let pass = &mut Pass { kernels: Recorder::new(&mut workspace, caps, precision, Bucket::Many), weights, state };
+        let [inbound, outbound] =
+            [share.layers.start, share.layers.end].map(|layer| model.boundary(pass, &stream, layer, taps));
+        let has_head = share.layers.end == model.layers.len();
+        let vocabulary = if has_head { model.ends.vocabulary } else { 0 };
+        let draft_rows = if draft.is_some() { MAX_ROUND_ROWS } else { 0 };
+        let mut plans = Self {
+            assignment,
+            stream,
+            inbound: inbound?,
+            outbound: outbound?,
+            logits: Tensor::new(gpu, "logits", sizes.outputs, vocabulary)?,
+            draft_logits: Tensor::new(gpu, "the draft's logits", draft_rows, vocabulary)?,
+            sampler: Sampler::new(gpu, sizes.seats, Sampler::slots(sizes.seats, has_rounds), vocabulary)?,
+            loaded,
+            workspace,
             page_copies: CopyList::new(gpu)?,
             ring_copies: CopyList::new(gpu)?,
-            state: state.allocate(gpu, precision, sizes.capacity())?,
+            caps,
             compiled: HashMap::new(),
-            model,
-            workspace,
-            weights,
-            precision,
-        })
+            rehearsed: None,
+        };
+        if has_rounds && !caps.software {
+            plans.prepare_rounds(has_head)?;
+        }
+        Ok(plans)
+    }
+
+    /// Rounds change their length as they go, and compiling for each would stall a reply for longer than they save.
+    fn prepare_rounds(&mut self, has_head: bool) -> Result<()> {
+        let is_model = self.loaded.draft.as_ref().is_some_and(|draft| draft.drafter.gait() == Gait::Model);
+        let reading = Part::Draft(DraftPart::Body { bucket: Bucket::Many, is_first_step: true });
+        let parts = (0..=MAX_ROUND_ROWS.ilog2()).flat_map(|power| Part::of_rounds(Bucket::of(1 << power), has_head));
+        parts.chain(is_model.then_some(reading)).try_for_each(|part| self.get(part).map(drop))
+    }
+
+    /// Takes effect with the next submission.
+    pub fn write_step(&self, step: &Step, copies: &Copies) {
+        self.workspace.write_step(step);
+        self.page_copies.write(&self.workspace.gpu, &copies.pages);
+        self.ring_copies.write(&self.workspace.gpu, &copies.rings);
+    }
+
+    /// So many rows of each inbound tensor, one tensor after the other. The first layers may do without.
+    pub fn write_boundary(&self, rows: usize, mut bytes: &[u8]) -> Result<()> {
+        let is_needed = !bytes.is_empty() || self.assignment.share.layers.start > 0;
+        for Crossing { buffer, row_bytes } in self.inbound.iter().filter(|_| is_needed) {
+            let own = bytes.split_off(..rows * row_bytes);
+            self.workspace.gpu.write(
+                buffer,
+                0,
+                own.ok_or_else(|| Error::Device("an earlier stage sent too little".into()))?,
+            );
+        }
+        Ok(())
+    }
+
+    /// Adds those of the parts that have anything to do.
+    pub fn run(&mut self, commands: &mut Commands, parts: &[(Part, Extent)]) -> Result<()> {
+        for job @ (part, extent) in parts.iter().filter(|(_, extent)| extent.rows > 0) {
+            let rehearsed = self.rehearsed.take_if(|(expected, _)| expected == job);
+            if !rehearsed.is_some_and(|(_, rehearsal)| commands.perform(rehearsal)) {
+                commands.run(self.get(*part)?, extent);
+            }
+        }
+        Ok(())
+    }
+
+    /// Encodes the layers of a short step that has just been submitted once more, since the next will probably have its
+    /// shape. That is for a device that cannot be given a step before it has finished the last.
+    pub fn rehearse(&mut self, step: &Step) {
+        let [.., job @ (part, extent)] = Part::of_layers(step, &Copies::default());
+        self.rehearsed = self.compiled.get(&part).filter(|_| part.bucket() != Bucket::Many).map(|plan| {
+            let mut commands = self.workspace.gpu.commands();
+            commands.run(plan, &extent);
+            (job, commands.hold())
+        });
+    }
+
+    pub fn compiled_count(&self) -> usize {
+        self.compiled.len()
     }
 
     /// If a driver rejects a kernel, the plan is made again with fewer optional features.
-    pub fn get(&mut self, part: Part) -> Result<&Plan<Extent>> {
+    fn get(&mut self, part: Part) -> Result<&Plan<Extent>> {
         while !self.compiled.contains_key(&part) {
             let caps = self.caps;
             let modest = if caps.cooperative.is_some() { Caps { cooperative: None, ..caps } } else { caps.plain() };
@@ -86,20 +160,37 @@ impl Plans {
     }
 
     pub fn record(&mut self, part: Part) -> Result<Recorder<'_>> {
-        let (bucket, adapted) = match part {
-            Part::Body { bucket, adapted } | Part::Head { bucket, adapted } => (bucket, adapted),
-            _ => (Bucket::Many, false),
-        };
-        let mut kernels = Recorder::new(&mut self.workspace, self.caps, self.precision, bucket);
-        kernels.with_adapters = adapted;
-        let mut pass = Pass { kernels, weights: &self.weights, state: &self.state };
-        match part {
-            Part::CopyPages => self.state.record_copies(&mut pass.kernels, false, &self.page_copies),
-            Part::CopyRings => self.state.record_copies(&mut pass.kernels, true, &self.ring_copies),
-            Part::Body { .. } => self.model.record_body(&mut pass, &self.sampler.last_tokens, &self.stream)?,
-            Part::Head { .. } => self.model.record_head(&mut pass, &self.stream, &self.logits)?,
-            Part::Sample => pass.kernels.sample(&self.logits, &self.sampler)?,
-            Part::Logprobs => pass.kernels.logprobs(&self.logits, &self.sampler),
+        let Self { loaded: Loaded { model, weights, state, draft }, stream, logits, sampler, .. } = self;
+        let Assignment { share, precision, has_rounds, taps, .. } = &self.assignment;
+        let mut kernels = Recorder::new(&mut self.workspace, self.caps, *precision, part.bucket());
+        kernels.with_adapters = matches!(part, Part::Body { adapted: true, .. } | Part::Head { adapted: true, .. });
+        kernels.may_rewind = *has_rounds && part.bucket() != Bucket::Many && !matches!(part, Part::Draft(_));
+        let mut pass = Pass { kernels, weights, state };
+        let layers = share.layers.clone();
+        match (part, &*draft) {
+            (Part::CopyPages, _) => pass.state.record_copies(&mut pass.kernels, false, &self.page_copies),
+            (Part::CopyRings, _) => pass.state.record_copies(&mut pass.kernels, true, &self.ring_copies),
+            (Part::Body { .. }, _) => {
+                model.record_body(&mut pass, &sampler.recent, stream, Stretch { layers, taps })?
+            }
+            (Part::Head { .. }, _) => model.record_head(&mut pass, stream, logits)?,
+            (Part::Sample, _) => pass.kernels.sample(logits, sampler)?,
+            (Part::Accept, _) => pass.kernels.accept(logits, sampler),
+            (Part::Rewind(_), _) => model.record_rewind(&mut pass, layers)?,
+            (Part::Logprobs, _) => pass.kernels.logprobs(logits, sampler),
+            (Part::Draft(_), None) => {}
+            (Part::Draft(part), Some(LoadedDraft { drafter, weights, state })) => {
+                let target = Target { ends: &model.ends, weights: pass.weights, stream, sampler };
+                (pass.weights, pass.state) =
+                    (weights.as_ref().unwrap_or(pass.weights), state.as_ref().unwrap_or(pass.state));
+                match part {
+                    DraftPart::CopyPages => pass.state.record_copies(&mut pass.kernels, false, &self.page_copies),
+                    DraftPart::CopyRings => pass.state.record_copies(&mut pass.kernels, true, &self.ring_copies),
+                    DraftPart::Follow(_) => drafter.record_follow(&mut pass, target)?,
+                    DraftPart::Body { is_first_step, .. } => drafter.record_body(&mut pass, target, is_first_step)?,
+                    DraftPart::Proposals(_) => drafter.record_proposals(&mut pass, target, &self.draft_logits)?,
+                }
+            }
         }
         Ok(pass.kernels)
     }
@@ -108,8 +199,8 @@ impl Plans {
 #[cfg(test)]
 impl Plans {
     /// Records later plans for another device. With another precision they no longer fit the cache, and must not run.
-    pub fn assume(&mut self, caps: Caps, precision: Precision) {
-        (self.caps, self.precision) = (caps, precision);
+    pub fn assume(&mut self, caps: Caps, precision: crate::Precision) {
+        (self.caps, self.assignment.precision) = (caps, precision);
         self.compiled.clear();
     }
 }

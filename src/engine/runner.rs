@@ -4,17 +4,20 @@ use std::collections::VecDeque;
 
 use web_time::Instant;
 
-use super::Logprobs;
+use super::flight::{Cost, Flight, Mailbox};
 use super::pacer::Pacer;
-use super::plans::{Part, Plans};
+use super::part::Part;
+use super::plans::Plans;
+use super::stages::{Upstream, pause};
 use super::work::{Claim, Results, Work};
 use crate::Result;
-use crate::gpu::{Commands, Fence, Gpu, Profile, Readback};
-use crate::kernels::{Answer, Bucket, Draw, Extent, TOKEN_NONE};
+use crate::gpu::{Fence, Gpu, Profile, Readback};
+use crate::kernels::{Bucket, Extent, Sampler};
 
 /// With a second step queued, the GPU has work while the host reads the first.
 const STEPS_AHEAD: usize = 2;
 
+/// A step passes through the last four of these fields in their order, and skips those that it has no need of.
 pub struct Runner {
     pub gpu: Gpu,
     pub plans: Plans,
@@ -22,51 +25,31 @@ pub struct Runner {
     /// What the last step took.
     pub last_cost: Cost,
     pacer: Pacer,
-    in_flight: VecDeque<(Flight, Fence)>,
-    /// A step whose forward pass has been submitted, and whose sampling waits for a grammar's masks.
-    unsampled: Option<Flight>,
     spare_mailboxes: Vec<Mailbox>,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Cost {
-    pub dispatches: usize,
-    pub weight_bytes: u64,
-}
-
-/// Where one step's results arrive. Each is made when it is first needed.
-#[derive(Default)]
-struct Mailbox {
-    drawn: Option<Readback>,
-    logits: Option<Readback>,
-    answers: Option<Readback>,
-}
-
-struct Flight {
-    mailbox: Mailbox,
-    claims: Vec<Claim>,
-    rows: u32,
-    draws: usize,
-    /// The outputs whose logits come back.
-    outputs: usize,
-    /// How many of the likeliest tokens each inquiry asks for.
-    alternatives: Vec<usize>,
-    cost: Cost,
-    submitted: Instant,
+    proposals: Readback,
+    /// A round whose proposals the host has to see first: for a grammar, or for earlier stages.
+    proposing: Option<(Flight, Fence)>,
+    upstream: Option<Upstream>,
+    /// Its forward pass has been submitted, and its sampling waits for a grammar's masks.
+    unsampled: Option<Flight>,
+    in_flight: VecDeque<(Flight, Fence)>,
 }
 
 impl Runner {
-    pub fn new(gpu: &Gpu, plans: Plans) -> Result<Self> {
-        let mailbox = |_| Ok(Mailbox { drawn: Some(gpu.readback(plans.sampler.drawn.bytes())?), ..Mailbox::default() });
+    pub fn new(gpu: &Gpu, plans: Plans, upstream: Option<Upstream>) -> Result<Self> {
+        let depth = STEPS_AHEAD + upstream.as_ref().map_or(0, |upstream| upstream.stages);
         Ok(Self {
             gpu: gpu.clone(),
-            spare_mailboxes: (0..STEPS_AHEAD).map(mailbox).collect::<Result<_>>()?,
+            spare_mailboxes: (0..depth).map(|_| Mailbox::new(gpu, &plans)).collect::<Result<_>>()?,
+            proposals: gpu.readback(plans.sampler.recent.bytes())?,
             plans,
             pacer: Pacer::new(),
             profile: None,
             last_cost: Cost::default(),
-            in_flight: VecDeque::new(),
+            proposing: None,
+            upstream,
             unsampled: None,
+            in_flight: VecDeque::new(),
         })
     }
 
@@ -74,98 +57,120 @@ impl Runner {
     pub fn room(&self) -> Option<usize> {
         // No watchdog guards a CPU, and fixed chunks keep its results repeatable.
         let chunk = if self.gpu.caps().software { usize::MAX } else { self.pacer.chunk() };
-        (self.in_flight.len() < STEPS_AHEAD && self.unsampled.is_none()).then_some(chunk)
+        (!self.spare_mailboxes.is_empty() && self.proposing.is_none() && self.unsampled.is_none()).then_some(chunk)
     }
 
     pub fn submit(&mut self, work: Work) -> Result<()> {
-        self.upload(&work);
-        let Work { step, copies, inquiries, claims, .. } = work;
-        let (extent, outputs) = (step.extent(), step.outputs.len());
-        let claimed = claims.iter().filter(|claim| !claim.logits.is_empty());
-        let mut flight = Flight {
-            mailbox: self.spare_mailboxes.pop().unwrap_or_default(),
-            outputs: claimed.map(|claim| claim.first_output + claim.logits.len()).max().unwrap_or(0),
-            claims,
-            rows: extent.rows,
-            draws: step.draws.len(),
-            alternatives: inquiries.iter().map(|inquiry| inquiry.alternatives as usize).collect(),
-            cost: Cost::default(),
-            submitted: Instant::now(),
-        };
-
-        let (bucket, adapted) = (Bucket::of(extent.rows), step.spans.iter().any(|span| span.adapter > 0));
-        let commands = self.gpu.commands().in_submissions_of(self.pacer.dispatches_per_submission(bucket));
-        let mut commands = commands.profiled(self.profile.as_mut());
-        for (part, extent) in [
-            (Part::CopyPages, Extent::of_rows(copies.pages.len())),
-            (Part::CopyRings, Extent::of_rows(copies.rings.len())),
-            (Part::Body { bucket, adapted }, extent),
-            (Part::Head { bucket: Bucket::of(outputs as u32), adapted }, Extent::of_rows(outputs)),
-        ] {
-            if extent.rows > 0 {
-                commands.run(self.plans.get(part)?, &extent);
-            }
-        }
-        if step.draws.iter().any(|draw| draw.flags & Draw::MASKED != 0) {
+        let mut flight = Flight::new(work, self.spare_mailboxes.pop().unwrap_or_default());
+        for (index, draft) in std::mem::take(&mut flight.work.drafting).into_iter().enumerate() {
+            self.plans.write_step(&draft.step, &draft.copies);
+            let most = self.pacer.dispatches_per_submission(Bucket::of(draft.step.rows.len() as u32));
+            let commands = self.gpu.commands().in_submissions_of(most).starting_soon(index == 0);
+            let mut commands = commands.profiled(self.profile.as_mut());
+            flight.run(&mut self.plans, &mut commands, &Part::of_draft(&draft, index == 0))?;
             flight.send(commands);
-            self.unsampled = Some(flight);
-        } else {
-            let fence = flight.conclude(&self.gpu, &mut self.plans, commands)?;
-            self.in_flight.push_back((flight, fence));
         }
+        if !(flight.work.is_round() && (flight.work.needs_masks() || self.upstream.is_some())) {
+            return self.dispatch(flight);
+        }
+        let (mut commands, recent) = (self.gpu.commands(), &self.plans.sampler.recent);
+        commands.download(recent, &self.proposals, recent.bytes());
+        self.proposing = Some((flight, commands.submit()));
         Ok(())
     }
 
-    /// If a step waits for masks and is the oldest, gets them from its claims and submits the rest of it.
-    pub fn sample_with(&mut self, masks: impl FnOnce(&[Claim]) -> Vec<(u32, Vec<u32>)>) -> Result<()> {
-        let Some(mut flight) = self.unsampled.take_if(|_| self.in_flight.is_empty()) else { return Ok(()) };
-        for (seat, mask) in masks(&flight.claims) {
-            self.plans.sampler.mask(&self.gpu, seat, mask);
+    /// Moves on the steps that waited for something. `masks` gets a step's claims and its sequences' recent tokens, once
+    /// all steps before it have been collected.
+    pub fn advance(&mut self, mut masks: impl FnMut(&[Claim], &[u32]) -> Vec<(u32, Vec<u32>)>) -> Result<()> {
+        let has_proposals = self.proposing.as_mut().map_or(Ok(false), |(_, fence)| fence.has_passed(&self.gpu))?;
+        if let Some((mut flight, _)) = self.proposing.take_if(|_| has_proposals) {
+            flight.recent = self.proposals.take(self.plans.sampler.recent.bytes() as usize / 4)?;
+            flight
+                .work
+                .told
+                .iter()
+                .for_each(|it| flight.recent[Sampler::recent_index(it.seat, it.position)] = it.token);
+            self.dispatch(flight)?;
         }
-        let fence = flight.conclude(&self.gpu, &mut self.plans, self.gpu.commands())?;
-        self.in_flight.push_back((flight, fence));
-        Ok(())
+        loop {
+            if let Some(mut flight) = self.unsampled.take_if(|_| self.in_flight.is_empty()) {
+                for (draw, mask) in masks(&flight.work.claims, &flight.recent) {
+                    self.plans.sampler.mask(&self.gpu, draw, mask);
+                }
+                let fence = flight.conclude(&self.gpu, &mut self.plans, self.gpu.commands())?;
+                self.in_flight.push_back((flight, fence));
+            }
+            let upstream = self.upstream.as_mut().filter(|_| self.unsampled.is_none());
+            let Some((flight, boundary)) = upstream.map_or(Ok(None), Upstream::receive)? else { return Ok(()) };
+            self.forward(flight, &boundary)?;
+        }
     }
 
-    /// Returns once the oldest step is done.
+    /// Returns once a step is done, or can move on.
     pub async fn wait(&mut self) -> Result<()> {
-        match self.in_flight.front_mut() {
-            Some((_, fence)) => fence.wait(&self.gpu).await,
-            None => Ok(()),
+        let mut fence = self.in_flight.front_mut().or(self.proposing.as_mut()).map(|(_, fence)| fence);
+        let Some(upstream) = self.upstream.as_mut().filter(|it| it.steps() > 0 && self.unsampled.is_none()) else {
+            return if let Some(fence) = fence { fence.wait(&self.gpu).await } else { Ok(()) };
+        };
+        let start = Instant::now();
+        while !upstream.has_arrival()? && !fence.as_mut().map_or(Ok(false), |fence| fence.has_passed(&self.gpu))? {
+            pause(start);
         }
+        Ok(())
     }
 
     /// The results of the oldest step, if it is done.
     pub fn collect(&mut self) -> Result<Option<Results>> {
         let done = self.in_flight.front_mut().map_or(Ok(false), |(_, fence)| fence.has_passed(&self.gpu))?;
         let Some((flight, _)) = self.in_flight.pop_front_if(|_| done) else { return Ok(None) };
-        self.pacer.finished(flight.rows, flight.cost.dispatches, flight.submitted);
+        let seconds = flight.started.map(|started| self.pacer.seconds_since(started));
+        self.pacer.finished(flight.work.step.rows.len() as u32, flight.cost.dispatches, flight.submitted);
         self.last_cost = flight.cost;
-        let (width, stride) = (self.plans.logits.width as usize, self.plans.logits.stride() as usize);
-        let logits: Vec<f32> = arrived(&flight.mailbox.logits, flight.outputs * stride)?;
-        let answers: Vec<Answer> = arrived(&flight.mailbox.answers, flight.alternatives.len())?;
-        let results = Results {
-            drawn: arrived(&flight.mailbox.drawn, flight.draws)?,
-            logits: logits.chunks(stride).map(|row| row[..width].to_vec()).collect(),
-            logprobs: answers.iter().zip(flight.alternatives).map(logprobs).collect(),
-            claims: flight.claims,
-        };
-        self.spare_mailboxes.push(flight.mailbox);
+        let (results, mailbox) = flight.land(&self.plans, seconds)?;
+        self.spare_mailboxes.push(mailbox);
+        self.upstream.iter_mut().for_each(|upstream| upstream.note(&results));
         Ok(Some(results))
     }
 
-    fn upload(&self, work: &Work) {
-        let Plans { workspace, stream, sampler, page_copies, ring_copies, .. } = &self.plans;
-        workspace.write_step(&work.step);
-        page_copies.write(&self.gpu, &work.copies.pages);
-        ring_copies.write(&self.gpu, &work.copies.rings);
-        sampler.inquire(&self.gpu, &work.inquiries);
-        for (first_row, values) in &work.embeddings {
-            let padding = vec![0.0; (stream.stride() - stream.width) as usize];
-            let rows: Vec<f32> =
-                values.chunks(stream.width as usize).flat_map(|row| [row, &padding].concat()).collect();
-            self.gpu.write(&stream.buffer, *first_row as u64 * u64::from(stream.stride()) * 4, &rows);
+    /// To the stage with the first layers.
+    fn dispatch(&mut self, flight: Flight) -> Result<()> {
+        let stride = self.plans.stream.stride() as usize;
+        if let Some(upstream) = &mut self.upstream {
+            return upstream.send(flight, stride);
         }
+        let embeddings = flight.work.embedded_rows(stride);
+        self.forward(flight, &embeddings)
+    }
+
+    /// Through this device's layers and the head.
+    fn forward(&mut self, mut flight: Flight, boundary: &[u8]) -> Result<()> {
+        let Work { step, copies, .. } = &flight.work;
+        self.plans.write_step(step, copies);
+        self.plans.write_boundary(step.rows.len(), boundary)?;
+        self.prime_sampler(&flight.work);
+        let head = Part::Head { bucket: Bucket::of(step.outputs.len() as u32), adapted: step.is_adapted() };
+        let parts = [&Part::of_layers(step, copies)[..], &[(head, Extent::of_rows(step.outputs.len()))]].concat();
+        let most = self.pacer.dispatches_per_submission(Bucket::of(step.rows.len() as u32));
+        let commands = self.gpu.commands().in_submissions_of(most).starting_soon(self.in_flight.is_empty());
+        let mut commands = commands.profiled(self.profile.as_mut());
+        flight.run(&mut self.plans, &mut commands, &parts)?;
+        if flight.work.needs_masks() {
+            flight.send(commands);
+            self.unsampled = Some(flight);
+        } else {
+            let fence = flight.conclude(&self.gpu, &mut self.plans, commands)?;
+            if self.upstream.is_some() {
+                self.plans.rehearse(&flight.work.step);
+            }
+            self.in_flight.push_back((flight, fence));
+        }
+        Ok(())
+    }
+
+    fn prime_sampler(&self, work: &Work) {
+        let sampler = &self.plans.sampler;
+        sampler.inquire(&self.gpu, &work.inquiries);
+        work.told.iter().for_each(|told| sampler.tell(&self.gpu, told.seat, told.position, told.token));
         for seating in &work.seatings {
             if let Some([prompt, reply]) = &seating.history {
                 sampler.remember(&self.gpu, seating.seat, prompt, reply);
@@ -173,45 +178,4 @@ impl Runner {
             sampler.bias(&self.gpu, seating.seat, &seating.logit_bias);
         }
     }
-}
-
-impl Flight {
-    /// Adds all that follows the logits, and submits it.
-    fn conclude(&mut self, gpu: &Gpu, plans: &mut Plans, mut commands: Commands) -> Result<Fence> {
-        let inquiries = self.alternatives.len();
-        for (part, count) in [(Part::Sample, self.draws), (Part::Logprobs, inquiries)] {
-            if count > 0 {
-                commands.run(plans.get(part)?, &Extent::of_rows(count));
-            }
-        }
-        let Mailbox { drawn, logits, answers } = &mut self.mailbox;
-        for (source, readback, bytes) in [
-            (&plans.sampler.drawn, drawn, 4 * self.draws),
-            (&plans.logits.buffer, logits, 4 * self.outputs * plans.logits.stride() as usize),
-            (&plans.sampler.answers, answers, inquiries * size_of::<Answer>()),
-        ] {
-            if bytes > 0 {
-                let made = readback.take().map_or_else(|| gpu.readback(source.bytes()), Ok)?;
-                commands.download(source, readback.insert(made), bytes as u64);
-            }
-        }
-        Ok(self.send(commands))
-    }
-
-    fn send(&mut self, commands: Commands) -> Fence {
-        self.cost.dispatches += commands.dispatches();
-        self.cost.weight_bytes += commands.weight_bytes();
-        // Recording a plan takes a while, and is no part of the step's time.
-        self.submitted = Instant::now();
-        commands.submit()
-    }
-}
-
-fn arrived<T: bytemuck::Pod>(readback: &Option<Readback>, count: usize) -> Result<Vec<T>> {
-    readback.as_ref().filter(|_| count > 0).map_or(Ok(Vec::new()), |readback| readback.take(count))
-}
-
-fn logprobs((answer, alternatives): (&Answer, usize)) -> Logprobs {
-    let likeliest = answer.tokens.into_iter().zip(answer.logprobs).take(alternatives);
-    Logprobs { chosen: answer.chosen, likeliest: likeliest.filter(|(token, _)| *token != TOKEN_NONE).collect() }
 }

@@ -3,14 +3,16 @@
 //! A step is scheduled before the one ahead of it has been read back. Steps run in order, so pages and seats can change
 //! hands at once, and whatever a step did for a sequence that has ended meanwhile is ignored.
 
+mod accounts;
+
 use std::collections::VecDeque;
-use std::mem::take;
 
 use super::seats::{Seat, Seats};
 use super::sequence::Sequence;
-use super::work::{Claim, Results, Work};
-use super::{Event, FinishReason, Prompt, RequestId};
-use crate::kernels::{Inquiry, MAX_ROWS, PAGE_TOKENS, Row, Span, TOKEN_FED};
+use super::speculation::{Speculator, Turn};
+use super::work::{Claim, Told, Work};
+use super::{Prompt, RequestId};
+use crate::kernels::{Inquiry, MAX_ROWS};
 
 /// How busy an engine is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,6 +32,10 @@ pub struct Occupancy {
     pub snapshots: usize,
     /// How often a request had to give up its pages and wait.
     pub preemptions: u64,
+    /// How many tokens a draft has proposed.
+    pub drafted: u64,
+    /// How many of them the model has accepted.
+    pub accepted: u64,
 }
 
 pub struct Scheduler {
@@ -38,12 +44,31 @@ pub struct Scheduler {
     waiting: VecDeque<Sequence>,
     seats: Seats,
     max_outputs: usize,
+    /// The devices that a step passes through.
+    pub stages: usize,
+    pub speculator: Option<Speculator>,
+    /// Until a round has been read back, nobody knows how long its sequences are.
+    awaits_round: bool,
     preemptions: u64,
+    drafted: u64,
+    accepted: u64,
 }
 
 impl Scheduler {
-    pub fn new(seats: Seats, max_outputs: usize) -> Self {
-        Self { running: Vec::new(), waiting: VecDeque::new(), seats, max_outputs, preemptions: 0 }
+    pub fn new(seats: Seats, max_outputs: usize, speculator: Option<Speculator>) -> Self {
+        let (running, waiting, awaits_round, preemptions, drafted, accepted) = Default::default();
+        Self {
+            running,
+            waiting,
+            seats,
+            max_outputs,
+            stages: 1,
+            speculator,
+            awaits_round,
+            preemptions,
+            drafted,
+            accepted,
+        }
     }
 
     pub fn add(&mut self, sequence: Sequence) {
@@ -54,9 +79,7 @@ impl Scheduler {
         let Some(index) = self.running.iter().position(|(sequence, _)| sequence.id == id) else {
             return self.waiting.remove(self.waiting.iter().position(|sequence| sequence.id == id)?);
         };
-        let (sequence, seat) = self.running.remove(index);
-        self.seats.leave(seat, &sequence.tokens);
-        Some(sequence)
+        Some(self.unseat(index))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -73,25 +96,40 @@ impl Scheduler {
             slots_in_use: slots.as_ref().map_or(0, |slots| slots.in_use()),
             snapshots: slots.as_ref().map_or(0, |slots| slots.snapshot_count()),
             preemptions: self.preemptions,
+            drafted: self.drafted,
+            accepted: self.accepted,
         }
     }
 
     /// The next token of every reply, and then up to `chunk` rows of prompts. `None` if nothing can run yet.
     pub fn schedule(&mut self, chunk: usize) -> Option<Work> {
-        let mut work = Work::default();
-        work.step.longest_ring = self.seats.rings.as_ref().map_or(0, |rings| rings.longest());
+        if self.awaits_round {
+            return None;
+        }
+        let mut work = Work { step: self.seats.empty_step(), ..Work::default() };
         for (sequence, seat) in &mut self.running {
             self.seats.publish(seat, &sequence.tokens);
         }
         self.make_room();
         let admitted = self.admit(&mut work);
+        let turn = self.speculator.as_mut().map(|it| it.plan(&mut self.running, &mut self.seats, chunk, &mut work));
+        self.awaits_round = turn == Some(Turn::Round);
+        if turn.is_some_and(|turn| turn != Turn::Plain) {
+            return self.awaits_round.then_some(work);
+        }
 
         let unread = |index: &usize| self.running[*index].0.runnable() - self.running[*index].1.filled;
         let has_read_its_prompt = |index: &usize| self.running[*index].1.filled >= self.running[*index].0.prompt_length;
-        let (replying, mut reading): (Vec<_>, Vec<_>) =
+        let (mut replying, mut reading): (Vec<_>, Vec<_>) =
             (0..self.running.len()).partition(|index| has_read_its_prompt(index) && unread(index) <= 1);
         // A short prompt does not wait for a long one.
         reading.sort_by_key(unread);
+        if self.stages > 1 {
+            // The first stage cannot see what the last one draws. Replies go in groups, so that each stage has one.
+            let group = replying.len().div_ceil(self.stages);
+            replying.retain(|index| self.running[*index].0.unread == 0);
+            replying.truncate(group);
+        }
         for index in replying {
             self.add_span(index, 1, &mut work);
         }
@@ -102,49 +140,11 @@ impl Scheduler {
         Some(work).filter(|work| admitted || !work.step.rows.is_empty())
     }
 
-    /// For each draw under a grammar: its seat, and a bit for each token that it may take. All earlier steps must have
-    /// been accounted for.
-    pub fn masks(&mut self, claims: &[Claim], events: &mut Vec<(RequestId, Event)>) -> Vec<(u32, Vec<u32>)> {
-        let mut masks = Vec::new();
-        for &Claim { id, .. } in claims.iter().filter(|claim| claim.draw.is_some()) {
-            let Some((sequence, seat)) = self.running.iter_mut().find(|(it, _)| it.id == id) else { continue };
-            match sequence.matcher.as_mut().map(|matcher| matcher.mask()).transpose() {
-                Ok(mask) => masks.extend(mask.map(|mask| (seat.number, mask))),
-                Err(error) => {
-                    events.push((id, Event::Failed { message: error.to_string() }));
-                    self.remove(id);
-                }
-            }
-        }
-        masks
-    }
-
-    /// Turns a step's results into events.
-    pub fn account(&mut self, mut results: Results, events: &mut Vec<(RequestId, Event)>) {
-        for claim in results.claims {
-            let running = self.running.iter_mut().map(|(sequence, _)| sequence);
-            let Some(sequence) = running.chain(&mut self.waiting).find(|it| it.id == claim.id) else { continue };
-            let mut report = |event| events.push((claim.id, event));
-            for (position, output) in claim.logits.zip(claim.first_output..) {
-                report(Event::Logits { position, logits: take(&mut results.logits[output]) });
-            }
-            let mut answers = results.logprobs[claim.first_inquiry..].iter_mut().map(take);
-            for (position, logprobs) in claim.logprobs.zip(&mut answers) {
-                report(Event::PromptLogprobs { position, logprobs });
-            }
-            let outcome = match claim.draw.map(|draw| results.drawn[draw]) {
-                Some(id) => sequence.accept(id).inspect(|_| {
-                    report(Event::Token { id, logprobs: sequence.request.logprobs.and_then(|_| answers.next()) });
-                }),
-                None => Ok(claim.completes.then_some(FinishReason::Length)),
-            };
-            report(match outcome {
-                Ok(None) => continue,
-                Ok(Some(reason)) => Event::Finished { reason, cached_tokens: sequence.cached_tokens.unwrap_or(0) },
-                Err(error) => Event::Failed { message: error.to_string() },
-            });
-            self.remove(claim.id);
-        }
+    fn unseat(&mut self, index: usize) -> Sequence {
+        let (sequence, seat) = self.running.remove(index);
+        self.speculator.iter_mut().for_each(|speculator| speculator.leave(seat.number, &sequence.tokens));
+        self.seats.leave(seat, &sequence.tokens);
+        sequence
     }
 
     /// Gives every running sequence the pages for its next token. If they run out, the youngest waits, and later goes
@@ -154,8 +154,8 @@ impl Scheduler {
         while let Some((sequence, seat)) = self.running.get_mut(index) {
             if self.seats.grow(seat, sequence.runnable()) {
                 index += 1;
-            } else if let Some((youngest, seat)) = self.running.pop() {
-                self.seats.leave(seat, &youngest.tokens);
+            } else {
+                let youngest = self.unseat(self.running.len() - 1);
                 self.waiting.push_front(youngest);
                 self.preemptions += 1;
             }
@@ -195,31 +195,22 @@ impl Scheduler {
             return;
         }
 
-        let step = &mut work.step;
-        step.pages.push(seat.number);
-        let (first_row, span, page_list) = (step.rows.len(), step.spans.len() as u32, step.pages.len() as u32);
-        let row = |position: usize| Row { token: sequence.token(position), position: position as u32, span, page_list };
-        step.rows.extend((start..end).map(row));
-        step.pages.extend(&seat.pages[..end.div_ceil(PAGE_TOKENS)]);
-        let [state_in, state_out] = self.seats.advance(seat, end - start);
+        let span = work.step.add_span(seat.number, &seat.pages, start, (start..end).map(|at| sequence.token(at)));
+        [span.state_in, span.state_out] = self.seats.advance(seat, end - start);
+        span.adapter = sequence.adapter();
+        let first_row = span.first_row as usize;
         if snapshot == Some(end) {
             self.seats.snapshot(seat);
         }
-        step.spans.push(Span {
-            first_row: first_row as u32,
-            rows: (end - start) as u32,
-            position: start as u32,
-            page_list,
-            seat: seat.number,
-            state_in,
-            state_out,
-            adapter: sequence.adapter(),
-        });
+        if let Some(&token) = sequence.tokens.get(end).filter(|_| self.speculator.is_some()) {
+            work.told.push(Told { seat: seat.number, position: end, token });
+        }
         if let Prompt::Embeddings(values) = &sequence.request.prompt
             && start < sequence.prompt_length
         {
             let width = values.len() / sequence.prompt_length;
-            work.embeddings.push((first_row, values[start * width..end.min(sequence.prompt_length) * width].to_vec()));
+            let rows = values[start * width..end.min(sequence.prompt_length) * width].chunks(width);
+            work.embeddings.extend((first_row..).zip(rows.map(<[f32]>::to_vec)));
         }
         add_claim(sequence, seat.number, start..end, work);
     }
@@ -227,7 +218,7 @@ impl Scheduler {
 
 /// Asks for what the caller wants of the step's last rows, which run these positions of the sequence.
 fn add_claim(sequence: &mut Sequence, seat: u32, positions: std::ops::Range<usize>, work: &mut Work) {
-    let Work { step, inquiries, claims, .. } = work;
+    let Work { step, inquiries, .. } = work;
     let (first_output, first_inquiry, end) = (step.outputs.len(), inquiries.len(), positions.end);
     let wanted = sequence.wanted_logits(&positions);
     let row_of = |position: usize| (step.rows.len() + position - end) as u32;
@@ -239,20 +230,25 @@ fn add_claim(sequence: &mut Sequence, seat: u32, positions: std::ops::Range<usiz
     let told_of = wanted.start + 1..(wanted.end + 1).min(sequence.prompt_length);
     let logprobs = if sequence.request.prompt_logprobs { told_of } else { 0..0 };
     for (position, output) in logprobs.clone().zip(first_output as u32..) {
-        inquiries.push(Inquiry { output, token: sequence.tokens[position], seat, alternatives });
+        inquiries.push(Inquiry { output, token: sequence.tokens[position], draw: 0, alternatives });
     }
-    let draw = sequence.draws_at(end).then(|| {
+    let first_draw = step.draws.len();
+    if sequence.draws_at(end) {
         if !wanted.contains(&(end - 1)) {
             step.outputs.push(row_of(end - 1));
         }
-        let output = step.outputs.len() as u32 - 1;
-        inquiries.extend(sequence.request.logprobs.map(|_| Inquiry { output, token: TOKEN_FED, seat, alternatives }));
-        step.draws.push(sequence.next_draw(output, seat));
-        step.draws.len() - 1
+        work.add_draw(sequence.draw(seat, 0), sequence.request.logprobs);
+        sequence.unread += 1;
+    }
+    work.claims.push(Claim {
+        logits: if sequence.request.prompt_logits { wanted } else { 0..0 },
+        first_output,
+        logprobs,
+        first_inquiry,
+        draws: first_draw..work.step.draws.len(),
+        completes: sequence.only_reads() && end == sequence.prompt_length,
+        ..Claim::new(sequence.id)
     });
-    let logits = if sequence.request.prompt_logits { wanted } else { 0..0 };
-    let completes = sequence.only_reads() && end == sequence.prompt_length;
-    claims.push(Claim { id: sequence.id, logits, first_output, logprobs, first_inquiry, draw, completes });
 }
 
 #[cfg(test)]

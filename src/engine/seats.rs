@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use super::pages::{Match, Pages, Parent};
 use super::rings::Rings;
 use super::slots::{Place, Slots};
-use crate::kernels::PAGE_TOKENS;
+use crate::kernels::{PAGE_TOKENS, Step};
 
 /// Slots of fixed state for each seat: a step reads one and writes another, and two keep the latest snapshots.
 pub const SEAT_SLOTS: usize = 4;
@@ -18,6 +18,8 @@ pub struct Seat {
     pub pages: Vec<u32>,
     /// How many positions have been submitted.
     pub filled: usize,
+    /// Whether any of them were submitted at this seat, rather than found in the cache.
+    pub has_run: bool,
     /// How many of them other sequences can find.
     published: usize,
     adapter: u32,
@@ -26,7 +28,7 @@ pub struct Seat {
 }
 
 /// What has to be copied before a step, as `[from, to]` and in this order.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Copies {
     pub pages: Vec<[u32; 2]>,
     /// Between seats.
@@ -56,6 +58,10 @@ impl Seats {
         Self { vacant: (0..seats as u32).collect(), pages, slots, rings }
     }
 
+    pub fn empty_step(&self) -> Step {
+        Step { longest_ring: self.rings.as_ref().map_or(0, Rings::longest), ..Step::default() }
+    }
+
     pub fn has_vacancy(&self) -> bool {
         !self.vacant.is_empty()
     }
@@ -75,7 +81,7 @@ impl Seats {
         self.vacant.pop_front();
         pages.iter().for_each(|page| self.pages.share(*page));
         let (published, slot) = (pages.len() * PAGE_TOKENS, start.and_then(|start| start.slot));
-        let mut seat = Seat { number, pages, filled, published, adapter, slots: [slot, None] };
+        let mut seat = Seat { number, pages, filled, has_run: false, published, adapter, slots: [slot, None] };
         if let Some((slots, slot)) = self.slots.as_mut().zip(slot) {
             slots.share(slot);
         }
@@ -105,8 +111,8 @@ impl Seats {
 
     /// Moves on by `rows` positions, and says which slots the step reads and writes.
     pub fn advance(&mut self, seat: &mut Seat, rows: usize) -> [u32; 2] {
-        seat.filled += rows;
-        self.rings.iter_mut().for_each(|rings| rings.advance(seat.number, seat.filled));
+        (seat.filled, seat.has_run) = (seat.filled + rows, true);
+        self.run_ahead(seat, seat.filled);
         let Some(slots) = &mut self.slots else { return [0; 2] };
         // What this step reads stays held, so that no other sequence of the step writes it.
         let [read, earlier] = seat.slots;
@@ -114,6 +120,20 @@ impl Seats {
         let written = slots.allocate();
         seat.slots = [Some(written), read];
         [read.unwrap_or(written), written]
+    }
+
+    /// Notes that so many positions may be written, whether they are kept or not.
+    pub fn run_ahead(&mut self, seat: &Seat, positions: usize) {
+        self.rings.iter_mut().for_each(|rings| rings.advance(seat.number, positions));
+    }
+
+    /// For steps whose state will not be kept. Each seat may borrow once at a time.
+    pub fn lend_slots(&mut self) -> [u32; 2] {
+        self.slots.as_mut().map_or([0; 2], |slots| [slots.allocate(), slots.allocate()])
+    }
+
+    pub fn return_slots(&mut self, lent: [u32; 2]) {
+        self.slots.iter_mut().for_each(|slots| lent.into_iter().for_each(|slot| slots.release(slot)));
     }
 
     /// Keeps the seat's fixed state as it now is, until its room is needed.

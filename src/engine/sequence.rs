@@ -52,6 +52,10 @@ impl Sequence {
         &self.tokens[..first_logits.min(self.tokens.len() - 1)]
     }
 
+    pub fn is_text(&self) -> bool {
+        self.tokens[0] != TOKEN_NONE
+    }
+
     /// As a span states it.
     pub fn adapter(&self) -> u32 {
         self.request.adapter.map_or(0, |index| index as u32 + 1)
@@ -60,8 +64,7 @@ impl Sequence {
     /// Whether `other`, which has run `filled` positions, is about to cache a page's worth that this one could use.
     pub fn could_share_next_page(&self, other: &Self, filled: usize) -> bool {
         let end = filled + PAGE_TOKENS;
-        let is_text = self.tokens[0] != TOKEN_NONE;
-        is_text
+        self.is_text()
             && self.adapter() == other.adapter()
             && end <= other.prompt_length
             && self.reusable().starts_with(&other.tokens[..end])
@@ -103,17 +106,28 @@ impl Sequence {
         self.limit == self.prompt_length
     }
 
-    pub fn next_draw(&mut self, output: u32, seat: u32) -> Draw {
-        let position = self.length() as u32;
-        self.unread += 1;
+    /// Whether, with so many positions run, all that is left to run is the last token of its reply.
+    pub fn replies_at(&self, filled: usize) -> bool {
+        filled >= self.prompt_length && filled + 1 == self.length()
+    }
+
+    /// How many more it may draw.
+    pub fn tokens_left(&self) -> usize {
+        self.limit - self.length()
+    }
+
+    /// For its next token, or for the one after so many proposals. The output and the slot are the caller's to set.
+    pub fn draw(&self, seat: u32, proposals_before: usize) -> Draw {
         let sampling = &self.request.sampling;
         // Below this, dividing by the temperature could overflow, and no draw would differ from the greedy one.
         let greedy = sampling.temperature < 1e-6 || sampling.top_k == 1;
         let flag = |on: bool, flag: u32| if on { flag } else { 0 };
         Draw {
-            output,
+            output: 0,
+            slot: 0,
             seat,
-            position,
+            position: (self.length() + proposals_before) as u32,
+            proposals_before: proposals_before as u32,
             seed: [sampling.seed as u32, (sampling.seed >> 32) as u32],
             temperature: if greedy { 0.0 } else { sampling.temperature },
             top_k: sampling.top_k,
@@ -126,9 +140,29 @@ impl Sequence {
         }
     }
 
+    /// If it has a grammar: the tokens that may come next, and those that may come after each of the proposals. Past a
+    /// proposal that the grammar cannot follow, none may.
+    pub fn masks(&mut self, proposals: impl Iterator<Item = u32>) -> Result<Vec<Vec<u32>>> {
+        let Some(matcher) = &mut self.matcher else { return Ok(Vec::new()) };
+        let (mut masks, mut fork) = (vec![matcher.mask()?], None);
+        for token in proposals {
+            let word = masks.last().and_then(|mask| mask.get(token as usize / 32));
+            let goes_on =
+                word.is_some_and(|word| word >> (token % 32) & 1 == 1) && !self.request.end_tokens.contains(&token);
+            let next = goes_on.then(|| {
+                let fork = fork.get_or_insert_with(|| matcher.fork());
+                fork.accept(token).and_then(|()| fork.mask()).ok()
+            });
+            masks.push(next.flatten().unwrap_or_default());
+        }
+        Ok(masks)
+    }
+
     /// Takes a token that was read back, and says whether it ends the sequence.
     pub fn accept(&mut self, token: u32) -> Result<Option<FinishReason>> {
         if token == TOKEN_NONE {
+            // A grammar that failed after a proposal left no token to draw, and can say why.
+            self.matcher.as_mut().map(|matcher| matcher.mask()).transpose()?;
             return Err(Error::Checkpoint(
                 "the model's logits are not finite; its weights may be damaged, or it may need --precision exact"
                     .into(),

@@ -1,11 +1,16 @@
-//! Shares the device's memory among weights, scratch and cache, before any of it is taken.
+//! Shares one device's memory among weights, scratch and cache, before any of it is taken.
 
-use super::EngineOptions;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::placement::Room;
 use super::seats::SEAT_SLOTS;
 use super::survey::Survey;
-use crate::gpu::Gpu;
-use crate::kernels::{MAX_ROWS, PAGE_TOKENS, Sampler};
-use crate::layers::Capacity;
+use super::{EngineOptions, Pages, Rings, Seats, Slots};
+use crate::kernels::{Bucket, MAX_ROUND_ROWS, MAX_ROWS, PAGE_TOKENS, Sampler};
+use crate::layers::{Blueprint, Capacity, StateSpec};
+use crate::weights::Share;
 use crate::{Error, Quant, Result};
 
 /// Of one step.
@@ -20,84 +25,220 @@ const SMALL_SCRATCH_BYTES: u64 = 32 << 20;
 const MAX_EXTRA_SNAPSHOTS: u64 = 1024;
 /// A context that nobody asked for must hold at least this.
 pub const SMALLEST_DEFAULT_CONTEXT: usize = 256;
+/// Where experts have to make way for it, it is no longer than this.
+const CONTEXT_BESIDE_HOST_EXPERTS: usize = 8192;
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sizes {
     pub context: usize,
     pub pages: usize,
     pub seats: usize,
-    /// 0 if the model has no fixed state.
+    /// Of fixed state, if the model has any.
     pub slots: usize,
     /// The most rows of one step that get logits.
     pub outputs: usize,
 }
 
 impl Sizes {
+    /// What both devices can hold.
+    pub fn common(self, other: Self) -> Self {
+        Self {
+            context: self.context.min(other.context),
+            pages: self.pages.min(other.pages),
+            seats: self.seats.min(other.seats),
+            slots: self.slots.min(other.slots),
+            outputs: self.outputs.min(other.outputs),
+        }
+    }
+
+    /// The books of a cache of this size.
+    pub(super) fn seats(&self, state: &StateSpec) -> Seats {
+        let slots = (state.bytes_per_slot() > 0).then(|| Slots::new(self.slots));
+        let rings = state.shortest_ring().map(|shortest| Rings::new(self.seats, shortest, self.context));
+        Seats::new(self.seats, Pages::new(self.pages), slots, rings)
+    }
+
     pub fn capacity(&self) -> Capacity {
-        let (seats, context_pages) = (self.seats as u64, self.context.div_ceil(PAGE_TOKENS) as u64);
-        Capacity { pages: self.pages as u64, context_pages, seats, slots: self.slots as u64 }
+        Capacity {
+            pages: self.pages as u64,
+            context_pages: pages_of(self.context),
+            seats: self.seats as u64,
+            slots: self.slots as u64,
+        }
     }
 }
 
-pub fn sizes(gpu: &Gpu, survey: &Survey, weight_bytes: u64, options: &EngineOptions) -> Result<Sizes> {
-    let (state, precision, binding_bytes) = (&survey.blueprint.state, options.precision, gpu.caps().binding_bytes);
-    let cache_tokens = options.cache_tokens.unwrap_or(u32::MAX as usize);
-    let max_context = cache_tokens.min(survey.model.max_context as usize);
-    let least_context = options.context.unwrap_or(SMALLEST_DEFAULT_CONTEXT.min(max_context));
-    let wanted_context = options.context.unwrap_or(max_context);
-    let [least_pages, wanted_pages] = [least_context, wanted_context].map(|it| it.div_ceil(PAGE_TOKENS) as u64);
-    // What the cache takes if one sequence at a time can fill a context of so many pages.
-    let page_bytes = state.bytes_per_token(precision) * PAGE_TOKENS as u64;
-    let cache_bytes = |pages: u64| pages * page_bytes + ring_bytes(survey, options, pages);
-    let pages_in = |bytes: u64| most_that_fit(wanted_pages, |pages| cache_bytes(pages) <= bytes);
+/// What some layers need. The last ones come with the head and the draft.
+pub(super) struct Demand<'a> {
+    survey: &'a Survey,
+    options: &'a EngineOptions,
+    layers: Range<usize>,
+    pub state: StateSpec,
+    weight_bytes: u64,
+    least_context: usize,
+    wanted_context: usize,
+}
 
-    let scratch = scratch_bytes(survey, options);
-    let needs = Needs { weight_bytes, scratch, cache: cache_bytes(least_pages), context: least_context };
-    let mut spare = u64::MAX;
-    if let Some(free) = gpu.free_bytes() {
-        if needs.total() > free {
-            let fitting_context = pages_in(free.saturating_sub(weight_bytes + scratch)) as usize * PAGE_TOKENS;
-            return Err(needs.refusal(&gpu.summary().name, free, fitting_context, &survey.weight_bytes()));
-        }
+impl<'a> Demand<'a> {
+    pub fn new(survey: &'a Survey, layers: Range<usize>, options: &'a EngineOptions) -> Result<Self> {
+        let max_context = options.cache_tokens.unwrap_or(usize::MAX).min(survey.model.max_context as usize);
+        Ok(Self {
+            survey,
+            options,
+            state: survey.state(&layers),
+            weight_bytes: survey.bytes(options.quant, &layers)?,
+            least_context: options.context.unwrap_or(SMALLEST_DEFAULT_CONTEXT.min(max_context)),
+            wanted_context: options.context.unwrap_or(max_context),
+            layers,
+        })
+    }
+
+    /// Experts go to host memory only if the weights would leave no room for the least context.
+    pub fn fit(&self, room: &Room) -> Result<(Share, Sizes)> {
+        let mut share = Share { layers: self.layers.clone(), expert_bytes: u64::MAX };
+        let Some(free) = room.free_bytes else { return Ok((share, self.sizes(room, MODEST_CACHE_BYTES)?)) };
+        let (fixed, least_cache) =
+            (self.weight_bytes + self.scratch_bytes(), self.cache_bytes(pages_of(self.least_context)));
         // Other programs come and go, so a cache that grows unasked leaves some room.
-        spare = (free - weight_bytes - scratch) / 10 * 9;
+        let mut spare = free.saturating_sub(fixed) / 10 * 9;
+        if fixed + least_cache > free {
+            let [experts, _] =
+                self.survey.layout(self.options.quant)?.expert_bytes(&self.survey.blueprint.weights, &share);
+            let movable = experts.min(room.host_bytes);
+            let left = (free + movable).checked_sub(fixed).filter(|left| *left >= least_cache);
+            let left = left.ok_or_else(|| self.refusal(room, free, movable))?;
+            let context = self.wanted_context.min(CONTEXT_BESIDE_HOST_EXPERTS);
+            spare = self.cache_bytes(pages_of(context)).min(left / 2).max(least_cache);
+            // A little is left for what the driver itself takes.
+            share.expert_bytes = experts - movable + (left - spare) / 32 * 31;
+        }
+        Ok((share, self.sizes(room, if room.software { spare.min(MODEST_CACHE_BYTES) } else { spare })?))
     }
-    if gpu.free_bytes().is_none() || gpu.caps().software {
-        spare = spare.min(MODEST_CACHE_BYTES);
-    }
-    // Snapshots get at most a quarter of what the smallest cache leaves.
-    let snapshot_bytes = options.snapshot_bytes.min(spare.saturating_sub(needs.cache) / 4);
-    let snapshots = snapshot_bytes.checked_div(state.bytes_per_slot()).unwrap_or(0).min(MAX_EXTRA_SNAPSHOTS);
-    spare -= snapshots * state.bytes_per_slot();
-    let largest_ring = |pages: u64| state.ring_bytes(precision, pages).max().unwrap_or(0);
-    let bindable_pages = state.most_pages(precision, binding_bytes);
-    let bindable_context =
-        most_that_fit(wanted_pages.min(bindable_pages), |pages| largest_ring(pages) <= binding_bytes);
-    if least_pages > bindable_context {
-        return Err(Error::OutOfMemory(format!(
-            "{} can bind a layer's cache for {} tokens, not {least_context}; give a smaller --context",
-            gpu.summary().name,
-            bindable_context * PAGE_TOKENS as u64,
-        )));
-    }
-    let context_pages = pages_in(spare).min(bindable_context).max(least_pages);
 
-    // Sequences for which the fixed state or the rings cannot be bound wait their turn.
-    let bindable_rings = binding_bytes.checked_div(largest_ring(context_pages)).unwrap_or(u64::MAX);
-    let bindable_seats = (state.most_slots(binding_bytes) / SEAT_SLOTS as u64).min(bindable_rings);
-    let seats = bindable_seats.clamp(1, options.max_sequences as u64);
-    let spare = spare.saturating_sub(ring_bytes(survey, options, context_pages));
-    let spare_pages = spare.checked_div(page_bytes).unwrap_or(u64::MAX);
-    let spare_pages = spare_pages.min(cache_tokens.div_ceil(PAGE_TOKENS) as u64);
-    let seat_slots = seats * SEAT_SLOTS as u64;
-    let slots = (seat_slots + snapshots).min(state.most_slots(binding_bytes)).max(seat_slots);
-    Ok(Sizes {
-        context: wanted_context.min(context_pages as usize * PAGE_TOKENS),
-        pages: (context_pages * seats).min(spare_pages).min(bindable_pages).max(context_pages) as usize,
-        seats: seats as usize,
-        slots: if state.bytes_per_slot() > 0 { slots as usize } else { 0 },
-        outputs: outputs(survey, binding_bytes),
-    })
+    /// All but the weights and the cache.
+    pub fn scratch_bytes(&self) -> u64 {
+        let (survey, options) = (self.survey, self.options);
+        let (vocabulary, seats) = (survey.model.ends.vocabulary, options.max_sequences);
+        let of_blueprint =
+            |(blueprint, layers): (&Blueprint, _)| blueprint.scratch_bytes(vocabulary, options.precision, &layers);
+        // Adapters need a second tensor for some products.
+        let activations =
+            survey.blueprints(&self.layers).map(of_blueprint).sum::<u64>() << usize::from(!options.adapters.is_empty());
+        let draft_rows = if survey.draft.is_some() { 2 * MAX_ROUND_ROWS } else { 0 };
+        let logit_rows = self.outputs(u64::MAX) + draft_rows + Sampler::slots(seats, options.draft.is_some()) - seats;
+        let sampling = (4 * logit_rows as u64 + Sampler::TOKEN_BYTES * seats as u64) * u64::from(vocabulary);
+        let sampling = if survey.has_head(&self.layers) { sampling } else { 0 };
+        // The inputs that a round keeps for winding back are smaller than one more slot.
+        let slots = SEAT_SLOTS * seats + usize::from(options.draft.is_some());
+        activations + sampling + self.state.bytes_per_slot() * slots as u64 + SMALL_SCRATCH_BYTES
+    }
+
+    /// The cache of the layers with windows, for all sequences.
+    pub fn ring_bytes(&self, context_pages: u64) -> u64 {
+        self.state.ring_bytes(self.options.precision, context_pages).sum::<u64>() * self.options.max_sequences as u64
+    }
+
+    fn page_bytes(&self) -> u64 {
+        self.state.bytes_per_token(self.options.precision) * PAGE_TOKENS as u64
+    }
+
+    /// If one sequence at a time can fill a context of so many pages.
+    fn cache_bytes(&self, pages: u64) -> u64 {
+        pages * self.page_bytes() + self.ring_bytes(pages)
+    }
+
+    fn pages_within(&self, bytes: u64) -> u64 {
+        most_that_fit(pages_of(self.wanted_context), |pages| self.cache_bytes(pages) <= bytes)
+    }
+
+    /// `spare` is what the cache and the snapshots may take, beyond which they take only the least context.
+    fn sizes(&self, room: &Room, mut spare: u64) -> Result<Sizes> {
+        let (state, options, binding_bytes) = (&self.state, self.options, room.binding_bytes);
+        let least_pages = pages_of(self.least_context);
+        // Snapshots get at most a quarter of what the smallest cache leaves.
+        let snapshot_bytes = options.snapshot_bytes.min(spare.saturating_sub(self.cache_bytes(least_pages)) / 4);
+        let snapshots = snapshot_bytes.checked_div(state.bytes_per_slot()).unwrap_or(u64::MAX).min(MAX_EXTRA_SNAPSHOTS);
+        spare -= snapshots * state.bytes_per_slot();
+        let largest_ring = |pages: u64| state.ring_bytes(options.precision, pages).max().unwrap_or(0);
+        let bindable_pages = state.most_pages(options.precision, binding_bytes);
+        let bindable_context = most_that_fit(pages_of(self.wanted_context).min(bindable_pages), |pages| {
+            largest_ring(pages) <= binding_bytes
+        });
+        if least_pages > bindable_context {
+            return Err(Error::OutOfMemory(format!(
+                "{} can bind a layer's cache for {} tokens, not {}; give a smaller --context",
+                room.name,
+                bindable_context * PAGE_TOKENS as u64,
+                self.least_context,
+            )));
+        }
+        let context_pages = self.pages_within(spare).min(bindable_context).max(least_pages);
+
+        // Sequences for which the fixed state or the rings cannot be bound wait their turn.
+        let bindable_rings = binding_bytes.checked_div(largest_ring(context_pages)).unwrap_or(u64::MAX);
+        let bindable_seats = (state.most_slots(binding_bytes) / SEAT_SLOTS as u64).min(bindable_rings);
+        let seats = bindable_seats.clamp(1, options.max_sequences as u64);
+        let spare = spare.saturating_sub(self.ring_bytes(context_pages));
+        let spare_pages = spare.checked_div(self.page_bytes()).unwrap_or(u64::MAX);
+        let spare_pages = spare_pages.min(options.cache_tokens.map_or(u64::MAX, pages_of));
+        let seat_slots = seats * SEAT_SLOTS as u64;
+        Ok(Sizes {
+            context: self.wanted_context.min(context_pages as usize * PAGE_TOKENS),
+            pages: (context_pages * seats).min(spare_pages).min(bindable_pages).max(context_pages) as usize,
+            seats: seats as usize,
+            slots: (seat_slots + snapshots).min(state.most_slots(binding_bytes)).max(seat_slots) as usize,
+            outputs: self.outputs(binding_bytes),
+        })
+    }
+
+    /// A whole number of tiles; or, for a huge vocabulary, only as many rows as the few-row products take.
+    fn outputs(&self, binding_bytes: u64) -> usize {
+        let rows_in = |bytes: u64| (bytes / (4 * u64::from(self.survey.model.ends.vocabulary))) as usize;
+        if rows_in(binding_bytes) <= OUTPUT_TILE {
+            return Bucket::MOST_FEW as usize;
+        }
+        (rows_in(LOGIT_BYTES.min(binding_bytes)) / OUTPUT_TILE * OUTPUT_TILE).clamp(OUTPUT_TILE, MAX_ROWS)
+    }
+
+    /// `movable` is what host memory could take of the experts.
+    fn refusal(&self, room: &Room, free: u64, movable: u64) -> Error {
+        let (scratch, cache) = (self.scratch_bytes(), self.cache_bytes(pages_of(self.least_context)));
+        let need = |quant| Some((quant, self.survey.bytes(quant, &self.layers).ok()? + scratch + cache));
+        let formats: Vec<(Quant, u64)> = Quant::ALL.into_iter().filter_map(need).collect();
+        let total = self.weight_bytes + scratch + cache;
+        let mut advice = Vec::new();
+        if let Some((quant, bytes)) = formats.iter().find(|(_, bytes)| *bytes <= free) {
+            advice.push(format!("--quant {quant} would fit, with {}", size(*bytes)));
+        }
+        let fitting_context = self.pages_within((free + movable).saturating_sub(self.weight_bytes + scratch));
+        if fitting_context > 0 {
+            advice.push(format!("--context {} would fit", fitting_context as usize * PAGE_TOKENS));
+        }
+        if let (true, Some((quant, bytes))) = (advice.is_empty(), formats.last()) {
+            advice.push(format!("no --quant would fit, as even {quant} needs {}", size(*bytes)));
+        }
+        let what = match &self.layers {
+            layers if layers.len() == self.survey.model.layers.len() => "the model needs".into(),
+            layers => format!("layers {} to {} need", layers.start, layers.end - 1),
+        };
+        let moved =
+            if movable > 0 { format!(" even with {} of experts in host memory", size(movable)) } else { String::new() };
+        Error::OutOfMemory(format!(
+            "{what} {}{moved} (weights {}, cache {} for {} tokens, scratch {}) and {} has {}; {}",
+            size(total - movable),
+            size(self.weight_bytes - movable),
+            size(cache),
+            self.least_context,
+            size(scratch),
+            room.name,
+            size(free),
+            advice.join("; "),
+        ))
+    }
+}
+
+pub(super) fn pages_of(tokens: usize) -> u64 {
+    tokens.div_ceil(PAGE_TOKENS) as u64
 }
 
 /// The largest count up to `most` that fits, or else 0. If one fits, so must all that are smaller.
@@ -106,73 +247,11 @@ fn most_that_fit(most: u64, fits: impl Fn(u64) -> bool) -> u64 {
     bits.fold(0, |found, bit| if found + bit <= most && fits(found + bit) { found + bit } else { found })
 }
 
-/// The cache of the layers with windows, for all sequences.
-pub fn ring_bytes(survey: &Survey, options: &EngineOptions, context_pages: u64) -> u64 {
-    survey.blueprint.state.ring_bytes(options.precision, context_pages).sum::<u64>() * options.max_sequences as u64
-}
-
-/// A whole number of tiles; or, for a huge vocabulary, only as many rows as the few-row products take.
-fn outputs(survey: &Survey, binding_bytes: u64) -> usize {
-    let rows_in = |bytes: u64| (bytes / (4 * u64::from(survey.model.ends.vocabulary))) as usize;
-    if rows_in(binding_bytes) <= OUTPUT_TILE {
-        return crate::kernels::Bucket::MOST_FEW as usize;
-    }
-    (rows_in(LOGIT_BYTES.min(binding_bytes)) / OUTPUT_TILE * OUTPUT_TILE).clamp(OUTPUT_TILE, MAX_ROWS)
-}
-
-/// All but the weights and the cache.
-pub fn scratch_bytes(survey: &Survey, options: &EngineOptions) -> u64 {
-    let (blueprint, vocabulary) = (&survey.blueprint, survey.model.ends.vocabulary);
-    let seats = options.max_sequences as u64;
-    // Adapters need a second tensor for some products.
-    let activations =
-        blueprint.scratch_bytes(vocabulary, options.precision) << usize::from(!options.adapters.is_empty());
-    let sampling = (4 * outputs(survey, u64::MAX) as u64 + Sampler::TOKEN_BYTES * seats) * u64::from(vocabulary);
-    let fixed_state = blueprint.state.bytes_per_slot() * SEAT_SLOTS as u64 * seats;
-    activations + sampling + fixed_state + SMALL_SCRATCH_BYTES
-}
-
-struct Needs {
-    weight_bytes: u64,
-    scratch: u64,
-    cache: u64,
-    context: usize,
-}
-
-impl Needs {
-    fn total(&self) -> u64 {
-        self.weight_bytes + self.scratch + self.cache
-    }
-
-    fn refusal(&self, device: &str, free: u64, fitting_context: usize, formats: &[(Quant, u64)]) -> Error {
-        let with = |weight_bytes: u64| Self { weight_bytes, ..*self }.total();
-        let mut advice = Vec::new();
-        if let Some((quant, bytes)) = formats.iter().find(|(_, bytes)| with(*bytes) <= free) {
-            advice.push(format!("--quant {quant} would fit, with {}", size(with(*bytes))));
-        }
-        if fitting_context > 0 {
-            advice.push(format!("--context {fitting_context} would fit"));
-        }
-        if let (true, Some((quant, bytes))) = (advice.is_empty(), formats.last()) {
-            advice.push(format!("no --quant would fit, as even {quant} needs {}", size(with(*bytes))));
-        }
-        Error::OutOfMemory(format!(
-            "the model needs {} (weights {}, cache {} for {} tokens, scratch {}) and {device} has {}; {}",
-            size(self.total()),
-            size(self.weight_bytes),
-            size(self.cache),
-            self.context,
-            size(self.scratch),
-            size(free),
-            advice.join("; "),
-        ))
-    }
-}
-
-fn size(bytes: u64) -> String {
+/// Rounded up, so that a budget of this size is enough.
+pub(super) fn size(bytes: u64) -> String {
     if bytes < 1_000_000_000 {
-        format!("{:.1} MB", bytes as f64 / 1e6)
+        format!("{:.1} MB", bytes.div_ceil(100_000) as f64 / 1e1)
     } else {
-        format!("{:.2} GB", bytes as f64 / 1e9)
+        format!("{:.2} GB", bytes.div_ceil(10_000_000) as f64 / 1e2)
     }
 }

@@ -39,7 +39,7 @@ impl DeviceSummary {
             software: info.device_type == wgpu::DeviceType::Cpu,
             // Browsers keep the name to themselves.
             name: if info.name.is_empty() { "the GPU".into() } else { info.name },
-            memory: budget::free_memory(adapter),
+            memory: budget::free_memory(adapter, budget::Heap::Device),
             features: caps.feature_names(),
             kernels: caps.kernel_names(),
         }

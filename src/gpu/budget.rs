@@ -1,7 +1,14 @@
 //! Asks the backend how much memory is free, which wgpu does not tell.
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Heap {
+    Device,
+    /// The host's memory, as far as a discrete GPU may use it.
+    Host,
+}
+
 #[cfg(any(target_os = "linux", target_os = "android", windows))]
-pub(super) fn free_memory(adapter: &wgpu::Adapter) -> Option<u64> {
+pub(super) fn free_memory(adapter: &wgpu::Adapter, wanted: Heap) -> Option<u64> {
     use ash::vk;
 
     // SAFETY: the handles are only queried, while `adapter` keeps them alive.
@@ -16,21 +23,21 @@ pub(super) fn free_memory(adapter: &wgpu::Adapter) -> Option<u64> {
     unsafe { instance.get_physical_device_memory_properties2(vulkan.raw_physical_device(), &mut properties) };
     let memory = properties.memory_properties;
     (memory.memory_heaps_as_slice().iter().enumerate())
-        .filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL))
+        .filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL) == (wanted == Heap::Device))
         .map(|(index, _)| budgets.heap_budget[index].saturating_sub(budgets.heap_usage[index]))
         .max()
 }
 
 #[cfg(target_vendor = "apple")]
-pub(super) fn free_memory(adapter: &wgpu::Adapter) -> Option<u64> {
+pub(super) fn free_memory(adapter: &wgpu::Adapter, wanted: Heap) -> Option<u64> {
     use objc2_metal::MTLDevice;
 
     // SAFETY: the handle is only queried, while `adapter` keeps it alive.
     let metal = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }?;
-    Some(metal.raw_device().recommendedMaxWorkingSetSize())
+    (wanted == Heap::Device).then(|| metal.raw_device().recommendedMaxWorkingSetSize())
 }
 
 #[cfg(not(any(target_os = "linux", target_os = "android", windows, target_vendor = "apple")))]
-pub(super) fn free_memory(_: &wgpu::Adapter) -> Option<u64> {
+pub(super) fn free_memory(_: &wgpu::Adapter, _: Heap) -> Option<u64> {
     None
 }

@@ -61,6 +61,11 @@ impl Gpu {
         self.allocate(label, bytes, BufferUsages::STORAGE | BufferUsages::COPY_DST | BufferUsages::COPY_SRC)
     }
 
+    /// Kernels read it over the bus. A backend puts a buffer that can be mapped for reading in the host's memory.
+    pub(crate) fn host_buffer(&self, label: &str, bytes: u64) -> Result<Buffer> {
+        self.allocate(label, bytes, BufferUsages::STORAGE | BufferUsages::COPY_DST | BufferUsages::MAP_READ)
+    }
+
     pub(crate) fn buffer_with<T: Pod>(&self, label: &str, values: &[T]) -> Result<Buffer> {
         let buffer = self.buffer(label, size_of_val(values) as u64)?;
         self.write(&buffer, 0, values);
@@ -105,7 +110,8 @@ impl Gpu {
                 self.allocated_bytes() / 1_000_000,
             ))
         })?;
-        self.0.allocated.fetch_add(size, Ordering::Relaxed);
-        Ok(Buffer(Arc::new(Allocation { raw, account: self.0.allocated.clone() })))
+        let account = if usage.contains(BufferUsages::MAP_READ) { Arc::default() } else { self.0.allocated.clone() };
+        account.fetch_add(size, Ordering::Relaxed);
+        Ok(Buffer(Arc::new(Allocation { raw, account })))
     }
 }

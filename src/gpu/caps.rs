@@ -5,6 +5,7 @@ use wgpu::Features;
 pub(super) const USEFUL_FEATURES: Features = Features::SHADER_F16
     .union(Features::SUBGROUP)
     .union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
+    .union(Features::MAPPABLE_PRIMARY_BUFFERS)
     .union(Features::TIMESTAMP_QUERY);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

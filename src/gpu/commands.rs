@@ -5,6 +5,8 @@ use futures_channel::oneshot;
 use super::{Buffer, Gpu, Plan, Profile, Readback};
 use crate::{Error, Result};
 
+const FIRST_DISPATCHES: usize = 16;
+
 /// Work being encoded. Consecutive plans share one compute pass.
 pub struct Commands<'a> {
     gpu: &'a Gpu,
@@ -13,9 +15,18 @@ pub struct Commands<'a> {
     encoder: wgpu::CommandEncoder,
     downloads: Vec<(Buffer, u64)>,
     dispatches_per_submission: usize,
+    /// The count of dispatches at which the next submission is due.
+    due_at: usize,
     dispatches: usize,
     weight_bytes: u64,
     profile: Option<&'a mut Profile>,
+}
+
+/// Dispatches that were encoded before they were due.
+pub struct Rehearsal {
+    encoded: wgpu::CommandBuffer,
+    dispatches: usize,
+    weight_bytes: u64,
 }
 
 /// Passes when a submission has run and its downloads can be taken.
@@ -32,6 +43,7 @@ impl Gpu {
             encoder: self.encoder(),
             downloads: Vec::new(),
             dispatches_per_submission: usize::MAX,
+            due_at: usize::MAX,
             dispatches: 0,
             weight_bytes: 0,
             profile: None,
@@ -55,7 +67,12 @@ impl Gpu {
 impl<'a> Commands<'a> {
     /// Cuts the work into submissions of so many dispatches, which keeps each under a driver's watchdog.
     pub fn in_submissions_of(self, dispatches_per_submission: usize) -> Self {
-        Self { dispatches_per_submission, ..self }
+        Self { dispatches_per_submission, due_at: dispatches_per_submission, ..self }
+    }
+
+    /// For a device that has nothing else to do: starts it on the first few dispatches while the others are encoded.
+    pub fn starting_soon(self, is_idle: bool) -> Self {
+        Self { due_at: if is_idle { self.due_at.min(FIRST_DISPATCHES) } else { self.due_at }, ..self }
     }
 
     /// Times each dispatch, in a pass of its own.
@@ -81,15 +98,39 @@ impl<'a> Commands<'a> {
             }
             let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes };
             let pass = self.pass.get_or_insert_with(|| self.encoder.begin_compute_pass(&descriptor).forget_lifetime());
+            if !entry.early_reads.is_empty() {
+                let readable = |buffer| wgpu::BufferTransition { buffer, state: wgpu::BufferUses::STORAGE_READ_ONLY };
+                pass.transition_resources(entry.early_reads.iter().map(readable), std::iter::empty());
+            }
             pass.set_pipeline(&entry.pipeline.raw);
             pass.set_bind_group(0, &entry.bind_group, &[]);
             pass.dispatch_workgroups(x, y, z);
             self.dispatches += 1;
             self.weight_bytes += entry.weight_bytes();
-            if self.dispatches.is_multiple_of(self.dispatches_per_submission) {
+            if self.dispatches == self.due_at {
+                // A dispatch runs for longer than it takes to encode, so submissions can grow.
+                self.due_at += self.dispatches_per_submission.min(2 * self.dispatches);
                 self.submit_so_far();
             }
         }
+    }
+
+    /// Keeps what has been encoded for later.
+    pub fn hold(mut self) -> Rehearsal {
+        self.pass = None;
+        Rehearsal { encoded: self.encoder.finish(), dispatches: self.dispatches, weight_bytes: self.weight_bytes }
+    }
+
+    /// Submits it at once, unless that would break the order, the limit of a submission or a profile.
+    pub fn perform(&mut self, rehearsal: Rehearsal) -> bool {
+        let is_possible =
+            self.dispatches == 0 && rehearsal.dispatches <= self.dispatches_per_submission && self.profile.is_none();
+        if is_possible {
+            self.gpu.0.queue.submit([rehearsal.encoded]);
+            (self.dispatches, self.weight_bytes) = (rehearsal.dispatches, rehearsal.weight_bytes);
+            self.due_at = self.dispatches.saturating_add(self.dispatches_per_submission);
+        }
+        is_possible
     }
 
     /// Copies the first `bytes` of `source` to the host.

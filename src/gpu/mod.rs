@@ -5,6 +5,7 @@ mod budget;
 mod buffer;
 mod caps;
 mod commands;
+mod overlap;
 mod plan;
 #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the benchmark starts a profile"))]
 mod profile;
@@ -18,7 +19,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 pub use adapter::{DeviceSummary, devices};
 pub(crate) use buffer::{Buffer, Readback};
 pub(crate) use caps::{Caps, Cooperative};
-pub(crate) use commands::{Commands, Fence};
+pub(crate) use commands::{Commands, Fence, Rehearsal};
 pub(crate) use plan::{Dispatch, Plan, folded};
 #[cfg(feature = "cli")]
 pub(crate) use profile::KernelTime;
@@ -56,12 +57,31 @@ struct Shared {
     queue: wgpu::Queue,
     caps: Caps,
     summary: DeviceSummary,
-    /// Bytes in live buffers.
+    allowance: Allowance,
+    /// Bytes in live buffers, but for those in the host's memory.
     allocated: Arc<AtomicU64>,
     /// The first error that wgpu reported outside an error scope.
     fault: Arc<Mutex<Option<String>>>,
     pipelines: Mutex<HashMap<Variant, Arc<shader::Pipeline>>>,
     last_flush: Mutex<Option<Fence>>,
+}
+
+/// What is known of its memory beyond the budget itself.
+#[derive(Clone, Copy, Debug)]
+struct Allowance {
+    is_stated: bool,
+    host_bytes: u64,
+}
+
+impl Allowance {
+    /// Where the device's memory is the host's, there is no more to be had unless the user has set some aside.
+    fn new(adapter: &wgpu::Adapter, device: &wgpu::Device, is_stated: bool) -> Self {
+        let is_apart = is_stated || adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
+        let is_readable = is_apart && device.features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
+        let host_bytes =
+            if is_readable { budget::free_memory(adapter, budget::Heap::Host).unwrap_or(u64::MAX) } else { 0 };
+        Self { is_stated, host_bytes }
+    }
 }
 
 impl Gpu {
@@ -81,7 +101,8 @@ impl Gpu {
         let mut caps = Caps::new(&adapter, device.features(), &device.limits());
         caps.packed_dot &= !options.portable;
         let summary = DeviceSummary { memory: options.memory.or(summary.memory), ..summary };
-        let gpu = Self::assemble(device, queue, caps, summary);
+        let allowance = Allowance::new(&adapter, &device, options.memory.is_some());
+        let gpu = Self::assemble(device, queue, caps, summary, allowance);
 
         let fault = gpu.0.fault.clone();
         let report = move |message: String| _ = locked(&fault).get_or_insert(message);
@@ -108,16 +129,24 @@ impl Gpu {
     /// Runs on the caller's device, with whatever features it has. Its error handlers are left as they are.
     pub fn from_device(adapter: &wgpu::Adapter, device: wgpu::Device, queue: wgpu::Queue) -> Self {
         let caps = Caps::new(adapter, device.features(), &device.limits());
-        Self::assemble(device, queue, caps, DeviceSummary::new(0, adapter))
+        let allowance = Allowance::new(adapter, &device, false);
+        Self::assemble(device, queue, caps, DeviceSummary::new(0, adapter), allowance)
     }
 
-    fn assemble(device: wgpu::Device, queue: wgpu::Queue, caps: Caps, summary: DeviceSummary) -> Self {
+    fn assemble(
+        device: wgpu::Device,
+        queue: wgpu::Queue,
+        caps: Caps,
+        summary: DeviceSummary,
+        allowance: Allowance,
+    ) -> Self {
         let summary = DeviceSummary { features: caps.feature_names(), kernels: caps.kernel_names(), ..summary };
         Self(Arc::new(Shared {
             device,
             queue,
             caps,
             summary,
+            allowance,
             allocated: Arc::default(),
             fault: Arc::default(),
             pipelines: Mutex::default(),
@@ -133,7 +162,7 @@ impl Gpu {
     /// The same device, taken to offer only `caps`.
     #[cfg(test)]
     pub(crate) fn with_caps(&self, caps: Caps) -> Self {
-        Self::assemble(self.0.device.clone(), self.0.queue.clone(), caps, self.0.summary.clone())
+        Self::assemble(self.0.device.clone(), self.0.queue.clone(), caps, self.0.summary.clone(), self.0.allowance)
     }
 
     /// As a driver's reset would.
@@ -153,6 +182,16 @@ impl Gpu {
     /// What is left of the budget, if there is one.
     pub(crate) fn free_bytes(&self) -> Option<u64> {
         self.0.summary.memory.map(|budget| budget.saturating_sub(self.allocated_bytes()))
+    }
+
+    /// Whether the budget is the caller's figure, and not the driver's.
+    pub(crate) fn has_stated_budget(&self) -> bool {
+        self.0.allowance.is_stated
+    }
+
+    /// The most that buffers [in host memory](Self::host_buffer) may take.
+    pub(crate) fn host_bytes(&self) -> u64 {
+        self.0.allowance.host_bytes
     }
 
     /// Fails if wgpu has reported an error that nothing caught.

@@ -4,7 +4,8 @@
 
 use std::sync::Arc;
 
-use super::shader::{Library, Pipeline};
+use super::overlap::{Access, groups};
+use super::shader::{Binding, Library, Pipeline};
 use super::{Buffer, Gpu, Variant};
 use crate::{Error, Result};
 
@@ -51,9 +52,27 @@ pub(super) struct Entry<E> {
     pub dispatch: Dispatch<E>,
     pub pipeline: Arc<Pipeline>,
     pub bind_group: wgpu::BindGroup,
+    /// What the entries that run beside this one read, which has to be readable before it starts.
+    pub early_reads: Vec<wgpu::Buffer>,
 }
 
 impl<E> Entry<E> {
+    fn new(gpu: &Gpu, library: Library, dispatch: Dispatch<E>) -> Result<(Self, Access<wgpu::Buffer>)> {
+        let pipeline = gpu.pipeline(library, &dispatch.variant)?;
+        let fault = |problem: String| Error::Device(format!("cannot bind the {} kernel: {problem}", dispatch.label));
+        let (mut entries, mut access) = (Vec::new(), Access { reads: Vec::new(), writes: Vec::new() });
+        for Binding { name, number, is_written } in &pipeline.bindings {
+            let offered = dispatch.buffers.iter().find(|(offered, _)| offered == name);
+            let buffer = offered.ok_or_else(|| fault(format!("no buffer for `{name}`")))?.1.raw();
+            entries.push(wgpu::BindGroupEntry { binding: *number, resource: buffer.as_entire_binding() });
+            if *is_written { &mut access.writes } else { &mut access.reads }.push(buffer.clone());
+        }
+        let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
+        let bind_group =
+            gpu.catching(|device| device.create_bind_group(&descriptor)).map_err(|cause| fault(cause.to_string()))?;
+        Ok((Self { dispatch, pipeline, bind_group, early_reads: Vec::new() }, access))
+    }
+
     pub fn grid(&self, extent: &E) -> Option<[u32; 3]> {
         Some((self.dispatch.grid)(extent)).filter(|grid| !grid.contains(&0))
     }
@@ -71,22 +90,15 @@ impl<E> Plan<E> {
             let variants: std::collections::HashSet<_> = dispatches.iter().map(|dispatch| &dispatch.variant).collect();
             variants.into_par_iter().try_for_each(|variant| gpu.pipeline(library, variant).map(drop))?;
         }
-        let entries = dispatches.into_iter().map(|dispatch| {
-            let pipeline = gpu.pipeline(library, &dispatch.variant)?;
-            Ok(Entry { bind_group: bind_group(gpu, &pipeline, &dispatch)?, pipeline, dispatch })
-        });
-        Ok(Self { entries: entries.collect::<Result<_>>()? })
+        let compiled = dispatches.into_iter().map(|dispatch| Entry::new(gpu, library, dispatch));
+        let (entries, accesses): (Vec<_>, Vec<_>) = compiled.collect::<Result<_>>()?;
+        let mut entries: Vec<Option<Entry<E>>> = entries.into_iter().map(Some).collect();
+        let mut ordered = Vec::new();
+        for group in groups(&accesses) {
+            let first = ordered.len();
+            ordered.extend(group.iter().filter_map(|index| entries[*index].take()));
+            ordered[first].early_reads = group[1..].iter().flat_map(|index| accesses[*index].reads.clone()).collect();
+        }
+        Ok(Self { entries: ordered })
     }
-}
-
-fn bind_group<E>(gpu: &Gpu, pipeline: &Pipeline, dispatch: &Dispatch<E>) -> Result<wgpu::BindGroup> {
-    let fault = |problem: String| Error::Device(format!("cannot bind the {} kernel: {problem}", dispatch.label));
-    let entries = pipeline.bindings.iter().map(|(name, binding)| {
-        let offered = dispatch.buffers.iter().find(|(offered, _)| offered == name);
-        let (_, buffer) = offered.ok_or_else(|| fault(format!("no buffer for `{name}`")))?;
-        Ok(wgpu::BindGroupEntry { binding: *binding, resource: buffer.raw().as_entire_binding() })
-    });
-    let entries = entries.collect::<Result<Vec<_>>>()?;
-    let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
-    gpu.catching(|device| device.create_bind_group(&descriptor)).map_err(|cause| fault(cause.to_string()))
 }

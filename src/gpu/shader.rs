@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use wesl::syntax::{Attribute, GlobalDeclaration, PathOrigin};
+use wesl::syntax::{AccessMode, Attribute, DeclarationKind, GlobalDeclaration, PathOrigin};
 use wesl::{CompileOptions, ModulePath, ResolveError};
 
 use super::unroll::{Loops, unroll};
@@ -54,14 +54,20 @@ impl Target {
 /// A variant as plain WGSL.
 pub struct Linked {
     pub wgsl: String,
-    /// The name and `@binding` number of each buffer that it uses.
-    pub bindings: Vec<(String, u32)>,
+    pub bindings: Vec<Binding>,
+}
+
+/// A buffer that a shader uses.
+pub struct Binding {
+    pub name: String,
+    pub number: u32,
+    pub is_written: bool,
 }
 
 pub(super) struct Pipeline {
     pub raw: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
-    pub bindings: Vec<(String, u32)>,
+    pub bindings: Vec<Binding>,
 }
 
 impl Variant {
@@ -113,12 +119,14 @@ impl Variant {
     }
 }
 
-fn binding(declaration: &GlobalDeclaration) -> Option<(String, u32)> {
+fn binding(declaration: &GlobalDeclaration) -> Option<Binding> {
     let GlobalDeclaration::Declaration(variable) = declaration else { return None };
-    variable.attributes.iter().find_map(|attribute| match attribute.node() {
-        Attribute::Binding(number) => Some((variable.ident.to_string(), number.to_string().parse().ok()?)),
+    let number = variable.attributes.iter().find_map(|attribute| match attribute.node() {
+        Attribute::Binding(number) => number.to_string().parse().ok(),
         _ => None,
-    })
+    })?;
+    let is_written = matches!(variable.kind, DeclarationKind::Var(Some((_, Some(AccessMode::ReadWrite)))));
+    Some(Binding { name: variable.ident.to_string(), number, is_written })
 }
 
 struct Files<'a> {

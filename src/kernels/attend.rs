@@ -61,6 +61,7 @@ impl Recorder<'_> {
         };
         let [kernel, combine] = [kernel, Variant::new("attend_combine")].map(|variant| {
             self.on_heads(variant, heads, job.queries)
+                .switch("HORIZON", self.to_horizon)
                 .switch("SELECTED", job.selection.is_some())
                 .float("SCALE", std::f32::consts::LOG2_E * job.scale)
                 .int("TOP_K", job.selection.map_or(0, |selection| selection.top_k))

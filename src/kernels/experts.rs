@@ -150,15 +150,31 @@ impl Recorder<'_> {
             .int("CLASSES", rule.classes)
             .int("CHOSEN", rule.chosen)
             .int("QUADS", rule.width / 4);
-        let memory = self.tensor("router memory", rule.width)?;
+        let memory = self.router_memory(rule)?;
         let dispatch = shard.bind(Self::per_row(variant)).bind("input", &input.buffer).bind("table", table);
         self.route("experts", dispatch.bind("memory", &memory.buffer), [rule.experts, rule.chosen], false)
     }
 
-    /// Stores or adds `Σ weight · outputs[choice]` for each row.
-    pub fn mix(&mut self, routing: &Routing, outputs: &Tensor, epilogue: Epilogue, output: &Tensor) {
-        let variant = Variant::new("mix").switch("ADD", epilogue == Epilogue::Add).int("QUADS", output.quads());
-        self.push(routing.mixing(Self::per_item(variant, output.quads()), outputs).bind("output", &output.buffer));
+    /// What each block's router leaves for the next.
+    pub fn router_memory(&mut self, rule: MlpRule) -> Result<Tensor> {
+        self.tensor("router memory", rule.width)
+    }
+
+    /// `output = Σ weight · outputs[choice] + shared` for each row, or `+=`.
+    pub fn mix(
+        &mut self,
+        routing: &Routing,
+        outputs: &Tensor,
+        shared: Option<&Tensor>,
+        epilogue: Epilogue,
+        output: &Tensor,
+    ) {
+        let variant = Variant::new("mix")
+            .switch("ADD", epilogue == Epilogue::Add)
+            .switch("SHARED", shared.is_some())
+            .int("QUADS", output.quads());
+        let dispatch = routing.mixing(Self::per_item(variant, output.quads()), outputs);
+        self.push(dispatch.bind("shared_output", shared.map(|shared| &shared.buffer)).bind("output", &output.buffer));
     }
 
     /// `router` writes `choices`, as in `shaders/lib/choices.wgsl`, for the step's rows or else for its outputs.

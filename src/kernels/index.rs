@@ -1,6 +1,6 @@
 //! The indexer of sparse attention: it scores every earlier position cheaply, and lists the best for each row.
 
-use super::{Bucket, Extent, MAX_ROWS, PAGE_TOKENS, Precision, Recorder, Rope, Tensor};
+use super::{Bucket, Crossing, Extent, MAX_ROWS, PAGE_TOKENS, Precision, Recorder, Rope, Tensor};
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch, Variant};
 
@@ -26,6 +26,12 @@ pub struct Selection {
     pub(super) top_k: u32,
     /// `[rows, top_k]`: places in the cache, in the order of their positions.
     pub(super) places: Buffer,
+}
+
+impl From<Selection> for Crossing {
+    fn from(selection: Selection) -> Self {
+        Self { buffer: selection.places, row_bytes: 4 * selection.top_k as usize }
+    }
 }
 
 /// Each tensor comes with the column at which the indexer's part starts.
@@ -69,7 +75,7 @@ impl Recorder<'_> {
             .bind("table", inputs.table);
         self.push(place.bind("queries", &queries.buffer).bind("keys", inputs.pool));
 
-        let (threads, thread_keys) = if self.bucket == Bucket::Many { (128, 2) } else { (128, 1) };
+        let (threads, thread_keys) = (128, if self.bucket == Bucket::Many { 2 } else { 1 });
         let score = shaped("index_score")
             .int("THREADS", threads)
             .int("THREAD_KEYS", thread_keys)

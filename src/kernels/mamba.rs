@@ -32,6 +32,11 @@ impl MambaShape {
         self.inner() + 2 * self.groups * self.state_size
     }
 
+    /// The channels of a workgroup, whose state takes up to 8 KiB of its memory.
+    fn slice(self) -> u32 {
+        if self.state_size <= 128 { 16 } else { 8 }
+    }
+
     /// Of the convolution's history, and of the recurrence.
     pub fn state_values(self) -> [u64; 2] {
         [(self.taps - 1).max(1) * self.channels(), self.inner() * self.state_size].map(u64::from)
@@ -67,26 +72,30 @@ pub struct MambaBuffers<'a> {
 impl Recorder<'_> {
     /// From `[gate | channels | step sizes]` to the gated and normalised output.
     pub fn mamba(&mut self, input: &Tensor, shape: MambaShape, buffers: MambaBuffers) -> Result<Tensor> {
+        let output = self.mamba_scan(input, shape, &buffers)?;
+        let group_quads = shape.inner() / shape.groups / 4;
+        let (gate, _) = self.reducing("mamba_gate", group_quads.next_multiple_of(32).min(256));
+        let gate = gate.float("EPSILON", buffers.norm.epsilon).int("GROUP_QUADS", group_quads);
+        let per_group = move |extent: &Extent| [shape.groups, extent.rows, 1];
+        let mut gate = Dispatch::new(gate, per_group).bind("gain", buffers.norm.gain);
+        if (4 * group_quads).is_multiple_of(BLOCK) {
+            gate = self.also_as_bytes(gate, &output)?;
+        } else {
+            self.forget_bytes(&output);
+        }
+        self.push_mamba(gate, [input, &output], shape, &buffers);
+        Ok(output)
+    }
+
+    /// The convolution and the recurrence, which are all that changes the state.
+    pub fn mamba_scan(&mut self, input: &Tensor, shape: MambaShape, buffers: &MambaBuffers) -> Result<Tensor> {
         let output = self.tensor("mamba output", shape.inner())?;
-        // The state of a workgroup's channels takes up to 8 KiB of its memory.
-        let slice = if shape.state_size <= 128 { 16 } else { 8 };
-        let shaped = |variant: Variant| {
-            variant
-                .int("HEADS", shape.heads)
-                .int("HEAD_SIZE", shape.head_size)
-                .int("STATE_SIZE", shape.state_size)
-                .int("GROUPS", shape.groups)
-                .int("TAPS", shape.taps)
-                .int("SLICE", slice)
-                .int("INPUT_STRIDE", input.stride())
-                .int("OUTPUT_STRIDE", output.stride())
-        };
-        let per_slice = move |extent: &Extent| [shape.head_size.div_ceil(slice), shape.heads, extent.spans];
-        let mut dispatches = if self.bucket == Bucket::Many {
+        let per_slice = move |extent: &Extent| [shape.head_size.div_ceil(shape.slice()), shape.heads, extent.spans];
+        let dispatches = if self.bucket == Bucket::Many {
             let channels = self.tensor("mamba channels", shape.channels())?;
             let overlaps =
                 self.workspace.scratch("mamba overlaps", MAX_ROWS as u64 * u64::from(4 * shape.groups * CHUNK))?;
-            let variant = |file| shaped(Variant::new(file)).int("CHANNEL_QUADS", channels.quads());
+            let variant = |file| Variant::new(file).int("CHANNEL_QUADS", channels.quads());
             let stages = [
                 Self::per_item(variant("mamba_convolve"), shape.channels()),
                 Self::per_item(variant("mamba_overlap"), shape.groups * CHUNK),
@@ -95,26 +104,30 @@ impl Recorder<'_> {
             stages.map(|stage| stage.bind("channels", &channels.buffer).bind("overlaps", &overlaps)).into()
         } else {
             let step = Variant::new("mamba_step").switch("SUBGROUPS", self.caps.subgroups);
-            vec![Dispatch::new(shaped(step).int("THREADS", shape.state_size.max(slice)), per_slice)]
+            vec![Dispatch::new(step.int("THREADS", shape.state_size.max(shape.slice())), per_slice)]
         };
-
-        let group_quads = shape.inner() / shape.groups / 4;
-        let (gate, _) = self.reducing("mamba_gate", group_quads.next_multiple_of(32).min(256));
-        let gate = shaped(gate).float("EPSILON", buffers.norm.epsilon).int("GROUP_QUADS", group_quads);
-        let per_group = move |extent: &Extent| [shape.groups, extent.rows, 1];
-        let gate = Dispatch::new(gate, per_group).bind("gain", buffers.norm.gain);
-        if (4 * group_quads).is_multiple_of(BLOCK) {
-            dispatches.push(self.also_as_bytes(gate, &output)?);
-        } else {
-            self.forget_bytes(&output);
-            dispatches.push(gate);
-        }
-        for dispatch in dispatches {
-            let dispatch = dispatch.bind("history", buffers.state[0]).bind("states", buffers.state[1]);
-            self.push(
-                dispatch.bind("input", &input.buffer).bind("table", buffers.table).bind("output", &output.buffer),
-            );
-        }
+        dispatches.into_iter().for_each(|dispatch| self.push_mamba(dispatch, [input, &output], shape, buffers));
         Ok(output)
+    }
+
+    /// For a kernel that imports `lib/mamba`.
+    fn push_mamba(
+        &mut self,
+        mut dispatch: Dispatch<Extent>,
+        [input, output]: [&Tensor; 2],
+        shape: MambaShape,
+        buffers: &MambaBuffers,
+    ) {
+        dispatch.variant = (dispatch.variant)
+            .int("HEADS", shape.heads)
+            .int("HEAD_SIZE", shape.head_size)
+            .int("STATE_SIZE", shape.state_size)
+            .int("GROUPS", shape.groups)
+            .int("TAPS", shape.taps)
+            .int("SLICE", shape.slice())
+            .int("INPUT_STRIDE", input.stride())
+            .int("OUTPUT_STRIDE", output.stride());
+        let dispatch = dispatch.bind("history", buffers.state[0]).bind("states", buffers.state[1]);
+        self.push(dispatch.bind("input", &input.buffer).bind("table", buffers.table).bind("output", &output.buffer));
     }
 }

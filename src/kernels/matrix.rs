@@ -49,6 +49,18 @@ impl Matrix {
         rows: u32,
         columns: u32,
     ) -> Result<Self> {
+        Self::allocate_partly(gpu, label, format, [experts, experts], rows, columns)
+    }
+
+    /// Of so many experts, only the first so many are in the device's own memory, and the others in the host's.
+    pub fn allocate_partly(
+        gpu: &Gpu,
+        label: &str,
+        format: Format,
+        [experts, residents]: [u32; 2],
+        rows: u32,
+        columns: u32,
+    ) -> Result<Self> {
         let too_large = |problem: String| Error::OutOfMemory(format!("{label} has {problem} for this device"));
         let all_rows = experts.checked_mul(rows).ok_or_else(|| too_large(format!("{experts} experts, too many")))?;
         let fitting_rows = (gpu.caps().binding_bytes / format.code_bytes(columns)).min(1 << 30) as u32;
@@ -59,9 +71,12 @@ impl Matrix {
                 _ => format!("experts of {rows} × {columns} weights, each too large"),
             }));
         }
+        let resident_rows = residents * rows;
         let shard = |first: u32| {
-            let held = shard_rows.min(all_rows - first);
-            let buffer = |row_bytes: u64| gpu.buffer(label, u64::from(held) * row_bytes);
+            let (end, allocate): (_, fn(&Gpu, &str, u64) -> _) =
+                if first < resident_rows { (resident_rows, Gpu::buffer) } else { (all_rows, Gpu::host_buffer) };
+            let held = shard_rows.min(end - first);
+            let buffer = |row_bytes: u64| allocate(gpu, label, u64::from(held) * row_bytes);
             let scales =
                 |row_bytes: u64| (format.is_quantised() && row_bytes > 0).then(|| buffer(row_bytes)).transpose();
             Ok(Shard {
@@ -74,7 +89,9 @@ impl Matrix {
                 row_scales: scales(4)?,
             })
         };
-        let shards = (0..all_rows).step_by(shard_rows as usize).map(shard).collect::<Result<_>>()?;
+        let starts =
+            [0..resident_rows, resident_rows..all_rows].into_iter().flat_map(|it| it.step_by(shard_rows as usize));
+        let shards = starts.map(shard).collect::<Result<_>>()?;
         Ok(Self { format, experts, rows, columns, bias: None, updates: Vec::new(), shards })
     }
 

@@ -1,10 +1,12 @@
 //! The operations. Each has a module here, which picks a variant from the device's `Caps` and the shapes, and its WGSL
 //! in `shaders/`.
 
+mod accept;
 mod attend;
 mod attention;
 #[cfg(feature = "cli")]
 mod bandwidth;
+mod block_draft;
 mod convolve_heads;
 mod copy_within;
 mod embed;
@@ -23,6 +25,7 @@ mod sample;
 mod sandwich;
 mod self_check;
 mod sources;
+mod splice;
 mod step;
 mod tables;
 #[cfg(test)]
@@ -33,6 +36,7 @@ mod workspace;
 pub use attention::{HeadEncoding, Heads, KvCache, MAX_HEAD_SIZE};
 #[cfg(feature = "cli")]
 pub use bandwidth::copy_bytes_per_second;
+pub use block_draft::{BlockConvolution, MAX_CANDIDATES, Selector};
 pub use convolve_heads::{ConvolutionBuffers, ConvolutionWeights, ConvolvedHeads, MAX_TAPS};
 pub use copy_within::CopyList;
 pub use experts::{
@@ -54,5 +58,8 @@ pub use sandwich::{SandwichOutputs, SandwichWeights, StreamChange};
 pub use self_check::working_caps;
 #[cfg(test)]
 pub use sources::library;
-pub use step::{Draw, Extent, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, Row, Span, Step, TOKEN_FED, TOKEN_NONE, ring_pages};
-pub use workspace::{Tensor, Workspace};
+pub use splice::{Splice, SplicedRows};
+pub use step::{
+    Draw, Extent, MAX_ROUND_ROWS, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, Row, Span, Step, TOKEN_FED, TOKEN_NONE, ring_pages,
+};
+pub use workspace::{Crossing, Tensor, Workspace};

@@ -1,8 +1,11 @@
 //! A product's input: normalised or gated if the model says so, and encoded as the product's kernel wants it.
 
-use super::{BLOCK, Bucket, Extent, MAX_ROWS, Precision, Recorder, Tensor};
+use super::{BLOCK, Bucket, Extent, Precision, Recorder, Tensor};
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch};
+
+/// The most columns that `product_batch` reads at a time, even past the end of a row.
+const WIDEST_STAGE: u64 = 512;
 
 /// `gain ⊙ x / sqrt(mean(x²) + epsilon)`
 #[derive(Clone, Copy)]
@@ -27,6 +30,8 @@ pub(super) enum Encoding {
     Floats,
     /// f16, with a scale for each row.
     Halves,
+    /// The same for 16 rows, in tiles that are fragments of a cooperative product.
+    HalfTiles,
     /// int8, with a scale for each block.
     Bytes,
 }
@@ -83,7 +88,7 @@ impl Encoded {
     pub fn bind(&self, dispatch: Dispatch<Extent>) -> Dispatch<Extent> {
         let name = match self.encoding {
             Encoding::Floats => "floats",
-            Encoding::Halves => "halves",
+            Encoding::Halves | Encoding::HalfTiles => "halves",
             Encoding::Bytes => "bytes",
         };
         self.bind_as(dispatch, [name, "scales"])
@@ -137,15 +142,17 @@ impl Recorder<'_> {
     }
 
     fn allocate_encoded(&mut self, tensor: &Tensor, encoding: Encoding) -> Result<Encoded> {
-        let (rows, stride) = (MAX_ROWS as u64 * u64::from(tensor.copies), u64::from(tensor.stride()));
+        let (rows, stride) = (tensor.rows(), u64::from(tensor.stride()));
         let few_rows = u64::from(Bucket::MOST_FEW * tensor.copies);
         let (value_bytes, scales) = match encoding {
             Encoding::Floats => (rows * stride * 4, None),
             Encoding::Halves => (rows * stride * 2, Some(rows)),
+            Encoding::HalfTiles => (few_rows * stride.next_multiple_of(WIDEST_STAGE) * 2, Some(few_rows)),
             Encoding::Bytes => (few_rows * stride, Some(few_rows * stride / u64::from(BLOCK))),
         };
         let mut scratch = |part: &str, bytes| {
-            self.workspace.scratch(&format!("{} {} {encoding:?} {part}", tensor.name, tensor.width), bytes)
+            self.workspace
+                .scratch(&format!("{} {} {} {encoding:?} {part}", tensor.name, tensor.owner, tensor.width), bytes)
         };
         let values = scratch("values", value_bytes)?;
         Ok(Encoded { encoding, values, scales: scales.map(|count| scratch("scales", 4 * count)).transpose()? })
@@ -153,7 +160,9 @@ impl Recorder<'_> {
 
     fn prepare(&mut self, operand: &Operand, encodings: &[Encoding]) -> Result<()> {
         let tensor = operand.tensor;
-        let measures = operand.norm.is_some() || encodings.contains(&Encoding::Halves);
+        let tiles = encodings.contains(&Encoding::HalfTiles);
+        let halves = tiles || encodings.contains(&Encoding::Halves);
+        let measures = operand.norm.is_some() || halves;
         let (variant, threads) = self.reducing("prepare", if measures { self.threads_for_row(tensor) } else { 128 });
         let turns = tensor.quads().div_ceil(threads);
         // A few rows cannot fill a GPU, so each is spread over as many workgroups as it can use.
@@ -163,7 +172,8 @@ impl Recorder<'_> {
             .switch("GATE", operand.gates.is_some())
             .switch("OUTPUT_ROWS", operand.output_rows)
             .switch("FLOATS", encodings.contains(&Encoding::Floats))
-            .switch("HALVES", encodings.contains(&Encoding::Halves))
+            .switch("HALVES", halves)
+            .switch("TILES", tiles)
             .switch("BYTES", encodings.contains(&Encoding::Bytes))
             .int("BUNDLE", turns.min(4))
             .float("EPSILON", operand.norm.map_or(0.0, |norm| norm.epsilon))

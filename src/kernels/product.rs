@@ -121,8 +121,11 @@ impl Recorder<'_> {
 
     pub(super) fn dense_tiling(&self, matrix: &Matrix, input: &Operand) -> Tiling {
         match self.bucket {
-            Bucket::Few(tokens) => (self.batch_tiling(matrix, tokens))
-                .unwrap_or_else(|| self.few_tiling(matrix, tokens, self.encoding_for(matrix, input, tokens))),
+            Bucket::Few(tokens) => {
+                let encoding = self.encoding_for(matrix, input, tokens);
+                (self.batch_tiling(matrix, tokens).or_else(|| self.several_tiling(matrix, tokens, encoding)))
+                    .unwrap_or_else(|| self.few_tiling(matrix, tokens, encoding))
+            }
             Bucket::Many => self.many_tiling(matrix, false),
         }
     }

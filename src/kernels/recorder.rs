@@ -3,12 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::str::FromStr;
 
-use super::{Extent, LowRank, MAX_ROWS, Matrix, Routing, Tensor, Workspace, sources};
+use super::{Extent, LowRank, MAX_ROUND_ROWS, MAX_ROWS, Matrix, Routing, Tensor, Workspace, sources};
 use crate::gpu::{Caps, Dispatch, Plan, Variant};
 use crate::{Error, Result};
 
 /// How much the kernels may round.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Precision {
     /// The cache is f16, and products may take their inputs as f16 or int8. Sums stay in f32.
@@ -63,19 +64,55 @@ pub struct Recorder<'a> {
     pub(super) with_bytes: HashSet<(&'static str, u32)>,
     /// Whether any row may have an adapter. If none has, a plan leaves them out.
     pub with_adapters: bool,
+    /// Whether rows attend up to their span's horizon, and not up to themselves.
+    pub to_horizon: bool,
+    /// Whether a step of this plan may have to be wound back.
+    pub may_rewind: bool,
     /// By the number of matrices that each adapter has.
     pub(super) adapter_routings: HashMap<u32, Routing>,
+    side_tensors: usize,
     dispatches: Vec<Dispatch<Extent>>,
 }
 
 impl<'a> Recorder<'a> {
     pub fn new(workspace: &'a mut Workspace, caps: Caps, precision: Precision, bucket: Bucket) -> Self {
-        let (with_bytes, adapter_routings, dispatches) = Default::default();
-        Self { workspace, caps, precision, bucket, with_bytes, with_adapters: false, adapter_routings, dispatches }
+        let (with_bytes, with_adapters, to_horizon, may_rewind, adapter_routings, dispatches) = Default::default();
+        Self {
+            workspace,
+            caps,
+            precision,
+            bucket,
+            with_bytes,
+            with_adapters,
+            to_horizon,
+            may_rewind,
+            adapter_routings,
+            side_tensors: 0,
+            dispatches,
+        }
     }
 
     pub fn tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
         self.workspace.tensor(name, width)
+    }
+
+    /// For a result that is not needed at once. In a step of few rows, no other layer has this tensor, so the kernel that
+    /// makes it can run beside earlier ones.
+    pub fn side_tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
+        if self.bucket == Bucket::Many {
+            return self.tensor(name, width);
+        }
+        self.side_tensors += 1;
+        self.workspace.sized_tensor(name, self.side_tensors, Bucket::MOST_FEW as usize, width)
+    }
+
+    /// For the input of a recurrence. If the step may be wound back, the layer that is `owner` has one of its own.
+    pub fn recurrence_input(&mut self, name: &'static str, owner: usize, width: u32) -> Result<Tensor> {
+        if self.may_rewind {
+            self.workspace.sized_tensor(name, owner, MAX_ROUND_ROWS, width)
+        } else {
+            self.tensor(name, width)
+        }
     }
 
     pub fn compile(self) -> Result<Plan<Extent>> {

@@ -2,11 +2,13 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{BLOCK, Extent, MAX_ROWS, MAX_SPANS, Recorder, Tensor};
+use super::{BLOCK, Extent, MAX_ROUND_ROWS, MAX_ROWS, MAX_SPANS, Recorder, Tensor};
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch, Gpu, Variant};
 
 const IN_PROMPT: u32 = 1 << 31;
+/// As in `shaders/lib/step.wgsl`; more than the tokens of a round.
+const RECENT_TOKENS: usize = 32;
 
 /// The most of the likeliest tokens that can be reported at a position.
 pub const MAX_ALTERNATIVES: usize = 20;
@@ -17,9 +19,9 @@ pub const MAX_ALTERNATIVES: usize = 20;
 pub struct Inquiry {
     /// Its index in the step's outputs.
     pub output: u32,
-    /// `TOKEN_FED` stands for the one that was last drawn at `seat`.
+    /// `TOKEN_FED` stands for the one that the step's `draw` gave.
     pub token: u32,
-    pub seat: u32,
+    pub draw: u32,
     pub alternatives: u32,
 }
 
@@ -33,21 +35,23 @@ pub struct Answer {
 }
 
 pub struct Sampler {
-    /// `[seats]`: the token that each sequence drew last.
-    pub last_tokens: Buffer,
+    /// `[seats, RECENT_TOKENS]`: what was drawn or proposed for each sequence's latest positions.
+    pub recent: Buffer,
     /// `[draws]`: the tokens of the last step.
     pub drawn: Buffer,
     /// One for each inquiry of the last step.
     pub answers: Buffer,
     inquiries: Buffer,
     /// `[seats, stride]`: for penalties, how often each token is in the reply, and whether it is [`IN_PROMPT`].
-    seen: Buffer,
+    pub(super) seen: Buffer,
     /// `[seats, stride]`: what is added to the logits.
     biases: Buffer,
-    /// `[seats, stride]` bits: the tokens that a grammar allows.
+    /// `[draws, stride]` bits: the tokens that a grammar allows.
     masks: Buffer,
-    /// `[draws, stride]`: the logits after all of that, and the temperature.
-    scores: Buffer,
+    /// `[slots, stride]`: the logits after all of that, and the temperature.
+    pub(super) scores: Buffer,
+    /// `[slots]`: what turns those scores into probabilities.
+    pub(super) laws: Buffer,
     stride: usize,
 }
 
@@ -55,18 +59,24 @@ impl Sampler {
     /// What each seat takes for each token of the vocabulary, rounded up.
     pub const TOKEN_BYTES: u64 = 13;
 
-    pub fn new(gpu: &Gpu, seats: usize, vocabulary: u32) -> Result<Self> {
+    /// The scores that are kept at a time: of one draw for each seat, or of a round and its proposals.
+    pub fn slots(seats: usize, with_rounds: bool) -> usize {
+        if with_rounds { seats.max(2 * MAX_ROUND_ROWS) } else { seats }
+    }
+
+    pub fn new(gpu: &Gpu, seats: usize, slots: usize, vocabulary: u32) -> Result<Self> {
         let stride = vocabulary.next_multiple_of(BLOCK) as usize;
         let buffer = |label, bytes: usize| gpu.buffer(label, bytes as u64);
         Ok(Self {
-            last_tokens: buffer("last tokens", 4 * seats)?,
-            drawn: buffer("drawn tokens", 4 * seats)?,
+            recent: buffer("recent tokens", 4 * seats * RECENT_TOKENS)?,
+            drawn: buffer("drawn tokens", 4 * slots)?,
             answers: buffer("log-probabilities", MAX_ROWS * size_of::<Answer>())?,
             inquiries: buffer("inquiries", MAX_ROWS * size_of::<Inquiry>())?,
             seen: buffer("the token counts of all sequences", 4 * seats * stride)?,
             biases: buffer("the logit biases of all sequences", 4 * seats * stride)?,
-            masks: buffer("the masks of all sequences", seats * stride / 8)?,
-            scores: buffer("the scores of all sequences", 4 * seats * stride)?,
+            masks: buffer("the masks of all sequences", slots * stride / 8)?,
+            scores: buffer("the scores of all sequences", 4 * slots * stride)?,
+            laws: buffer("the laws of all draws", 12 * slots)?,
             stride,
         })
     }
@@ -92,10 +102,19 @@ impl Sampler {
         }
     }
 
-    /// For the seat's draws that are `MASKED`.
-    pub fn mask(&self, gpu: &Gpu, seat: u32, mut allowed: Vec<u32>) {
+    /// Says which token a sequence has, or is proposed to have, at a position.
+    pub fn tell(&self, gpu: &Gpu, seat: u32, position: usize, token: u32) {
+        gpu.write(&self.recent, 4 * Self::recent_index(seat, position) as u64, &[token]);
+    }
+
+    pub fn recent_index(seat: u32, position: usize) -> usize {
+        seat as usize * RECENT_TOKENS + position % RECENT_TOKENS
+    }
+
+    /// For one of the step's draws that is `MASKED`.
+    pub fn mask(&self, gpu: &Gpu, draw: u32, mut allowed: Vec<u32>) {
         allowed.resize(self.stride / 32, 0);
-        write_row(gpu, &self.masks, seat, &allowed);
+        write_row(gpu, &self.masks, draw, &allowed);
     }
 
     pub fn inquire(&self, gpu: &Gpu, inquiries: &[Inquiry]) {
@@ -105,8 +124,8 @@ impl Sampler {
     }
 }
 
-fn write_row<T: Pod>(gpu: &Gpu, buffer: &Buffer, seat: u32, row: &[T]) {
-    gpu.write(buffer, u64::from(seat) * size_of_val(row) as u64, row);
+fn write_row<T: Pod>(gpu: &Gpu, buffer: &Buffer, index: u32, row: &[T]) {
+    gpu.write(buffer, u64::from(index) * size_of_val(row) as u64, row);
 }
 
 impl Recorder<'_> {
@@ -119,9 +138,10 @@ impl Recorder<'_> {
             .bind("logits", &logits.buffer)
             .bind("biases", &sampler.biases)
             .bind("masks", &sampler.masks);
-        let pick = Self::per_row(pick).bind("last_tokens", &sampler.last_tokens).bind("drawn", &sampler.drawn);
+        let pick = Self::per_row(pick).bind("drawn", &sampler.drawn).bind("laws", &sampler.laws);
         for dispatch in [scan, pick] {
-            self.push(dispatch.bind("all_scores", &sampler.scores).bind("seen", &sampler.seen).bind("chunks", &chunks));
+            let dispatch = dispatch.bind("all_scores", &sampler.scores).bind("chunks", &chunks);
+            self.push(dispatch.bind("seen", &sampler.seen).bind("recent", &sampler.recent));
         }
         Ok(())
     }
@@ -132,12 +152,12 @@ impl Recorder<'_> {
         let dispatch = Self::per_row(variant.int("MAX_ALTERNATIVES", MAX_ALTERNATIVES as u32))
             .bind("logits", &logits.buffer)
             .bind("inquiries", &sampler.inquiries)
-            .bind("last_tokens", &sampler.last_tokens)
+            .bind("drawn", &sampler.drawn)
             .bind("answers", &sampler.answers);
         self.push(dispatch);
     }
 
-    fn on_logits(&self, file: &'static str, logits: &Tensor) -> (Variant, u32) {
+    pub(super) fn on_logits(&self, file: &'static str, logits: &Tensor) -> (Variant, u32) {
         let (variant, threads) = self.reducing(file, 256);
         (variant.int("QUADS", logits.quads()).int("VOCABULARY", logits.width), threads)
     }

@@ -2,7 +2,7 @@
 
 use super::prepare::Encoding;
 use super::tables::padded;
-use super::{BLOCK, Matrix, Operand, Recorder, Tensor};
+use super::{BLOCK, Crossing, Matrix, Operand, Recorder, Tensor};
 use crate::Result;
 use crate::gpu::Buffer;
 
@@ -49,16 +49,22 @@ impl SandwichOutputs {
 }
 
 impl Recorder<'_> {
-    /// `readers` are the dense matrices that will meet `normed` and, if there is a second, `blended`.
-    pub fn sandwich_outputs(&mut self, width: u32, readers: &[&Matrix]) -> Result<SandwichOutputs> {
+    /// `readers` are the dense matrices that will meet `normed` and `blended`. Without any, the outputs are floats.
+    pub fn sandwich_outputs(&mut self, width: u32, blends: bool, readers: &[&Matrix]) -> Result<SandwichOutputs> {
         let normed = self.tensor(SandwichOutputs::NORMED, width)?;
-        let blended = (readers.len() > 1).then(|| self.tensor("blended", width)).transpose()?;
+        let blended = blends.then(|| self.tensor("blended", width)).transpose()?;
         let as_bytes = Operand::already_encoded(&normed, Encoding::Bytes);
         let takes_bytes = |matrix: &&Matrix| {
             self.dense_tiling(matrix, &as_bytes).encoding == Encoding::Bytes && self.update_of(matrix).is_none()
         };
         let bytes = !readers.is_empty() && readers.iter().all(takes_bytes);
         Ok(SandwichOutputs { normed, blended, encoding: if bytes { Encoding::Bytes } else { Encoding::Floats } })
+    }
+
+    /// All that a later sandwich, and the readers of these outputs in floats, need besides the stream.
+    pub fn sandwich_crossings(&mut self, outputs: SandwichOutputs) -> Result<Vec<Crossing>> {
+        let embedding = outputs.blended.as_ref().map(|blended| self.tensor("embedding", blended.width)).transpose()?;
+        Ok([Some(outputs.normed), outputs.blended, embedding].into_iter().flatten().map(Crossing::from).collect())
     }
 
     pub fn sandwich(

@@ -13,12 +13,13 @@ macro_rules! shaders {
 }
 
 shaders! {
-    "activate" "attend" "attend_combine" "attend_cooperative" "choose_adapters" "convolve_heads" "copy" "copy_within"
-    "embed" "index_place" "index_score" "index_select" "logprobs" "mamba_convolve" "mamba_gate" "mamba_overlap"
-    "mamba_scan" "mamba_step" "merge" "mix" "noise" "place_heads" "place_latent" "prepare" "product_cooperative"
-    "product_few" "product_many" "route_linear" "route_mlp" "sample_pick" "sample_scan" "sandwich" "sort_choices"
-    "split_queries" "unfold_heads" "formats/bf16" "formats/f16" "formats/f32" "formats/fp8" "formats/nvfp4" "formats/q4"
+    "accept" "activate" "attend" "attend_combine" "attend_cooperative" "candidates" "choose_adapters" "convolve_block"
+    "convolve_heads" "copy" "copy_within" "embed" "index_place" "index_score" "index_select" "judge" "logprobs"
+    "mamba_convolve" "mamba_gate" "mamba_overlap" "mamba_scan" "mamba_step" "merge" "mix" "noise" "place_heads"
+    "place_latent" "prepare" "product_batch" "product_cooperative" "product_few" "product_many" "product_several"
+    "route_linear" "route_mlp" "sample_pick" "sample_scan" "sandwich" "sort_choices" "splice" "split_queries" "spread"
+    "unfold_heads" "walk" "formats/bf16" "formats/f16" "formats/f32" "formats/fp8" "formats/nvfp4" "formats/q4"
     "formats/q8" "lib/attention" "lib/bytes" "lib/cache" "lib/choices" "lib/encoding" "lib/epilogue" "lib/fragments"
-    "lib/grid" "lib/index" "lib/mamba" "lib/maths" "lib/mixture" "lib/pack" "lib/placement" "lib/race" "lib/random"
-    "lib/ranking" "lib/reduce" "lib/rotation" "lib/step" "lib/weights"
+    "lib/grid" "lib/index" "lib/inputs" "lib/law" "lib/loads" "lib/mamba" "lib/maths" "lib/mixture" "lib/pack"
+    "lib/placement" "lib/race" "lib/random" "lib/ranking" "lib/reduce" "lib/rotation" "lib/step" "lib/weights"
 }

@@ -39,6 +39,28 @@ impl Recorder<'_> {
         Tiling { variant, encoding, tokens, rows, is_few: true }
     }
 
+    /// For a dense matrix whose rows are long enough to share out, if reading the inputs is a large part of the work.
+    pub(super) fn several_tiling(&self, matrix: &Matrix, tokens: u32, encoding: Encoding) -> Option<Tiling> {
+        let (lanes, thread_rows) = (16, if tokens <= 4 && matrix.row_packs() < 1024 { 2 } else { 4 });
+        let row_groups = 32 / lanes;
+        let (packs, rows) = (matrix.row_packs(), row_groups * thread_rows);
+        if tokens == 1 || self.caps.software || matrix.experts > 1 || packs < 2 * lanes {
+            return None;
+        }
+        let most_slices = if self.caps.workgroup_bytes >= 32 << 10 { 8 } else { 4 };
+        // Slices enough to fill a large GPU, while each has four turns to take.
+        let filling_slices = (32768u32 / thread_rows).div_ceil(matrix.rows.div_ceil(rows));
+        let wanted_slices = filling_slices.min(packs.div_ceil(lanes * 4)).min(most_slices);
+        let slices = packs.div_ceil(lanes * packs.div_ceil(lanes * wanted_slices));
+        let variant = Variant::new("product_several")
+            .switch("BYTES", encoding == Encoding::Bytes)
+            .int("LANES", lanes)
+            .int("ROW_GROUPS", row_groups)
+            .int("SLICES", slices)
+            .int("THREAD_ROWS", thread_rows);
+        Some(Tiling { variant, encoding, tokens, rows, is_few: true })
+    }
+
     pub(super) fn many_tiling(&self, matrix: &Matrix, experts: bool) -> Tiling {
         let Some(cooperative) = self.cooperative() else {
             let variant = Variant::new("product_many");
@@ -61,7 +83,8 @@ impl Recorder<'_> {
             _ if deep && !small => ([2, 4], [4, 2]),
             _ => ([2, 2], [4, 4]),
         };
-        let depth = if deep { 64 } else { 32 };
+        // An expert has few tokens, so more workgroups at once count for more than fewer barriers.
+        let depth = if deep && !experts { 64 } else { 32 };
         let stages = if experts { 4 } else { 2 };
         FragmentTile { teams, fragments, depth, depth_teams: 1, stages }.tiling(matrix, cooperative)
     }
@@ -69,6 +92,13 @@ impl Recorder<'_> {
     /// For 9 to 16 rows, whose sums are too many for the few-row kernel to keep up with memory.
     pub(super) fn batch_tiling(&self, matrix: &Matrix, tokens: u32) -> Option<Tiling> {
         let cooperative = self.cooperative().filter(|_| tokens == Bucket::MOST_FEW)?;
+        if cooperative.quad_pointers
+            && cooperative.subgroup_threads <= 64
+            && matrix.format.code_bits() == 4
+            && matrix.experts == 1
+        {
+            return Some(strip_tiling(matrix, cooperative));
+        }
         let (depth, depth_teams) = match () {
             _ if self.caps.software => (64, 2),
             _ if self.caps.workgroup_bytes >= 48 << 10 => (256, 8),
@@ -88,6 +118,15 @@ impl Recorder<'_> {
     pub(super) fn cooperative(&self) -> Option<Cooperative> {
         self.caps.cooperative.filter(|_| self.precision == Precision::Fast)
     }
+}
+
+/// A tall matrix has workgroups enough when each has two strips, which then share their inputs.
+fn strip_tiling(matrix: &Matrix, cooperative: Cooperative) -> Tiling {
+    let strips = if matrix.rows >= 16384 { 2 } else { 1 };
+    let variant = on_fragments("product_batch", cooperative)
+        .int("STRIPS", strips)
+        .int("THREADS", 4 * cooperative.subgroup_threads);
+    Tiling { variant, encoding: Encoding::HalfTiles, tokens: Bucket::MOST_FEW, rows: 16 * strips, is_few: true }
 }
 
 /// The shape of `shaders/product_cooperative.wgsl`. Pairs are [along the tokens, along the weight rows].

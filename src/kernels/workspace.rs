@@ -13,13 +13,15 @@ pub struct Tensor {
     pub width: u32,
     /// Its rows for each row of the step: 1, or one for each chosen expert or for each head.
     pub copies: u32,
+    /// Tells it from others of its name. Most are shared by all layers, and have 0.
+    pub owner: usize,
     pub buffer: Buffer,
 }
 
 impl Tensor {
     pub fn new(gpu: &Gpu, name: &'static str, rows: usize, width: u32) -> Result<Self> {
         let bytes = rows as u64 * u64::from(width.next_multiple_of(BLOCK)) * 4;
-        Ok(Self { name, width, copies: 1, buffer: gpu.buffer(name, bytes)? })
+        Ok(Self { name, width, copies: 1, owner: 0, buffer: gpu.buffer(name, bytes)? })
     }
 
     pub fn stride(&self) -> u32 {
@@ -30,9 +32,27 @@ impl Tensor {
         self.stride() / 4
     }
 
+    /// How many it has room for, counting each copy.
+    pub fn rows(&self) -> u64 {
+        self.buffer.bytes() / (4 * u64::from(self.stride()))
+    }
+
     /// Of all copies of one row of the step.
     pub fn row_quads(&self) -> u32 {
         self.copies * self.quads()
+    }
+}
+
+/// Something with a row for each of the step's, which one layer leaves for a later one, maybe on another device.
+#[derive(Clone, Debug)]
+pub struct Crossing {
+    pub buffer: Buffer,
+    pub row_bytes: usize,
+}
+
+impl From<Tensor> for Crossing {
+    fn from(tensor: Tensor) -> Self {
+        Self { row_bytes: 16 * tensor.row_quads() as usize, buffer: tensor.buffer }
     }
 }
 
@@ -42,7 +62,8 @@ pub struct Workspace {
     /// The most pages of one sequence.
     pub longest_pages: usize,
     pub(super) step: Buffer,
-    tensors: HashMap<(&'static str, u32, u32), Tensor>,
+    /// By name, owner, rows and width.
+    tensors: HashMap<(&'static str, usize, usize, u32), Tensor>,
     scratch: HashMap<(String, u64), Buffer>,
     tables: HashMap<Vec<u32>, Buffer>,
 }
@@ -71,10 +92,14 @@ impl Workspace {
     }
 
     pub(super) fn copied_tensor(&mut self, name: &'static str, width: u32, copies: u32) -> Result<Tensor> {
-        let key = (name, width, copies);
+        Ok(Tensor { copies, ..self.sized_tensor(name, 0, MAX_ROWS * copies as usize, width)? })
+    }
+
+    /// Tensors of different owners are never shared.
+    pub(super) fn sized_tensor(&mut self, name: &'static str, owner: usize, rows: usize, width: u32) -> Result<Tensor> {
+        let key = (name, owner, rows, width);
         if !self.tensors.contains_key(&key) {
-            let tensor = Tensor::new(&self.gpu, name, MAX_ROWS * copies as usize, width)?;
-            self.tensors.insert(key, Tensor { copies, ..tensor });
+            self.tensors.insert(key, Tensor { owner, ..Tensor::new(&self.gpu, name, rows, width)? });
         }
         Ok(self.tensors[&key].clone())
     }

@@ -2,7 +2,7 @@
 
 use super::{Blueprint, Layer, Norm, Pass, PoolId};
 use crate::Result;
-use crate::kernels::{Epilogue, HeadEncoding, Heads, KvCache, MAX_HEAD_SIZE, Operand, Tensor};
+use crate::kernels::{Epilogue, HeadEncoding, Heads, MAX_HEAD_SIZE, Operand, Tensor};
 use crate::weights::{Config, MatrixId, MatrixSpec, TensorId};
 
 const MAX_HEADS: u32 = 1024;
@@ -35,6 +35,8 @@ pub struct AttentionSpec {
     pub gated: bool,
     /// Whether `v_proj` has an input of its own.
     pub values_apart: bool,
+    /// If it is not the output's.
+    pub input_width: Option<u32>,
 }
 
 impl AttentionSpec {
@@ -49,6 +51,7 @@ impl AttentionSpec {
             output_bias: false,
             gated: false,
             values_apart: false,
+            input_width: None,
         }
     }
 }
@@ -68,12 +71,12 @@ pub struct GroupedAttention {
 }
 
 impl GroupedAttention {
-    /// `x` is `width` wide and comes from a norm with the gain `input_gain`.
+    /// The output is `width` wide. `input_gain` is that of the norm that `x` comes from, if it does.
     pub fn declare(
         blueprint: &mut Blueprint,
         module: &str,
         width: u32,
-        input_gain: TensorId,
+        input_gain: Option<TensorId>,
         spec: AttentionSpec,
     ) -> Self {
         let AttentionSpec { names, heads, frequencies, gated, values_apart, .. } = spec;
@@ -82,11 +85,12 @@ impl GroupedAttention {
             .map(|(part, rows)| (format!("{module}.{part}_proj"), rows));
         let (values, apart) = if values_apart { (None, Some(values)) } else { (Some(values), None) };
         let parts = [gated.then_some(gates), Some(queries), Some(keys), values].into_iter().flatten();
+        let columns = spec.input_width.unwrap_or(width);
         let fused = match names.fused {
-            Some(name) => MatrixSpec::single(format!("{module}.{name}"), parts.map(|(_, rows)| rows).sum(), width),
-            None => MatrixSpec::stacked(parts, width),
+            Some(name) => MatrixSpec::single(format!("{module}.{name}"), parts.map(|(_, rows)| rows).sum(), columns),
+            None => MatrixSpec::stacked(parts, columns),
         };
-        let apart = apart.map(|values| MatrixSpec::stacked([values], width).with_bias(spec.input_bias));
+        let apart = apart.map(|values| MatrixSpec::stacked([values], columns).with_bias(spec.input_bias));
         let output = MatrixSpec::single(format!("{module}.{}", names.output), width, query_width);
         Self {
             head_norms: spec.head_norms.map(|epsilon| {
@@ -107,10 +111,23 @@ impl GroupedAttention {
         &self,
         pass: &mut Pass,
         input: &mut Operand,
-        mut value_input: Option<Operand>,
+        value_input: Option<Operand>,
         epilogue: Epilogue,
         output: &Tensor,
     ) -> Result<()> {
+        let [fused, queries] = self.record_cache(pass, input, value_input)?;
+        let attended = pass.kernels.attend(&queries, self.heads, pass.state.kv_cache(self.pools))?;
+        let mut attended = if self.gated { Operand::gated(&attended, &fused) } else { Operand::plain(&attended) };
+        pass.kernels.product(&pass.weights[self.output], &mut attended, epilogue, output)
+    }
+
+    /// Writes the keys and values. Gives all projections of the input, and the finished queries.
+    pub fn record_cache(
+        &self,
+        pass: &mut Pass,
+        input: &mut Operand,
+        mut value_input: Option<Operand>,
+    ) -> Result<[Tensor; 2]> {
         let (matrix, values) = (&pass.weights[self.fused], self.values.map(|values| &pass.weights[values]));
         let fused = pass.kernels.tensor("fused heads", matrix.rows + values.map_or(0, |values| values.rows))?;
         pass.kernels.product(matrix, input, Epilogue::Store, &fused)?;
@@ -119,11 +136,8 @@ impl GroupedAttention {
         }
         let norms = self.head_norms.map(|norms| norms.map(|norm| norm.loaded(pass.weights)));
         let encoding = HeadEncoding { norms, frequencies: &self.frequencies };
-        let cache = KvCache { keys: &pass.state[self.pools[0]], values: &pass.state[self.pools[1]] };
-        let queries = pass.kernels.place_heads(&fused, self.heads, encoding, cache)?;
-        let attended = pass.kernels.attend(&queries, self.heads, cache)?;
-        let mut attended = if self.gated { Operand::gated(&attended, &fused) } else { Operand::plain(&attended) };
-        pass.kernels.product(&pass.weights[self.output], &mut attended, epilogue, output)
+        let queries = pass.kernels.place_heads(&fused, self.heads, encoding, pass.state.kv_cache(self.pools))?;
+        Ok([fused, queries])
     }
 }
 
@@ -135,13 +149,17 @@ pub struct Attention {
 
 impl Attention {
     pub fn declare(blueprint: &mut Blueprint, module: &str, norm: Norm, spec: AttentionSpec) -> Self {
-        Self { norm, network: GroupedAttention::declare(blueprint, module, norm.width, norm.gain, spec) }
+        Self { norm, network: GroupedAttention::declare(blueprint, module, norm.width, Some(norm.gain), spec) }
     }
 }
 
 impl Layer for Attention {
     fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
         self.network.record(pass, &mut self.norm.of(pass.weights, stream), None, Epilogue::Add, stream)
+    }
+
+    fn record_cache(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
+        self.network.record_cache(pass, &mut self.norm.of(pass.weights, stream), None).map(drop)
     }
 }
 

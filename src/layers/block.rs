@@ -2,7 +2,7 @@
 
 use super::{Layer, Pass};
 use crate::Result;
-use crate::kernels::Tensor;
+use crate::kernels::{Crossing, Tensor};
 
 /// Two halves, each of which adds to the stream.
 pub struct Block {
@@ -14,5 +14,13 @@ impl Layer for Block {
     fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
         self.attention.record(pass, stream)?;
         self.feed_forward.record(pass, stream)
+    }
+
+    fn crossings(&self, pass: &mut Pass, stream: &Tensor) -> Result<Vec<Crossing>> {
+        self.attention.crossings(pass, stream)
+    }
+
+    fn record_cache(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
+        self.attention.record_cache(pass, stream)
     }
 }

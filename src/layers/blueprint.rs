@@ -1,9 +1,10 @@
 //! What a model needs in memory: its weights, and the state of its sequences.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use super::{FeedForwardSpec, StateSpec};
-use crate::kernels::{MAX_ROWS, Precision};
+use crate::kernels::{Bucket, MAX_ROWS, Precision};
 use crate::weights::{Manifest, TensorId, Typical, VectorId};
 
 #[derive(Debug, Default)]
@@ -12,8 +13,10 @@ pub struct Blueprint {
     pub state: StateSpec,
     /// Scratch that no matrix's shape tells of: what it is for, and its bytes. Layers that need the same share it.
     scratch: BTreeSet<(&'static str, u64)>,
-    /// Weights of which a layer keeps a copy of its own.
-    copied_weights: u64,
+    /// The layers that keep a copy of their own of some weights, and of how many.
+    copied_weights: Vec<(usize, u64)>,
+    /// Layers, and the widths of their side tensors.
+    side_widths: Vec<(usize, u64)>,
 }
 
 /// A part of a kernel's table.
@@ -25,6 +28,11 @@ pub enum Small {
 }
 
 impl Blueprint {
+    /// What is declared from now on belongs to this layer, and goes to the device that has it.
+    pub fn enter_layer(&mut self, index: usize) {
+        (self.weights.layer, self.state.layer) = (index, index);
+    }
+
     pub fn small(&mut self, name: String, shape: &[u32], typical: impl Into<Typical>) -> Small {
         Small::Stored(self.weights.tensor(name, shape, typical))
     }
@@ -62,15 +70,24 @@ impl Blueprint {
 
     /// A layer will copy so many weights: to f32 if exact, and else to f16.
     pub fn note_own_copy(&mut self, weights: u64) {
-        self.copied_weights += weights;
+        self.copied_weights.push((self.weights.layer, weights));
+    }
+
+    /// A layer will run this network [on the side](super::FeedForward::on_the_side).
+    pub fn note_side_network(&mut self, network: &FeedForwardSpec) {
+        self.side_widths.push((self.weights.layer, (network.up.columns + network.down.columns).into()));
     }
 
     /// At most what the layers' plans allocate. Each width that a matrix takes or gives may need a tensor and its
     /// encodings.
-    pub fn scratch_bytes(&self, vocabulary: u32, precision: Precision) -> u64 {
+    pub fn scratch_bytes(&self, vocabulary: u32, precision: Precision, layers: &Range<usize>) -> u64 {
         let shapes: BTreeSet<[u32; 2]> = self.weights.shapes().filter(|[rows, _]| *rows != vocabulary).collect();
         let widths: u64 = shapes.into_iter().flatten().map(u64::from).sum();
-        let copies = self.copied_weights * if precision == Precision::Exact { 4 } else { 2 };
-        8 * MAX_ROWS as u64 * widths + self.scratch.iter().map(|(_, bytes)| bytes).sum::<u64>() + copies
+        let of_layers = |notes: &[(usize, u64)]| -> u64 {
+            notes.iter().filter(|(layer, _)| layers.contains(layer)).map(|(_, count)| count).sum()
+        };
+        let copies = of_layers(&self.copied_weights) * if precision == Precision::Exact { 4 } else { 2 };
+        let values = MAX_ROWS as u64 * widths + u64::from(Bucket::MOST_FEW) * of_layers(&self.side_widths);
+        8 * values + self.scratch.iter().map(|(_, bytes)| bytes).sum::<u64>() + copies
     }
 }

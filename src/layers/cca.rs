@@ -3,7 +3,7 @@
 
 use super::{Blueprint, FixedId, Pass, PoolId};
 use crate::Result;
-use crate::kernels::{ConvolutionBuffers, ConvolutionWeights, ConvolvedHeads, Epilogue, KvCache, Operand, Tensor};
+use crate::kernels::{ConvolutionBuffers, ConvolutionWeights, ConvolvedHeads, Epilogue, Operand, Tensor};
 use crate::weights::{MatrixId, MatrixSpec, TensorId, VectorId};
 
 pub struct CcaSpec {
@@ -84,11 +84,21 @@ impl Cca {
     }
 
     pub fn record(&self, pass: &mut Pass, input: &Tensor) -> Result<Tensor> {
-        let fused = pass.project("fused heads", self.fused, &mut Operand::plain(input), Epilogue::Store)?;
-        let cache = KvCache { keys: &pass.state[self.pools[0]], values: &pass.state[self.pools[1]] };
-        let buffers = ConvolutionBuffers { table: &pass.weights[self.table], state: &pass.state[self.state], cache };
-        let queries = pass.kernels.convolve_heads(&fused, self.shape, &self.frequencies, buffers)?;
-        let attended = pass.kernels.attend(&queries, self.shape.heads, cache)?;
+        let projected = self.projected(pass)?;
+        pass.kernels.product(&pass.weights[self.fused], &mut Operand::plain(input), Epilogue::Store, &projected)?;
+        let queries = self.record_convolution(pass)?;
+        let attended = pass.kernels.attend(&queries, self.shape.heads, pass.state.kv_cache(self.pools))?;
         pass.project("update", self.output, &mut Operand::plain(&attended), Epilogue::Store)
+    }
+
+    /// From the projections of the input to the state, the cache and the queries.
+    pub fn record_convolution(&self, pass: &mut Pass) -> Result<Tensor> {
+        let (projected, cache) = (self.projected(pass)?, pass.state.kv_cache(self.pools));
+        let buffers = ConvolutionBuffers { table: &pass.weights[self.table], state: &pass.state[self.state], cache };
+        pass.kernels.convolve_heads(&projected, self.shape, &self.frequencies, buffers)
+    }
+
+    fn projected(&self, pass: &mut Pass) -> Result<Tensor> {
+        pass.kernels.recurrence_input("fused heads", self.state.0, pass.weights[self.fused].rows)
     }
 }

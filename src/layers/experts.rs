@@ -34,6 +34,7 @@ impl Experts {
         let ExpertsSpec { router, router_bias, rule, routed, shared, latent } = spec;
         let routed = if latent.is_some() { routed } else { routed.fed_by(norm.gain) };
         blueprint.note_choices(rule.chosen, &routed);
+        shared.iter().for_each(|shared| blueprint.note_side_network(shared));
         let bias = router_bias.map(|name| blueprint.weights.tensor(name, &[rule.experts], [0.0, 0.0]));
         Self {
             norm,
@@ -59,15 +60,16 @@ impl Layer for Experts {
             Some(latent) => self.routed.of_experts(pass, &routing, &mut Operand::plain(latent))?,
             None => self.routed.of_experts(pass, &routing, input)?,
         };
+        let Some((latent, [_, out])) = latent.zip(self.latent) else {
+            let shared = self.shared.as_ref().map(|shared| shared.on_the_side(pass, input)).transpose()?;
+            pass.kernels.mix(&routing, &outputs, shared.as_ref(), Epilogue::Add, stream);
+            return Ok(());
+        };
         // `input` is made from the stream on demand, so this, its last use, is the first to change the stream.
         if let Some(shared) = &self.shared {
             shared.add_to(pass, input, stream)?;
         }
-        let Some((latent, [_, out])) = latent.zip(self.latent) else {
-            pass.kernels.mix(&routing, &outputs, Epilogue::Add, stream);
-            return Ok(());
-        };
-        pass.kernels.mix(&routing, &outputs, Epilogue::Store, &latent);
+        pass.kernels.mix(&routing, &outputs, None, Epilogue::Store, &latent);
         pass.add_product(out, &latent, stream)
     }
 }

@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 use super::{Blueprint, Layer, Norm, Pass, PoolId, Small};
 use crate::Result;
 use crate::kernels::{
-    Epilogue, HeadMatrices, INDEX_SCORE_BYTES, IndexInputs, IndexShape, LatentShape, Latents, MAX_LATENT_SIZE,
-    MAX_ROTARY_SIZE, MAX_ROWS, Operand, Rope, Tensor,
+    Crossing, Epilogue, HeadMatrices, INDEX_SCORE_BYTES, IndexInputs, IndexShape, LatentShape, Latents,
+    MAX_LATENT_SIZE, MAX_ROTARY_SIZE, MAX_ROWS, Operand, Rope, Tensor,
 };
 use crate::weights::{Config, HeadSplit, MatrixId, MatrixSpec, VectorId};
 
@@ -95,6 +95,36 @@ impl LatentAttention {
         }
     }
 
+    /// All that comes before attending: it fills the cache and the selection, too.
+    fn record_queries(&self, pass: &mut Pass, stream: &Tensor) -> Result<Tensor> {
+        let LatentSpec { shape, ref rope, sparsity, .. } = self.spec;
+        let layer = Latents { shape, rope, pool: &pass.state[self.pool] };
+        let input = &mut self.norm.of(pass.weights, stream);
+        let fused = pass.project("fused latents", self.fused, input, Epilogue::Store)?;
+        let query_norm = self.queries.map(|(norm, _)| norm.loaded(pass.weights));
+        let query_latent =
+            pass.kernels.place_latent(&fused, layer, self.latent_norm.loaded(pass.weights), query_norm)?;
+        let queries = match query_latent.zip(self.queries) {
+            Some((latent, (_, up))) => pass.project("queries", up, &mut Operand::plain(&latent), Epilogue::Store)?,
+            None => fused.clone(),
+        };
+
+        // Rows that see no further than an earlier one keep its selection.
+        if let (Some(indexer), Sparsity::Indexed(index), false) = (&self.indexer, sparsity, pass.kernels.to_horizon) {
+            let weights = &pass.kernels.side_tensor("index weights", index.heads)?;
+            pass.kernels.router_product(&pass.weights[indexer.weights], input, weights)?;
+            let inputs = IndexInputs {
+                queries: (&queries, shape.query_width()),
+                key: (&fused, shape.latent_start() + shape.latent + shape.rotary),
+                weights,
+                table: &pass.weights[indexer.key_norm],
+                pool: &pass.state[indexer.pool],
+            };
+            pass.kernels.index(inputs, index, rope)?;
+        }
+        Ok(queries)
+    }
+
     fn head_matrices(&self, pass: &Pass) -> Result<&HeadMatrices> {
         if let Some(matrices) = self.head_matrices.get() {
             return Ok(matrices);
@@ -125,28 +155,7 @@ impl Layer for LatentAttention {
     fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
         let LatentSpec { shape, ref rope, sparsity, .. } = self.spec;
         let layer = Latents { shape, rope, pool: &pass.state[self.pool] };
-        let input = &mut self.norm.of(pass.weights, stream);
-        let fused = pass.project("fused latents", self.fused, input, Epilogue::Store)?;
-        let query_norm = self.queries.map(|(norm, _)| norm.loaded(pass.weights));
-        let query_latent =
-            pass.kernels.place_latent(&fused, layer, self.latent_norm.loaded(pass.weights), query_norm)?;
-        let queries = match query_latent.zip(self.queries) {
-            Some((latent, (_, up))) => pass.project("queries", up, &mut Operand::plain(&latent), Epilogue::Store)?,
-            None => fused.clone(),
-        };
-
-        if let (Some(indexer), Sparsity::Indexed(index)) = (&self.indexer, sparsity) {
-            let weights = &pass.kernels.tensor("index weights", index.heads)?;
-            pass.kernels.router_product(&pass.weights[indexer.weights], input, weights)?;
-            let inputs = IndexInputs {
-                queries: (&queries, shape.query_width()),
-                key: (&fused, shape.latent_start() + shape.latent + shape.rotary),
-                weights,
-                table: &pass.weights[indexer.key_norm],
-                pool: &pass.state[indexer.pool],
-            };
-            pass.kernels.index(inputs, index, rope)?;
-        }
+        let queries = self.record_queries(pass, stream)?;
         let selection = match sparsity {
             Sparsity::Dense => None,
             Sparsity::Indexed(IndexShape { top_k, .. }) | Sparsity::Shared { top_k } => {
@@ -156,6 +165,15 @@ impl Layer for LatentAttention {
         let matrices = self.head_matrices(pass)?;
         let attended = pass.kernels.attend_latent(&queries, layer, matrices, selection.as_ref())?;
         pass.add_product(self.output, &attended, stream)
+    }
+
+    fn crossings(&self, pass: &mut Pass, _: &Tensor) -> Result<Vec<Crossing>> {
+        let Sparsity::Shared { top_k } = self.spec.sparsity else { return Ok(Vec::new()) };
+        Ok(vec![pass.kernels.selection(top_k)?.into()])
+    }
+
+    fn record_cache(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
+        self.record_queries(pass, stream).map(drop)
     }
 }
 

@@ -44,18 +44,30 @@ impl Mamba {
         let state = shape.state_values().map(|values| blueprint.state.fixed(values));
         Self { norm, shape, input, table, inner_norm, output, state }
     }
+
+    fn projected(&self, pass: &mut Pass) -> Result<Tensor> {
+        pass.kernels.recurrence_input("mamba input", self.state[0].0, pass.weights[self.input].rows)
+    }
+
+    fn buffers<'a>(&self, pass: &Pass<'a>) -> MambaBuffers<'a> {
+        MambaBuffers {
+            table: &pass.weights[self.table],
+            state: self.state.map(|id| &pass.state[id]),
+            norm: self.inner_norm.loaded(pass.weights),
+        }
+    }
 }
 
 impl Layer for Mamba {
     fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
-        let input =
-            pass.project("mamba input", self.input, &mut self.norm.of(pass.weights, stream), Epilogue::Store)?;
-        let buffers = MambaBuffers {
-            table: &pass.weights[self.table],
-            state: self.state.map(|id| &pass.state[id]),
-            norm: self.inner_norm.loaded(pass.weights),
-        };
-        let mixed = pass.kernels.mamba(&input, self.shape, buffers)?;
+        let (input, projected) = (&mut self.norm.of(pass.weights, stream), self.projected(pass)?);
+        pass.kernels.product(&pass.weights[self.input], input, Epilogue::Store, &projected)?;
+        let mixed = pass.kernels.mamba(&projected, self.shape, self.buffers(pass))?;
         pass.add_product(self.output, &mixed, stream)
+    }
+
+    fn record_rewind(&self, pass: &mut Pass) -> Result<()> {
+        let projected = self.projected(pass)?;
+        pass.kernels.mamba_scan(&projected, self.shape, &self.buffers(pass)).map(drop)
     }
 }

@@ -68,6 +68,16 @@ impl FeedForward {
         pass.kernels.product(&pass.weights[self.down], &mut Operand::plain(&inner), epilogue, output)
     }
 
+    /// `network(input)`, made while the kernels that were recorded before it run.
+    pub fn on_the_side(&self, pass: &mut Pass, input: &mut Operand) -> Result<Tensor> {
+        let (up, down) = (&pass.weights[self.up], &pass.weights[self.down]);
+        let inner = pass.kernels.side_tensor("inner", self.activation.output_width(up))?;
+        let output = pass.kernels.side_tensor("side output", down.rows)?;
+        pass.kernels.product(up, input, self.activation, &inner)?;
+        pass.kernels.product(down, &mut Operand::plain(&inner), Epilogue::Store, &output)?;
+        Ok(output)
+    }
+
     /// The output of each chosen expert.
     pub fn of_experts(&self, pass: &mut Pass, routing: &Routing, input: &mut Operand) -> Result<Tensor> {
         let (up, down) = (&pass.weights[self.up], &pass.weights[self.down]);

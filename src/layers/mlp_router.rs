@@ -2,7 +2,7 @@
 
 use super::{Blueprint, Pass, Small};
 use crate::Result;
-use crate::kernels::{MlpRouterWeights, MlpRule, Operand, Routing};
+use crate::kernels::{MlpRouterWeights, MlpRule, Operand, Routing, Tensor};
 use crate::weights::{MatrixId, MatrixSpec, VectorId};
 
 pub struct MlpRouterNames {
@@ -45,6 +45,11 @@ impl MlpRouter {
         let layers = MatrixSpec::stacked(layers, width).unquantised().adapted_as(None);
         let down = MatrixSpec::single(names.down, width, input_width).with_bias(true).unquantised();
         Self { rule, down: blueprint.weights.matrix(down), layers: blueprint.weights.matrix(layers), table }
+    }
+
+    /// The state that it takes from the block before, if it takes any.
+    pub fn memory(&self, pass: &mut Pass) -> Result<Option<Tensor>> {
+        self.rule.remembers.then(|| pass.kernels.router_memory(self.rule)).transpose()
     }
 
     pub fn record(&self, pass: &mut Pass, input: &mut Operand) -> Result<Routing> {

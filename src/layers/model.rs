@@ -1,9 +1,11 @@
 //! A model as the engine sees it: an embedding, layers that change the residual stream, and a head.
 
-use super::{Blueprint, Norm, State};
+use std::ops::Range;
+
+use super::{Blueprint, Norm, State, tapped};
 use crate::Result;
 use crate::gpu::Buffer;
-use crate::kernels::{Epilogue, Operand, Recorder, Tensor};
+use crate::kernels::{Crossing, Epilogue, Operand, Recorder, Splice, Tensor};
 use crate::weights::{MatrixId, MatrixSpec, TensorId, Weights};
 
 /// One plan being recorded, with what its dispatches may bind.
@@ -37,6 +39,21 @@ impl Pass<'_> {
 pub trait Layer: Send + Sync {
     /// Records what the layer does to the residual stream.
     fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()>;
+
+    /// What it and later layers take from earlier ones, besides the stream.
+    fn crossings(&self, _pass: &mut Pass, _stream: &Tensor) -> Result<Vec<Crossing>> {
+        Ok(Vec::new())
+    }
+
+    /// Records at least what it writes to its cache, where the stream after it is of no use.
+    fn record_cache(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
+        self.record(pass, stream)
+    }
+
+    /// Writes its fixed state again, from the inputs that it kept, for a step whose spans have been cut short.
+    fn record_rewind(&self, _pass: &mut Pass) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// What the head reads.
@@ -60,9 +77,9 @@ pub struct EndsSpec {
 pub struct Ends {
     pub vocabulary: u32,
     pub width: u32,
-    embedding: MatrixId,
+    pub embedding: MatrixId,
     input: HeadInput,
-    head: MatrixId,
+    pub head: MatrixId,
 }
 
 impl Ends {
@@ -78,7 +95,18 @@ impl Ends {
         } else {
             blueprint.weights.matrix(table(embedding).adapted_as(None))
         };
+        blueprint.weights.set_readers(embedding, [0, if tied { blueprint.weights.layer } else { 0 }]);
         Self { vocabulary, width, embedding, input, head }
+    }
+
+    /// For a draft, which runs beside the head.
+    pub fn lend_embedding(&self, blueprint: &mut Blueprint) {
+        blueprint.weights.set_readers(self.embedding, [0, blueprint.weights.layer]);
+    }
+
+    /// Unless the last layer applies it.
+    pub fn final_norm(&self) -> Option<Norm> {
+        if let HeadInput::Stream(norm) = self.input { Some(norm) } else { None }
     }
 }
 
@@ -91,11 +119,48 @@ pub struct Model {
     pub layers: Vec<Box<dyn Layer>>,
 }
 
+/// Some of a model's layers.
+pub struct Stretch<'a> {
+    pub layers: Range<usize>,
+    /// The layers whose input is kept for a draft.
+    pub taps: &'a [usize],
+}
+
 impl Model {
-    /// From the step's tokens to the stream after the last layer.
-    pub fn record_body(&self, pass: &mut Pass, last_tokens: &Buffer, stream: &Tensor) -> Result<()> {
-        pass.kernels.embed(&pass.weights[self.ends.embedding], last_tokens, stream);
-        self.layers.iter().try_for_each(|layer| layer.record(pass, stream))
+    /// From the step's tokens, or from what crosses into the first of the layers, to the stream after the last.
+    pub fn record_body(
+        &self,
+        pass: &mut Pass,
+        recent_tokens: &Buffer,
+        stream: &Tensor,
+        stretch: Stretch,
+    ) -> Result<()> {
+        let Stretch { layers, taps } = stretch;
+        if layers.start == 0 {
+            pass.kernels.embed(&pass.weights[self.ends.embedding], recent_tokens, stream);
+            record_taps(pass, stream, taps, 0)?;
+        }
+        for index in layers {
+            self.layers[index].record(pass, stream)?;
+            record_taps(pass, stream, taps, index + 1)?;
+        }
+        Ok(())
+    }
+
+    pub fn record_rewind(&self, pass: &mut Pass, layers: Range<usize>) -> Result<()> {
+        self.layers[layers].iter().try_for_each(|layer| layer.record_rewind(pass))
+    }
+
+    /// What the layers from this one on need of those before it.
+    pub fn boundary(&self, pass: &mut Pass, stream: &Tensor, layer: usize, taps: &[usize]) -> Result<Vec<Crossing>> {
+        let mut crossings = vec![stream.clone().into()];
+        if let Some(next) = self.layers.get(layer).filter(|_| layer > 0) {
+            crossings.extend(next.crossings(pass, stream)?);
+            if taps.iter().any(|tap| *tap <= layer) {
+                crossings.push(tapped(pass, taps, stream.width)?.into());
+            }
+        }
+        Ok(crossings)
     }
 
     /// From the stream to the logits of the step's outputs.
@@ -110,4 +175,12 @@ impl Model {
         };
         pass.kernels.product(&pass.weights[self.ends.head], &mut input.at_outputs(), Epilogue::Store, logits)
     }
+}
+
+fn record_taps(pass: &mut Pass, stream: &Tensor, taps: &[usize], layer: usize) -> Result<()> {
+    for (place, _) in (0..).zip(taps).filter(|(_, tap)| **tap == layer) {
+        let tapped = tapped(pass, taps, stream.width)?;
+        pass.kernels.splice(stream, Splice { first_column: place * stream.width, ..Splice::default() }, &tapped);
+    }
+    Ok(())
 }

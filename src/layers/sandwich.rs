@@ -45,10 +45,11 @@ impl Sandwich {
         Self { table, width, epsilon, readers: next.reader.into_iter().chain(blend_reader).collect() }
     }
 
-    /// Where it leaves the inputs of what follows.
+    /// Where it leaves the inputs of what follows. Between two devices, each has one side of it, and those are floats.
     pub fn outputs(&self, pass: &mut Pass) -> Result<SandwichOutputs> {
-        let readers: Vec<_> = self.readers.iter().map(|id| &pass.weights[*id]).collect();
-        pass.kernels.sandwich_outputs(self.width, &readers)
+        let readers: Option<Vec<_>> = self.readers.iter().map(|id| pass.weights.matrix(*id)).collect();
+        let readers = readers.filter(|_| pass.weights.vector(self.table).is_some()).unwrap_or_default();
+        pass.kernels.sandwich_outputs(self.width, self.readers.len() > 1, &readers)
     }
 
     pub fn record(&self, pass: &mut Pass, change: StreamChange, stream: &Tensor) -> Result<()> {

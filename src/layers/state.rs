@@ -1,10 +1,10 @@
 //! The state of sequences: paged, which grows with a sequence; rings of pages, which hold a window of it; and fixed.
 
-use std::ops::Index;
+use std::ops::{Index, Range};
 
 use crate::Result;
 use crate::gpu::{Buffer, Gpu};
-use crate::kernels::{CopyList, Heads, PAGE_TOKENS, Precision, Recorder, ring_pages};
+use crate::kernels::{CopyList, Heads, KvCache, PAGE_TOKENS, Precision, Recorder, ring_pages};
 
 /// Names a pool of pages.
 #[derive(Clone, Copy, Debug)]
@@ -12,10 +12,11 @@ pub struct PoolId(usize);
 
 /// Names a buffer of slots.
 #[derive(Clone, Copy, Debug)]
-pub struct FixedId(usize);
+pub struct FixedId(pub(super) usize);
 
 #[derive(Clone, Copy, Debug)]
 struct Pool {
+    layer: usize,
     values_a_token: u32,
     /// In a layer with a window: the pages that each seat has to itself, unless the context is shorter.
     ring_pages: Option<u32>,
@@ -42,16 +43,18 @@ pub struct Capacity {
 }
 
 /// All pools but rings share one numbering of pages, and all fixed buffers one numbering of slots.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct StateSpec {
+    /// That of what is declared next.
+    pub(super) layer: usize,
     pools: Vec<Pool>,
-    /// f32 values a slot, for each fixed buffer.
-    fixed: Vec<u64>,
+    /// For each fixed buffer: its layer, and the f32 values of a slot.
+    fixed: Vec<(usize, u64)>,
 }
 
 impl StateSpec {
     pub fn pool(&mut self, values_a_token: u32) -> PoolId {
-        self.pools.push(Pool { values_a_token, ring_pages: None });
+        self.pools.push(Pool { layer: self.layer, values_a_token, ring_pages: None });
         PoolId(self.pools.len() - 1)
     }
 
@@ -65,8 +68,23 @@ impl StateSpec {
     }
 
     pub fn fixed(&mut self, values: u64) -> FixedId {
-        self.fixed.push(values);
+        self.fixed.push((self.layer, values));
         FixedId(self.fixed.len() - 1)
+    }
+
+    /// What the two take together, if they have as many pages and slots.
+    pub fn joined(mut self, other: Self) -> Self {
+        self.pools.extend(other.pools);
+        self.fixed.extend(other.fixed);
+        self
+    }
+
+    /// The same, with nothing in the state of other layers.
+    pub fn within(&self, layers: &Range<usize>) -> Self {
+        let mut spec = self.clone();
+        spec.pools.iter_mut().filter(|pool| !layers.contains(&pool.layer)).for_each(|pool| pool.values_a_token = 0);
+        spec.fixed.iter_mut().filter(|(layer, _)| !layers.contains(layer)).for_each(|(_, values)| *values = 0);
+        spec
     }
 
     pub fn bytes_per_token(&self, precision: Precision) -> u64 {
@@ -84,17 +102,17 @@ impl StateSpec {
     }
 
     pub fn bytes_per_slot(&self) -> u64 {
-        4 * self.fixed.iter().sum::<u64>()
+        self.slot_bytes().sum()
     }
 
     /// Each pool is one binding.
     pub fn most_pages(&self, precision: Precision, binding_bytes: u64) -> u64 {
-        self.page_bytes(precision).max().map_or(u64::MAX, |widest| binding_bytes / widest)
+        binding_bytes.checked_div(self.page_bytes(precision).max().unwrap_or(0)).unwrap_or(u64::MAX)
     }
 
     /// Each fixed buffer is one binding.
     pub fn most_slots(&self, binding_bytes: u64) -> u64 {
-        binding_bytes.checked_div(4 * self.fixed.iter().max().unwrap_or(&0)).unwrap_or(u64::MAX)
+        binding_bytes.checked_div(self.slot_bytes().max().unwrap_or(0)).unwrap_or(u64::MAX)
     }
 
     pub fn allocate(&self, gpu: &Gpu, precision: Precision, capacity: Capacity) -> Result<State> {
@@ -105,11 +123,15 @@ impl StateSpec {
             let buffer = gpu.buffer("the cache", unit_bytes * units)?;
             Ok(Cache { buffer, unit_bytes, is_rings: ring_bytes.is_some() })
         };
-        let fixed = |values: &u64| gpu.buffer("the recurrent state", 4 * values * capacity.slots);
+        let fixed = |bytes: u64| gpu.buffer("the recurrent state", bytes * capacity.slots);
         Ok(State {
             pools: self.pools.iter().map(pool).collect::<Result<_>>()?,
-            fixed: self.fixed.iter().map(fixed).collect::<Result<_>>()?,
+            fixed: self.slot_bytes().map(fixed).collect::<Result<_>>()?,
         })
+    }
+
+    fn slot_bytes(&self) -> impl Iterator<Item = u64> {
+        self.fixed.iter().map(|(_, values)| 4 * values)
     }
 
     /// Of each pool that is not a ring.
@@ -132,9 +154,13 @@ struct Cache {
 }
 
 impl State {
+    pub fn kv_cache(&self, [keys, values]: [PoolId; 2]) -> KvCache<'_> {
+        KvCache { keys: &self[keys], values: &self[values] }
+    }
+
     /// Copies whole rings in every pool of those, or else pages in every other pool.
     pub fn record_copies(&self, kernels: &mut Recorder, of_rings: bool, list: &CopyList) {
-        for pool in self.pools.iter().filter(|pool| pool.is_rings == of_rings) {
+        for pool in self.pools.iter().filter(|pool| pool.is_rings == of_rings && pool.unit_bytes > 0) {
             kernels.copy_within(&pool.buffer, pool.unit_bytes, list);
         }
     }

@@ -61,17 +61,8 @@ impl ExpertStack {
         let Dimensions { layers: count, width, epsilon } = self.dimensions;
         let mut layers: Vec<Box<dyn Layer>> = Vec::new();
         for index in 0..count.min(layer_limit) {
-            let name = |module| format!("model.layers.{index}.{module}");
-            let [first_norm, second_norm] = ["input_layernorm", "post_attention_layernorm"]
-                .map(|module| Norm::declare(blueprint, &name(module), width, epsilon));
-            let attention = attention(blueprint, index, first_norm)?;
-            let feed_forward: Box<dyn Layer> = if self.has_experts(index) {
-                Box::new(Experts::declare(blueprint, second_norm, self.experts(&name("mlp"))))
-            } else {
-                let spec = FeedForwardSpec::gated(&name("mlp"), width, self.dense_inner);
-                Box::new(Mlp::declare(blueprint, second_norm, spec))
-            };
-            layers.push(Box::new(Block { attention, feed_forward }));
+            blueprint.enter_layer(index);
+            layers.push(self.block(blueprint, index, self.has_experts(index), &mut attention)?);
         }
         // Older checkpoints store the frequencies, which follow from the config.
         blueprint.weights.skip(|name| name.ends_with("rotary_emb.inv_freq"));
@@ -85,6 +76,27 @@ impl ExpertStack {
         };
         let max_context = config.size("max_position_embeddings")?;
         Ok(Model { family: self.family, max_context, ends: Ends::declare(blueprint, width, ends), layers })
+    }
+
+    pub fn block(
+        &self,
+        blueprint: &mut Blueprint,
+        index: usize,
+        has_experts: bool,
+        attention: impl FnOnce(&mut Blueprint, usize, Norm) -> Result<Box<dyn Layer>>,
+    ) -> Result<Box<dyn Layer>> {
+        let Dimensions { width, epsilon, .. } = self.dimensions;
+        let name = |module| format!("model.layers.{index}.{module}");
+        let [first_norm, second_norm] = ["input_layernorm", "post_attention_layernorm"]
+            .map(|module| Norm::declare(blueprint, &name(module), width, epsilon));
+        let attention = attention(blueprint, index, first_norm)?;
+        let feed_forward: Box<dyn Layer> = if has_experts {
+            Box::new(Experts::declare(blueprint, second_norm, self.experts(&name("mlp"))))
+        } else {
+            let spec = FeedForwardSpec::gated(&name("mlp"), width, self.dense_inner);
+            Box::new(Mlp::declare(blueprint, second_norm, spec))
+        };
+        Ok(Box::new(Block { attention, feed_forward }))
     }
 
     fn has_experts(&self, layer: usize) -> bool {

@@ -3,12 +3,12 @@
 use serde_json::Value;
 
 use super::expert_stack::{Dimensions, ExpertStack, shared_inner};
-use super::{expect_flag, expect_one_of};
+use super::{MtpParts, expect_flag, expect_one_of};
 use crate::Result;
 use crate::kernels::{IndexShape, MAX_INDEX_SIZE, MAX_TOP_K};
 use crate::layers::{
-    Blueprint, LatentAttention, LatentSpec, Model, RuleDialect, Sparsity, read_latent_shape, read_linear_rule,
-    yarn_rope,
+    Blueprint, LatentAttention, LatentSpec, Layer, Model, Norm, RuleDialect, Sparsity, read_latent_shape,
+    read_linear_rule, yarn_rope,
 };
 use crate::weights::Config;
 
@@ -20,20 +20,7 @@ pub fn deepseek_v3(config: &Config, blueprint: &mut Blueprint, layer_limit: usiz
 
 pub fn glm5(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
     let stack = stack(config, "GLM-5")?;
-    // The latents' norms take no notice of the config.
-    let spec = attention(config, 1e-6)?;
-    if spec.shape.query_rank == 0 {
-        return Err(config.refuse("q_lora_rank", "is missing; the indexer reads the queries' latent"));
-    }
-    let index = IndexShape {
-        heads: config.size_within("index_n_heads", config.size("index_n_heads")?, 256)?,
-        size: config.multiple_of_4("index_head_dim", config.size("index_head_dim")?, MAX_INDEX_SIZE)?,
-        top_k: config.size_within("index_topk", config.size("index_topk")?, MAX_TOP_K)?,
-        neighbours_turn: config.or("indexer_rope_interleave", false)?,
-    };
-    if spec.shape.rotary > index.size {
-        return Err(config.refuse("index_head_dim", "must be at least `qk_rope_head_dim`"));
-    }
+    let (spec, index) = indexed_attention(config)?;
     let shared = shared_layers(config, stack.dimensions.layers)?;
     let sparsity =
         |layer: usize| if shared[layer] { Sparsity::Shared { top_k: index.top_k } } else { Sparsity::Indexed(index) };
@@ -49,6 +36,36 @@ pub fn glm5(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> R
     Ok(model)
 }
 
+pub fn deepseek_v3_mtp(config: &Config, blueprint: &mut Blueprint) -> Result<MtpParts> {
+    let stack = stack(config, "DeepSeek-V3")?;
+    mtp(blueprint, &stack, attention(config, stack.dimensions.epsilon)?)
+}
+
+pub fn glm5_mtp(config: &Config, blueprint: &mut Blueprint) -> Result<MtpParts> {
+    let (spec, index) = indexed_attention(config)?;
+    let parts = mtp(blueprint, &stack(config, "GLM-5")?, LatentSpec { sparsity: Sparsity::Indexed(index), ..spec })?;
+    Ok(MtpParts { shares_selection: config.or("index_share_for_mtp_iteration", false)?, ..parts })
+}
+
+/// The layer after the model's last.
+fn mtp(blueprint: &mut Blueprint, stack: &ExpertStack, spec: LatentSpec) -> Result<MtpParts> {
+    let Dimensions { layers: index, width, epsilon } = stack.dimensions;
+    let module = format!("model.layers.{index}");
+    let attention = |blueprint: &mut Blueprint, layer, norm| Ok(latent_attention(blueprint, layer, norm, spec));
+    Ok(MtpParts {
+        layers: vec![stack.block(blueprint, index, true, attention)?],
+        caching_layers: 1,
+        final_norm: Norm::declare(blueprint, &format!("{module}.shared_head.norm"), width, epsilon),
+        blank_start: true,
+        shares_selection: false,
+        module,
+    })
+}
+
+pub fn latent_attention(blueprint: &mut Blueprint, layer: usize, norm: Norm, spec: LatentSpec) -> Box<dyn Layer> {
+    Box::new(LatentAttention::declare(blueprint, &format!("model.layers.{layer}.self_attn"), norm, spec))
+}
+
 fn declare(
     config: &Config,
     blueprint: &mut Blueprint,
@@ -61,7 +78,7 @@ fn declare(
     let drafts = layers..layers + usize::from(config.or::<u8>("num_nextn_predict_layers", 0)?);
     blueprint.weights.skip(move |name| layer_of(name).is_some_and(|(layer, _)| drafts.contains(&layer)));
     stack.declare(config, blueprint, layer_limit, |blueprint, layer, norm| {
-        Ok(Box::new(LatentAttention::declare(blueprint, &format!("model.layers.{layer}.self_attn"), norm, spec(layer))))
+        Ok(latent_attention(blueprint, layer, norm, spec(layer)))
     })
 }
 
@@ -92,6 +109,24 @@ pub fn attention(config: &Config, epsilon: f32) -> Result<LatentSpec> {
     expect_flag(config, "rope_interleave", true)?;
     let shape = read_latent_shape(config)?;
     Ok(LatentSpec { shape, rope: yarn_rope(config, shape.rotary)?, epsilon, sparsity: Sparsity::Dense })
+}
+
+fn indexed_attention(config: &Config) -> Result<(LatentSpec, IndexShape)> {
+    // The latents' norms take no notice of the config.
+    let spec = attention(config, 1e-6)?;
+    if spec.shape.query_rank == 0 {
+        return Err(config.refuse("q_lora_rank", "is missing; the indexer reads the queries' latent"));
+    }
+    let index = IndexShape {
+        heads: config.size_within("index_n_heads", config.size("index_n_heads")?, 256)?,
+        size: config.multiple_of_4("index_head_dim", config.size("index_head_dim")?, MAX_INDEX_SIZE)?,
+        top_k: config.size_within("index_topk", config.size("index_topk")?, MAX_TOP_K)?,
+        neighbours_turn: config.or("indexer_rope_interleave", false)?,
+    };
+    if spec.shape.rotary > index.size {
+        return Err(config.refuse("index_head_dim", "must be at least `qk_rope_head_dim`"));
+    }
+    Ok((spec, index))
 }
 
 /// For each layer, whether it takes an earlier layer's choice. Each list rules as far as it goes, and then the period.

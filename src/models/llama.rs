@@ -71,19 +71,14 @@ fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize, diale
     let width = config.size("hidden_size")?;
     let inner = config.size("intermediate_size")?;
     let epsilon = Norm::read_epsilon(config, "rms_norm_eps", 1e-6)?;
-    let query_heads = config.size("num_attention_heads")?;
-    let heads = read_heads(
-        config,
-        ("num_attention_heads", query_heads),
-        ("num_key_value_heads", config.size_or("num_key_value_heads", query_heads)?),
-        ("head_dim", config.size_or("head_dim", dialect.default_head_size.unwrap_or(width / query_heads))?),
-    )?;
+    let heads = heads(config, dialect.default_head_size)?;
     let frequencies = rope_frequencies(config, heads.size)?;
     let count = layer_count(config, "num_hidden_layers", config.size("num_hidden_layers")? as usize)?;
     let windows = if dialect.windows { windows(config, count)? } else { vec![None; count] };
 
     let mut layers: Vec<Box<dyn Layer>> = Vec::new();
     for (index, window) in windows.into_iter().enumerate().take(layer_limit) {
+        blueprint.enter_layer(index);
         let name = |module| format!("model.layers.{index}.{module}");
         let [first_norm, second_norm] = ["input_layernorm", "post_attention_layernorm"]
             .map(|module| Norm::declare(blueprint, &name(module), width, epsilon));
@@ -115,6 +110,17 @@ fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize, diale
     };
     let max_context = config.size_or("max_position_embeddings", dialect.default_context)?;
     Ok(Model { family: dialect.family, max_context, ends: Ends::declare(blueprint, width, ends), layers })
+}
+
+/// Without a size of their own or a default one, the heads share the width.
+pub fn heads(config: &Config, default_size: Option<u32>) -> Result<Heads> {
+    let query = config.size("num_attention_heads")?;
+    read_heads(
+        config,
+        ("num_attention_heads", query),
+        ("num_key_value_heads", config.size_or("num_key_value_heads", query)?),
+        ("head_dim", config.size_or("head_dim", default_size.unwrap_or(config.size("hidden_size")? / query))?),
+    )
 }
 
 /// Each layer's window: by `layer_types`, or else for all layers from `max_window_layers` on.

@@ -1,5 +1,6 @@
 //! The families. Each module reads a config and composes layers.
 
+mod drafts;
 mod expert_stack;
 mod glm5;
 mod llama;
@@ -10,9 +11,12 @@ mod sarvam;
 mod tests;
 mod zaya;
 
-use crate::Result;
-use crate::layers::{Blueprint, Model};
+pub use drafts::{Files, declare_draft};
+use drafts::{Mtp, MtpParts};
+
+use crate::layers::{Blueprint, Drafter, Model};
 use crate::weights::Config;
+use crate::{Error, Result};
 
 /// Declares a model, or only as many of its first layers as the last argument says.
 type Declare = fn(&Config, &mut Blueprint, usize) -> Result<Model>;
@@ -31,6 +35,11 @@ const REGISTRY: &[(&str, &str, Declare)] = &[
     ("SarvamMoEForCausalLM", "sarvam_moe", sarvam::moe),
     ("ZayaForCausalLM", "zaya", zaya::declare),
 ];
+
+/// The families whose checkpoints may have a head that drafts tokens, and what declares it.
+const MTP_HEADS: &[(&str, DeclareMtp)] =
+    &[("DeepSeek-V3", glm5::deepseek_v3_mtp), ("GLM-5", glm5::glm5_mtp), ("Nemotron-H", nemotron_h::mtp)];
+type DeclareMtp = fn(&Config, &mut Blueprint) -> Result<MtpParts>;
 
 const MAX_LAYERS: u32 = 1024;
 
@@ -52,6 +61,20 @@ pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Blue
     let mut blueprint = Blueprint::default();
     let model = declare(config, &mut blueprint, layer_limit.map_or(usize::MAX, |limit| limit as usize))?;
     Ok((model, blueprint))
+}
+
+/// Adds a model's own head to its blueprint.
+pub fn declare_mtp(config: &Config, model: &Model, blueprint: &mut Blueprint) -> Result<Box<dyn Drafter>> {
+    let headless = |why: String| Error::Request(format!("{why}; try --draft ngram, or a draft checkpoint"));
+    let Some((_, declare)) = MTP_HEADS.iter().find(|(family, _)| *family == model.family) else {
+        return Err(headless(format!("{} checkpoints have no MTP head", model.family)));
+    };
+    if config.or::<u8>("num_nextn_predict_layers", 0)? == 0 {
+        return Err(headless("this checkpoint has no MTP head: its `num_nextn_predict_layers` is 0 or absent".into()));
+    }
+    let parts = declare(config, blueprint)?;
+    model.ends.lend_embedding(blueprint);
+    Ok(Box::new(Mtp::declare(blueprint, parts)))
 }
 
 /// `count`, if a model may have so many layers.

@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use super::{expect_one_of, layer_count};
+use super::{MtpParts, expect_one_of, layer_count};
 use crate::Result;
 use crate::kernels::{Heads, MAX_STATE_SIZE, MAX_TAPS, MambaShape};
 use crate::layers::{
@@ -26,14 +26,14 @@ enum Kind {
 pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
     expect_one_of(config, "mlp_hidden_act", &["relu2"])?;
     expect_one_of(config, "mamba_hidden_act", &["silu"])?;
-    let width = config.size_or("hidden_size", 4096)?;
-    let epsilon = Norm::read_epsilon(config, "layer_norm_epsilon", 1e-5)?;
-    let kinds = kinds(config)?;
-    let own_configs = layer_configs(config, kinds.len())?;
+    let (width, epsilon) = width_and_epsilon(config)?;
+    let (_, kinds) = kinds(config, "", None)?;
+    let own_configs = layer_configs(config, "block_configs", kinds.len())?;
     let mut mlp_widths = mlp_widths(config, kinds.iter().filter(|kind| **kind == Kind::Mlp).count())?.into_iter();
 
     let mut layers: Vec<Box<dyn Layer>> = Vec::new();
     for (index, (kind, own)) in kinds.into_iter().zip(&own_configs).enumerate().take(layer_limit) {
+        blueprint.enter_layer(index);
         let norm = Norm::declare(blueprint, &format!("backbone.layers.{index}.norm"), width, epsilon);
         let mixer = &format!("backbone.layers.{index}.mixer");
         layers.push(match kind {
@@ -64,36 +64,73 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -
     Ok(Model { family: "Nemotron-H", max_context, ends: Ends::declare(blueprint, width, ends), layers })
 }
 
-fn kinds(config: &Config) -> Result<Vec<Kind>> {
-    let (key, words): (_, Vec<String>) = match config.get("layers_block_type")? {
-        Some(words) => ("layers_block_type", words),
+pub fn mtp(config: &Config, blueprint: &mut Blueprint) -> Result<MtpParts> {
+    config.size_within("num_nextn_predict_layers", 1, 1)?;
+    let (width, epsilon) = width_and_epsilon(config)?;
+    let (key, kinds) = kinds(config, "mtp_", Some("*E"))?;
+    let mut layers: Vec<Box<dyn Layer>> = Vec::new();
+    for (index, (kind, own)) in kinds.iter().zip(layer_configs(config, "mtp_block_configs", kinds.len())?).enumerate() {
+        let norm = Norm::declare(blueprint, &format!("mtp.layers.{index}.norm"), width, epsilon);
+        let mixer = &format!("mtp.layers.{index}.mixer");
+        layers.push(match kind {
+            Kind::Attention => Box::new(Attention::declare(blueprint, mixer, norm, attention(&own, width)?)),
+            Kind::Experts => Box::new(Experts::declare(blueprint, norm, experts(&own, mixer, width)?)),
+            _ => return Err(config.refuse(&key, "may only have attention and experts")),
+        });
+    }
+    Ok(MtpParts {
+        module: "mtp.layers.0".into(),
+        caching_layers: kinds.iter().rposition(|kind| *kind == Kind::Attention).map_or(0, |last| last + 1),
+        final_norm: Norm::declare(
+            blueprint,
+            &format!("mtp.layers.{}.final_layernorm", kinds.len() - 1),
+            width,
+            epsilon,
+        ),
+        layers,
+        blank_start: false,
+        shares_selection: false,
+    })
+}
+
+fn width_and_epsilon(config: &Config) -> Result<(u32, f32)> {
+    Ok((config.size_or("hidden_size", 4096)?, Norm::read_epsilon(config, "layer_norm_epsilon", 1e-5)?))
+}
+
+/// From a list or else from a pattern, whose keys start with `prefix`. Also gives the key that it read.
+fn kinds(config: &Config, prefix: &str, default_pattern: Option<&str>) -> Result<(String, Vec<Kind>)> {
+    let list_key = format!("{prefix}layers_block_type");
+    let (key, words): (_, Vec<String>) = match config.get(&list_key)? {
+        Some(words) => (list_key, words),
         None => {
-            let key = "hybrid_override_pattern";
-            (key, config.require::<String>(key)?.chars().map(String::from).collect())
+            let key = format!("{prefix}hybrid_override_pattern");
+            let pattern: String = config.or_required(&key, default_pattern.map(String::from))?;
+            (key, pattern.chars().map(String::from).collect())
         }
     };
-    layer_count(config, key, words.len())?;
+    layer_count(config, &key, words.len())?;
     let kind = |word: &String| match word.as_str() {
         "M" | "mamba" | "linear_attention" => Ok(Kind::Mamba),
         "*" | "attention" | "full_attention" => Ok(Kind::Attention),
         "-" | "mlp" => Ok(Kind::Mlp),
         "E" | "moe" => Ok(Kind::Experts),
-        _ => Err(config.refuse(key, format!("has {word:?}, which is no kind of layer"))),
+        _ => Err(config.refuse(&key, format!("has {word:?}, which is no kind of layer"))),
     };
-    words.iter().map(kind).collect()
+    let kinds = words.iter().map(kind).collect::<Result<_>>()?;
+    Ok((key, kinds))
 }
 
 /// The config as each layer sees it.
-fn layer_configs(config: &Config, layers: usize) -> Result<Vec<Config>> {
-    let blocks = config.sections("block_configs")?.unwrap_or_default();
+fn layer_configs(config: &Config, key: &str, layers: usize) -> Result<Vec<Config>> {
+    let blocks = config.sections(key)?.unwrap_or_default();
     if blocks.is_empty() {
         return Ok(vec![config.clone(); layers]);
     }
     if blocks.len() != layers {
-        return Err(config.refuse("block_configs", format!("has {} entries for {layers} layers", blocks.len())));
+        return Err(config.refuse(key, format!("has {} entries for {layers} layers", blocks.len())));
     }
     let mut common = config.clone();
-    common.set("block_configs", Value::Null);
+    common.set(key, Value::Null);
     Ok(blocks.iter().map(|block| common.overlaid(block)).collect())
 }
 

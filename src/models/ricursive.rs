@@ -5,7 +5,7 @@
 
 use super::{expect_flag, expect_one_of, layer_count, listed_windows, unscaled_rope};
 use crate::Result;
-use crate::kernels::{Epilogue, Heads, SandwichOutputs, StreamChange, Tensor};
+use crate::kernels::{Crossing, Epilogue, Heads, SandwichOutputs, StreamChange, Tensor};
 use crate::layers::{
     AttentionSpec, Blueprint, Ends, EndsSpec, FeedForward, FeedForwardSpec, GroupedAttention, HeadInput, Intake, Layer,
     Model, Norm, Pass, Sandwich, positive, read_heads, rope_frequencies,
@@ -38,6 +38,11 @@ impl Layer for Block {
         self.mlp.record(pass, &mut normed, Epilogue::Store, update)?;
         self.after_mlp.record(pass, StreamChange::Update(update), stream)
     }
+
+    fn crossings(&self, pass: &mut Pass, _: &Tensor) -> Result<Vec<Crossing>> {
+        let inputs = self.before_attention.outputs(pass)?;
+        pass.kernels.sandwich_crossings(inputs)
+    }
 }
 
 pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
@@ -56,16 +61,19 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -
     // The joint before each layer's attention and before the head, and what lies between them.
     let (mut joints, mut middles, mut update_gain) = (Vec::new(), Vec::new(), None);
     for (index, spec) in specs.into_iter().enumerate().take(layer_limit) {
+        blueprint.enter_layer(index);
         let name = |module: &str| format!("model.layers.{index}.{module}");
         let [input, post_attention, pre_mlp, post_mlp] =
             ["input", "post_attention", "pre_feedforward", "post_feedforward"]
                 .map(|norm| gain(blueprint, &name(&format!("{norm}_layernorm"))));
 
-        let attention = GroupedAttention::declare(blueprint, &name("self_attn"), width, input, spec);
+        let attention = GroupedAttention::declare(blueprint, &name("self_attn"), width, Some(input), spec);
         let logit =
             |blueprint: &mut Blueprint| blueprint.weights.tensor(name("self_attn.value_res_lambda"), &[1], [-1.0, 1.0]);
         let blend = attention.values.map(|values| (values, logit(blueprint)));
+        blueprint.enter_layer(index.saturating_sub(1));
         joints.push(sandwich(blueprint, update_gain, Intake { gain: input, reader: Some(attention.fused), blend }));
+        blueprint.enter_layer(index);
 
         let mlp = FeedForwardSpec { activation, ..FeedForwardSpec::gated(&name("mlp"), width, inner) };
         let mlp = mlp.fed_by(pre_mlp).declare(blueprint);

@@ -6,8 +6,8 @@ use super::{expect_flag, expect_one_of, unscaled_rope};
 use crate::Result;
 use crate::kernels::Scores;
 use crate::layers::{
-    Attention, AttentionNames, AttentionSpec, Blueprint, LatentAttention, Model, RuleDialect, plain_frequencies,
-    positive, read_heads, read_linear_rule,
+    Attention, AttentionNames, AttentionSpec, Blueprint, Model, RuleDialect, plain_frequencies, positive, read_heads,
+    read_linear_rule,
 };
 use crate::weights::Config;
 
@@ -59,12 +59,7 @@ pub fn mla(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Re
     let stack = stack(config, &MLA)?;
     let spec = super::glm5::attention(config, stack.dimensions.epsilon)?;
     stack.declare(config, blueprint, layer_limit, |blueprint, index, norm| {
-        Ok(Box::new(LatentAttention::declare(
-            blueprint,
-            &format!("model.layers.{index}.self_attn"),
-            norm,
-            spec.clone(),
-        )))
+        Ok(super::glm5::latent_attention(blueprint, index, norm, spec.clone()))
     })
 }
 

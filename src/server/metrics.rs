@@ -50,6 +50,8 @@ impl Metrics {
             ("prompt_tokens_total", "Tokens in the prompts of finished replies", self.prompt_tokens),
             ("cached_tokens_total", "Those of them that were in the cache", self.cached_tokens),
             ("generated_tokens_total", "Tokens generated", self.generated_tokens),
+            ("drafted_tokens_total", "Tokens that the draft proposed", engine.drafted as usize),
+            ("accepted_tokens_total", "Those of them that the model accepted", engine.accepted as usize),
             ("cancellations_total", "Replies whose client hung up", self.cancellations),
             ("engine_failures_total", "Times that the engine had to be loaded again", self.engine_failures),
         ];

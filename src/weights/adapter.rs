@@ -14,8 +14,8 @@ use super::printable::printable;
 use super::stored::FloatTensor;
 use crate::error::{Error, Result};
 
-const CONFIG_FILE: &str = "adapter_config.json";
-const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+pub(super) const CONFIG_FILE: &str = "adapter_config.json";
+pub(super) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 const MAX_RANK: u64 = 1024;
 
 /// Each changes the maths, unless it is null, false or empty.

@@ -100,7 +100,7 @@ impl Layout {
 }
 
 /// Bytes on the GPU, and parameters.
-fn matrix_size(spec: &MatrixSpec, format: Format) -> (u64, u64) {
+pub(super) fn matrix_size(spec: &MatrixSpec, format: Format) -> (u64, u64) {
     let rows = spec.all_rows();
     let biases = if spec.has_bias() { rows } else { 0 };
     let bytes = rows.saturating_mul(format.row_bytes(spec.columns)).saturating_add(vector_bytes(biases));

@@ -4,6 +4,7 @@
 //! checkpoint, size it, load it, quantise it, or stand random weights in for it.
 
 use std::fmt;
+use std::ops::Range;
 
 use super::matrix_spec::MatrixSpec;
 
@@ -58,6 +59,7 @@ impl TensorSpec {
 pub struct VectorSpec {
     pub sources: Vec<TensorId>,
     pub build: Build,
+    pub layer: usize,
 }
 
 type Build = Box<dyn Fn(Vec<Vec<f32>>) -> Vec<f32> + Send + Sync>;
@@ -66,6 +68,10 @@ type NameTest = Box<dyn Fn(&str) -> bool + Send + Sync>;
 /// Every tensor that a model reads, and those that it knowingly leaves.
 #[derive(Default)]
 pub struct Manifest {
+    /// The layer that reads what is declared next. What comes after the layers counts as the last one's.
+    pub layer: usize,
+    /// For each matrix, the layers that read it. Only an embedding may have two.
+    readers: Vec<[usize; 2]>,
     pub(super) matrices: Vec<MatrixSpec>,
     pub(super) tensors: Vec<TensorSpec>,
     pub(super) vectors: Vec<VectorSpec>,
@@ -85,7 +91,16 @@ impl Manifest {
 
     pub fn matrix(&mut self, spec: MatrixSpec) -> MatrixId {
         self.matrices.push(spec);
+        self.readers.push([self.layer; 2]);
         MatrixId(self.matrices.len() - 1)
+    }
+
+    pub fn set_readers(&mut self, id: MatrixId, layers: [usize; 2]) {
+        self.readers[id.0] = layers;
+    }
+
+    pub(super) fn reads_matrix(&self, layers: &Range<usize>, index: usize) -> bool {
+        self.readers[index].iter().any(|layer| layers.contains(layer))
     }
 
     pub fn tensor(&mut self, name: String, shape: &[u32], typical: impl Into<Typical>) -> TensorId {
@@ -101,7 +116,7 @@ impl Manifest {
         sources: Vec<TensorId>,
         build: impl Fn(Vec<Vec<f32>>) -> Vec<f32> + Send + Sync + 'static,
     ) -> VectorId {
-        self.vectors.push(VectorSpec { sources, build: Box::new(build) });
+        self.vectors.push(VectorSpec { sources, build: Box::new(build), layer: self.layer });
         VectorId(self.vectors.len() - 1)
     }
 

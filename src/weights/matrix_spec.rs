@@ -149,8 +149,8 @@ impl MatrixSpec {
         self
     }
 
-    pub fn fed_by(self, gain: TensorId) -> Self {
-        Self { input_gain: Some(gain), ..self }
+    pub fn fed_by(self, gain: impl Into<Option<TensorId>>) -> Self {
+        Self { input_gain: gain.into(), ..self }
     }
 
     /// Keeps the weights as they are stored, whatever the `Quant`.

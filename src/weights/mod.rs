@@ -14,12 +14,15 @@ mod converted;
 mod embedded;
 #[cfg(not(target_arch = "wasm32"))]
 mod export;
+#[cfg(feature = "mpi")]
+mod fingerprint;
 mod float;
 #[cfg(not(target_arch = "wasm32"))]
 mod folder;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
 mod hub;
 mod index;
+mod integers;
 mod layout;
 mod manifest;
 mod matrix_spec;
@@ -35,6 +38,7 @@ mod quantiser;
 mod reader;
 #[cfg(not(target_arch = "wasm32"))]
 mod shards;
+mod share;
 mod source;
 mod stored;
 #[cfg(test)]
@@ -48,6 +52,8 @@ pub use checkpoint::{Checkpoint, Progress};
 pub(crate) use config::Config;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) use export::write_quantised;
+#[cfg(feature = "mpi")]
+pub(crate) use fingerprint::fingerprint;
 #[cfg(feature = "desktop")]
 pub(crate) use hub::Hub;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
@@ -60,6 +66,7 @@ pub(crate) use matrix_spec::{HeadSplit, MatrixSpec};
 pub(crate) use noise::uniform;
 pub(crate) use printable::printable;
 pub use quant::Quant;
+pub(crate) use share::Share;
 #[cfg(all(feature = "web", target_arch = "wasm32"))]
 pub(crate) use source::{Bytes, Pending, Source};
 #[cfg(test)]

@@ -15,7 +15,8 @@ const METHOD: &str = "warpweft";
 const FORMAT_VERSION: u32 = 1;
 
 /// What becomes of a model's matrices while they load.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Quant {
     /// They stay as they are stored.

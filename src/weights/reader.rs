@@ -13,8 +13,8 @@ use super::stored::{FloatTensor, PackedTensors, Stored, StoredMatrix, StoredWeig
 use crate::error::Result;
 use crate::kernels::{Format, GROUP, PackedRows};
 
-/// A piece of this many weights takes at most 32 MiB, and still gives every core rows to quantise.
-const WEIGHTS_PER_PIECE: u32 = if cfg!(test) { 1 << 10 } else { 8 << 20 };
+/// A piece of this many weights takes at most 8 MiB.
+const WEIGHTS_PER_PIECE: u32 = if cfg!(test) { 1 << 10 } else { 2 << 20 };
 
 /// Consecutive rows. Where they are stored as the GPU wants them, the codes are not copied.
 pub struct Piece {

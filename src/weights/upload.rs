@@ -1,14 +1,15 @@
 //! Puts a model's weights on the GPU, a piece at a time.
 
-use std::ops::Index;
+use std::ops::{Index, Range};
 
 use super::adapter_stacks::Adapters;
 use super::checkpoint::{Checkpoint, Progress};
 use super::layout::{Layout, vector_bytes};
 use super::manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
 use super::matrix_spec::MatrixSpec;
-use super::noise;
 use super::reader::MatrixReader;
+use super::share::Share;
+use super::{noise, parallel};
 use crate::error::Result;
 use crate::gpu::{Buffer, Gpu};
 use crate::kernels::{BLOCK, Format, Matrix};
@@ -16,13 +17,16 @@ use crate::kernels::{BLOCK, Format, Matrix};
 /// Written bytes wait in staging memory until their flush has passed. At most two flushes' worth do.
 const BYTES_PER_FLUSH: u64 = 32 << 20;
 
+/// Reading, checking and copying each take longer than the bus does, so they are spread over the cores.
+const PIECES_AT_ONCE: usize = if cfg!(target_arch = "wasm32") { 1 } else { 16 };
+
 const TYPICAL_BIAS: [f32; 2] = [-0.1, 0.1];
 
-/// What a [`Manifest`] lists, on the GPU.
+/// One device's share of what a [`Manifest`] lists. Indexing is for a layer's own weights, which are there with it.
 #[derive(Debug)]
 pub struct Weights {
-    matrices: Vec<Matrix>,
-    vectors: Vec<Buffer>,
+    matrices: Vec<Option<Matrix>>,
+    vectors: Vec<Option<Buffer>>,
 }
 
 impl Weights {
@@ -32,24 +36,29 @@ impl Weights {
         checkpoint: &Checkpoint,
         manifest: &Manifest,
         layout: &Layout,
+        share: &Share,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
         let stored = if checkpoint.is_random() { None } else { Some(layout.stored()?) };
-        let mut upload = Upload { gpu, progress, done: 0, flushed: 0, total: layout.bytes() };
+        let mut upload = Upload { gpu, progress, done: 0, flushed: 0, total: layout.bytes_of(manifest, &share.layers) };
         upload.report();
 
         let mut matrices = Vec::new();
-        for (index, (spec, &format)) in manifest.matrices.iter().zip(&layout.formats).enumerate() {
-            matrices.push(match stored {
-                Some(stored) => {
+        for (index, residents) in layout.residents(manifest, share).into_iter().enumerate() {
+            let (spec, format) = (&manifest.matrices[index], layout.formats[index]);
+            matrices.push(match (residents.map(|count| upload.allocate(spec, format, count)).transpose()?, stored) {
+                (Some(matrix), Some(stored)) => {
                     let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
-                    upload.stored_matrix(spec, format, &reader).await?
+                    Some(upload.stored_matrix(matrix, spec, &reader).await?)
                 }
-                None => upload.random_matrix(spec, format, index as u32).await?,
+                (Some(matrix), None) => Some(upload.random_matrix(matrix, spec, index as u32).await?),
+                (None, _) => None,
             });
         }
-        let mut vectors = Vec::new();
-        for spec in &manifest.vectors {
+        let mut vectors = vec![None; manifest.vectors.len()];
+        for (spec, vector) in
+            manifest.vectors.iter().zip(&mut vectors).filter(|(it, _)| share.layers.contains(&it.layer))
+        {
             let mut sources = Vec::new();
             for &id in &spec.sources {
                 sources.push(match stored {
@@ -58,7 +67,7 @@ impl Weights {
                 });
             }
             let label = spec.sources.first().map_or("a vector", |id| &manifest.tensors[id.0].name);
-            vectors.push(upload.vector(label, (spec.build)(sources), manifest.source_length(spec)).await?);
+            *vector = Some(upload.vector(label, (spec.build)(sources), manifest.source_length(spec)).await?);
         }
         gpu.finish().await?;
         gpu.check()?;
@@ -67,9 +76,19 @@ impl Weights {
 
     pub async fn adapt(&mut self, gpu: &Gpu, manifest: &Manifest, adapters: &Adapters) -> Result<()> {
         for (index, (matrix, spec)) in self.matrices.iter_mut().zip(&manifest.matrices).enumerate() {
-            matrix.updates = adapters.upload(gpu, index, spec).await?;
+            if let Some(matrix) = matrix {
+                matrix.updates = adapters.upload(gpu, index, spec).await?;
+            }
         }
         Ok(())
+    }
+
+    pub fn matrix(&self, id: MatrixId) -> Option<&Matrix> {
+        self.matrices[id.0].as_ref()
+    }
+
+    pub fn vector(&self, id: VectorId) -> Option<&Buffer> {
+        self.vectors[id.0].as_ref()
     }
 }
 
@@ -77,7 +96,7 @@ impl Index<MatrixId> for Weights {
     type Output = Matrix;
 
     fn index(&self, id: MatrixId) -> &Matrix {
-        &self.matrices[id.0]
+        self.matrix(id).expect("a matrix is loaded with the layer that reads it")
     }
 }
 
@@ -85,7 +104,7 @@ impl Index<VectorId> for Weights {
     type Output = Buffer;
 
     fn index(&self, id: VectorId) -> &Buffer {
-        &self.vectors[id.0]
+        self.vector(id).expect("a vector is loaded with the layer that reads it")
     }
 }
 
@@ -99,18 +118,30 @@ struct Upload<'a> {
 }
 
 impl Upload<'_> {
-    fn allocate(&self, spec: &MatrixSpec, format: Format) -> Result<Matrix> {
+    fn allocate(&self, spec: &MatrixSpec, format: Format, residents: u32) -> Result<Matrix> {
         let gpu = self.gpu;
         #[cfg(test)]
         let gpu = &super::testing::narrowed_if_asked(gpu);
-        Matrix::allocate_experts(gpu, label(spec), format, spec.experts, spec.rows(), spec.columns)
+        Matrix::allocate_partly(gpu, label(spec), format, [spec.experts, residents], spec.rows(), spec.columns)
     }
 
-    async fn stored_matrix(&mut self, spec: &MatrixSpec, format: Format, reader: &MatrixReader<'_>) -> Result<Matrix> {
-        let mut matrix = self.allocate(spec, format)?;
-        for rows in matrix.shard_rows().flat_map(|shard| reader.pieces(shard.start.into()..shard.end.into())) {
-            matrix.write_rows(self.gpu, rows.start as u32, &reader.rows(rows.clone()).await?.packed());
-            self.advance((rows.end - rows.start) * format.row_bytes(spec.columns)).await?;
+    async fn stored_matrix(
+        &mut self,
+        mut matrix: Matrix,
+        spec: &MatrixSpec,
+        reader: &MatrixReader<'_>,
+    ) -> Result<Matrix> {
+        let pieces = matrix.shard_rows().flat_map(|shard| reader.pieces(shard.start.into()..shard.end.into()));
+        for batch in pieces.collect::<Vec<_>>().chunks(PIECES_AT_ONCE) {
+            let (gpu, matrix) = (self.gpu, &matrix);
+            let write = |rows: Range<u64>| async move {
+                let piece = reader.rows(rows.clone()).await?;
+                matrix.write_rows(gpu, rows.start as u32, &piece.packed());
+                Ok(())
+            };
+            parallel::try_each(batch.to_vec(), write).await?;
+            let rows: u64 = batch.iter().map(|rows| rows.end - rows.start).sum();
+            self.advance(rows * matrix.format.row_bytes(spec.columns)).await?;
         }
         #[cfg(test)]
         super::testing::dequantise_if_asked(self.gpu, &mut matrix, reader).await?;
@@ -120,10 +151,9 @@ impl Upload<'_> {
         Ok(matrix)
     }
 
-    async fn random_matrix(&mut self, spec: &MatrixSpec, format: Format, seed: u32) -> Result<Matrix> {
-        let mut matrix = self.allocate(spec, format)?;
+    async fn random_matrix(&mut self, mut matrix: Matrix, spec: &MatrixSpec, seed: u32) -> Result<Matrix> {
         matrix.randomise(self.gpu, seed)?;
-        self.advance(spec.all_rows() * format.row_bytes(spec.columns)).await?;
+        self.advance(spec.all_rows() * matrix.format.row_bytes(spec.columns)).await?;
         if spec.has_bias() {
             let bias = noise::uniform(seed.into(), TYPICAL_BIAS).take(spec.rows() as usize).collect();
             matrix.bias = Some(self.vector(label(spec), bias, spec.all_rows()).await?);

@@ -20,3 +20,10 @@ fn json_has_every_field_for_a_checkpoint_and_for_random_weights() {
 fn a_missing_config_fails_with() {
     Scratch::new().bench("--config absent.json").fails_with(&["absent.json"]);
 }
+
+#[test]
+fn rounds_are_timed_with_a_draft_of_random_weights() {
+    let line = "--config model/config.json --draft model/config.json --prompt 0 --generate 8 --verify 4 --repeat 1";
+    let report = Scratch::new().bench(line).json();
+    assert!(["verify_step_s", "round_s", "acceptance"].iter().all(|key| number(&report, key) > 0.0), "{report}");
+}

@@ -52,3 +52,21 @@ fn prompt_needs_only_a_template_and_adds_no_newline() {
     scratch.write("chat_template.jinja", "{{ raise_exception('A system message must come first') }}");
     prompt().fails_with(&["A system message must come first"]);
 }
+
+#[test]
+fn inspect_shows_which_layers_and_experts_go_where() {
+    let scratch = Scratch::new();
+    std::fs::remove_file(scratch.path("model/model.safetensors")).unwrap();
+    scratch.write("model/config.json", include_str!("../../models/nemotron-3-nano-30b-a3b.json"));
+    let inspect = |options: &str| scratch.warpweft(&format!("inspect --model model --quant q4 {options}")).json();
+
+    let alone = &inspect("--gpu-memory 11GB")["placement"][0];
+    assert!(
+        (10e9..11e9).contains(&number(alone, "gpu_weight_bytes")) && number(alone, "host_expert_bytes") > 6e9,
+        "{alone}"
+    );
+    let split = &inspect("--gpu-memory 11GB --device 0,0")["placement"];
+    assert_eq!([&split[1]["first_layer"], &split[0]["host_expert_bytes"]], [&split[0]["layers"], &0.into()]);
+    assert_eq!(number(&split[0], "layers") + number(&split[1], "layers"), 52.0);
+    assert!(inspect("--gpu-memory 1GB")["refusal"].as_str().unwrap().contains("of experts in host memory"));
+}

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import random
 import re
 import subprocess
 import tempfile
@@ -13,6 +14,11 @@ ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 WARPWEFT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/warpweft"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAMILIES = ["llama", "zaya-native", "nemotron-h-moe", "glm5-base", "sarvam-moe", "ricursive-ripple"]
+
+
+def tokens(seed, count):
+    return random.Random(seed).choices(range(200), k=count)
 
 
 def eventually(condition, seconds=600):
@@ -43,7 +49,10 @@ class Client:
 
     def complete(self, prompt, **settings):
         defaults = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
-        response = self.send("POST", "/v1/completions", {"prompt": prompt, **defaults, **settings})
+        return self.post("/v1/completions", {"prompt": prompt, **defaults, **settings})
+
+    def post(self, path, body):
+        response = self.send("POST", path, body)
         assert response.status == 200, response.text
         return json.loads(response.text)
 
@@ -52,15 +61,18 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, model, *options):
+    def __init__(self, model, *options, launcher=()):
         self.log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
-        command = [WARPWEFT, "serve", "--port=0", "--model", model, *options]
-        self.process = subprocess.Popen(command, stderr=self.log)
+        command = [*launcher, WARPWEFT, "serve", "--port=0", "--model", model, *options]
+        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=self.log)
         super().__init__(int(eventually(lambda: re.search(r"listening on \S+:(\d+)", self.stderr()))[1]))
         eventually(lambda: self.stderr() and self.send("GET", "/health").status == 200)
 
+    def log_text(self):
+        return Path(self.log.name).read_text()
+
     def stderr(self):
-        text = Path(self.log.name).read_text()
+        text = self.log_text()
         assert self.process.poll() is None, text
         return text
 
@@ -78,11 +90,11 @@ class Server(Client):
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        assert "panicked" not in Path(self.log.name).read_text()
+        assert "panicked" not in self.log_text()
 
 
-def fixture_server(name, *options):
-    return Server(FIXTURES / name, "--precision=exact", "--context=256", *options)
+def fixture_server(name, *options, launcher=()):
+    return Server(FIXTURES / name, "--precision=exact", "--context=256", *options, launcher=launcher)
 
 
 def events(text):

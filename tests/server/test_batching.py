@@ -1,18 +1,11 @@
 """A request gets the same alone, beside others, and after others."""
 
 import json
-import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import FIXTURES, WARPWEFT, events, fixture_server
-
-FAMILIES = ["llama", "zaya-native", "nemotron-h-moe", "glm5-base", "sarvam-moe", "ricursive-ripple"]
-
-
-def tokens(seed, count):
-    return random.Random(seed).choices(range(200), k=count)
+from support import FAMILIES, FIXTURES, WARPWEFT, events, fixture_server, tokens
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -63,6 +63,7 @@ impl Vocabulary {
     }
 }
 
+#[derive(Clone)]
 struct Follower {
     matcher: llguidance::Matcher,
     /// The token that stands for all of `end_tokens`.
@@ -93,6 +94,10 @@ impl Matcher for Follower {
 
     fn accept(&mut self, token: u32) -> Result<()> {
         self.matcher.consume_token(token).map_err(refusal)
+    }
+
+    fn fork(&self) -> Box<dyn Matcher> {
+        Box::new(self.clone())
     }
 }
 

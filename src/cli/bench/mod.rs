@@ -3,7 +3,7 @@
 mod report;
 mod workload;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -11,10 +11,10 @@ use clap::{Parser, value_parser};
 use report::Report;
 use workload::{Phase, Workload};
 
-use super::{ModelArgs, exit_with, init_logger, print, print_json, progress_bars};
+use super::{ModelArgs, exit_with, init_logger, job, print, print_json};
 use crate::gpu::KernelTime;
 use crate::kernels::{MAX_ROWS, MAX_SPANS, copy_bytes_per_second};
-use crate::{Checkpoint, Engine, EngineOptions, HubFiles, Result};
+use crate::{Checkpoint, Draft, Engine, EngineOptions, Gpu, HubFiles, Occupancy, Result};
 
 /// An idle GPU runs at a low clock.
 const WARM_UP: Duration = Duration::from_secs(1);
@@ -48,7 +48,7 @@ struct BenchArgs {
     /// Timings to take the median of
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     repeat: u32,
-    /// Also time steps of N rows of one sequence, with all their logits
+    /// Also time steps of N rows of one sequence, with all their logits; with --draft, whole rounds of N rows too
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_ROWS as i64))]
     verify: Option<u32>,
     /// Add the time and bandwidth of each kernel
@@ -63,50 +63,71 @@ struct BenchArgs {
 
 /// The whole of the `warpweft-bench` program.
 pub fn main() -> ExitCode {
-    let args = BenchArgs::parse();
+    let mut args = BenchArgs::parse();
     init_logger();
-    exit_with(pollster::block_on(async {
-        let report = measure(&args).await?;
+    let draft_config = args.model.draft.take_if(|draft| args.config.is_some() && Path::new(draft).is_file());
+    exit_with(pollster::block_on(job::run(&args.model, args.checkpoint(), &args.model.lora, async {
+        let report = measure(&args, draft_config).await?;
         if args.json { print_json(&serde_json::json!(report)) } else { print(report) }
-    }))
+    })))
 }
 
-async fn measure(args: &BenchArgs) -> Result<Report> {
+impl BenchArgs {
+    async fn checkpoint(&self) -> Result<Checkpoint> {
+        match &self.config {
+            Some(config) => Checkpoint::random(config, self.layers).await,
+            None => self.model.checkpoint(HubFiles::All).await,
+        }
+    }
+}
+
+/// `draft_config` is for a draft with random weights.
+async fn measure(args: &BenchArgs, draft_config: Option<String>) -> Result<Report> {
     let [prompt, generate, depth, batch] =
         [args.prompt, args.generate, args.depth, args.batch].map(|count| count as usize);
-    let prefill = Workload { sequences: batch, depth, tokens: prompt, phase: Phase::Prefill };
+    // Random weights find all tokens about equally likely, so sampling would accept any draft's proposals.
+    let temperature = if args.model.draft.is_some() || draft_config.is_some() { 0.0 } else { 1.0 };
+    let prefill = Workload { sequences: batch, depth, tokens: prompt, phase: Phase::Prefill, temperature };
     let decode_depth = if batch > 1 { depth + prompt } else { depth };
-    let decode = Workload { depth: decode_depth, tokens: generate, phase: Phase::Decode, ..prefill };
+    let decode =
+        Workload { depth: decode_depth, tokens: generate, phase: Phase::Decode { proposals: None }, ..prefill };
     let rows = args.verify.unwrap_or(0) as usize;
-    let verify = Workload { sequences: 1, depth, tokens: rows * VERIFIED_STEPS, phase: Phase::Verify { rows } };
+    let verify =
+        Workload { sequences: 1, depth, tokens: rows * VERIFIED_STEPS, phase: Phase::Verify { rows }, temperature };
 
-    let checkpoint = match &args.config {
-        Some(config) => Checkpoint::random(config, args.layers).await?,
-        None => args.model.checkpoint(HubFiles::All).await?,
-    };
-    let gpu = args.model.gpu().await?;
+    let (checkpoint, gpus) = (args.checkpoint().await?, args.model.gpus().await?);
+    let gpu = &gpus[gpus.len() - 1];
     let mut options = EngineOptions { max_sequences: batch, ..args.model.engine_options().await? };
+    if let Some(config) = draft_config {
+        options.draft = Some(Draft::Checkpoint(Checkpoint::random(config, None).await?));
+    }
     options.context = options.context.or([prefill, decode, verify].map(Workload::context).into_iter().max());
     let start = Instant::now();
-    let engine = &mut Engine::load(&gpu, &checkpoint, &options, &mut progress_bars()).await?;
+    let engine = &mut job::load(&gpus, &checkpoint, &options).await?;
     let load_s = start.elapsed().as_secs_f64();
 
     let prefill_tps = tokens_per_second(engine, prefill, args.repeat).await?;
     let decode_tps = tokens_per_second(engine, decode, args.repeat).await?;
     let cost = decode_tps.map(|_| engine.last_cost());
+    let Occupancy { drafted, accepted, .. } = engine.occupancy();
     let verify_tps = tokens_per_second(engine, verify, args.repeat).await?;
+    let round_s =
+        if options.draft.is_some() && rows > 1 { round_seconds(engine, verify, rows - 1).await? } else { None };
     let mut report = Report {
         adapter: gpu.summary().name.clone(),
         prefill_tps,
         decode_tps,
         verify_step_s: verify_tps.map(|tps| rows as f64 / tps),
+        round_s,
+        acceptance: (drafted > 0).then(|| accepted as f64 / drafted as f64),
         dispatches_per_token: cost.map(|cost| cost.dispatches),
         bytes_per_token: cost.map(|cost| cost.weight_bytes / batch as u64),
-        gpu_bytes: gpu.allocated_bytes(),
-        copy_bytes_per_s: copy_bytes_per_second(&gpu).await?,
+        gpu_bytes: gpus.iter().map(Gpu::allocated_bytes).sum(),
+        copy_bytes_per_s: copy_bytes_per_second(gpu).await?,
         load_s,
         prefill_profile: None,
         decode_profile: None,
+        verify_profile: None,
     };
     if args.profile {
         report.prefill_profile =
@@ -115,6 +136,7 @@ async fn measure(args: &BenchArgs) -> Result<Report> {
         let halfway =
             Workload { depth: decode_depth + generate / 2, tokens: (generate / 2).min(PROFILED_TOKENS), ..decode };
         report.decode_profile = profile(engine, halfway).await?;
+        report.verify_profile = profile(engine, Workload { tokens: rows, ..verify }).await?;
     }
     Ok(report)
 }
@@ -143,9 +165,26 @@ async fn tokens_per_second(engine: &mut Engine, workload: Workload, repeat: u32)
             break;
         }
     }
+    Ok(Some((workload.sequences * workload.tokens) as f64 / median(times)))
+}
+
+/// The median time from one round's tokens to the next's, with the draft and the read-back.
+async fn round_seconds(engine: &mut Engine, verify: Workload, proposals: usize) -> Result<Option<f64>> {
+    let rounds = Workload { phase: Phase::Decode { proposals: Some(proposals) }, ..verify };
+    rounds.fill_cache(engine).await?;
+    rounds.submit(engine, FRESH_ROUND - 1)?;
+    let mut times = Vec::new();
+    while !engine.is_idle() {
+        let (start, drafted) = (Instant::now(), engine.occupancy().drafted);
+        engine.next_events().await?;
+        times.extend((engine.occupancy().drafted - drafted == proposals as u64).then(|| start.elapsed().as_secs_f64()));
+    }
+    Ok((!times.is_empty()).then(|| median(times)))
+}
+
+fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
-    let median = f64::midpoint(times[(times.len() - 1) / 2], times[times.len() / 2]);
-    Ok(Some((workload.sequences * workload.tokens) as f64 / median))
+    f64::midpoint(times[(times.len() - 1) / 2], times[times.len() / 2])
 }
 
 async fn profile(engine: &mut Engine, workload: Workload) -> Result<Option<Vec<KernelTime>>> {

@@ -12,6 +12,9 @@ pub struct Report {
     pub prefill_tps: Option<f64>,
     pub decode_tps: Option<f64>,
     pub verify_step_s: Option<f64>,
+    pub round_s: Option<f64>,
+    /// The share of a draft's proposals that stood while decoding.
+    pub acceptance: Option<f64>,
     pub dispatches_per_token: Option<usize>,
     /// Of weights; a batch shares them.
     pub bytes_per_token: Option<u64>,
@@ -20,6 +23,7 @@ pub struct Report {
     pub load_s: f64,
     pub prefill_profile: Option<Vec<KernelTime>>,
     pub decode_profile: Option<Vec<KernelTime>>,
+    pub verify_profile: Option<Vec<KernelTime>>,
 }
 
 impl fmt::Display for Report {
@@ -41,7 +45,15 @@ impl fmt::Display for Report {
         if let Some(seconds) = self.verify_step_s {
             writeln!(out, "verify   {:.3} ms a step", seconds * 1e3)?;
         }
-        for (phase, kernels) in [("prefill", &self.prefill_profile), ("decode", &self.decode_profile)] {
+        if let Some(seconds) = self.round_s {
+            writeln!(out, "round    {:.3} ms, with the draft", seconds * 1e3)?;
+        }
+        if let Some(share) = self.acceptance {
+            writeln!(out, "draft    {:.1}% of its proposals accepted", 100.0 * share)?;
+        }
+        for (phase, kernels) in
+            [("prefill", &self.prefill_profile), ("decode", &self.decode_profile), ("verify", &self.verify_profile)]
+        {
             let Some(kernels) = kernels else { continue };
             let total: f64 = kernels.iter().map(|kernel| kernel.seconds).sum();
             writeln!(out, "\n{phase:<40}{:>8}{:>12}{:>8}{:>8}", "calls", "µs each", "share", "GB/s")?;

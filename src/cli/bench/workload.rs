@@ -9,9 +9,9 @@ use crate::{Engine, Error, Event, Prompt, Request, Result};
 pub enum Phase {
     /// Read the tokens, and draw one.
     Prefill,
-    /// Draw the tokens, one a step.
-    Decode,
-    /// Read the tokens so many a step, and report all their logits.
+    /// Draw the tokens. A draft makes so many proposals a round, or else as many as pay.
+    Decode { proposals: Option<usize> },
+    /// Read the tokens so many a step. As in a round, each row gets logits, which are reduced on the GPU.
     Verify { rows: usize },
 }
 
@@ -22,6 +22,7 @@ pub struct Workload {
     pub depth: usize,
     pub tokens: usize,
     pub phase: Phase,
+    pub temperature: f32,
 }
 
 impl Workload {
@@ -41,19 +42,27 @@ impl Workload {
     }
 
     /// Each round has other tokens.
-    pub async fn run(self, engine: &mut Engine, round: usize) -> Result<()> {
+    pub fn submit(self, engine: &mut Engine, round: usize) -> Result<()> {
         for sequence in 0..self.sequences {
             let request = match self.phase {
                 Phase::Prefill => self.request(engine, sequence, Some((round, self.tokens)), 1),
-                Phase::Decode => self.request(engine, sequence, Some((round, 1)), self.tokens),
+                Phase::Decode { proposals } => {
+                    engine.restart_speculation(proposals);
+                    self.request(engine, sequence, Some((round, 1)), self.tokens)
+                }
                 Phase::Verify { rows } => {
                     engine.set_chunk(rows);
                     let request = self.request(engine, sequence, Some((round, self.tokens)), 0);
-                    Request { prompt_logits: true, first_logits: self.depth, ..request }
+                    Request { prompt_logprobs: true, first_logits: self.depth, ..request }
                 }
             };
             engine.submit(request)?;
         }
+        Ok(())
+    }
+
+    pub async fn run(self, engine: &mut Engine, round: usize) -> Result<()> {
+        self.submit(engine, round)?;
         let cached = drain(engine).await?;
         engine.set_chunk(MAX_ROWS);
         match cached.into_iter().find(|cached| *cached < self.depth) {
@@ -77,7 +86,7 @@ impl Workload {
         }
         let mut request = Request::generate(Prompt::Ids(ids), max_tokens);
         (request.bookmarks, request.adapter) = (vec![self.depth], engine.only_adapter());
-        request.sampling.temperature = 1.0;
+        request.sampling.temperature = self.temperature;
         request.sampling.seed = sequence as u64;
         request
     }

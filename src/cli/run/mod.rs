@@ -12,7 +12,8 @@ use printer::Printer;
 use settings::SettingsArgs;
 use web_time::Instant;
 
-use super::{ModelArgs, input, print_json};
+use super::output::note;
+use super::{ModelArgs, input, job, print_json};
 use crate::chat::{Chat, Conversation, Message, Reply, ReplyDecoder, ReplyStream, Role, Settings, Tokenizer};
 use crate::{Checkpoint, Error, FinishReason, Inspection, Request, Result};
 
@@ -32,7 +33,7 @@ pub struct RunArgs {
     #[command(flatten)]
     settings: SettingsArgs,
     #[command(flatten)]
-    model: ModelArgs,
+    pub(super) model: ModelArgs,
 }
 
 pub async fn run(args: &RunArgs, json: bool) -> Result<()> {
@@ -56,8 +57,9 @@ pub async fn run(args: &RunArgs, json: bool) -> Result<()> {
     let mut stream = ReplyStream::start(&mut engine, request, decoder)?;
     let mut printer = (!json).then(|| Printer::new(has_text));
     let speed = drive(&mut stream, prompt_tokens, printer.as_mut(), || false).await?;
-    let reply = stream.reply();
-    if args.filled_the_context(reply) {
+    let reply = stream.reply().clone();
+    drop(stream);
+    if args.filled_the_context(&reply) {
         log::warn!("the reply was cut short because the context of {context} tokens is full");
     }
     if !json {
@@ -71,8 +73,8 @@ pub async fn run(args: &RunArgs, json: bool) -> Result<()> {
         "finish_reason": if reply.finish_reason == Some(FinishReason::Stop) { "stop" } else { "length" },
         "prefill_tps": speed.prefill,
         "decode_tps": speed.decode,
-        "drafted": 0,
-        "accepted": 0,
+        "drafted": engine.occupancy().drafted,
+        "accepted": engine.occupancy().accepted,
     }))
 }
 
@@ -124,8 +126,16 @@ impl RunArgs {
     /// The argument, then a blank line, then what is piped in.
     fn prompt_text(&self) -> Result<String> {
         let stdin = io::stdin();
-        let piped =
-            if stdin.is_terminal() { String::new() } else { input::read_text(stdin, Path::new("standard input"))? };
+        // `mpirun` passes a terminal on as a pipe, which would never end.
+        let is_left_alone = self.prompt.is_some() && job::is_split_over_ranks();
+        if is_left_alone {
+            note("under MPI, standard input is not added to a prompt that is given as an argument");
+        }
+        let piped = if stdin.is_terminal() || is_left_alone {
+            String::new()
+        } else {
+            input::read_text(stdin, Path::new("standard input"))?
+        };
         // A last newline is an accident of `echo` in a message, but matters in a text to continue.
         let piped = if self.raw { &piped } else { piped.trim_end_matches('\n') };
         let parts = [self.prompt.as_deref().unwrap_or_default(), piped];

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::devices::{PORTABLE, every_caps};
 use super::fixture::*;
 use super::random_models::random_checkpoint;
-use crate::engine::plans::Part;
+use crate::engine::part::Part;
 use crate::gpu::{CREATED, Caps};
 use crate::kernels::Bucket;
 use crate::{Engine, EngineOptions, Precision, Quant};

@@ -72,7 +72,7 @@ fn a_model_too_large_says_what_it_needs_and_which_quant_fits() {
         let gpu = block_on(Gpu::open(&GpuOptions { memory: Some(budget), ..GpuOptions::default() })).unwrap();
         let load = |quant| block_on(Engine::load(&gpu, &checkpoint, &EngineOptions { quant, ..exact() }, &mut |_| {}));
         let said = message(load(Quant::None));
-        assert!(said.contains(&format!("needs {:.1} MB", need(Quant::None) as f64 / 1e6)), "{said}");
+        assert!(said.contains(&format!("needs {:.1} MB", need(Quant::None).div_ceil(100_000) as f64 / 10.0)), "{said}");
         assert!(said.contains(advice), "{said}");
         assert_eq!(gpu.allocated_bytes(), 0, "the refusal came after an allocation");
         assert_eq!(load(fitting.unwrap_or(Quant::Q4)).is_ok(), fitting.is_some(), "{said}");

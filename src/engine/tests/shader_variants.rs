@@ -11,9 +11,10 @@ use serde_json::json;
 
 use super::adapters::RandomAdapter;
 use super::devices::{PORTABLE, every_caps};
+use super::drafts::{WITH_DRAFTS, own_draft};
 use super::fixture::{Fixture, exact, load};
 use super::random_models::{abridged_checkpoint, random_checkpoint};
-use crate::engine::plans::Part;
+use crate::engine::part::Part;
 use crate::gpu::{Caps, Target, Variant};
 use crate::kernels::{
     Bucket, Heads, KvCache, MAX_CHOSEN, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_INDEX_SIZE, MAX_LATENT_SIZE,
@@ -61,6 +62,8 @@ impl Collection {
         let (mut plans, adapted) = (load(checkpoint, options).runner.plans, !options.adapters.is_empty());
         let parts =
             buckets().into_iter().flat_map(|bucket| [Part::Body { bucket, adapted }, Part::Head { bucket, adapted }]);
+        let of_rounds = buckets().into_iter().flat_map(|bucket| Part::of_rounds(bucket, true));
+        let parts = parts.chain(of_rounds.filter(|_| options.draft.is_some()));
         for part in parts.chain([Part::Sample, Part::Logprobs, Part::CopyPages, Part::CopyRings]) {
             for caps in every_caps() {
                 for precision in [Precision::Fast, Precision::Exact] {
@@ -186,6 +189,9 @@ fn shader_variants() {
     for fixture in Fixture::one_of_each_family() {
         let adapter = RandomAdapter::new(&fixture, 0, 1.0);
         collection.add_loaded(&fixture.checkpoint(), &EngineOptions { adapters: vec![adapter.files], ..exact() });
+    }
+    for fixture in WITH_DRAFTS.map(Fixture::named) {
+        collection.add_loaded(&fixture.checkpoint(), &EngineOptions { draft: Some(own_draft(&fixture)), ..exact() });
     }
     // The fixtures' shapes are many, and too small to come near a limit.
     collection.portable.clear();

@@ -1,7 +1,7 @@
 //! The embedding look-up.
 
 use super::harness::*;
-use crate::kernels::{Bucket, Precision, Recorder, Step, TOKEN_FED, TOKEN_NONE, Workspace};
+use crate::kernels::{Bucket, Precision, Recorder, Sampler, Step, TOKEN_FED, TOKEN_NONE, Workspace};
 use crate::testing::{Random, gpu, widened};
 
 #[test]
@@ -14,7 +14,8 @@ fn rows_come_from_any_shard_from_the_last_draw_or_from_the_host() {
         add_span(&mut step, 0, &[0, 36, 19, 20, TOKEN_NONE], &[]);
         add_span(&mut step, 9, &[TOKEN_FED], &[]);
         step.spans[1].seat = 2;
-        let last_tokens = gpu().buffer_with("last tokens", &[1u32, 2, 25]).unwrap();
+        let sampler = Sampler::new(gpu(), 3, 3, 37).unwrap();
+        sampler.tell(gpu(), 2, 9, 25);
         let from_host = random.rows(step.rows.len(), WIDTH, 1.0);
 
         let mut workspace = Workspace::new(gpu(), 1).unwrap();
@@ -22,7 +23,7 @@ fn rows_come_from_any_shard_from_the_last_draw_or_from_the_host() {
         let mut recorder = Recorder::new(&mut workspace, gpu().caps(), Precision::Fast, Bucket::of(6));
         let output = recorder.tensor("output", WIDTH).unwrap();
         write_rows(&output, &from_host);
-        recorder.embed(&table, &last_tokens, &output);
+        recorder.embed(&table, &sampler.recent, &output);
         run(&recorder.compile().unwrap(), step.extent());
 
         let expected = [&rows[0], &rows[36], &rows[19], &rows[20], &from_host[4], &rows[25]].map(|row| widened(row));

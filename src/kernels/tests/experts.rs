@@ -20,6 +20,7 @@ struct Case {
     own_inputs: bool,
     shard_experts: Option<u32>,
     mixing: Epilogue,
+    has_shared: bool,
 }
 
 const UP: Case = Case {
@@ -29,9 +30,16 @@ const UP: Case = Case {
     own_inputs: false,
     shard_experts: None,
     mixing: Epilogue::Add,
+    has_shared: true,
 };
-const DOWN: Case =
-    Case { format: Format::Q8, activation: Epilogue::Store, own_inputs: true, mixing: Epilogue::Store, ..UP };
+const DOWN: Case = Case {
+    format: Format::Q8,
+    activation: Epilogue::Store,
+    own_inputs: true,
+    mixing: Epilogue::Store,
+    has_shared: false,
+    ..UP
+};
 
 impl Case {
     fn check(self) {
@@ -64,12 +72,14 @@ impl Case {
         write_rows(&input, &inputs);
         write_rows(&outputs, &stale_outputs(&mut random, &choices, OUTPUTS));
         write_rows(&mixed, &earlier);
+        let shared = recorder.side_tensor("shared", OUTPUTS).unwrap();
+        write_rows(&shared, &earlier);
         // Without a norm, so small a product would never take int8.
         let norm = RmsNorm { gain: &vector(&gain), epsilon: EPSILON };
         recorder
             .expert_product(&matrix, routing, &mut Operand::normed(&input, norm), self.activation, &outputs)
             .unwrap();
-        recorder.mix(routing, &outputs, self.mixing, &mixed);
+        recorder.mix(routing, &outputs, self.has_shared.then_some(&shared), self.mixing, &mixed);
         run(&recorder.compile().unwrap(), step.extent());
 
         let outputs = read_rows(&outputs, choices.len());
@@ -82,7 +92,7 @@ impl Case {
         let (found, expected): (Vec<_>, Vec<_>) = computed.unzip();
         assert_close(&found, &expected, product_limit(caps, self.format, Precision::Fast), case);
 
-        let kept = f64::from(self.mixing == Epilogue::Add);
+        let kept = f64::from(self.mixing == Epilogue::Add) + f64::from(self.has_shared);
         let expected = earlier.iter().enumerate().map(|(row, earlier)| {
             let sums = mixture(row, &choices, &outputs, &zeros[..OUTPUTS as usize]);
             sums.iter().zip(earlier).map(|(sum, earlier)| sum + kept * f64::from(*earlier)).collect()

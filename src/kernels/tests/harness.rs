@@ -113,7 +113,15 @@ pub fn random_experts(
 pub fn add_span(step: &mut Step, position: u32, tokens: &[u32], pages: &[u32]) {
     let [first_row, span, page_list] = [step.rows.len(), step.spans.len(), step.pages.len()].map(|count| count as u32);
     let rows = tokens.len() as u32;
-    step.spans.push(Span { adapter: 0, first_row, rows, position, page_list, seat: span, state_in: 0, state_out: 1 });
+    step.spans.push(Span {
+        first_row,
+        rows,
+        position,
+        page_list,
+        seat: span,
+        state_out: 1,
+        ..bytemuck::Zeroable::zeroed()
+    });
     step.rows.extend(tokens.iter().zip(position..).map(|(&token, position)| Row { token, position, span, page_list }));
     step.pages.extend(pages);
 }

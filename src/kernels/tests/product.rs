@@ -121,6 +121,21 @@ fn rows_longer_than_a_workgroup_reads_at_once() {
     }
 }
 
+/// Such rows get `product_several`, or `product_batch`. Their last round is a partial one.
+#[test]
+fn several_tokens_meet_long_rows() {
+    let cases = [
+        (Format::Q4, 2, 1100),
+        (Format::Q8, 3, 2300),
+        (Format::Bf16, 7, 300),
+        (Format::Nvfp4, 11, 1200),
+        (Format::Q4, 16, 2200),
+    ];
+    for ((format, tokens, columns), epilogue) in cases.into_iter().zip(EPILOGUES) {
+        Case { format, tokens, columns, epilogue, bias: tokens % 2 == 1, ..USUAL }.check();
+    }
+}
+
 #[test]
 fn a_full_step_read_straight_from_its_tensor() {
     Case { tokens: Bucket::Many.capacity() as usize, gathered: false, ..USUAL }.check();

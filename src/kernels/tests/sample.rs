@@ -19,8 +19,10 @@ const CONTENDERS: [usize; 16] = [700, 1100, 0, 63, 64, 1023, 1024, 5, 6, 7, 311,
 
 const PLAIN: Draw = Draw {
     output: 0,
+    slot: 0,
     seat: 0,
     position: 0,
+    proposals_before: 0,
     seed: [0, 0],
     temperature: 1.0,
     top_k: 0,
@@ -49,7 +51,7 @@ impl Rig {
     fn new(path: &'static str, caps: Caps) -> Self {
         let mut workspace = Workspace::new(gpu(), 1).unwrap();
         let logits = workspace.tensor("logits", VOCABULARY as u32).unwrap();
-        let sampler = Sampler::new(gpu(), MAX_SPANS, VOCABULARY as u32).unwrap();
+        let sampler = Sampler::new(gpu(), MAX_SPANS, MAX_SPANS, VOCABULARY as u32).unwrap();
         let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::Many);
         recorder.sample(&logits, &sampler).unwrap();
         Self { plan: recorder.compile().unwrap(), path, workspace, logits, sampler }
@@ -57,7 +59,8 @@ impl Rig {
 
     fn step(&self, logits: &[Vec<f32>], draws: &[Draw]) -> Vec<u32> {
         write_rows(&self.logits, logits);
-        self.workspace.write_step(&Step { draws: draws.to_vec(), ..Step::default() });
+        let in_slots = draws.iter().zip(0..).map(|(draw, slot)| Draw { slot, ..*draw });
+        self.workspace.write_step(&Step { draws: in_slots.collect(), ..Step::default() });
         run(&self.plan, Extent::of_rows(draws.len()));
         block_on(gpu().read(&self.sampler.drawn, draws.len())).unwrap()
     }
@@ -111,8 +114,8 @@ fn greedy_takes_the_lowest_of_the_best_tokens() {
     let draws = [(3, 1), (0, 0), (1, 3), (2, 2)].map(|(output, seat)| Draw { output, seat, ..GREEDY });
     for rig in Rig::on_every_path() {
         assert_eq!(rig.step(&rows, &draws), [0, 1100, 70, 9], "{}", rig.path);
-        let last_tokens: Vec<u32> = block_on(gpu().read(&rig.sampler.last_tokens, 4)).unwrap();
-        assert_eq!(last_tokens, [1100, 0, 9, 70], "{}", rig.path);
+        let recent: Vec<u32> = block_on(gpu().read(&rig.sampler.recent, Sampler::recent_index(4, 0))).unwrap();
+        assert_eq!([0, 1, 2, 3].map(|seat| recent[Sampler::recent_index(seat, 0)]), [1100, 0, 9, 70], "{}", rig.path);
     }
 }
 
@@ -253,7 +256,7 @@ fn log_probabilities_are_the_log_softmax_of_the_raw_logits() {
         let mut rig = Rig::new(path, caps);
         rig.draw(&logits, [GREEDY, Draw { repetition_penalty: 2.0, ..GREEDY }]);
         let inquiries =
-            [(17, 16), (TOKEN_FED, 0)].map(|(token, alternatives)| Inquiry { output: 1, token, seat: 1, alternatives });
+            [(17, 16), (TOKEN_FED, 0)].map(|(token, alternatives)| Inquiry { output: 1, token, draw: 1, alternatives });
         rig.sampler.inquire(gpu(), &inquiries);
         let mut recorder = Recorder::new(&mut rig.workspace, caps, Precision::Fast, Bucket::Many);
         recorder.logprobs(&rig.logits, &rig.sampler);

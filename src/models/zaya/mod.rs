@@ -9,7 +9,7 @@ use names::Names;
 use settings::Settings;
 
 use crate::Result;
-use crate::kernels::{MergeWeights, MlpRule, NormKind, Operand, Tensor, Update};
+use crate::kernels::{Crossing, MergeWeights, MlpRule, NormKind, Operand, Tensor, Update};
 use crate::layers::{
     Blueprint, Cca, CcaSpec, Ends, EndsSpec, FeedForward, HeadInput, Layer, MlpRouter, Model, Norm, Pass, Small,
 };
@@ -47,6 +47,15 @@ impl Layer for Block {
         let outputs = &self.experts.of_experts(pass, routing, input)?;
         merge(pass, self.after_experts, Update::Mixture { routing, outputs, skip_passes_input: self.skip_passes_input })
     }
+
+    fn crossings(&self, pass: &mut Pass, stream: &Tensor) -> Result<Vec<Crossing>> {
+        let tensors = [Some(pass.kernels.tensor(NORMED, stream.width)?), self.router.memory(pass)?];
+        Ok(tensors.into_iter().flatten().map(Crossing::from).collect())
+    }
+
+    fn record_rewind(&self, pass: &mut Pass) -> Result<()> {
+        self.attention.record_convolution(pass).map(drop)
+    }
 }
 
 pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
@@ -58,6 +67,7 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -
     let (entry, mut gain) = merge(blueprint, settings, [Some(names.input_scaling()), None], &names.attention_norm(0));
     let mut layers: Vec<Box<dyn Layer>> = Vec::new();
     for (index, block) in blocks.iter().enumerate() {
+        blueprint.enter_layer(index);
         let spec = CcaSpec {
             shape: block.attention,
             frequencies: block.frequencies.clone(),

@@ -129,7 +129,9 @@ fn every_kernel_decodes_every_code_and_scale() {
     let (gpu, release) = (block_on(Gpu::open(&GpuOptions::default())).unwrap(), release());
     let (_folder, checkpoint) = release.save();
     let layout = layout_of(&manifest(), &checkpoint, Quant::None).unwrap();
-    let weights = block_on(Weights::load(&gpu, &checkpoint, &manifest(), &layout, &mut |_| ())).unwrap();
+    let weights =
+        block_on(Weights::load(&gpu, &checkpoint, &manifest(), &layout, &crate::weights::Share::ALL, &mut |_| ()))
+            .unwrap();
     for index in [0, 1] {
         for (precision, tokens) in [Precision::Exact, Precision::Fast].map(|each| [(each, 2), (each, WIDTH)]).concat() {
             let found = weights_by_products(&gpu, &weights[MatrixId(index)], precision, tokens);

@@ -1,223 +1,24 @@
-//! The scheduler on a fake device, whose model is a hash of all that a real one would read.
+//! The scheduler on a fake device.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::hash::{DefaultHasher, Hash, Hasher};
+mod device;
+mod model;
+
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::{Results, Scheduler, Work};
-use crate::engine::seats::{SEAT_SLOTS, Seats};
-use crate::engine::{self, Grammar, Matcher, Pages, RequestId, Rings, Sequence, Slots};
-use crate::kernels::{Draw, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, Span, Step, TOKEN_FED, TOKEN_NONE};
+use device::{Device, Limits};
+use model::{Chain, VOCABULARY, alone};
+
+use super::Scheduler;
+use crate::engine::speculation::Speculator;
+use crate::engine::work::{Results, Work};
+use crate::engine::{self, RequestId, Sequence};
+use crate::kernels::{MAX_ROUND_ROWS, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, TOKEN_FED, TOKEN_NONE};
+use crate::layers::Gait;
 use crate::testing::Random;
-use crate::{Event, FinishReason, Logprobs, Prompt, Request, Result};
+use crate::{Event, Prompt, Request};
 
-/// Small, so that prompts agree by chance and end tokens come up.
-const VOCABULARY: usize = 23;
 const STEPS_AHEAD: usize = 2;
-const WINDOW: usize = 9;
-const RING: usize = WINDOW + MAX_ROWS;
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-/// A position's stream, which is also what it caches, from its token and the streams before it.
-fn stream(token: u32, adapter: u32, earlier: &[u64]) -> u64 {
-    hash((token, adapter, earlier.iter().fold(0u64, |sum, stream| sum.rotate_left(7) ^ stream)))
-}
-
-fn logits(stream: u64) -> Vec<f32> {
-    vec![(stream >> 40) as f32]
-}
-
-fn logprobs(stream: u64, token: u32) -> Logprobs {
-    Logprobs { chosen: (hash((stream, token)) >> 40) as f32, likeliest: Vec::new() }
-}
-
-/// Allows one token, which follows from all before it.
-#[derive(Clone, Copy, Debug)]
-struct Chain(u64);
-
-impl Grammar for Chain {
-    fn start(&self) -> Box<dyn Matcher> {
-        Box::new(*self)
-    }
-}
-
-impl Matcher for Chain {
-    fn mask(&mut self) -> Result<Vec<u32>> {
-        Ok(vec![1 << (self.0 % VOCABULARY as u64)])
-    }
-
-    fn accept(&mut self, token: u32) -> Result<()> {
-        self.0 = hash((self.0, token));
-        Ok(())
-    }
-}
-
-/// A prompt and its reply so far.
-type History = (Vec<u32>, Vec<u32>);
-
-fn token(stream: u64, seed: u64, position: usize, penalised: Option<&History>) -> u32 {
-    (hash((stream, seed, position, penalised)) % VOCABULARY as u64) as u32
-}
-
-/// What a request gets with the model to itself. An embedding is one value, which acts as a token.
-fn alone(request: &Request, context: usize) -> Vec<Event> {
-    let (inputs, prompt): History = match &request.prompt {
-        Prompt::Ids(ids) => (ids.clone(), ids.clone()),
-        Prompt::Embeddings(values) => (values.iter().map(|it| *it as u32).collect(), vec![TOKEN_NONE; values.len()]),
-    };
-    let (mut streams, mut events, mut history) = (Vec::new(), Vec::new(), (prompt, Vec::new()));
-    let adapter = request.adapter.map_or(0, |index| index as u32 + 1);
-    for (position, input) in inputs.iter().enumerate() {
-        streams.push(stream(*input, adapter, &streams));
-        if request.prompt_logits && position >= request.first_logits {
-            events.push(Event::Logits { position, logits: logits(streams[position]) });
-        }
-        if let Some(next) = inputs.get(position + 1).filter(|_| request.prompt_logprobs) {
-            events.push(Event::PromptLogprobs { position: position + 1, logprobs: logprobs(streams[position], *next) });
-        }
-    }
-    let (mut reason, mut matcher) = (FinishReason::Length, request.grammar.as_ref().map(|grammar| grammar.start()));
-    while history.1.len() < request.max_tokens && streams.len() < context && reason == FinishReason::Length {
-        let (penalised, last) = (request.sampling.has_penalties().then_some(&history), streams[streams.len() - 1]);
-        let forced = matcher.as_mut().map(|matcher| matcher.mask().unwrap()[0].ilog2());
-        let id = forced.unwrap_or(token(last, request.sampling.seed, streams.len(), penalised));
-        matcher.iter_mut().for_each(|matcher| matcher.accept(id).unwrap());
-        events.push(Event::Token { id, logprobs: request.logprobs.map(|_| logprobs(last, id)) });
-        history.1.push(id);
-        streams.push(stream(id, adapter, &streams));
-        reason = if request.end_tokens.contains(&id) { FinishReason::Stop } else { reason };
-    }
-    events.push(Event::Finished { reason, cached_tokens: 0 });
-    events
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Limits {
-    seats: usize,
-    pages: usize,
-    context: usize,
-    outputs: usize,
-    fixed_state: bool,
-    rings: bool,
-}
-
-struct Device {
-    limits: Limits,
-    pages: Vec<[u64; PAGE_TOKENS]>,
-    /// The stream of the last position that went into each slot of fixed state.
-    slots: Vec<u64>,
-    /// For each seat, the latest streams.
-    rings: Vec<[u64; RING]>,
-    masks: Vec<u32>,
-    last_tokens: Vec<u32>,
-    histories: Vec<History>,
-}
-
-impl Device {
-    fn new(limits: Limits) -> Self {
-        Self {
-            limits,
-            pages: vec![[0; PAGE_TOKENS]; limits.pages],
-            slots: vec![0; limits.seats * SEAT_SLOTS],
-            rings: vec![[0; RING]; limits.seats],
-            masks: vec![1; limits.seats],
-            last_tokens: vec![0; limits.seats],
-            histories: vec![History::default(); limits.seats],
-        }
-    }
-
-    /// Gives the streams of the step's outputs.
-    fn forward(&mut self, work: &Work) -> Vec<u64> {
-        let step = &work.step;
-        self.check_limits(step);
-        work.copies.pages.iter().for_each(|[from, to]| self.pages[*to as usize] = self.pages[*from as usize]);
-        work.copies.rings.iter().for_each(|[from, to]| self.rings[*to as usize] = self.rings[*from as usize]);
-        for seating in &work.seatings {
-            seating.history.iter().for_each(|it| self.histories[seating.seat as usize] = it.clone().into());
-        }
-        let embeddings: BTreeMap<usize, &f32> =
-            work.embeddings.iter().flat_map(|(first_row, values)| (*first_row..).zip(values)).collect();
-        let streams: Vec<u64> = step.spans.iter().flat_map(|span| self.run_span(step, span, &embeddings)).collect();
-        step.outputs.iter().map(|row| streams[*row as usize]).collect()
-    }
-
-    fn conclude(&mut self, work: Work, outputs: Vec<u64>) -> Results {
-        let drawn = work.step.draws.iter().map(|draw| {
-            let history = &mut self.histories[draw.seat as usize];
-            let seed = u64::from(draw.seed[0]) | u64::from(draw.seed[1]) << 32;
-            let penalised = draw.presence_penalty != 0.0;
-            let id = token(outputs[draw.output as usize], seed, draw.position as usize, penalised.then_some(history));
-            let id = if draw.flags & Draw::MASKED != 0 { self.masks[draw.seat as usize].ilog2() } else { id };
-            history.1.extend(penalised.then_some(id));
-            self.last_tokens[draw.seat as usize] = id;
-            id
-        });
-        let drawn = drawn.collect();
-        let answers = work.inquiries.iter().map(|it| {
-            let token = if it.token == TOKEN_FED { self.last_tokens[it.seat as usize] } else { it.token };
-            logprobs(outputs[it.output as usize], token)
-        });
-        Results {
-            drawn,
-            logprobs: answers.collect(),
-            logits: outputs.iter().copied().map(logits).collect(),
-            claims: work.claims,
-        }
-    }
-
-    fn run_span(&mut self, step: &Step, span: &Span, embeddings: &BTreeMap<usize, &f32>) -> Vec<u64> {
-        let page = |position: usize| step.pages[span.page_list as usize + position / PAGE_TOKENS] as usize;
-        let start = span.position as usize;
-        let mut streams: Vec<u64> = (0..start).map(|at| self.pages[page(at)][at % PAGE_TOKENS]).collect();
-        if self.limits.fixed_state && start > 0 {
-            assert_eq!(self.slots[span.state_in as usize], streams[start - 1], "the slot has another position's state");
-        }
-        let ring = &mut self.rings[span.seat as usize];
-        let mut window = start.saturating_sub(WINDOW)..start;
-        assert!(!self.limits.rings || window.all(|at| ring[at % RING] == streams[at]), "the ring has lost its window");
-        for (index, position) in (span.first_row as usize..).zip(start..start + span.rows as usize) {
-            let row = step.rows[index];
-            assert_eq!((row.position as usize, row.page_list), (position, span.page_list));
-            let token = match row.token {
-                TOKEN_FED => self.last_tokens[step.spans[row.span as usize].seat as usize],
-                TOKEN_NONE => *embeddings[&index] as u32,
-                token => token,
-            };
-            streams.push(stream(token, span.adapter, &streams));
-            ring[position % RING] = streams[position];
-            self.pages[page(position)][position % PAGE_TOKENS] = streams[position];
-        }
-        self.slots[span.state_out as usize] = streams[streams.len() - 1];
-        streams.split_off(start)
-    }
-
-    fn check_limits(&self, step: &Step) {
-        let all_differ = |numbers: Vec<u32>| numbers.iter().collect::<BTreeSet<_>>().len() == numbers.len();
-        assert!(step.rows.len() <= MAX_ROWS && step.outputs.len() <= self.limits.outputs);
-        assert!(step.spans.iter().all(|span| span.rows > 0));
-        assert!(step.spans.iter().all(|span| (span.position + span.rows) as usize <= self.limits.context));
-        let pages_of = |span: &Span| {
-            let pages =
-                &step.pages[span.page_list as usize..][..((span.position + span.rows) as usize).div_ceil(PAGE_TOKENS)];
-            pages.split_at(span.position as usize / PAGE_TOKENS)
-        };
-        let read = step.spans.iter().flat_map(|span| pages_of(span).0).collect::<BTreeSet<_>>();
-        let written = step.spans.iter().flat_map(|span| pages_of(span).1);
-        assert!(all_differ(written.chain(read).copied().collect()), "a page is written that another sequence uses");
-        assert!(all_differ(step.spans.iter().map(|span| span.seat).collect()), "a seat has two owners");
-        let read =
-            step.spans.iter().filter(|span| span.position > 0).map(|span| span.state_in).collect::<BTreeSet<_>>();
-        assert!(
-            !self.limits.fixed_state || all_differ(step.spans.iter().map(|span| span.state_out).chain(read).collect())
-        );
-        assert!(all_differ(step.draws.iter().map(|draw| draw.output).collect()), "a draw overwrites its logits");
-    }
-}
 
 /// Does what the engine does, with the fake device for a runner.
 struct Simulation {
@@ -234,10 +35,8 @@ struct Simulation {
 
 impl Simulation {
     fn new(limits: Limits) -> Self {
-        let slots = limits.fixed_state.then(|| Slots::new(limits.seats * SEAT_SLOTS));
-        let rings = limits.rings.then(|| Rings::new(limits.seats, RING, limits.context));
         Self {
-            scheduler: Scheduler::new(Seats::new(limits.seats, Pages::new(limits.pages), slots, rings), limits.outputs),
+            scheduler: Scheduler::new(limits.seats(), limits.outputs, None),
             device: Device::new(limits),
             in_flight: VecDeque::new(),
             requests: Vec::new(),
@@ -245,6 +44,16 @@ impl Simulation {
             cancelled: BTreeMap::new(),
             unsampled: None,
         }
+    }
+
+    /// Without a gait, by prompt look-up.
+    fn speculate(&mut self, gait: Option<Gait>, pinned_length: Option<usize>) {
+        let (limits, is_model) = (self.device.limits, gait == Some(Gait::Model));
+        self.device.draft = is_model.then(|| Box::new(Device::new(limits)));
+        self.scheduler
+            .speculator
+            .insert(Speculator::new(gait, is_model.then(|| limits.seats()), limits.context))
+            .restart(pinned_length);
     }
 
     fn submit(&mut self, request: Request) -> RequestId {
@@ -264,17 +73,25 @@ impl Simulation {
     fn turn(&mut self, chunk: usize, finished: usize) {
         loop {
             if let Some((work, outputs)) = self.unsampled.take_if(|_| self.in_flight.is_empty()) {
-                for (seat, mask) in self.scheduler.masks(&work.claims, &mut self.events) {
-                    self.device.masks[seat as usize] = mask[0];
-                }
+                self.device.masks =
+                    self.scheduler.masks(&work.claims, &self.device.recent, &mut self.events).into_iter().collect();
                 self.in_flight.push_back(self.device.conclude(work, outputs));
             }
             let has_room = self.in_flight.len() < STEPS_AHEAD && self.unsampled.is_none();
             let Some(work) = has_room.then(|| self.scheduler.schedule(chunk)).flatten() else { break };
             let single_rows = work.step.spans.iter().filter(|span| span.rows == 1).count();
-            assert!(work.step.rows.len() - single_rows <= chunk);
+            assert!(if work.is_round() {
+                work.step.rows.len() <= MAX_ROUND_ROWS
+            } else {
+                work.step.rows.len() - single_rows <= chunk
+            });
+            let is_fed = work.step.rows.iter().any(|row| row.token == TOKEN_FED);
+            assert!(
+                self.scheduler.stages == 1 || work.is_round() || !is_fed,
+                "an earlier stage cannot know this token"
+            );
             let outputs = self.device.forward(&work);
-            match work.step.draws.iter().any(|draw| draw.flags & Draw::MASKED != 0) {
+            match work.needs_masks() {
                 true => self.unsampled = Some((work, outputs)),
                 false => self.in_flight.push_back(self.device.conclude(work, outputs)),
             }
@@ -362,19 +179,24 @@ fn random_request(random: &mut Random, simulation: &Simulation) -> Request {
     request.bookmarks = (0..random.within(0..3)).map(|_| random.within(0..length + 3)).collect();
     request.adapter = random.chance(0.15).then_some(0);
     request.grammar = random.chance(0.15).then(|| Arc::new(Chain(length as u64)) as _);
-    request.sampling.seed = random.pick(&[0, 1, 1 << 40]);
+    request.sampling.seed = random.pick(&[0, 1, 1 << 30]);
     request.sampling.presence_penalty = f32::from(random.chance(0.3));
     request
 }
 
-/// Whether any request was preempted, and whether any found its start cached.
-fn simulate(seed: u64, fixed_state: bool, rings: bool) -> [bool; 2] {
+/// Whether any request was preempted, any found its start cached, and proposals were both accepted and rejected.
+fn simulate(seed: u64, fixed_state: bool, rings: bool) -> [bool; 3] {
     let mut random = Random::new(seed);
     let (seats, context) = (random.pick(&[1, 2, 3, 6]), random.pick(&[20usize, 64, 64, 97, 97, 150, 600]));
     let least_pages = context.div_ceil(PAGE_TOKENS);
     let pages = random.pick(&[least_pages, least_pages + 1, seats * least_pages]);
     let outputs = random.pick(&[2, 16, MAX_ROWS]);
     let mut simulation = Simulation::new(Limits { seats, pages, context, outputs, fixed_state, rings });
+    if outputs >= MAX_ROUND_ROWS && random.chance(0.6) {
+        let gait = random.pick(&[None, Some(Gait::Chain), Some(Gait::Block { rows: 9, mask: 0 }), Some(Gait::Model)]);
+        simulation.speculate(gait, random.pick(&[None, Some(2), Some(15)]));
+    }
+    simulation.scheduler.stages = random.pick(&[1, 1, 2, 3]);
     let chunks = [1, 3, 7, 32, 100, MAX_ROWS];
     for _ in 0..random.within(1..14) {
         let request = random_request(&mut random, &simulation);
@@ -388,7 +210,8 @@ fn simulate(seed: u64, fixed_state: bool, rings: bool) -> [bool; 2] {
     }
     simulation.finish(random.pick(&chunks));
     let reused = (0..simulation.requests.len()).any(|id| simulation.cached_tokens(RequestId(id as u64)) > 0);
-    let seen = [simulation.scheduler.preemptions > 0, reused];
+    let Scheduler { preemptions, drafted, accepted, .. } = simulation.scheduler;
+    let seen = [preemptions > 0, reused, (1..drafted).contains(&accepted)];
     simulation.check_outcome();
     seen
 }
@@ -397,8 +220,8 @@ fn simulate_many(fixed_state: bool, rings: bool) {
     let outcome = |seed| {
         std::panic::catch_unwind(|| simulate(seed, fixed_state, rings)).unwrap_or_else(|_| panic!("seed {seed}"))
     };
-    let outcomes: Vec<[bool; 2]> = (0..3000).map(outcome).collect();
-    for (index, what) in ["preemption", "reuse"].into_iter().enumerate() {
+    let outcomes: Vec<[bool; 3]> = (0..3000).map(outcome).collect();
+    for (index, what) in ["preemption", "reuse", "rounds"].into_iter().enumerate() {
         let count = outcomes.iter().filter(|seen| seen[index]).count();
         assert!(count > 100, "only {count} runs had {what}");
     }

@@ -1,0 +1,18 @@
+// Spreads logits over a larger vocabulary. A thread makes one token's, for one row.
+
+import constants::{INPUT_STRIDE, OUTPUT_STRIDE, THREADS, VOCABULARY};
+
+@group(0) @binding(1) var<storage> input: array<f32>; // [outputs, INPUT_STRIDE]
+@group(0) @binding(2) var<storage> sources: array<f32>; // [VOCABULARY]: a column of the input, or −1 for none
+@group(0) @binding(3) var<storage, read_write> output: array<f32>; // [outputs, OUTPUT_STRIDE]
+
+// Too low for any bias to raise it, and finite at any temperature.
+const NEVER = -1e6;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    if id.x < VOCABULARY {
+        let source = sources[id.x];
+        output[id.y * OUTPUT_STRIDE + id.x] = select(NEVER, input[id.y * INPUT_STRIDE + u32(max(source, 0.0))], source >= 0.0);
+    }
+}

@@ -1,0 +1,51 @@
+//! Prompt look-up: what followed the last tokens when they came before will probably follow them again.
+
+use crate::kernels::{MAX_ROUND_ROWS, TOKEN_NONE};
+
+/// A longer match is no better a sign than one of so many tokens.
+pub const LONGEST_MATCH: usize = 4;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Guess {
+    /// How many of the last tokens came before.
+    pub matched: usize,
+    pub tokens: Vec<u32>,
+}
+
+/// Goes by the latest of the longest matches. Like a step's attention, it reads the whole sequence.
+pub fn look_up(tokens: &[u32], end_tokens: &[u32]) -> Guess {
+    let Some((last, earlier)) = tokens.split_last() else { return Guess::default() };
+    let (mut matched, mut sequel) = (0, &tokens[..0]);
+    for (position, _) in earlier.iter().enumerate().rev().filter(|(_, token)| *token == last) {
+        let (before, after) = tokens.split_at(position + 1);
+        let pairs = before.iter().rev().zip(tokens.iter().rev()).take(LONGEST_MATCH);
+        let length = pairs.take_while(|(one, other)| one == other && **one != TOKEN_NONE).count();
+        if length > matched {
+            (matched, sequel) = (length, after);
+        }
+        if matched == LONGEST_MATCH {
+            break;
+        }
+    }
+    // A short sequel ends with the match itself, so it is taken to repeat.
+    let guessed = sequel.iter().cycle().take(MAX_ROUND_ROWS - 1).take_while(|token| !end_tokens.contains(token));
+    Guess { matched, tokens: guessed.copied().collect() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_latest_of_the_longest_matches_is_continued_up_to_an_end_token() {
+        let guess = |tokens: &[u32]| {
+            let Guess { matched, tokens } = look_up(tokens, &[0]);
+            (matched, tokens.into_iter().take(5).collect::<Vec<_>>())
+        };
+        assert_eq!(guess(&[1, 2, 3]), (0, vec![]));
+        assert_eq!(guess(&[7, 1, 7, 2, 7]), (1, vec![2, 7, 2, 7, 2]));
+        assert_eq!(guess(&[6, 7, 1, 0, 7, 2, 6, 7]), (2, vec![1]));
+        assert_eq!(guess(&[5; 9]), (LONGEST_MATCH, vec![5; 5]));
+        assert_eq!(guess(&[TOKEN_NONE; 3]), (0, vec![]));
+    }
+}

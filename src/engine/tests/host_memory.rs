@@ -1,0 +1,41 @@
+//! Experts for which the budget has no room.
+
+use pollster::block_on;
+
+use super::fixture::*;
+use crate::weights::{Share, message};
+use crate::{Engine, Gpu, GpuOptions, Quant, Result, inspect};
+
+/// What a fixture needs without its experts, and what those take.
+fn needs(fixture: &Fixture) -> [u64; 2] {
+    let (survey, found) = (fixture.survey(), block_on(inspect(&fixture.checkpoint(), &exact())).unwrap());
+    let [experts, _] = survey.layout(Quant::None).unwrap().expert_bytes(&survey.blueprint.weights, &Share::ALL);
+    [found.weight_bytes[0].1 + found.scratch_bytes + 256 * found.cache_bytes_per_token - experts, experts]
+}
+
+/// Also gives the memory that the device has in use.
+fn load_within(fixture: &Fixture, budget: u64) -> Result<(Engine, u64)> {
+    let gpu = block_on(Gpu::open(&GpuOptions { memory: Some(budget), ..GpuOptions::default() }))?;
+    let options = crate::EngineOptions { cache_tokens: Some(256), ..exact() };
+    Ok((block_on(Engine::load(&gpu, &fixture.checkpoint(), &options, &mut |_| {}))?, gpu.allocated_bytes()))
+}
+
+#[test]
+fn with_room_for_a_quarter_of_its_experts_a_fixture_matches_its_reference() {
+    let fixture = Fixture::named("nemotron-h-moe");
+    let [rest, experts] = needs(&fixture);
+    let (_, whole) = load_within(&fixture, rest + experts).unwrap();
+    let (mut engine, partial) = load_within(&fixture, rest + experts / 4).unwrap();
+    let moved = (whole - partial) as f64 / experts as f64;
+    assert!((0.75..0.8).contains(&moved), "{moved} of the experts are in host memory");
+    fixture.assert_matches(&logits(&mut engine, &fixture.ids[..41], 40), "partly in host memory");
+}
+
+#[test]
+fn a_budget_too_small_for_all_else_is_refused_with_the_size_needed() {
+    let fixture = Fixture::named("sarvam-moe");
+    let [rest, _] = needs(&fixture);
+    load_within(&fixture, rest).unwrap();
+    let said = message(load_within(&fixture, rest - 1));
+    assert!(said.contains(&format!("needs {:.1} MB even with", rest.div_ceil(100_000) as f64 / 10.0)), "{said}");
+}

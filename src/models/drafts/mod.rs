@@ -1,0 +1,71 @@
+//! The drafts. A checkpoint's own head is declared by its family; any other is told by its config.
+
+mod dflash;
+mod eagle3;
+mod mtp;
+mod smaller_model;
+
+pub(super) use mtp::{Mtp, MtpParts};
+
+use crate::Result;
+use crate::layers::{Blueprint, Drafter, Model};
+use crate::weights::{Checkpoint, Config, TensorIndex};
+
+/// A checkpoint with its config and, if it has weights, their index.
+#[derive(Clone, Copy)]
+pub struct Files<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub config: &'a Config,
+    pub tensors: Option<&'a TensorIndex>,
+}
+
+/// Declares the draft in `files` for a model. One that keeps its cache in the target's pages adds that to `shared`.
+pub async fn declare_draft(
+    files: Files<'_>,
+    (target, target_checkpoint): (&Model, &Checkpoint),
+    shared: &mut Blueprint,
+) -> Result<(Box<dyn Drafter>, Blueprint)> {
+    let architecture = files.config.or("architectures", Vec::<String>::new())?.into_iter().next().unwrap_or_default();
+    let mut own = Blueprint::default();
+    own.state = shared.state.clone();
+    own.weights.respell(|name| name.strip_prefix("model.").map(String::from));
+    let drafter: Box<dyn Drafter> = match architecture.as_str() {
+        "LlamaForCausalLMEagle3" | "Eagle3LlamaForCausalLM" => {
+            Box::new(eagle3::declare(files, &mut own, target).await?)
+        }
+        "DFlash2DraftModel" => Box::new(dflash::declare(files.config, &mut own, target)?),
+        _ => return smaller_model::declare(files, target, target_checkpoint).await,
+    };
+    target.ends.lend_embedding(shared);
+    shared.state = std::mem::take(&mut own.state);
+    Ok((drafter, own))
+}
+
+/// The size that `key` gives, or else `default`, has to be the target's.
+fn expect_size(config: &Config, key: &str, default: Option<u32>, target: u32) -> Result<()> {
+    match config.size_or_required(key, default)? {
+        size if size == target => Ok(()),
+        size => Err(config.refuse(key, format!("is {size}, but the target's is {target}"))),
+    }
+}
+
+/// Refuses an option of other drafts, unless it is absent or has the value at which it does nothing.
+fn expect_neutral(config: &Config, key: &str, neutral: f64) -> Result<()> {
+    match config.get::<f64>(key)? {
+        Some(value) if value != neutral => Err(config.refuse(key, format!("is {value}, which is not supported"))),
+        _ => Ok(()),
+    }
+}
+
+/// `listed` are the layers as `key` counts them, and `shift` makes each the layer whose input is read.
+fn taps(config: &Config, key: &str, listed: &[u32], shift: usize, target: &Model) -> Result<Vec<usize>> {
+    let layers = target.layers.len();
+    if listed.is_empty() || listed.len() > layers + 1 {
+        return Err(config.refuse(key, format!("has {} entries, and the target has {layers} layers", listed.len())));
+    }
+    let tap = |layer: &u32| match *layer as usize + shift {
+        tap if tap <= layers => Ok(tap),
+        _ => Err(config.refuse(key, format!("has {layer}, but the target has only {layers} layers"))),
+    };
+    listed.iter().map(tap).collect()
+}
