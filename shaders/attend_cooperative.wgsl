@@ -231,18 +231,26 @@ fn main(
         start = next_start;
     }
 
-    sh_totals[thread] = running.total;
-    workgroupBarrier();
-    running.total = 0.0;
-    @unroll for (var other = 0u; other < LANES; other++) {
-        running.total += sh_totals[other * QUERIES + query];
-    }
+    // From here on neighbouring threads share a query, so that they write whole runs of memory.
+    let softmax = whole_softmax(thread, running, thread / LANES);
     @unroll for (var part = 0u; part < VALUE_PARTS; part++) {
+        workgroupBarrier();
         coopStore(mixed[part], &sh_scores[own_scores], SCORE_PITCH);
         workgroupBarrier();
-        deliver_part(task, part, query, lane, running);
-        workgroupBarrier();
+        deliver_part(task, part, thread / LANES, thread % LANES, softmax);
     }
+}
+
+// Takes each thread's part in the softmax of its query, and gives the whole of `wanted_query`'s.
+fn whole_softmax(thread: u32, own: Softmax, wanted_query: u32) -> Softmax {
+    sh_totals[thread] = own.total;
+    sh_scores[thread % QUERIES] = own.reference;
+    workgroupBarrier();
+    var whole = Softmax(sh_scores[wanted_query], 0.0);
+    @unroll for (var lane = 0u; lane < LANES; lane++) {
+        whole.total += sh_totals[lane * QUERIES + wanted_query];
+    }
+    return whole;
 }
 
 // Each channel team has left one fragment of sums in `sh_scores`.

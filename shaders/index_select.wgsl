@@ -80,9 +80,9 @@ fn narrowed(turn_row: u32, row: Row, thread: u32, cut: Cut, shift: u32) -> Cut {
         @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
             @unroll for (var lane = 0u; lane < 4; lane++) {
                 let rank = bundle[turn][lane];
-                if rank != 0 && (rank & known) == cut.rank {
-                    atomicAdd(&sh_bins[255 - (rank >> shift) % BINS][thread % COPIES], 1u);
-                }
+                // Were it always 1 that is added, a driver would first look for threads with the same address, which is slow.
+                let counts = rank != 0 && (rank & known) == cut.rank;
+                atomicAdd(&sh_bins[255 - (rank >> shift) % BINS][thread % COPIES], u32(counts));
             }
         }
     }

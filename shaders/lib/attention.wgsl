@@ -106,7 +106,9 @@ fn deliver(task: Task, query: u32, quad: u32, mixed: vec4<f32>, softmax: Softmax
     if task.first_query + query <= task.last_query {
         @if(SPLIT) {
             shares[share_index(row, at.y, task.split) * VALUE_QUADS + quad] = mixed;
-            softmaxes[share_index(row, at.y, task.split)] = softmax;
+            if quad == 0 {
+                softmaxes[share_index(row, at.y, task.split)] = softmax;
+            }
         }
         @else {
             output[row * OUTPUT_QUADS + at.y * OUTPUT_HEAD_QUADS + quad] = mixed / softmax.total;
