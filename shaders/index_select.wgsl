@@ -10,7 +10,7 @@ import package::lib::step::{PAGE_TOKENS, Row, batch, page_start};
 
 const BINS = 256u;
 // Scores crowd into a few bins, so neighbouring threads count in separate copies.
-const COPIES = select(8u, 32u, THREADS >= 1024);
+const COPIES = 8u;
 const THREAD_BINS = (BINS + THREADS - 1) / THREADS;
 const SEGMENT = 16u;
 // So many loads are under way at once.
@@ -80,9 +80,9 @@ fn narrowed(turn_row: u32, row: Row, thread: u32, cut: Cut, shift: u32) -> Cut {
         @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
             @unroll for (var lane = 0u; lane < 4; lane++) {
                 let rank = bundle[turn][lane];
-                // Were it always 1 that is added, a driver would first look for threads with the same address, which is slow.
-                let counts = rank != 0 && (rank & known) == cut.rank;
-                atomicAdd(&sh_bins[255 - (rank >> shift) % BINS][thread % COPIES], u32(counts));
+                if rank != 0 && (rank & known) == cut.rank {
+                    atomicAdd(&sh_bins[255 - (rank >> shift) % BINS][thread % COPIES], 1u);
+                }
             }
         }
     }

@@ -124,7 +124,8 @@ impl Recorder<'_> {
             _ if many || job.group() >= 2 * side => 2,
             _ => 1,
         };
-        let narrow = staged_size <= 256 && channel_teams * query_teams <= 4;
+        // Many queries keep many scores in workgroup memory, and then fewer workgroups run at once.
+        let narrow = staged_size <= if many { 128 } else { 256 } && channel_teams * query_teams <= 4;
         let variant = on_fragments("attend_cooperative", cooperative)
             .switch("VALUES_IN_KEYS", job.values_in_keys.is_some())
             .int("KEYS", if narrow { 32 } else { 16 })

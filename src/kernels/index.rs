@@ -75,7 +75,7 @@ impl Recorder<'_> {
             .bind("table", inputs.table);
         self.push(place.bind("queries", &queries.buffer).bind("keys", inputs.pool));
 
-        let (threads, thread_keys) = (128, if self.bucket == Bucket::Many { 2 } else { 1 });
+        let (threads, thread_keys) = (if self.bucket == Bucket::Many { 128 } else { 64 }, 2);
         let score = shaped("index_score")
             .int("THREADS", threads)
             .int("THREAD_KEYS", thread_keys)
@@ -105,7 +105,7 @@ impl Recorder<'_> {
         for first in (0..self.bucket.capacity()).step_by(turn_rows as usize) {
             let turn = Turn { first, most: turn_rows as u32 };
             let first_row = self.workspace.table(vec![first])?;
-            let select = Variant::new("index_select").int("THREADS", 1 << self.widest_workgroup().ilog2());
+            let select = Variant::new("index_select").int("THREADS", 1 << self.widest_workgroup().min(512).ilog2());
             let select = Dispatch::new(select, move |extent: &Extent| [turn.rows(extent), 1, 1]);
             for mut dispatch in [score(turn), select.bind("selected", &selection.places)] {
                 dispatch.variant = dispatch.variant.int("SCORE_PITCH", pitch as u32).int("TOP_K", top_k);

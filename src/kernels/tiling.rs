@@ -25,16 +25,21 @@ impl Recorder<'_> {
         let unpacks = encoding == Encoding::Floats && matrix.format.code_bits() < 16;
         let is_small = matrix.bytes() < SMALL_MATRIX_BYTES;
         // Memory is kept busy by many threads that each ask for all they need at once.
-        let bundle = if tokens <= 2 && packs > 32 && !unpacks && !is_small { 2 } else { 1 };
+        let bundle = if tokens <= 2 && packs > 32 && encoding == Encoding::Bytes && !is_small { 2 } else { 1 };
         // Every row and token takes a register, and without subgroups a place in workgroup memory for each thread.
         let most_sums = if self.caps.subgroups { 64 } else { 32 };
         // More rows share each load of the inputs, which matters when those outweigh the weights.
-        let inputs_matter = if unpacks { !is_small } else { tokens > 1 || packs < 64 };
+        let most_rows = match (unpacks, is_small) {
+            (true, false) if tokens == 1 => 8,
+            (true, false) => 4,
+            (false, _) if tokens > 1 || packs < 64 => 4,
+            _ => 2,
+        };
         let most_threads = if tokens > 2 { 32 } else { 256 };
         let rounds = packs.div_ceil(bundle * most_threads);
         let (variant, threads) = self.reducing("product_few", packs.div_ceil(bundle * rounds).next_multiple_of(32));
         // A thread finishes two sums at most.
-        let rows = (most_sums.min(2 * threads) / tokens).min(if inputs_matter { 4 } else { 2 });
+        let rows = (most_sums.min(2 * threads) / tokens).min(most_rows);
         let variant = variant.switch("BYTES", encoding == Encoding::Bytes).int("BUNDLE", bundle).int("TILE_ROWS", rows);
         Tiling { variant, encoding, tokens, rows, is_few: true }
     }
