@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import random_gguf
-from llama_cpp import LlamaCpp, Speeds, output_of
+from llama_cpp import BATCH_REPEAT, REPEAT, LlamaCpp, Speeds, output_of
 
 MODELS = Path(__file__).resolve().parents[2] / "models"
 GGUF_TYPES = {"q4": "q4_0", "none": "bf16"}
@@ -42,7 +42,8 @@ class Case:
     def options(self) -> list[object]:
         options = ["--config", MODELS / f"{self.model.config}.json", "--quant", self.model.quant]
         layers = ["--layers", self.model.layers] if self.model.layers else []
-        return [*options, *layers, "--depth", self.depth, "--batch", self.batch, *["--portable"] * self.portable]
+        sizes = ["--depth", self.depth, "--batch", self.batch, "--repeat", BATCH_REPEAT if self.batch > 1 else REPEAT]
+        return [*options, *layers, *sizes, *["--portable"] * self.portable]
 
 
 LLAMA, NEMOTRON, SARVAM = Model("llama-3.1-8b"), Model("nemotron-3-nano-30b-a3b"), Model("sarvam-30b")

@@ -1,17 +1,15 @@
 """Times llama.cpp's Vulkan build, with its defaults and every layer on the first GPU."""
 
 import json
-import math
 import re
 import subprocess
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-PROMPT, GENERATE, REPEAT = 512, 128, 5
-RAMP_SECONDS = 1.0  # a GPU takes this long to reach its full clock
+PROMPT, GENERATE, REPEAT, BATCH_REPEAT = 512, 128, 5, 3
+WARM_UP_PROMPT = 4096  # a GPU takes about a second of work to reach its full clock
 
 
 @dataclass(frozen=True)
@@ -28,11 +26,6 @@ def output_of(*command: object) -> str:
     if done.returncode:
         raise SystemExit(f"{command[0]} ended with status {done.returncode}:\n{done.stderr[-2000:]}")
     return done.stdout
-
-
-def after_ramp(seconds: list[float]) -> list[float]:
-    starts = accumulate(seconds, initial=0.0)
-    return [length for length, start in zip(seconds, starts, strict=False) if start >= RAMP_SECONDS]
 
 
 class LlamaCpp:
@@ -52,30 +45,14 @@ class LlamaCpp:
         return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
     def _single(self, gguf: Path, depth: int) -> Speeds:
-        def seconds(prompt: int, generate: int, repeat: int) -> list[list[float]]:
-            tests = self._run(
-                "llama-bench", gguf, "-p", prompt, "-n", generate, "-d", depth, "-r", repeat, "-o", "jsonl"
-            )
-            return [[nanoseconds / 1e9 for nanoseconds in test["samples_ns"]] for test in tests]
-
-        def speed(prompt: int, generate: int, times: list[float]) -> float:
-            while len(after_ramp(times)) < REPEAT:
-                [times] = seconds(prompt, generate, REPEAT + math.ceil(1.5 * RAMP_SECONDS / median(times)))
-            return (prompt + generate) / median(after_ramp(times))
-
-        prefill, decode = seconds(PROMPT, GENERATE, REPEAT + 4)
-        return Speeds(speed(PROMPT, 0, prefill), speed(0, GENERATE, decode))
+        # Filling the cache to a depth warms up too.
+        prompts = PROMPT if depth else f"{WARM_UP_PROMPT},{PROMPT}"
+        options = ["-p", prompts, "-n", GENERATE, "-d", depth, "-r", REPEAT, "-o", "jsonl"]
+        *_, prefill, decode = self._run("llama-bench", gguf, *options)
+        return Speeds(median(prefill["samples_ts"]), median(decode["samples_ts"]))
 
     def _batched(self, gguf: Path, batch: int) -> Speeds:
-        options = [
-            "-c",
-            batch * (PROMPT + GENERATE + 256),
-            "-npp",
-            PROMPT,
-            "-ntg",
-            GENERATE,
-            "--output-format",
-            "jsonl",
-        ]
-        runs = self._run("llama-batched-bench", gguf, *options, "-npl", ",".join([str(batch)] * (REPEAT + 2)))[2:]
+        options = ["-c", batch * (PROMPT + GENERATE + 256), "-npp", PROMPT, "-ntg", GENERATE]
+        batches = ",".join([str(batch)] * (1 + BATCH_REPEAT))
+        _, *runs = self._run("llama-batched-bench", gguf, *options, "-npl", batches, "--output-format", "jsonl")
         return Speeds(median(run["speed_pp"] for run in runs), median(run["speed_tg"] for run in runs))

@@ -1,4 +1,4 @@
-//! Spreads work over the cores, where there are threads.
+//! Spreads work over the cores, where there are threads, and over their vector lanes.
 
 /// Whether `job` returns true for every task. Tasks may be left undone once one has returned false.
 pub fn all<T: Send>(tasks: impl Iterator<Item = T>, job: impl Fn(T) -> bool + Send + Sync) -> bool {
@@ -34,4 +34,28 @@ where
         job(task).await?;
     }
     Ok(())
+}
+
+/// Rust uses only the vectors that every x86 processor has. This also compiles `job`, and what is inlined into it, for
+/// the wider ones of most. The results are the same.
+pub fn on_widest_vectors<T>(job: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx512bw")]
+        fn on_avx512<T>(job: impl FnOnce() -> T) -> T {
+            job()
+        }
+        #[target_feature(enable = "avx2")]
+        fn on_avx2<T>(job: impl FnOnce() -> T) -> T {
+            job()
+        }
+        if is_x86_feature_detected!("avx512bw") {
+            // SAFETY: the processor has the feature.
+            return unsafe { on_avx512(job) };
+        } else if is_x86_feature_detected!("avx2") {
+            // SAFETY: likewise.
+            return unsafe { on_avx2(job) };
+        }
+    }
+    job()
 }

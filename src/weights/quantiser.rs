@@ -12,6 +12,12 @@ use crate::kernels::{self, BLOCK, Format, PackedRows};
 const GROUP: usize = kernels::GROUP as usize;
 type Group = [f32; GROUP];
 
+/// So many groups are worked on at once, each in a lane of the processor's vectors. No sum crosses lanes.
+const LANES: usize = 16;
+type Lanes = [f32; LANES];
+/// The groups side by side: the first weight of each, the second of each, and so on.
+type Sheaf = [Lanes; GROUP];
+
 const ROWS_PER_TASK: usize = 8;
 
 /// A row whose weights are all smaller becomes zeros. Its scale would be near the subnormals, which GPUs flush.
@@ -36,27 +42,27 @@ const SCALE_SHIFT: u32 = 19;
 pub struct Quantiser {
     format: Format,
     columns: u32,
-    /// `[padded columns]`: what a squared error in each column costs, at most 1.
-    importance: Vec<f32>,
+    /// What a squared error in each column costs, at most 1.
+    importance: Vec<Sheaf>,
 }
 
 impl Quantiser {
     /// `format` is q8 or q4. `input_gain`, `[columns]`, multiplies the matrix's input, and with it each column's error.
     pub fn new(format: Format, columns: u32, input_gain: Option<&[f32]>) -> Self {
-        let mut importance = vec![1.0; columns.next_multiple_of(BLOCK) as usize];
+        let mut importance = vec![1.0; (columns as usize).next_multiple_of(LANES * GROUP)];
         let gains = input_gain.unwrap_or_default();
         let largest = largest_magnitude(gains).max(f32::MIN_POSITIVE);
         for (importance, gain) in importance.iter_mut().zip(gains) {
             *importance = ((gain / largest) * (gain / largest)).max(LEAST_IMPORTANCE);
         }
-        Self { format, columns, importance }
+        Self { format, columns, importance: importance.chunks(LANES * GROUP).map(sheaf).collect() }
     }
 
     /// `stored` is `[rows, columns]` finite values of the type `float`.
     pub fn pack(&self, float: Float, stored: &[u8]) -> PackedRows<'static> {
         let stored_bytes = self.columns as usize * float.bytes();
         let code_bytes = self.format.code_bytes(self.columns) as usize;
-        let groups = self.importance.len() / GROUP;
+        let groups = self.columns.next_multiple_of(BLOCK) as usize / GROUP;
         let rows = stored.len() / stored_bytes;
         let (mut codes, mut group_scales) = (vec![0; rows * code_bytes], vec![0; rows * groups]);
         let mut row_scales = vec![0.0; rows];
@@ -67,36 +73,56 @@ impl Quantiser {
             .zip(group_scales.chunks_mut(ROWS_PER_TASK * groups))
             .zip(row_scales.chunks_mut(ROWS_PER_TASK));
         parallel::for_each(tasks, |(((stored, codes), group_scales), row_scales)| {
-            let mut weights = vec![0.0; self.importance.len()];
+            let mut weights = vec![0.0; self.importance.len() * LANES * GROUP];
             for (row, row_scale) in row_scales.iter_mut().enumerate() {
                 float.widen_into(&stored[row * stored_bytes..][..stored_bytes], &mut weights);
                 let codes = &mut codes[row * code_bytes..][..code_bytes];
-                *row_scale = self.pack_row(&weights, codes, &mut group_scales[row * groups..][..groups]);
+                let group_scales = &mut group_scales[row * groups..][..groups];
+                *row_scale = parallel::on_widest_vectors(
+                    #[inline(always)]
+                    || self.pack_row(&mut weights, codes, group_scales),
+                );
             }
         });
         PackedRows { codes: codes.into(), group_scales, row_scales }
     }
 
     /// Returns the row scale, which puts the largest group scale near 1: a byte reaches from 1/128 to almost 2.
-    fn pack_row(&self, weights: &[f32], codes: &mut [u8], group_scales: &mut [u8]) -> f32 {
+    #[inline(always)]
+    fn pack_row(&self, weights: &mut [f32], codes: &mut [u8], group_scales: &mut [u8]) -> f32 {
         let largest = largest_magnitude(weights);
         if largest < NEGLIGIBLE_WEIGHT {
             return 0.0;
         }
         let row_scale = largest / if self.format == Format::Q4 { 8.0 } else { 127.0 };
         let inverse = row_scale.recip();
-        let groups = weights.as_chunks::<GROUP>().0.iter().map(|group| array::from_fn(|at| group[at] * inverse));
-        for (index, (group, scale)) in groups.zip(group_scales).enumerate() {
-            if self.format == Format::Q4 {
-                *scale = best_q4_scale(&group, &self.importance.as_chunks().0[index]);
-                codes.as_chunks_mut().0[index] = nibbles(nearest_codes(&group, *scale, -8.0, 7.0));
-            } else {
-                *scale = covering_q8_scale(&group);
-                codes.as_chunks_mut().0[index] = nearest_codes(&group, *scale, -127.0, 127.0);
+        weights.iter_mut().for_each(|weight| *weight *= inverse);
+        let groups = weights.as_chunks::<GROUP>().0;
+        if self.format == Format::Q4 {
+            let sheaves = weights.chunks_exact(LANES * GROUP).zip(&self.importance);
+            for ((weights, importance), scales) in sheaves.zip(group_scales.chunks_mut(LANES)) {
+                scales.copy_from_slice(&best_q4_scales(weights, importance)[..scales.len()]);
+            }
+            for ((group, scale), codes) in groups.iter().zip(group_scales).zip(codes.as_chunks_mut().0) {
+                *codes = nibbles(nearest_codes(group, *scale, -8.0, 7.0));
+            }
+        } else {
+            for ((group, scale), codes) in groups.iter().zip(group_scales).zip(codes.as_chunks_mut().0) {
+                *scale = covering_q8_scale(group);
+                *codes = nearest_codes(group, *scale, -127.0, 127.0);
             }
         }
         row_scale
     }
+}
+
+#[inline(always)]
+fn sheaf(groups: &[f32]) -> Sheaf {
+    let (groups, mut sheaf) = (&groups.as_chunks::<GROUP>().0[..LANES], Sheaf::default());
+    for (lane, group) in groups.iter().enumerate() {
+        sheaf.iter_mut().zip(group).for_each(|(lanes, weight)| lanes[lane] = *weight);
+    }
+    sheaf
 }
 
 /// The value of a group scale's byte.
@@ -105,47 +131,69 @@ pub fn scale_value(byte: u8) -> f32 {
 }
 
 /// The smallest scale that clips nothing.
+#[inline(always)]
 fn covering_q8_scale(group: &Group) -> u8 {
     let step = (largest_magnitude(group) / 127.0).to_bits().div_ceil(1 << SCALE_SHIFT) as i32 - SCALE_BIAS;
     step.clamp(0, 0x7f) as u8
 }
 
-/// The candidate with the least weighted squared error. Each candidate has a vector lane, so no sum crosses lanes.
-fn best_q4_scale(group: &Group, importance: &Group) -> u8 {
-    const COUNT: usize = Q4_CANDIDATES.len();
-    let largest = largest_magnitude(group);
-    let nearest_step = (((largest / 8.0).to_bits() + (1 << (SCALE_SHIFT - 1))) >> SCALE_SHIFT) as i32 - SCALE_BIAS;
-    let extreme_is_positive = group.iter().fold(false, |found, &weight| found | (weight == largest));
-    let bytes: [u8; COUNT] = array::from_fn(|lane| {
-        let (steps, sign) = Q4_CANDIDATES[lane];
-        (nearest_step + steps).clamp(0, 0x7f) as u8 | u8::from(extreme_is_positive == (sign > 0)) << 7
-    });
-    let scales: [f32; COUNT] = array::from_fn(|lane| scale_value(bytes[lane]));
-    let errors = squared_q4_errors(group, importance, &scales);
-    // Errors are not negative, so their bits order as they do.
-    (0..COUNT).min_by_key(|&lane| errors[lane].to_bits()).map_or(0, |lane| bytes[lane])
+/// For each group, the first candidate with the least weighted squared error.
+#[inline(always)]
+fn best_q4_scales(weights: &[f32], importance: &Sheaf) -> [u8; LANES] {
+    let groups = &sheaf(weights);
+    let (mut highest, mut lowest) = ([0f32; LANES], [0f32; LANES]);
+    for weights in groups {
+        // `max` and `min` look out for NaN, and do not vectorise.
+        for lane in 0..LANES {
+            highest[lane] = if weights[lane] > highest[lane] { weights[lane] } else { highest[lane] };
+            lowest[lane] = if weights[lane] < lowest[lane] { weights[lane] } else { lowest[lane] };
+        }
+    }
+    let (mut nearest, mut signs) = ([0i32; LANES], [0u32; LANES]);
+    for lane in 0..LANES {
+        let is_positive = highest[lane] >= -lowest[lane];
+        let full_scale = if is_positive { highest[lane] } else { -lowest[lane] } / 8.0;
+        nearest[lane] = ((full_scale.to_bits() + (1 << (SCALE_SHIFT - 1))) >> SCALE_SHIFT) as i32 - SCALE_BIAS;
+        signs[lane] = u32::from(is_positive);
+    }
+    let (mut best, mut least_errors) = ([0u32; LANES], [f32::INFINITY; LANES]);
+    for (steps, sign) in Q4_CANDIDATES {
+        let (mut bytes, mut scales) = ([0u32; LANES], [0f32; LANES]);
+        for lane in 0..LANES {
+            bytes[lane] = (nearest[lane] + steps).clamp(0, 0x7f) as u32 | (signs[lane] ^ u32::from(sign < 0)) << 7;
+            scales[lane] = scale_value(bytes[lane] as u8);
+        }
+        let errors = squared_q4_errors(groups, importance, &scales);
+        for lane in 0..LANES {
+            let is_better = errors[lane] < least_errors[lane];
+            best[lane] = if is_better { bytes[lane] } else { best[lane] };
+            least_errors[lane] = if is_better { errors[lane] } else { least_errors[lane] };
+        }
+    }
+    best.map(|byte| byte as u8)
 }
 
-/// Inlined into its caller, this is unrolled into scalar code.
-#[inline(never)]
-fn squared_q4_errors<const N: usize>(group: &Group, importance: &Group, scales: &[f32; N]) -> [f32; N] {
-    let inverses: [f32; N] = array::from_fn(|lane| scales[lane].recip());
-    let mut sums = [0.0; N];
-    for (weight, importance) in group.iter().zip(importance) {
-        for (sum, inverse) in sums.iter_mut().zip(&inverses) {
-            let exact = weight * inverse;
+#[inline(always)]
+fn squared_q4_errors(groups: &Sheaf, importance: &Sheaf, scales: &Lanes) -> Lanes {
+    let inverses: Lanes = array::from_fn(|lane| scales[lane].recip());
+    let mut sums = [0.0; LANES];
+    for (weights, importance) in groups.iter().zip(importance) {
+        for lane in 0..LANES {
+            let exact = weights[lane] * inverses[lane];
             let miss = exact - (exact.clamp(-8.0, 7.0) + ROUNDER - ROUNDER);
-            *sum += miss * miss * importance;
+            sums[lane] += miss * miss * importance[lane];
         }
     }
     array::from_fn(|lane| sums[lane] * scales[lane] * scales[lane])
 }
 
+#[inline(always)]
 fn nearest_codes(group: &Group, scale: u8, lowest: f32, highest: f32) -> [u8; GROUP] {
     let inverse = scale_value(scale).recip();
     array::from_fn(|at| ((group[at] * inverse).clamp(lowest, highest) + ROUNDER).to_bits() as u8)
 }
 
+#[inline(always)]
 fn nibbles(codes: [u8; GROUP]) -> [u8; GROUP / 2] {
     array::from_fn(|byte| {
         let low = byte / 4 * 8 + byte % 4;
@@ -154,6 +202,7 @@ fn nibbles(codes: [u8; GROUP]) -> [u8; GROUP / 2] {
 }
 
 /// Compares bits, because a maximum of floats does not vectorise.
+#[inline(always)]
 fn largest_magnitude(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits() as i32)) as u32)
 }
@@ -226,6 +275,16 @@ mod tests {
                     prop_assert!(group.iter().zip(restored).all(|(a, b)| (a - b).abs() <= bound), "{format:?}");
                 }
             }
+        }
+
+        #[test]
+        fn the_width_of_the_vectors_changes_no_byte(seed: u64, columns in 1..600u32) {
+            let mut weights = bell_curve(seed, columns as usize);
+            let widest = quantise(Format::Q4, columns, &weights);
+            let (mut codes, mut scales) = (vec![0; widest.codes.len()], vec![0; widest.group_scales.len()]);
+            weights.resize(weights.len().next_multiple_of(LANES * GROUP), 0.0);
+            Quantiser::new(Format::Q4, columns, None).pack_row(&mut weights, &mut codes, &mut scales);
+            prop_assert_eq!((&codes[..], scales), (&widest.codes[..], widest.group_scales));
         }
 
         #[test]

@@ -132,7 +132,9 @@ impl Upload<'_> {
         reader: &MatrixReader<'_>,
     ) -> Result<Matrix> {
         let pieces = matrix.shard_rows().flat_map(|shard| reader.pieces(shard.start.into()..shard.end.into()));
-        for batch in pieces.collect::<Vec<_>>().chunks(PIECES_AT_ONCE) {
+        // Packed pieces take less staging memory, and with more at once fewer cores wait for the last.
+        let at_once = PIECES_AT_ONCE * (16 / matrix.format.code_bits()).max(1) as usize;
+        for batch in pieces.collect::<Vec<_>>().chunks(at_once) {
             let (gpu, matrix) = (self.gpu, &matrix);
             let write = |rows: Range<u64>| async move {
                 let piece = reader.rows(rows.clone()).await?;
