@@ -2,11 +2,16 @@
 
 use wgpu::Features;
 
-pub(super) const USEFUL_FEATURES: Features = Features::SHADER_F16
-    .union(Features::SUBGROUP)
-    .union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
-    .union(Features::MAPPABLE_PRIMARY_BUFFERS)
-    .union(Features::TIMESTAMP_QUERY);
+/// Those that the adapter has, and that work there.
+pub(super) fn useful_features(adapter: &wgpu::Adapter) -> Features {
+    let mut useful =
+        Features::SHADER_F16 | Features::SUBGROUP | Features::MAPPABLE_PRIMARY_BUFFERS | Features::TIMESTAMP_QUERY;
+    // lavapipe lists cooperative matrices with subgroups of any size, and crashes on them with any but 8.
+    let info = adapter.get_info();
+    let is_unsound = info.device_type == wgpu::DeviceType::Cpu && info.subgroup_max_size != 8;
+    useful.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, !is_unsound);
+    useful & adapter.features()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Caps {
@@ -35,7 +40,7 @@ pub struct Cooperative {
 
 impl Caps {
     pub(super) fn new(adapter: &wgpu::Adapter, features: Features, limits: &wgpu::Limits) -> Self {
-        let info = adapter.get_info();
+        let (info, features) = (adapter.get_info(), features & useful_features(adapter));
         let metal = info.backend == wgpu::Backend::Metal;
         let software = info.device_type == wgpu::DeviceType::Cpu;
         let shapes = adapter.cooperative_matrix_properties();

@@ -116,7 +116,7 @@ impl Gpu {
     pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
         wgpu::DeviceDescriptor {
             label: Some("warpweft"),
-            required_features: adapter.features() & caps::USEFUL_FEATURES,
+            required_features: caps::useful_features(adapter),
             required_limits: adapter.limits(),
             // SAFETY: this admits cooperative matrices, whose kernels are checked against known sums before use.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },

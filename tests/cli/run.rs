@@ -35,6 +35,14 @@ fn json_has_every_field_and_the_ids_that_are_streamed() {
 }
 
 #[test]
+fn lavapipe_replies_alike_with_subgroups_of_4_8_and_16() {
+    let scratch = Scratch::new();
+    let run = || scratch.warpweft("run --model model --ids ids.json --max-tokens 3 --ignore-eos").fully_compiled();
+    let [four, eight, sixteen] = ["128", "256", "512"].map(|bits| run().env("LP_NATIVE_VECTOR_WIDTH", bits).stdout());
+    assert_eq!([&four, &sixteen], [&eight; 2]);
+}
+
+#[test]
 fn a_seed_decides_the_sample() {
     let scratch = Scratch::new();
     let line = "run --model model --ids ids.json --max-tokens 16 --ignore-eos --temperature 3 --seed";

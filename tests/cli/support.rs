@@ -68,8 +68,12 @@ impl Call {
     }
 
     /// For a real model, whose kernels take longer to run than to compile.
-    pub fn with_model(mut self, model: &str) -> Self {
-        self.0.args(["--model", model]).env_remove("WARPWEFT_QUICK_COMPILE");
+    pub fn with_model(self, model: &str) -> Self {
+        self.arg("--model").arg(model).fully_compiled()
+    }
+
+    pub fn fully_compiled(mut self) -> Self {
+        self.0.env_remove("WARPWEFT_QUICK_COMPILE");
         self
     }
 
