@@ -4,7 +4,9 @@ use super::placement::{Room, assign};
 use super::plans::{Loaded, LoadedDraft, Plans};
 use super::sizing::size;
 use super::speculation::Speculator;
-use super::stages::{Assignment, Stage, Upstream};
+#[cfg(not(target_arch = "wasm32"))]
+use super::stages::Stage;
+use super::stages::{Assignment, Upstream};
 use super::survey::{DraftSurvey, Survey};
 use super::{Engine, EngineOptions, Limits, Runner, Scheduler};
 use crate::layers::Gait;
