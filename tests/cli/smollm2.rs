@@ -82,6 +82,7 @@ fn perplexity_in_q8_is_within_1_per_cent() {
 }
 
 #[test]
+#[ignore = "slow: scripts/test --all runs it"]
 fn perplexity_in_q4_is_no_worse_than_q4_0() {
     let (perplexity, bits) = score("q4");
     assert!((REFERENCE_PERPLEXITY..=Q4_0_PERPLEXITY).contains(&perplexity), "{perplexity}");
