@@ -80,7 +80,8 @@ impl Gpu {
     pub(crate) fn write<T: Pod>(&self, buffer: &Buffer, offset: u64, values: &[T]) {
         let bytes: &[u8] = bytemuck::cast_slice(values);
         let (words, rest) = bytes.split_at(bytes.len() & !3);
-        self.0.queue.write_buffer(buffer.raw(), offset, words);
+        let staged = self.write_staged(buffer, offset, words);
+        self.0.queue.write_buffer(buffer.raw(), offset + staged as u64, &words[staged..]);
         if !rest.is_empty() {
             let mut last = [0; 4];
             last[..rest.len()].copy_from_slice(rest);

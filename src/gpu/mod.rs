@@ -10,6 +10,7 @@ mod plan;
 #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the benchmark starts a profile"))]
 mod profile;
 mod shader;
+mod staging;
 mod unroll;
 
 use std::collections::HashMap;
@@ -64,6 +65,7 @@ struct Shared {
     fault: Arc<Mutex<Option<String>>>,
     pipelines: Mutex<HashMap<Variant, Arc<shader::Pipeline>>>,
     last_flush: Mutex<Option<Fence>>,
+    spare_staging: staging::SpareStaging,
 }
 
 /// What is known of its memory beyond the budget itself.
@@ -151,6 +153,7 @@ impl Gpu {
             fault: Arc::default(),
             pipelines: Mutex::default(),
             last_flush: Mutex::default(),
+            spare_staging: Default::default(),
         }))
     }
 
@@ -217,9 +220,9 @@ impl Gpu {
         }
     }
 
-    /// Submits the pending writes and waits until the device is idle.
+    /// Submits the pending writes, waits until the device is idle, and frees the staging memory.
     pub(crate) async fn finish(&self) -> Result<()> {
-        self.commands().submit().wait(self).await
+        self.commands().submit().wait(self).await.map(|()| self.0.spare_staging.release())
     }
 
     /// Runs `create` and catches what wgpu says against it. A browser answers later, through [`Gpu::check`].

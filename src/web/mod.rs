@@ -53,7 +53,7 @@ fn fields(object: &JsValue) -> Result<Fields> {
     Fields::of_request(value.map_err(|cause| Error::Request(format!("the request is not plain JSON: {cause}")))?)
 }
 
-/// An `Error` with one of the `code`s that `index.d.ts` lists.
+/// An `Error` with one of the `code`s that `types.d.ts` lists.
 impl From<Error> for JsValue {
     fn from(error: Error) -> Self {
         let message = error.to_string();
