@@ -7,7 +7,6 @@ TARGET=${CARGO_TARGET_DIR:-$ROOT/target}
 [[ $TOOLS == /* ]] || TOOLS=$PWD/$TOOLS
 [[ $TARGET == /* ]] || TARGET=$PWD/$TARGET
 export CARGO_TARGET_DIR=$TARGET
-WARPWEFT=$TARGET/release/warpweft
 # shellcheck disable=SC2034 # The callers use it.
 WASM=wasm32-unknown-unknown
 # conda-forge has no standard libraries of other targets for Rust 1.95.
@@ -67,7 +66,7 @@ need_program() { have "$1" || apt_install "$2"; }
 build_with() {
     have cargo || fail "Rust is not installed; get it with rustup"
     need_program cc build-essential
-    aside cargo "$@" --release --locked --manifest-path "$ROOT/Cargo.toml"
+    aside cargo "$@" --locked --manifest-path "$ROOT/Cargo.toml"
 }
 
 # need_targets TARGET...: sets `cross_cargo` to a command that has their standard libraries, and `cross_target` to the
@@ -113,13 +112,19 @@ need_fonts() {
 # Every test is built with the same features, since another set would compile wgpu a second time.
 TEST_FEATURES=(--features "desktop,mpi")
 
+build_program() {
+    build_with build --release --bin warpweft
+    WARPWEFT=$TARGET/release/warpweft
+}
+
 # This builds the programs too.
 build_tests() {
     need_mpi
     build_with test --no-run "${TEST_FEATURES[@]}"
+    WARPWEFT=$TARGET/debug/warpweft
 }
 
-cargo_test() { cargo test --release --locked "${TEST_FEATURES[@]}" "$@"; }
+cargo_test() { cargo test --locked "${TEST_FEATURES[@]}" "$@"; }
 
 have_adapter() { "$WARPWEFT" devices &>/dev/null; }
 

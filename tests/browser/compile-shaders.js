@@ -63,7 +63,7 @@ if (!folder) {
 }
 const names = existsSync(folder) ? readdirSync(folder).filter((name) => name.endsWith(".wgsl")) : [];
 if (names.length === 0) {
-  console.error(`error: ${folder} has no .wgsl files; \`cargo test --release --lib shader_variants\` writes them`);
+  console.error(`error: ${folder} has no .wgsl files; \`cargo test --lib shader_variants\` writes them`);
   process.exit(1);
 }
 const shaders = names.map((name) => ({ name, code: readFileSync(join(folder, name), "utf8") }));

@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
-WARPWEFT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/warpweft"
+WARPWEFT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug/warpweft"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILIES = ["llama", "zaya-native", "nemotron-h-moe", "glm5-base", "sarvam-moe", "ricursive-ripple"]
 

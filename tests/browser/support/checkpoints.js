@@ -83,7 +83,7 @@ export function assertMatchesReference(fixture, precision, logits) {
  */
 export function quantize(model, ...options) {
   const out = join(scratchFolder(), "quantised");
-  const program = process.env.WARPWEFT ?? join(ROOT, "target/release/warpweft");
+  const program = process.env.WARPWEFT ?? join(ROOT, "target/debug/warpweft");
   execFileSync(program, ["quantize", "--model", model, "--out", out, ...options], { stdio: "pipe" });
   return out;
 }
