@@ -34,7 +34,9 @@ for (const fixture of ONE_OF_EACH_FAMILY) {
   for (const precision of /** @type {const} */ (["fast", "exact"])) {
     test(`${fixture} gives the reference logits with precision ${precision}`, async (t) => {
       const folder = join(FIXTURES, fixture);
-      const files = readdirSync(folder).map((name) => new File([readFileSync(join(folder, name))], name));
+      const files = readdirSync(folder, { withFileTypes: true })
+        .filter((entry) => entry.isFile())
+        .map(({ name }) => new File([readFileSync(join(folder, name))], name));
       const engine = await Engine.load(new LocalFiles(fixture, files), { context: 256, precision }, () => {});
       assert.ok(devices[0].features.has("shader-f16"));
       assert.deepEqual(engine.summary().device.features, ["subgroups"]);
