@@ -47,11 +47,26 @@ var<private> next_packs: array<Fetched, THREAD_PACKS>;
 var<private> next_inputs: array<Octet, THREAD_OCTETS>;
 var<private> input_starts: array<u32, THREAD_OCTETS>;
 
+// Pieces of two quads are staged faster if neighbouring threads' stores fall into different banks of workgroup memory. So
+// the pieces' first quads lie before their second ones, and neighbours get rows that lie apart.
+const SCATTERS = PIECE_QUADS == 2;
+
+// The row of a tile that is staged as number `index`.
+fn staged_row(index: u32) -> u32 {
+    const SPACING = clamp(FETCH_PACKS / 2, 1, 8);
+    return select(index, index / 8 * 8 + index % (8 / SPACING) * SPACING + index % 8 / (8 / SPACING), SCATTERS);
+}
+
+// The first cell, in that row, of a stage's quad number `first + offset`. A piece of two quads starts at `first`.
+fn staged_quad(first: u32, offset: u32) -> u32 {
+    return select(first + offset, offset * FETCH_PACKS + first / 2, SCATTERS) * QUAD_CELLS;
+}
+
 fn fetch_packs(tile: Tile, first_row: u32, first_pack: u32, thread: u32) {
     @unroll for (var turn = 0u; turn < THREAD_PACKS; turn++) {
         let item = turn * THREADS + thread;
         let pack = min(first_pack + item % FETCH_PACKS, ROW_PACKS - 1);
-        next_packs[turn] = fetch_pack(tile.expert_row, first_row + item / FETCH_PACKS, pack);
+        next_packs[turn] = fetch_pack(tile.expert_row, first_row + staged_row(item / FETCH_PACKS), pack);
     }
 }
 
@@ -73,7 +88,7 @@ fn stage(first_pack: u32, piece: u32, thread: u32) {
         let item = turn * THREADS + thread;
         if PACKS % THREADS == 0 || item < PACKS {
             @unroll for (var quad = 0u; quad < PIECE_QUADS; quad++) {
-                let place = item / FETCH_PACKS * PITCH + (item % FETCH_PACKS * PIECE_QUADS + quad) * QUAD_CELLS;
+                let place = staged_row(item / FETCH_PACKS) * PITCH + staged_quad(item % FETCH_PACKS * PIECE_QUADS, quad);
                 let weights = half_weight_quad(decoded(next_packs[turn]), piece * PIECE_QUADS + quad);
                 @unroll for (var cell = 0u; cell < QUAD_CELLS; cell++) {
                     sh_weights[place + cell] = cell_of(weights, cell);
@@ -87,8 +102,8 @@ fn stage(first_pack: u32, piece: u32, thread: u32) {
         if OCTETS % THREADS == 0 || item < OCTETS {
             let octet = select(Octet(), next_inputs[turn], within_row);
             @unroll for (var cell = 0u; cell < 2 * QUAD_CELLS; cell++) {
-                let place = item / STAGE_OCTETS * PITCH + own_quad(thread) * QUAD_CELLS + cell;
-                sh_inputs[place] = cell_of(quad_of(octet, cell / QUAD_CELLS), cell % QUAD_CELLS);
+                let place = staged_row(item / STAGE_OCTETS) * PITCH + staged_quad(own_quad(thread), cell / QUAD_CELLS);
+                sh_inputs[place + cell % QUAD_CELLS] = cell_of(quad_of(octet, cell / QUAD_CELLS), cell % QUAD_CELLS);
             }
         }
     }
@@ -130,7 +145,8 @@ fn main(
 
     fetch_packs(tile, first_row, 0, thread);
     @unroll for (var turn = 0u; turn < THREAD_OCTETS; turn++) {
-        input_starts[turn] = input_row(tile, min(turn * THREADS + thread, OCTETS - 1) / STAGE_OCTETS) * (ROW_QUADS / 2);
+        let token = staged_row(min(turn * THREADS + thread, OCTETS - 1) / STAGE_OCTETS);
+        input_starts[turn] = input_row(tile, token) * (ROW_QUADS / 2);
     }
     fetch_inputs(0, 0, thread);
     var sums: array<array<Sums, ROW_FRAGMENTS>, TOKEN_FRAGMENTS>;
@@ -138,10 +154,14 @@ fn main(
         @unroll for (var piece = 0u; piece < STAGES; piece++) {
             stage(first_pack, piece, thread);
             workgroupBarrier();
-            if piece == STAGES - 1 {
-                fetch_packs(tile, first_row, first_pack + FETCH_PACKS, thread);
+            // The branch also keeps a driver from moving these loads down to their use.
+            let next_first = first_pack + (piece + 1) / STAGES * FETCH_PACKS;
+            if next_first < row_packs() {
+                if piece == STAGES - 1 {
+                    fetch_packs(tile, first_row, next_first, thread);
+                }
+                fetch_inputs(next_first, (piece + 1) % STAGES, thread);
             }
-            fetch_inputs(first_pack + (piece + 1) / STAGES * FETCH_PACKS, (piece + 1) % STAGES, thread);
             @unroll for (var slice = 0u; slice < DEPTH / SIDE / DEPTH_TEAMS; slice++) {
                 let column = (slice * DEPTH_TEAMS + depth_team) * SIDE / CELL;
                 var weights: array<Right, ROW_FRAGMENTS>;
