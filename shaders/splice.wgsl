@@ -12,6 +12,7 @@ import package::lib::step::batch;
 fn rows_of(index: u32) -> vec2<u32> {
     @if(TO_SEATS) return vec2(batch.spans[index].first_row + batch.spans[index].rows - 1, batch.spans[index].seat);
     @elif(FROM_SEATS) return vec2(batch.spans[batch.rows[index].span].seat, index);
+    @elif(FROM_OUTPUTS) return vec2(batch.outputs[index], index);
     @else return vec2(index);
 }
 

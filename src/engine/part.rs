@@ -9,13 +9,34 @@ use crate::kernels::{Bucket, Extent, Step};
 pub enum Part {
     CopyPages,
     CopyRings,
-    Body { bucket: Bucket, adapted: bool },
-    Head { bucket: Bucket, adapted: bool },
+    Body(Bucket, Course),
+    Head(Bucket, Course),
     Sample,
     Accept,
     Rewind(Bucket),
     Logprobs,
     Draft(DraftPart),
+}
+
+/// The way that a step's rows take through the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Course {
+    Plain,
+    /// Some have an adapter.
+    Adapted,
+    /// Of many rows, few get logits. Only those need the last feed-forward network, which then runs with the head.
+    Short,
+}
+
+impl Course {
+    fn of(step: &Step) -> Self {
+        let is_few = |count: usize| Bucket::of(count as u32) != Bucket::Many;
+        match () {
+            _ if step.is_adapted() => Self::Adapted,
+            _ if !is_few(step.rows.len()) && is_few(step.outputs.len()) => Self::Short,
+            _ => Self::Plain,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,8 +54,13 @@ impl Part {
         [
             (Self::CopyPages, Extent::of_rows(copies.pages.len())),
             (Self::CopyRings, Extent::of_rows(copies.rings.len())),
-            (Self::Body { bucket: Bucket::of(step.rows.len() as u32), adapted: step.is_adapted() }, step.extent()),
+            (Self::Body(Bucket::of(step.rows.len() as u32), Course::of(step)), step.extent()),
         ]
+    }
+
+    /// What the last device runs after that.
+    pub fn of_head(step: &Step) -> (Self, Extent) {
+        (Self::Head(Bucket::of(step.outputs.len() as u32), Course::of(step)), Extent::of_rows(step.outputs.len()))
     }
 
     pub fn of_draft(DraftStep { step, copies }: &DraftStep, is_first_step: bool) -> [(Self, Extent); 4] {
@@ -49,16 +75,20 @@ impl Part {
 
     /// All that a step of so many rows may run, in a round or not.
     pub fn of_rounds(bucket: Bucket, has_head: bool) -> Vec<Self> {
-        let layers = [Self::Body { bucket, adapted: false }, Self::Rewind(bucket)];
+        let layers = [Self::Body(bucket, Course::Plain), Self::Rewind(bucket)];
         let [first, later] = [true, false].map(|is_first_step| DraftPart::Body { bucket, is_first_step });
         let drafts = [DraftPart::Follow(bucket), first, later, DraftPart::Proposals(bucket)].map(Self::Draft);
-        let rest = [Self::Head { bucket, adapted: false }, Self::Sample, Self::Accept].into_iter().chain(drafts);
+        let rest = [Self::Head(bucket, Course::Plain), Self::Sample, Self::Accept].into_iter().chain(drafts);
         layers.into_iter().chain(rest.filter(|_| has_head)).collect()
+    }
+
+    pub fn course(self) -> Course {
+        if let Self::Body(_, course) | Self::Head(_, course) = self { course } else { Course::Plain }
     }
 
     pub fn bucket(self) -> Bucket {
         match self {
-            Self::Body { bucket, .. } | Self::Head { bucket, .. } | Self::Rewind(bucket) => bucket,
+            Self::Body(bucket, _) | Self::Head(bucket, _) | Self::Rewind(bucket) => bucket,
             Self::Draft(DraftPart::Follow(bucket) | DraftPart::Body { bucket, .. } | DraftPart::Proposals(bucket)) => {
                 bucket
             }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::part::{DraftPart, Part};
+use super::part::{Course, DraftPart, Part};
 use super::seats::Copies;
 use super::stages::Assignment;
 use crate::gpu::{Caps, Commands, Gpu, Plan, Rehearsal};
@@ -163,17 +163,21 @@ impl Plans {
         let Self { loaded: Loaded { model, weights, state, draft }, stream, logits, sampler, .. } = self;
         let Assignment { share, precision, has_rounds, taps, .. } = &self.assignment;
         let mut kernels = Recorder::new(&mut self.workspace, self.caps, *precision, part.bucket());
-        kernels.with_adapters = matches!(part, Part::Body { adapted: true, .. } | Part::Head { adapted: true, .. });
+        kernels.with_adapters = part.course() == Course::Adapted;
         kernels.may_rewind = *has_rounds && part.bucket() != Bucket::Many && !matches!(part, Part::Draft(_));
         let mut pass = Pass { kernels, weights, state };
         let layers = share.layers.clone();
+        // A draft that is not a model of its own reads every row after the last layer.
+        let is_short =
+            part.course() == Course::Short && draft.as_ref().is_none_or(|it| it.drafter.gait() == Gait::Model);
         match (part, &*draft) {
             (Part::CopyPages, _) => pass.state.record_copies(&mut pass.kernels, false, &self.page_copies),
             (Part::CopyRings, _) => pass.state.record_copies(&mut pass.kernels, true, &self.ring_copies),
-            (Part::Body { .. }, _) => {
-                model.record_body(&mut pass, &sampler.recent, stream, Stretch { layers, taps })?
+            (Part::Body(..), _) => {
+                model.record_body(&mut pass, &sampler.recent, stream, Stretch { layers, taps, is_short })?
             }
-            (Part::Head { .. }, _) => model.record_head(&mut pass, stream, logits)?,
+            (Part::Head(..), _) if is_short => model.record_rest(&mut pass, stream, logits)?,
+            (Part::Head(..), _) => model.record_head(&mut pass, stream, logits)?,
             (Part::Sample, _) => pass.kernels.sample(logits, sampler)?,
             (Part::Accept, _) => pass.kernels.accept(logits, sampler),
             (Part::Rewind(_), _) => model.record_rewind(&mut pass, layers)?,

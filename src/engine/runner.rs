@@ -12,7 +12,7 @@ use super::stages::{Upstream, pause};
 use super::work::{Claim, Results, Work};
 use crate::Result;
 use crate::gpu::{Fence, Gpu, Profile, Readback};
-use crate::kernels::{Bucket, Extent, Sampler};
+use crate::kernels::{Bucket, Sampler};
 
 /// With a second step queued, the GPU has work while the host reads the first.
 const STEPS_AHEAD: usize = 2;
@@ -148,8 +148,7 @@ impl Runner {
         self.plans.write_step(step, copies);
         self.plans.write_boundary(step.rows.len(), boundary)?;
         self.prime_sampler(&flight.work);
-        let head = Part::Head { bucket: Bucket::of(step.outputs.len() as u32), adapted: step.is_adapted() };
-        let parts = [&Part::of_layers(step, copies)[..], &[(head, Extent::of_rows(step.outputs.len()))]].concat();
+        let parts = [&Part::of_layers(step, copies)[..], &[Part::of_head(step)]].concat();
         let most = self.pacer.dispatches_per_submission(Bucket::of(step.rows.len() as u32));
         let commands = self.gpu.commands().in_submissions_of(most).starting_soon(self.in_flight.is_empty());
         let mut commands = commands.profiled(self.profile.as_mut());

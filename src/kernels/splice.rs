@@ -1,6 +1,6 @@
-//! Copies between tensors of different shapes, with which drafts put their inputs and outputs together.
+//! Copies between tensors of different shapes: some rows of one, into some columns of another.
 
-use super::{Extent, MAX_SPANS, Recorder, RmsNorm, Tensor};
+use super::{Bucket, Extent, MAX_SPANS, Recorder, RmsNorm, Tensor};
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch, Variant};
 
@@ -15,6 +15,8 @@ pub enum SplicedRows {
     ToSeats,
     /// Each row comes from its seat's.
     FromSeats,
+    /// The rows that the step lists as its outputs, one after the other.
+    FromOutputs,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -38,6 +40,7 @@ impl Recorder<'_> {
             .switch("BLANK_START", rows == SplicedRows::BlankStart)
             .switch("TO_SEATS", rows == SplicedRows::ToSeats)
             .switch("FROM_SEATS", rows == SplicedRows::FromSeats)
+            .switch("FROM_OUTPUTS", rows == SplicedRows::FromOutputs)
             .float("EPSILON", norm.map_or(0.0, |norm| norm.epsilon))
             .int("WIDTH", input.width)
             .int("FIRST_COLUMN", first_column)
@@ -58,8 +61,8 @@ impl Recorder<'_> {
         self.push(dispatch.bind("input", &input.buffer).bind("output", &logits.buffer));
     }
 
-    /// Room for the logits of a round's proposals.
-    pub fn proposal_tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
-        self.workspace.sized_tensor(name, 0, super::MAX_ROUND_ROWS, width)
+    /// Room for a step of few rows, such as a round.
+    pub fn few_rows_tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
+        self.workspace.sized_tensor(name, 0, Bucket::MOST_FEW as usize, width)
     }
 }

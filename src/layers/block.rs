@@ -4,7 +4,7 @@ use super::{Layer, Pass};
 use crate::Result;
 use crate::kernels::{Crossing, Tensor};
 
-/// Two halves, each of which adds to the stream.
+/// Two halves, each of which adds to the stream. The second treats each row by itself.
 pub struct Block {
     pub attention: Box<dyn Layer>,
     pub feed_forward: Box<dyn Layer>,
@@ -22,5 +22,9 @@ impl Layer for Block {
 
     fn record_cache(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
         self.attention.record_cache(pass, stream)
+    }
+
+    fn as_block(&self) -> Option<&Self> {
+        Some(self)
     }
 }

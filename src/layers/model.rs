@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Blueprint, Norm, State, tapped};
+use super::{Block, Blueprint, Norm, State, tapped};
 use crate::Result;
 use crate::gpu::Buffer;
-use crate::kernels::{Crossing, Epilogue, Operand, Recorder, Splice, Tensor};
+use crate::kernels::{Crossing, Epilogue, Operand, Recorder, Splice, SplicedRows, Tensor};
 use crate::weights::{MatrixId, MatrixSpec, TensorId, Weights};
 
 /// One plan being recorded, with what its dispatches may bind.
@@ -53,6 +53,10 @@ pub trait Layer: Send + Sync {
     /// Writes its fixed state again, from the inputs that it kept, for a step whose spans have been cut short.
     fn record_rewind(&self, _pass: &mut Pass) -> Result<()> {
         Ok(())
+    }
+
+    fn as_block(&self) -> Option<&Block> {
+        None
     }
 }
 
@@ -124,6 +128,8 @@ pub struct Stretch<'a> {
     pub layers: Range<usize>,
     /// The layers whose input is kept for a draft.
     pub taps: &'a [usize],
+    /// Whether to leave what it can of the model's last layer to [`Model::record_rest`].
+    pub is_short: bool,
 }
 
 impl Model {
@@ -135,13 +141,16 @@ impl Model {
         stream: &Tensor,
         stretch: Stretch,
     ) -> Result<()> {
-        let Stretch { layers, taps } = stretch;
+        let Stretch { layers, taps, is_short } = stretch;
         if layers.start == 0 {
             pass.kernels.embed(&pass.weights[self.ends.embedding], recent_tokens, stream);
             record_taps(pass, stream, taps, 0)?;
         }
         for index in layers {
-            self.layers[index].record(pass, stream)?;
+            match self.last_block().filter(|_| is_short && index + 1 == self.layers.len()) {
+                Some(block) => block.attention.record(pass, stream)?,
+                None => self.layers[index].record(pass, stream)?,
+            }
             record_taps(pass, stream, taps, index + 1)?;
         }
         Ok(())
@@ -174,6 +183,23 @@ impl Model {
             }
         };
         pass.kernels.product(&pass.weights[self.ends.head], &mut input.at_outputs(), Epilogue::Store, logits)
+    }
+
+    /// The same from where a short stretch ends. The step must have few outputs.
+    pub fn record_rest(&self, pass: &mut Pass, stream: &Tensor, logits: &Tensor) -> Result<()> {
+        let Some((block, norm)) = self.last_block().zip(self.ends.final_norm()) else {
+            return self.record_head(pass, stream, logits);
+        };
+        let outputs = &pass.kernels.few_rows_tensor("outputs' stream", stream.width)?;
+        pass.kernels.splice(stream, Splice { rows: SplicedRows::FromOutputs, ..Splice::default() }, outputs);
+        block.feed_forward.record(pass, outputs)?;
+        let input = &mut norm.of(pass.weights, outputs);
+        pass.kernels.product(&pass.weights[self.ends.head], input, Epilogue::Store, logits)
+    }
+
+    /// If the last layer is a block, and leaves the final norm to the head.
+    fn last_block(&self) -> Option<&Block> {
+        self.layers.last()?.as_block().filter(|_| self.ends.final_norm().is_some())
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::devices::{PORTABLE, every_caps};
 use super::fixture::*;
 use super::random_models::random_checkpoint;
-use crate::engine::part::Part;
+use crate::engine::part::{Course, Part};
 use crate::gpu::{CREATED, Caps};
 use crate::kernels::Bucket;
 use crate::{Engine, EngineOptions, Precision, Quant};
@@ -48,8 +48,7 @@ const DISPATCHES: &[(&str, usize)] = &[
 fn decode_dispatches(engine: &mut Engine, caps: Caps) -> usize {
     let plans = &mut engine.runner.plans;
     plans.assume(caps, Precision::Fast);
-    let (bucket, adapted) = (Bucket::of(1), false);
-    let parts = [Part::Body { bucket, adapted }, Part::Head { bucket, adapted }, Part::Sample];
+    let parts = [Part::Body(Bucket::of(1), Course::Plain), Part::Head(Bucket::of(1), Course::Plain), Part::Sample];
     parts.into_iter().map(|part| plans.record(part).unwrap().variants().count()).sum()
 }
 

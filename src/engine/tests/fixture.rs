@@ -77,9 +77,15 @@ impl Fixture {
     /// Compares the logits of the first positions with the reference's, wherever those are clear of ties.
     #[track_caller]
     pub fn assert_matches(&self, found: &[Vec<f32>], case: &str) {
-        let errors = errors(found, &self.logits[..found.len()]);
-        assert!(self.margins[..found.len()].iter().any(|margin| *margin >= MARGIN), "no position is clear of ties");
-        for (position, (error, margin)) in errors.into_iter().zip(&self.margins).enumerate() {
+        self.assert_matches_from(0, found, case);
+    }
+
+    #[track_caller]
+    pub fn assert_matches_from(&self, first: usize, found: &[Vec<f32>], case: &str) {
+        let positions = first..first + found.len();
+        let (errors, margins) = (errors(found, &self.logits[positions.clone()]), &self.margins[positions.clone()]);
+        assert!(margins.iter().any(|margin| *margin >= MARGIN), "no position is clear of ties");
+        for (position, (error, margin)) in positions.zip(errors.into_iter().zip(margins)) {
             assert!(error <= EXACT || *margin < MARGIN, "{}, {case}: {error:.2e} at position {position}", self.name);
         }
     }

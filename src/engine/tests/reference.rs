@@ -2,9 +2,9 @@
 
 use safetensors::SafeTensors;
 
-use super::fixture::{Fixture, exact, load, logits};
-use crate::Checkpoint;
+use super::fixture::{Fixture, complete, exact, load, logits};
 use crate::weights::MATRIX_BINDING_BYTES;
+use crate::{Checkpoint, Prompt, Request};
 
 #[test]
 fn whole_in_chunks_and_token_by_token() {
@@ -15,6 +15,18 @@ fn whole_in_chunks_and_token_by_token() {
             let ids = &fixture.ids[..fixture.ids.len() / chunk * chunk];
             fixture.assert_matches(&logits(&mut engine, ids, chunk), &format!("chunks of {chunk}"));
         }
+    }
+}
+
+/// The last feed-forward network then runs on those rows alone.
+#[test]
+fn for_the_last_few_rows_of_a_long_step() {
+    for fixture in Fixture::all() {
+        let first_logits = fixture.ids.len() - 7;
+        let request = Request { first_logits, ..Request::logits(Prompt::Ids(fixture.ids.clone())) };
+        let found = complete(&mut fixture.load(&exact()), request).logits;
+        assert_eq!(found.len(), 7);
+        fixture.assert_matches_from(first_logits, &found, "the last rows");
     }
 }
 

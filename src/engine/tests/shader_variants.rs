@@ -14,7 +14,7 @@ use super::devices::{PORTABLE, every_caps};
 use super::drafts::{WITH_DRAFTS, own_draft};
 use super::fixture::{Fixture, exact, load};
 use super::random_models::{abridged_checkpoint, random_checkpoint};
-use crate::engine::part::Part;
+use crate::engine::part::{Course, Part};
 use crate::gpu::{Caps, Target, Variant};
 use crate::kernels::{
     Bucket, Heads, KvCache, MAX_CHOSEN, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_INDEX_SIZE, MAX_LATENT_SIZE,
@@ -59,9 +59,10 @@ impl Collection {
     }
 
     fn add_loaded(&mut self, checkpoint: &Checkpoint, options: &EngineOptions) {
-        let (mut plans, adapted) = (load(checkpoint, options).runner.plans, !options.adapters.is_empty());
-        let parts =
-            buckets().into_iter().flat_map(|bucket| [Part::Body { bucket, adapted }, Part::Head { bucket, adapted }]);
+        let mut plans = load(checkpoint, options).runner.plans;
+        let course = if options.adapters.is_empty() { Course::Plain } else { Course::Adapted };
+        let parts = buckets().into_iter().flat_map(|bucket| [Part::Body(bucket, course), Part::Head(bucket, course)]);
+        let parts = parts.chain([Part::Head(Bucket::of(1), Course::Short)]);
         let of_rounds = buckets().into_iter().flat_map(|bucket| Part::of_rounds(bucket, true));
         let parts = parts.chain(of_rounds.filter(|_| options.draft.is_some()));
         for part in parts.chain([Part::Sample, Part::Logprobs, Part::CopyPages, Part::CopyRings]) {

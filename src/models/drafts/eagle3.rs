@@ -153,7 +153,7 @@ impl Drafter for Eagle3 {
 
     fn record_proposals(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
         let (stream, head) = (draft_stream(pass, self.final_norm.width)?, &pass.weights[self.head]);
-        let own_logits = pass.kernels.proposal_tensor("own logits", head.rows)?;
+        let own_logits = pass.kernels.few_rows_tensor("own logits", head.rows)?;
         let input = &mut self.final_norm.of(pass.weights, &stream).at_outputs();
         pass.kernels.product(head, input, Epilogue::Store, &own_logits)?;
         pass.kernels.spread(&own_logits, &pass.weights[self.head_rows], logits);

@@ -65,7 +65,7 @@ impl Drafter for SmallerModel {
             pass,
             &target.sampler.recent,
             &stream,
-            Stretch { layers: 0..self.model.layers.len(), taps: &[] },
+            Stretch { layers: 0..self.model.layers.len(), taps: &[], is_short: false },
         )
     }
 
@@ -74,7 +74,7 @@ impl Drafter for SmallerModel {
         match self.head_rows {
             None => self.model.record_head(pass, &stream, logits)?,
             Some(head_rows) => {
-                let own_logits = pass.kernels.proposal_tensor("own logits", self.model.ends.vocabulary)?;
+                let own_logits = pass.kernels.few_rows_tensor("own logits", self.model.ends.vocabulary)?;
                 self.model.record_head(pass, &stream, &own_logits)?;
                 pass.kernels.spread(&own_logits, &pass.weights[head_rows], logits);
             }
