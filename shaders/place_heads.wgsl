@@ -1,21 +1,24 @@
 // Takes the heads out of a fused projection: normalises and turns queries and keys, and writes keys and values to the
 // cache. A thread makes one quad.
 
-import constants::{EPSILON, FIRST_QUAD, HEAD_QUADS, HEADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS, ROTARY_PAIRS, THREADS};
+import constants::{
+    EPSILON, FIRST_QUAD, FIRST_VALUE_QUAD, HEAD_QUADS, HEADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS, ROTARY_PAIRS, THREADS,
+    VALUE_INPUT_QUADS,
+};
 import package::lib::cache::{Cached, cached_head, to_cached};
 import package::lib::rotation::{partner, turned};
 import package::lib::step::batch;
 
-@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_QUADS]; from FIRST_QUAD: queries, keys, values
-@group(0) @binding(2) var<storage> query_gain: array<f32>; // [head size]
-@group(0) @binding(3) var<storage> key_gain: array<f32>; // [head size]
+@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_QUADS]; from FIRST_QUAD: queries, keys
+@group(0) @binding(2) var<storage> value_input: array<vec4<f32>>; // [rows, VALUE_INPUT_QUADS]; from FIRST_VALUE_QUAD
+@group(0) @binding(3) var<storage> gains: array<f32>; // [2, head size]: of queries, of keys
 @group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_QUADS]
 @group(0) @binding(5) var<storage, read_write> keys: array<Cached>;
 @group(0) @binding(6) var<storage, read_write> values: array<Cached>;
 
 fn gained(source: u32, head: u32, channel: u32) -> f32 {
     let value = input[source + channel / 4][channel % 4];
-    @if(NORM) return value * select(key_gain[channel], query_gain[channel], head < HEADS);
+    @if(NORM) return value * gains[select(4 * HEAD_QUADS, 0, head < HEADS) + channel];
     @else return value;
 }
 
@@ -43,15 +46,16 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let row = batch.rows[id.y];
     let head = id.x / HEAD_QUADS;
     let quad = id.x % HEAD_QUADS;
-    let source = id.y * INPUT_QUADS + FIRST_QUAD + head * HEAD_QUADS;
     if head < HEADS + KV_HEADS {
-        let result = encoded(source, head, quad, row.position);
+        let result = encoded(id.y * INPUT_QUADS + FIRST_QUAD + head * HEAD_QUADS, head, quad, row.position);
         if head < HEADS {
             queries[id.y * QUERY_QUADS + id.x] = result;
         } else {
             keys[cached_head(row.page_list, row.position, head - HEADS) + quad] = to_cached(result);
         }
     } else if head < HEADS + 2 * KV_HEADS {
-        values[cached_head(row.page_list, row.position, head - HEADS - KV_HEADS) + quad] = to_cached(input[source + quad]);
+        let kv_head = head - HEADS - KV_HEADS;
+        let channels = value_input[id.y * VALUE_INPUT_QUADS + FIRST_VALUE_QUAD + kv_head * HEAD_QUADS + quad];
+        values[cached_head(row.page_list, row.position, kv_head) + quad] = to_cached(channels);
     }
 }

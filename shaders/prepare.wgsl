@@ -5,8 +5,8 @@
 
 import constants::{BUNDLE, EPSILON, GATE_QUADS, QUADS, SLICES, THREADS, WIDTH};
 import package::lib::bytes::{scales, store_bytes};
-import package::lib::encoding::TINY;
-import package::lib::maths::{max_of, sigmoid, to_halves};
+import package::lib::encoding::{TINY, encoded_place, half_scale, to_scaled_halves};
+import package::lib::maths::{max_of, sigmoid};
 import package::lib::reduce::{Thread, workgroup_totals};
 import package::lib::step::batch;
 
@@ -15,9 +15,6 @@ import package::lib::step::batch;
 @group(0) @binding(3) var<storage, read_write> floats: array<vec4<f32>>; // [rows, QUADS]
 @group(0) @binding(4) var<storage, read_write> halves: array<vec2<u32>>; // [rows, QUADS], each in the order `xzyw`
 @group(0) @binding(7) var<storage> gates: array<vec4<f32>>; // [rows, GATE_QUADS], of which the first QUADS count
-
-// What a row's largest value becomes in f16: high, so that small ones keep their digits.
-const HALF_PEAK = 4096.0;
 
 fn gate(source: u32, quad: u32) -> vec4<f32> {
     let logits = gates[source / QUADS * GATE_QUADS + quad];
@@ -28,12 +25,6 @@ fn gained(source: u32, quad: u32) -> vec4<f32> {
     @if(NORM) return input[source + quad] * gain[quad];
     @elif(GATE) return input[source + quad] * gate(source, quad);
     @else return input[source + quad];
-}
-
-// With TILES, as `product_batch` reads them.
-fn half_place(row: u32, quad: u32) -> u32 {
-    @if(TILES) return ((quad / 32 * 8 + quad % 8) * 16 + row) * 4 + quad / 8 % 4;
-    @else return row * QUADS + quad;
 }
 
 @compute @workgroup_size(THREADS)
@@ -67,11 +58,11 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
         let values = gained(source, min(quad, QUADS - 1));
         if quad < QUADS {
             @if(FLOATS) floats[row * QUADS + quad] = values * factor;
-            @if(HALVES) halves[half_place(row, quad)] = to_halves(values.xzyw * (HALF_PEAK / row_peak));
+            @if(HALVES) halves[encoded_place(row, quad, QUADS)] = to_scaled_halves(values, row_peak);
         }
         @if(BYTES) store_bytes(thread.index, row * QUADS + quad, values * factor, quad < QUADS);
     }
     @if(HALVES) if thread.index == 0 {
-        scales[row] = factor * row_peak / HALF_PEAK;
+        scales[row] = factor * half_scale(row_peak);
     }
 }

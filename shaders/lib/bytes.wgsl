@@ -9,17 +9,23 @@ import package::lib::maths::max_of;
 
 var<workgroup> sh_peaks: array<f32, THREADS>;
 
-// Every thread must call this, and each eight neighbours must bring a block. Only those `inside` the tensor write.
-fn store_bytes(thread: u32, quad: u32, values: vec4<f32>, inside: bool) {
+// Every thread must call this, and each eight neighbours must bring a block.
+fn block_peak(thread: u32, values: vec4<f32>) -> f32 {
     sh_peaks[thread] = max_of(abs(values));
     workgroupBarrier();
     var peak = TINY;
     @unroll for (var other = 0u; other < BLOCK_QUADS; other++) {
         peak = max(peak, sh_peaks[thread / BLOCK_QUADS * BLOCK_QUADS + other]);
     }
+    workgroupBarrier();
+    return peak;
+}
+
+// Likewise. Only the threads `inside` the tensor write.
+fn store_bytes(thread: u32, quad: u32, values: vec4<f32>, inside: bool) {
+    let peak = block_peak(thread, values);
     if inside {
         bytes[quad] = to_bytes(values, peak);
         scales[quad / BLOCK_QUADS] = byte_scale(peak);
     }
-    workgroupBarrier();
 }

@@ -1,6 +1,6 @@
 // What happens to a product's sums on their way out.
 
-import constants::{FIRST_WEIGHT_ROW, LIMIT, OUTPUT_COLUMN, WEIGHT_ROWS};
+import constants::{FIRST_WEIGHT_ROW, LIMIT, WEIGHT_ROWS};
 import package::lib::maths::silu;
 import package::lib::pack::row_scale;
 import package::lib::placement::{Tile, output_start};
@@ -32,7 +32,7 @@ struct Ending {
 
 fn ending_of(tile: Tile, token: u32, row: u32) -> Ending {
     let columns = FIRST_WEIGHT_ROW + min(vec2(row, row + 1), vec2(WEIGHT_ROWS - 1));
-    let start = output_start(tile, token) + OUTPUT_COLUMN;
+    let start = output_start(tile, token);
     let outputs = select(0, min(WEIGHT_ROWS - row, 2), row < WEIGHT_ROWS && token < tile.tokens);
     var ending = Ending(start + columns.x, outputs, vec2(0.0));
     @if(SWIGLU) ending.place = start + columns.x / 2;

@@ -30,35 +30,40 @@ pub struct KvCache<'a> {
 /// What is done to queries and keys before they meet.
 #[derive(Clone, Copy, Default)]
 pub struct HeadEncoding<'a> {
-    /// For each query head, and for each key head.
-    pub norms: Option<[RmsNorm<'a>; 2]>,
+    /// Its gain is that of each query head, and then that of each key head.
+    pub norm: Option<RmsNorm<'a>>,
     /// Radians a position, for each pair of channels that turns.
     pub frequencies: &'a [f64],
 }
 
 impl Recorder<'_> {
     /// Splits `[… | queries | keys | values]`, writes the keys and values to the cache, and returns the queries.
+    /// The values may be apart instead.
     pub fn place_heads(
         &mut self,
         fused: &Tensor,
+        values_apart: Option<&Tensor>,
         heads: Heads,
         encoding: HeadEncoding,
         cache: KvCache,
     ) -> Result<Tensor> {
         let queries = self.tensor("queries", heads.query * heads.size)?;
-        let quads = (heads.query + 2 * heads.kv) * heads.size / 4;
+        let (quads, value_quads) = ((heads.query + 2 * heads.kv) * heads.size / 4, heads.kv * heads.size / 4);
+        let values = values_apart.unwrap_or(fused);
         let variant = self
             .on_heads(Variant::new("place_heads"), heads, &queries)
-            .switch("NORM", encoding.norms.is_some())
+            .switch("NORM", encoding.norm.is_some())
             .switch("ROTARY", !encoding.frequencies.is_empty())
-            .float("EPSILON", encoding.norms.map_or(0.0, |[norm, _]| norm.epsilon))
+            .float("EPSILON", encoding.norm.map_or(0.0, |norm| norm.epsilon))
             .int("ROTARY_PAIRS", encoding.frequencies.len() as u32)
-            .int("FIRST_QUAD", fused.width / 4 - quads)
+            .int("FIRST_QUAD", (fused.width + values_apart.map_or(0, |values| values.width)) / 4 - quads)
+            .int("FIRST_VALUE_QUAD", values.width / 4 - value_quads)
+            .int("VALUE_INPUT_QUADS", values.quads())
             .int("INPUT_QUADS", fused.quads());
         let dispatch = Self::per_item(variant, quads)
             .bind("input", &fused.buffer)
-            .bind("query_gain", encoding.norms.map(|[norm, _]| norm.gain))
-            .bind("key_gain", encoding.norms.map(|[_, norm]| norm.gain))
+            .bind("value_input", &values.buffer)
+            .bind("gains", encoding.norm.map(|norm| norm.gain))
             .bind("frequencies", &self.frequency_table(encoding.frequencies)?)
             .bind("queries", &queries.buffer)
             .bind("keys", cache.keys)

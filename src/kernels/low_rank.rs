@@ -2,9 +2,9 @@
 
 use super::product::{Job, Placement};
 use super::tiling::Tiling;
-use super::{Epilogue, Extent, Matrix, Operand, Recorder, Routing, Tensor};
+use super::{Epilogue, Matrix, Operand, Recorder, Routing};
 use crate::Result;
-use crate::gpu::{Dispatch, Variant};
+use crate::gpu::Variant;
 
 /// `up · down · x`. Each is a stack: for one adapter after the other, a matrix for each of the adapted one's experts.
 #[derive(Debug)]
@@ -33,7 +33,7 @@ impl Recorder<'_> {
         let addition = Job { matrix: &update.up, placement, epilogue: Epilogue::Add, output: &sums, ..job };
         self.multiply(addition, reduced, tiling)?;
         if !is_linear {
-            self.activate(&sums, job.epilogue, job.output);
+            self.finish(&sums, 1, job.epilogue, job.output);
         }
         Ok(())
     }
@@ -60,17 +60,5 @@ impl Recorder<'_> {
             self.adapter_routings.insert(experts, routing.clone());
         }
         Ok(routing)
-    }
-
-    fn activate(&mut self, sums: &Tensor, epilogue: Epilogue, output: &Tensor) {
-        const THREADS: u32 = 64;
-        let variant = (epilogue.specialise(Variant::new("activate")))
-            .int("THREADS", THREADS)
-            .int("WIDTH", sums.width)
-            .int("INPUT_STRIDE", sums.stride())
-            .int("OUTPUT_STRIDE", output.stride());
-        let (groups, copies) = (sums.width.div_ceil(2 * THREADS), sums.copies);
-        let dispatch = Dispatch::new(variant, move |extent: &Extent| [groups, extent.rows * copies, 1]);
-        self.push(dispatch.bind("input", &sums.buffer).bind("output", &output.buffer));
     }
 }

@@ -1,11 +1,9 @@
 //! A product's input: normalised or gated if the model says so, and encoded as the product's kernel wants it.
 
+use super::tiling::BATCH_ROUND_COLUMNS;
 use super::{BLOCK, Bucket, Extent, Precision, Recorder, Tensor};
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch};
-
-/// The most columns that `product_batch` reads at a time, even past the end of a row.
-const WIDEST_STAGE: u64 = 512;
 
 /// `gain ⊙ x / sqrt(mean(x²) + epsilon)`
 #[derive(Clone, Copy)]
@@ -147,7 +145,7 @@ impl Recorder<'_> {
         let (value_bytes, scales) = match encoding {
             Encoding::Floats => (rows * stride * 4, None),
             Encoding::Halves => (rows * stride * 2, Some(rows)),
-            Encoding::HalfTiles => (few_rows * stride.next_multiple_of(WIDEST_STAGE) * 2, Some(few_rows)),
+            Encoding::HalfTiles => (few_rows * stride.next_multiple_of(BATCH_ROUND_COLUMNS.into()) * 2, Some(few_rows)),
             Encoding::Bytes => (few_rows * stride, Some(few_rows * stride / u64::from(BLOCK))),
         };
         let mut scratch = |part: &str, bytes| {

@@ -64,34 +64,18 @@ pub(super) struct Job<'a> {
     pub placement: Placement<'a>,
     pub epilogue: Epilogue,
     pub output: &'a Tensor,
-    /// Where in a row of `output` the results start.
-    pub first_column: u32,
 }
 
 impl Recorder<'_> {
     pub fn product(&mut self, matrix: &Matrix, input: &mut Operand, epilogue: Epilogue, output: &Tensor) -> Result<()> {
         let tiling = self.dense_tiling(matrix, input);
-        self.run(Job { matrix, placement: Placement::Dense, epilogue, output, first_column: 0 }, input, tiling)
-    }
-
-    /// Stores a product in the last channels of `output`, and leaves the others as they are.
-    pub fn product_at_end(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
-        let (tiling, first_column) = (self.dense_tiling(matrix, input), output.width - matrix.rows);
-        self.run(
-            Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column },
-            input,
-            tiling,
-        )
+        self.run(Job { matrix, placement: Placement::Dense, epilogue, output }, input, tiling)
     }
 
     /// A product with a small matrix, in f32 at any precision: a router's choice can hang on the last digits.
     pub fn router_product(&mut self, matrix: &Matrix, input: &mut Operand, output: &Tensor) -> Result<()> {
         let tiling = self.few_tiling(matrix, self.bucket.capacity().min(SMALL_MATRIX_TOKENS), Encoding::Floats);
-        self.run(
-            Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output, first_column: 0 },
-            input,
-            tiling,
-        )
+        self.run(Job { matrix, placement: Placement::Dense, epilogue: Epilogue::Store, output }, input, tiling)
     }
 
     /// Each choice meets its expert. `output` has a row for each choice; `input` has one too, or one for each row.
@@ -104,18 +88,13 @@ impl Recorder<'_> {
         output: &Tensor,
     ) -> Result<()> {
         let tiling = self.expert_tiling(matrix, routing, input);
-        self.run(
-            Job { matrix, placement: Placement::Experts(routing), epilogue, output, first_column: 0 },
-            input,
-            tiling,
-        )
+        self.run(Job { matrix, placement: Placement::Experts(routing), epilogue, output }, input, tiling)
     }
 
     /// Each head meets its own matrix. `output` has a row for each head, or else the heads side by side.
     pub(super) fn head_product(&mut self, matrices: &Matrix, input: &Tensor, output: &Tensor) -> Result<()> {
         let input = &mut Operand::plain(input);
-        let job =
-            Job { matrix: matrices, placement: Placement::Heads, epilogue: Epilogue::Store, output, first_column: 0 };
+        let job = Job { matrix: matrices, placement: Placement::Heads, epilogue: Epilogue::Store, output };
         self.run(job, input, self.dense_tiling(matrices, input))
     }
 
@@ -154,7 +133,34 @@ impl Recorder<'_> {
     }
 
     pub(super) fn multiply(&mut self, job: Job, input: &mut Operand, tiling: Tiling) -> Result<()> {
-        let Job { matrix, placement, epilogue, output, first_column } = job;
+        // A product that is made aside has others to fill the device with.
+        if tiling.splits == 1 || job.output.is_aside {
+            return self.multiply_shards(job, input, Tiling { splits: 1, ..tiling });
+        }
+        let Tiling { splits, tokens, .. } = tiling;
+        let parts = &self.workspace.sized_tensor("parts of sums", 0, (splits * tokens) as usize, job.matrix.rows)?;
+        self.multiply_shards(Job { epilogue: Epilogue::Store, output: parts, ..job }, input, tiling)?;
+        self.finish(parts, splits, job.epilogue, job.output);
+        Ok(())
+    }
+
+    /// Applies an epilogue to sums that are in a tensor. That has `parts` of them, each with all rows of the bucket.
+    pub(super) fn finish(&mut self, sums: &Tensor, parts: u32, epilogue: Epilogue, output: &Tensor) {
+        const THREADS: u32 = 64;
+        let variant = (epilogue.specialise(Variant::new("finish")))
+            .int("THREADS", THREADS)
+            .int("WIDTH", sums.width)
+            .int("PARTS", parts)
+            .int("PART_ROWS", self.bucket.capacity())
+            .int("INPUT_STRIDE", sums.stride())
+            .int("OUTPUT_STRIDE", output.stride());
+        let (groups, copies) = (sums.width.div_ceil(2 * THREADS), sums.copies);
+        let dispatch = Dispatch::new(variant, move |extent: &Extent| [groups, extent.rows * copies, 1]);
+        self.push(dispatch.bind("input", &sums.buffer).bind("output", &output.buffer));
+    }
+
+    fn multiply_shards(&mut self, job: Job, input: &mut Operand, tiling: Tiling) -> Result<()> {
+        let Job { matrix, placement, epilogue, output } = job;
         let routing = if let Placement::Experts(routing) = placement { Some(routing) } else { None };
         // Heads, or choices that lie side by side in a row of the output as heads do.
         let heads = match placement {
@@ -162,7 +168,7 @@ impl Recorder<'_> {
             Placement::Experts(routing) => routing.chosen / output.copies,
             Placement::Heads => matrix.experts,
         };
-        let Tiling { encoding, tokens, rows, is_few, .. } = tiling;
+        let Tiling { encoding, tokens, rows, splits, is_few, .. } = tiling;
         let input_share = routing.map_or(1, |routing| routing.chosen / input.copies());
         let input = self.encoded(input, encoding)?;
         let token_tiles = routing.map(|routing| routing.tile_count());
@@ -171,7 +177,6 @@ impl Recorder<'_> {
                 .switch("BIAS", matrix.bias.is_some())
                 .switch("EXPERTS", routing.is_some())
                 .switch("SORTED", routing.is_some() && !is_few)
-                .int("OUTPUT_COLUMN", first_column)
                 .int("INPUT_SHARE", input_share)
                 .int("TILE_TOKENS", tokens)
                 .switch("BY_HEAD", matches!(placement, Placement::Heads))
@@ -184,7 +189,7 @@ impl Recorder<'_> {
                     token_tiles.map_or(heads * extent.rows.div_ceil(tokens), |count| count.for_rows(extent.rows));
                 let [x, y, _] = folded(row_tiles);
                 // Large tiles of the same weights are neighbours in the grid, so that they find those in the cache.
-                if is_few { [x, y, token_tiles] } else { [token_tiles, row_tiles, 1] }
+                if is_few { [x, y, token_tiles * splits] } else { [token_tiles, row_tiles, 1] }
             };
             let mut dispatch = shard.bind(input.bind(Dispatch::new(variant, grid)));
             let mut bytes = u64::from(shard.experts * shard.rows) * matrix.format.row_bytes(matrix.columns);

@@ -103,7 +103,8 @@ impl<'a> Recorder<'a> {
             return self.tensor(name, width);
         }
         self.side_tensors += 1;
-        self.workspace.sized_tensor(name, self.side_tensors, Bucket::MOST_FEW as usize, width)
+        let tensor = self.workspace.sized_tensor(name, self.side_tensors, Bucket::MOST_FEW as usize, width)?;
+        Ok(Tensor { is_aside: true, ..tensor })
     }
 
     /// For the input of a recurrence. If the step may be wound back, the layer that is `owner` has one of its own.

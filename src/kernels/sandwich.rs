@@ -54,11 +54,12 @@ impl Recorder<'_> {
         let normed = self.tensor(SandwichOutputs::NORMED, width)?;
         let blended = blends.then(|| self.tensor("blended", width)).transpose()?;
         let as_bytes = Operand::already_encoded(&normed, Encoding::Bytes);
-        let takes_bytes = |matrix: &&Matrix| {
-            self.dense_tiling(matrix, &as_bytes).encoding == Encoding::Bytes && self.update_of(matrix).is_none()
+        let wanted = |matrix: &&Matrix| match self.update_of(matrix) {
+            Some(_) => Encoding::Floats,
+            None => self.dense_tiling(matrix, &as_bytes).encoding,
         };
-        let bytes = !readers.is_empty() && readers.iter().all(takes_bytes);
-        Ok(SandwichOutputs { normed, blended, encoding: if bytes { Encoding::Bytes } else { Encoding::Floats } })
+        let agreed = readers.iter().map(wanted).reduce(|one, other| if one == other { one } else { Encoding::Floats });
+        Ok(SandwichOutputs { normed, blended, encoding: agreed.unwrap_or(Encoding::Floats) })
     }
 
     /// All that a later sandwich, and the readers of these outputs in floats, need besides the stream.
@@ -79,11 +80,13 @@ impl Recorder<'_> {
             StreamChange::Scale(scale) => (scale, None),
             StreamChange::Update(update) => (1.0, Some(&update.buffer)),
         };
-        let (variant, _) = self.reducing("sandwich", stream.width.div_ceil(BLOCK).next_multiple_of(32).min(256));
+        let (variant, _) = self.reducing("sandwich", self.threads_for_row(stream));
         let variant = variant
             .switch("UPDATE", update.is_some())
             .switch("BLEND", outputs.blended.is_some())
             .switch("BYTES", outputs.encoding == Encoding::Bytes)
+            .switch("HALVES", matches!(outputs.encoding, Encoding::Halves | Encoding::HalfTiles))
+            .switch("TILES", outputs.encoding == Encoding::HalfTiles)
             .float("EPSILON", epsilon)
             .float("SCALE", scale)
             .int("WIDTH", stream.width)

@@ -69,7 +69,7 @@ async fn check_attention(gpu: &Gpu, caps: Caps) -> Result<()> {
     let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::Many);
     let fused = recorder.tensor("input", 4 * heads.size)?;
     gpu.write(&fused.buffer, 0, &values);
-    let queries = recorder.place_heads(&fused, heads, HeadEncoding::default(), cache)?;
+    let queries = recorder.place_heads(&fused, None, heads, HeadEncoding::default(), cache)?;
     let output = recorder.attend(&queries, heads, cache)?;
     let mut commands = gpu.commands();
     commands.run(&recorder.compile()?, &step.extent());

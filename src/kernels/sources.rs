@@ -13,8 +13,8 @@ macro_rules! shaders {
 }
 
 shaders! {
-    "accept" "activate" "attend" "attend_combine" "attend_cooperative" "candidates" "choose_adapters" "convolve_block"
-    "convolve_heads" "copy" "copy_within" "embed" "index_place" "index_score" "index_select" "judge" "logprobs"
+    "accept" "attend" "attend_combine" "attend_cooperative" "candidates" "choose_adapters" "convolve_block"
+    "convolve_heads" "copy" "copy_within" "embed" "finish" "index_place" "index_score" "index_select" "judge" "logprobs"
     "mamba_convolve" "mamba_gate" "mamba_overlap" "mamba_scan" "mamba_step" "merge" "mix" "noise" "place_heads"
     "place_latent" "prepare" "product_batch" "product_cooperative" "product_few" "product_many" "product_several"
     "route_linear" "route_mlp" "sample_pick" "sample_scan" "sandwich" "sort_choices" "splice" "split_queries" "spread"

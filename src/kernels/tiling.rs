@@ -9,6 +9,9 @@ const PORTABLE_TILE: u32 = 64;
 const EXPERT_TILE_TOKENS: u32 = 32;
 /// Below this size, a product's time goes into starting it, and the shortest code is the fastest.
 const SMALL_MATRIX_BYTES: u64 = 6 << 20;
+/// What `product_batch` reads at a time, even past the end of a row.
+pub(super) const BATCH_ROUND_COLUMNS: u32 = 512;
+const MOST_SPLITS: u32 = 8;
 
 pub(super) struct Tiling {
     pub variant: Variant,
@@ -16,6 +19,8 @@ pub(super) struct Tiling {
     /// Of one workgroup.
     pub tokens: u32,
     pub rows: u32,
+    /// So many workgroups would best share a row's columns, and leave parts of its sums for another dispatch to add up.
+    pub splits: u32,
     pub is_few: bool,
 }
 
@@ -41,20 +46,21 @@ impl Recorder<'_> {
         // A thread finishes two sums at most.
         let rows = (most_sums.min(2 * threads) / tokens).min(most_rows);
         let variant = variant.switch("BYTES", encoding == Encoding::Bytes).int("BUNDLE", bundle).int("TILE_ROWS", rows);
-        Tiling { variant, encoding, tokens, rows, is_few: true }
+        Tiling { variant, encoding, tokens, rows, splits: 1, is_few: true }
     }
 
     /// For a dense matrix whose rows are long enough to share out, if reading the inputs is a large part of the work.
     pub(super) fn several_tiling(&self, matrix: &Matrix, tokens: u32, encoding: Encoding) -> Option<Tiling> {
         let (lanes, thread_rows) = (16, if tokens <= 4 && matrix.row_packs() < 1024 { 2 } else { 4 });
-        let row_groups = 32 / lanes;
+        // A tall matrix has workgroups enough when more of its rows share each load of the inputs.
+        let row_groups = if thread_rows == 2 && matrix.rows >= 16384 { 4 } else { 2 };
         let (packs, rows) = (matrix.row_packs(), row_groups * thread_rows);
         if tokens == 1 || self.caps.software || matrix.experts > 1 || packs < 2 * lanes {
             return None;
         }
-        let most_slices = if self.caps.workgroup_bytes >= 32 << 10 { 8 } else { 4 };
+        let most_slices = if self.caps.workgroup_bytes >= 32 << 10 { 16 } else { 8 } / row_groups;
         // Slices enough to fill a large GPU, while each has four turns to take.
-        let filling_slices = (32768u32 / thread_rows).div_ceil(matrix.rows.div_ceil(rows));
+        let filling_slices = (32768u32 / thread_rows).div_ceil(matrix.rows.div_ceil(rows)).max(2);
         let wanted_slices = filling_slices.min(packs.div_ceil(lanes * 4)).min(most_slices);
         let slices = packs.div_ceil(lanes * packs.div_ceil(lanes * wanted_slices));
         let variant = Variant::new("product_several")
@@ -63,7 +69,7 @@ impl Recorder<'_> {
             .int("ROW_GROUPS", row_groups)
             .int("SLICES", slices)
             .int("THREAD_ROWS", thread_rows);
-        Some(Tiling { variant, encoding, tokens, rows, is_few: true })
+        Some(Tiling { variant, encoding, tokens, rows, splits: 1, is_few: true })
     }
 
     pub(super) fn many_tiling(&self, matrix: &Matrix, experts: bool) -> Tiling {
@@ -74,6 +80,7 @@ impl Recorder<'_> {
                 encoding: Encoding::Floats,
                 tokens: PORTABLE_TILE,
                 rows: PORTABLE_TILE,
+                splits: 1,
                 is_few: false,
             };
         };
@@ -125,13 +132,16 @@ impl Recorder<'_> {
     }
 }
 
-/// A tall matrix has workgroups enough when each has two strips, which then share their inputs.
+/// The shape of `shaders/product_batch.wgsl`.
 fn strip_tiling(matrix: &Matrix, cooperative: Cooperative) -> Tiling {
-    let strips = if matrix.rows >= 16384 { 2 } else { 1 };
-    let variant = on_fragments("product_batch", cooperative)
-        .int("STRIPS", strips)
-        .int("THREADS", 4 * cooperative.subgroup_threads);
-    Tiling { variant, encoding: Encoding::HalfTiles, tokens: Bucket::MOST_FEW, rows: 16 * strips, is_few: true }
+    const ROWS: u32 = 32;
+    const FILLING_WORKGROUPS: u32 = 512;
+    let variant = on_fragments("product_batch", cooperative).int("THREADS", 4 * cooperative.subgroup_threads);
+    let (workgroups, rounds) = (matrix.rows.div_ceil(ROWS), matrix.columns.div_ceil(BATCH_ROUND_COLUMNS));
+    // Workgroups enough to fill a large GPU, and short enough to end together, while each has two rounds to go.
+    let wanted = if workgroups < FILLING_WORKGROUPS { (FILLING_WORKGROUPS / workgroups).max(rounds / 16) } else { 1 };
+    let splits = wanted.min(rounds / 2).clamp(1, MOST_SPLITS);
+    Tiling { variant, encoding: Encoding::HalfTiles, tokens: Bucket::MOST_FEW, rows: ROWS, splits, is_few: true }
 }
 
 /// The shape of `shaders/product_cooperative.wgsl`. Pairs are [along the tokens, along the weight rows].
@@ -157,7 +167,7 @@ impl FragmentTile {
             .int("TOKEN_FRAGMENTS", fragments[0])
             .int("ROW_FRAGMENTS", fragments[1]);
         let [tokens, rows] = [0, 1].map(|axis| teams[axis] * fragments[axis] * cooperative.side);
-        Tiling { variant, encoding: Encoding::Halves, tokens, rows, is_few: false }
+        Tiling { variant, encoding: Encoding::Halves, tokens, rows, splits: 1, is_few: false }
     }
 
     /// Each stage takes two quads or more of a pack. A row's last fetch may reach past its end, which must waste little.

@@ -15,13 +15,15 @@ pub struct Tensor {
     pub copies: u32,
     /// Tells it from others of its name. Most are shared by all layers, and have 0.
     pub owner: usize,
+    /// Whether it is made while other kernels run.
+    pub is_aside: bool,
     pub buffer: Buffer,
 }
 
 impl Tensor {
     pub fn new(gpu: &Gpu, name: &'static str, rows: usize, width: u32) -> Result<Self> {
         let bytes = rows as u64 * u64::from(width.next_multiple_of(BLOCK)) * 4;
-        Ok(Self { name, width, copies: 1, owner: 0, buffer: gpu.buffer(name, bytes)? })
+        Ok(Self { name, width, copies: 1, owner: 0, is_aside: false, buffer: gpu.buffer(name, bytes)? })
     }
 
     pub fn stride(&self) -> u32 {

@@ -2,8 +2,8 @@
 
 use super::{Blueprint, Layer, Norm, Pass, PoolId};
 use crate::Result;
-use crate::kernels::{Epilogue, HeadEncoding, Heads, MAX_HEAD_SIZE, Operand, Tensor};
-use crate::weights::{Config, MatrixId, MatrixSpec, TensorId};
+use crate::kernels::{Epilogue, HeadEncoding, Heads, MAX_HEAD_SIZE, Operand, RmsNorm, Tensor};
+use crate::weights::{Config, MatrixId, MatrixSpec, TensorId, VectorId};
 
 const MAX_HEADS: u32 = 1024;
 
@@ -65,7 +65,8 @@ pub struct GroupedAttention {
     output: MatrixId,
     heads: Heads,
     frequencies: Vec<f64>,
-    head_norms: Option<[Norm; 2]>,
+    /// The gains of the queries' and the keys' norms, and their epsilon.
+    head_norms: Option<(VectorId, f32)>,
     gated: bool,
     pools: [PoolId; 2],
 }
@@ -91,10 +92,13 @@ impl GroupedAttention {
             None => MatrixSpec::stacked(parts, columns),
         };
         let apart = apart.map(|values| MatrixSpec::stacked([values], columns).with_bias(spec.input_bias));
+        apart.iter().for_each(|_| blueprint.note_side_tensors(kv_width));
         let output = MatrixSpec::single(format!("{module}.{}", names.output), width, query_width);
         Self {
             head_norms: spec.head_norms.map(|epsilon| {
-                names.head_norms.map(|name| Norm::declare(blueprint, &format!("{module}.{name}"), heads.size, epsilon))
+                let gain = |name| Norm::declare_gain(blueprint, &format!("{module}.{name}"), heads.size);
+                let gains = names.head_norms.map(gain).to_vec();
+                (blueprint.weights.derive(gains, |gains| gains.concat()), epsilon)
             }),
             fused: blueprint.weights.matrix(fused.with_bias(spec.input_bias).fed_by(input_gain)),
             values: apart.map(|values| blueprint.weights.matrix(values)),
@@ -128,15 +132,13 @@ impl GroupedAttention {
         input: &mut Operand,
         mut value_input: Option<Operand>,
     ) -> Result<[Tensor; 2]> {
-        let (matrix, values) = (&pass.weights[self.fused], self.values.map(|values| &pass.weights[values]));
-        let fused = pass.kernels.tensor("fused heads", matrix.rows + values.map_or(0, |values| values.rows))?;
-        pass.kernels.product(matrix, input, Epilogue::Store, &fused)?;
-        if let Some((values, input)) = values.zip(value_input.as_mut()) {
-            pass.kernels.product_at_end(values, input, &fused)?;
-        }
-        let norms = self.head_norms.map(|norms| norms.map(|norm| norm.loaded(pass.weights)));
-        let encoding = HeadEncoding { norms, frequencies: &self.frequencies };
-        let queries = pass.kernels.place_heads(&fused, self.heads, encoding, pass.state.kv_cache(self.pools))?;
+        let fused = pass.project("fused heads", self.fused, input, Epilogue::Store)?;
+        let values = self.values.zip(value_input.as_mut());
+        let values = values.map(|(id, input)| pass.project_aside("values", id, input, Epilogue::Store)).transpose()?;
+        let norm = self.head_norms.map(|(gains, epsilon)| RmsNorm { gain: &pass.weights[gains], epsilon });
+        let (encoding, cache) =
+            (HeadEncoding { norm, frequencies: &self.frequencies }, pass.state.kv_cache(self.pools));
+        let queries = pass.kernels.place_heads(&fused, values.as_ref(), self.heads, encoding, cache)?;
         Ok([fused, queries])
     }
 }

@@ -73,9 +73,9 @@ impl Blueprint {
         self.copied_weights.push((self.weights.layer, weights));
     }
 
-    /// A layer will run this network [on the side](super::FeedForward::on_the_side).
-    pub fn note_side_network(&mut self, network: &FeedForwardSpec) {
-        self.side_widths.push((self.weights.layer, (network.up.columns + network.down.columns).into()));
+    /// A layer will [project aside](super::Pass::project_aside), into tensors that are so wide together.
+    pub fn note_side_tensors(&mut self, width: u32) {
+        self.side_widths.push((self.weights.layer, width.into()));
     }
 
     /// At most what the layers' plans allocate. Each width that a matrix takes or gives may need a tensor and its

@@ -34,7 +34,7 @@ impl Experts {
         let ExpertsSpec { router, router_bias, rule, routed, shared, latent } = spec;
         let routed = if latent.is_some() { routed } else { routed.fed_by(norm.gain) };
         blueprint.note_choices(rule.chosen, &routed);
-        shared.iter().for_each(|shared| blueprint.note_side_network(shared));
+        shared.iter().for_each(|shared| blueprint.note_side_tensors(shared.up.columns + shared.down.columns));
         let bias = router_bias.map(|name| blueprint.weights.tensor(name, &[rule.experts], [0.0, 0.0]));
         Self {
             norm,

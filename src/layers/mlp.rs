@@ -70,12 +70,8 @@ impl FeedForward {
 
     /// `network(input)`, made while the kernels that were recorded before it run.
     pub fn on_the_side(&self, pass: &mut Pass, input: &mut Operand) -> Result<Tensor> {
-        let (up, down) = (&pass.weights[self.up], &pass.weights[self.down]);
-        let inner = pass.kernels.side_tensor("inner", self.activation.output_width(up))?;
-        let output = pass.kernels.side_tensor("side output", down.rows)?;
-        pass.kernels.product(up, input, self.activation, &inner)?;
-        pass.kernels.product(down, &mut Operand::plain(&inner), Epilogue::Store, &output)?;
-        Ok(output)
+        let inner = pass.project_aside("inner", self.up, input, self.activation)?;
+        pass.project_aside("side output", self.down, &mut Operand::plain(&inner), Epilogue::Store)
     }
 
     /// The output of each chosen expert.

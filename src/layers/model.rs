@@ -30,6 +30,20 @@ impl Pass<'_> {
         Ok(output)
     }
 
+    /// The same, while the kernels that were recorded before it run.
+    pub fn project_aside(
+        &mut self,
+        name: &'static str,
+        id: MatrixId,
+        input: &mut Operand,
+        epilogue: Epilogue,
+    ) -> Result<Tensor> {
+        let matrix = &self.weights[id];
+        let output = self.kernels.side_tensor(name, epilogue.output_width(matrix))?;
+        self.kernels.product(matrix, input, epilogue, &output)?;
+        Ok(output)
+    }
+
     /// `stream += matrix · input`
     pub fn add_product(&mut self, id: MatrixId, input: &Tensor, stream: &Tensor) -> Result<()> {
         self.kernels.product(&self.weights[id], &mut Operand::plain(input), Epilogue::Add, stream)

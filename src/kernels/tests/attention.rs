@@ -28,13 +28,13 @@ fn found(caps: Caps, heads: Heads, precision: Precision, sequences: &Sequences) 
     workspace.write_step(&earlier.step);
     write_rows(&fused, &earlier.inputs);
     let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::Many);
-    recorder.place_heads(&fused, heads, HeadEncoding::default(), pools.cache()).unwrap();
+    recorder.place_heads(&fused, None, heads, HeadEncoding::default(), pools.cache()).unwrap();
     run(&recorder.compile().unwrap(), earlier.step.extent());
 
     workspace.write_step(&added.step);
     write_rows(&fused, &added.inputs);
     let mut recorder = Recorder::new(&mut workspace, caps, precision, sequences.bucket());
-    let queries = recorder.place_heads(&fused, heads, HeadEncoding::default(), pools.cache()).unwrap();
+    let queries = recorder.place_heads(&fused, None, heads, HeadEncoding::default(), pools.cache()).unwrap();
     let attended = recorder.attend(&queries, heads, pools.cache()).unwrap();
     run(&recorder.compile().unwrap(), added.step.extent());
     read_rows(&attended, added.inputs.len())

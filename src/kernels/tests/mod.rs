@@ -14,6 +14,7 @@ mod place_heads;
 mod product;
 mod routers;
 mod sample;
+mod sandwich;
 mod self_check;
 mod sequences;
 mod slots;

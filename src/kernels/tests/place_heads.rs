@@ -47,8 +47,7 @@ fn check(size: u32, norm: bool, turning_pairs: u32, precision: Precision) {
     let width = (query_width + 2 * kv_width) as u32;
     let inputs = random.rows(step.rows.len(), width, 1.0);
     let gains = random.rows(2, size, 2.0);
-    let gain_buffers = [vector(&gains[0]), vector(&gains[1])];
-    let norms = norm.then(|| gain_buffers.each_ref().map(|gain| RmsNorm { gain, epsilon: EPSILON }));
+    let both_gains = RmsNorm { gain: &vector(&gains.concat()), epsilon: EPSILON };
     let expected = |start: usize, width: usize, gain: Option<&[f32]>| -> Vec<Vec<f64>> {
         let encoded = |head: Vec<f64>, position| match gain {
             Some(gain) if norm => rotated(&rms_norm(&head, gain, EPSILON), position, &frequencies),
@@ -71,8 +70,8 @@ fn check(size: u32, norm: bool, turning_pairs: u32, precision: Precision) {
         let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::of(step.rows.len() as u32));
         let fused = recorder.tensor("fused", width).unwrap();
         write_rows(&fused, &inputs);
-        let encoding = HeadEncoding { norms, frequencies: &frequencies };
-        let queries = recorder.place_heads(&fused, heads, encoding, pools.cache()).unwrap();
+        let encoding = HeadEncoding { norm: norm.then_some(both_gains), frequencies: &frequencies };
+        let queries = recorder.place_heads(&fused, None, heads, encoding, pools.cache()).unwrap();
         run(&recorder.compile().unwrap(), step.extent());
 
         let case = |part| format!("{path}: {part} of size {size}, {precision:?}");

@@ -137,6 +137,19 @@ fn several_tokens_meet_long_rows() {
 }
 
 #[test]
+fn several_tokens_meet_a_tall_matrix() {
+    Case { format: Format::Bf16, tokens: 3, outputs: 16_387, columns: 260, ..USUAL }.check();
+}
+
+/// `product_batch` cuts these nine rounds into four unequal parts.
+#[test]
+fn sums_that_are_made_in_parts_get_their_bias_and_epilogue_once() {
+    let split = Case { format: Format::Q4, tokens: 13, columns: 4200, bias: true, ..USUAL };
+    Case { epilogue: Epilogue::Add, ..split }.check();
+    Case { epilogue: Epilogue::SwiGlu, shard_rows: Some(101), ..split }.check();
+}
+
+#[test]
 fn a_full_step_read_straight_from_its_tensor() {
     Case { tokens: Bucket::Many.capacity() as usize, gathered: false, ..USUAL }.check();
 }
