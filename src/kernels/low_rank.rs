@@ -30,7 +30,7 @@ impl Recorder<'_> {
 
         let reduced = &mut Operand::plain(reduced);
         let (placement, tiling) = (Placement::Experts(routing), self.expert_tiling(&update.up, routing, reduced));
-        let addition = Job { matrix: &update.up, placement, epilogue: Epilogue::Add, output: &sums, ..job };
+        let addition = Job { matrix: &update.up, placement, epilogue: Epilogue::Add, output: &sums };
         self.multiply(addition, reduced, tiling)?;
         if !is_linear {
             self.finish(&sums, 1, job.epilogue, job.output);
