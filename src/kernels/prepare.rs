@@ -26,6 +26,8 @@ pub struct Operand<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Encoding {
     Floats,
+    /// The tensor as it is, with its norm's gain for scales.
+    BeforeNorm,
     /// f16, with a scale for each row.
     Halves,
     /// The same for 16 rows, in tiles that are fragments of a cooperative product.
@@ -72,6 +74,15 @@ impl<'a> Operand<'a> {
         self.output_rows
     }
 
+    /// Its norm, if nothing else is to be done to the tensor and no dispatch has applied it yet.
+    pub(super) fn pending_norm(&self) -> Option<RmsNorm<'a>> {
+        self.norm.filter(|_| !self.output_rows && self.copies() == 1 && self.encoded.is_empty())
+    }
+
+    pub(super) fn width(&self) -> u32 {
+        self.tensor.width
+    }
+
     pub(super) fn copies(&self) -> u32 {
         self.tensor.copies
     }
@@ -84,12 +95,12 @@ impl<'a> Operand<'a> {
 
 impl Encoded {
     pub fn bind(&self, dispatch: Dispatch<Extent>) -> Dispatch<Extent> {
-        let name = match self.encoding {
-            Encoding::Floats => "floats",
-            Encoding::Halves | Encoding::HalfTiles => "halves",
-            Encoding::Bytes => "bytes",
+        let names = match self.encoding {
+            Encoding::Floats | Encoding::BeforeNorm => ["floats", "gain"],
+            Encoding::Halves | Encoding::HalfTiles => ["halves", "scales"],
+            Encoding::Bytes => ["bytes", "scales"],
         };
-        self.bind_as(dispatch, [name, "scales"])
+        self.bind_as(dispatch, names)
     }
 
     pub fn bind_as(&self, dispatch: Dispatch<Extent>, [values, scales]: [&'static str; 2]) -> Dispatch<Extent> {
@@ -99,8 +110,9 @@ impl Encoded {
 
 impl Recorder<'_> {
     pub(super) fn encoded(&mut self, operand: &mut Operand, encoding: Encoding) -> Result<Encoded> {
-        if encoding == Encoding::Floats && operand.is_plain() {
-            return Ok(Encoded { encoding, values: operand.tensor.buffer.clone(), scales: None });
+        if encoding == Encoding::BeforeNorm || (encoding == Encoding::Floats && operand.is_plain()) {
+            let scales = operand.norm.map(|norm| norm.gain.clone());
+            return Ok(Encoded { encoding, values: operand.tensor.buffer.clone(), scales });
         }
         if self.has_encoded(operand, encoding) {
             return self.allocate_encoded(operand.tensor, encoding);
@@ -143,7 +155,7 @@ impl Recorder<'_> {
         let (rows, stride) = (tensor.rows(), u64::from(tensor.stride()));
         let few_rows = u64::from(Bucket::MOST_FEW * tensor.copies);
         let (value_bytes, scales) = match encoding {
-            Encoding::Floats => (rows * stride * 4, None),
+            Encoding::Floats | Encoding::BeforeNorm => (rows * stride * 4, None),
             Encoding::Halves => (rows * stride * 2, Some(rows)),
             Encoding::HalfTiles => (few_rows * stride.next_multiple_of(BATCH_ROUND_COLUMNS.into()) * 2, Some(few_rows)),
             Encoding::Bytes => (few_rows * stride, Some(few_rows * stride / u64::from(BLOCK))),

@@ -102,7 +102,9 @@ impl Recorder<'_> {
         match self.bucket {
             Bucket::Few(tokens) => {
                 let encoding = self.encoding_for(matrix, input, tokens);
-                (self.batch_tiling(matrix, tokens).or_else(|| self.several_tiling(matrix, tokens, encoding)))
+                (self.norming_tiling(matrix, input))
+                    .or_else(|| self.batch_tiling(matrix, tokens))
+                    .or_else(|| self.several_tiling(matrix, tokens, encoding))
                     .unwrap_or_else(|| self.few_tiling(matrix, tokens, encoding))
             }
             Bucket::Many => self.many_tiling(matrix, false),

@@ -1,7 +1,7 @@
 //! Which kernel a product gets, and in what tiles.
 
 use super::prepare::Encoding;
-use super::{BLOCK, Bucket, Matrix, Precision, Recorder};
+use super::{BLOCK, Bucket, Matrix, Operand, Precision, Recorder};
 use crate::gpu::{Cooperative, Variant};
 
 const PORTABLE_TILE: u32 = 64;
@@ -29,24 +29,32 @@ impl Recorder<'_> {
         let packs = matrix.row_packs();
         let unpacks = encoding == Encoding::Floats && matrix.format.code_bits() < 16;
         let is_small = matrix.bytes() < SMALL_MATRIX_BYTES;
-        // Memory is kept busy by many threads that each ask for all they need at once.
-        let bundle = if tokens <= 2 && packs > 32 && encoding == Encoding::Bytes && !is_small { 2 } else { 1 };
         // Every row and token takes a register, and without subgroups a place in workgroup memory for each thread.
         let most_sums = if self.caps.subgroups { 64 } else { 32 };
         // More rows share each load of the inputs, which matters when those outweigh the weights.
         let most_rows = match (unpacks, is_small) {
             (true, false) if tokens == 1 => 8,
             (true, false) => 4,
-            (false, _) if tokens > 1 || packs < 64 => 4,
+            (false, _) if tokens > 1 || packs < 64 || encoding == Encoding::BeforeNorm => 4,
             _ => 2,
         };
+        // Memory is kept busy by many threads that each ask for one pack of every row.
         let most_threads = if tokens > 2 { 32 } else { 256 };
-        let rounds = packs.div_ceil(bundle * most_threads);
-        let (variant, threads) = self.reducing("product_few", packs.div_ceil(bundle * rounds).next_multiple_of(32));
+        let rounds = packs.div_ceil(most_threads);
+        let (variant, threads) = self.reducing("product_few", packs.div_ceil(rounds).next_multiple_of(32));
         // A thread finishes two sums at most.
         let rows = (most_sums.min(2 * threads) / tokens).min(most_rows);
-        let variant = variant.switch("BYTES", encoding == Encoding::Bytes).int("BUNDLE", bundle).int("TILE_ROWS", rows);
+        let variant = variant.switch("BYTES", encoding == Encoding::Bytes).int("TILE_ROWS", rows);
         Tiling { variant, encoding, tokens, rows, splits: 1, is_few: true }
+    }
+
+    /// For one row, if the product can apply its norm. Quantised weights are too few bytes to hide that work behind.
+    pub(super) fn norming_tiling(&self, matrix: &Matrix, input: &Operand) -> Option<Tiling> {
+        let fits = self.bucket == Bucket::of(1) && matrix.format.code_bits() >= 16 && matrix.bias.is_none();
+        let norm = input.pending_norm().filter(|_| fits)?;
+        let tiling = self.few_tiling(matrix, 1, Encoding::BeforeNorm);
+        let variant = tiling.variant.switch("NORM", true).float("EPSILON", norm.epsilon).int("WIDTH", input.width());
+        Some(Tiling { variant, ..tiling })
     }
 
     /// For a dense matrix whose rows are long enough to share out, if reading the inputs is a large part of the work.

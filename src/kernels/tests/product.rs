@@ -183,6 +183,18 @@ fn norms_apply_to_rows_of_any_size_whether_gathered_or_not() {
     }
 }
 
+/// Those products apply the norm themselves.
+#[test]
+fn one_normed_row_of_any_size_meets_float_weights() {
+    let lone = Case { format: Format::Bf16, gathered: false, norm: true, ..USUAL };
+    for sizes in [&[1.0], &[1e6], &[0.01], &[0.0]] {
+        Case { sizes, ..lone }.check();
+    }
+    Case { format: Format::F16, columns: 2100, epilogue: Epilogue::SwiGlu, shard_rows: Some(51), ..lone }.check();
+    Case { format: Format::F32, epilogue: Epilogue::ReluSquared, ..lone }.check();
+    Case { bias: true, ..lone }.check();
+}
+
 #[test]
 fn exact_precision_rounds_no_input_on_any_path() {
     for tokens in [8, 20] {
