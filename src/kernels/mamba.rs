@@ -5,7 +5,7 @@ use super::{BLOCK, Bucket, Extent, MAX_ROWS, Recorder, RmsNorm, Tensor};
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch, Variant};
 
-/// A thread for each column of the state.
+/// `mamba_scan` keeps a slice of the state in workgroup memory, and `mamba_step` in registers.
 pub const MAX_STATE_SIZE: u32 = 256;
 /// As in `shaders/lib/mamba.wgsl`.
 const CHUNK: u32 = 32;
@@ -32,7 +32,7 @@ impl MambaShape {
         self.inner() + 2 * self.groups * self.state_size
     }
 
-    /// The channels of a workgroup, whose state takes up to 8 KiB of its memory.
+    /// The channels of a workgroup of the scan, whose state takes up to 8 KiB of its memory.
     fn slice(self) -> u32 {
         if self.state_size <= 128 { 16 } else { 8 }
     }
@@ -90,7 +90,10 @@ impl Recorder<'_> {
     /// The convolution and the recurrence, which are all that changes the state.
     pub fn mamba_scan(&mut self, input: &Tensor, shape: MambaShape, buffers: &MambaBuffers) -> Result<Tensor> {
         let output = self.tensor("mamba output", shape.inner())?;
-        let per_slice = move |extent: &Extent| [shape.head_size.div_ceil(shape.slice()), shape.heads, extent.spans];
+        let per_slice = |variant: Variant, slice: u32| {
+            let grid = move |extent: &Extent| [shape.head_size.div_ceil(slice), shape.heads, extent.spans];
+            Dispatch::new(variant.int("SLICE", slice), grid)
+        };
         let dispatches = if self.bucket == Bucket::Many {
             let channels = self.tensor("mamba channels", shape.channels())?;
             let overlaps =
@@ -99,12 +102,14 @@ impl Recorder<'_> {
             let stages = [
                 Self::per_item(variant("mamba_convolve"), shape.channels()),
                 Self::per_item(variant("mamba_overlap"), shape.groups * CHUNK),
-                Dispatch::new(variant("mamba_scan"), per_slice),
+                per_slice(variant("mamba_scan"), shape.slice()),
             ];
             stages.map(|stage| stage.bind("channels", &channels.buffer).bind("overlaps", &overlaps)).into()
         } else {
-            let step = Variant::new("mamba_step").switch("SUBGROUPS", self.caps.subgroups);
-            vec![Dispatch::new(step.int("THREADS", shape.state_size.max(shape.slice())), per_slice)]
+            let (slice, lanes) = (16, if self.caps.software { 4 } else { 16 });
+            // If the device allows, each channel that a workgroup convolves has a thread too.
+            let threads = (2 * shape.state_size + slice).min(self.widest_workgroup()).max(slice * lanes);
+            vec![per_slice(Variant::new("mamba_step").int("LANES", lanes).int("THREADS", threads), slice)]
         };
         dispatches.into_iter().for_each(|dispatch| self.push_mamba(dispatch, [input, &output], shape, buffers));
         Ok(output)
@@ -124,10 +129,10 @@ impl Recorder<'_> {
             .int("STATE_SIZE", shape.state_size)
             .int("GROUPS", shape.groups)
             .int("TAPS", shape.taps)
-            .int("SLICE", shape.slice())
             .int("INPUT_STRIDE", input.stride())
             .int("OUTPUT_STRIDE", output.stride());
-        let dispatch = dispatch.bind("history", buffers.state[0]).bind("states", buffers.state[1]);
+        let [history, states] = buffers.state;
+        let dispatch = dispatch.bind("history", history).bind("states", states).bind("state_quads", states);
         self.push(dispatch.bind("input", &input.buffer).bind("table", buffers.table).bind("output", &output.buffer));
     }
 }
