@@ -9,7 +9,7 @@ import constants::{THREADS, TILE_ROWS, TILE_TOKENS};
 import package::format::PACK_QUADS;
 import package::lib::epilogue::{bias_of, ending_of, finish_pair, scale_of};
 import package::lib::grid::{Folded, unfolded};
-import package::lib::inputs::{pack_product, pack_squares};
+import package::lib::inputs::{inputs_at, pack_product, pack_squares};
 import package::lib::loads::together;
 import package::lib::pack::codes;
 import package::lib::placement::{input_row, tile_at};
@@ -54,7 +54,7 @@ fn main(grid: Folded, thread: Thread) {
             var pack = decoded(fetched[row]);
             pack.scales *= row_scales[row];
             @unroll for (var token = 0u; token < TILE_TOKENS; token++) {
-                sums[token][row] += pack_product(pack, input_row(tile, token) * ROW_QUADS + column * PACK_QUADS);
+                sums[token][row] += pack_product(pack, inputs_at(input_row(tile, token) * ROW_QUADS + column * PACK_QUADS));
             }
         }
     }

@@ -8,35 +8,50 @@ import package::lib::pack::{GROUP_QUADS, Pack};
 @group(0) @binding(8) var<storage> scales: array<f32>; // [tokens, ROW_QUADS / 8]
 @group(0) @binding(9) var<storage> gain: array<vec4<f32>>; // [ROW_QUADS]
 
-const PACK_GROUPS = (PACK_QUADS + GROUP_QUADS - 1) / GROUP_QUADS;
+// A word is a group of bytes, or a quad of floats.
+@if(BYTES) const PACK_WORDS = PACK_QUADS / GROUP_QUADS;
+@if(!BYTES) const PACK_WORDS = PACK_QUADS;
 
-// A pack times the inputs that start at `first_quad`.
+// What one pack meets of one token.
+struct Inputs {
+    words: array<vec4<u32>, PACK_WORDS>,
+    scale: f32, // of bytes
+}
+
+fn inputs_at(first_quad: u32) -> Inputs {
+    var inputs: Inputs;
+    @unroll for (var word = 0u; word < PACK_WORDS; word++) {
+        @if(BYTES) inputs.words[word] = bytes[first_quad / 4 + word];
+        @elif(NORM) inputs.words[word] = bitcast<vec4<u32>>(floats[first_quad + word] * gain[first_quad + word]);
+        @else inputs.words[word] = bitcast<vec4<u32>>(floats[first_quad + word]);
+    }
+    @if(BYTES) inputs.scale = scales[first_quad / 8];
+    return inputs;
+}
+
 @if(BYTES)
-fn pack_product(pack: Pack, first_quad: u32) -> f32 {
+fn pack_product(pack: Pack, inputs: Inputs) -> f32 {
     var sum = 0.0;
-    @unroll for (var group = 0u; group < PACK_GROUPS; group++) {
-        let inputs = bytes[first_quad / 4 + group];
+    @unroll for (var group = 0u; group < PACK_WORDS; group++) {
         var whole = 0;
         @unroll for (var quad = 0u; quad < GROUP_QUADS; quad++) {
-            whole += dot4I8Packed(byte_quad(pack, group * GROUP_QUADS + quad), inputs[quad]);
+            whole += dot4I8Packed(byte_quad(pack, group * GROUP_QUADS + quad), inputs.words[group][quad]);
         }
         sum += f32(whole) * pack.scales[group];
     }
-    return sum * (scales[first_quad / 8] / BYTE_FACTOR);
+    return sum * (inputs.scale / BYTE_FACTOR);
 }
 
 @if(!BYTES)
-fn pack_product(pack: Pack, first_quad: u32) -> f32 {
+fn pack_product(pack: Pack, inputs: Inputs) -> f32 {
     var sums = vec2(0.0);
     @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
-        var inputs = floats[first_quad + quad];
-        @if(NORM) inputs *= gain[first_quad + quad];
-        sums[quad / GROUP_QUADS] += dot(code_quad(pack, quad), inputs);
+        sums[quad / GROUP_QUADS] += dot(code_quad(pack, quad), bitcast<vec4<f32>>(inputs.words[quad]));
     }
     return dot(sums, pack.scales);
 }
 
-// The sum of the squares of those floats, before their gain.
+// The sum of the squares of a pack's floats, before their gain.
 fn pack_squares(first_quad: u32) -> f32 {
     var sum = 0.0;
     @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {

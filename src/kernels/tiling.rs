@@ -12,6 +12,8 @@ const SMALL_MATRIX_BYTES: u64 = 6 << 20;
 /// What `product_batch` reads at a time, even past the end of a row.
 pub(super) const BATCH_ROUND_COLUMNS: u32 = 512;
 const MOST_SPLITS: u32 = 8;
+/// With more inputs in workgroup memory, too few workgroups of `product_several` would run at once.
+const MOST_STAGED_BYTES: u32 = 18 << 10;
 
 pub(super) struct Tiling {
     pub variant: Variant,
@@ -59,25 +61,22 @@ impl Recorder<'_> {
 
     /// For a dense matrix whose rows are long enough to share out, if reading the inputs is a large part of the work.
     pub(super) fn several_tiling(&self, matrix: &Matrix, tokens: u32, encoding: Encoding) -> Option<Tiling> {
-        let (lanes, thread_rows) = (16, if tokens <= 4 && matrix.row_packs() < 1024 { 2 } else { 4 });
-        // A tall matrix has workgroups enough when more of its rows share each load of the inputs.
-        let row_groups = if thread_rows == 2 && matrix.rows >= 16384 { 4 } else { 2 };
-        let (packs, rows) = (matrix.row_packs(), row_groups * thread_rows);
-        if tokens == 1 || self.caps.software || matrix.experts > 1 || packs < 2 * lanes {
+        const LANES: u32 = 32;
+        const LINES: u32 = 4;
+        if tokens == 1 || self.caps.software || matrix.experts > 1 || matrix.row_packs() < LANES {
             return None;
         }
-        let most_slices = if self.caps.workgroup_bytes >= 32 << 10 { 16 } else { 8 } / row_groups;
-        // Slices enough to fill a large GPU, while each has four turns to take.
-        let filling_slices = (32768u32 / thread_rows).div_ceil(matrix.rows.div_ceil(rows)).max(2);
-        let wanted_slices = filling_slices.min(packs.div_ceil(lanes * 4)).min(most_slices);
-        let slices = packs.div_ceil(lanes * packs.div_ceil(lanes * wanted_slices));
+        let (bytes, pack_columns) = (encoding == Encoding::Bytes, 128 / matrix.format.code_bits());
+        let token_bytes = LANES * if bytes { pack_columns + 4 } else { 4 * pack_columns };
+        let tokens = tokens.min(1 << (self.caps.workgroup_bytes.min(MOST_STAGED_BYTES) / token_bytes).ilog2());
+        // More rows share each staged input, but a low matrix then has too few workgroups to keep memory busy.
+        let thread_rows = if bytes && tokens <= 4 && matrix.rows < 16384 { 2 } else { 4 };
         let variant = Variant::new("product_several")
-            .switch("BYTES", encoding == Encoding::Bytes)
-            .int("LANES", lanes)
-            .int("ROW_GROUPS", row_groups)
-            .int("SLICES", slices)
+            .switch("BYTES", bytes)
+            .int("LANES", LANES)
+            .int("LINES", LINES)
             .int("THREAD_ROWS", thread_rows);
-        Some(Tiling { variant, encoding, tokens, rows, splits: 1, is_few: true })
+        Some(Tiling { variant, encoding, tokens, rows: LINES * thread_rows, splits: 1, is_few: true })
     }
 
     pub(super) fn many_tiling(&self, matrix: &Matrix, experts: bool) -> Tiling {

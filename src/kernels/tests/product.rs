@@ -121,7 +121,8 @@ fn rows_longer_than_a_workgroup_reads_at_once() {
     }
 }
 
-/// Such rows get `product_several`, or `product_batch`. Their last round is a partial one.
+/// Such rows get `product_several`, or `product_batch`. Their last round is a partial one, and as floats the larger
+/// numbers of tokens take more than one tile.
 #[test]
 fn several_tokens_meet_long_rows() {
     let cases = [
