@@ -17,6 +17,8 @@ pub(super) fn useful_features(adapter: &wgpu::Adapter) -> Features {
 pub struct Caps {
     /// Subgroup operations, on subgroups of any size.
     pub subgroups: bool,
+    /// The fewest threads that the driver may put in one.
+    pub least_subgroup_threads: u32,
     /// Whether `dot4I8Packed` is an instruction, not an emulation.
     pub packed_dot: bool,
     pub cooperative: Option<Cooperative>,
@@ -59,6 +61,7 @@ impl Caps {
         let side = [16, 8].into_iter().find(offered).filter(|_| features.contains(needed) && roomy);
         Self {
             subgroups: features.contains(Features::SUBGROUP),
+            least_subgroup_threads: if metal && side.is_some() { subgroup_threads } else { info.subgroup_min_size },
             packed_dot: matches!(info.backend, wgpu::Backend::Vulkan | wgpu::Backend::Dx12),
             cooperative: side.map(|side| Cooperative { side, subgroup_threads, quad_pointers: !metal }),
             software,

@@ -90,7 +90,7 @@ impl<'a> Commands<'a> {
 
     pub fn run<E>(&mut self, plan: &Plan<E>, extent: &E) {
         for entry in &plan.entries {
-            let Some([x, y, z]) = entry.grid(extent) else { continue };
+            let Some([x, y, z]) = entry.dispatch.grid(extent) else { continue };
             let profile = self.profile.as_mut();
             let timestamp_writes = profile.and_then(|it| it.time(&entry.dispatch.label, entry.weight_bytes()));
             if timestamp_writes.is_some() {

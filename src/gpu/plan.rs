@@ -42,6 +42,11 @@ impl<E> Dispatch<E> {
     pub fn reading(self, what: &str, weight_bytes: u64) -> Self {
         Self { label: format!("{} {what}", self.label), weight_bytes, ..self }
     }
+
+    /// `None` if it is skipped.
+    pub fn grid(&self, extent: &E) -> Option<[u32; 3]> {
+        Some((self.grid)(extent)).filter(|grid| !grid.contains(&0))
+    }
 }
 
 pub struct Plan<E> {
@@ -71,10 +76,6 @@ impl<E> Entry<E> {
         let bind_group =
             gpu.catching(|device| device.create_bind_group(&descriptor)).map_err(|cause| fault(cause.to_string()))?;
         Ok((Self { dispatch, pipeline, bind_group, early_reads: Vec::new() }, access))
-    }
-
-    pub fn grid(&self, extent: &E) -> Option<[u32; 3]> {
-        Some((self.dispatch.grid)(extent)).filter(|grid| !grid.contains(&0))
     }
 
     pub fn weight_bytes(&self) -> u64 {

@@ -2,12 +2,16 @@
 
 use super::index::Selection;
 use super::tiling::on_fragments;
-use super::{Bucket, Extent, Heads, KvCache, PAGE_TOKENS, Recorder, Tensor};
+use super::{BLOCK, Bucket, Extent, Heads, KvCache, PAGE_TOKENS, Recorder, Tensor};
 use crate::Result;
 use crate::gpu::{Cooperative, Dispatch, Variant};
 
 /// What one subgroup's registers hold of a query and of its sum of values.
 const TEAM_CHANNELS: u32 = 144;
+/// Beyond this, splitting a context saves more time than joining the splits takes.
+const MOST_SHORT_PAGES: u32 = 20;
+/// In `attend_short` every head of every row reads the keys for itself, so more of those allow fewer pages.
+const SHORT_PAGES_OF_ALL_HEADS: u32 = 2560;
 
 /// Attention in its most general form.
 pub(super) struct Attending<'a> {
@@ -30,6 +34,15 @@ impl Attending<'_> {
     fn value_size(&self) -> u32 {
         self.values_in_keys.unwrap_or(self.heads.size)
     }
+
+    fn bind(&self, dispatch: Dispatch<Extent>) -> Dispatch<Extent> {
+        dispatch
+            .bind("queries", &self.queries.buffer)
+            .bind("keys", self.cache.keys)
+            .bind("values", self.cache.values)
+            .bind("selected", self.selection.map(|selection| &selection.places))
+            .bind("output", &self.output.buffer)
+    }
 }
 
 impl Recorder<'_> {
@@ -49,7 +62,47 @@ impl Recorder<'_> {
         Ok(output)
     }
 
+    /// Records both ways to attend, if both apply. The longest context of each step decides which one runs.
     pub(super) fn attend_to(&mut self, job: &Attending) -> Result<()> {
+        let short_pages = self.short_pages(job);
+        if short_pages > 0 {
+            self.attend_short(job, short_pages)?;
+        }
+        self.attend_long(job, short_pages)
+    }
+
+    /// Up to how many pages a context is short. It is 0 where `attend_short` does not apply.
+    fn short_pages(&self, job: &Attending) -> u32 {
+        let Bucket::Few(rows) = self.bucket else { return 0 };
+        let size = job.heads.size;
+        let is_plain = job.selection.is_none() && job.values_in_keys.is_none() && job.output.copies == 1;
+        // A workgroup writes whole blocks, and a subgroup has whole heads.
+        let fits = size >= BLOCK && size.is_power_of_two() && size / 4 <= self.caps.least_subgroup_threads;
+        if !is_plain || !fits || !self.caps.subgroups {
+            return 0;
+        }
+        (SHORT_PAGES_OF_ALL_HEADS / (rows * job.heads.query)).min(MOST_SHORT_PAGES)
+    }
+
+    fn attend_short(&mut self, job: &Attending, short_pages: u32) -> Result<()> {
+        let (heads, group) = (job.heads, job.group());
+        // Large workgroups end sooner, as long as a large GPU can run them all at once.
+        let most_threads = if self.bucket.capacity() * heads.query <= 256 { 512 } else { 256 };
+        let threads = 1 << self.widest_workgroup().clamp(128, most_threads).ilog2();
+        let variant = (self.on_job(Variant::new("attend_short"), job, group, 1))
+            .switch("SUBGROUPS", true)
+            .int("THREADS", threads)
+            .int("TEAM_QUADS", heads.size / 4)
+            .int("TEAM_BITS", (heads.size / 4).ilog2());
+        let grid = move |extent: &Extent| {
+            [heads.kv, extent.longest_span * group, if extent.most_pages <= short_pages { extent.spans } else { 0 }]
+        };
+        let attend = self.also_as_bytes(job.bind(Dispatch::new(variant, grid)), job.output)?;
+        self.push(attend);
+        Ok(())
+    }
+
+    fn attend_long(&mut self, job: &Attending, short_pages: u32) -> Result<()> {
         let (heads, output) = (job.heads, job.output);
         let (kernel, tile) = self.on_matrices(job).unwrap_or_else(|| self.on_floats(job));
         // A workgroup keeps to one row if rows have keys of their own, or are too few to be worth sharing any.
@@ -59,39 +112,48 @@ impl Recorder<'_> {
             Bucket::Few(rows) => self.splits(rows * heads.kv * row_queries / tile),
             Bucket::Many => 1,
         };
-        let [kernel, combine] = [kernel, Variant::new("attend_combine")].map(|variant| {
-            self.on_heads(variant, heads, job.queries)
-                .switch("HORIZON", self.to_horizon)
-                .switch("SELECTED", job.selection.is_some())
-                .float("SCALE", std::f32::consts::LOG2_E * job.scale)
-                .int("TOP_K", job.selection.map_or(0, |selection| selection.top_k))
-                .int("SPLITS", splits)
-                .int("ROW_QUERIES", row_queries)
-                .int("VALUE_QUADS", job.value_size() / 4)
-                .int("OUTPUT_QUADS", output.row_quads())
-                .int("OUTPUT_HEAD_QUADS", if output.copies > 1 { output.quads() } else { job.value_size() / 4 })
-        });
+        let if_long = move |extent: &Extent, count| if extent.most_pages > short_pages { count } else { 0 };
         let grid = move |extent: &Extent| {
             let shares = (heads.kv - 1) * splits + splits.min(extent.most_pages);
-            [shares, (extent.longest_span * row_queries).div_ceil(tile), extent.spans]
+            [shares, (extent.longest_span * row_queries).div_ceil(tile), if_long(extent, extent.spans)]
         };
-        let attend = Dispatch::new(kernel.switch("SPLIT", splits > 1), grid)
-            .bind("queries", &job.queries.buffer)
-            .bind("keys", job.cache.keys)
-            .bind("values", job.cache.values)
-            .bind("selected", job.selection.map(|selection| &selection.places));
+        let kernel = self.on_job(kernel, job, row_queries, splits).switch("SPLIT", splits > 1);
+        let attend = job.bind(Dispatch::new(kernel, grid));
         if splits == 1 {
             self.forget_bytes(output);
-            self.push(attend.bind("output", &output.buffer));
+            self.push(attend);
             return Ok(());
         }
+        let teams = splits.next_power_of_two().min(16);
+        let team_quads = (64 / teams).max(BLOCK / 4);
+        let threads = teams * team_quads;
+        let combine = self.on_job(Variant::new("attend_combine"), job, row_queries, splits);
+        let groups = output.row_quads().div_ceil(team_quads);
+        let grid = move |extent: &Extent| [groups, if_long(extent, extent.rows), 1];
+        let combine = job.bind(Dispatch::new(combine.int("THREADS", threads).int("TEAM_QUADS", team_quads), grid));
+
         let count = u64::from(self.bucket.capacity() * heads.query * splits);
         let shares = self.workspace.scratch("attention shares", count * u64::from(job.value_size()) * 4)?;
         let softmaxes = self.workspace.scratch("attention softmaxes", count * 8)?;
-        for dispatch in [attend, self.also_as_bytes(Self::per_item(combine, output.row_quads()), output)?] {
-            self.push(dispatch.bind("shares", &shares).bind("softmaxes", &softmaxes).bind("output", &output.buffer));
+        for dispatch in [attend, self.also_as_bytes(combine, output)?] {
+            self.push(dispatch.bind("shares", &shares).bind("softmaxes", &softmaxes));
         }
         Ok(())
+    }
+
+    /// For a kernel that imports `lib/attention`.
+    fn on_job(&self, variant: Variant, job: &Attending, row_queries: u32, splits: u32) -> Variant {
+        let (output, value_quads) = (job.output, job.value_size() / 4);
+        self.on_heads(variant, job.heads, job.queries)
+            .switch("HORIZON", self.to_horizon)
+            .switch("SELECTED", job.selection.is_some())
+            .float("SCALE", std::f32::consts::LOG2_E * job.scale)
+            .int("TOP_K", job.selection.map_or(0, |selection| selection.top_k))
+            .int("SPLITS", splits)
+            .int("ROW_QUERIES", row_queries)
+            .int("VALUE_QUADS", value_quads)
+            .int("OUTPUT_QUADS", output.row_quads())
+            .int("OUTPUT_HEAD_QUADS", if output.copies > 1 { output.quads() } else { value_quads })
     }
 
     /// The portable kernel, and how many queries its workgroup has.

@@ -125,6 +125,11 @@ impl<'a> Recorder<'a> {
         self.dispatches.iter().map(|dispatch| &dispatch.variant)
     }
 
+    #[cfg(test)]
+    pub fn running(&self, extent: Extent) -> impl Iterator<Item = &Variant> {
+        self.dispatches.iter().filter(move |dispatch| dispatch.grid(&extent).is_some()).map(|it| &it.variant)
+    }
+
     /// What this plan has to add to products with `matrix`.
     pub(super) fn update_of<'m>(&self, matrix: &'m Matrix) -> Option<&'m LowRank> {
         matrix.updates.first().filter(|_| self.with_adapters).map(|update| &**update)

@@ -10,7 +10,7 @@ use super::fixture::*;
 use super::random_models::random_checkpoint;
 use crate::engine::part::{Course, Part};
 use crate::gpu::{CREATED, Caps};
-use crate::kernels::Bucket;
+use crate::kernels::{Bucket, Extent};
 use crate::{Engine, EngineOptions, Precision, Quant};
 
 /// One for the embedding, two for the head and two for sampling. Attention takes 6, an MLP 3 and Mamba 5. Experts take
@@ -45,17 +45,20 @@ const DISPATCHES: &[(&str, usize)] = &[
     ("zaya-native", 50),
 ];
 
+const LONG_PAGES: u32 = 1000;
+
 /// In fast precision. The plans are only recorded, so nothing is compiled.
-fn decode_dispatches(engine: &mut Engine, caps: Caps) -> usize {
+fn decode_dispatches(engine: &mut Engine, caps: Caps, context_pages: u32) -> usize {
+    let extent = Extent { rows: 1, spans: 1, longest_span: 1, most_pages: context_pages };
     let plans = &mut engine.runner.plans;
     plans.assume(caps, Precision::Fast);
     let parts = [Part::Body(Bucket::of(1), Course::Plain), Part::Head(Bucket::of(1), Course::Plain), Part::Sample];
-    parts.into_iter().map(|part| plans.record(part).unwrap().variants().count()).sum()
+    parts.into_iter().map(|part| plans.record(part).unwrap().running(extent).count()).sum()
 }
 
 #[test]
 fn dispatches_for_a_decoded_token() {
-    let count = |fixture: Fixture| (decode_dispatches(&mut fixture.load(&exact()), PORTABLE), fixture.name);
+    let count = |fixture: Fixture| (decode_dispatches(&mut fixture.load(&exact()), PORTABLE, LONG_PAGES), fixture.name);
     let found: Vec<(usize, String)> = Fixture::all().map(count).collect();
     assert_eq!(found.iter().map(|(count, name)| (name.as_str(), *count)).collect::<Vec<_>>(), DISPATCHES);
 }
@@ -68,8 +71,10 @@ fn a_block_of_zaya1_8b_decodes_in_at_most_11_dispatches() {
         load(&checkpoint, &EngineOptions { quant: Quant::Q4, ..exact() })
     });
     for caps in every_caps().into_iter().filter(|caps| !caps.software) {
-        let block = decode_dispatches(&mut longer, caps) - decode_dispatches(&mut shorter, caps);
-        assert!((1..=11).contains(&block), "{block} dispatches with {caps:?}");
+        let [short, long] = [1, LONG_PAGES]
+            .map(|pages| decode_dispatches(&mut longer, caps, pages) - decode_dispatches(&mut shorter, caps, pages));
+        assert!((1..=11).contains(&long), "{long} dispatches with {caps:?}");
+        assert_eq!(short, long - usize::from(caps.subgroups), "in a short context, with {caps:?}");
     }
 }
 

@@ -5,6 +5,7 @@ use crate::gpu::{Caps, Cooperative};
 /// WebGPU's default limits.
 pub const PORTABLE: Caps = Caps {
     subgroups: false,
+    least_subgroup_threads: 32,
     packed_dot: false,
     cooperative: None,
     software: false,

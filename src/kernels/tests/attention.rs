@@ -76,6 +76,16 @@ fn a_group_of_sixteen() {
     check_batches(Heads { query: 16, kv: 1, size: 128, window: None }, [Precision::Fast, Precision::Exact]);
 }
 
+/// Subgroups of 8 hold such heads, so `attend_short` takes them: for ten rows, up to 160 positions.
+#[test]
+fn short_contexts_and_the_first_that_is_not() {
+    let heads = Heads { query: 32, kv: 4, size: 32, window: None };
+    for batch in [&[(27, 9), (159, 1)], &[(27, 9), (160, 1)]] {
+        check(heads, Precision::Fast, batch, 2.0);
+    }
+    check(Heads { query: 8, window: Some(13), ..heads }, Precision::Exact, FEW_ROWS, 16.0);
+}
+
 #[test]
 fn the_smallest_heads_in_the_smallest_window() {
     check(Heads { query: 3, kv: 1, size: 4, window: Some(1) }, Precision::Fast, FEW_ROWS, 2.0);
