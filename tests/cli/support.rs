@@ -49,6 +49,8 @@ impl Scratch {
     fn call(&self, program: &str, line: &str) -> Call {
         let mut command = Command::new(program);
         command.args(line.split_whitespace()).current_dir(self.0.path());
+        // Without one, a Mesa driver that looks for Wayland prints lines with "error: ", like the program's own.
+        command.env("XDG_RUNTIME_DIR", self.0.path());
         Call(command)
     }
 }
