@@ -128,20 +128,22 @@ cargo_test() { cargo test --locked "${TEST_FEATURES[@]}" "$@"; }
 
 have_adapter() { "$WARPWEFT" devices &>/dev/null; }
 
-# On Linux with no Vulkan driver, provides Mesa's lavapipe. Call it once the programs are built.
+have_gpu() { [[ $("$WARPWEFT" devices --json 2>/dev/null) == *'"software":false'* ]]; }
+
+# On Linux with no GPU, provides Mesa's lavapipe, unless the caller chose a driver. Call it once the programs are built.
 need_adapter() {
     [[ $(uname) == Linux ]] || return 0
-    have_adapter && return
-    need_vulkan_loader
-    have_adapter && return
+    have_adapter || need_vulkan_loader
+    have_gpu && return
+    [[ ${VK_DRIVER_FILES:-}${VK_ICD_FILENAMES:-} ]] && have_adapter && return
 
-    say "No Vulkan driver was found, so a software one (lavapipe) stands in. It runs on the CPU and is slow."
+    say "No GPU was found, so a software driver (lavapipe) stands in. It runs on the CPU and is slow."
     if have micromamba; then
-        # Newer than most distributions', and has cooperative matrices.
+        # Even if the system has one: most distributions' lack cooperative matrices, so those kernels would go untested.
         conda_install mesa mesa-lavapipe
         VK_DRIVER_FILES=$TOOLS/mesa/share/vulkan/icd.d/lvp_icd.$(uname -m).json
         export VK_DRIVER_FILES
-    else
+    elif ! have_adapter; then
         apt_install mesa-vulkan-drivers
     fi
     have_adapter || fail "lavapipe is installed but gives no adapter; check the VK_* and WGPU_* variables"
