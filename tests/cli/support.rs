@@ -75,7 +75,7 @@ impl Call {
     }
 
     pub fn fully_compiled(mut self) -> Self {
-        self.0.env_remove("WARPWEFT_QUICK_COMPILE");
+        self.0.env_remove("WARPWEFT_QUICK_COMPILE").env_remove("GALLIVM_PERF");
         self
     }
 

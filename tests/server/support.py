@@ -64,7 +64,10 @@ class Server(Client):
     def __init__(self, model, *options, launcher=()):
         self.log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         command = [*launcher, WARPWEFT, "serve", "--port=0", "--model", model, *options]
-        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=self.log)
+        # A real model's kernels take longer to run than to compile.
+        unset = ["WARPWEFT_QUICK_COMPILE", "GALLIVM_PERF"] if model == SMOLLM2 else []
+        environment = {name: value for name, value in os.environ.items() if name not in unset}
+        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=self.log, env=environment)
         super().__init__(int(eventually(lambda: re.search(r"listening on \S+:(\d+)", self.stderr()))[1]))
         eventually(lambda: self.stderr() and self.send("GET", "/health").status == 200)
 
