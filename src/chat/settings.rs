@@ -28,6 +28,8 @@ pub struct Settings {
     pub tool_choice: ToolChoice,
     /// Whether a reply may go on after its first call. Default: yes.
     pub parallel_calls: bool,
+    /// The most tokens that the reasoning may use. After that many, the closing tag is forced and the answer follows.
+    pub thinking_budget: Option<usize>,
 }
 
 /// Whether a reply calls a tool.
@@ -80,6 +82,7 @@ impl Settings {
             schema: None,
             tool_choice,
             parallel_calls: true,
+            thinking_budget: None,
         }
     }
 

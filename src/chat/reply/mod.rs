@@ -58,13 +58,15 @@ pub struct ToolCall {
     pub name: String,
     /// A JSON object, typed by the tool's schema. It is unfinished if the reply was cut short.
     pub arguments: String,
+    /// Whether the model closed the call and `arguments` is a valid JSON object. Run no call for which this is false.
+    pub is_complete: bool,
 }
 
 impl From<Reply> for Message {
     fn from(reply: Reply) -> Self {
         let reasoning = Some(reply.reasoning).filter(|reasoning| !reasoning.is_empty());
         let mut message = Self { reasoning, ..Self::new(Role::Assistant, reply.text) };
-        for (index, ToolCall { name, arguments }) in reply.tool_calls.iter().enumerate() {
+        for (index, ToolCall { name, arguments, .. }) in reply.tool_calls.iter().enumerate() {
             message.add_call(&format!("call_{index}"), name, arguments.parse().unwrap_or(Value::Null));
         }
         message
@@ -167,7 +169,14 @@ impl ReplyDecoder {
             None => Vec::from_iter((!answer.is_empty()).then_some(Piece::Text(answer))),
         };
         let mut events = Vec::from_iter((!reasoning.is_empty()).then_some(ReplyEvent::Reasoning(reasoning)));
+        let mut closed_calls = Vec::new();
+        let mut calls = self.reply.tool_calls.len();
         for piece in pieces {
+            match piece {
+                Piece::Call(_) => calls += 1,
+                Piece::CallEnd => closed_calls.push(calls - 1),
+                _ => {}
+            }
             events.push(match piece {
                 Piece::Text(text) => ReplyEvent::Text(text),
                 Piece::Call(name) => ReplyEvent::Call(name),
@@ -181,6 +190,10 @@ impl ReplyDecoder {
         }
         events.extend(ending.map(ReplyEvent::Done));
         events.iter().for_each(|event| self.reply.add(event));
+        for index in closed_calls {
+            let call = &mut self.reply.tool_calls[index];
+            call.is_complete = call.arguments.parse::<Value>().is_ok_and(|arguments| arguments.is_object());
+        }
         self.reply.stop_string = stop_string;
         events
     }
@@ -194,7 +207,9 @@ impl Reply {
                 self.reasoning_tokens = self.ids.len();
             }
             ReplyEvent::Text(text) => self.text += text,
-            ReplyEvent::Call(name) => self.tool_calls.push(ToolCall { name: name.clone(), arguments: String::new() }),
+            ReplyEvent::Call(name) => {
+                self.tool_calls.push(ToolCall { name: name.clone(), arguments: String::new(), is_complete: false })
+            }
             ReplyEvent::Arguments(json) => {
                 if let Some(call) = self.tool_calls.last_mut() {
                     call.arguments += json;
