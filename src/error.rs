@@ -30,8 +30,8 @@ pub enum Error {
     #[error("{0}")]
     Hub(String),
     /// The caller asked for something that cannot be done, such as a prompt longer than the context.
-    #[error("{0}")]
-    Request(String),
+    #[error(transparent)]
+    Request(#[from] RequestError),
     /// The chat template is broken, or refused the conversation.
     #[error("{0}")]
     Template(String),
@@ -45,13 +45,63 @@ pub enum Error {
     },
 }
 
-impl Error {
-    /// How the message starts for a prompt that does not fit the context. Agents look for these words.
-    pub(crate) const TOO_LONG: &str = "the prompt is too long";
+/// Why one request was refused. The engine stays usable.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RequestError {
+    /// The prompt does not fit the context, or leaves no room in it for a reply.
+    // Agents look for the words "prompt is too long", and then shorten their history.
+    #[error("the prompt is too long: {}", overflow(*tokens, *is_lower_bound, *context))]
+    ContextOverflow {
+        /// The length of the prompt.
+        tokens: usize,
+        /// Whether counting stopped early, so that the prompt has at least `tokens` tokens.
+        is_lower_bound: bool,
+        /// The context length, in tokens.
+        context: usize,
+    },
+    /// A parameter of the request is missing, malformed, out of range or not supported.
+    #[error("the request's `{path}` {problem}")]
+    InvalidParam {
+        /// Where the parameter is, such as `messages[2].content`.
+        path: String,
+        /// What is wrong with it, as the rest of a sentence.
+        problem: String,
+    },
+    /// Any other cause.
+    #[error("{0}")]
+    Other(String),
+}
 
-    pub(crate) fn too_long(tokens: impl std::fmt::Display, context: usize) -> Self {
-        let advice = "shorten it or raise --context";
-        Self::Request(format!("{}: it has {tokens} tokens and the context holds {context}; {advice}", Self::TOO_LONG))
+fn overflow(tokens: usize, is_lower_bound: bool, context: usize) -> String {
+    if is_lower_bound {
+        format!("it has at least {tokens} tokens and the context holds {context}")
+    } else if tokens == context {
+        format!("it fills the context of {context} tokens, leaving none for a reply")
+    } else {
+        format!("it has {tokens} tokens and the context holds {context}")
+    }
+}
+
+impl Error {
+    /// Refuses a request for a cause that no front end needs to tell apart.
+    pub(crate) fn request(message: impl Into<String>) -> Self {
+        RequestError::Other(message.into()).into()
+    }
+
+    /// Refuses the parameter at `path`. `problem` continues the sentence "the request's `path` …".
+    pub(crate) fn invalid_param(path: impl Into<String>, problem: impl Into<String>) -> Self {
+        RequestError::InvalidParam { path: path.into(), problem: problem.into() }.into()
+    }
+
+    /// Refuses a prompt of exactly `tokens` tokens.
+    pub(crate) fn context_overflow(tokens: usize, context: usize) -> Self {
+        RequestError::ContextOverflow { tokens, is_lower_bound: false, context }.into()
+    }
+
+    /// Refuses a prompt that was not counted to its end.
+    pub(crate) fn context_overflow_at_least(tokens: usize, context: usize) -> Self {
+        RequestError::ContextOverflow { tokens, is_lower_bound: true, context }.into()
     }
 
     /// For `map_err`: names the file that an I/O error is about.

@@ -22,8 +22,8 @@ impl Fields {
     fn of(value: Value, place: String) -> Result<Self> {
         match value {
             Value::Object(entries) => Ok(Self { place, entries }),
-            _ if place.is_empty() => Err(Error::Request("the request must be a JSON object".into())),
-            _ => Err(Error::Request(format!("the request's `{place}` must be an object"))),
+            _ if place.is_empty() => Err(Error::request("the request must be a JSON object")),
+            _ => Err(Error::request(format!("the request's `{place}` must be an object"))),
         }
     }
 
@@ -82,7 +82,7 @@ impl Fields {
     }
 
     pub fn refuse(&self, key: &str, problem: &str) -> Error {
-        Error::Request(format!("the request's `{}` {}", printable(self.path(key)), printable(problem)))
+        Error::invalid_param(printable(self.path(key)), printable(problem))
     }
 
     fn path(&self, key: &str) -> String {

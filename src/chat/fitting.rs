@@ -36,7 +36,7 @@ impl Chat {
         let reply_room = settings.max_tokens.unwrap_or(usize::MAX).min(context / 4).clamp(1, MOST_REPLY_ROOM);
         let is_too_long = |attempt: &Result<Fitted>| match attempt {
             Ok(fitted) => fitted.request.ids().len() + reply_room > context,
-            Err(error) => error.to_string().starts_with(Error::TOO_LONG),
+            Err(error) => matches!(error, Error::Request(crate::RequestError::ContextOverflow { .. })),
         };
 
         let mut attempt = from(first);
@@ -46,11 +46,7 @@ impl Chat {
         }
         match attempt {
             Ok(fitted) if fitted.request.ids().len() < context => Ok(fitted),
-            _ if is_too_long(&attempt) => Err(Error::Request(format!(
-                "{}: the last message leaves no room for a reply in the context of {context} tokens; shorten it, or \
-                 load the model with a longer context",
-                Error::TOO_LONG
-            ))),
+            Ok(fitted) => Err(Error::context_overflow(fitted.request.ids().len(), context)),
             failure => failure,
         }
     }

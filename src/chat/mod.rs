@@ -126,7 +126,7 @@ fn callable(conversation: &Conversation, choice: &ToolChoice) -> Result<Vec<Tool
         }
     };
     if tools.is_empty() {
-        Err(Error::Request(format!("the request's `tool_choice` asks for {missing}")))
+        Err(Error::request(format!("the request's `tool_choice` asks for {missing}")))
     } else {
         Ok(tools)
     }

@@ -31,6 +31,6 @@ impl Shape<'_> {
         #[cfg(feature = "grammar")]
         return tokenizer.vocabulary()?.grammar(self, end_tokens).map(Some);
         #[cfg(not(feature = "grammar"))]
-        Err(crate::Error::Request("a schema or a forced call needs warpweft's `grammar` feature".into()))
+        Err(crate::Error::request("a schema or a forced call needs warpweft's `grammar` feature"))
     }
 }

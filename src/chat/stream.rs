@@ -39,7 +39,7 @@ impl<'a> ReplyStream<'a> {
                 }
                 Event::Failed { message } => {
                     self.ended = true;
-                    return Err(Error::Request(message));
+                    return Err(Error::request(message));
                 }
                 Event::Logits { .. } | Event::PromptLogprobs { .. } => {}
             }

@@ -76,7 +76,7 @@ impl Tokenizer {
     pub(crate) fn check_length(&self, text: &str, context: usize) -> Result<()> {
         let longest = || self.0.inner.get_vocab(true).keys().map(String::len).max().unwrap_or(1).max(1);
         match text.len() / self.0.longest_token_bytes.get_or_init(longest) {
-            least if least > context => Err(Error::too_long(format_args!("at least {least}"), context)),
+            least if least > context => Err(Error::context_overflow_at_least(least, context)),
             _ => Ok(()),
         }
     }
@@ -85,7 +85,7 @@ impl Tokenizer {
     #[cfg(feature = "grammar")]
     pub(super) fn vocabulary(&self) -> Result<&Vocabulary> {
         let make = || Vocabulary::new(&serde_json::to_value(&self.0.inner).map_err(|cause| cause.to_string())?);
-        let unusable = |cause| Error::Request(format!("this model's {FILE} cannot be held to a schema: {cause}"));
+        let unusable = |cause| Error::request(format!("this model's {FILE} cannot be held to a schema: {cause}"));
         self.0.vocabulary.get_or_init(make).as_ref().map_err(unusable)
     }
 

@@ -55,5 +55,5 @@ pub fn ids(path: &Path, vocab_size: usize) -> Result<Vec<u32>> {
 }
 
 fn refuse(path: &Path, problem: impl std::fmt::Display) -> Error {
-    Error::Request(format!("{} {problem}", path.display()))
+    Error::request(format!("{} {problem}", path.display()))
 }

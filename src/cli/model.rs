@@ -110,7 +110,7 @@ impl ModelArgs {
         let wanted = self.wanted_devices().await;
         match &wanted[..] {
             [only] => self.open(only.clone()).await,
-            _ => Err(Error::Request("only one --device can be used here".into())),
+            _ => Err(Error::request("only one --device can be used here")),
         }
     }
 
@@ -140,7 +140,7 @@ impl ModelArgs {
 
     async fn open(&self, device: Option<String>) -> Result<Gpu> {
         if self.device.as_ref().is_some_and(|list| !list.is_empty()) && device.as_ref().is_some_and(String::is_empty) {
-            return Err(Error::Request("--device has an empty entry".into()));
+            return Err(Error::request("--device has an empty entry"));
         }
         let options = GpuOptions { device, portable: self.portable, memory: self.gpu_memory };
         let gpu = Gpu::open(&options).await?;
@@ -163,7 +163,7 @@ impl ModelArgs {
 
     pub(super) async fn options_for_one(&self, draft_files: HubFiles) -> Result<EngineOptions> {
         if self.lora.len() > 1 {
-            return Err(Error::Request("only `serve` takes more than one --lora".into()));
+            return Err(Error::request("only `serve` takes more than one --lora"));
         }
         Ok(EngineOptions { max_sequences: 1, ..self.options_with(&self.lora, draft_files).await? })
     }
@@ -209,7 +209,7 @@ impl ModelArgs {
             return Ok(context);
         }
         let advice = if tokens <= model.max_context { "raise --context or shorten it" } else { "shorten it" };
-        Err(Error::Request(format!("the prompt has {tokens} tokens and the context holds {context}; {advice}")))
+        Err(Error::request(format!("the prompt has {tokens} tokens and the context holds {context}; {advice}")))
     }
 
     pub(super) async fn load(&self, options: &EngineOptions) -> Result<Engine> {

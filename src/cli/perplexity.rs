@@ -31,10 +31,10 @@ pub async fn run(args: &PerplexityArgs, json: bool) -> Result<()> {
     let ids = Tokenizer::load(&checkpoint).await?.encode(&text)?;
     let window = args.model.context.map_or(DEFAULT_WINDOW, NonZeroUsize::get);
     if window < 2 {
-        return Err(Error::Request("--context must be at least 2, since a window's first token is not scored".into()));
+        return Err(Error::request("--context must be at least 2, since a window's first token is not scored"));
     }
     if ids.len() < window {
-        return Err(Error::Request(format!(
+        return Err(Error::request(format!(
             "{} has {} tokens, fewer than one window of {window}; give more text or a smaller --context",
             args.text.display(),
             ids.len()

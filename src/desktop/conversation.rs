@@ -259,7 +259,7 @@ impl Attachment {
     pub fn read(path: &Path) -> Result<Self> {
         // Opening a pipe would wait for ever.
         if !path.metadata().map_err(Error::io(path))?.is_file() {
-            return Err(Error::Request(format!("{} is not a file; only text files can be attached", path.display())));
+            return Err(Error::request(format!("{} is not a file; only text files can be attached", path.display())));
         }
         let name = path.file_name().unwrap_or_default().to_string_lossy().into();
         Ok(Self { name, text: crate::cli::input::text(path)? })

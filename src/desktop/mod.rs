@@ -59,7 +59,7 @@ pub fn main() -> ExitCode {
 
 fn run(args: Args) -> Result<()> {
     let folder = args.data.or_else(|| Some(dirs::data_local_dir()?.join(NAME)));
-    let folder = folder.ok_or_else(|| Error::Request("there is no home folder to save in; give --data DIR".into()))?;
+    let folder = folder.ok_or_else(|| Error::request("there is no home folder to save in; give --data DIR"))?;
     let (folder, hub, gpu) = (DataFolder::open(&folder)?, Hub::new(|name| std::env::var_os(name))?, GpuLease::new());
 
     let viewport = ViewportBuilder::default()

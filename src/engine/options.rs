@@ -69,7 +69,7 @@ impl EngineOptions {
         ];
         match ranges.into_iter().find(|(_, value, most, _)| !(1..=*most).contains(value)) {
             Some((name, value, most, why)) => {
-                Err(Error::Request(format!("{name} is {value}; it must be from 1 to {most}{why}")))
+                Err(Error::request(format!("{name} is {value}; it must be from 1 to {most}{why}")))
             }
             None => Ok(()),
         }

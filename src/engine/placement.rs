@@ -84,7 +84,7 @@ pub(super) fn assign(survey: &Survey, rooms: &[Room], options: &EngineOptions) -
 fn ranges(survey: &Survey, rooms: &[Room], options: &EngineOptions) -> Result<Vec<Range<usize>>> {
     let (layers, devices) = (survey.model.layers.len(), rooms.len());
     if !(1..=layers).contains(&devices) {
-        return Err(Error::Request(format!("a model of {layers} layers cannot be split over {devices} devices")));
+        return Err(Error::request(format!("a model of {layers} layers cannot be split over {devices} devices")));
     }
     let cuts = if options.split.is_empty() {
         let memory: Option<Vec<u64>> = rooms.iter().map(|room| room.free_bytes).collect();
@@ -94,7 +94,7 @@ fn ranges(survey: &Survey, rooms: &[Room], options: &EngineOptions) -> Result<Ve
     };
     let ends = [&[0], &cuts[..], &[layers]].concat();
     if cuts.len() != devices - 1 || !ends.is_sorted_by(|one, next| one < next) {
-        return Err(Error::Request(format!(
+        return Err(Error::request(format!(
             "the split is {cuts:?}; for {devices} devices it must be {} rising numbers from 1 to {}",
             devices - 1,
             layers - 1

@@ -44,7 +44,7 @@ impl Prompt {
             }
             Self::Embeddings(values) => return Ok(values.len() / width),
         };
-        Err(Error::Request(problem))
+        Err(Error::request(problem))
     }
 }
 
@@ -119,17 +119,12 @@ impl Request {
             "embeddings have no log-probabilities".into()
         } else if let Some(index) = self.adapter.filter(|index| *index >= adapters) {
             format!("there is no adapter number {index}; the engine has {adapters}")
-        } else if length > context {
-            return Err(Error::too_long(length, context));
-        } else if length == context && self.max_tokens > 0 {
-            format!(
-                "{}: it fills the context of {context} tokens, leaving none for a reply; shorten it or raise --context",
-                Error::TOO_LONG
-            )
+        } else if length > context || (length == context && self.max_tokens > 0) {
+            return Err(Error::context_overflow(length, context));
         } else {
             return Ok(());
         };
-        Err(Error::Request(problem))
+        Err(Error::request(problem))
     }
 }
 
@@ -189,7 +184,7 @@ impl Sampling {
         let biases = self.logit_bias.iter().map(|(_, bias)| ("a value of logit_bias", *bias, -100.0..=100.0));
         match ranges.into_iter().chain(biases).find(|(_, value, range)| !range.contains(value)) {
             Some((name, value, range)) => {
-                Err(Error::Request(format!("{name} is {value}; it must be from {} to {}", range.start(), range.end())))
+                Err(Error::request(format!("{name} is {value}; it must be from {} to {}", range.start(), range.end())))
             }
             None => Ok(()),
         }

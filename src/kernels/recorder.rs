@@ -26,7 +26,7 @@ impl FromStr for Precision {
         match name {
             "fast" => Ok(Self::Fast),
             "exact" => Ok(Self::Exact),
-            _ => Err(Error::Request("the precision must be fast or exact".into())),
+            _ => Err(Error::request("the precision must be fast or exact")),
         }
     }
 }

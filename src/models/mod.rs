@@ -65,7 +65,7 @@ pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Blue
 
 /// Adds a model's own head to its blueprint.
 pub fn declare_mtp(config: &Config, model: &Model, blueprint: &mut Blueprint) -> Result<Box<dyn Drafter>> {
-    let headless = |why: String| Error::Request(format!("{why}; try --draft ngram, or a draft checkpoint"));
+    let headless = |why: String| Error::request(format!("{why}; try --draft ngram, or a draft checkpoint"));
     let Some((_, declare)) = MTP_HEADS.iter().find(|(family, _)| *family == model.family) else {
         return Err(headless(format!("{} checkpoints have no MTP head", model.family)));
     };

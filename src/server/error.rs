@@ -67,7 +67,7 @@ impl From<Error> for ApiError {
             Error::Device(_) | Error::OutOfMemory(_) => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        let message = error.to_string();
-        Self { status, code: message.starts_with(Error::TOO_LONG).then_some("context_length_exceeded"), message }
+        let is_too_long = matches!(error, Error::Request(crate::RequestError::ContextOverflow { .. }));
+        Self { status, code: is_too_long.then_some("context_length_exceeded"), message: error.to_string() }
     }
 }

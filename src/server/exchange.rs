@@ -57,7 +57,7 @@ async fn read<A: Api>(
     let (limits, place, server) = (server.monitor.limits()?, place?, server.clone());
     let translation = tokio::task::spawn_blocking(move || {
         let json = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
-        let json = json.map_err(|cause| Error::Request(format!("the request's body is not valid JSON: {cause}")))?;
+        let json = json.map_err(|cause| Error::request(format!("the request's body is not valid JSON: {cause}")))?;
         let mut reader = Reader::new(Fields::of_request(json)?, &server.options, limits)?;
         let api = translate(&mut reader)?;
         Ok((reader.order, api, place))
@@ -76,7 +76,7 @@ async fn receive(body: Body, limit: usize, keep: bool) -> Result<Vec<u8>, ApiErr
     }
     let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
     while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|cause| Error::Request(format!("the request's body broke off: {cause}")))?;
+        let chunk = chunk.map_err(|cause| Error::request(format!("the request's body broke off: {cause}")))?;
         length += chunk.len();
         if length > limit {
             return Err(discarding(chunks, too_large()));

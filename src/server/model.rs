@@ -37,7 +37,7 @@ impl Model {
         let repeated = model.names().enumerate().find(|(index, name)| model.names().take(*index).any(|it| it == *name));
         match repeated.map(|(_, name)| format!("two models are called {name:?}; name an adapter with --lora NAME=DIR"))
         {
-            Some(message) => Err(Error::Request(message)),
+            Some(message) => Err(Error::request(message)),
             None => Ok(model),
         }
     }
@@ -65,6 +65,6 @@ impl Model {
     }
 
     pub fn chat(&self) -> Result<&Arc<Chat>> {
-        self.chat.as_ref().map_err(|reason| Error::Request(format!("{reason}; use /v1/completions")))
+        self.chat.as_ref().map_err(|reason| Error::request(format!("{reason}; use /v1/completions")))
     }
 }

@@ -60,7 +60,7 @@ fn failure(thrown: JsValue) -> Error {
     let message = text("message").unwrap_or_else(|| format!("{thrown:?}"));
     match text("code").as_deref() {
         Some("download") => Error::Hub(message),
-        Some("request") => Error::Request(message),
+        Some("request") => Error::request(message),
         _ => Error::Checkpoint(message),
     }
 }

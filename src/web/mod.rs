@@ -50,7 +50,7 @@ fn to_js(value: Value) -> JsValue {
 fn fields(object: &JsValue) -> Result<Fields> {
     let text = JSON::stringify(object).ok().and_then(|text| text.as_string());
     let value = serde_json::from_str(&text.unwrap_or_default());
-    Fields::of_request(value.map_err(|cause| Error::Request(format!("the request is not plain JSON: {cause}")))?)
+    Fields::of_request(value.map_err(|cause| Error::request(format!("the request is not plain JSON: {cause}")))?)
 }
 
 /// An `Error` with one of the `code`s that `types.d.ts` lists.
@@ -64,7 +64,7 @@ impl From<Error> for JsValue {
             Error::Device(_) => "device",
             Error::Hub(_) => "download",
             Error::Checkpoint(_) | Error::Config { .. } | Error::Io { .. } => "model",
-            Error::Request(_) if message.starts_with(Error::TOO_LONG) => "too-long",
+            Error::Request(crate::RequestError::ContextOverflow { .. }) => "too-long",
             Error::Request(_) | Error::Template(_) => "request",
         };
         // The options have the names of the command line's flags.

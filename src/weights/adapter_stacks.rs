@@ -30,7 +30,7 @@ impl Adapters {
         }
         let too_many = adapters.all_shapes(manifest).find(|shape| adapters.stack(*shape) > MAX_EXPERTS.into());
         match too_many {
-            Some(Shape { experts, .. }) => Err(Error::Request(format!(
+            Some(Shape { experts, .. }) => Err(Error::request(format!(
                 "{} adapters are too many for a projection with {experts} experts or heads; the limit is {}",
                 folders.len(),
                 MAX_EXPERTS / experts

@@ -84,7 +84,7 @@ impl Checkpoint {
     pub async fn random(config_file: impl AsRef<Path>, layers: Option<u32>) -> Result<Self> {
         let path = config_file.as_ref();
         if layers == Some(0) {
-            return Err(Error::Request("a model needs at least one layer".into()));
+            return Err(Error::request("a model needs at least one layer"));
         }
         let contents = Contents::Random { config_file: path.to_string_lossy().into(), layers };
         let checkpoint = Self::new(path.display(), Folder(".".into()), contents);

@@ -90,7 +90,7 @@ impl Converted {
         }
         let index = self.tensors.partition_point(|(place, _)| place.end < range.end);
         let Some((place, provenance)) = self.tensors.get(index).filter(|(place, _)| place.start <= range.start) else {
-            return Err(Error::Request(format!("the bytes {range:?} of {WEIGHTS_FILE} are not within one tensor")));
+            return Err(Error::request(format!("the bytes {range:?} of {WEIGHTS_FILE} are not within one tensor")));
         };
         let (start, end) = (range.start - place.start, range.end - place.start);
         match *provenance {

@@ -30,7 +30,7 @@ pub async fn write_quantised(
     shard_bytes: u64,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<()> {
-    let format = layout.quant().format().ok_or_else(|| Error::Request("choose --quant q8 or --quant q4".into()))?;
+    let format = layout.quant().format().ok_or_else(|| Error::request("choose --quant q8 or --quant q4"))?;
     let out = vacant(out)?;
     let parent = out.parent().unwrap_or(&out);
     fs::create_dir_all(parent).map_err(Error::io(parent))?;
@@ -91,7 +91,7 @@ async fn write_weights(
 
 /// The absolute path of `out`, if nothing there would be lost.
 fn vacant(out: &Path) -> Result<PathBuf> {
-    let refuse = |problem: &str| Err(Error::Request(format!("{} {problem}", printable(out.display()))));
+    let refuse = |problem: &str| Err(Error::request(format!("{} {problem}", printable(out.display()))));
     match fs::read_dir(out).map(|mut entries| entries.next().is_none()) {
         Ok(true) => {
             let path = out.canonicalize().map_err(Error::io(out))?;

@@ -31,7 +31,7 @@ impl Layout {
             (Quant::None, quant) | (quant, Quant::None) => quant,
             (stored, wanted) if stored == wanted => stored,
             (stored, wanted) => {
-                return Err(Error::Request(format!(
+                return Err(Error::request(format!(
                     "the checkpoint is already quantised to {stored}; leave out --quant, or make {wanted} from the \
                      original model"
                 )));
@@ -95,7 +95,7 @@ impl Layout {
     }
 
     pub(super) fn stored(&self) -> Result<&Stored> {
-        self.stored.as_ref().ok_or_else(|| Error::Request("the checkpoint was opened without its weights".into()))
+        self.stored.as_ref().ok_or_else(|| Error::request("the checkpoint was opened without its weights"))
     }
 }
 

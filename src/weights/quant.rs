@@ -98,7 +98,7 @@ impl FromStr for Quant {
 
     fn from_str(name: &str) -> Result<Self> {
         let quant = Self::ALL.into_iter().find(|quant| name.eq_ignore_ascii_case(&quant.to_string()));
-        quant.ok_or_else(|| Error::Request(format!("`{}` is not one of none, q8 and q4", printable(name))))
+        quant.ok_or_else(|| Error::request(format!("`{}` is not one of none, q8 and q4", printable(name))))
     }
 }
 

@@ -22,7 +22,7 @@ impl Tool {
         let function = entry.get("function").unwrap_or(entry);
         let name = function["name"].as_str().filter(|name| !name.is_empty());
         let name = name.filter(|_| entry.get("type").is_none_or(|kind| kind == "function"));
-        let refuse = |problem| Error::Request(format!("each of the request's `tools` {problem}"));
+        let refuse = |problem| Error::request(format!("each of the request's `tools` {problem}"));
         let mut parameters = match &function["parameters"] {
             Value::Null => json!({"properties": {}, "additionalProperties": false}),
             schema if schema.is_object() => schema.clone(),

@@ -53,7 +53,7 @@ impl Vocabulary {
     /// A reply that is whole may go on with one of `end_tokens`.
     pub fn grammar(&self, shape: &Shape, end_tokens: &[u32]) -> Result<Arc<dyn Grammar>> {
         if end_tokens.is_empty() {
-            return Err(Error::Request("a reply that follows a schema needs an end token".into()));
+            return Err(Error::request("a reply that follows a schema needs an end token"));
         }
         let matcher = llguidance::Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(shape.lark())));
         let mut follower = Follower { matcher, end: self.spellings.len() as u32, end_tokens: end_tokens.into() };
@@ -104,5 +104,5 @@ impl Matcher for Follower {
 /// Later lines quote the grammar, which the user has never seen.
 fn refusal(cause: impl ToString) -> Error {
     let cause = cause.to_string();
-    Error::Request(format!("the schema cannot be followed: {}", printable(cause.lines().next().unwrap_or_default())))
+    Error::request(format!("the schema cannot be followed: {}", printable(cause.lines().next().unwrap_or_default())))
 }

@@ -92,7 +92,7 @@ impl ReplyDecoder {
     /// only ids.
     pub fn for_continuation(tokenizer: Option<&Tokenizer>, prompt: &[u32], settings: &Settings) -> Result<Self> {
         if tokenizer.is_none() && !settings.stop.is_empty() {
-            return Err(Error::Request("stop strings need a tokenizer, and the checkpoint has none".into()));
+            return Err(Error::request("stop strings need a tokenizer, and the checkpoint has none"));
         }
         let characters = tokenizer.map(|tokenizer| Characters::after(tokenizer, prompt)).transpose()?;
         Self::new(characters, ReasoningSplitter::off(), settings)

@@ -15,7 +15,7 @@ pub struct StopStrings {
 
 impl StopStrings {
     pub fn new(strings: &[String]) -> Result<Self> {
-        let refuse = |problem| Err(Error::Request(problem));
+        let refuse = |problem| Err(Error::request(problem));
         if strings.len() > MOST_STRINGS {
             return refuse(format!("there are {} stop strings; the limit is {MOST_STRINGS}", strings.len()));
         }

@@ -56,7 +56,7 @@ impl Template {
     /// that runs away is stopped.
     pub fn render(&self, conversation: &Conversation) -> Result<String> {
         if conversation.messages.is_empty() {
-            return Err(Error::Request("the conversation has no messages".into()));
+            return Err(Error::request("the conversation has no messages"));
         }
         let has_tools = !conversation.tools.is_empty();
         let for_tools = self.environment.get_template(TOOL_USE).ok().filter(|_| has_tools);
@@ -76,7 +76,7 @@ impl Template {
             ("add_generation_prompt", conversation.add_generation_prompt.into()),
         ] {
             if variables.insert(name.into(), value).is_some() {
-                return Err(Error::Request(format!("`{name}` is part of the request, not a template variable to set")));
+                return Err(Error::request(format!("`{name}` is part of the request, not a template variable to set")));
             }
         }
         Ok(variables)

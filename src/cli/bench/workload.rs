@@ -33,7 +33,7 @@ impl Workload {
     /// Leaves each sequence's first `depth` tokens in the cache, and nothing after them.
     pub async fn fill_cache(self, engine: &mut Engine) -> Result<()> {
         if self.context() > engine.context() {
-            return Err(Error::Request(format!("this benchmark needs a --context of {}", self.context())));
+            return Err(Error::request(format!("this benchmark needs a --context of {}", self.context())));
         }
         for sequence in 0..self.sequences {
             engine.submit(self.request(engine, sequence, None, 0))?;
@@ -99,7 +99,7 @@ async fn drain(engine: &mut Engine) -> Result<Vec<usize>> {
         for (_, event) in engine.next_events().await? {
             match event {
                 Event::Finished { cached_tokens, .. } => cached.push(cached_tokens),
-                Event::Failed { message } => return Err(Error::Request(message)),
+                Event::Failed { message } => return Err(Error::request(message)),
                 _ => {}
             }
         }

@@ -69,7 +69,7 @@ impl Session<'_> {
         request.adapter = self.engine.only_adapter();
         let (prompt_tokens, context) = (request.ids().len(), self.engine.context());
         if prompt_tokens >= context {
-            return Err(Error::Request(format!(
+            return Err(Error::request(format!(
                 "with this message the conversation has {prompt_tokens} tokens and the context holds {context}, so it \
                  was not sent; shorten it, or start again with /clear"
             )));

@@ -141,7 +141,7 @@ impl RunArgs {
         let parts = [self.prompt.as_deref().unwrap_or_default(), piped];
         let text = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n");
         if text.trim().is_empty() {
-            return Err(Error::Request("the prompt is empty; give one as an argument or on standard input".into()));
+            return Err(Error::request("the prompt is empty; give one as an argument or on standard input"));
         }
         Ok(text)
     }

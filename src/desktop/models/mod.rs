@@ -53,7 +53,7 @@ impl Loaded {
     /// For programs on this computer only.
     pub fn serve(&mut self, port: u16) -> Result<()> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
-            .map_err(|cause| Error::Request(format!("cannot serve on port {port}: {cause}; choose another port")))?;
+            .map_err(|cause| Error::request(format!("cannot serve on port {port}: {cause}; choose another port")))?;
         self.api = Some(self.service.listen(listener)?);
         Ok(())
     }

@@ -42,7 +42,7 @@ impl Source {
         if path.exists() {
             Self::folder(&path)
         } else if crate::cli::looks_like_a_path(text) {
-            Err(Error::Request(format!("there is no folder {text:?}; give a folder, or a hub id such as owner/name")))
+            Err(Error::request(format!("there is no folder {text:?}; give a folder, or a hub id such as owner/name")))
         } else {
             Ok(Self::Hub(text.into()))
         }
@@ -50,7 +50,7 @@ impl Source {
 
     pub fn folder(path: &Path) -> Result<Self> {
         let path = std::path::absolute(path).map_err(Error::io(path))?.components().as_path().to_owned();
-        let unspellable = || Error::Request(format!("the path {} is not Unicode; rename it", path.display()));
+        let unspellable = || Error::request(format!("the path {} is not Unicode; rename it", path.display()));
         Ok(Self::Folder(path.to_str().ok_or_else(unspellable)?.into()))
     }
 

@@ -36,7 +36,7 @@ impl DataFolder {
         }
         let file = File::create(&lock).map_err(Error::io(&lock))?;
         match file.try_lock() {
-            Err(TryLockError::WouldBlock) => Err(Error::Request(format!(
+            Err(TryLockError::WouldBlock) => Err(Error::request(format!(
                 "another warpweft window is using {}; switch to it, or give this one its own --data DIR",
                 path.display()
             ))),

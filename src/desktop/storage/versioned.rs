@@ -32,7 +32,7 @@ pub fn encode<T: Versioned>(contents: &T) -> String {
 
 pub fn read<T: Versioned>(path: &Path) -> Result<T> {
     let text = fs::read_to_string(path).map_err(Error::io(path))?;
-    decode(&text).map_err(|problem| Error::Request(format!("{} {problem}", path.display())))
+    decode(&text).map_err(|problem| Error::request(format!("{} {problem}", path.display())))
 }
 
 /// An error follows the file's name.

@@ -68,7 +68,7 @@ impl Api for Completion {
                     (tokenizer.encode_document(&text)?, Some(text))
                 }
                 (Prompt::Text(_), None) => {
-                    return Err(Error::Request("the model has no tokenizer, so `prompt` must be token ids".into()));
+                    return Err(Error::request("the model has no tokenizer, so `prompt` must be token ids"));
                 }
             };
             let decoder = ReplyDecoder::for_continuation(tokenizer, &ids, &reader.settings)?;

@@ -115,7 +115,7 @@ impl<'a> Reader<'a> {
         }
         match prompts.saturating_mul(self.order.replies_per_prompt) {
             replies if (1..=self.places).contains(&replies) => Ok(()),
-            replies => Err(Error::Request(format!(
+            replies => Err(Error::request(format!(
                 "the request asks for {replies} replies; it must be from 1 to {}, which --max-queue raises",
                 self.places
             ))),
