@@ -24,9 +24,6 @@
 
 #![warn(missing_docs)]
 
-#[cfg(any(feature = "desktop", feature = "web"))]
-#[allow(dead_code, reason = "each window uses part of it")]
-mod catalogue;
 pub mod chat;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -40,6 +37,8 @@ mod gpu;
 mod kernels;
 mod layers;
 mod models;
+#[cfg(any(feature = "cli", feature = "server", feature = "web"))]
+mod runtime;
 #[cfg(feature = "server")]
 mod server;
 #[cfg(test)]

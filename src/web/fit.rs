@@ -6,7 +6,7 @@ use wasm_bindgen::prelude::*;
 use super::engine::one_at_a_time;
 use super::files::Files;
 use super::to_js;
-use crate::catalogue::{Fit, Format, entries};
+use crate::runtime::catalogue::{Fit, Format, entries};
 use crate::{Inspection, Result};
 
 /// The suggested models. It reads no files.

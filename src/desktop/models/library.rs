@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 
 use super::copies::Copies;
 use super::plan::{Plan, Source, engine_options};
-use crate::catalogue::{self, Entry};
 use crate::chat::Chat;
+use crate::runtime::catalogue::{self, Entry};
 use crate::weights::Hub;
 use crate::{Checkpoint, HubFiles, Inspection, Progress, Quant, Result, inspect};
 

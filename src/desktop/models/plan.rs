@@ -4,7 +4,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{EngineOptions, Error, Quant, Result, catalogue};
+use crate::runtime::catalogue;
+use crate::{EngineOptions, Error, Quant, Result};
 
 /// The window's reply, and one for a client of the API.
 const SEQUENCES: usize = 2;

@@ -9,11 +9,11 @@ use super::proposal::{Decision, Proposal};
 use super::theme::Palette;
 use super::widgets::{self, aside, bold, icon_button};
 use super::{Page, View, dialogs, words};
-use crate::catalogue::{Entry, Fit};
 use crate::desktop::models::{CATALOGUE, Kept, KeptKind, Source};
 use crate::desktop::problem::Problem;
 use crate::desktop::session::{Session, gpu_label};
 use crate::desktop::task::{Awaited, Task};
+use crate::runtime::catalogue::{Entry, Fit};
 use crate::{Inspection, Result};
 
 pub struct ModelList {

@@ -5,12 +5,12 @@ use eframe::egui::{Context, Label, RadioButton, RichText, Slider, Ui};
 use super::theme::Palette;
 use super::widgets::{self, aside, bold};
 use super::words;
-use crate::catalogue::{Choice, Fit, Format};
 use crate::desktop::models::{Plan, Source};
 use crate::desktop::problem::Problem;
 use crate::desktop::session::Session;
 use crate::desktop::task::Awaited;
 use crate::engine::SMALLEST_DEFAULT_CONTEXT;
+use crate::runtime::catalogue::{Choice, Fit, Format};
 use crate::{Inspection, Quant};
 
 pub struct Proposal {

@@ -10,7 +10,7 @@ const WANTED_CONTEXT: usize = 8192;
 const ASSUMED_BUDGET_BYTES: u64 = 4_000_000_000;
 
 macro_rules! embedded {
-    ($($file:literal),* $(,)?) => { [$(($file, include_str!(concat!("../models/", $file)))),*] };
+    ($($file:literal),* $(,)?) => { [$(($file, include_str!(concat!("../../models/", $file)))),*] };
 }
 
 const CONFIGS: &[(&str, &str)] = &embedded![
@@ -42,7 +42,7 @@ pub struct Entry {
 
 /// The smallest first.
 pub fn entries() -> Vec<Entry> {
-    serde_json::from_str(include_str!("../models/catalogue.json")).expect("the catalogue is valid")
+    serde_json::from_str(include_str!("../../models/catalogue.json")).expect("the catalogue is valid")
 }
 
 impl Entry {
