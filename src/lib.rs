@@ -28,6 +28,7 @@ pub mod chat;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+mod config;
 #[cfg(feature = "desktop")]
 #[doc(hidden)]
 pub mod desktop;
@@ -37,6 +38,8 @@ mod gpu;
 mod kernels;
 mod layers;
 mod models;
+mod parallel;
+mod printable;
 #[cfg(any(feature = "cli", feature = "server", feature = "web"))]
 mod runtime;
 #[cfg(feature = "server")]

@@ -6,13 +6,13 @@ use regex::Regex;
 use serde_json::{Map, Value};
 
 use super::checkpoint::Checkpoint;
-use super::config::Config;
 use super::float::Float;
 use super::index::{Tensor, TensorIndex};
 use super::manifest::Manifest;
-use super::printable::printable;
 use super::stored::FloatTensor;
+use crate::config::Config;
 use crate::error::{Error, Result};
+use crate::printable::printable;
 
 pub(super) const CONFIG_FILE: &str = "adapter_config.json";
 pub(super) const WEIGHTS_FILE: &str = "adapter_model.safetensors";

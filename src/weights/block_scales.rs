@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::config::Config;
 use super::matrix_spec::Module;
 use super::quant::CONFIG_KEY;
+use crate::config::Config;
 use crate::error::Result;
 use crate::kernels::{Format, GROUP};
 

@@ -6,14 +6,14 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::config::{CONFIG_FILE, Config};
 #[cfg(not(target_arch = "wasm32"))]
 use super::folder::Folder;
 use super::index::{LFS_ADVICE, LFS_POINTER, Tensor, TensorIndex};
 use super::modelopt::{DESCRIPTION_FILE, adopt_description};
-use super::printable::printable;
 use super::source::{Bytes, Source};
+use crate::config::{CONFIG_FILE, Config};
 use crate::error::{Error, Result};
+use crate::printable::printable;
 
 /// The files besides `config.json` that turn text into tokens, say how to sample, and describe quantised weights. Any
 /// of them may be absent.

@@ -9,7 +9,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use serde_json::Value;
 
 use super::checkpoint::Checkpoint;
-use super::config::CONFIG_FILE;
 use super::index::WEIGHTS_FILE;
 use super::layout::Layout;
 use super::manifest::Manifest;
@@ -17,6 +16,7 @@ use super::modelopt::DESCRIPTION_FILE;
 use super::outline::{Provenance, byte_count, header, outline};
 use super::reader::{MatrixReader, Piece};
 use super::source::{Bytes, Pending, Source};
+use crate::config::CONFIG_FILE;
 use crate::error::{Error, Result};
 
 impl Checkpoint {

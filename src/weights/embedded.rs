@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::checkpoint::{Checkpoint, Contents};
-use super::config::CONFIG_FILE;
 use super::source::{Bytes, Pending, Source};
+use crate::config::CONFIG_FILE;
 
 impl Checkpoint {
     /// A model of the shape in the text `config`, with no weights of its own: enough to inspect it.

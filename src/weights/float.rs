@@ -4,8 +4,8 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use safetensors::Dtype;
 
-use super::parallel;
 use crate::kernels::Format;
+use crate::parallel;
 
 const BYTES_PER_TASK: usize = 1 << 18;
 

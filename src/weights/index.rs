@@ -13,9 +13,9 @@ use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::checkpoint::read_small;
-use super::printable::printable;
 use super::source::Source;
 use crate::error::{Error, Result};
+use crate::printable::printable;
 
 /// The weights of a checkpoint that is not sharded.
 pub const WEIGHTS_FILE: &str = "model.safetensors";

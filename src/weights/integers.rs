@@ -4,8 +4,8 @@ use safetensors::Dtype;
 
 use super::checkpoint::Checkpoint;
 use super::index::Tensor;
-use super::printable::printable;
 use crate::error::{Error, Result};
+use crate::printable::printable;
 
 impl Checkpoint {
     /// A vector of `length` values.

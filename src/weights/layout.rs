@@ -1,7 +1,6 @@
 //! Matches a manifest with a checkpoint: where each weight is stored, and which format it gets on the GPU.
 
 use super::block_scales::ScaleBlock;
-use super::config::Config;
 use super::float::Float;
 use super::index::TensorIndex;
 use super::manifest::Manifest;
@@ -9,6 +8,7 @@ use super::matrix_spec::MatrixSpec;
 use super::modelopt::Description;
 use super::quant::Quant;
 use super::stored::Stored;
+use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::kernels::{BLOCK, Format};
 

@@ -2,8 +2,8 @@
 
 use std::array;
 
-use super::parallel;
 use crate::kernels::{Format, GROUP, PackedRows};
+use crate::parallel;
 
 /// The magnitudes of NVFP4's codes, which are E2M1 numbers.
 pub const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];

@@ -7,7 +7,6 @@ mod adapter;
 mod adapter_stacks;
 mod block_scales;
 mod checkpoint;
-mod config;
 #[cfg(any(test, all(feature = "web", target_arch = "wasm32")))]
 mod converted;
 #[cfg(any(feature = "desktop", feature = "web"))]
@@ -31,8 +30,6 @@ mod modelopt;
 mod noise;
 #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
 mod outline;
-mod parallel;
-mod printable;
 mod quant;
 mod quantiser;
 mod reader;
@@ -49,7 +46,6 @@ mod upload;
 
 pub(crate) use adapter_stacks::Adapters;
 pub use checkpoint::{Checkpoint, Progress};
-pub(crate) use config::Config;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) use export::write_quantised;
 #[cfg(feature = "mpi")]
@@ -64,11 +60,15 @@ pub(crate) use manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
 pub(crate) use matrix_spec::{HeadSplit, MatrixSpec};
 #[cfg(test)]
 pub(crate) use noise::uniform;
-pub(crate) use printable::printable;
 pub use quant::Quant;
 pub(crate) use share::Share;
 #[cfg(all(feature = "web", target_arch = "wasm32"))]
 pub(crate) use source::{Bytes, Pending, Source};
 #[cfg(test)]
-pub(crate) use testing::{DEQUANTISING, MATRIX_BINDING_BYTES, dequantise, message, quantise};
+pub(crate) use testing::{DEQUANTISING, MATRIX_BINDING_BYTES, dequantise, message, quantise, seeded};
 pub(crate) use upload::Weights;
+
+#[allow(unused_imports)]
+pub(crate) use crate::config::{self, Config}; // RENAME
+#[allow(unused_imports)]
+pub(crate) use crate::printable::{self, printable}; // RENAME

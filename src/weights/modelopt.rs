@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value};
 
 use super::block_scales::{self, ScaleBlock};
-use super::config::Config;
 use super::manifest::Manifest;
 use super::quant::CONFIG_KEY;
+use crate::config::Config;
 use crate::error::Result;
 use crate::kernels::{Format, GROUP};
 

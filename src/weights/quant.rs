@@ -3,11 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::config::Config;
-use super::printable::printable;
 use super::{block_scales, modelopt};
+use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::kernels::Format;
+use crate::printable::printable;
 
 pub(super) const CONFIG_KEY: &str = "quantization_config";
 const METHOD: &str = "warpweft";
@@ -104,9 +104,9 @@ impl FromStr for Quant {
 
 #[cfg(test)]
 mod tests {
-    use super::super::config::CONFIG_FILE;
     use super::super::testing::message;
     use super::*;
+    use crate::config::CONFIG_FILE;
 
     #[test]
     fn names_parse_back() {

@@ -6,8 +6,8 @@
 use std::array;
 
 use super::float::Float;
-use super::parallel;
 use crate::kernels::{self, BLOCK, Format, PackedRows};
+use crate::parallel;
 
 const GROUP: usize = kernels::GROUP as usize;
 type Group = [f32; GROUP];

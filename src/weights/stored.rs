@@ -12,9 +12,9 @@ use super::manifest::Manifest;
 use super::matrix_spec::{MatrixSpec, Module};
 use super::minifloat::{E2M1, LARGEST_E4M3, has_e4m3_nan};
 use super::modelopt::UNUSED_SCALES;
-use super::printable::printable;
 use crate::error::{Error, Result};
 use crate::kernels::{Format, GROUP};
+use crate::printable::printable;
 
 /// The tensors of each matrix, and the small tensors, in the manifest's order.
 #[derive(Debug)]

@@ -7,12 +7,13 @@ use super::checkpoint::{Checkpoint, Progress};
 use super::layout::{Layout, vector_bytes};
 use super::manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
 use super::matrix_spec::MatrixSpec;
+use super::noise;
 use super::reader::MatrixReader;
 use super::share::Share;
-use super::{noise, parallel};
 use crate::error::Result;
 use crate::gpu::{Buffer, Gpu};
 use crate::kernels::{BLOCK, Format, Matrix};
+use crate::parallel;
 
 /// Written bytes wait in staging memory until their flush has passed. At most two flushes' worth do.
 const BYTES_PER_FLUSH: u64 = 32 << 20;

@@ -10,12 +10,12 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
-use super::config::CONFIG_FILE;
 use super::float::Float;
 use super::index::WEIGHTS_FILE;
 use super::reader::MatrixReader;
 use super::testing::{bell_curve, folder_with, message};
 use super::*;
+use crate::config::CONFIG_FILE;
 use crate::error::Result;
 use crate::gpu::{Gpu, GpuOptions};
 use crate::kernels::{Format, PackedRows};

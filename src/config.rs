@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::printable::printable;
 use crate::error::{Error, Result};
+use crate::printable::printable;
 
 /// The name of the file that describes a model.
 pub const CONFIG_FILE: &str = "config.json";
@@ -215,8 +215,8 @@ mod tests {
     use proptest::prelude::*;
     use serde_json::json;
 
-    use super::super::testing::{message, seeded};
     use super::*;
+    use crate::weights::{message, seeded};
 
     fn config(text: &str) -> Config {
         Config::parse(CONFIG_FILE, text).unwrap()
