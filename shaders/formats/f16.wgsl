@@ -1,4 +1,4 @@
-import package::lib::maths::from_halves;
+import package::lib::math::from_halves;
 import package::lib::pack::Pack;
 
 const PACK_QUADS = 2u;

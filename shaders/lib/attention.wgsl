@@ -5,7 +5,7 @@
 import constants::{
     HEAD_QUADS, HEADS, KV_HEADS, OUTPUT_HEAD_QUADS, OUTPUT_QUADS, QUERY_QUADS, ROW_QUERIES, SPLITS, TOP_K, VALUE_QUADS, WINDOW,
 };
-import package::lib::cache::cached_head;
+import package::lib::kv_cache::cached_head;
 import package::lib::step::{MAX_ROWS, PAGE_TOKENS, Span};
 
 @group(0) @binding(1) var<storage> queries: array<vec4<f32>>; // [rows, QUERY_QUADS]

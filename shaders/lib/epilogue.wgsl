@@ -1,9 +1,9 @@
 // What happens to a product's sums on their way out.
 
 import constants::{FIRST_WEIGHT_ROW, LIMIT, WEIGHT_ROWS};
-import package::lib::maths::silu;
+import package::lib::math::silu;
 import package::lib::pack::row_scale;
-import package::lib::placement::{Tile, output_start};
+import package::lib::matmul_tile::{Tile, output_start};
 
 @group(0) @binding(6) var<storage> bias: array<f32>; // [rows of the whole matrix]
 @group(0) @binding(7) var<storage, read_write> output: array<f32>; // [tokens, OUTPUT_STRIDE]

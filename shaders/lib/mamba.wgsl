@@ -1,7 +1,7 @@
 // What the Mamba-2 kernels share: the layout of the input projection, its convolution, and the step sizes.
 
 import constants::{GROUPS, HEAD_SIZE, HEADS, INPUT_STRIDE, STATE_SIZE, TAPS};
-import package::lib::maths::silu;
+import package::lib::math::silu;
 import package::lib::step::Span;
 
 @group(0) @binding(1) var<storage> input: array<f32>; // [rows, INPUT_STRIDE]: gate, CHANNELS, HEADS step sizes

@@ -156,7 +156,8 @@ impl Matrix {
                 let Some(buffer) = buffer else { continue };
                 let quads = (buffer.bytes() / 16) as u32;
                 let recipe = gpu.buffer_with("noise", &[seed, shard.span().start, random_bits, fixed_bits, quads])?;
-                let dispatch = Dispatch::new(Variant::new("noise"), move |_: &()| folded(quads.div_ceil(256)));
+                let dispatch =
+                    Dispatch::new(Variant::new("util/random_init"), move |_: &()| folded(quads.div_ceil(256)));
                 dispatches.push(dispatch.bind("recipe", &recipe).bind("words", buffer));
             }
         }

@@ -202,9 +202,9 @@ fn shader_variants() {
     }
     collection.add_largest_sizes();
     collection.add_head_sizes();
-    collection.add(PORTABLE, &["noise", "copy"].map(Variant::new));
+    collection.add(PORTABLE, &["util/random_init", "util/bandwidth_copy"].map(Variant::new));
     // It runs while a plan is recorded, and is no part of one.
-    collection.add(PORTABLE, gpu().compiled_variants().iter().filter(|variant| variant.file == "unfold_heads"));
+    collection.add(PORTABLE, gpu().compiled_variants().iter().filter(|variant| variant.file == "mla/absorb_kv_b_proj"));
 
     if Path::new(BROWSER_FOLDER).exists() {
         std::fs::remove_dir_all(BROWSER_FOLDER).unwrap();

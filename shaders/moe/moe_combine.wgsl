@@ -1,0 +1,21 @@
+// Stores or adds the mixture of each row's experts, and the shared expert's output. A thread makes one quad.
+
+import constants::{QUADS, THREADS};
+import package::lib::moe_sum::mixture;
+
+@group(0) @binding(1) var<storage, read_write> output: array<vec4<f32>>; // [rows, QUADS]
+@group(0) @binding(2) var<storage> shared_output: array<vec4<f32>>; // [rows, QUADS]
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    if id.x < QUADS {
+        var sum = mixture(id.y, id.x, vec4(0.0));
+        @if(SHARED) {
+            sum += shared_output[id.y * QUADS + id.x];
+        }
+        @if(ADD) {
+            sum += output[id.y * QUADS + id.x];
+        }
+        output[id.y * QUADS + id.x] = sum;
+    }
+}

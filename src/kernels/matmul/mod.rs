@@ -1,0 +1,5 @@
+//! Matrix multiplication: GEMV, GEMM and LoRA.
+
+pub(super) mod launch;
+pub(super) mod lora;
+pub(super) mod tiling;

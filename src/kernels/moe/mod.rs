@@ -1,0 +1,3 @@
+//! Mixture of experts (MoE): routing, dispatch and combine.
+
+pub(super) mod routing;

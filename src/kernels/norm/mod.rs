@@ -1,0 +1,5 @@
+//! Norms, fused with residual connections and activation quantisation.
+
+pub(super) mod norm_quantize;
+pub(super) mod post_norm_residual;
+pub(super) mod residual_scale_norm;

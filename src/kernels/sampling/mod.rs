@@ -1,0 +1,3 @@
+//! Sampling and log-probabilities.
+
+pub(super) mod sampler;

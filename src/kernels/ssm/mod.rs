@@ -1,0 +1,3 @@
+//! State space models: the selective scan of Mamba-2.
+
+pub(super) mod mamba2;

@@ -1,0 +1,116 @@
+//! The convolutions of queries and keys, and the late values.
+
+use crate::kernels::tests::attention::rope_and_cache::{cached_rows, rotated};
+use crate::kernels::tests::harness::*;
+use crate::kernels::tests::recurrent_state::{convolved, course, stale_slots};
+use crate::kernels::{
+    Bucket, ConvolutionBuffers, ConvolutionWeights, ConvolvedHeads, Heads, Precision, Recorder, Workspace,
+};
+use crate::testing::{Random, gpu, paths_without_products};
+
+/// The queries, the keys and the values of each position.
+fn twin(
+    shape: ConvolvedHeads,
+    weights: &ConvolutionWeights,
+    frequencies: &[f64],
+    inputs: &[Vec<f32>],
+) -> Vec<[Vec<f64>; 3]> {
+    let Heads { query, kv, size, .. } = shape.heads;
+    let [query, kv, size, channels, first_taps, second_taps] =
+        [query, kv, size, shape.channels(), shape.taps[0], shape.taps[1]].map(|count| count as usize);
+    let group = query / kv;
+    let projected = |position: isize, channel: usize| {
+        let product = usize::try_from(position).map_or(0.0, |row| inputs[row][channel]);
+        f64::from(product) + f64::from(weights.projection_bias[channel])
+    };
+    let first = |position, channel: usize| {
+        let input = |position| if position < 0 { 0.0 } else { projected(position, channel) };
+        let taps = &weights.weights[0][channel * first_taps..][..first_taps];
+        convolved(taps, position, input) + f64::from(weights.biases[0][channel])
+    };
+    let mixed = |position, head: usize, offset: usize| {
+        let channel = head * size + offset;
+        let sources = weights.weights[1].chunks(second_taps).skip(channel * size).zip(head * size..(head + 1) * size);
+        let second: f64 = sources.map(|(taps, source)| convolved(taps, position, |at| first(at, source))).sum();
+        let others = match head.checked_sub(query) {
+            Some(key) => key * group..(key + 1) * group,
+            None => query + head / group..query + head / group + 1,
+        };
+        let mean =
+            others.clone().map(|other| projected(position, other * size + offset)).sum::<f64>() / others.len() as f64;
+        second + f64::from(weights.biases[1][channel]) + (projected(position, channel) + mean) / 2.0
+    };
+    let of_position = |position: isize| {
+        let encoded = |head: usize| {
+            let temperature = head.checked_sub(query).map_or(1.0, |key| weights.temperatures[key]);
+            let head: Vec<f64> = (0..size).map(|offset| mixed(position, head, offset)).collect();
+            rotated(&rms_norm(&head, &vec![temperature; size], 0.0), position as u32, frequencies)
+        };
+        let value = |at: usize| projected(position - isize::from(at >= kv * size / 2), channels + at);
+        [
+            (0..query).flat_map(encoded).collect(),
+            (query..query + kv).flat_map(encoded).collect(),
+            (0..kv * size).map(value).collect(),
+        ]
+    };
+    (0..inputs.len() as isize).map(of_position).collect()
+}
+
+fn check([query, kv, size]: [u32; 3], taps: [u32; 2], turning_pairs: i32, precision: Precision) {
+    let heads = Heads { query, kv, size, window: None };
+    let shape = ConvolvedHeads { heads, taps };
+    let (channels, width) = (shape.channels(), shape.channels() + kv * size);
+    let frequencies: Vec<f64> = (0..turning_pairs).map(|pair| 0.7f64.powi(pair)).collect();
+    let mut random = Random::new(10);
+    let weights = ConvolutionWeights {
+        projection_bias: random.values(width as usize, 0.5),
+        weights: [(taps[0], 1.0), (size * taps[1], 0.2)]
+            .map(|(each, size)| random.values((channels * each) as usize, size)),
+        biases: [(); 2].map(|()| random.values(channels as usize, 0.5)),
+        temperatures: random.values(kv as usize, 3.0),
+    };
+    let stages = course(&mut random, width);
+    let expected: Vec<_> =
+        stages.iter().map(|stage| stage.rows_of(|inputs| twin(shape, &weights, &frequencies, inputs))).collect();
+    let table = &vector(&weights.table());
+    let cache_limit = if precision == Precision::Exact { F32_LIMIT } else { F16_LIMIT };
+
+    for (path, caps) in paths_without_products() {
+        let state = &stale_slots(shape.state_values());
+        for (number, (stage, expected)) in stages.iter().zip(&expected).enumerate() {
+            let step = &stage.step;
+            let pools = StalePools::new(heads, step.pages.len(), precision);
+            let mut workspace = Workspace::new(gpu(), step.pages.len()).unwrap();
+            workspace.write_step(step);
+            let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::of(step.rows.len() as u32));
+            let fused = recorder.tensor("fused", width).unwrap();
+            write_rows(&fused, &stage.inputs());
+            let buffers = ConvolutionBuffers { table, state, cache: pools.cache() };
+            let queries = recorder.convolve_heads(&fused, shape, &frequencies, buffers).unwrap();
+            run(&recorder.compile().unwrap(), step.extent());
+
+            let queries = read_rows(&queries, step.rows.len());
+            let [keys, values] = pools.0.each_ref().map(|pool| cached_rows(pool, step, heads, precision));
+            let parts = [("queries", queries, F32_LIMIT), ("keys", keys, cache_limit), ("values", values, cache_limit)];
+            for (part, (name, found, limit)) in parts.into_iter().enumerate() {
+                let expected: Vec<Vec<f64>> = expected.iter().map(|row| row[part].clone()).collect();
+                assert_close(&found, &expected, limit, &format!("{path}: the {name} of step {number}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn heads_of_the_released_shape() {
+    check([4, 1, 128], [2, 2], 32, Precision::Fast);
+}
+
+#[test]
+fn a_history_longer_than_many_spans() {
+    check([6, 2, 20], [4, 4], 3, Precision::Exact);
+}
+
+#[test]
+fn single_taps_keep_only_the_late_values() {
+    check([3, 3, 8], [1, 1], 0, Precision::Exact);
+}

@@ -1,0 +1,104 @@
+//! Attention over caches that `rope_and_cache` filled, in scattered pages that are otherwise NaN.
+
+use crate::gpu::Caps;
+use crate::kernels::tests::harness::*;
+use crate::kernels::tests::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW, PAGES, Sequences};
+use crate::kernels::{Bucket, HeadEncoding, Heads, MAX_HEAD_SIZE, Precision, Recorder, Workspace};
+use crate::testing::{gpu, paths, widened};
+
+/// What the last of `fused`, which are rows of `[queries | keys | values]`, gets from all of them.
+fn twin(heads: Heads, fused: &[Vec<f32>]) -> Vec<f64> {
+    let [query_heads, kv_heads, size] = [heads.query, heads.kv, heads.size].map(|count| count as usize);
+    let visible = &fused[fused.len().saturating_sub(heads.window.unwrap_or(u32::MAX) as usize)..];
+    let attended = (0..query_heads).flat_map(|head| {
+        let query = widened(&fused[fused.len() - 1][head * size..][..size]);
+        let key = (query_heads + head / (query_heads / kv_heads)) * size;
+        let score = |row: &[f32]| dot(&row[key..][..size], &query) / (size as f64).sqrt();
+        attention(visible.iter().map(|row| (score(row), widened(&row[key + kv_heads * size..][..size]))))
+    });
+    attended.collect()
+}
+
+fn found(caps: Caps, heads: Heads, precision: Precision, sequences: &Sequences) -> Vec<Vec<f32>> {
+    let Sequences { earlier, added, .. } = sequences;
+    let pools = StalePools::new(heads, PAGES, precision);
+    let mut workspace = Workspace::new(gpu(), PAGES).unwrap();
+    let fused = workspace.tensor("fused", (heads.query + 2 * heads.kv) * heads.size).unwrap();
+
+    workspace.write_step(&earlier.step);
+    write_rows(&fused, &earlier.inputs);
+    let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::Many);
+    recorder.place_heads(&fused, None, heads, HeadEncoding::default(), pools.cache()).unwrap();
+    run(&recorder.compile().unwrap(), earlier.step.extent());
+
+    workspace.write_step(&added.step);
+    write_rows(&fused, &added.inputs);
+    let mut recorder = Recorder::new(&mut workspace, caps, precision, sequences.bucket());
+    let queries = recorder.place_heads(&fused, None, heads, HeadEncoding::default(), pools.cache()).unwrap();
+    let attended = recorder.attend(&queries, heads, pools.cache()).unwrap();
+    run(&recorder.compile().unwrap(), added.step.extent());
+    read_rows(&attended, added.inputs.len())
+}
+
+/// Inputs are up to `size`.
+fn check(heads: Heads, precision: Precision, batch: Batch, size: f32) {
+    let sequences = Sequences::new(batch, (heads.query + 2 * heads.kv) * heads.size, size);
+    let inputs = sequences.map(|input, _| input.to_vec());
+    let expected: Vec<Vec<f64>> = sequences.seen(&inputs).map(|seen| twin(heads, seen)).collect();
+    for (path, caps) in paths() {
+        let rounds = precision == Precision::Fast && caps.cooperative.is_some();
+        // An error in a score is a relative error in its weight, and scores grow with the square of the inputs.
+        let limit = if rounds { F16_LIMIT } else { F32_LIMIT * f64::from(size / 2.0).powi(2) };
+        let case = format!("{path}: {heads:?}, {precision:?}, {batch:?}");
+        assert_close(&found(caps, heads, precision, &sequences), &expected, limit, &case);
+    }
+}
+
+/// One row has its context split among workgroups, and many rows do not. The precisions take turns.
+fn check_batches(heads: Heads, [one, other]: [Precision; 2]) {
+    for (batch, precision) in [(ONE_LATE_ROW, one), (FEW_ROWS, other), (MANY_ROWS, one)] {
+        check(heads, precision, batch, 2.0);
+    }
+}
+
+#[test]
+fn a_kv_head_for_each_query_head() {
+    check_batches(Heads { query: 2, kv: 2, size: 20, window: None }, [Precision::Exact, Precision::Fast]);
+}
+
+#[test]
+fn groups_of_three_in_a_window() {
+    check_batches(Heads { query: 6, kv: 2, size: 64, window: Some(40) }, [Precision::Fast, Precision::Exact]);
+}
+
+#[test]
+fn a_group_of_sixteen() {
+    check_batches(Heads { query: 16, kv: 1, size: 128, window: None }, [Precision::Fast, Precision::Exact]);
+}
+
+/// Subgroups of 8 hold such heads, so `single_pass_decode` takes them: for ten rows, up to 160 positions.
+#[test]
+fn short_contexts_and_the_first_that_is_not() {
+    let heads = Heads { query: 32, kv: 4, size: 32, window: None };
+    for batch in [&[(27, 9), (159, 1)], &[(27, 9), (160, 1)]] {
+        check(heads, Precision::Fast, batch, 2.0);
+    }
+    check(Heads { query: 8, window: Some(13), ..heads }, Precision::Exact, FEW_ROWS, 16.0);
+}
+
+#[test]
+fn the_smallest_heads_in_the_smallest_window() {
+    check(Heads { query: 3, kv: 1, size: 4, window: Some(1) }, Precision::Fast, FEW_ROWS, 2.0);
+}
+
+#[test]
+fn the_largest_heads() {
+    check(Heads { query: 1, kv: 1, size: MAX_HEAD_SIZE, window: None }, Precision::Fast, ONE_LATE_ROW, 2.0);
+}
+
+#[test]
+fn scores_whose_exponentials_overflow() {
+    for batch in [ONE_LATE_ROW, MANY_ROWS] {
+        check(Heads { query: 2, kv: 2, size: 20, window: None }, Precision::Exact, batch, 16.0);
+    }
+}

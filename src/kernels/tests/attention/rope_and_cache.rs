@@ -1,0 +1,103 @@
+//! The norm and the rotation of heads, and their way into the cache.
+
+use pollster::block_on;
+
+use crate::gpu::Buffer;
+use crate::kernels::tests::harness::*;
+use crate::kernels::{Bucket, HeadEncoding, Heads, PAGE_TOKENS, Precision, Recorder, RmsNorm, Rope, Step, Workspace};
+use crate::testing::{Random, gpu, paths_without_products, widened};
+
+const EPSILON: f32 = 0.05;
+const PAGES: usize = 5;
+
+pub fn rotated(head: &[f64], position: u32, frequencies: &[f64]) -> Vec<f64> {
+    turned(head, position, &Rope { frequencies: frequencies.to_vec(), amplitude: 1.0, softmax_gain: 1.0 }, false)
+}
+
+/// What a pool holds for each row of the step. It must hold nothing else.
+pub fn cached_rows(pool: &Buffer, step: &Step, heads: Heads, precision: Precision) -> Vec<Vec<f32>> {
+    let (kv, size) = (heads.kv as usize, heads.size as usize);
+    let count = pool.bytes() as usize / if precision == Precision::Exact { 4 } else { 2 };
+    let values: Vec<f32> = match precision {
+        Precision::Exact => block_on(gpu().read(pool, count)).unwrap(),
+        Precision::Fast => block_on(gpu().read(pool, count)).unwrap().into_iter().map(half::f16::to_f32).collect(),
+    };
+    assert_eq!(values.iter().filter(|value| !value.is_nan()).count(), step.rows.len() * kv * size);
+    let rows = step.rows.iter().map(|row| {
+        let position = row.position as usize;
+        let page = step.pages[row.page_list as usize + position / PAGE_TOKENS] as usize;
+        let start = |head| ((page * kv + head) * PAGE_TOKENS + position % PAGE_TOKENS) * size;
+        (0..kv).flat_map(|head| &values[start(head)..][..size]).copied().collect()
+    });
+    rows.collect()
+}
+
+fn check(size: u32, norm: bool, turning_pairs: u32, precision: Precision) {
+    let heads = Heads { query: 3, kv: 2, size, window: None };
+    let (query_width, kv_width) = ((heads.query * size) as usize, (heads.kv * size) as usize);
+    let frequencies: Vec<f64> =
+        (0..turning_pairs).map(|pair| 5e5f64.powf(-2.0 * f64::from(pair) / f64::from(size))).collect();
+    let mut step = Step::default();
+    add_span(&mut step, 0, &[0; 2], &[3]);
+    let mut far_pages = vec![1; 1_000_000 / PAGE_TOKENS];
+    far_pages.push(4);
+    add_span(&mut step, 999_998, &[0; 4], &far_pages);
+
+    let mut random = Random::new(3);
+    let width = (query_width + 2 * kv_width) as u32;
+    let inputs = random.rows(step.rows.len(), width, 1.0);
+    let gains = random.rows(2, size, 2.0);
+    let both_gains = RmsNorm { gain: &vector(&gains.concat()), epsilon: EPSILON };
+    let expected = |start: usize, width: usize, gain: Option<&[f32]>| -> Vec<Vec<f64>> {
+        let encoded = |head: Vec<f64>, position| match gain {
+            Some(gain) if norm => rotated(&rms_norm(&head, gain, EPSILON), position, &frequencies),
+            Some(_) => rotated(&head, position, &frequencies),
+            None => head,
+        };
+        let rows = inputs.iter().zip(&step.rows).map(|(input, row)| {
+            input[start..][..width]
+                .chunks(size as usize)
+                .flat_map(|head| encoded(widened(head), row.position))
+                .collect()
+        });
+        rows.collect()
+    };
+
+    for (path, caps) in paths_without_products() {
+        let pools = StalePools::new(heads, PAGES, precision);
+        let mut workspace = Workspace::new(gpu(), step.pages.len()).unwrap();
+        workspace.write_step(&step);
+        let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::of(step.rows.len() as u32));
+        let fused = recorder.tensor("fused", width).unwrap();
+        write_rows(&fused, &inputs);
+        let encoding = HeadEncoding { norm: norm.then_some(both_gains), frequencies: &frequencies };
+        let queries = recorder.place_heads(&fused, None, heads, encoding, pools.cache()).unwrap();
+        run(&recorder.compile().unwrap(), step.extent());
+
+        let case = |part| format!("{path}: {part} of size {size}, {precision:?}");
+        let [keys, values] = pools.0.each_ref().map(|pool| cached_rows(pool, &step, heads, precision));
+        let limit = cache_limit(precision);
+        let queries = read_rows(&queries, step.rows.len());
+        assert_close(&queries, &expected(0, query_width, Some(&gains[0])), F32_LIMIT, &case("queries"));
+        assert_close(&keys, &expected(query_width, kv_width, Some(&gains[1])), limit, &case("keys"));
+        assert_close(&values, &expected(query_width + kv_width, kv_width, None), limit, &case("values"));
+    }
+}
+
+#[test]
+fn heads_turn_as_exactly_at_position_one_million_as_at_the_start() {
+    check(20, false, 10, Precision::Exact);
+    check(128, false, 64, Precision::Fast);
+}
+
+#[test]
+fn queries_and_keys_are_normalised_by_their_own_gains_before_they_turn() {
+    check(20, true, 10, Precision::Fast);
+    check(128, true, 64, Precision::Exact);
+}
+
+#[test]
+fn only_the_channels_with_a_frequency_turn() {
+    check(20, false, 3, Precision::Exact);
+    check(20, true, 0, Precision::Exact);
+}

@@ -1,0 +1,201 @@
+//! The indexer's scores, and the choice of the best of them.
+
+use pollster::block_on;
+
+use crate::gpu::{Buffer, Caps, Dispatch, Variant};
+use crate::kernels::tests::harness::*;
+use crate::kernels::tests::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW, PAGES, Sequences, places};
+use crate::kernels::{
+    Bucket, INDEX_SCORE_BYTES, IndexInputs, IndexShape, MAX_INDEX_SIZE, MAX_ROWS, PAGE_TOKENS, Precision, Recorder,
+    Selection, Step, Workspace,
+};
+use crate::testing::{Random, gpu, paths_without_products, widened};
+
+/// The channels of a head that turn.
+const ROTARY: u32 = 8;
+const KEY_EPSILON: f32 = 1e-6;
+
+/// `[MAX_ROWS, pitch]`, and the pitch. The context must be short enough for all rows to have one turn.
+fn score_buffer(workspace: &mut Workspace) -> (Buffer, usize) {
+    let pitch = workspace.longest_pages * PAGE_TOKENS;
+    (workspace.scratch("index scores", (4 * MAX_ROWS * pitch) as u64).unwrap(), pitch)
+}
+
+/// `scores` has one for each position that a row sees.
+#[track_caller]
+fn assert_selects(selection: &Selection, step: &Step, scores: &[Vec<f64>], case: &str) {
+    let top_k = selection.top_k as usize;
+    let found: Vec<u32> = block_on(gpu().read(&selection.places, scores.len() * top_k)).unwrap();
+    for (row, (found, scores)) in found.chunks(top_k).zip(scores).enumerate() {
+        let mut chosen = best(scores, top_k.min(scores.len()));
+        chosen.sort_unstable();
+        assert_eq!(found[..chosen.len()], places(step, row, &chosen), "{case}: row {row}, of {} scores", scores.len());
+    }
+}
+
+/// Each kind is hard on another byte of a radix select, or on its ties.
+fn awkward_scores(random: &mut Random, count: usize) -> Vec<f32> {
+    let (kind, centre) = (random.within(0..7), random.values(1, 100.0)[0]);
+    let mut score = || match kind {
+        0 => random.values(1, 10.0)[0],
+        1 => -random.values(1, 10.0)[0].abs(),
+        2 => random.pick(&[0.0, -0.0]),
+        3 => random.pick(&[0.0, -0.0, 0.0, -0.0, 1.5, -1.5, f32::MIN_POSITIVE, -f32::MIN_POSITIVE]),
+        4 => random.pick(&[f32::INFINITY, f32::MAX, centre, f32::MIN, f32::NEG_INFINITY]),
+        5 => f32::from_bits(centre.to_bits() + random.within(0..600) as u32),
+        _ => random.pick(&[1.0, -1.0]) * f32::from_bits(random.within(0..f32::MAX.to_bits() as usize) as u32),
+    };
+    (0..count).map(|_| score()).collect()
+}
+
+#[test]
+fn the_top_k_is_that_of_a_stable_sort() {
+    const LONGEST: usize = 5000;
+    const PAGES: usize = LONGEST.div_ceil(PAGE_TOKENS);
+    let mut random = Random::new(10);
+    for (top_k, rows) in [(1, 16), (13, 100), (64, 16), (2048, 100)] {
+        let mut step = Step::default();
+        let mut scores = Vec::new();
+        for _ in 0..rows {
+            let (near, far) = (top_k + random.within(2..40), random.within(top_k..LONGEST));
+            let count = random.pick(&[1, top_k.max(2) - 1, top_k, top_k + 1, top_k + 1, near, near, far, far, LONGEST]);
+            add_span(&mut step, count as u32 - 1, &[0], &random.shuffled(PAGES));
+            scores.push(awkward_scores(&mut random, count));
+        }
+        for (path, caps) in paths_without_products() {
+            let mut workspace = Workspace::new(gpu(), step.pages.len()).unwrap();
+            workspace.longest_pages = PAGES;
+            workspace.write_step(&step);
+            let (buffer, pitch) = score_buffer(&mut workspace);
+            // What an earlier step has left past a row's position would win.
+            let filled =
+                scores.iter().flat_map(|row| row.iter().chain([&f32::INFINITY].into_iter().cycle()).take(pitch));
+            gpu().write(&buffer, 0, &filled.copied().collect::<Vec<f32>>());
+
+            let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::of(rows));
+            let spare = [(); 2].map(|()| vector(&[0.0]));
+            let no_scoring = |_| {
+                Dispatch::new(Variant::new("util/random_init"), |_| [0; 3])
+                    .bind("recipe", &spare[0])
+                    .bind("words", &spare[1])
+            };
+            recorder.select(top_k as u32, no_scoring).unwrap();
+            let selection = recorder.selection(top_k as u32).unwrap();
+            run(&recorder.compile().unwrap(), step.extent());
+            let scores: Vec<_> = scores.iter().map(|row| widened(row)).collect();
+            assert_selects(&selection, &step, &scores, &format!("{path}: the top {top_k}"));
+        }
+    }
+}
+
+/// An indexer whose input is `[weights | queries | key]`, and the scores that it should give.
+struct Indexer {
+    shape: IndexShape,
+    sequences: Sequences,
+    /// The key's gain and bias.
+    table: Vec<f32>,
+}
+
+impl Indexer {
+    fn new(shape: IndexShape, batch: Batch) -> Self {
+        let sequences = Sequences::new(batch, Self::columns(shape)[2], 1.0);
+        Self { shape, sequences, table: Random::new(11).values(2 * shape.size as usize, 1.0) }
+    }
+
+    /// Where the queries start, where the key starts, and where it ends.
+    fn columns(shape: IndexShape) -> [u32; 3] {
+        [0, shape.heads, shape.heads + 1].map(|heads| shape.heads.next_multiple_of(4) + heads * shape.size)
+    }
+
+    /// `Σ weight · max(0, query · key)`, for each added row and each position that it sees.
+    fn twin(&self) -> Vec<Vec<f64>> {
+        let [first_query, first_key, _] = Self::columns(self.shape).map(|column| column as usize);
+        let ((gain, bias), rope) = (self.table.split_at(self.shape.size as usize), rope(ROTARY));
+        let encoded = self.sequences.map(|input, position| {
+            let turned = |head: &[f64]| turned(head, position, &rope, self.shape.neighbours_turn);
+            let key = widened(&input[first_key..]);
+            let mean = key.iter().sum::<f64>() / key.len() as f64;
+            let key = rms_norm(&key.iter().map(|channel| channel - mean).collect::<Vec<_>>(), gain, KEY_EPSILON);
+            let queries = input[first_query..first_key].chunks(key.len()).map(|query| turned(&widened(query)));
+            (queries.zip(widened(input)).collect::<Vec<_>>(), turned(&plus(&key, bias)))
+        });
+        let scores = self.sequences.seen(&encoded).map(|seen| {
+            let (weighted_queries, _) = &seen[seen.len() - 1];
+            let met = |query: &[f64], key: &[f64]| query.iter().zip(key).map(|(one, other)| one * other).sum::<f64>();
+            let score = |key| weighted_queries.iter().map(|(query, weight)| weight * met(query, key).max(0.0)).sum();
+            seen.iter().map(|(_, key)| score(key)).collect()
+        });
+        scores.collect()
+    }
+
+    fn run(&self, workspace: &mut Workspace, caps: Caps, precision: Precision) -> Selection {
+        let [first_query, first_key, width] = Self::columns(self.shape);
+        let (pool, table) = (&stale_pool(self.shape.size, PAGES, precision), &vector(&self.table));
+        let fused = &workspace.tensor("fused", width).unwrap();
+        let steps = [(&self.sequences.earlier, Bucket::Many), (&self.sequences.added, self.sequences.bucket())];
+        let [_, selection] = steps.map(|(rows, bucket)| {
+            workspace.write_step(&rows.step);
+            write_rows(fused, &rows.inputs);
+            let mut recorder = Recorder::new(workspace, caps, precision, bucket);
+            let inputs =
+                IndexInputs { queries: (fused, first_query), key: (fused, first_key), weights: fused, table, pool };
+            recorder.index(inputs, self.shape, &rope(ROTARY)).unwrap();
+            let selection = recorder.selection(self.shape.top_k).unwrap();
+            run(&recorder.compile().unwrap(), rows.step.extent());
+            selection
+        });
+        selection
+    }
+
+    fn check(&self, precision: Precision) {
+        let expected = self.twin();
+        for (path, caps) in paths_without_products() {
+            let case = format!("{path}: {:?}, {precision:?}, {:?}", self.shape, self.sequences.bucket());
+            let mut workspace = Workspace::new(gpu(), PAGES).unwrap();
+            let selection = self.run(&mut workspace, caps, precision);
+            let (buffer, pitch) = score_buffer(&mut workspace);
+            let all: Vec<f32> = block_on(gpu().read(&buffer, expected.len() * pitch)).unwrap();
+            let found: Vec<_> =
+                all.chunks(pitch).zip(&expected).map(|(row, seen)| row[..seen.len()].to_vec()).collect();
+
+            // A row that selects all that it sees is not scored.
+            let scored = found.iter().zip(&expected).filter(|(row, _)| row.len() > self.shape.top_k as usize);
+            let (scored, expected): (Vec<_>, Vec<_>) = scored.map(|(row, twin)| (row.clone(), twin.clone())).unzip();
+            assert!(!scored.is_empty(), "{case}");
+            assert_close(&scored, &expected, cache_limit(precision), &case);
+            let found: Vec<_> = found.iter().map(|row| widened(row)).collect();
+            assert_selects(&selection, &self.sequences.added.step, &found, &case);
+        }
+    }
+}
+
+/// Its last bundle of heads and its last stride of channels are short.
+const RAGGED: IndexShape = IndexShape { heads: 19, size: 20, top_k: 32, neighbours_turn: false };
+
+#[test]
+fn scores_with_ragged_sizes_and_halves_that_turn() {
+    [FEW_ROWS, MANY_ROWS].into_iter().for_each(|batch| Indexer::new(RAGGED, batch).check(Precision::Exact));
+}
+
+#[test]
+fn scores_with_the_sizes_of_released_models_and_neighbours_that_turn() {
+    let shape = IndexShape { heads: 32, size: 128, top_k: 32, neighbours_turn: true };
+    [ONE_LATE_ROW, MANY_ROWS].into_iter().for_each(|batch| Indexer::new(shape, batch).check(Precision::Fast));
+}
+
+#[test]
+fn scores_of_the_largest_heads() {
+    Indexer::new(IndexShape { heads: 9, size: MAX_INDEX_SIZE, ..RAGGED }, ONE_LATE_ROW).check(Precision::Exact);
+}
+
+#[test]
+fn rows_take_turns_in_a_long_context() {
+    const TURN_ROWS: usize = 24;
+    let indexer = Indexer::new(RAGGED, MANY_ROWS);
+    for (path, caps) in paths_without_products() {
+        let mut workspace = Workspace::new(gpu(), PAGES).unwrap();
+        workspace.longest_pages = INDEX_SCORE_BYTES as usize / 4 / TURN_ROWS / PAGE_TOKENS;
+        let selection = indexer.run(&mut workspace, caps, Precision::Exact);
+        assert_selects(&selection, &indexer.sequences.added.step, &indexer.twin(), path);
+    }
+}

@@ -1,0 +1,167 @@
+//! Latent attention in its absorbed form, against the expanded form: a key and a value for each head and position.
+
+use crate::gpu::Caps;
+use crate::kernels::tests::harness::*;
+use crate::kernels::tests::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW, PAGES, Sequences, places};
+use crate::kernels::{
+    Bucket, Format, LatentShape, Latents, MAX_LATENT_SIZE, MAX_ROTARY_SIZE, PAGE_TOKENS, Precision, Recorder, RmsNorm,
+    Selection, Workspace,
+};
+use crate::testing::{Random, gpu, paths, widened};
+
+const EPSILON: f32 = 0.05;
+
+/// No size is a whole block, or a whole fragment.
+const RAGGED: LatentShape = LatentShape { heads: 3, query_rank: 0, latent: 20, plain: 12, rotary: 8, value: 28 };
+/// With heads enough for cooperative matrices even in a step of one row.
+const ROUND: LatentShape = LatentShape { heads: 10, query_rank: 484, latent: 64, plain: 32, rotary: 16, value: 16 };
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    shape: LatentShape,
+    top_k: Option<u32>,
+    format: Format,
+    shard_rows: Option<u32>,
+}
+
+const DENSE: Case = Case { shape: RAGGED, top_k: None, format: Format::Bf16, shard_rows: None };
+
+/// One head at one position. The query and the key are `[plain | rotary]`.
+struct Head {
+    query: Vec<f64>,
+    key: Vec<f64>,
+    value: Vec<f64>,
+}
+
+/// `input` is `[queries | … | latent | rotary key]`. Its start stands for the queries' latent as well.
+fn expanded(shape: LatentShape, expansion: &[Vec<f32>], gain: &[f32], input: &[f32], position: u32) -> Vec<Head> {
+    let (plain, rope) = (shape.plain as usize, rope(shape.rotary));
+    let turned = |channels: &[f32]| turned(&widened(channels), position, &rope, true);
+    let (latent, rotary_key) = input[shape.latent_start() as usize..].split_at(shape.latent as usize);
+    let latent = rms_norm(&widened(latent), gain, EPSILON);
+    let head = |(rows, query): (&[Vec<f32>], &[f32])| {
+        let made: Vec<f64> = rows.iter().map(|row| dot(row, &latent)).collect();
+        Head {
+            query: [widened(&query[..plain]), turned(&query[plain..])].concat(),
+            key: [&made[..plain], &turned(rotary_key)].concat(),
+            value: made[plain..].to_vec(),
+        }
+    };
+    expansion.chunks(plain + shape.value as usize).zip(input.chunks(plain + shape.rotary as usize)).map(head).collect()
+}
+
+/// What the last of `seen` gets from the `chosen` positions.
+fn twin(seen: &[Vec<Head>], chosen: &[usize], softmax_gain: f32) -> Vec<f64> {
+    let attended = seen[seen.len() - 1].iter().enumerate().flat_map(|(head, Head { query, .. })| {
+        let scale = f64::from(softmax_gain) / (query.len() as f64).sqrt();
+        let score = |key: &[f64]| scale * key.iter().zip(query).map(|(key, query)| key * query).sum::<f64>();
+        attention(chosen.iter().map(|at| &seen[*at][head]).map(|other| (score(&other.key), other.value.clone())))
+    });
+    attended.collect()
+}
+
+impl Case {
+    fn check(self, batch: Batch, precision: Precision) {
+        let (shape, mut random) = (self.shape, Random::new(9));
+        let width = shape.latent_start() + shape.latent + shape.rotary;
+        let sequences = Sequences::new(batch, width, 1.0);
+        let (step, rope) = (&sequences.added.step, &rope(shape.rotary));
+        let sizes = [shape.heads * (shape.plain + shape.value), shape.latent];
+        let (matrix, expansion) = random_matrix(&mut random, self.format, sizes, self.shard_rows);
+        let [gain, query_gain] = [shape.latent, shape.query_rank].map(|size| random.values(size as usize, 2.0));
+
+        let heads = sequences.map(|input, position| expanded(shape, &expansion, &gain, input, position));
+        let (mut expected, mut listed) = (Vec::new(), Vec::new());
+        for (row, seen) in sequences.seen(&heads).enumerate() {
+            let mut chosen: Vec<usize> = random.shuffled(seen.len()).into_iter().map(|at| at as usize).collect();
+            chosen.truncate(self.top_k.map_or(usize::MAX, |top_k| top_k as usize));
+            chosen.sort_unstable();
+            expected.push(twin(seen, &chosen, rope.softmax_gain));
+            // The rest of a short list is left over from an earlier step, and leads to NaN.
+            listed.extend(places(step, row, &chosen));
+            listed.resize((row + 1) * self.top_k.unwrap_or(0) as usize, unused_place(&step.pages));
+        }
+        let selection =
+            self.top_k.map(|top_k| Selection { top_k, places: gpu().buffer_with("places", &listed).unwrap() });
+        let query_latents = sequences.added.inputs.iter().map(|input| widened(&input[..query_gain.len()]));
+        let query_latents: Vec<_> = query_latents.map(|latent| rms_norm(&latent, &query_gain, EPSILON)).collect();
+
+        let norm = RmsNorm { gain: &vector(&gain), epsilon: EPSILON };
+        let query_gain = (shape.query_rank > 0).then(|| vector(&query_gain));
+        let query_norm = query_gain.as_ref().map(|gain| RmsNorm { gain, epsilon: EPSILON });
+        let found = |caps: Caps| {
+            let layer = Latents { shape, rope, pool: &stale_pool(shape.cached_values(), PAGES, precision) };
+            let mut workspace = Workspace::new(gpu(), PAGES).unwrap();
+            let fused = &workspace.tensor("fused", width).unwrap();
+            workspace.write_step(&sequences.earlier.step);
+            write_rows(fused, &sequences.earlier.inputs);
+            let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::Many);
+            recorder.place_latent(fused, layer, norm, query_norm).unwrap();
+            run(&recorder.compile().unwrap(), sequences.earlier.step.extent());
+
+            workspace.write_step(step);
+            write_rows(fused, &sequences.added.inputs);
+            let mut recorder = Recorder::new(&mut workspace, caps, precision, sequences.bucket());
+            let matrices = recorder.unfold_heads(&matrix, shape).unwrap();
+            let query_latent = recorder.place_latent(fused, layer, norm, query_norm).unwrap();
+            let attended = recorder.attend_latent(fused, layer, &matrices, selection.as_ref()).unwrap();
+            run(&recorder.compile().unwrap(), step.extent());
+            (read_rows(&attended, step.rows.len()), query_latent.map(|latent| read_rows(&latent, step.rows.len())))
+        };
+        for (path, caps) in paths() {
+            let ((attended, query_latent), case) = (found(caps), format!("{path}: {self:?}, {precision:?}, {batch:?}"));
+            assert_close(&attended, &expected, cache_limit(precision), &case);
+            assert_eq!(query_latent.is_some(), shape.query_rank > 0, "{case}");
+            if let Some(found) = query_latent {
+                assert_close(&found, &query_latents, F32_LIMIT, &format!("the queries' latent, {case}"));
+            }
+        }
+    }
+
+    fn check_decode_and_prefill(self, precision: Precision) {
+        [ONE_LATE_ROW, MANY_ROWS].into_iter().for_each(|batch| self.check(batch, precision));
+    }
+}
+
+fn unused_place(pages: &[u32]) -> u32 {
+    (0..PAGES as u32).find(|page| !pages.contains(page)).unwrap() * PAGE_TOKENS as u32
+}
+
+#[test]
+fn dense_with_ragged_sizes() {
+    DENSE.check_decode_and_prefill(Precision::Exact);
+}
+
+#[test]
+fn sparse_with_ragged_sizes() {
+    let sparse = Case { top_k: Some(35), ..DENSE };
+    [FEW_ROWS, MANY_ROWS].into_iter().for_each(|batch| sparse.check(batch, Precision::Exact));
+}
+
+#[test]
+fn dense_in_fast_precision() {
+    Case { shape: ROUND, format: Format::Q4, ..DENSE }.check_decode_and_prefill(Precision::Fast);
+}
+
+#[test]
+fn sparse_in_fast_precision() {
+    Case { shape: ROUND, format: Format::Q4, top_k: Some(35), ..DENSE }.check_decode_and_prefill(Precision::Fast);
+}
+
+#[test]
+fn shards_and_scale_blocks_may_end_within_a_head() {
+    let format = Format::BlockFp8 { block_columns: 16 };
+    Case { format, shard_rows: Some(50), ..DENSE }.check(ONE_LATE_ROW, Precision::Exact);
+}
+
+#[test]
+fn the_latents_of_released_models() {
+    let shape = LatentShape { query_rank: 0, latent: 512, rotary: 64, ..ROUND };
+    Case { shape, top_k: Some(70), ..DENSE }.check(ONE_LATE_ROW, Precision::Fast);
+}
+
+#[test]
+fn the_largest_latents() {
+    let shape = LatentShape { latent: MAX_LATENT_SIZE, rotary: MAX_ROTARY_SIZE, ..RAGGED };
+    Case { shape, ..DENSE }.check(ONE_LATE_ROW, Precision::Exact);
+}

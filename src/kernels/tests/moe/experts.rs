@@ -1,0 +1,130 @@
+//! Sorting choices by expert, the experts' products, and mixing what they give.
+
+use crate::gpu::Caps;
+use crate::kernels::tests::harness::*;
+use crate::kernels::tests::matmul::twin;
+use crate::kernels::tests::moe::top_k_ids::{CHOSEN, EXPERTS, SKIP, mixture, routing, skewed_choices, stale_outputs};
+use crate::kernels::{Bucket, Epilogue, Format, MAX_ROWS, Operand, Precision, Recorder, RmsNorm, Step, Workspace};
+use crate::testing::{Random, gpu, paths, widened};
+
+const OUTPUTS: u32 = 71;
+const COLUMNS: u32 = 75;
+const EPSILON: f32 = 0.05;
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    format: Format,
+    tokens: usize,
+    activation: Epilogue,
+    /// Whether each choice has an input of its own, or shares its row's.
+    own_inputs: bool,
+    shard_experts: Option<u32>,
+    mixing: Epilogue,
+    has_shared: bool,
+}
+
+const UP: Case = Case {
+    format: Format::Q4,
+    tokens: 1,
+    activation: Epilogue::SwiGlu,
+    own_inputs: false,
+    shard_experts: None,
+    mixing: Epilogue::Add,
+    has_shared: true,
+};
+const DOWN: Case = Case {
+    format: Format::Q8,
+    activation: Epilogue::Store,
+    own_inputs: true,
+    mixing: Epilogue::Store,
+    has_shared: false,
+    ..UP
+};
+
+impl Case {
+    fn check(self) {
+        paths().into_iter().for_each(|(path, caps)| self.check_with(caps, &format!("{path}: {self:?}")));
+    }
+
+    fn check_with(self, caps: Caps, case: &str) {
+        let mut random = Random::new(4);
+        let rows = if self.activation == Epilogue::SwiGlu { 2 * OUTPUTS } else { OUTPUTS };
+        let shard_rows = self.shard_experts.map(|experts| experts * rows);
+        let (matrix, weights) = random_experts(&mut random, self.format, [EXPERTS, rows, COLUMNS], shard_rows);
+        let choices = skewed_choices(&mut random, self.tokens);
+        let choices_an_input = if self.own_inputs { 1 } else { CHOSEN };
+        let inputs = random.rows(choices.len() / choices_an_input, COLUMNS, 1.0);
+        let gain = random.values(COLUMNS as usize, 2.0);
+        let earlier = random.rows(self.tokens, OUTPUTS, 1.0);
+
+        let mut step = Step::default();
+        add_span(&mut step, 0, &vec![0; self.tokens], &[]);
+        let mut workspace = Workspace::new(gpu(), 1).unwrap();
+        workspace.write_step(&step);
+        let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::of(self.tokens as u32));
+        let routing = &routing(&mut recorder, &choices);
+        let input = match self.own_inputs {
+            true => recorder.choice_tensor("input", COLUMNS, routing).unwrap(),
+            false => recorder.tensor("input", COLUMNS).unwrap(),
+        };
+        let outputs = recorder.choice_tensor("outputs", OUTPUTS, routing).unwrap();
+        let mixed = recorder.tensor("mixed", OUTPUTS).unwrap();
+        write_rows(&input, &inputs);
+        write_rows(&outputs, &stale_outputs(&mut random, &choices, OUTPUTS));
+        write_rows(&mixed, &earlier);
+        let shared = recorder.side_tensor("shared", OUTPUTS).unwrap();
+        write_rows(&shared, &earlier);
+        // Without a norm, so small a product would never take int8.
+        let norm = RmsNorm { gain: &vector(&gain), epsilon: EPSILON };
+        recorder
+            .expert_product(&matrix, routing, &mut Operand::normed(&input, norm), self.activation, &outputs)
+            .unwrap();
+        recorder.mix(routing, &outputs, self.has_shared.then_some(&shared), self.mixing, &mixed);
+        run(&recorder.compile().unwrap(), step.extent());
+
+        let outputs = read_rows(&outputs, choices.len());
+        let zeros = vec![0.0; rows as usize];
+        let computed = choices.iter().enumerate().filter(|(_, choice)| choice.expert != SKIP).map(|(index, choice)| {
+            let own_weights = &weights[(choice.expert * rows) as usize..][..rows as usize];
+            let input = rms_norm(&widened(&inputs[index / choices_an_input]), &gain, EPSILON);
+            (outputs[index].clone(), twin(own_weights, &zeros, &input, self.activation, &[]))
+        });
+        let (found, expected): (Vec<_>, Vec<_>) = computed.unzip();
+        assert_close(&found, &expected, product_limit(caps, self.format, Precision::Fast), case);
+
+        let kept = f64::from(self.mixing == Epilogue::Add) + f64::from(self.has_shared);
+        let expected = earlier.iter().enumerate().map(|(row, earlier)| {
+            let sums = mixture(row, &choices, &outputs, &zeros[..OUTPUTS as usize]);
+            sums.iter().zip(earlier).map(|(sum, earlier)| sum + kept * f64::from(*earlier)).collect()
+        });
+        assert_close(
+            &read_rows(&mixed, self.tokens),
+            &expected.collect::<Vec<_>>(),
+            F32_LIMIT,
+            &format!("mixed, {case}"),
+        );
+    }
+}
+
+#[test]
+fn few_rows_meet_their_experts() {
+    for tokens in [1, 3, 16] {
+        Case { tokens, ..UP }.check();
+        Case { tokens, ..DOWN }.check();
+    }
+}
+
+#[test]
+fn many_rows_are_sorted_into_runs_of_any_length() {
+    for tokens in [17, 131, MAX_ROWS] {
+        Case { tokens, ..UP }.check();
+        Case { tokens, ..DOWN }.check();
+    }
+}
+
+#[test]
+fn experts_come_from_any_shard() {
+    for tokens in [13, 131] {
+        Case { tokens, activation: Epilogue::ReluSquared, shard_experts: Some(2), ..UP }.check();
+    }
+}

@@ -1,0 +1,4 @@
+//! Norms, fused with residual connections and activation quantisation.
+
+pub(super) mod post_norm_residual;
+pub(super) mod residual_scale_norm;

@@ -1,0 +1,77 @@
+//! The scaled residual connection and its norm.
+
+use crate::kernels::tests::harness::*;
+use crate::kernels::tests::moe::top_k_ids::{mixture, routing, skewed_choices, stale_outputs};
+use crate::kernels::{Bucket, Extent, MergeWeights, NormKind, Precision, Recorder, Update, Workspace};
+use crate::testing::{Random, gpu, paths_without_products, widened};
+
+const ROWS: usize = 5;
+const EPSILON: f32 = 0.05;
+
+#[derive(Clone, Copy, Debug)]
+enum Source {
+    Nothing,
+    Rows,
+    Mixture { skip_passes_input: bool },
+}
+
+fn check(width: u32, centred: bool, source: Source) {
+    let mut random = Random::new(5);
+    let [kept, added, shift, gain, bias] = [(); 5].map(|()| random.values(width as usize, 2.0));
+    let [streams, updates, inputs] = [(); 3].map(|()| random.rows(ROWS, width, 1.0));
+    let choices = skewed_choices(&mut random, ROWS);
+    let outputs = stale_outputs(&mut random, &choices, width);
+
+    let twin = |row: usize| {
+        let zeros = vec![0.0; width as usize];
+        let update = match source {
+            Source::Nothing => widened(&zeros),
+            Source::Rows => widened(&updates[row]),
+            Source::Mixture { skip_passes_input: true } => mixture(row, &choices, &outputs, &inputs[row]),
+            Source::Mixture { skip_passes_input: false } => mixture(row, &choices, &outputs, &zeros),
+        };
+        let merged = |at: usize| dot(&[kept[at], added[at], shift[at]], &[streams[row][at].into(), update[at], 1.0]);
+        let stream: Vec<f64> = (0..width as usize).map(merged).collect();
+        let mean = if centred { stream.iter().sum::<f64>() / f64::from(width) } else { 0.0 };
+        let normed = rms_norm(&stream.iter().map(|value| value - mean).collect::<Vec<_>>(), &gain, EPSILON);
+        (stream, normed.iter().zip(&bias).map(|(value, bias)| value + f64::from(*bias)).collect())
+    };
+    let (expected_stream, expected_normed): (Vec<_>, Vec<_>) = (0..ROWS).map(twin).unzip();
+    let table = vector(&MergeWeights { kept, added, shift, gain, bias }.table());
+
+    for (path, caps) in paths_without_products() {
+        let mut workspace = Workspace::new(gpu(), 1).unwrap();
+        let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::of(ROWS as u32));
+        let routing = &routing(&mut recorder, &choices);
+        let [stream, rows, normed] = ["stream", "update", "normed"].map(|name| recorder.tensor(name, width).unwrap());
+        let of_experts = recorder.choice_tensor("outputs", width, routing).unwrap();
+        for (tensor, values) in [(&stream, &streams), (&rows, &updates), (&normed, &inputs), (&of_experts, &outputs)] {
+            write_rows(tensor, values);
+        }
+        let update = match source {
+            Source::Nothing => Update::None,
+            Source::Rows => Update::Rows(&rows),
+            Source::Mixture { skip_passes_input } => {
+                Update::Mixture { routing, outputs: &of_experts, skip_passes_input }
+            }
+        };
+        recorder.merge(&table, NormKind { centred, epsilon: EPSILON }, update, &stream, &normed).unwrap();
+        run(&recorder.compile().unwrap(), Extent::of_rows(ROWS));
+
+        let case = |part| format!("{path}: {part} after {source:?}");
+        assert_close(&read_rows(&stream, ROWS), &expected_stream, F32_LIMIT, &case("the stream"));
+        assert_close(&read_rows(&normed, ROWS), &expected_normed, F32_LIMIT, &case("its norm"));
+    }
+}
+
+#[test]
+fn rows_are_scaled_shifted_and_normalised() {
+    check(75, false, Source::Nothing);
+    check(1101, true, Source::Rows);
+}
+
+#[test]
+fn a_row_that_skips_the_experts_gets_zero_or_its_own_input() {
+    check(75, true, Source::Mixture { skip_passes_input: false });
+    check(75, false, Source::Mixture { skip_passes_input: true });
+}
