@@ -1,6 +1,9 @@
-//! What a template is given.
+//! The messages and variables that a chat template is given.
 
 use serde_json::{Map, Value, json};
+
+/// The key under which a call keeps arguments that are not a JSON object.
+const INVALID_ARGUMENTS_KEY: &str = "INVALID_JSON";
 
 /// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -28,8 +31,8 @@ pub struct Message {
     pub content: String,
     /// What the assistant thought before it answered. The template decides whether the model sees it again.
     pub reasoning: Option<String>,
-    /// Further keys for the template, such as `tool_calls` and `tool_call_id`.
-    pub(super) extra: Map<String, Value>,
+    /// Further keys for the template, such as `tool_calls`, `tool_call_id` and `name`.
+    pub(crate) extra: Map<String, Value>,
 }
 
 impl Message {
@@ -43,13 +46,30 @@ impl Message {
         Self { extra: Map::from_iter([("tool_call_id".into(), id.into())]), ..Self::new(Role::Tool, content) }
     }
 
-    /// Templates need an object, so other `arguments` count as none.
+    /// Appends a tool call. `arguments` is a JSON object, or a string that holds the text which the model wrote.
+    ///
+    /// Templates need an object. Arguments that are none, such as those of a call that was cut short, are kept as
+    /// `{"INVALID_JSON": TEXT}`, so that the model sees its own mistake.
     pub(crate) fn add_call(&mut self, id: &str, name: &str, arguments: Value) {
-        let arguments = if arguments.is_object() { arguments } else { json!({}) };
-        let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+        let function = json!({"name": name, "arguments": arguments_as_object(arguments)});
+        let call = json!({"id": id, "type": "function", "function": function});
         if let Value::Array(calls) = self.extra.entry("tool_calls").or_insert(json!([])) {
             calls.push(call);
         }
+    }
+}
+
+fn arguments_as_object(arguments: Value) -> Value {
+    let text = match arguments {
+        Value::Object(_) => return arguments,
+        Value::Null => return json!({}),
+        Value::String(text) => text,
+        other => other.to_string(),
+    };
+    match text.parse::<Value>() {
+        Ok(parsed) if parsed.is_object() => parsed,
+        _ if text.trim().is_empty() => json!({}),
+        _ => json!({ INVALID_ARGUMENTS_KEY: text }),
     }
 }
 
@@ -57,19 +77,32 @@ impl Message {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Conversation {
-    /// The oldest first.
+    /// The messages, oldest first.
     pub messages: Vec<Message>,
     /// The functions that the model may call, each as in an OpenAI request.
     pub tools: Vec<Value>,
-    /// Further template variables, such as `enable_thinking`.
+    /// Further template variables, such as `documents` or `reasoning_effort`.
     pub variables: Map<String, Value>,
     /// Whether the prompt ends by opening the assistant's turn.
     pub add_generation_prompt: bool,
+    /// Whether the prompt ends inside the last message, so that the model continues it. This overrides
+    /// `add_generation_prompt`.
+    pub continue_final_message: bool,
+    /// Turns the model's reasoning on or off, by whichever switch the template has. `None` leaves the template's
+    /// default. A switch that is set in `variables` takes precedence.
+    pub thinking: Option<bool>,
 }
 
 impl Conversation {
     /// A conversation that the assistant is to answer next.
     pub fn new(messages: Vec<Message>) -> Self {
-        Self { messages, tools: Vec::new(), variables: Map::new(), add_generation_prompt: true }
+        Self {
+            messages,
+            tools: Vec::new(),
+            variables: Map::new(),
+            add_generation_prompt: true,
+            continue_final_message: false,
+            thinking: None,
+        }
     }
 }

@@ -81,6 +81,12 @@ impl Chat {
         self.prepare_within(conversation, settings, usize::MAX)
     }
 
+    /// The length in tokens of the prompt that [`Chat::prepare`] would make, whatever the context holds. Counting
+    /// stops with [`RequestError::ContextOverflow`](crate::RequestError::ContextOverflow) after `limit` tokens.
+    pub fn count_tokens(&self, conversation: &Conversation, settings: &Settings, limit: usize) -> Result<usize> {
+        Ok(self.prepare_within(conversation, settings, limit)?.0.ids().len())
+    }
+
     /// Refuses at once a prompt that is far longer than `context`.
     pub(crate) fn prepare_within(
         &self,

@@ -8,7 +8,7 @@ use crate::weights::Config;
 use crate::{Checkpoint, Error, Prompt, Request, Result, Sampling};
 
 /// What transformers uses when `do_sample` is on and `top_k` is not written.
-const IMPLIED_TOP_K: u32 = 50;
+const TRANSFORMERS_TOP_K: u32 = 50;
 
 /// How a reply is sampled and where it ends.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,11 +48,23 @@ pub enum ToolChoice {
 }
 
 impl Settings {
-    /// The defaults in `generation_config.json`, with every end token that any of the checkpoint's files names.
+    /// The defaults for chat, with every end token that any of the checkpoint's files names.
     ///
-    /// Sampling is greedy unless the file sets `do_sample`, and the seed is 0. End tokens that are given as text count
-    /// only if there is a tokenizer.
+    /// Sampling takes the values in `generation_config.json`, and is greedy only if that writes `do_sample` as false.
+    /// If it does not write `do_sample`, the values that it leaves out are temperature 0.7, top-k 40 and top-p 0.95,
+    /// since greedy chat tends to loop. The seed is 0. End tokens that are given as text count only if there is a
+    /// tokenizer.
     pub async fn load(checkpoint: &Checkpoint, tokenizer: Option<&Tokenizer>) -> Result<Self> {
+        Self::read(checkpoint, tokenizer, true).await
+    }
+
+    /// The defaults for continuing a raw prompt. They differ from those of [`Settings::load`] in that, as in
+    /// transformers, sampling is greedy unless `do_sample` is written as true.
+    pub async fn load_for_continuation(checkpoint: &Checkpoint, tokenizer: Option<&Tokenizer>) -> Result<Self> {
+        Self::read(checkpoint, tokenizer, false).await
+    }
+
+    async fn read(checkpoint: &Checkpoint, tokenizer: Option<&Tokenizer>, samples_by_default: bool) -> Result<Self> {
         let generation = files::json(checkpoint, "generation_config.json").await?;
         let model = files::json(checkpoint, "config.json").await?;
 
@@ -69,7 +81,7 @@ impl Settings {
         }
         end_tokens.sort_unstable();
         end_tokens.dedup();
-        Ok(Self::new(sampling(&generation)?, end_tokens))
+        Ok(Self::new(sampling(&generation, samples_by_default)?, end_tokens))
     }
 
     pub(super) fn new(sampling: Sampling, end_tokens: Vec<u32>) -> Self {
@@ -111,17 +123,29 @@ impl EndTokens {
     }
 }
 
-fn sampling(generation: &Config) -> Result<Sampling> {
-    let do_sample = generation.or("do_sample", false)?;
-    let implied_top_k = if do_sample && !generation.has("top_k") { IMPLIED_TOP_K } else { 0 };
+/// The sampling that a generation config asks for. `samples_by_default` decides if it does not write `do_sample`.
+fn sampling(generation: &Config, samples_by_default: bool) -> Result<Sampling> {
+    let do_sample = generation.get::<bool>("do_sample")?;
+    let defaults = match do_sample {
+        // `save_pretrained` leaves out the values that equal transformers' defaults, so here absence has a meaning.
+        Some(true) => Sampling { temperature: 1.0, top_k: TRANSFORMERS_TOP_K, ..Sampling::default() },
+        None if samples_by_default => Sampling { temperature: 0.7, top_k: 40, top_p: 0.95, ..Sampling::default() },
+        _ => Sampling::default(),
+    };
+    let top_k = match generation.get::<i64>("top_k")? {
+        None if !generation.has("top_k") => defaults.top_k,
+        // transformers turns top-k off with null, and vLLM with -1.
+        None | Some(-1) => 0,
+        Some(_) => generation.require("top_k")?,
+    };
+    let samples = do_sample.unwrap_or(samples_by_default);
     let sampling = Sampling {
-        temperature: if do_sample { generation.or("temperature", 1.0)? } else { 0.0 },
-        // Files written for vLLM turn top-k off with -1.
-        top_k: if generation.get::<i64>("top_k")? == Some(-1) { 0 } else { generation.or("top_k", implied_top_k)? },
-        top_p: generation.or("top_p", 1.0)?,
-        min_p: generation.or("min_p", 0.0)?,
-        repetition_penalty: generation.or("repetition_penalty", 1.0)?,
-        ..Sampling::default()
+        temperature: if samples { generation.or("temperature", defaults.temperature)? } else { 0.0 },
+        top_k,
+        top_p: generation.or("top_p", defaults.top_p)?,
+        min_p: generation.or("min_p", defaults.min_p)?,
+        repetition_penalty: generation.or("repetition_penalty", defaults.repetition_penalty)?,
+        ..defaults
     };
     sampling.check().map_err(|problem| Error::Checkpoint(format!("generation_config.json: {problem}")))?;
     Ok(sampling)
@@ -155,7 +179,9 @@ mod tests {
             let sampling = load(&[("generation_config.json", json)]).unwrap().sampling;
             (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty)
         };
-        assert_eq!(read(r#"{"temperature": 0.6, "repetition_penalty": 1.1}"#), (0.0, 0, 1.0, 0.0, 1.1));
+        assert_eq!(read(r#"{"temperature": 0.6, "repetition_penalty": 1.1}"#), (0.6, 40, 0.95, 0.0, 1.1));
+        assert_eq!(read("{}"), (0.7, 40, 0.95, 0.0, 1.0));
+        assert_eq!(read(r#"{"do_sample": false, "temperature": 0.6}"#), (0.0, 0, 1.0, 0.0, 1.0));
         assert_eq!(read(r#"{"do_sample": true}"#), (1.0, 50, 1.0, 0.0, 1.0));
         assert_eq!(read(r#"{"do_sample": true, "top_k": null, "min_p": 0.1}"#), (1.0, 0, 1.0, 0.1, 1.0));
         assert_eq!(read(r#"{"do_sample": true, "top_k": -1, "top_p": 0.9}"#), (1.0, 0, 0.9, 0.0, 1.0));

@@ -61,6 +61,13 @@ impl Tokenizer {
         Ok(ids)
     }
 
+    /// As [`Tokenizer::encode_document`], but refuses a text of more than `context` tokens without encoding all of it.
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
+    pub(crate) fn encode_document_within(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+        self.check_length(text, context)?;
+        self.encode_document(text)
+    }
+
     /// The text of these tokens, special ones included. An id that the tokenizer does not have gives no text.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.0.inner.decode(ids, false).map_err(failure("cannot decode the tokens"))

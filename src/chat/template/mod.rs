@@ -65,10 +65,18 @@ impl Template {
         template.ok_or_else(missing)?.render(Serde(&self.variables(conversation)?)).map_err(jinja::explain)
     }
 
+    /// Whether the template's code mentions the variable `name`, so that setting it can change the prompt.
+    pub fn reads_variable(&self, name: &str) -> bool {
+        self.environment.templates().any(|(_, template)| template.source().contains(name))
+    }
+
     fn variables(&self, conversation: &Conversation) -> Result<Map<String, Value>> {
         let tools = Some(conversation.tools.clone()).filter(|tools| !tools.is_empty());
         let mut variables = self.special_tokens.clone();
         variables.insert("documents".into(), Value::Null);
+        if let Some(thinking) = conversation.thinking {
+            variables.insert("enable_thinking".into(), thinking.into());
+        }
         variables.extend(conversation.variables.clone());
         for (name, value) in [
             ("messages", conversation.messages.iter().map(message).collect::<Value>()),

@@ -116,7 +116,7 @@ impl Job {
         tokenizer: Option<&Tokenizer>,
         ids: Vec<u32>,
     ) -> Result<Self> {
-        let settings = args.settings.over(Settings::load(checkpoint, tokenizer).await?)?;
+        let settings = args.settings.over(Settings::load_for_continuation(checkpoint, tokenizer).await?)?;
         let decoder = ReplyDecoder::for_continuation(tokenizer, &ids, &settings)?;
         Ok(Self { request: settings.request(ids)?, decoder, has_text: tokenizer.is_some(), model })
     }

@@ -64,8 +64,7 @@ impl Api for Completion {
             let (ids, text) = match (prompt, tokenizer) {
                 (Prompt::Ids(ids), _) => (ids, None),
                 (Prompt::Text(text), Some(tokenizer)) => {
-                    tokenizer.check_length(&text, reader.limits.context)?;
-                    (tokenizer.encode_document(&text)?, Some(text))
+                    (tokenizer.encode_document_within(&text, reader.limits.context)?, Some(text))
                 }
                 (Prompt::Text(_), None) => {
                     return Err(Error::request("the model has no tokenizer, so `prompt` must be token ids"));
