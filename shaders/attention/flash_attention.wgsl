@@ -2,6 +2,7 @@
 
 import constants::{HEAD_QUADS, KEY_TEAMS, QUERIES, SCALE, SPLITS, VALUE_QUADS};
 import package::lib::attention::{Softmax, Task, deliver, is_empty, key_start, keys_from, query_quad, sees, task_of};
+import package::lib::grid::unfold_group;
 import package::lib::kv_cache::{Cached, from_cached};
 import package::lib::prefetch::together;
 import package::lib::math::LOWEST;
@@ -26,7 +27,8 @@ var<workgroup> sh_weights: array<array<f32, 4 * QUERY_TURNS>, PAGE_TOKENS>;
 var<workgroup> sh_rescale: array<f32, 4 * QUERY_TURNS>;
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let group = unfold_group(folded);
     let task = task_of(batch.spans[group.z], group.x / SPLITS, group.x % SPLITS, group.y * QUERIES, QUERIES);
     if is_empty(task) {
         return;

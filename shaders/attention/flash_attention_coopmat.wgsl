@@ -7,6 +7,7 @@
 import constants::{CHANNEL_TEAMS, HEAD_QUADS, KEYS, QUERY_TEAMS, SCALE, SPLITS, THREADS, VALUE_QUADS};
 import package::lib::attention::{Softmax, Task, deliver, is_empty, key_start, keys_from, queries, query_quad, sees, task_of};
 import package::lib::coopmat::{CELL, Cell, Left, Octet, QUAD_CELLS, Right, SIDE, Sums, cell_of, quad_of};
+import package::lib::grid::unfold_group;
 import package::lib::prefetch::together;
 import package::lib::math::LOWEST;
 import package::lib::step::{PAGE_TOKENS, batch};
@@ -146,13 +147,14 @@ fn weigh(start: u32, query: u32, lane: u32, running: ptr<function, Softmax>) -> 
 
 @compute @workgroup_size(THREADS)
 fn main(
-    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(workgroup_id) folded: vec3<u32>,
     @builtin(num_workgroups) groups: vec3<u32>,
     @builtin(local_invocation_index) thread: u32,
     @builtin(subgroup_id) subgroup: u32,
 ) {
     // The last queries have the most to do, so they start first.
-    let first_query = (groups.y - 1 - group.y) * QUERIES;
+    let group = unfold_group(vec3(folded.x, groups.y - 1 - folded.y, folded.z));
+    let first_query = group.y * QUERIES;
     let task = task_of(batch.spans[group.z], group.x / SPLITS, group.x % SPLITS, first_query, QUERIES);
     if is_empty(task) {
         return;

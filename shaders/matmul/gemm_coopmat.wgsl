@@ -10,6 +10,7 @@ import constants::{DEPTH, DEPTH_TEAMS, ROW_FRAGMENTS, ROW_TEAMS, STAGES, THREADS
 import package::format::PACK_QUADS;
 import package::lib::epilogue::{Ending, bias_of, ending_of, finish_pair, scale_of};
 import package::lib::coopmat::{CELL, Cell, Left, Octet, QUAD_CELLS, Right, SIDE, Sums, cell_of, quad_of};
+import package::lib::grid::unfold_group;
 import package::lib::matmul_tile::{Tile, input_row, tile_at};
 import package::lib::weights::{Fetched, ROW_PACKS, ROW_QUADS, decoded, fetch_pack, half_weight_quad, row_packs};
 
@@ -130,10 +131,11 @@ fn stored_pair(place: u32) -> vec2<f32> {
 
 @compute @workgroup_size(THREADS)
 fn main(
-    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(workgroup_id) folded: vec3<u32>,
     @builtin(local_invocation_index) thread: u32,
     @builtin(subgroup_id) subgroup: u32,
 ) {
+    let group = unfold_group(folded);
     let tile = tile_at(group.x);
     if tile.tokens == 0 {
         return;

@@ -3,6 +3,7 @@
 
 import package::format::PACK_QUADS;
 import package::lib::epilogue::{ending_of, finish_pair, products_of};
+import package::lib::grid::unfold_group;
 import package::lib::matmul_tile::{input_row, tile_at};
 import package::lib::weights::{ROW_QUADS, pack_at, weight_quad};
 
@@ -19,7 +20,8 @@ var<workgroup> sh_weights: array<array<vec4<f32>, TILE>, STAGE_QUADS>;
 var<workgroup> sh_inputs: array<array<vec4<f32>, STAGE_QUADS>, TILE>;
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let group = unfold_group(folded);
     let tile = tile_at(group.x);
     if tile.tokens == 0 {
         return;

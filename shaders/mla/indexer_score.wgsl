@@ -2,6 +2,7 @@
 // thread has THREAD_KEYS keys, and takes the heads BUNDLE at a time.
 
 import constants::{BUNDLE, INDEX_HEADS, INDEX_QUADS, QUERY_QUADS, SCORE_PITCH, THREAD_KEYS, THREADS, TOP_K, WEIGHT_STRIDE};
+import package::lib::grid::unfold_group;
 import package::lib::kv_cache::{Cached, from_cached};
 import package::lib::indexer_cache::index_key_start;
 import package::lib::prefetch::together;
@@ -19,7 +20,8 @@ const STRIDE_QUADS = 8 / THREAD_KEYS;
 var<workgroup> sh_queries: array<array<vec4<f32>, BUNDLE>, INDEX_QUADS>;
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let id = unfold_group(folded);
     let row_number = first_row + id.y;
     let row = batch.rows[row_number];
     let first = id.x * THREADS * THREAD_KEYS;

@@ -4,6 +4,7 @@
 // A row is shared by SLICES workgroups. Each measures all of it, which is quicker than another dispatch.
 
 import constants::{BUNDLE, EPSILON, GATE_QUADS, QUADS, SLICES, THREADS, WIDTH};
+import package::lib::grid::unfold_group;
 import package::lib::int8_output::{scales, store_bytes};
 import package::lib::quantize::{TINY, encoded_place, half_scale, to_scaled_halves};
 import package::lib::math::{max_of, sigmoid};
@@ -28,7 +29,8 @@ fn gained(source: u32, quad: u32) -> vec4<f32> {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
+fn main(@builtin(workgroup_id) folded: vec3<u32>, thread: Thread) {
+    let group = unfold_group(folded);
     let row = group.y;
     var source = row * QUADS;
     @if(OUTPUT_ROWS) {

@@ -1,6 +1,7 @@
 // Turns logits into scores, by biases, penalties, temperature and masks, and runs the race within each chunk.
 
 import constants::{QUADS, THREADS, VOCABULARY};
+import package::lib::grid::unfold_group;
 import package::lib::math::{LOWEST, max_of, sum_of};
 import package::lib::gumbel_max::{CHUNKS, Chunk, IN_PROMPT, is_penalised, quad_winner, tokens_of, workgroup_winner};
 import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
@@ -41,7 +42,11 @@ fn allowed(draw: Draw, index: u32, quad: u32) -> vec4<bool> {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
+fn main(@builtin(workgroup_id) folded: vec3<u32>, thread: Thread) {
+    let group = unfold_group(folded);
+    @if(FOLD_X) if group.x >= CHUNKS {
+        return;
+    }
     let draw = batch.draws[group.y];
     let quad = group.x * THREADS + thread.index;
     var scores = vec4(LOWEST);

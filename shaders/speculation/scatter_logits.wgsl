@@ -1,6 +1,7 @@
 // Spreads logits over a larger vocabulary. A thread makes one token's, for one row.
 
 import constants::{INPUT_STRIDE, OUTPUT_STRIDE, THREADS, VOCABULARY};
+import package::lib::grid::unfold_group;
 
 @group(0) @binding(1) var<storage> input: array<f32>; // [outputs, INPUT_STRIDE]
 @group(0) @binding(2) var<storage> sources: array<f32>; // [VOCABULARY]: a column of the input, or −1 for none
@@ -10,7 +11,9 @@ import constants::{INPUT_STRIDE, OUTPUT_STRIDE, THREADS, VOCABULARY};
 const NEVER = -1e6;
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let group = unfold_group(folded);
+    let id = vec2(group.x * THREADS + thread, group.y);
     if id.x < VOCABULARY {
         let source = sources[id.x];
         output[id.y * OUTPUT_STRIDE + id.x] = select(NEVER, input[id.y * INPUT_STRIDE + u32(max(source, 0.0))], source >= 0.0);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytemuck::Pod;
 use wgpu::BufferUsages;
 
-use super::Gpu;
+use super::{Caps, Gpu};
 use crate::{Error, Result};
 
 /// A storage buffer, zero when new. Clones share it.
@@ -15,24 +15,56 @@ pub struct Buffer(Arc<Allocation>);
 
 #[derive(Debug)]
 struct Allocation {
-    raw: wgpu::Buffer,
+    /// A placeholder has a size but no memory.
+    raw: Option<wgpu::Buffer>,
+    bytes: u64,
     account: Arc<AtomicU64>,
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.account.fetch_sub(self.raw.size(), Ordering::Relaxed);
+        self.account.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 
 impl Buffer {
+    /// Adds `bytes` to `account` for as long as the buffer lives.
+    pub(super) fn new(raw: Option<wgpu::Buffer>, bytes: u64, account: Arc<AtomicU64>) -> Self {
+        account.fetch_add(bytes, Ordering::Relaxed);
+        Self(Arc::new(Allocation { raw, bytes, account }))
+    }
+
     pub fn bytes(&self) -> u64 {
-        self.0.raw.size()
+        self.0.bytes
+    }
+
+    /// Whether the buffer comes from a counting [`Allocator`](super::Allocator), and so has no memory.
+    pub fn is_placeholder(&self) -> bool {
+        self.0.raw.is_none()
+    }
+
+    /// Whether both are clones of one buffer.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     pub(super) fn raw(&self) -> &wgpu::Buffer {
-        &self.0.raw
+        self.0.raw.as_ref().expect("a placeholder buffer is never given to a device")
     }
+}
+
+/// Buffers are whole vec4s and never empty, so that any buffer can be bound as any array.
+pub(super) fn padded_size(bytes: u64) -> u64 {
+    bytes.max(1).next_multiple_of(16)
+}
+
+/// Refuses a buffer that is larger than one storage binding.
+pub(super) fn check_binding(caps: Caps, label: &str, bytes: u64) -> Result<()> {
+    let limit = caps.binding_bytes;
+    if bytes > limit {
+        return Err(Error::OutOfMemory(format!("{label} needs {bytes} bytes; this device binds at most {limit}")));
+    }
+    Ok(())
 }
 
 /// Host-visible memory that [`Commands::download`](super::Commands::download) fills, again and again.
@@ -54,10 +86,7 @@ impl Readback {
 
 impl Gpu {
     pub(crate) fn buffer(&self, label: &str, bytes: u64) -> Result<Buffer> {
-        if bytes > self.caps().binding_bytes {
-            let limit = self.caps().binding_bytes;
-            return Err(Error::OutOfMemory(format!("{label} needs {bytes} bytes; this device binds at most {limit}")));
-        }
+        check_binding(self.caps(), label, bytes)?;
         self.allocate(label, bytes, BufferUsages::STORAGE | BufferUsages::COPY_DST | BufferUsages::COPY_SRC)
     }
 
@@ -100,8 +129,7 @@ impl Gpu {
     }
 
     pub(super) fn allocate(&self, label: &str, bytes: u64, usage: BufferUsages) -> Result<Buffer> {
-        // Whole vec4s, and never empty, so that any buffer can be bound as any array.
-        let size = bytes.max(1).next_multiple_of(16);
+        let size = padded_size(bytes);
         let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
         let raw = self.catching(|device| device.create_buffer(&descriptor)).map_err(|_| {
             Error::OutOfMemory(format!(
@@ -112,7 +140,6 @@ impl Gpu {
             ))
         })?;
         let account = if usage.contains(BufferUsages::MAP_READ) { Arc::default() } else { self.0.allocated.clone() };
-        account.fetch_add(size, Ordering::Relaxed);
-        Ok(Buffer(Arc::new(Allocation { raw, account })))
+        Ok(Buffer::new(Some(raw), size, account))
     }
 }

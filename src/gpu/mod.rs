@@ -1,6 +1,7 @@
 //! The device: adapters, capabilities, buffers, shaders and plans. Nothing else calls wgpu.
 
 mod adapter;
+mod allocator;
 mod budget;
 mod buffer;
 mod caps;
@@ -18,6 +19,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use adapter::{DeviceSummary, devices};
+pub(crate) use allocator::Allocator;
 pub(crate) use buffer::{Buffer, Readback};
 pub(crate) use caps::{Caps, Cooperative};
 pub(crate) use commands::{Commands, Fence, Rehearsal};

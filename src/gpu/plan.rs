@@ -43,6 +43,15 @@ impl<E> Dispatch<E> {
         Self { label: format!("{} {what}", self.label), weight_bytes, ..self }
     }
 
+    /// Replaces the grid with what `change` makes of it.
+    pub fn map_grid(self, change: impl Fn([u32; 3]) -> [u32; 3] + Send + Sync + 'static) -> Self
+    where
+        E: 'static,
+    {
+        let grid = self.grid;
+        Self { grid: Box::new(move |extent| change(grid(extent))), ..self }
+    }
+
     /// `None` if it is skipped.
     pub fn grid(&self, extent: &E) -> Option<[u32; 3]> {
         Some((self.grid)(extent)).filter(|grid| !grid.contains(&0))

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{BLOCK, Format, LowRank, PackedRows, sources};
-use crate::gpu::{Buffer, Dispatch, Gpu, Plan, Variant, folded};
+use crate::gpu::{Allocator, Buffer, Dispatch, Gpu, Plan, Variant, folded};
 use crate::{Error, Result};
 
 #[derive(Debug)]
@@ -42,28 +42,29 @@ impl Matrix {
     }
 
     pub fn allocate_experts(
-        gpu: &Gpu,
+        allocator: impl Into<Allocator>,
         label: &str,
         format: Format,
         experts: u32,
         rows: u32,
         columns: u32,
     ) -> Result<Self> {
-        Self::allocate_partly(gpu, label, format, [experts, experts], rows, columns)
+        Self::allocate_partly(allocator, label, format, [experts, experts], rows, columns)
     }
 
     /// Of so many experts, only the first so many are in the device's own memory, and the others in the host's.
     pub fn allocate_partly(
-        gpu: &Gpu,
+        allocator: impl Into<Allocator>,
         label: &str,
         format: Format,
         [experts, residents]: [u32; 2],
         rows: u32,
         columns: u32,
     ) -> Result<Self> {
+        let allocator = &allocator.into();
         let too_large = |problem: String| Error::OutOfMemory(format!("{label} has {problem} for this device"));
         let all_rows = experts.checked_mul(rows).ok_or_else(|| too_large(format!("{experts} experts, too many")))?;
-        let fitting_rows = (gpu.caps().binding_bytes / format.code_bytes(columns)).min(1 << 30) as u32;
+        let fitting_rows = (allocator.caps().binding_bytes / format.code_bytes(columns)).min(1 << 30) as u32;
         let shard_rows = fitting_rows - fitting_rows % if experts > 1 { rows } else { 2 };
         if shard_rows == 0 {
             return Err(too_large(match experts {
@@ -73,10 +74,13 @@ impl Matrix {
         }
         let resident_rows = residents * rows;
         let shard = |first: u32| {
-            let (end, allocate): (_, fn(&Gpu, &str, u64) -> _) =
-                if first < resident_rows { (resident_rows, Gpu::buffer) } else { (all_rows, Gpu::host_buffer) };
+            let (end, allocate): (_, fn(&Allocator, &str, u64) -> _) = if first < resident_rows {
+                (resident_rows, Allocator::buffer)
+            } else {
+                (all_rows, Allocator::host_buffer)
+            };
             let held = shard_rows.min(end - first);
-            let buffer = |row_bytes: u64| allocate(gpu, label, u64::from(held) * row_bytes);
+            let buffer = |row_bytes: u64| allocate(allocator, label, u64::from(held) * row_bytes);
             let scales =
                 |row_bytes: u64| (format.is_quantised() && row_bytes > 0).then(|| buffer(row_bytes)).transpose();
             Ok(Shard {

@@ -7,7 +7,7 @@ use super::checkpoint::Checkpoint;
 use super::manifest::Manifest;
 use super::matrix_spec::{HeadSplit, MatrixSpec};
 use crate::error::{Error, Result};
-use crate::gpu::Gpu;
+use crate::gpu::{Allocator, Gpu};
 use crate::kernels::{BLOCK, Format, LowRank, MAX_EXPERTS, Matrix, PackedRows};
 
 #[derive(Debug, Default)]
@@ -46,14 +46,20 @@ impl Adapters {
         self.all_shapes(manifest).map(|shape| self.stack(shape) * pair_bytes(shape)).sum()
     }
 
-    /// The updates of the manifest's matrix number `index`, as [`Matrix::updates`] holds them.
-    pub(super) async fn upload(&self, gpu: &Gpu, index: usize, spec: &MatrixSpec) -> Result<Vec<Arc<LowRank>>> {
+    /// Allocates the updates of the manifest's matrix number `index`, and leaves them zero.
+    pub(super) fn allocate(&self, allocator: &Allocator, index: usize, spec: &MatrixSpec) -> Result<Vec<Arc<LowRank>>> {
         let allocate = |shape: Shape| {
             let stack = self.stack(shape) as u32;
-            let matrix = |rows, columns| Matrix::allocate_experts(gpu, "an adapter", Format::F32, stack, rows, columns);
+            let matrix =
+                |rows, columns| Matrix::allocate_experts(allocator, "an adapter", Format::F32, stack, rows, columns);
             Ok(Arc::new(LowRank { down: matrix(shape.rank, shape.columns)?, up: matrix(shape.rows, shape.rank)? }))
         };
-        let updates: Vec<Arc<LowRank>> = self.shapes(index, spec).into_iter().map(allocate).collect::<Result<_>>()?;
+        self.shapes(index, spec).into_iter().map(allocate).collect()
+    }
+
+    /// The updates of the manifest's matrix number `index`, as [`Matrix::updates`] holds them.
+    pub(super) async fn upload(&self, gpu: &Gpu, index: usize, spec: &MatrixSpec) -> Result<Vec<Arc<LowRank>>> {
+        let updates = self.allocate(&gpu.into(), index, spec)?;
         let ranks = self.ranks(index, spec);
         for (number, adapter) in (0..).zip(&self.0) {
             match (&updates[..], spec.head_split, adapter.pairs.get(&[index, 0])) {

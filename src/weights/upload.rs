@@ -11,7 +11,7 @@ use super::noise;
 use super::reader::MatrixReader;
 use super::share::Share;
 use crate::error::Result;
-use crate::gpu::{Buffer, Gpu};
+use crate::gpu::{Allocator, Buffer, Gpu};
 use crate::kernels::{BLOCK, Format, Matrix};
 use crate::parallel;
 
@@ -72,6 +72,41 @@ impl Weights {
         }
         gpu.finish().await?;
         gpu.check()?;
+        Ok(Self { matrices, vectors })
+    }
+
+    /// Makes the buffers that [`load`](Self::load) and [`adapt`](Self::adapt) would, but reads no weights. With a
+    /// counting allocator, plans can then be recorded without a GPU.
+    pub fn placeholders(
+        allocator: &Allocator,
+        manifest: &Manifest,
+        layout: &Layout,
+        share: &Share,
+        adapters: &Adapters,
+    ) -> Result<Self> {
+        let mut matrices = Vec::new();
+        for (index, residents) in layout.residents(manifest, share).into_iter().enumerate() {
+            let Some(residents) = residents else {
+                matrices.push(None);
+                continue;
+            };
+            let (spec, format) = (&manifest.matrices[index], layout.formats[index]);
+            let experts = [spec.experts, residents];
+            let mut matrix =
+                Matrix::allocate_partly(allocator, label(spec), format, experts, spec.rows(), spec.columns)?;
+            if spec.has_bias() {
+                matrix.bias = Some(allocator.buffer(label(spec), vector_bytes(spec.all_rows()))?);
+            }
+            matrix.updates = adapters.allocate(allocator, index, spec)?;
+            matrices.push(Some(matrix));
+        }
+        let mut vectors = vec![None; manifest.vectors.len()];
+        for (spec, vector) in manifest.vectors.iter().zip(&mut vectors) {
+            if share.layers.contains(&spec.layer) {
+                let label = spec.sources.first().map_or("a vector", |id| &manifest.tensors[id.0].name);
+                *vector = Some(allocator.buffer(label, vector_bytes(manifest.source_length(spec)))?);
+            }
+        }
         Ok(Self { matrices, vectors })
     }
 
