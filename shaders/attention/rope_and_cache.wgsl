@@ -2,8 +2,8 @@
 // cache. A thread makes one quad.
 
 import constants::{
-    EPSILON, FIRST_QUAD, FIRST_VALUE_QUAD, HEAD_QUADS, HEADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS, ROTARY_PAIRS, THREADS,
-    VALUE_INPUT_QUADS,
+    AMPLITUDE, EPSILON, FIRST_QUAD, FIRST_VALUE_QUAD, HEAD_QUADS, HEADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS,
+    ROTARY_PAIRS, THREADS, VALUE_INPUT_QUADS,
 };
 import package::lib::kv_cache::{Cached, cached_head, to_cached};
 import package::lib::rope::{partner, turned};
@@ -28,7 +28,7 @@ fn encoded(source: u32, head: u32, quad: u32, position: u32) -> vec4<f32> {
         let channel = 4 * quad + lane;
         result[lane] = gained(source, head, channel);
         @if(ROTARY) if channel < 2 * ROTARY_PAIRS {
-            result[lane] = turned(channel, position, result[lane], gained(source, head, partner(channel)));
+            result[lane] = AMPLITUDE * turned(channel, position, result[lane], gained(source, head, partner(channel)));
         }
     }
     @if(NORM) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::sizing::{Demand, pages_of};
 use super::{Draft, EngineOptions};
 use crate::layers::{Blueprint, Drafter, Model, StateSpec};
-use crate::weights::{Adapters, Config, Layout, Share, TensorIndex};
+use crate::weights::{Adapters, BaseModel, Config, Layout, Share, TensorIndex};
 use crate::{Checkpoint, Error, Quant, Result, models};
 
 /// A checkpoint's model, declared but not loaded.
@@ -41,9 +41,8 @@ impl DraftFiles {
 
 impl Survey {
     pub async fn new(checkpoint: &Checkpoint) -> Result<Self> {
-        let config = checkpoint.config().await?;
+        let (config, tensors) = models::read_checkpoint(checkpoint).await?;
         let (model, blueprint) = models::declare(&config, checkpoint.layer_limit())?;
-        let tensors = checkpoint.tensors().await?;
         Ok(Self { model, blueprint, adapters: Adapters::default(), draft: None, config, tensors })
     }
 
@@ -58,7 +57,9 @@ impl Survey {
                 Error::Checkpoint(format!("the draft {} cannot serve this model: {cause}", draft.name()))
             })?,
         }
-        Ok(Self { adapters: Adapters::find(&options.adapters, &survey.blueprint.weights).await?, ..survey })
+        let manifest = &survey.blueprint.weights;
+        let base = BaseModel { checkpoint, config: &survey.config, tensors: survey.tensors.as_ref(), manifest };
+        Ok(Self { adapters: Adapters::find(&options.adapters, base).await?, ..survey })
     }
 
     fn add_mtp(&mut self) -> Result<()> {
@@ -70,7 +71,7 @@ impl Survey {
     }
 
     async fn add_draft(&mut self, target: &Checkpoint, checkpoint: &Checkpoint) -> Result<()> {
-        let (config, tensors) = (checkpoint.config().await?, checkpoint.tensors().await?);
+        let (config, tensors) = models::read_checkpoint(checkpoint).await?;
         let files = models::Files { checkpoint, config: &config, tensors: tensors.as_ref() };
         let (drafter, blueprint) = models::declare_draft(files, (&self.model, target), &mut self.blueprint).await?;
         let own = DraftFiles { checkpoint: checkpoint.clone(), blueprint, config, tensors };

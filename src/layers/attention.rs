@@ -27,6 +27,8 @@ pub struct AttentionSpec {
     pub heads: Heads,
     /// For RoPE; empty if there is none.
     pub frequencies: Vec<f64>,
+    /// RoPE multiplies the rotated channels of queries and keys by this. It is 1 except under YaRN and LongRoPE.
+    pub attention_factor: f32,
     /// The epsilon of the norms of queries and keys, if there are such.
     pub head_norms: Option<f32>,
     pub input_bias: bool,
@@ -46,6 +48,7 @@ impl AttentionSpec {
             names: AttentionNames::USUAL,
             heads,
             frequencies: Vec::new(),
+            attention_factor: 1.0,
             head_norms: None,
             input_bias: false,
             output_bias: false,
@@ -65,6 +68,7 @@ pub struct GroupedAttention {
     output: MatrixId,
     heads: Heads,
     frequencies: Vec<f64>,
+    attention_factor: f32,
     /// The gains of the queries' and the keys' norms, and their epsilon.
     head_norms: Option<(VectorId, f32)>,
     gated: bool,
@@ -105,6 +109,7 @@ impl GroupedAttention {
             output: blueprint.weights.matrix(output.with_bias(spec.output_bias)),
             heads,
             frequencies,
+            attention_factor: spec.attention_factor,
             gated,
             pools: blueprint.state.kv_pools(heads),
         }
@@ -136,8 +141,9 @@ impl GroupedAttention {
         let values = self.values.zip(value_input.as_mut());
         let values = values.map(|(id, input)| pass.project_aside("values", id, input, Epilogue::Store)).transpose()?;
         let norm = self.head_norms.map(|(gains, epsilon)| RmsNorm { gain: &pass.weights[gains], epsilon });
-        let (encoding, cache) =
-            (HeadEncoding { norm, frequencies: &self.frequencies }, pass.state.kv_cache(self.pools));
+        let encoding =
+            HeadEncoding { norm, frequencies: &self.frequencies, attention_factor: Some(self.attention_factor) };
+        let cache = pass.state.kv_cache(self.pools);
         let queries = pass.kernels.place_heads(&fused, values.as_ref(), self.heads, encoding, cache)?;
         Ok([fused, queries])
     }

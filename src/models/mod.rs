@@ -15,7 +15,7 @@ pub use drafts::{Files, declare_draft};
 use drafts::{Mtp, MtpParts};
 
 use crate::layers::{Blueprint, Drafter, Model};
-use crate::weights::Config;
+use crate::weights::{Checkpoint, Config, TensorIndex};
 use crate::{Error, Result};
 
 /// Declares a model, or only as many of its first layers as the last argument says.
@@ -42,6 +42,11 @@ const MTP_HEADS: &[(&str, DeclareMtp)] =
 type DeclareMtp = fn(&Config, &mut Blueprint) -> Result<MtpParts>;
 
 const MAX_LAYERS: u32 = 1024;
+
+/// Reads a checkpoint's config and, if it was opened with its weights, the index of its tensors.
+pub async fn read_checkpoint(checkpoint: &Checkpoint) -> Result<(Config, Option<TensorIndex>)> {
+    Ok((checkpoint.config().await?, checkpoint.tensors().await?))
+}
 
 pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Blueprint)> {
     let architecture = config.get::<Vec<String>>("architectures")?.and_then(|names| names.into_iter().next());

@@ -10,6 +10,17 @@ use crate::error::{Error, Result};
 use crate::gpu::{Allocator, Gpu};
 use crate::kernels::{BLOCK, Format, LowRank, MAX_EXPERTS, Matrix, PackedRows};
 
+/// The model that LoRA adapters are applied to.
+#[derive(Clone, Copy)]
+#[allow(dead_code)]
+pub struct BaseModel<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub config: &'a crate::config::Config,
+    /// It is `None` for a checkpoint that was opened without its weights.
+    pub tensors: Option<&'a super::TensorIndex>,
+    pub manifest: &'a Manifest,
+}
+
 #[derive(Debug, Default)]
 pub struct Adapters(Vec<Adapter>);
 
@@ -23,7 +34,8 @@ struct Shape {
 }
 
 impl Adapters {
-    pub async fn find(folders: &[Checkpoint], manifest: &Manifest) -> Result<Self> {
+    pub async fn find(folders: &[Checkpoint], base: BaseModel<'_>) -> Result<Self> {
+        let manifest = base.manifest;
         let mut adapters = Self::default();
         for files in folders {
             adapters.0.push(Adapter::find(files, manifest).await?);

@@ -44,7 +44,7 @@ mod testing;
 mod tests;
 mod upload;
 
-pub(crate) use adapter_stacks::Adapters;
+pub(crate) use adapter_stacks::{Adapters, BaseModel};
 pub use checkpoint::{Checkpoint, Progress};
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) use export::write_quantised;

@@ -34,6 +34,8 @@ pub struct HeadEncoding<'a> {
     pub norm: Option<RmsNorm<'a>>,
     /// Radians a position, for each pair of channels that turns.
     pub frequencies: &'a [f64],
+    /// RoPE multiplies the rotated channels by this, which is YaRN's `attention_factor`. `None` stands for 1.
+    pub attention_factor: Option<f32>,
 }
 
 impl Recorder<'_> {
@@ -55,6 +57,7 @@ impl Recorder<'_> {
             .switch("NORM", encoding.norm.is_some())
             .switch("ROTARY", !encoding.frequencies.is_empty())
             .float("EPSILON", encoding.norm.map_or(0.0, |norm| norm.epsilon))
+            .float("AMPLITUDE", encoding.attention_factor.unwrap_or(1.0))
             .int("ROTARY_PAIRS", encoding.frequencies.len() as u32)
             .int("FIRST_QUAD", (fused.width + values_apart.map_or(0, |values| values.width)) / 4 - quads)
             .int("FIRST_VALUE_QUAD", values.width / 4 - value_quads)

@@ -70,7 +70,8 @@ fn check(size: u32, norm: bool, turning_pairs: u32, precision: Precision) {
         let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::of(step.rows.len() as u32));
         let fused = recorder.tensor("fused", width).unwrap();
         write_rows(&fused, &inputs);
-        let encoding = HeadEncoding { norm: norm.then_some(both_gains), frequencies: &frequencies };
+        let encoding =
+            HeadEncoding { norm: norm.then_some(both_gains), frequencies: &frequencies, attention_factor: None };
         let queries = recorder.place_heads(&fused, None, heads, encoding, pools.cache()).unwrap();
         run(&recorder.compile().unwrap(), step.extent());
 
