@@ -1,140 +1,145 @@
-// Causal attention with a running softmax, for QUERIES queries and a page of keys at a time.
+// Flash attention over the paged KV cache, with no optional feature: softmax(Q·Kᵀ·scale)·V by an online softmax, after
+// Dao et al., "FlashAttention" (2022). A workgroup takes QUERIES queries through their keys, one page at a time.
 
 import constants::{HEAD_QUADS, KEY_TEAMS, QUERIES, SCALE, SPLITS, VALUE_QUADS};
-import package::lib::attention::{Softmax, Task, deliver, is_empty, key_start, keys_from, query_quad, sees, task_of};
+import package::lib::attention::{
+    SoftmaxState, Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, write_output,
+};
 import package::lib::grid::unfold_group;
-import package::lib::kv_cache::{Cached, from_cached};
-import package::lib::prefetch::together;
-import package::lib::math::LOWEST;
+import package::lib::kv_cache::{KvVec4, decode_kv};
+import package::lib::math::NEG_INF;
+import package::lib::prefetch::opaque_true;
 import package::lib::step::{PAGE_TOKENS, batch};
 
-@group(0) @binding(2) var<storage> keys: array<Cached>;
-@group(0) @binding(3) var<storage> values: array<Cached>; // laid out as the keys; the first VALUE_QUADS count
+@group(0) @binding(2) var<storage> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_QUADS]
+// shaped as the keys; only a head's first VALUE_QUADS are read
+@group(0) @binding(3) var<storage> values: array<KvVec4>;
 
-// A page takes three phases, each with its own division of labour:
-//   scores    a thread has one key and a quarter of its channels
+// A page takes three phases, and each divides the work in its own way:
+//   Q·Kᵀ      a thread has one key and a quarter of its channels
 //   softmax   a thread has one key and every fourth query
-//   values    a thread has one quad of channels and TEAM_KEYS keys
+//   P·V       a thread has one vec4 of channels and GROUP_KEYS keys
 const THREADS = 4 * PAGE_TOKENS;
-const KEY_TURNS = (HEAD_QUADS + 3) / 4;
-const QUERY_TURNS = (QUERIES + 3) / 4;
-const TEAM_KEYS = PAGE_TOKENS / KEY_TEAMS;
+const KEY_ITERS = (HEAD_QUADS + 3) / 4;
+const QUERY_ITERS = (QUERIES + 3) / 4;
+const GROUP_KEYS = PAGE_TOKENS / KEY_TEAMS;
 
 var<workgroup> sh_queries: array<array<vec4<f32>, HEAD_QUADS>, QUERIES>;
-var<workgroup> sh_parts: array<array<f32, THREADS>, 4 * QUERY_TURNS>;
-var<workgroup> sh_scores: array<array<f32, PAGE_TOKENS>, 4 * QUERY_TURNS>;
-var<workgroup> sh_weights: array<array<f32, 4 * QUERY_TURNS>, PAGE_TOKENS>;
-var<workgroup> sh_rescale: array<f32, 4 * QUERY_TURNS>;
+var<workgroup> sh_partial_scores: array<array<f32, THREADS>, 4 * QUERY_ITERS>;
+var<workgroup> sh_scores: array<array<f32, PAGE_TOKENS>, 4 * QUERY_ITERS>;
+var<workgroup> sh_probs: array<array<f32, 4 * QUERY_ITERS>, PAGE_TOKENS>;
+var<workgroup> sh_rescale: array<f32, 4 * QUERY_ITERS>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let group = unfold_group(folded);
-    let task = task_of(batch.spans[group.z], group.x / SPLITS, group.x % SPLITS, group.y * QUERIES, QUERIES);
+    let task = make_task(batch.spans[group.z], group.x / SPLITS, group.x % SPLITS, group.y * QUERIES, QUERIES);
     if is_empty(task) {
         return;
     }
-    @unroll for (var turn = 0u; turn < (QUERIES * HEAD_QUADS + THREADS - 1) / THREADS; turn++) {
-        let item = min(turn * THREADS + thread, QUERIES * HEAD_QUADS - 1);
-        sh_queries[item / HEAD_QUADS][item % HEAD_QUADS] = query_quad(task, item / HEAD_QUADS, item % HEAD_QUADS) * SCALE;
+    @unroll for (var iter = 0u; iter < (QUERIES * HEAD_QUADS + THREADS - 1) / THREADS; iter++) {
+        let item = min(iter * THREADS + thread, QUERIES * HEAD_QUADS - 1);
+        sh_queries[item / HEAD_QUADS][item % HEAD_QUADS] =
+            load_query(task, item / HEAD_QUADS, item % HEAD_QUADS) * SCALE;
     }
 
     let key = thread % PAGE_TOKENS;
-    let team_key = min(thread / VALUE_QUADS, KEY_TEAMS - 1) * TEAM_KEYS;
-    var running: array<Softmax, QUERY_TURNS>; // `total` is of this thread's keys alone
-    @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
-        running[turn].reference = LOWEST;
+    let group_key = min(thread / VALUE_QUADS, KEY_TEAMS - 1) * GROUP_KEYS;
+    var running: array<SoftmaxState, QUERY_ITERS>; // `exp_sum` covers only this thread's keys
+    @unroll for (var iter = 0u; iter < QUERY_ITERS; iter++) {
+        running[iter].max_score = NEG_INF;
     }
-    var mixed: array<vec4<f32>, QUERIES>;
+    var acc: array<vec4<f32>, QUERIES>;
 
-    for (var start = task.first_start; start <= task.last_key; start += SPLITS * PAGE_TOKENS) {
-        var own_keys: array<Cached, KEY_TURNS>;
-        var own_values: array<Cached, TEAM_KEYS>;
-        if together((start - task.first_start) / PAGE_TOKENS, arrayLength(&keys)) {
-            let page = keys_from(task, start);
-            @unroll for (var turn = 0u; turn < KEY_TURNS; turn++) {
-                own_keys[turn] = keys[key_start(page, thread / 4) + min(4 * turn + thread % 4, HEAD_QUADS - 1)];
+    for (var start = task.first_page_start; start <= task.last_key; start += SPLITS * PAGE_TOKENS) {
+        var own_keys: array<KvVec4, KEY_ITERS>;
+        var own_values: array<KvVec4, GROUP_KEYS>;
+        if opaque_true((start - task.first_page_start) / PAGE_TOKENS, arrayLength(&keys)) {
+            let page = key_range(task, start);
+            @unroll for (var iter = 0u; iter < KEY_ITERS; iter++) {
+                own_keys[iter] = keys[key_offset(page, thread / 4) + min(4 * iter + thread % 4, HEAD_QUADS - 1)];
             }
-            @unroll for (var turn = 0u; turn < TEAM_KEYS; turn++) {
-                own_values[turn] = values[key_start(page, team_key + turn) + thread % VALUE_QUADS];
+            @unroll for (var iter = 0u; iter < GROUP_KEYS; iter++) {
+                own_values[iter] = values[key_offset(page, group_key + iter) + thread % VALUE_QUADS];
             }
         }
         workgroupBarrier();
 
-        // Chromium on SwiftShader zeroes a bare `var` only in a loop's first round.
-        var parts = array<f32, QUERIES>();
-        @unroll for (var turn = 0u; turn < KEY_TURNS; turn++) {
-            let quad = 4 * turn + thread % 4;
-            if HEAD_QUADS % 4 == 0 || quad < HEAD_QUADS {
-                let channels = from_cached(own_keys[turn]);
+        // Chromium on SwiftShader zeroes a `var` without an initialiser only in a loop's first iteration.
+        var partial_scores = array<f32, QUERIES>();
+        @unroll for (var iter = 0u; iter < KEY_ITERS; iter++) {
+            let vec4_idx = 4 * iter + thread % 4;
+            if HEAD_QUADS % 4 == 0 || vec4_idx < HEAD_QUADS {
+                let channels = decode_kv(own_keys[iter]);
                 @unroll for (var query = 0u; query < QUERIES; query++) {
-                    parts[query] += dot(sh_queries[query][quad], channels);
+                    partial_scores[query] += dot(sh_queries[query][vec4_idx], channels);
                 }
             }
         }
         @unroll for (var query = 0u; query < QUERIES; query++) {
-            sh_parts[query][thread] = parts[query];
+            sh_partial_scores[query][thread] = partial_scores[query];
         }
         workgroupBarrier();
 
-        @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
-            let query = 4 * turn + thread / PAGE_TOKENS;
+        @unroll for (var iter = 0u; iter < QUERY_ITERS; iter++) {
+            let query = 4 * iter + thread / PAGE_TOKENS;
             var score = 0.0;
             @unroll for (var quarter = 0u; quarter < 4; quarter++) {
-                score += sh_parts[query][4 * key + quarter];
+                score += sh_partial_scores[query][4 * key + quarter];
             }
-            sh_scores[query][key] = select(LOWEST, score, query < QUERIES && sees(task, query, start + key));
+            sh_scores[query][key] = select(NEG_INF, score, query < QUERIES && is_visible(task, query, start + key));
         }
         workgroupBarrier();
-        @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
-            let query = 4 * turn + thread / PAGE_TOKENS;
-            var best = running[turn].reference;
+        @unroll for (var iter = 0u; iter < QUERY_ITERS; iter++) {
+            let query = 4 * iter + thread / PAGE_TOKENS;
+            var max_score = running[iter].max_score;
             @unroll for (var other = 0u; other < PAGE_TOKENS; other++) {
-                best = max(best, sh_scores[query][other]);
+                max_score = max(max_score, sh_scores[query][other]);
             }
             let score = sh_scores[query][key];
-            let weight = select(0.0, exp2(score - best), score > LOWEST);
-            let rescale = exp2(running[turn].reference - best);
-            running[turn] = Softmax(best, running[turn].total * rescale + weight);
-            sh_weights[key][query] = weight;
+            let prob = select(0.0, exp2(score - max_score), score > NEG_INF);
+            let rescale = exp2(running[iter].max_score - max_score);
+            running[iter] = SoftmaxState(max_score, running[iter].exp_sum * rescale + prob);
+            sh_probs[key][query] = prob;
             sh_rescale[query] = rescale;
         }
         workgroupBarrier();
 
         @unroll for (var query = 0u; query < QUERIES; query++) {
-            mixed[query] *= sh_rescale[query];
+            acc[query] *= sh_rescale[query];
         }
-        @unroll for (var turn = 0u; turn < TEAM_KEYS; turn++) {
-            let channels = from_cached(own_values[turn]);
+        @unroll for (var iter = 0u; iter < GROUP_KEYS; iter++) {
+            let channels = decode_kv(own_values[iter]);
             @unroll for (var query = 0u; query < QUERIES; query++) {
-                mixed[query] += sh_weights[team_key + turn][query] * channels;
+                acc[query] += sh_probs[group_key + iter][query] * channels;
             }
         }
     }
 
     workgroupBarrier();
-    @unroll for (var turn = 0u; turn < QUERY_TURNS; turn++) {
-        sh_scores[4 * turn + thread / PAGE_TOKENS][key] = running[turn].total;
-        sh_rescale[4 * turn + thread / PAGE_TOKENS] = running[turn].reference;
+    @unroll for (var iter = 0u; iter < QUERY_ITERS; iter++) {
+        sh_scores[4 * iter + thread / PAGE_TOKENS][key] = running[iter].exp_sum;
+        sh_rescale[4 * iter + thread / PAGE_TOKENS] = running[iter].max_score;
     }
-    // The queries have served, so the teams add up their values in that memory.
-    for (var team = 0u; team < KEY_TEAMS; team++) {
-        if thread / VALUE_QUADS == team {
+    // The queries are no longer needed, so the key groups add up their accumulators in that memory.
+    for (var key_group = 0u; key_group < KEY_TEAMS; key_group++) {
+        if thread / VALUE_QUADS == key_group {
             @unroll for (var query = 0u; query < QUERIES; query++) {
                 let sum = &sh_queries[query][thread % VALUE_QUADS];
-                *sum = select(*sum, vec4(0.0), team == 0) + mixed[query];
+                *sum = select(*sum, vec4(0.0), key_group == 0) + acc[query];
             }
         }
         workgroupBarrier();
     }
     for (var item = thread; item < QUERIES * VALUE_QUADS; item += THREADS) {
-        finish(task, item / VALUE_QUADS, item % VALUE_QUADS);
+        write_query(task, item / VALUE_QUADS, item % VALUE_QUADS);
     }
 }
 
-fn finish(task: Task, query: u32, quad: u32) {
+fn write_query(task: Task, query: u32, vec4_idx: u32) {
     var total = 0.0;
     @unroll for (var key = 0u; key < PAGE_TOKENS; key++) {
         total += sh_scores[query][key];
     }
-    deliver(task, query, quad, sh_queries[query][quad], Softmax(sh_rescale[query], total));
+    write_output(task, query, vec4_idx, sh_queries[query][vec4_idx], SoftmaxState(sh_rescale[query], total));
 }

@@ -1,145 +1,153 @@
-// `attend` on cooperative matrices, KEYS keys at a time. Each subgroup keeps SIDE queries and their sums of values as
-// fragments. A head too wide for that is shared by CHANNEL_TEAMS subgroups, whose parts of a score are then added.
+// Flash attention on cooperative matrices (tensor cores), KEYS keys at a time. Each warp (subgroup) keeps FRAGMENT_SIZE
+// queries and their accumulators as fragments. A head too wide for that is split over CHANNEL_TEAMS warps, whose
+// partial scores are then added. With VALUES_IN_KEYS (MLA), the values are the keys' first channels.
 //
-// Fragments can be rescaled only through memory. So a query's weights are taken relative to a score that was once its
-// best, and only when some score passes that by HEADROOM does the workgroup stop to rescale.
+// Fragments can be rescaled only through memory, so rescaling is lazy. A query's probabilities are relative to a score
+// that was once its maximum, and the workgroup rescales only when a score exceeds that by RESCALE_THRESHOLD.
 
 import constants::{CHANNEL_TEAMS, HEAD_QUADS, KEYS, QUERY_TEAMS, SCALE, SPLITS, THREADS, VALUE_QUADS};
-import package::lib::attention::{Softmax, Task, deliver, is_empty, key_start, keys_from, queries, query_quad, sees, task_of};
-import package::lib::coopmat::{CELL, Cell, Left, Octet, QUAD_CELLS, Right, SIDE, Sums, cell_of, quad_of};
+import package::lib::attention::{
+    SoftmaxState, Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, queries, write_output,
+};
+import package::lib::coopmat::{
+    ELEMENT_SIZE, Element, FRAGMENT_SIZE, FragmentA, FragmentB, FragmentC, Half8, VEC4_ELEMENTS, element_of, vec4_of,
+};
 import package::lib::grid::unfold_group;
-import package::lib::prefetch::together;
-import package::lib::math::LOWEST;
+import package::lib::math::NEG_INF;
+import package::lib::prefetch::opaque_true;
 import package::lib::step::{PAGE_TOKENS, batch};
 
 enable f16;
 enable wgpu_cooperative_matrix;
+// naga takes every loop for divergent, and reports cooperative operations in one under this rule.
 diagnostic(off, derivative_uniformity);
 
-@group(0) @binding(2) var<storage> keys: array<Octet>;
-@group(0) @binding(3) var<storage> values: array<Octet>;
+@group(0) @binding(2) var<storage> keys: array<Half8>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_QUADS / 2]
+@group(0) @binding(3) var<storage> values: array<Half8>; // shaped as the keys
 
-const QUERIES = QUERY_TEAMS * SIDE;
-// The fragments of a query, and of its sum of values, that one subgroup has.
-const KEY_PARTS = 4 * HEAD_QUADS / SIDE / CHANNEL_TEAMS;
-const VALUE_PARTS = 4 * VALUE_QUADS / SIDE / CHANNEL_TEAMS;
-const OCTETS = KEYS * HEAD_QUADS / 2;
-const THREAD_OCTETS = (OCTETS + THREADS - 1) / THREADS;
+const QUERIES = QUERY_TEAMS * FRAGMENT_SIZE;
+// One warp holds this many fragments of its queries, and of their accumulators.
+const KEY_FRAGMENTS = 4 * HEAD_QUADS / FRAGMENT_SIZE / CHANNEL_TEAMS;
+const VALUE_FRAGMENTS = 4 * VALUE_QUADS / FRAGMENT_SIZE / CHANNEL_TEAMS;
+const HALF8S = KEYS * HEAD_QUADS / 2;
+const THREAD_HALF8S = (HALF8S + THREADS - 1) / THREADS;
 // In the softmax, LANES threads share a query.
 const LANES = THREADS / QUERIES;
 const LANE_KEYS = (KEYS + LANES - 1) / LANES;
-const HEAD_PITCH = (4 * HEAD_QUADS + 8) / CELL;
+const HEAD_PITCH = (4 * HEAD_QUADS + 8) / ELEMENT_SIZE;
 const SCORE_PITCH = QUERIES + 4;
-const WEIGHT_PITCH = QUERIES + 8;
-const HEADROOM = 8.0;
+const PROB_PITCH = QUERIES + 8;
+const RESCALE_THRESHOLD = 8.0;
 @if(VALUES_IN_KEYS) const FIRST_VALUE = 0u;
 @if(!VALUES_IN_KEYS) const FIRST_VALUE = KEYS;
 const STAGED = FIRST_VALUE + KEYS;
-// So many quads of queries are asked for at once.
-const BUNDLE = 2 * THREAD_OCTETS;
+// A thread has this many loads of queries in flight at once.
+const LOAD_BATCH = 2 * THREAD_HALF8S;
 
-var<workgroup> sh_heads: array<Cell, STAGED * HEAD_PITCH>; // the queries at first; then keys and values
-var<workgroup> sh_scores: array<f32, CHANNEL_TEAMS * KEYS * SCORE_PITCH>; // [team, key or channel, query]
-var<workgroup> sh_weights: array<f16, KEYS * WEIGHT_PITCH>; // [key, query]
-var<workgroup> sh_totals: array<f32, THREADS>;
-var<workgroup> sh_rescaled_at: array<atomic<u32>, 4>; // only the first is used
+var<workgroup> sh_heads: array<Element, STAGED * HEAD_PITCH>; // the queries at first; then keys and values
+var<workgroup> sh_scores: array<f32, CHANNEL_TEAMS * KEYS * SCORE_PITCH>; // [warp, key or channel, query]
+var<workgroup> sh_probs: array<f16, KEYS * PROB_PITCH>; // [key, query]
+var<workgroup> sh_exp_sums: array<f32, THREADS>;
+var<workgroup> sh_rescaled_at: array<atomic<u32>, 4>; // only the first is used; the others keep the size at 16 bytes
 
-var<private> next_keys: array<Octet, THREAD_OCTETS>;
-var<private> next_values: array<Octet, THREAD_OCTETS>;
+var<private> next_keys: array<Half8, THREAD_HALF8S>;
+var<private> next_values: array<Half8, THREAD_HALF8S>;
 
 fn fetch(task: Task, start: u32, thread: u32) {
-    let run = keys_from(task, start);
-    @unroll for (var turn = 0u; turn < THREAD_OCTETS; turn++) {
-        let item = 2 * min(turn * THREADS + thread, OCTETS - 1);
-        let source = (key_start(run, item / HEAD_QUADS) + item % HEAD_QUADS) / 2;
-        next_keys[turn] = keys[source];
-        @if(!VALUES_IN_KEYS) next_values[turn] = values[source];
+    let keys_in_page = key_range(task, start);
+    @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
+        let item = 2 * min(iter * THREADS + thread, HALF8S - 1);
+        let source = (key_offset(keys_in_page, item / HEAD_QUADS) + item % HEAD_QUADS) / 2;
+        next_keys[iter] = keys[source];
+        @if(!VALUES_IN_KEYS) next_values[iter] = values[source];
     }
 }
 
-// `item` counts quads through the staged heads.
+// Stores one vec4 in `sh_heads`. `item` counts vec4s through the staged heads.
 fn stage(item: u32, channels: vec4<f16>) {
-    @unroll for (var cell = 0u; cell < QUAD_CELLS; cell++) {
-        sh_heads[item / HEAD_QUADS * HEAD_PITCH + item % HEAD_QUADS * QUAD_CELLS + cell] = cell_of(channels, cell);
+    @unroll for (var element = 0u; element < VEC4_ELEMENTS; element++) {
+        sh_heads[item / HEAD_QUADS * HEAD_PITCH + item % HEAD_QUADS * VEC4_ELEMENTS + element] =
+            element_of(channels, element);
     }
 }
 
 fn stage_queries(task: Task, first: u32, thread: u32) {
     const ITEMS = min(STAGED, QUERIES) * HEAD_QUADS;
-    for (var first_item = thread; first_item < ITEMS; first_item += BUNDLE * THREADS) {
-        var bundle: array<vec4<f32>, BUNDLE>;
-        if together(first_item / HEAD_QUADS, arrayLength(&queries)) {
-            @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
-                let item = min(first_item + turn * THREADS, ITEMS - 1);
-                bundle[turn] = query_quad(task, first + item / HEAD_QUADS, item % HEAD_QUADS);
+    for (var first_item = thread; first_item < ITEMS; first_item += LOAD_BATCH * THREADS) {
+        var loaded: array<vec4<f32>, LOAD_BATCH>;
+        if opaque_true(first_item / HEAD_QUADS, arrayLength(&queries)) {
+            @unroll for (var iter = 0u; iter < LOAD_BATCH; iter++) {
+                let item = min(first_item + iter * THREADS, ITEMS - 1);
+                loaded[iter] = load_query(task, first + item / HEAD_QUADS, item % HEAD_QUADS);
             }
         }
-        @unroll for (var turn = 0u; turn < BUNDLE; turn++) {
-            let channels = clamp(bundle[turn] * SCALE, vec4(-65504.0), vec4(65504.0));
-            stage(min(first_item + turn * THREADS, ITEMS - 1), vec4<f16>(channels));
+        @unroll for (var iter = 0u; iter < LOAD_BATCH; iter++) {
+            let channels = clamp(loaded[iter] * SCALE, vec4(-65504.0), vec4(65504.0));
+            stage(min(first_item + iter * THREADS, ITEMS - 1), vec4<f16>(channels));
         }
     }
 }
 
-fn stage_octet(item: u32, octet: Octet) {
-    @unroll for (var cell = 0u; cell < 2 * QUAD_CELLS; cell++) {
-        let place = item / (HEAD_QUADS / 2) * HEAD_PITCH + item % (HEAD_QUADS / 2) * 2 * QUAD_CELLS + cell;
-        sh_heads[place] = cell_of(quad_of(octet, cell / QUAD_CELLS), cell % QUAD_CELLS);
+fn stage_half8(item: u32, half8: Half8) {
+    @unroll for (var element = 0u; element < 2 * VEC4_ELEMENTS; element++) {
+        let offset = item / (HEAD_QUADS / 2) * HEAD_PITCH + item % (HEAD_QUADS / 2) * 2 * VEC4_ELEMENTS + element;
+        sh_heads[offset] = element_of(vec4_of(half8, element / VEC4_ELEMENTS), element % VEC4_ELEMENTS);
     }
 }
 
 fn stage_keys(thread: u32) {
-    @unroll for (var turn = 0u; turn < THREAD_OCTETS; turn++) {
-        let item = turn * THREADS + thread;
-        if OCTETS % THREADS == 0 || item < OCTETS {
-            stage_octet(item, next_keys[turn]);
-            @if(!VALUES_IN_KEYS) stage_octet(OCTETS + item, next_values[turn]);
+    @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
+        let item = iter * THREADS + thread;
+        if HALF8S % THREADS == 0 || item < HALF8S {
+            stage_half8(item, next_keys[iter]);
+            @if(!VALUES_IN_KEYS) stage_half8(HALF8S + item, next_values[iter]);
         }
     }
 }
 
-fn add_up_scores(query: u32, lane: u32) {
+fn reduce_scores(query: u32, lane: u32) {
     for (var key = lane; key < KEYS; key += LANES) {
         var score = 0.0;
-        @unroll for (var team = 0u; team < CHANNEL_TEAMS; team++) {
-            score += sh_scores[(team * KEYS + key) * SCORE_PITCH + query];
+        @unroll for (var warp = 0u; warp < CHANNEL_TEAMS; warp++) {
+            score += sh_scores[(warp * KEYS + key) * SCORE_PITCH + query];
         }
         sh_scores[key * SCORE_PITCH + query] = score;
     }
 }
 
-// Most runs of keys lie wholly within the query's view.
-fn hide_unseen(task: Task, start: u32, query: u32) {
-    if !sees(task, query, start) || !sees(task, query, start + KEYS - 1) {
+// Masks the scores of the keys that a query does not see. Most tiles of keys are wholly visible.
+fn apply_mask(task: Task, start: u32, query: u32) {
+    if !is_visible(task, query, start) || !is_visible(task, query, start + KEYS - 1) {
         for (var key = 0u; key < KEYS; key++) {
-            if !sees(task, query, start + key) {
-                sh_scores[key * SCORE_PITCH + query] = LOWEST;
+            if !is_visible(task, query, start + key) {
+                sh_scores[key * SCORE_PITCH + query] = NEG_INF;
             }
         }
     }
 }
 
-// Turns this thread's scores into weights. Returns the factor by which the query's earlier sums have to shrink.
-fn weigh(start: u32, query: u32, lane: u32, running: ptr<function, Softmax>) -> f32 {
-    var best = LOWEST;
+// Turns this thread's scores into unnormalised probabilities. Returns the factor by which the query's accumulator must
+// be rescaled.
+fn online_softmax(start: u32, query: u32, lane: u32, running: ptr<function, SoftmaxState>) -> f32 {
+    var max_score = NEG_INF;
     @unroll for (var key = 0u; key < KEYS; key++) {
-        best = max(best, sh_scores[key * SCORE_PITCH + query]);
+        max_score = max(max_score, sh_scores[key * SCORE_PITCH + query]);
     }
     var rescale = 1.0;
-    if best > running.reference + HEADROOM {
-        if running.reference > LOWEST {
+    if max_score > running.max_score + RESCALE_THRESHOLD {
+        if running.max_score > NEG_INF {
             atomicStore(&sh_rescaled_at[0], start);
-            rescale = exp2(running.reference - best);
+            rescale = exp2(running.max_score - max_score);
         }
-        *running = Softmax(best, running.total * rescale);
+        *running = SoftmaxState(max_score, running.exp_sum * rescale);
     }
-    @unroll for (var turn = 0u; turn < LANE_KEYS; turn++) {
-        let key = turn * LANES + lane;
+    @unroll for (var iter = 0u; iter < LANE_KEYS; iter++) {
+        let key = iter * LANES + lane;
         if KEYS % LANES == 0 || key < KEYS {
-            // Until the query sees a key, its reference is as low as the hidden scores.
-            let weight = exp2(sh_scores[key * SCORE_PITCH + query] - max(running.reference, LOWEST / 2));
-            sh_weights[key * WEIGHT_PITCH + query] = f16(weight);
-            running.total += weight;
+            // Until the query sees a key, its `max_score` is as low as the masked scores, hence the lower bound.
+            let prob = exp2(sh_scores[key * SCORE_PITCH + query] - max(running.max_score, NEG_INF / 2));
+            sh_probs[key * PROB_PITCH + query] = f16(prob);
+            running.exp_sum += prob;
         }
     }
     return rescale;
@@ -152,29 +160,29 @@ fn main(
     @builtin(local_invocation_index) thread: u32,
     @builtin(subgroup_id) subgroup: u32,
 ) {
-    // The last queries have the most to do, so they start first.
+    // Under a causal mask the last queries have the most keys, so their workgroups start first.
     let group = unfold_group(vec3(folded.x, groups.y - 1 - folded.y, folded.z));
     let first_query = group.y * QUERIES;
-    let task = task_of(batch.spans[group.z], group.x / SPLITS, group.x % SPLITS, first_query, QUERIES);
+    let task = make_task(batch.spans[group.z], group.x / SPLITS, group.x % SPLITS, first_query, QUERIES);
     if is_empty(task) {
         return;
     }
-    let team_query = subgroup % QUERY_TEAMS * SIDE;
-    let channel_team = subgroup / QUERY_TEAMS % CHANNEL_TEAMS;
-    let key_channels = channel_team * KEY_PARTS * SIDE / CELL;
-    let value_channels = channel_team * VALUE_PARTS * SIDE / CELL;
-    let own_scores = channel_team * KEYS * SCORE_PITCH + team_query;
-    fetch(task, task.first_start, thread);
+    let warp_query = subgroup % QUERY_TEAMS * FRAGMENT_SIZE;
+    let channel_warp = subgroup / QUERY_TEAMS % CHANNEL_TEAMS;
+    let key_channels = channel_warp * KEY_FRAGMENTS * FRAGMENT_SIZE / ELEMENT_SIZE;
+    let value_channels = channel_warp * VALUE_FRAGMENTS * FRAGMENT_SIZE / ELEMENT_SIZE;
+    let own_scores = channel_warp * KEYS * SCORE_PITCH + warp_query;
+    fetch(task, task.first_page_start, thread);
 
     atomicStore(&sh_rescaled_at[0], 0u);
-    var own_queries: array<Left, KEY_PARTS>;
+    var own_queries: array<FragmentA, KEY_FRAGMENTS>;
     for (var first = 0u; first < QUERIES; first += STAGED) {
         stage_queries(task, first, thread);
         workgroupBarrier();
-        if team_query - first < STAGED {
-            @unroll for (var part = 0u; part < KEY_PARTS; part++) {
-                let source = (team_query - first) * HEAD_PITCH + key_channels + part * SIDE / CELL;
-                own_queries[part] = coopLoadT<Left>(&sh_heads[source], HEAD_PITCH);
+        if warp_query - first < STAGED {
+            @unroll for (var fragment = 0u; fragment < KEY_FRAGMENTS; fragment++) {
+                let source = (warp_query - first) * HEAD_PITCH + key_channels + fragment * FRAGMENT_SIZE / ELEMENT_SIZE;
+                own_queries[fragment] = coopLoadT<FragmentA>(&sh_heads[source], HEAD_PITCH);
             }
         }
         workgroupBarrier();
@@ -182,9 +190,9 @@ fn main(
 
     let query = thread % QUERIES;
     let lane = thread / QUERIES;
-    var running = Softmax(LOWEST, 0.0); // `total` is of this thread's keys alone
-    var mixed: array<Sums, VALUE_PARTS>;
-    var start = task.first_start;
+    var running = SoftmaxState(NEG_INF, 0.0); // `exp_sum` covers only this thread's keys
+    var acc: array<FragmentC, VALUE_FRAGMENTS>;
+    var start = task.first_page_start;
     while start <= task.last_key {
         stage_keys(thread);
         workgroupBarrier();
@@ -193,75 +201,88 @@ fn main(
             fetch(task, next_start, thread);
         }
 
-        @unroll for (var across = 0u; across < KEYS / SIDE; across++) {
-            var scores = Sums();
-            @unroll for (var part = 0u; part < KEY_PARTS; part++) {
-                let source = across * SIDE * HEAD_PITCH + key_channels + part * SIDE / CELL;
-                scores = coopMultiplyAdd(own_queries[part], coopLoad<Right>(&sh_heads[source], HEAD_PITCH), scores);
+        @unroll for (var key_fragment = 0u; key_fragment < KEYS / FRAGMENT_SIZE; key_fragment++) {
+            var scores = FragmentC();
+            @unroll for (var fragment = 0u; fragment < KEY_FRAGMENTS; fragment++) {
+                let source =
+                    key_fragment * FRAGMENT_SIZE * HEAD_PITCH + key_channels + fragment * FRAGMENT_SIZE / ELEMENT_SIZE;
+                scores =
+                    coopMultiplyAdd(own_queries[fragment], coopLoad<FragmentB>(&sh_heads[source], HEAD_PITCH), scores);
             }
-            coopStore(scores, &sh_scores[own_scores + across * SIDE * SCORE_PITCH], SCORE_PITCH);
+            coopStore(scores, &sh_scores[own_scores + key_fragment * FRAGMENT_SIZE * SCORE_PITCH], SCORE_PITCH);
         }
         workgroupBarrier();
         if CHANNEL_TEAMS > 1 {
-            add_up_scores(query, lane);
+            reduce_scores(query, lane);
             workgroupBarrier();
         }
-        hide_unseen(task, start, query);
-        let rescale = weigh(start, query, lane, &running);
+        apply_mask(task, start, query);
+        let rescale = online_softmax(start, query, lane, &running);
         workgroupBarrier();
 
         if start > 0 && atomicLoad(&sh_rescaled_at[0]) == start {
-            @unroll for (var part = 0u; part < VALUE_PARTS; part++) {
-                coopStore(mixed[part], &sh_scores[own_scores], SCORE_PITCH);
+            @unroll for (var fragment = 0u; fragment < VALUE_FRAGMENTS; fragment++) {
+                coopStore(acc[fragment], &sh_scores[own_scores], SCORE_PITCH);
                 workgroupBarrier();
-                for (var channel = lane; channel < CHANNEL_TEAMS * SIDE; channel += LANES) {
-                    sh_scores[(channel / SIDE * KEYS + channel % SIDE) * SCORE_PITCH + query] *= rescale;
+                for (var channel = lane; channel < CHANNEL_TEAMS * FRAGMENT_SIZE; channel += LANES) {
+                    sh_scores[(channel / FRAGMENT_SIZE * KEYS + channel % FRAGMENT_SIZE) * SCORE_PITCH + query] *=
+                        rescale;
                 }
                 workgroupBarrier();
-                mixed[part] = coopLoad<Sums>(&sh_scores[own_scores], SCORE_PITCH);
+                acc[fragment] = coopLoad<FragmentC>(&sh_scores[own_scores], SCORE_PITCH);
                 workgroupBarrier();
             }
         }
-        @unroll for (var across = 0u; across < KEYS / SIDE; across++) {
-            let weights = coopLoad<Left>(&sh_weights[across * SIDE * WEIGHT_PITCH + team_query], WEIGHT_PITCH);
-            @unroll for (var part = 0u; part < VALUE_PARTS; part++) {
-                let source = (FIRST_VALUE + across * SIDE) * HEAD_PITCH + value_channels + part * SIDE / CELL;
-                mixed[part] = coopMultiplyAdd(weights, coopLoadT<Right>(&sh_heads[source], HEAD_PITCH), mixed[part]);
+        @unroll for (var key_fragment = 0u; key_fragment < KEYS / FRAGMENT_SIZE; key_fragment++) {
+            let probs =
+                coopLoad<FragmentA>(&sh_probs[key_fragment * FRAGMENT_SIZE * PROB_PITCH + warp_query], PROB_PITCH);
+            @unroll for (var fragment = 0u; fragment < VALUE_FRAGMENTS; fragment++) {
+                let source = (FIRST_VALUE + key_fragment * FRAGMENT_SIZE) * HEAD_PITCH + value_channels
+                    + fragment * FRAGMENT_SIZE / ELEMENT_SIZE;
+                acc[fragment] =
+                    coopMultiplyAdd(probs, coopLoadT<FragmentB>(&sh_heads[source], HEAD_PITCH), acc[fragment]);
             }
         }
         workgroupBarrier();
         start = next_start;
     }
 
-    // From here on neighbouring threads share a query, so that they write whole runs of memory.
-    let softmax = whole_softmax(thread, running, thread / LANES);
-    @unroll for (var part = 0u; part < VALUE_PARTS; part++) {
+    // From here on neighbouring threads share a query, so that their stores are coalesced.
+    let softmax = reduce_softmax(thread, running, thread / LANES);
+    @unroll for (var fragment = 0u; fragment < VALUE_FRAGMENTS; fragment++) {
         workgroupBarrier();
-        coopStore(mixed[part], &sh_scores[own_scores], SCORE_PITCH);
+        coopStore(acc[fragment], &sh_scores[own_scores], SCORE_PITCH);
         workgroupBarrier();
-        deliver_part(task, part, thread / LANES, thread % LANES, softmax);
+        write_fragment(task, fragment, thread / LANES, thread % LANES, softmax);
     }
 }
 
-// Takes each thread's part in the softmax of its query, and gives the whole of `wanted_query`'s.
-fn whole_softmax(thread: u32, own: Softmax, wanted_query: u32) -> Softmax {
-    sh_totals[thread] = own.total;
-    sh_scores[thread % QUERIES] = own.reference;
+// Reduces the threads' softmax states, and returns the complete state of `wanted_query`.
+fn reduce_softmax(thread: u32, own: SoftmaxState, wanted_query: u32) -> SoftmaxState {
+    sh_exp_sums[thread] = own.exp_sum;
+    sh_scores[thread % QUERIES] = own.max_score;
     workgroupBarrier();
-    var whole = Softmax(sh_scores[wanted_query], 0.0);
+    var reduced = SoftmaxState(sh_scores[wanted_query], 0.0);
     @unroll for (var lane = 0u; lane < LANES; lane++) {
-        whole.total += sh_totals[lane * QUERIES + wanted_query];
+        reduced.exp_sum += sh_exp_sums[lane * QUERIES + wanted_query];
     }
-    return whole;
+    return reduced;
 }
 
-// Each channel team has left one fragment of sums in `sh_scores`.
-fn deliver_part(task: Task, part: u32, query: u32, lane: u32, softmax: Softmax) {
-    for (var channel = 4 * lane; channel < CHANNEL_TEAMS * SIDE; channel += 4 * LANES) {
-        var mixed: vec4<f32>;
+// Writes out the accumulator fragments that the warps have stored in `sh_scores`, one each.
+fn write_fragment(task: Task, fragment: u32, query: u32, lane: u32, softmax: SoftmaxState) {
+    for (var channel = 4 * lane; channel < CHANNEL_TEAMS * FRAGMENT_SIZE; channel += 4 * LANES) {
+        var acc: vec4<f32>;
         @unroll for (var next = 0u; next < 4; next++) {
-            mixed[next] = sh_scores[(channel / SIDE * KEYS + channel % SIDE + next) * SCORE_PITCH + query];
+            acc[next] =
+                sh_scores[(channel / FRAGMENT_SIZE * KEYS + channel % FRAGMENT_SIZE + next) * SCORE_PITCH + query];
         }
-        deliver(task, query, ((channel / SIDE * VALUE_PARTS + part) * SIDE + channel % SIDE) / 4, mixed, softmax);
+        write_output(
+            task,
+            query,
+            ((channel / FRAGMENT_SIZE * VALUE_FRAGMENTS + fragment) * FRAGMENT_SIZE + channel % FRAGMENT_SIZE) / 4,
+            acc,
+            softmax,
+        );
     }
 }

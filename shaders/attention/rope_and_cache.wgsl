@@ -1,34 +1,37 @@
-// Takes the heads out of a fused projection: normalises and turns queries and keys, and writes keys and values to the
-// cache. A thread makes one quad.
+// QK-norm, RoPE and the KV cache write, in one dispatch. It takes the heads out of a fused QKV projection, normalises
+// (NORM) and rotates (ROTARY) the queries and keys, and writes the keys and values to the paged KV cache. A thread
+// computes one vec4.
 
 import constants::{
-    AMPLITUDE, EPSILON, FIRST_QUAD, FIRST_VALUE_QUAD, HEAD_QUADS, HEADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS,
+    AMPLITUDE, EPSILON, FIRST_QUAD, FIRST_VALUE_QUAD, HEADS, HEAD_QUADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS,
     ROTARY_PAIRS, THREADS, VALUE_INPUT_QUADS,
 };
-import package::lib::kv_cache::{Cached, cached_head, to_cached};
-import package::lib::rope::{partner, turned};
+import package::lib::kv_cache::{KvVec4, encode_kv, kv_offset};
+import package::lib::rope::{rope, rope_partner};
 import package::lib::step::batch;
 
-@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_QUADS]; from FIRST_QUAD: queries, keys
-@group(0) @binding(2) var<storage> value_input: array<vec4<f32>>; // [rows, VALUE_INPUT_QUADS]; from FIRST_VALUE_QUAD
-@group(0) @binding(3) var<storage> gains: array<f32>; // [2, head size]: of queries, of keys
+@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_QUADS]: queries and keys, from FIRST_QUAD
+// The values start at FIRST_VALUE_QUAD of each row.
+@group(0) @binding(2) var<storage> value_input: array<vec4<f32>>; // [rows, VALUE_INPUT_QUADS]
+@group(0) @binding(3) var<storage> gains: array<f32>; // [2, head size]: the weights of q_norm and k_norm
 @group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_QUADS]
-@group(0) @binding(5) var<storage, read_write> keys: array<Cached>;
-@group(0) @binding(6) var<storage, read_write> values: array<Cached>;
+@group(0) @binding(5) var<storage, read_write> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_QUADS]
+@group(0) @binding(6) var<storage, read_write> values: array<KvVec4>; // shaped as the keys
 
-fn gained(source: u32, head: u32, channel: u32) -> f32 {
+fn weighted_channel(source: u32, head: u32, channel: u32) -> f32 {
     let value = input[source + channel / 4][channel % 4];
     @if(NORM) return value * gains[select(4 * HEAD_QUADS, 0, head < HEADS) + channel];
     @else return value;
 }
 
-fn encoded(source: u32, head: u32, quad: u32, position: u32) -> vec4<f32> {
+fn norm_and_rope(source: u32, head: u32, vec4_idx: u32, position: u32) -> vec4<f32> {
     var result: vec4<f32>;
     @unroll for (var lane = 0u; lane < 4; lane++) {
-        let channel = 4 * quad + lane;
-        result[lane] = gained(source, head, channel);
+        let channel = 4 * vec4_idx + lane;
+        result[lane] = weighted_channel(source, head, channel);
         @if(ROTARY) if channel < 2 * ROTARY_PAIRS {
-            result[lane] = AMPLITUDE * turned(channel, position, result[lane], gained(source, head, partner(channel)));
+            result[lane] = AMPLITUDE
+                * rope(channel, position, result[lane], weighted_channel(source, head, rope_partner(channel)));
         }
     }
     @if(NORM) {
@@ -45,17 +48,17 @@ fn encoded(source: u32, head: u32, quad: u32, position: u32) -> vec4<f32> {
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let row = batch.rows[id.y];
     let head = id.x / HEAD_QUADS;
-    let quad = id.x % HEAD_QUADS;
+    let vec4_idx = id.x % HEAD_QUADS;
     if head < HEADS + KV_HEADS {
-        let result = encoded(id.y * INPUT_QUADS + FIRST_QUAD + head * HEAD_QUADS, head, quad, row.position);
+        let result = norm_and_rope(id.y * INPUT_QUADS + FIRST_QUAD + head * HEAD_QUADS, head, vec4_idx, row.position);
         if head < HEADS {
             queries[id.y * QUERY_QUADS + id.x] = result;
         } else {
-            keys[cached_head(row.page_list, row.position, head - HEADS) + quad] = to_cached(result);
+            keys[kv_offset(row.page_list, row.position, head - HEADS) + vec4_idx] = encode_kv(result);
         }
     } else if head < HEADS + 2 * KV_HEADS {
         let kv_head = head - HEADS - KV_HEADS;
-        let channels = value_input[id.y * VALUE_INPUT_QUADS + FIRST_VALUE_QUAD + kv_head * HEAD_QUADS + quad];
-        values[cached_head(row.page_list, row.position, kv_head) + quad] = to_cached(channels);
+        let channels = value_input[id.y * VALUE_INPUT_QUADS + FIRST_VALUE_QUAD + kv_head * HEAD_QUADS + vec4_idx];
+        values[kv_offset(row.page_list, row.position, kv_head) + vec4_idx] = encode_kv(channels);
     }
 }

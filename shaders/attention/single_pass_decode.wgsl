@@ -1,22 +1,27 @@
-// Attention for a few rows with short contexts, where a second dispatch to join splits would take longer than they save.
-// A workgroup has one head of one row. A team lies within a subgroup, with a thread for each quad of the head, and takes
-// TEAM_KEYS keys at a time.
+// Decode attention in a single pass, for few rows with short contexts, where a second dispatch to reduce split-KV
+// partials would cost more than the splits save.
+//
+// A workgroup computes one head of one row. A thread group lies within a subgroup, has one thread for each vec4 of the
+// head, and takes GROUP_KEYS keys at a time.
 
 import constants::{OUTPUT_QUADS, SCALE, TEAM_BITS, TEAM_QUADS, THREADS};
-import package::lib::attention::{Task, is_empty, key_start, keys_from, query_quad, row_and_head, sees, task_of};
-import package::lib::kv_cache::{Cached, from_cached};
-import package::lib::prefetch::together;
-import package::lib::math::LOWEST;
+import package::lib::attention::{
+    Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, row_and_head,
+};
+import package::lib::attention_partials::{EMPTY_PARTIAL, Partial, THREAD_GROUPS, merge_and_write, merge_partials};
+import package::lib::kv_cache::{KvVec4, decode_kv};
+import package::lib::math::NEG_INF;
+import package::lib::prefetch::opaque_true;
 import package::lib::reduce::Thread;
-import package::lib::attention_partials::{NO_SHARE, Share, TEAMS, joined, write_joined};
 import package::lib::step::{PAGE_TOKENS, batch};
 
-@group(0) @binding(2) var<storage> keys: array<Cached>;
-@group(0) @binding(3) var<storage> values: array<Cached>;
+@group(0) @binding(2) var<storage> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_QUADS]
+@group(0) @binding(3) var<storage> values: array<KvVec4>; // shaped as the keys
 
-// It divides a page.
-const TEAM_KEYS = 8u;
+// This number must divide PAGE_TOKENS.
+const GROUP_KEYS = 8u;
 
+// Sums a value over the thread group, by a butterfly of shuffles.
 fn head_sum(part: f32) -> f32 {
     var sum = part;
     @unroll for (var bit = 0u; bit < TEAM_BITS; bit++) {
@@ -25,45 +30,50 @@ fn head_sum(part: f32) -> f32 {
     return sum;
 }
 
-fn share_from(start: u32, task: Task, query: vec4<f32>, quad: u32) -> Share {
-    var own_keys: array<Cached, TEAM_KEYS>;
-    var own_values: array<Cached, TEAM_KEYS>;
-    if together((start - task.first_start) / PAGE_TOKENS, arrayLength(&keys)) {
-        let run = keys_from(task, start);
-        @unroll for (var key = 0u; key < TEAM_KEYS; key++) {
-            own_keys[key] = keys[key_start(run, key) + quad];
-            own_values[key] = values[key_start(run, key) + quad];
+fn attend_to_keys(start: u32, task: Task, query: vec4<f32>, vec4_idx: u32) -> Partial {
+    var own_keys: array<KvVec4, GROUP_KEYS>;
+    var own_values: array<KvVec4, GROUP_KEYS>;
+    if opaque_true((start - task.first_page_start) / PAGE_TOKENS, arrayLength(&keys)) {
+        let keys_in_page = key_range(task, start);
+        @unroll for (var key = 0u; key < GROUP_KEYS; key++) {
+            own_keys[key] = keys[key_offset(keys_in_page, key) + vec4_idx];
+            own_values[key] = values[key_offset(keys_in_page, key) + vec4_idx];
         }
     }
-    var scores: array<f32, TEAM_KEYS>;
-    var share = NO_SHARE;
-    @unroll for (var key = 0u; key < TEAM_KEYS; key++) {
-        // An unseen key has no weight even where none is seen.
-        scores[key] = select(2 * LOWEST, head_sum(dot(query, from_cached(own_keys[key]))), sees(task, 0, start + key));
-        share.softmax.reference = max(share.softmax.reference, scores[key]);
+    var scores: array<f32, GROUP_KEYS>;
+    var partial = EMPTY_PARTIAL;
+    @unroll for (var key = 0u; key < GROUP_KEYS; key++) {
+        // A masked score is below the initial maximum, so it gets no weight even where every key is masked.
+        scores[key] =
+            select(2 * NEG_INF, head_sum(dot(query, decode_kv(own_keys[key]))), is_visible(task, 0, start + key));
+        partial.softmax.max_score = max(partial.softmax.max_score, scores[key]);
     }
-    @unroll for (var key = 0u; key < TEAM_KEYS; key++) {
-        let weight = exp2(scores[key] - share.softmax.reference);
-        share.mixed += weight * from_cached(own_values[key]);
-        share.softmax.total += weight;
+    @unroll for (var key = 0u; key < GROUP_KEYS; key++) {
+        let prob = exp2(scores[key] - partial.softmax.max_score);
+        partial.acc += prob * decode_kv(own_values[key]);
+        partial.softmax.exp_sum += prob;
     }
-    return share;
+    return partial;
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, own: Thread) {
-    let task = task_of(batch.spans[group.z], group.x, 0, group.y, 1);
+    let task = make_task(batch.spans[group.z], group.x, 0, group.y, 1);
     if is_empty(task) {
         return;
     }
     let thread = own.subgroup * own.lanes + own.lane;
-    let quad = thread % TEAM_QUADS;
-    let query = query_quad(task, 0, quad) * SCALE;
-    var share = NO_SHARE;
-    for (var start = task.first_start + thread / TEAM_QUADS * TEAM_KEYS; start <= task.last_key; start += TEAMS * TEAM_KEYS) {
-        share = joined(share, share_from(start, task, query, quad));
+    let vec4_idx = thread % TEAM_QUADS;
+    let query = load_query(task, 0, vec4_idx) * SCALE;
+    var partial = EMPTY_PARTIAL;
+    for (
+        var start = task.first_page_start + thread / TEAM_QUADS * GROUP_KEYS;
+        start <= task.last_key;
+        start += THREAD_GROUPS * GROUP_KEYS
+    ) {
+        partial = merge_partials(partial, attend_to_keys(start, task, query, vec4_idx));
     }
-    let at = row_and_head(task, 0);
-    let place = (task.span.first_row + at.x) * OUTPUT_QUADS + at.y * TEAM_QUADS + quad;
-    write_joined(thread, share, (task.last_key - task.first_start) / TEAM_KEYS + 1, place, true);
+    let row_head = row_and_head(task, 0);
+    let offset = (task.span.first_row + row_head.x) * OUTPUT_QUADS + row_head.y * TEAM_QUADS + vec4_idx;
+    merge_and_write(thread, partial, (task.last_key - task.first_page_start) / GROUP_KEYS + 1, offset, true);
 }

@@ -1,6 +1,8 @@
+// The decoder of f32 weights: 4 in a pack, with no scales. `lib/pack.wgsl` describes the interface.
+
 import package::lib::pack::Pack;
 
-const PACK_QUADS = 1u;
+const PACK_VEC4S = 1u;
 
 fn scale_word(index: u32) -> u32 {
     return 0;
@@ -10,6 +12,6 @@ fn pack_scales(word: u32, index: u32) -> vec2<f32> {
     return vec2(1.0);
 }
 
-fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {
+fn decode_f32(pack: Pack, vec4_idx: u32) -> vec4<f32> {
     return bitcast<vec4<f32>>(pack.words);
 }

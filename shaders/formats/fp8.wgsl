@@ -1,7 +1,10 @@
+// The decoder of FP8 E4M3 weights: 16 in a pack, with BLOCK_SCALES or with row scales alone. `lib/pack.wgsl` describes
+// the interface.
+
 @if(BLOCK_SCALES) import constants::{BLOCK_COLUMNS, COLUMNS};
 import package::lib::pack::{E4M3_UNIT, Pack, e4m3, group_scales};
 
-const PACK_QUADS = 4u;
+const PACK_VEC4S = 4u;
 
 @if(!BLOCK_SCALES)
 fn scale_word(index: u32) -> u32 {
@@ -20,7 +23,7 @@ fn pack_scales(word: u32, index: u32) -> vec2<f32> {
     return vec2(bitcast<f32>(word) * E4M3_UNIT);
 }
 
-fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {
-    let word = pack.words[quad];
+fn decode_f32(pack: Pack, vec4_idx: u32) -> vec4<f32> {
+    let word = pack.words[vec4_idx];
     return vec4(e4m3(word, 0), e4m3(word, 1), e4m3(word, 2), e4m3(word, 3));
 }

@@ -1,7 +1,10 @@
-import package::lib::pack::{Pack, group_scale, group_scales, scale_bytes, signed_fields, signed_halves};
+// The decoder of q4 weights: 32 signed nibbles in a pack, with a scale byte for each 16. `lib/pack.wgsl` describes the
+// interface.
 
-const PACK_QUADS = 8u;
-const BYTE_FACTOR = 16.0;
+import package::lib::pack::{Pack, group_scale, group_scales, scale_bytes, signed_fields, signed_fields_f16};
+
+const PACK_VEC4S = 8u;
+const INT8_FACTOR = 16.0;
 
 fn scale_word(index: u32) -> u32 {
     return group_scales[index / 2];
@@ -12,14 +15,14 @@ fn pack_scales(word: u32, index: u32) -> vec2<f32> {
     return vec2(group_scale(bytes), group_scale(bytes >> 8));
 }
 
-fn code_quad(pack: Pack, quad: u32) -> vec4<f32> {
-    return signed_fields(pack.words[quad / 2], 4 * (quad % 2), 4);
+fn decode_f32(pack: Pack, vec4_idx: u32) -> vec4<f32> {
+    return signed_fields(pack.words[vec4_idx / 2], 4 * (vec4_idx % 2), 4);
 }
 
-fn byte_quad(pack: Pack, quad: u32) -> u32 {
-    return (pack.words[quad / 2] << (4 - 4 * (quad % 2))) & 0xf0f0f0f0u;
+fn decode_int8(pack: Pack, vec4_idx: u32) -> u32 {
+    return (pack.words[vec4_idx / 2] << (4 - 4 * (vec4_idx % 2))) & 0xf0f0f0f0u;
 }
 
-fn half_quad(pack: Pack, quad: u32) -> vec4<f16> {
-    return signed_halves(pack.words[quad / 2], 4 * (quad % 2), 4);
+fn decode_f16(pack: Pack, vec4_idx: u32) -> vec4<f16> {
+    return signed_fields_f16(pack.words[vec4_idx / 2], 4 * (vec4_idx % 2), 4);
 }

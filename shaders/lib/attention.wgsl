@@ -1,33 +1,38 @@
-// What the attention kernels agree on: how queries and keys are numbered, and where results go.
+// What the attention kernels share: how queries and keys are numbered, the attention mask, and where results go.
 //
-// A row's keys are the positions of its sequence or, with SELECTED, the entries of its list of up to TOP_K of them.
+// A row attends to the positions of its sequence. With SELECTED (sparse attention) it attends to the entries of its
+// list of up to TOP_K positions instead. With SPLIT (split-KV, or flash decoding) SPLITS workgroups share a query's
+// keys, and each writes a partial result for `split_kv_reduce`.
 
 import constants::{
-    HEAD_QUADS, HEADS, KV_HEADS, OUTPUT_HEAD_QUADS, OUTPUT_QUADS, QUERY_QUADS, ROW_QUERIES, SPLITS, TOP_K, VALUE_QUADS, WINDOW,
+    HEADS, HEAD_QUADS, KV_HEADS, OUTPUT_HEAD_QUADS, OUTPUT_QUADS, QUERY_QUADS, ROW_QUERIES, SPLITS, TOP_K, VALUE_QUADS,
+    WINDOW,
 };
-import package::lib::kv_cache::cached_head;
+import package::lib::kv_cache::kv_offset;
 import package::lib::step::{MAX_ROWS, PAGE_TOKENS, Span};
 
 @group(0) @binding(1) var<storage> queries: array<vec4<f32>>; // [rows, QUERY_QUADS]
 @group(0) @binding(4) var<storage, read_write> output: array<vec4<f32>>; // [rows, OUTPUT_QUADS]
 @group(0) @binding(5) var<storage, read_write> shares: array<vec4<f32>>; // [rows, HEADS, SPLITS, VALUE_QUADS]
-@group(0) @binding(6) var<storage, read_write> softmaxes: array<Softmax>; // [rows, HEADS, SPLITS]
-@group(0) @binding(7) var<storage> selected: array<u32>; // [rows, TOP_K]: places in the cache, in tokens
+@group(0) @binding(6) var<storage, read_write> softmaxes: array<SoftmaxState>; // [rows, HEADS, SPLITS]
+@group(0) @binding(7) var<storage> selected: array<u32>; // [rows, TOP_K]: token indices into the KV cache
 
+// Grouped-query attention: this many query heads read one KV head.
 const GROUP_HEADS = HEADS / KV_HEADS;
 
-// Scores are in powers of two.
-struct Softmax {
-    reference: f32, // the best score, or one near it
-    total: f32, // the sum of 2^(score − reference)
+// The running state of an online softmax. SCALE includes log2(e), so scores are exponents of two.
+struct SoftmaxState {
+    max_score: f32, // the highest score so far, or a score near it
+    exp_sum: f32, // Σ 2^(score − max_score)
 }
 
-// WINDOW counts the query's own position.
+// Returns the first position that a query sees. The sliding WINDOW includes the query's own position.
 fn first_key(position: u32) -> u32 {
     return position - min(position, WINDOW - 1);
 }
 
-// Without a HORIZON attention is causal. A window reaches as far ahead as back.
+// Returns the last key that a query sees. Attention is causal unless HORIZON is set; then a query sees up to its span's
+// limit, and a sliding window reaches as far ahead as it reaches back.
 fn last_key(span: Span, position: u32) -> u32 {
     @if(HORIZON) let last = min(span.horizon, position + min(WINDOW - 1, MAX_ROWS));
     @else let last = position;
@@ -35,21 +40,22 @@ fn last_key(span: Span, position: u32) -> u32 {
     @else return last;
 }
 
-// A workgroup's work: some queries of one sequence that read the same KV head, and every SPLITS-th page of their keys.
+// One workgroup's work: some queries of one sequence that read the same KV head, and every SPLITS-th page of their
+// keys.
 //
-// Queries are counted through the span, ROW_QUERIES for each row. If that is more than the group has heads, to keep
-// rows apart, the spare ones repeat its last head.
+// Queries are numbered through the span, ROW_QUERIES for each row. ROW_QUERIES may exceed GROUP_HEADS, so that no tile
+// mixes two rows; the spare queries then repeat the group's last head.
 struct Task {
     span: Span,
     kv_head: u32,
     split: u32,
     first_query: u32,
     last_query: u32,
-    first_start: u32, // the first key of the first page
+    first_page_start: u32, // the first key of the task's first page
     last_key: u32,
 }
 
-fn task_of(span: Span, kv_head: u32, split: u32, first_query: u32, query_count: u32) -> Task {
+fn make_task(span: Span, kv_head: u32, split: u32, first_query: u32, query_count: u32) -> Task {
     let last_query = min(first_query + query_count, span.rows * ROW_QUERIES) - 1;
     let oldest_page = first_key(span.position + first_query / ROW_QUERIES) / PAGE_TOKENS;
     let first_page = oldest_page + (split + SPLITS - oldest_page % SPLITS) % SPLITS;
@@ -58,60 +64,63 @@ fn task_of(span: Span, kv_head: u32, split: u32, first_query: u32, query_count: 
 }
 
 fn is_empty(task: Task) -> bool {
-    return task.first_query > task.last_query || task.first_start > task.last_key;
+    return task.first_query > task.last_query || task.first_page_start > task.last_key;
 }
 
-// The row within the span, and the head, of the task's query number `query`. Those past the last stand for that one.
+// Returns the row within the span and the head of the task's query number `query`, which is clamped to the last one.
 fn row_and_head(task: Task, query: u32) -> vec2<u32> {
-    let counted = min(task.first_query + query, task.last_query);
-    return vec2(counted / ROW_QUERIES, task.kv_head * GROUP_HEADS + min(counted % ROW_QUERIES, GROUP_HEADS - 1));
+    let span_query = min(task.first_query + query, task.last_query);
+    return vec2(span_query / ROW_QUERIES, task.kv_head * GROUP_HEADS + min(span_query % ROW_QUERIES, GROUP_HEADS - 1));
 }
 
-fn query_quad(task: Task, query: u32, quad: u32) -> vec4<f32> {
-    let at = row_and_head(task, query);
-    return queries[(task.span.first_row + at.x) * QUERY_QUADS + at.y * HEAD_QUADS + quad];
+fn load_query(task: Task, query: u32, vec4_idx: u32) -> vec4<f32> {
+    let row_head = row_and_head(task, query);
+    return queries[(task.span.first_row + row_head.x) * QUERY_QUADS + row_head.y * HEAD_QUADS + vec4_idx];
 }
 
-fn sees(task: Task, query: u32, key: u32) -> bool {
+// The attention mask. A key before the window wraps around in the subtraction, so one comparison tests both ends.
+fn is_visible(task: Task, query: u32, key: u32) -> bool {
     let position = task.span.position + row_and_head(task, query).x;
     return key - first_key(position) <= last_key(task.span, position) - first_key(position);
 }
 
-// Keys from `start` to the end of its page.
-struct Keys {
-    first: u32,
-    last: u32,
+// The keys from some position to the end of its page.
+struct KeyRange {
+    first: u32, // the offset of the first key in the cache or, with SELECTED, in `selected`
+    last: u32, // the task's last key, counted from the first of this range
 }
 
-fn keys_from(task: Task, start: u32) -> Keys {
-    @if(SELECTED) return Keys((task.span.first_row + task.first_query / ROW_QUERIES) * TOP_K + start, task.last_key - start);
-    @else return Keys(cached_head(task.span.page_list, start, task.kv_head), task.last_key - start);
+fn key_range(task: Task, start: u32) -> KeyRange {
+    @if(SELECTED) return KeyRange((task.span.first_row + task.first_query / ROW_QUERIES) * TOP_K + start,
+        task.last_key - start);
+    @else return KeyRange(kv_offset(task.span.page_list, start, task.kv_head), task.last_key - start);
 }
 
-// The first quad of one of them, in the cache. Places not yet written read as the last one that is.
-fn key_start(run: Keys, key: u32) -> u32 {
-    @if(SELECTED) return selected[run.first + min(key, run.last)] * HEAD_QUADS;
-    @else return run.first + min(key, run.last) * HEAD_QUADS;
+// Returns the offset in the cache, in vec4s, of one key of a range. Later keys may not have been written yet, so `key`
+// is clamped to the task's last one.
+fn key_offset(keys_in_page: KeyRange, key: u32) -> u32 {
+    @if(SELECTED) return selected[keys_in_page.first + min(key, keys_in_page.last)] * HEAD_QUADS;
+    @else return keys_in_page.first + min(key, keys_in_page.last) * HEAD_QUADS;
 }
 
-// Split `s` has the pages whose number is `s` modulo SPLITS.
-fn share_index(row: u32, head: u32, split: u32) -> u32 {
+// Returns the index of a partial result. Split `s` covers the pages whose number is `s` modulo SPLITS.
+fn partial_index(row: u32, head: u32, split: u32) -> u32 {
     return (row * HEADS + head) * SPLITS + split;
 }
 
-// Takes one quad of a query's weighted sum of values.
-fn deliver(task: Task, query: u32, quad: u32, mixed: vec4<f32>, softmax: Softmax) {
-    let at = row_and_head(task, query);
-    let row = task.span.first_row + at.x;
+// Writes one vec4 of a query's weighted sum of values: as a partial result with SPLIT, and otherwise normalised.
+fn write_output(task: Task, query: u32, vec4_idx: u32, acc: vec4<f32>, softmax: SoftmaxState) {
+    let row_head = row_and_head(task, query);
+    let row = task.span.first_row + row_head.x;
     if task.first_query + query <= task.last_query {
         @if(SPLIT) {
-            shares[share_index(row, at.y, task.split) * VALUE_QUADS + quad] = mixed;
-            if quad == 0 {
-                softmaxes[share_index(row, at.y, task.split)] = softmax;
+            shares[partial_index(row, row_head.y, task.split) * VALUE_QUADS + vec4_idx] = acc;
+            if vec4_idx == 0 {
+                softmaxes[partial_index(row, row_head.y, task.split)] = softmax;
             }
         }
         @else {
-            output[row * OUTPUT_QUADS + at.y * OUTPUT_HEAD_QUADS + quad] = mixed / softmax.total;
+            output[row * OUTPUT_QUADS + row_head.y * OUTPUT_HEAD_QUADS + vec4_idx] = acc / softmax.exp_sum;
         }
     }
 }

@@ -1,45 +1,51 @@
-// Joins shares of attention, each of which is over some of a query's keys. In a workgroup of THREADS, a team is
-// TEAM_QUADS neighbouring threads, and all teams have shares of the same quads.
+// Merges partial attention results, each of which covers some of a query's keys, by rescaling them to a common maximum.
+//
+// A workgroup's THREADS form thread groups of TEAM_QUADS neighbouring threads. Every thread group holds a partial
+// result for the same vec4s of the output.
 
 import constants::{TEAM_QUADS, THREADS};
-import package::lib::attention::{Softmax, output};
-import package::lib::int8_output::store_bytes;
-import package::lib::quantize::TINY;
-import package::lib::math::LOWEST;
+import package::lib::attention::{SoftmaxState, output};
+import package::lib::int8_output::store_int8;
+import package::lib::math::NEG_INF;
+import package::lib::quantize::MIN_ABSMAX;
 
-struct Share {
-    mixed: vec4<f32>, // one quad of the weighted sum of values
-    softmax: Softmax,
+struct Partial {
+    acc: vec4<f32>, // one vec4 of the weighted sum of values, not yet normalised
+    softmax: SoftmaxState,
 }
 
-const TEAMS = THREADS / TEAM_QUADS;
-const NO_SHARE = Share(vec4(0.0), Softmax(LOWEST, 0.0));
+const THREAD_GROUPS = THREADS / TEAM_QUADS;
+const EMPTY_PARTIAL = Partial(vec4(0.0), SoftmaxState(NEG_INF, 0.0));
 
-var<workgroup> sh_mixed: array<vec4<f32>, THREADS>;
-var<workgroup> sh_softmaxes: array<Softmax, THREADS>;
+var<workgroup> sh_acc: array<vec4<f32>, THREADS>;
+var<workgroup> sh_softmaxes: array<SoftmaxState, THREADS>;
 
-fn joined(one: Share, other: Share) -> Share {
-    let best = max(one.softmax.reference, other.softmax.reference);
-    let factors = exp2(vec2(one.softmax.reference, other.softmax.reference) - best);
-    let total = one.softmax.total * factors.x + other.softmax.total * factors.y;
-    return Share(one.mixed * factors.x + other.mixed * factors.y, Softmax(best, total));
+fn merge_partials(one: Partial, other: Partial) -> Partial {
+    let max_score = max(one.softmax.max_score, other.softmax.max_score);
+    let factors = exp2(vec2(one.softmax.max_score, other.softmax.max_score) - max_score);
+    let total = one.softmax.exp_sum * factors.x + other.softmax.exp_sum * factors.y;
+    return Partial(one.acc * factors.x + other.acc * factors.y, SoftmaxState(max_score, total));
 }
 
-// Every thread must call this. No more than the first `teams` have a share. Each thread of the first team writes a quad at
-// `place`, if that is `inside` the output: zero, if it had no keys.
-fn write_joined(thread: u32, own: Share, teams: u32, place: u32, inside: bool) {
-    sh_mixed[thread] = own.mixed;
+// Merges the partial results of the first `used_groups` thread groups. Each thread of the first group writes one vec4
+// at `offset`, if that is `inside` the output; a query without keys gives zeros. Every thread must call this.
+fn merge_and_write(thread: u32, own: Partial, used_groups: u32, offset: u32, inside: bool) {
+    sh_acc[thread] = own.acc;
     sh_softmaxes[thread] = own.softmax;
     workgroupBarrier();
     let writes = thread < TEAM_QUADS && inside;
     var result = vec4(0.0);
     if writes {
-        var whole = own;
-        for (var other = thread + TEAM_QUADS; other < min(teams, TEAMS) * TEAM_QUADS; other += TEAM_QUADS) {
-            whole = joined(whole, Share(sh_mixed[other], sh_softmaxes[other]));
+        var merged = own;
+        for (
+            var other = thread + TEAM_QUADS;
+            other < min(used_groups, THREAD_GROUPS) * TEAM_QUADS;
+            other += TEAM_QUADS
+        ) {
+            merged = merge_partials(merged, Partial(sh_acc[other], sh_softmaxes[other]));
         }
-        result = whole.mixed / max(whole.softmax.total, TINY);
-        output[place] = result;
+        result = merged.acc / max(merged.softmax.exp_sum, MIN_ABSMAX);
+        output[offset] = result;
     }
-    @if(BYTES) store_bytes(thread, place, result, writes);
+    @if(BYTES) store_int8(thread, offset, result, writes);
 }

@@ -1,35 +1,35 @@
-// The device's cooperative matrices: Sums += Left × Right.
+// The device's cooperative matrices (tensor cores). One multiply-add computes FragmentC += FragmentA × FragmentB.
 //
-// Fragments must start at multiples of 16 bytes, and drivers pack workgroup variables tightly. So in a kernel that uses
-// them, every workgroup variable has a multiple of 16 bytes.
+// A fragment must start at a multiple of 16 bytes, and drivers pack workgroup variables tightly. So in a kernel that
+// uses fragments, the size of every workgroup variable is a multiple of 16 bytes.
 
-@if(SIDE_16) const SIDE = 16u;
-@if(SIDE_16) alias Left = coop_mat16x16<f16, A>;
-@if(SIDE_16) alias Right = coop_mat16x16<f16, B>;
-@if(SIDE_16) alias Sums = coop_mat16x16<f32, C>;
+@if(SIDE_16) const FRAGMENT_SIZE = 16u;
+@if(SIDE_16) alias FragmentA = coop_mat16x16<f16, A>;
+@if(SIDE_16) alias FragmentB = coop_mat16x16<f16, B>;
+@if(SIDE_16) alias FragmentC = coop_mat16x16<f32, C>;
 
-@if(!SIDE_16) const SIDE = 8u;
-@if(!SIDE_16) alias Left = coop_mat8x8<f16, A>;
-@if(!SIDE_16) alias Right = coop_mat8x8<f16, B>;
-@if(!SIDE_16) alias Sums = coop_mat8x8<f32, C>;
+@if(!SIDE_16) const FRAGMENT_SIZE = 8u;
+@if(!SIDE_16) alias FragmentA = coop_mat8x8<f16, A>;
+@if(!SIDE_16) alias FragmentB = coop_mat8x8<f16, B>;
+@if(!SIDE_16) alias FragmentC = coop_mat8x8<f32, C>;
 
-// Operands are staged in workgroup memory as cells of CELL values. Whole quads are a tenth faster, but Metal loads
-// fragments only from scalars.
-@if(QUAD_STAGING) const CELL = 4u;
-@if(QUAD_STAGING) alias Cell = vec4<f16>;
-@if(!QUAD_STAGING) const CELL = 1u;
-@if(!QUAD_STAGING) alias Cell = f16;
+// Operands are staged in workgroup memory as arrays of `Element`, which holds ELEMENT_SIZE values. Elements of four
+// values are a tenth faster, but Metal loads fragments only from arrays of scalars.
+@if(QUAD_STAGING) const ELEMENT_SIZE = 4u;
+@if(QUAD_STAGING) alias Element = vec4<f16>;
+@if(!QUAD_STAGING) const ELEMENT_SIZE = 1u;
+@if(!QUAD_STAGING) alias Element = f16;
 
-const QUAD_CELLS = 4 / CELL;
+const VEC4_ELEMENTS = 4 / ELEMENT_SIZE;
 
-// Halves travel from memory as words, eight at a time. A driver would take vectors of f16 apart and put them together again.
-alias Octet = vec4<u32>;
+// Eight f16 values, loaded from memory as four words. A driver would unpack and repack a vector of f16.
+alias Half8 = vec4<u32>;
 
-fn quad_of(octet: Octet, quad: u32) -> vec4<f16> {
-    return vec4(bitcast<vec2<f16>>(octet[2 * quad]), bitcast<vec2<f16>>(octet[2 * quad + 1]));
+fn vec4_of(half8: Half8, vec4_idx: u32) -> vec4<f16> {
+    return vec4(bitcast<vec2<f16>>(half8[2 * vec4_idx]), bitcast<vec2<f16>>(half8[2 * vec4_idx + 1]));
 }
 
-fn cell_of(quad: vec4<f16>, cell: u32) -> Cell {
-    @if(QUAD_STAGING) return quad;
-    @else return quad[cell];
+fn element_of(values: vec4<f16>, element: u32) -> Element {
+    @if(QUAD_STAGING) return values;
+    @else return values[element];
 }

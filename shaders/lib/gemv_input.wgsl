@@ -1,61 +1,62 @@
-// The inputs of a product with few tokens, in f32 or, with BYTES, in int8. With NORM, one token's floats get a gain.
+// The activations of a GEMV, and their dot product with a pack of weights. They are f32 or, with BYTES, int8. With NORM
+// there is one token, and its values are multiplied by the RMS norm's weight as they are loaded.
 
-import package::format::{BYTE_FACTOR, PACK_QUADS, byte_quad, code_quad};
+import package::format::{INT8_FACTOR, PACK_VEC4S, decode_f32, decode_int8};
 import package::lib::pack::{GROUP_QUADS, Pack};
 
-@group(0) @binding(4) var<storage> floats: array<vec4<f32>>; // [tokens, ROW_QUADS]
-@group(0) @binding(5) var<storage> bytes: array<vec4<u32>>; // [tokens, ROW_QUADS / 4]
-@group(0) @binding(8) var<storage> scales: array<f32>; // [tokens, ROW_QUADS / 8]
-@group(0) @binding(9) var<storage> gain: array<vec4<f32>>; // [ROW_QUADS]
+@group(0) @binding(4) var<storage> floats: array<vec4<f32>>; // [tokens, ROW_VEC4S]
+@group(0) @binding(5) var<storage> bytes: array<vec4<u32>>; // [tokens, ROW_VEC4S / 4]
+@group(0) @binding(8) var<storage> scales: array<f32>; // [tokens, ROW_VEC4S / 8]
+@group(0) @binding(9) var<storage> gain: array<vec4<f32>>; // [ROW_VEC4S]
 
-// A word is a group of bytes, or a quad of floats.
-@if(BYTES) const PACK_WORDS = PACK_QUADS / GROUP_QUADS;
-@if(!BYTES) const PACK_WORDS = PACK_QUADS;
+// A word here is 16 bytes of activations: 16 values in int8, or 4 in f32.
+@if(BYTES) const PACK_WORDS = PACK_VEC4S / GROUP_QUADS;
+@if(!BYTES) const PACK_WORDS = PACK_VEC4S;
 
-// What one pack meets of one token.
-struct Inputs {
+// The activations of one token that one pack of weights is multiplied with.
+struct PackInput {
     words: array<vec4<u32>, PACK_WORDS>,
-    scale: f32, // of bytes
+    scale: f32, // set only for int8
 }
 
-fn inputs_at(first_quad: u32) -> Inputs {
-    var inputs: Inputs;
+fn load_pack_input(first_vec4: u32) -> PackInput {
+    var inputs: PackInput;
     @unroll for (var word = 0u; word < PACK_WORDS; word++) {
-        @if(BYTES) inputs.words[word] = bytes[first_quad / 4 + word];
-        @elif(NORM) inputs.words[word] = bitcast<vec4<u32>>(floats[first_quad + word] * gain[first_quad + word]);
-        @else inputs.words[word] = bitcast<vec4<u32>>(floats[first_quad + word]);
+        @if(BYTES) inputs.words[word] = bytes[first_vec4 / 4 + word];
+        @elif(NORM) inputs.words[word] = bitcast<vec4<u32>>(floats[first_vec4 + word] * gain[first_vec4 + word]);
+        @else inputs.words[word] = bitcast<vec4<u32>>(floats[first_vec4 + word]);
     }
-    @if(BYTES) inputs.scale = scales[first_quad / 8];
+    @if(BYTES) inputs.scale = scales[first_vec4 / 8];
     return inputs;
 }
 
 @if(BYTES)
-fn pack_product(pack: Pack, inputs: Inputs) -> f32 {
+fn pack_dot(pack: Pack, inputs: PackInput) -> f32 {
     var sum = 0.0;
     @unroll for (var group = 0u; group < PACK_WORDS; group++) {
-        var whole = 0;
-        @unroll for (var quad = 0u; quad < GROUP_QUADS; quad++) {
-            whole += dot4I8Packed(byte_quad(pack, group * GROUP_QUADS + quad), inputs.words[group][quad]);
+        var int_sum = 0;
+        @unroll for (var vec4_idx = 0u; vec4_idx < GROUP_QUADS; vec4_idx++) {
+            int_sum += dot4I8Packed(decode_int8(pack, group * GROUP_QUADS + vec4_idx), inputs.words[group][vec4_idx]);
         }
-        sum += f32(whole) * pack.scales[group];
+        sum += f32(int_sum) * pack.scales[group];
     }
-    return sum * (inputs.scale / BYTE_FACTOR);
+    return sum * (inputs.scale / INT8_FACTOR);
 }
 
 @if(!BYTES)
-fn pack_product(pack: Pack, inputs: Inputs) -> f32 {
+fn pack_dot(pack: Pack, inputs: PackInput) -> f32 {
     var sums = vec2(0.0);
-    @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
-        sums[quad / GROUP_QUADS] += dot(code_quad(pack, quad), bitcast<vec4<f32>>(inputs.words[quad]));
+    @unroll for (var vec4_idx = 0u; vec4_idx < PACK_VEC4S; vec4_idx++) {
+        sums[vec4_idx / GROUP_QUADS] += dot(decode_f32(pack, vec4_idx), bitcast<vec4<f32>>(inputs.words[vec4_idx]));
     }
     return dot(sums, pack.scales);
 }
 
-// The sum of the squares of a pack's floats, before their gain.
-fn pack_squares(first_quad: u32) -> f32 {
+// Returns the sum of the squares of a pack's activations, before the norm's weight is applied.
+fn pack_sum_of_squares(first_vec4: u32) -> f32 {
     var sum = 0.0;
-    @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
-        sum += dot(floats[first_quad + quad], floats[first_quad + quad]);
+    @unroll for (var vec4_idx = 0u; vec4_idx < PACK_VEC4S; vec4_idx++) {
+        sum += dot(floats[first_vec4 + vec4_idx], floats[first_vec4 + vec4_idx]);
     }
     return sum;
 }

@@ -2,8 +2,8 @@
 
 @if(FOLD_X || FOLD_Y) import constants::GRID_FOLDS;
 
-// Returns the id that a workgroup would have if `kernels/grid.rs` had not moved a factor of GRID_FOLDS from the x or the
-// y axis to the z axis. The last few ids on a folded axis may lie past the end of the work.
+// Returns the id that a workgroup would have if `kernels/grid.rs` had not moved a factor of GRID_FOLDS from the x or
+// the y axis to the z axis. The last few ids on a folded axis may lie past the end of the work.
 fn unfold_group(id: vec3<u32>) -> vec3<u32> {
     @if(FOLD_X) return vec3(id.x * GRID_FOLDS + id.z % GRID_FOLDS, id.y, id.z / GRID_FOLDS);
     @elif(FOLD_Y) return vec3(id.x, id.y * GRID_FOLDS + id.z % GRID_FOLDS, id.z / GRID_FOLDS);
@@ -11,12 +11,12 @@ fn unfold_group(id: vec3<u32>) -> vec3<u32> {
 }
 
 // A workgroup's place in a one-dimensional grid that `gpu::folded` laid over x and y.
-struct Folded {
+struct FoldedGrid {
     @builtin(workgroup_id) group: vec3<u32>,
     @builtin(num_workgroups) groups: vec3<u32>,
 }
 
-// The last few indices may lie past the end of the work.
-fn unfolded(grid: Folded) -> u32 {
+// The last few indices may lie past the end of the work, so the caller must check its bounds.
+fn linear_workgroup_id(grid: FoldedGrid) -> u32 {
     return grid.group.y * grid.groups.x + grid.group.x;
 }

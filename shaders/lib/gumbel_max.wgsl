@@ -1,97 +1,102 @@
-// Sampling as a race: the token whose score plus Gumbel noise is highest has been drawn from the softmax. The noise
-// depends only on the seed, the position and the token, and a race among some tokens samples from just those.
+// Sampling by the Gumbel-max trick: the argmax of score + Gumbel noise is a sample from the softmax of the scores.
+//
+// The noise depends only on the seed, the position and the token, and so not on the batch. An argmax over a subset of
+// the tokens samples from just that subset, which is how top-k, top-p and min-p are applied.
 
 import constants::{QUADS, THREADS, VOCABULARY};
-import package::lib::math::LOWEST;
+import package::lib::math::NEG_INF;
 import package::lib::random::hash;
 import package::lib::step::{Draw, TOKEN_NONE};
 
-// The vocabulary is cut into chunks of one quad for each thread.
+// The vocabulary is cut into chunks of one vec4 for each thread.
 const CHUNKS = (QUADS + THREADS - 1) / THREADS;
-// In `seen`, this bit says that the prompt has the token, and the others count it in the reply.
+// In a token's count for the penalties, this bit says that the prompt has the token. The other bits count its uses in
+// the completion.
 const IN_PROMPT = 0x80000000u;
 
-struct Runner {
-    mark: f32, // score plus noise
+struct Candidate {
+    perturbed: f32, // the score, plus Gumbel noise when sampling
     token: u32,
 }
 
-const NOBODY = Runner(LOWEST, TOKEN_NONE);
-const UNBEATEN = Runner(-LOWEST, VOCABULARY);
+// NO_CANDIDATE loses to every token, and ABOVE_ALL beats every token.
+const NO_CANDIDATE = Candidate(NEG_INF, TOKEN_NONE);
+const ABOVE_ALL = Candidate(-NEG_INF, VOCABULARY);
 
-struct Chunk {
-    best: f32, // the highest score
-    mass: f32, // the sum of e^(score − best)
-    winner: Runner,
+// What `process_logits` found in one chunk of the vocabulary.
+struct ChunkStats {
+    max_score: f32,
+    exp_sum: f32, // Σ e^(score − max_score)
+    sampled: Candidate,
 }
 
-var<workgroup> sh_runners: array<Runner, THREADS>;
+var<workgroup> sh_candidates: array<Candidate, THREADS>;
 
-fn tokens_of(quad: u32) -> vec4<u32> {
-    return 4 * quad + vec4(0u, 1u, 2u, 3u);
+fn tokens_of(vec4_idx: u32) -> vec4<u32> {
+    return 4 * vec4_idx + vec4(0u, 1u, 2u, 3u);
 }
 
-fn is_penalised(draw: Draw) -> bool {
-    return draw.repetition_penalty != 1.0 || draw.presence_penalty != 0.0 || draw.frequency_penalty != 0.0;
+fn is_penalised(params: Draw) -> bool {
+    return params.repetition_penalty != 1.0 || params.presence_penalty != 0.0 || params.frequency_penalty != 0.0;
 }
 
-// Uniform from 0 to 1.
-fn chances(draw: Draw, quad: u32) -> vec4<f32> {
-    return (vec4<f32>(hash(vec4(quad, draw.position, draw.seed_low, draw.seed_high))) + 0.5) / 4294967296.0;
+// Returns a uniform number from 0 to 1 for each of four tokens.
+fn uniform_noise(params: Draw, vec4_idx: u32) -> vec4<f32> {
+    return (vec4<f32>(hash(vec4(vec4_idx, params.position, params.seed_low, params.seed_high))) + 0.5) / 4294967296.0;
 }
 
-fn gumbel_noise(draw: Draw, quad: u32) -> vec4<f32> {
-    let chance = chances(draw, quad);
-    // −log(1 − u). Small values make the winners, and there `log` is too coarse.
-    let series = chance * (1.0 + chance * (0.5 + chance * (1.0 / 3 + chance * 0.25)));
-    return -log(select(-log(max(1.0 - chance, vec4(1e-9))), series, chance < vec4(0.03)));
+fn gumbel_noise(params: Draw, vec4_idx: u32) -> vec4<f32> {
+    let u = uniform_noise(params, vec4_idx);
+    // This is the series of −log(1 − u). Small values of u give the largest noise, and there `log` is too coarse.
+    let series = u * (1.0 + u * (0.5 + u * (1.0 / 3 + u * 0.25)));
+    return -log(select(-log(max(1.0 - u, vec4(1e-9))), series, u < vec4(0.03)));
 }
 
-// Ties go to the lower id.
-fn faster(one: Runner, other: Runner) -> Runner {
-    if other.mark > one.mark || (other.mark == one.mark && other.token < one.token) {
+// Returns the better of two candidates. A tie goes to the lower token id.
+fn argmax_of(one: Candidate, other: Candidate) -> Candidate {
+    if other.perturbed > one.perturbed || (other.perturbed == one.perturbed && other.token < one.token) {
         return other;
     }
     return one;
 }
 
-// The fastest token of a quad among those that `ahead` beats.
-fn quad_runner_up(ahead: Runner, quad: u32, marks: vec4<f32>) -> Runner {
-    var best = NOBODY;
+// Returns the best of four tokens among those that rank below `previous`.
+fn vec4_next_best(previous: Candidate, vec4_idx: u32, perturbed: vec4<f32>) -> Candidate {
+    var best = NO_CANDIDATE;
     @unroll for (var lane = 0u; lane < 4; lane++) {
-        let runner = Runner(marks[lane], 4 * quad + lane);
-        if runner.token < VOCABULARY && faster(ahead, runner).token != runner.token {
-            best = faster(best, runner);
+        let candidate = Candidate(perturbed[lane], 4 * vec4_idx + lane);
+        if candidate.token < VOCABULARY && argmax_of(previous, candidate).token != candidate.token {
+            best = argmax_of(best, candidate);
         }
     }
     return best;
 }
 
-// Tokens that are out of the race have the score LOWEST.
-fn quad_winner(draw: Draw, quad: u32, scores: vec4<f32>) -> Runner {
-    var marks = scores;
-    if draw.temperature > 0.0 {
-        marks += gumbel_noise(draw, quad);
+// Returns the Gumbel-max of four tokens or, at temperature 0, their argmax. Excluded tokens have the score NEG_INF.
+fn vec4_gumbel_max(params: Draw, vec4_idx: u32, scores: vec4<f32>) -> Candidate {
+    var perturbed = scores;
+    if params.temperature > 0.0 {
+        perturbed += gumbel_noise(params, vec4_idx);
     }
-    var winner = NOBODY;
+    var best = NO_CANDIDATE;
     @unroll for (var lane = 0u; lane < 4; lane++) {
-        if scores[lane] > LOWEST {
-            winner = faster(winner, Runner(marks[lane], 4 * quad + lane));
+        if scores[lane] > NEG_INF {
+            best = argmax_of(best, Candidate(perturbed[lane], 4 * vec4_idx + lane));
         }
     }
-    return winner;
+    return best;
 }
 
-// Every thread must call this, and every thread gets the answer.
-fn workgroup_winner(thread: u32, own: Runner) -> Runner {
-    sh_runners[thread] = own;
-    for (var rivals = THREADS / 4; rivals > 0; rivals /= 4) {
+// Returns the best of all threads' candidates, to every thread. Every thread must call this.
+fn workgroup_argmax(thread: u32, own: Candidate) -> Candidate {
+    sh_candidates[thread] = own;
+    for (var stride = THREADS / 4; stride > 0; stride /= 4) {
         workgroupBarrier();
-        if thread < rivals {
-            let first_heat = faster(sh_runners[thread], sh_runners[thread + rivals]);
-            let second_heat = faster(sh_runners[thread + 2 * rivals], sh_runners[thread + 3 * rivals]);
-            sh_runners[thread] = faster(first_heat, second_heat);
+        if thread < stride {
+            let low = argmax_of(sh_candidates[thread], sh_candidates[thread + stride]);
+            let high = argmax_of(sh_candidates[thread + 2 * stride], sh_candidates[thread + 3 * stride]);
+            sh_candidates[thread] = argmax_of(low, high);
         }
     }
-    return workgroupUniformLoad(&sh_runners[0]);
+    return workgroupUniformLoad(&sh_candidates[0]);
 }

@@ -1,9 +1,10 @@
-// The indexer's cache of keys: [pages, INDEX_QUADS, PAGE_TOKENS], so that threads with neighbouring keys read together.
+// The key cache of the sparse-attention indexer. Its shape is [pages, INDEX_QUADS, PAGE_TOKENS], so that the loads of
+// threads with neighbouring keys are coalesced.
 
 import constants::INDEX_QUADS;
 import package::lib::step::{PAGE_TOKENS, page_start};
 
-// A key's first quad. Its others follow at steps of PAGE_TOKENS.
-fn index_key_start(page_list: u32, position: u32) -> u32 {
+// Returns the offset of a key's first vec4. The key's other vec4s follow at a stride of PAGE_TOKENS.
+fn indexer_key_offset(page_list: u32, position: u32) -> u32 {
     return page_start(page_list, position) * INDEX_QUADS + position % PAGE_TOKENS;
 }

@@ -1,31 +1,32 @@
-// Writes activations as int8, where each thread has one quad.
+// Quantises a kernel's output to int8, with one scale for each block of 32 values. Each thread holds one vec4.
 
 import constants::THREADS;
-import package::lib::quantize::{BLOCK_QUADS, TINY, byte_scale, to_bytes};
 import package::lib::math::max_of;
+import package::lib::quantize::{BLOCK_VEC4S, MIN_ABSMAX, int8_scale, quantize_int8};
 
-@group(0) @binding(14) var<storage, read_write> bytes: array<u32>; // [quads]
-@group(0) @binding(15) var<storage, read_write> scales: array<f32>; // [quads / 8]
+@group(0) @binding(14) var<storage, read_write> bytes: array<u32>; // [vec4s of the tensor]
+@group(0) @binding(15) var<storage, read_write> scales: array<f32>; // [vec4s of the tensor / BLOCK_VEC4S]
 
-var<workgroup> sh_peaks: array<f32, THREADS>;
+var<workgroup> sh_absmax: array<f32, THREADS>;
 
-// Every thread must call this, and each eight neighbours must bring a block.
-fn block_peak(thread: u32, values: vec4<f32>) -> f32 {
-    sh_peaks[thread] = max_of(abs(values));
+// Returns the largest magnitude in this thread's block. Every thread must call this, and each eight neighbouring
+// threads must hold one block.
+fn block_absmax(thread: u32, values: vec4<f32>) -> f32 {
+    sh_absmax[thread] = max_of(abs(values));
     workgroupBarrier();
-    var peak = TINY;
-    @unroll for (var other = 0u; other < BLOCK_QUADS; other++) {
-        peak = max(peak, sh_peaks[thread / BLOCK_QUADS * BLOCK_QUADS + other]);
+    var absmax = MIN_ABSMAX;
+    @unroll for (var other = 0u; other < BLOCK_VEC4S; other++) {
+        absmax = max(absmax, sh_absmax[thread / BLOCK_VEC4S * BLOCK_VEC4S + other]);
     }
     workgroupBarrier();
-    return peak;
+    return absmax;
 }
 
-// Likewise. Only the threads `inside` the tensor write.
-fn store_bytes(thread: u32, quad: u32, values: vec4<f32>, inside: bool) {
-    let peak = block_peak(thread, values);
+// Quantises and stores one vec4, if it is `inside` the tensor. The conditions of `block_absmax` apply.
+fn store_int8(thread: u32, vec4_idx: u32, values: vec4<f32>, inside: bool) {
+    let absmax = block_absmax(thread, values);
     if inside {
-        bytes[quad] = to_bytes(values, peak);
-        scales[quad / BLOCK_QUADS] = byte_scale(peak);
+        bytes[vec4_idx] = quantize_int8(values, absmax);
+        scales[vec4_idx / BLOCK_VEC4S] = int8_scale(absmax);
     }
 }

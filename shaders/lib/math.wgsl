@@ -1,5 +1,7 @@
-// Stands for minus infinity, which WGSL does not promise to have.
-const LOWEST = -1e30f;
+// Small numeric helpers.
+
+// This finite value stands for minus infinity, which WGSL does not promise to have.
+const NEG_INF = -1e30f;
 
 fn max_of(values: vec4<f32>) -> f32 {
     return max(max(values.x, values.y), max(values.z, values.w));
@@ -17,12 +19,12 @@ fn silu(x: f32) -> f32 {
     return x * sigmoid(x);
 }
 
-// Four f16 values in two words, which needs no f16 feature. Values out of range saturate.
-fn to_halves(values: vec4<f32>) -> vec2<u32> {
+// Packs four values as f16 into two words, which needs no f16 feature. Values out of range saturate.
+fn pack_f16(values: vec4<f32>) -> vec2<u32> {
     let bounded = clamp(values, vec4(-65504.0), vec4(65504.0));
     return vec2(pack2x16float(bounded.xy), pack2x16float(bounded.zw));
 }
 
-fn from_halves(halves: vec2<u32>) -> vec4<f32> {
+fn unpack_f16(halves: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
 }

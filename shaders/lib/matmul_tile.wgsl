@@ -1,33 +1,37 @@
-// Which tokens a workgroup of a product has, and which weights they meet: those of a dense matrix, of one head,
-// of one choice's expert, or of the expert of a run of sorted choices.
+// Maps a matmul's workgroup to its tokens and its weights. The weights are those of:
+//   a dense matrix      by default
+//   one head            with BY_HEAD
+//   one expert          with EXPERTS, for one MoE assignment or, with SORTED, for a tile that `moe_align` made
 
-import constants::{FIRST_EXPERT, HEADS, INPUT_SHARE, OUTPUT_HEAD_STRIDE, OUTPUT_STRIDE, SHARD_EXPERTS, TILE_TOKENS, WEIGHT_ROWS};
-import package::lib::moe_routing::{Choice, Run};
+import constants::{
+    FIRST_EXPERT, HEADS, INPUT_SHARE, OUTPUT_HEAD_STRIDE, OUTPUT_STRIDE, SHARD_EXPERTS, TILE_TOKENS, WEIGHT_ROWS,
+};
+import package::lib::moe_routing::{Assignment, ExpertTile};
 
-@group(0) @binding(10) var<storage> choices: array<Choice>;
-@group(0) @binding(11) var<storage> runs: array<Run>;
-@group(0) @binding(12) var<storage> order: array<u32>; // choices, by expert
+@group(0) @binding(10) var<storage> choices: array<Assignment>; // [rows, experts for each row]
+@group(0) @binding(11) var<storage> runs: array<ExpertTile>; // [tiles], from `moe_align`
+@group(0) @binding(12) var<storage> order: array<u32>; // [assignments]: their indices, sorted by expert
 
 struct Tile {
-    first: u32,
-    tokens: u32, // 0 if the shard has nothing to do here
-    expert_row: u32, // where the expert starts in the shard
+    first: u32, // the tile's first token or assignment
+    tokens: u32, // 0 if the tile's expert is not in this shard of the weights
+    expert_row: u32, // the expert's first weight row in the shard
     expert: u32,
 }
 
 fn tile_at(index: u32) -> Tile {
-    @if(SORTED) return expert_tile(runs[index]);
-    @elif(EXPERTS) return expert_tile(Run(choices[index].expert, index, 1));
-    @elif(BY_HEAD) return expert_tile(Run(index % HEADS, index / HEADS * TILE_TOKENS, TILE_TOKENS));
+    @if(SORTED) return tile_in_shard(runs[index]);
+    @elif(EXPERTS) return tile_in_shard(ExpertTile(choices[index].expert, index, 1));
+    @elif(BY_HEAD) return tile_in_shard(ExpertTile(index % HEADS, index / HEADS * TILE_TOKENS, TILE_TOKENS));
     @else return Tile(index * TILE_TOKENS, TILE_TOKENS, 0, 0);
 }
 
-fn expert_tile(run: Run) -> Tile {
-    let expert = run.expert - FIRST_EXPERT;
-    return Tile(run.first, select(0, run.count, expert < SHARD_EXPERTS), expert * WEIGHT_ROWS, run.expert);
+fn tile_in_shard(group: ExpertTile) -> Tile {
+    let expert = group.expert - FIRST_EXPERT;
+    return Tile(group.first, select(0, group.count, expert < SHARD_EXPERTS), expert * WEIGHT_ROWS, group.expert);
 }
 
-// Tokens past the tile's last stand for that one.
+// Returns the output row of one of a tile's tokens. With SORTED, `token` is clamped to the tile's last one.
 fn output_row(tile: Tile, token: u32) -> u32 {
     @if(SORTED) return order[tile.first + min(token, tile.tokens - 1)];
     @else return tile.first + token;
@@ -39,7 +43,7 @@ fn output_start(tile: Tile, token: u32) -> u32 {
     @else return row / HEADS * OUTPUT_STRIDE + row % HEADS * OUTPUT_HEAD_STRIDE;
 }
 
-// INPUT_SHARE choices read the same row.
+// Returns the input row of one of a tile's tokens. INPUT_SHARE consecutive assignments read the same row.
 fn input_row(tile: Tile, token: u32) -> u32 {
     @if(EXPERTS) return output_row(tile, token) / INPUT_SHARE;
     @elif(BY_HEAD) return output_row(tile, token) * HEADS + tile.expert;

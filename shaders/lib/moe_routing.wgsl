@@ -1,12 +1,13 @@
-// Which experts each row goes to. Choice number `row * CHOSEN + rank` is also the row of that expert's output.
+// The result of MoE routing. An assignment sends one row to one of its top-k experts. The assignment's index, `row *
+// CHOSEN + rank`, is also the row of that expert's output.
 
-struct Choice {
-    expert: u32, // one past the last expert means none
+struct Assignment {
+    expert: u32, // one past the last expert means that the row skips the experts
     weight: f32,
 }
 
-// Up to a tile of choices of one expert: those at `first` and after in the sorted order.
-struct Run {
+// Up to one matmul tile of assignments to the same expert: `count` of them, from `first` on in the sorted order.
+struct ExpertTile {
     expert: u32,
     first: u32,
     count: u32,

@@ -1,7 +1,11 @@
-// To save registers, a driver moves each load down to its first use, where it waits for memory alone. But it leaves loads
-// in a branch where they are. So a kernel asks for a batch of values under `if together(…)`, and uses them after it.
+// Keeps a batch of loads in flight together.
+//
+// To save registers, a driver moves each load down to its first use, where it waits for memory alone. But a driver
+// leaves loads inside a branch where they are. So a kernel issues a batch of loads under `if opaque_true(…)`, and uses
+// the values after the branch.
 
-// Give it an index that is within a buffer, and that buffer's `arrayLength`. It is then true, but no driver can tell.
-fn together(index: u32, length: u32) -> bool {
+// Returns true in a way that no driver can prove. Pass an index that is within a buffer, and that buffer's
+// `arrayLength`.
+fn opaque_true(index: u32, length: u32) -> bool {
     return index < length;
 }

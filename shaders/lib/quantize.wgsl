@@ -1,34 +1,34 @@
-// Activations as int8, with a scale for each block, or as f16, with one for each row. A scale follows from the peak:
-// the largest magnitude.
+// Absmax quantisation of activations: to int8 with a scale for each block of 32 values, or to f16 with a scale for each
+// row.
 
-import package::lib::math::to_halves;
+import package::lib::math::pack_f16;
 
-const BLOCK_QUADS = 8u;
-// The least peak, which keeps the reciprocal finite where all values are zero.
-const TINY = 1e-30f;
+const BLOCK_VEC4S = 8u;
+// This lower bound keeps the reciprocal of an absmax finite where all values are zero.
+const MIN_ABSMAX = 1e-30f;
 
-fn to_bytes(values: vec4<f32>, peak: f32) -> u32 {
-    return pack4x8snorm(values / peak);
+fn quantize_int8(values: vec4<f32>, absmax: f32) -> u32 {
+    return pack4x8snorm(values / absmax);
 }
 
-fn byte_scale(peak: f32) -> f32 {
-    return peak / 127.0;
+fn int8_scale(absmax: f32) -> f32 {
+    return absmax / 127.0;
 }
 
-// What a row's peak becomes in f16: high, so that small values keep their digits.
-const HALF_PEAK = 4096.0;
+// A row's absmax is scaled to this value in f16. It is high, so that small values keep their digits.
+const F16_ABSMAX = 4096.0;
 
-// In the order `xzyw`, which weights take the fewest steps to decode in.
-fn to_scaled_halves(values: vec4<f32>, peak: f32) -> vec2<u32> {
-    return to_halves(values.xzyw * (HALF_PEAK / peak));
+// Returns the values in the order `xzyw`, in which weights take the fewest instructions to decode.
+fn quantize_f16(values: vec4<f32>, absmax: f32) -> vec2<u32> {
+    return pack_f16(values.xzyw * (F16_ABSMAX / absmax));
 }
 
-fn half_scale(peak: f32) -> f32 {
-    return peak / HALF_PEAK;
+fn f16_scale(absmax: f32) -> f32 {
+    return absmax / F16_ABSMAX;
 }
 
-// Where a quad goes, if a row has so many `quads`. With TILES, that is as `gemm_q4_m16` reads them.
-fn encoded_place(row: u32, quad: u32, quads: u32) -> u32 {
-    @if(TILES) return ((quad / 32 * 8 + quad % 8) * 16 + row) * 4 + quad / 8 % 4;
-    @else return row * quads + quad;
+// Returns the offset of a quantised vec4: row-major or, with TILES, in the tiles that `gemm_q4_m16` reads.
+fn quantized_offset(row: u32, vec4_idx: u32, row_vec4s: u32) -> u32 {
+    @if(TILES) return ((vec4_idx / 32 * 8 + vec4_idx % 8) * 16 + row) * 4 + vec4_idx / 8 % 4;
+    @else return row * row_vec4s + vec4_idx;
 }

@@ -1,4 +1,4 @@
-// Sums and maxima over a workgroup of THREADS.
+// Sum and max reductions over a workgroup of THREADS, with or without subgroups.
 
 import constants::THREADS;
 
@@ -13,79 +13,81 @@ struct Thread {
     @if(SUBGROUPS) @builtin(subgroup_size) lanes: u32,
 }
 
-// A team is the threads that can add up their values without a barrier: a subgroup, or else a thread alone.
-@if(SUBGROUPS) const MOST_TEAMS = (THREADS + 3) / 4;
-@if(!SUBGROUPS) const MOST_TEAMS = THREADS;
-// Where there are many teams, their sums are added up in two rounds: first in segments of so many.
+// A warp is the set of threads that can reduce their values without a barrier: a subgroup or, on a device without
+// subgroups, a single thread. A subgroup has at least four threads.
+@if(SUBGROUPS) const MAX_WARPS = (THREADS + 3) / 4;
+@if(!SUBGROUPS) const MAX_WARPS = THREADS;
+// Where there are many warps, their results are reduced in two passes, the first over segments of this many.
 @if(SUBGROUPS) const SEGMENT = 1u;
 @if(!SUBGROUPS) const SEGMENT = select(1u, 16u, THREADS > 32);
 
-fn team(thread: Thread) -> u32 {
+fn warp(thread: Thread) -> u32 {
     @if(SUBGROUPS) return thread.subgroup;
     @else return thread.index;
 }
 
-fn teams(thread: Thread) -> u32 {
+fn warps(thread: Thread) -> u32 {
     @if(SUBGROUPS) return thread.subgroups;
     @else return THREADS;
 }
 
-fn team_member(thread: Thread) -> u32 {
+fn warp_lane(thread: Thread) -> u32 {
     @if(SUBGROUPS) return thread.lane;
     @else return 0;
 }
 
-fn team_size(thread: Thread) -> u32 {
+fn warp_size(thread: Thread) -> u32 {
     @if(SUBGROUPS) return thread.lanes;
     @else return 1;
 }
 
-fn team_sum(value: f32) -> f32 {
+fn warp_sum(value: f32) -> f32 {
     @if(SUBGROUPS) return subgroupAdd(value);
     @else return value;
 }
 
-fn team_max(value: f32) -> f32 {
+fn warp_max(value: f32) -> f32 {
     @if(SUBGROUPS) return subgroupMax(value);
     @else return value;
 }
 
-struct Totals {
+struct SumAndMax {
     sum: f32,
-    largest: f32,
+    max: f32,
 }
 
-var<workgroup> sh_totals: array<Totals, MOST_TEAMS>;
+var<workgroup> sh_warp_totals: array<SumAndMax, MAX_WARPS>;
 
-fn joined_totals(first_team: u32, end: u32, step: u32) -> Totals {
-    var totals = Totals(0.0, sh_totals[min(first_team, end - 1)].largest);
-    for (var other = first_team; other < end; other += step) {
-        totals = Totals(totals.sum + sh_totals[other].sum, max(totals.largest, sh_totals[other].largest));
+fn reduce_warps(first_warp: u32, end: u32, stride: u32) -> SumAndMax {
+    var totals = SumAndMax(0.0, sh_warp_totals[min(first_warp, end - 1)].max);
+    for (var other = first_warp; other < end; other += stride) {
+        totals = SumAndMax(totals.sum + sh_warp_totals[other].sum, max(totals.max, sh_warp_totals[other].max));
     }
     return totals;
 }
 
-// Every thread must call this, and every thread gets the answer. THREADS must be 16 or a multiple of 32.
-fn workgroup_totals(thread: Thread, term: f32, candidate: f32) -> Totals {
-    sh_totals[team(thread)] = Totals(team_sum(term), team_max(candidate));
+// Returns the sum of all threads' `term` and the maximum of their `candidate`, to every thread. Every thread must call
+// this. THREADS must be 16 or a multiple of 32.
+fn workgroup_sum_and_max(thread: Thread, term: f32, candidate: f32) -> SumAndMax {
+    sh_warp_totals[warp(thread)] = SumAndMax(warp_sum(term), warp_max(candidate));
     workgroupBarrier();
     if SEGMENT > 1 {
         if thread.index % SEGMENT == 0 {
-            sh_totals[thread.index] = joined_totals(thread.index, thread.index + SEGMENT, 1);
+            sh_warp_totals[thread.index] = reduce_warps(thread.index, thread.index + SEGMENT, 1);
         }
         workgroupBarrier();
     }
-    // Each team adds up all teams' totals for itself.
-    let own = joined_totals(team_member(thread), teams(thread), team_size(thread) * SEGMENT);
-    let totals = Totals(team_sum(own.sum), team_max(own.largest));
+    // Each warp reduces all warps' results for itself.
+    let own = reduce_warps(warp_lane(thread), warps(thread), warp_size(thread) * SEGMENT);
+    let totals = SumAndMax(warp_sum(own.sum), warp_max(own.max));
     workgroupBarrier();
     return totals;
 }
 
 fn workgroup_sum(thread: Thread, term: f32) -> f32 {
-    return workgroup_totals(thread, term, 0.0).sum;
+    return workgroup_sum_and_max(thread, term, 0.0).sum;
 }
 
 fn workgroup_max(thread: Thread, candidate: f32) -> f32 {
-    return workgroup_totals(thread, 0.0, candidate).largest;
+    return workgroup_sum_and_max(thread, 0.0, candidate).max;
 }

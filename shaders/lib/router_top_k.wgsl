@@ -1,22 +1,22 @@
-// The top-k of a router. Every class counts the classes that beat it, which takes no rounds of barriers.
+// The top-k of an MoE router. Each expert's thread counts the experts that beat it, which needs no barriers.
 
 import constants::CLASSES;
 
-// In whole quads, so that the variables after it stay aligned.
+// The padding to whole vec4s keeps the workgroup variables after the scores aligned.
 const PADDED_CLASSES = (CLASSES + 3) / 4 * 4;
 
-var<workgroup> sh_merits: array<f32, PADDED_CLASSES>;
+var<workgroup> sh_biased_scores: array<f32, PADDED_CLASSES>;
 
-// 0 for the best. Ties go to the lower number. With constant bounds a driver would write the loops out, and fetching
-// that much code takes four times as long as running them.
+// Returns an expert's rank, which is 0 for the best. A tie goes to the lower index. With constant bounds a driver would
+// unroll the loops, and fetching that much code takes four times as long as running them.
 fn rank(own: u32) -> u32 {
-    let merit = sh_merits[own];
+    let score = sh_biased_scores[own];
     var ahead = 0u;
     for (var earlier = 0u; earlier < own; earlier++) {
-        ahead += u32(sh_merits[earlier] >= merit);
+        ahead += u32(sh_biased_scores[earlier] >= score);
     }
     for (var later = own + 1; later < CLASSES; later++) {
-        ahead += u32(sh_merits[later] > merit);
+        ahead += u32(sh_biased_scores[later] > score);
     }
     return ahead;
 }

@@ -1,6 +1,8 @@
-// What changes from one step to the next. `kernels/step.rs` has the same structs, and says what the fields mean.
+// The data that changes from one step to the next: a ragged batch of rows, its sequences, their block tables and their
+// sampling parameters. `Step` in `src/kernels/` has the same constants and structs, and documents their fields.
 
 const MAX_ROWS = 512u;
+const MAX_SPANS = 128u;
 const PAGE_TOKENS = 32u;
 const MAX_ROUND_ROWS = 16u;
 const RECENT_TOKENS = 32u;
@@ -52,9 +54,9 @@ const DRAW_WEIGHED = 16u;
 
 struct Step {
     rows: array<Row, MAX_ROWS>,
-    spans: array<Span, 128>,
+    spans: array<Span, MAX_SPANS>,
     outputs: array<u32, MAX_ROWS>,
-    draws: array<Draw, 128>,
+    draws: array<Draw, MAX_SPANS>,
     row_count: u32,
     output_count: u32,
     longest_ring: u32,
@@ -63,17 +65,18 @@ struct Step {
 
 @group(0) @binding(0) var<storage> batch: Step;
 
-// Where the sampler keeps a sequence's token at one of its latest positions.
+// Returns the index of a position in the ring buffer that holds each sequence's latest sampled and draft tokens.
 fn recent_index(seat: u32, position: u32) -> u32 {
     return seat * RECENT_TOKENS + position % RECENT_TOKENS;
 }
 
-// Where in a paged cache a position of a sequence lives, counted in tokens.
+// Looks a position up in its sequence's block table. Returns the start of its page in the KV cache, in tokens.
 fn page_start(page_list: u32, position: u32) -> u32 {
     return batch.pages[page_list + position / PAGE_TOKENS] * PAGE_TOKENS;
 }
 
-// The same in a layer with a window, where each seat has a ring of pages. One cut to the context's length never wraps.
+// Does what `page_start` does for a sliding-window layer, in which each sequence slot has a ring of pages. A ring that
+// was shortened to the context's length never wraps.
 fn ring_page_start(page_list: u32, position: u32, window: u32) -> u32 {
     let ring_pages = (window - 1 + MAX_ROWS + PAGE_TOKENS - 1) / PAGE_TOKENS + 1;
     let seat = batch.pages[page_list - 1];

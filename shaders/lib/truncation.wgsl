@@ -1,21 +1,23 @@
-// What turns a draw's scores into probabilities, once top-k, top-p and min-p have made their cut.
+// A distribution truncated by top-k, top-p and min-p: what turns a row of scores into probabilities.
 //
-// A token's depth is how far its score is under the best, as a 24-bit integer. A cut is the greatest depth kept.
+// A token's gap is how far its score is below the highest, quantised to a 24-bit integer. Each of the three filters
+// becomes a threshold on the gap.
 
-// Depths reach 32 nats down; a token below that is drawn once in 10¹⁴ times.
-const DEPTHS_IN_A_NAT = 524288.0;
-const DEEPEST = 0xffffffu;
+// Gaps reach 32 nats. A token below that would be sampled once in 10¹⁴ times.
+const GAP_UNITS_PER_NAT = 524288.0;
+const MAX_GAP = 0xffffffu;
 
-struct Law {
-    best: f32,
-    cut: u32,
-    peak: f32, // the best token's probability; 0 if it is not known
+struct Truncation {
+    max_score: f32,
+    max_gap: u32, // the threshold: tokens with a larger gap are excluded
+    max_prob: f32, // the most likely token's probability, or 0 if it was not computed
 }
 
-fn depths_under(best: f32, scores: vec4<f32>) -> vec4<u32> {
-    return vec4<u32>(min((best - scores) * DEPTHS_IN_A_NAT, vec4(f32(DEEPEST + 1))));
+fn quantized_gaps(max_score: f32, scores: vec4<f32>) -> vec4<u32> {
+    return vec4<u32>(min((max_score - scores) * GAP_UNITS_PER_NAT, vec4(f32(MAX_GAP + 1))));
 }
 
-fn probabilities(law: Law, scores: vec4<f32>) -> vec4<f32> {
-    return select(vec4(0.0), law.peak * exp(scores - law.best), depths_under(law.best, scores) <= vec4(law.cut));
+fn probabilities(truncation: Truncation, scores: vec4<f32>) -> vec4<f32> {
+    return select(vec4(0.0), truncation.max_prob * exp(scores - truncation.max_score),
+        quantized_gaps(truncation.max_score, scores) <= vec4(truncation.max_gap));
 }

@@ -1,130 +1,144 @@
-// A matrix times many tokens on cooperative matrices. A workgroup stages DEPTH columns of its tokens and weight rows
-// in f16, having asked memory for them a stage earlier. Each of its TOKEN_TEAMS × ROW_TEAMS subgroups keeps
-// TOKEN_FRAGMENTS × ROW_FRAGMENTS fragments of sums. Small tiles have DEPTH_TEAMS times as many subgroups, which share
-// out the columns.
+// GEMM on cooperative matrices (tensor cores): a weight matrix times many tokens. M runs along the tokens, N along the
+// weight rows and K along the columns. A warp is one subgroup.
 //
-// Memory serves short runs badly, so a row's packs are fetched for STAGES stages at once. The order of the columns does
-// not matter to a sum: a stage takes one piece of each pack, which gives every thread a share in it.
+// A workgroup stages DEPTH columns of its tokens and of its dequantised weight rows in f16, and prefetches the next
+// stage into registers meanwhile. Each of its TOKEN_TEAMS × ROW_TEAMS warps accumulates TOKEN_FRAGMENTS × ROW_FRAGMENTS
+// fragments. A small tile has DEPTH_TEAMS times as many warps, which split K between them.
+//
+// Short loads waste memory bandwidth, so a row's packs are fetched for STAGES stages at once. The order of the columns
+// does not matter to a sum, so a stage takes one slice of each pack, which gives every thread work in every stage.
 
-import constants::{DEPTH, DEPTH_TEAMS, ROW_FRAGMENTS, ROW_TEAMS, STAGES, THREADS, TILE_TOKENS, TOKEN_FRAGMENTS, TOKEN_TEAMS};
-import package::format::PACK_QUADS;
-import package::lib::epilogue::{Ending, bias_of, ending_of, finish_pair, scale_of};
-import package::lib::coopmat::{CELL, Cell, Left, Octet, QUAD_CELLS, Right, SIDE, Sums, cell_of, quad_of};
+import constants::{
+    DEPTH, DEPTH_TEAMS, ROW_FRAGMENTS, ROW_TEAMS, STAGES, THREADS, TILE_TOKENS, TOKEN_FRAGMENTS, TOKEN_TEAMS,
+};
+import package::format::PACK_VEC4S;
+import package::lib::coopmat::{
+    ELEMENT_SIZE, Element, FRAGMENT_SIZE, FragmentA, FragmentB, FragmentC, Half8, VEC4_ELEMENTS, element_of, vec4_of,
+};
+import package::lib::epilogue::{Epilogue, apply_epilogue, bias_of, load_epilogue, scale_of};
 import package::lib::grid::unfold_group;
 import package::lib::matmul_tile::{Tile, input_row, tile_at};
-import package::lib::weights::{Fetched, ROW_PACKS, ROW_QUADS, decoded, fetch_pack, half_weight_quad, row_packs};
+import package::lib::weights::{ROW_PACKS, ROW_VEC4S, RawPack, decode_scales, dequantize_f16, fetch_pack, row_packs};
 
 enable f16;
 enable wgpu_cooperative_matrix;
-// naga takes every loop for divergent, and files cooperative operations under this rule.
+// naga takes every loop for divergent, and reports cooperative operations in one under this rule.
 diagnostic(off, derivative_uniformity);
 
-@group(0) @binding(4) var<storage> halves: array<Octet>; // [tokens, ROW_QUADS / 2], each quad in the order `xzyw`
+@group(0) @binding(4) var<storage> halves: array<Half8>; // [tokens, ROW_VEC4S / 2], each vec4 in the order `xzyw`
 @group(0) @binding(5) var<storage> scales: array<f32>; // [tokens]
 
-const TEAMS = TOKEN_TEAMS * ROW_TEAMS;
-const TILE_ROWS = ROW_TEAMS * ROW_FRAGMENTS * SIDE;
+const WARPS_MN = TOKEN_TEAMS * ROW_TEAMS;
+const TILE_ROWS = ROW_TEAMS * ROW_FRAGMENTS * FRAGMENT_SIZE;
 // The padding spreads a fragment's rows over the banks of workgroup memory.
-const PITCH = (DEPTH + 8) / CELL;
-const STAGE_QUADS = DEPTH / 4;
-const PIECE_QUADS = PACK_QUADS / STAGES;
-const FETCH_PACKS = STAGE_QUADS / PIECE_QUADS;
-const STAGE_OCTETS = STAGE_QUADS / 2;
-const OCTETS = TILE_TOKENS * STAGE_OCTETS;
+const PITCH = (DEPTH + 8) / ELEMENT_SIZE;
+const STAGE_VEC4S = DEPTH / 4;
+const SLICE_VEC4S = PACK_VEC4S / STAGES;
+const FETCH_PACKS = STAGE_VEC4S / SLICE_VEC4S;
+const STAGE_HALF8S = STAGE_VEC4S / 2;
+const HALF8S = TILE_TOKENS * STAGE_HALF8S;
 const PACKS = TILE_ROWS * FETCH_PACKS;
-const THREAD_OCTETS = (OCTETS + THREADS - 1) / THREADS;
+const THREAD_HALF8S = (HALF8S + THREADS - 1) / THREADS;
 const THREAD_PACKS = (PACKS + THREADS - 1) / THREADS;
 const THREAD_SCALES = (TILE_TOKENS + TILE_ROWS + THREADS - 1) / THREADS;
-const SUMS = TEAMS * SIDE * SIDE;
+const SUMS = WARPS_MN * FRAGMENT_SIZE * FRAGMENT_SIZE;
 const THREAD_PAIRS = (SUMS / 2 + THREADS - 1) / THREADS;
 
-var<workgroup> sh_inputs: array<Cell, TILE_TOKENS * PITCH>;
-var<workgroup> sh_weights: array<Cell, TILE_ROWS * PITCH>;
+var<workgroup> sh_inputs: array<Element, TILE_TOKENS * PITCH>;
+var<workgroup> sh_weights: array<Element, TILE_ROWS * PITCH>;
 var<workgroup> sh_sums: array<f32, DEPTH_TEAMS * SUMS>;
-var<workgroup> sh_scales: array<f32, TILE_TOKENS + TILE_ROWS>; // of the tokens, then of the weight rows
+var<workgroup> sh_scales: array<f32, TILE_TOKENS + TILE_ROWS>; // the tokens' scales, then the weight rows'
 
-// This thread's share of what is staged next, and where the rows of its inputs start.
-var<private> next_packs: array<Fetched, THREAD_PACKS>;
-var<private> next_inputs: array<Octet, THREAD_OCTETS>;
-var<private> input_starts: array<u32, THREAD_OCTETS>;
+// These registers hold this thread's part of the next stage, and the offsets of its input rows.
+var<private> next_packs: array<RawPack, THREAD_PACKS>;
+var<private> next_inputs: array<Half8, THREAD_HALF8S>;
+var<private> input_starts: array<u32, THREAD_HALF8S>;
 
-// Pieces of two quads are staged faster if neighbouring threads' stores fall into different banks of workgroup memory. So
-// the pieces' first quads lie before their second ones, and neighbours get rows that lie apart.
-const SCATTERS = PIECE_QUADS == 2;
+// Slices of two vec4s are staged faster if neighbouring threads' stores fall into different banks of workgroup memory.
+// So the layout is swizzled: all slices' first vec4s lie before their second ones, and neighbouring threads get rows
+// that lie apart.
+const SWIZZLED = SLICE_VEC4S == 2;
 
-// The row of a tile that is staged as number `index`.
+// Returns the row of the tile that is staged as number `index`.
 fn staged_row(index: u32) -> u32 {
     const SPACING = clamp(FETCH_PACKS / 2, 1, 8);
-    return select(index, index / 8 * 8 + index % (8 / SPACING) * SPACING + index % 8 / (8 / SPACING), SCATTERS);
+    return select(index, index / 8 * 8 + index % (8 / SPACING) * SPACING + index % 8 / (8 / SPACING), SWIZZLED);
 }
 
-// The first cell, in that row, of a stage's quad number `first + offset`. A piece of two quads starts at `first`.
-fn staged_quad(first: u32, offset: u32) -> u32 {
-    return select(first + offset, offset * FETCH_PACKS + first / 2, SCATTERS) * QUAD_CELLS;
+// Returns the first element, within a staged row, of vec4 number `first + offset`. A slice of two vec4s starts at
+// `first`.
+fn staged_vec4(first: u32, offset: u32) -> u32 {
+    return select(first + offset, offset * FETCH_PACKS + first / 2, SWIZZLED) * VEC4_ELEMENTS;
 }
 
 fn fetch_packs(tile: Tile, first_row: u32, first_pack: u32, thread: u32) {
-    @unroll for (var turn = 0u; turn < THREAD_PACKS; turn++) {
-        let item = turn * THREADS + thread;
+    @unroll for (var iter = 0u; iter < THREAD_PACKS; iter++) {
+        let item = iter * THREADS + thread;
         let pack = min(first_pack + item % FETCH_PACKS, ROW_PACKS - 1);
-        next_packs[turn] = fetch_pack(tile.expert_row, first_row + staged_row(item / FETCH_PACKS), pack);
+        next_packs[iter] = fetch_pack(tile.expert_row, first_row + staged_row(item / FETCH_PACKS), pack);
     }
 }
 
-// Which quad of a stage this thread's inputs start at. THREADS is a multiple of STAGE_OCTETS, so all its tokens agree.
-fn own_quad(thread: u32) -> u32 {
-    return 2 * (thread % STAGE_OCTETS);
+// Returns the vec4 of a stage at which this thread's inputs start. THREADS is a multiple of STAGE_HALF8S, so it is the
+// same for all of the thread's tokens.
+fn own_vec4(thread: u32) -> u32 {
+    return 2 * (thread % STAGE_HALF8S);
 }
 
-fn fetch_inputs(first_pack: u32, piece: u32, thread: u32) {
-    let pack = min(first_pack + own_quad(thread) / PIECE_QUADS, ROW_PACKS - 1);
-    let quad = pack * PACK_QUADS + piece * PIECE_QUADS + own_quad(thread) % PIECE_QUADS;
-    @unroll for (var turn = 0u; turn < THREAD_OCTETS; turn++) {
-        next_inputs[turn] = halves[input_starts[turn] + quad / 2];
+fn fetch_inputs(first_pack: u32, stage_index: u32, thread: u32) {
+    let pack = min(first_pack + own_vec4(thread) / SLICE_VEC4S, ROW_PACKS - 1);
+    let vec4_idx = pack * PACK_VEC4S + stage_index * SLICE_VEC4S + own_vec4(thread) % SLICE_VEC4S;
+    @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
+        next_inputs[iter] = halves[input_starts[iter] + vec4_idx / 2];
     }
 }
 
-fn stage(first_pack: u32, piece: u32, thread: u32) {
-    @unroll for (var turn = 0u; turn < THREAD_PACKS; turn++) {
-        let item = turn * THREADS + thread;
+fn stage(first_pack: u32, stage_index: u32, thread: u32) {
+    @unroll for (var iter = 0u; iter < THREAD_PACKS; iter++) {
+        let item = iter * THREADS + thread;
         if PACKS % THREADS == 0 || item < PACKS {
-            @unroll for (var quad = 0u; quad < PIECE_QUADS; quad++) {
-                let place = staged_row(item / FETCH_PACKS) * PITCH + staged_quad(item % FETCH_PACKS * PIECE_QUADS, quad);
-                let weights = half_weight_quad(decoded(next_packs[turn]), piece * PIECE_QUADS + quad);
-                @unroll for (var cell = 0u; cell < QUAD_CELLS; cell++) {
-                    sh_weights[place + cell] = cell_of(weights, cell);
+            @unroll for (var vec4_idx = 0u; vec4_idx < SLICE_VEC4S; vec4_idx++) {
+                let offset =
+                    staged_row(item / FETCH_PACKS) * PITCH + staged_vec4(item % FETCH_PACKS * SLICE_VEC4S, vec4_idx);
+                let weights = dequantize_f16(decode_scales(next_packs[iter]), stage_index * SLICE_VEC4S + vec4_idx);
+                @unroll for (var element = 0u; element < VEC4_ELEMENTS; element++) {
+                    sh_weights[offset + element] = element_of(weights, element);
                 }
             }
         }
     }
-    let within_row = ROW_PACKS % FETCH_PACKS == 0 || first_pack + own_quad(thread) / PIECE_QUADS < ROW_PACKS;
-    @unroll for (var turn = 0u; turn < THREAD_OCTETS; turn++) {
-        let item = turn * THREADS + thread;
-        if OCTETS % THREADS == 0 || item < OCTETS {
-            let octet = select(Octet(), next_inputs[turn], within_row);
-            @unroll for (var cell = 0u; cell < 2 * QUAD_CELLS; cell++) {
-                let place = staged_row(item / STAGE_OCTETS) * PITCH + staged_quad(own_quad(thread), cell / QUAD_CELLS);
-                sh_inputs[place + cell % QUAD_CELLS] = cell_of(quad_of(octet, cell / QUAD_CELLS), cell % QUAD_CELLS);
+    let within_row = ROW_PACKS % FETCH_PACKS == 0 || first_pack + own_vec4(thread) / SLICE_VEC4S < ROW_PACKS;
+    @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
+        let item = iter * THREADS + thread;
+        if HALF8S % THREADS == 0 || item < HALF8S {
+            let half8 = select(Half8(), next_inputs[iter], within_row);
+            @unroll for (var element = 0u; element < 2 * VEC4_ELEMENTS; element++) {
+                let offset =
+                    staged_row(item / STAGE_HALF8S) * PITCH + staged_vec4(own_vec4(thread), element / VEC4_ELEMENTS);
+                sh_inputs[offset + element % VEC4_ELEMENTS] =
+                    element_of(vec4_of(half8, element / VEC4_ELEMENTS), element % VEC4_ELEMENTS);
             }
         }
     }
 }
 
-// The token and the weight row at which a team's fragment starts, within the tile.
-fn corner(team: u32, token_fragment: u32, row_fragment: u32) -> vec2<u32> {
-    let first = vec2(team / ROW_TEAMS * TOKEN_FRAGMENTS, team % ROW_TEAMS * ROW_FRAGMENTS);
-    return (first + vec2(token_fragment, row_fragment)) * SIDE;
+// Returns the token and the weight row, within the tile, at which one of a warp's fragments starts.
+fn fragment_origin(warp: u32, token_fragment: u32, row_fragment: u32) -> vec2<u32> {
+    let first = vec2(warp / ROW_TEAMS * TOKEN_FRAGMENTS, warp % ROW_TEAMS * ROW_FRAGMENTS);
+    return (first + vec2(token_fragment, row_fragment)) * FRAGMENT_SIZE;
 }
 
-// The same for a place in `sh_sums`.
-fn sum_at(place: u32, token_fragment: u32, row_fragment: u32) -> vec2<u32> {
-    return corner(place / (SIDE * SIDE), token_fragment, row_fragment) + vec2(place / SIDE % SIDE, place % SIDE);
+// Returns the token and the weight row, within the tile, of an offset in `sh_sums`.
+fn sum_origin(offset: u32, token_fragment: u32, row_fragment: u32) -> vec2<u32> {
+    return fragment_origin(offset / (FRAGMENT_SIZE * FRAGMENT_SIZE), token_fragment, row_fragment)
+        + vec2(offset / FRAGMENT_SIZE % FRAGMENT_SIZE, offset % FRAGMENT_SIZE);
 }
 
-fn stored_pair(place: u32) -> vec2<f32> {
-    var pair = vec2(sh_sums[place], sh_sums[place + 1]);
-    @unroll for (var depth_team = 1u; depth_team < DEPTH_TEAMS; depth_team++) {
-        pair += vec2(sh_sums[depth_team * SUMS + place], sh_sums[depth_team * SUMS + place + 1]);
+// Returns two neighbouring sums, reduced over the warps that split K.
+fn stored_pair(offset: u32) -> vec2<f32> {
+    var pair = vec2(sh_sums[offset], sh_sums[offset + 1]);
+    @unroll for (var warp_k = 1u; warp_k < DEPTH_TEAMS; warp_k++) {
+        pair += vec2(sh_sums[warp_k * SUMS + offset], sh_sums[warp_k * SUMS + offset + 1]);
     }
     return pair;
 }
@@ -141,39 +155,41 @@ fn main(
         return;
     }
     let first_row = group.y * TILE_ROWS;
-    // A driver that chooses smaller subgroups than it might makes more of them; those repeat the others' work.
-    let team = subgroup % TEAMS;
-    let depth_team = subgroup / TEAMS % DEPTH_TEAMS;
+    // A driver may choose smaller subgroups than the largest, and so make more of them. The extra ones repeat work.
+    let warp = subgroup % WARPS_MN;
+    let warp_k = subgroup / WARPS_MN % DEPTH_TEAMS;
 
     fetch_packs(tile, first_row, 0, thread);
-    @unroll for (var turn = 0u; turn < THREAD_OCTETS; turn++) {
-        let token = staged_row(min(turn * THREADS + thread, OCTETS - 1) / STAGE_OCTETS);
-        input_starts[turn] = input_row(tile, token) * (ROW_QUADS / 2);
+    @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
+        let token = staged_row(min(iter * THREADS + thread, HALF8S - 1) / STAGE_HALF8S);
+        input_starts[iter] = input_row(tile, token) * (ROW_VEC4S / 2);
     }
     fetch_inputs(0, 0, thread);
-    var sums: array<array<Sums, ROW_FRAGMENTS>, TOKEN_FRAGMENTS>;
+    var sums: array<array<FragmentC, ROW_FRAGMENTS>, TOKEN_FRAGMENTS>;
     for (var first_pack = 0u; first_pack < row_packs(); first_pack += FETCH_PACKS) {
-        @unroll for (var piece = 0u; piece < STAGES; piece++) {
-            stage(first_pack, piece, thread);
+        @unroll for (var stage_index = 0u; stage_index < STAGES; stage_index++) {
+            stage(first_pack, stage_index, thread);
             workgroupBarrier();
             // The branch also keeps a driver from moving these loads down to their use.
-            let next_first = first_pack + (piece + 1) / STAGES * FETCH_PACKS;
+            let next_first = first_pack + (stage_index + 1) / STAGES * FETCH_PACKS;
             if next_first < row_packs() {
-                if piece == STAGES - 1 {
+                if stage_index == STAGES - 1 {
                     fetch_packs(tile, first_row, next_first, thread);
                 }
-                fetch_inputs(next_first, (piece + 1) % STAGES, thread);
+                fetch_inputs(next_first, (stage_index + 1) % STAGES, thread);
             }
-            @unroll for (var slice = 0u; slice < DEPTH / SIDE / DEPTH_TEAMS; slice++) {
-                let column = (slice * DEPTH_TEAMS + depth_team) * SIDE / CELL;
-                var weights: array<Right, ROW_FRAGMENTS>;
-                @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
-                    weights[across] = coopLoad<Right>(&sh_weights[corner(team, 0, across).y * PITCH + column], PITCH);
+            @unroll for (var k_step = 0u; k_step < DEPTH / FRAGMENT_SIZE / DEPTH_TEAMS; k_step++) {
+                let column = (k_step * DEPTH_TEAMS + warp_k) * FRAGMENT_SIZE / ELEMENT_SIZE;
+                var weights: array<FragmentB, ROW_FRAGMENTS>;
+                @unroll for (var n = 0u; n < ROW_FRAGMENTS; n++) {
+                    weights[n] =
+                        coopLoad<FragmentB>(&sh_weights[fragment_origin(warp, 0, n).y * PITCH + column], PITCH);
                 }
-                @unroll for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
-                    let inputs = coopLoadT<Left>(&sh_inputs[corner(team, down, 0).x * PITCH + column], PITCH);
-                    @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
-                        sums[down][across] = coopMultiplyAdd(inputs, weights[across], sums[down][across]);
+                @unroll for (var m = 0u; m < TOKEN_FRAGMENTS; m++) {
+                    let inputs =
+                        coopLoadT<FragmentA>(&sh_inputs[fragment_origin(warp, m, 0).x * PITCH + column], PITCH);
+                    @unroll for (var n = 0u; n < ROW_FRAGMENTS; n++) {
+                        sums[m][n] = coopMultiplyAdd(inputs, weights[n], sums[m][n]);
                     }
                 }
             }
@@ -181,29 +197,30 @@ fn main(
         }
     }
 
-    @unroll for (var turn = 0u; turn < THREAD_SCALES; turn++) {
-        let item = min(turn * THREADS + thread, TILE_TOKENS + TILE_ROWS - 1);
+    @unroll for (var iter = 0u; iter < THREAD_SCALES; iter++) {
+        let item = min(iter * THREADS + thread, TILE_TOKENS + TILE_ROWS - 1);
         let of_token = scales[input_row(tile, item % TILE_TOKENS)];
         let of_row = scale_of(tile, first_row + max(item, TILE_TOKENS) - TILE_TOKENS);
         sh_scales[item] = select(of_row, of_token, item < TILE_TOKENS);
     }
     // A fragment's elements can be reached only through memory.
-    @unroll for (var down = 0u; down < TOKEN_FRAGMENTS; down++) {
-        @unroll for (var across = 0u; across < ROW_FRAGMENTS; across++) {
-            var endings: array<Ending, THREAD_PAIRS>;
-            @unroll for (var turn = 0u; turn < THREAD_PAIRS; turn++) {
-                let at = sum_at(2 * (turn * THREADS + thread) % SUMS, down, across);
-                endings[turn] = ending_of(tile, at.x, first_row + at.y);
+    @unroll for (var m = 0u; m < TOKEN_FRAGMENTS; m++) {
+        @unroll for (var n = 0u; n < ROW_FRAGMENTS; n++) {
+            var epilogues: array<Epilogue, THREAD_PAIRS>;
+            @unroll for (var iter = 0u; iter < THREAD_PAIRS; iter++) {
+                let at = sum_origin(2 * (iter * THREADS + thread) % SUMS, m, n);
+                epilogues[iter] = load_epilogue(tile, at.x, first_row + at.y);
             }
-            coopStoreT(sums[down][across], &sh_sums[depth_team * SUMS + team * SIDE * SIDE], SIDE);
+            coopStoreT(sums[m][n], &sh_sums[warp_k * SUMS + warp * FRAGMENT_SIZE * FRAGMENT_SIZE], FRAGMENT_SIZE);
             workgroupBarrier();
-            @unroll for (var turn = 0u; turn < THREAD_PAIRS; turn++) {
-                let place = 2 * (turn * THREADS + thread);
-                if SUMS % (2 * THREADS) == 0 || place < SUMS {
-                    let at = sum_at(place, down, across);
-                    let factors = sh_scales[at.x] * vec2(sh_scales[TILE_TOKENS + at.y], sh_scales[TILE_TOKENS + at.y + 1]);
+            @unroll for (var iter = 0u; iter < THREAD_PAIRS; iter++) {
+                let offset = 2 * (iter * THREADS + thread);
+                if SUMS % (2 * THREADS) == 0 || offset < SUMS {
+                    let at = sum_origin(offset, m, n);
+                    let factors =
+                        sh_scales[at.x] * vec2(sh_scales[TILE_TOKENS + at.y], sh_scales[TILE_TOKENS + at.y + 1]);
                     let biases = vec2(bias_of(first_row + at.y), bias_of(first_row + at.y + 1));
-                    finish_pair(endings[turn], stored_pair(place) * factors + biases);
+                    apply_epilogue(epilogues[iter], stored_pair(offset) * factors + biases);
                 }
             }
             workgroupBarrier();

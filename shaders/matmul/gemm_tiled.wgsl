@@ -1,23 +1,24 @@
-// A matrix times many tokens, in f32 and with no optional feature. A workgroup owns 64 weight rows of 64 tokens and
-// stages 32 columns of both at a time; a thread keeps the sums of 2 pairs of rows for 8 tokens.
+// Tiled GEMM: a weight matrix times many tokens, in f32 and with no optional feature. A workgroup computes a tile of 64
+// tokens by 64 weight rows, and stages 32 columns of both at a time in workgroup memory. A thread accumulates 4 rows,
+// as 2 pairs, for 8 tokens.
 
-import package::format::PACK_QUADS;
-import package::lib::epilogue::{ending_of, finish_pair, products_of};
+import package::format::PACK_VEC4S;
+import package::lib::epilogue::{apply_epilogue, load_epilogue, scale_and_bias};
 import package::lib::grid::unfold_group;
 import package::lib::matmul_tile::{input_row, tile_at};
-import package::lib::weights::{ROW_QUADS, pack_at, weight_quad};
+import package::lib::weights::{ROW_VEC4S, dequantize, load_pack};
 
-@group(0) @binding(4) var<storage> floats: array<vec4<f32>>; // [tokens, ROW_QUADS]
+@group(0) @binding(4) var<storage> floats: array<vec4<f32>>; // [tokens, ROW_VEC4S]
 
 const THREADS = 128u;
 const TILE = 64u;
-const STAGE_QUADS = 8u;
-const STAGE_PACKS = STAGE_QUADS / PACK_QUADS;
+const STAGE_VEC4S = 8u;
+const STAGE_PACKS = STAGE_VEC4S / PACK_VEC4S;
 const THREAD_TOKENS = 8u;
 
-// The even rows come first and then the odd ones, so that neighbouring threads read neighbouring places.
-var<workgroup> sh_weights: array<array<vec4<f32>, TILE>, STAGE_QUADS>;
-var<workgroup> sh_inputs: array<array<vec4<f32>, STAGE_QUADS>, TILE>;
+// The even rows come first and then the odd ones, so that neighbouring threads read neighbouring addresses.
+var<workgroup> sh_weights: array<array<vec4<f32>, TILE>, STAGE_VEC4S>;
+var<workgroup> sh_inputs: array<array<vec4<f32>, STAGE_VEC4S>, TILE>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
@@ -31,26 +32,27 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_inde
     let own_tokens = thread / 16 * THREAD_TOKENS;
 
     var sums: array<vec4<f32>, THREAD_TOKENS>;
-    for (var first_quad = 0u; first_quad < ROW_QUADS; first_quad += STAGE_QUADS) {
+    for (var first_vec4 = 0u; first_vec4 < ROW_VEC4S; first_vec4 += STAGE_VEC4S) {
         for (var item = thread; item < TILE * STAGE_PACKS; item += THREADS) {
-            let place = item % TILE;
-            let row = first_row + place % 32 * 2 + place / 32;
-            let pack = pack_at(tile.expert_row, row, first_quad / PACK_QUADS + item / TILE);
-            @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
-                sh_weights[item / TILE * PACK_QUADS + quad][place] = weight_quad(pack, quad);
+            let offset = item % TILE;
+            let row = first_row + offset % 32 * 2 + offset / 32;
+            let pack = load_pack(tile.expert_row, row, first_vec4 / PACK_VEC4S + item / TILE);
+            @unroll for (var vec4_idx = 0u; vec4_idx < PACK_VEC4S; vec4_idx++) {
+                sh_weights[item / TILE * PACK_VEC4S + vec4_idx][offset] = dequantize(pack, vec4_idx);
             }
         }
-        for (var item = thread; item < TILE * STAGE_QUADS; item += THREADS) {
-            let token = item / STAGE_QUADS;
-            let quad = item % STAGE_QUADS;
-            sh_inputs[token][quad] = floats[input_row(tile, token) * ROW_QUADS + first_quad + quad];
+        for (var item = thread; item < TILE * STAGE_VEC4S; item += THREADS) {
+            let token = item / STAGE_VEC4S;
+            let vec4_idx = item % STAGE_VEC4S;
+            sh_inputs[token][vec4_idx] = floats[input_row(tile, token) * ROW_VEC4S + first_vec4 + vec4_idx];
         }
         workgroupBarrier();
-        for (var quad = 0u; quad < STAGE_QUADS; quad++) {
-            let staged = &sh_weights[quad];
-            let rows = transpose(mat4x4((*staged)[pair], (*staged)[pair + 32], (*staged)[pair + 16], (*staged)[pair + 48]));
+        for (var vec4_idx = 0u; vec4_idx < STAGE_VEC4S; vec4_idx++) {
+            let staged = &sh_weights[vec4_idx];
+            let rows =
+                transpose(mat4x4((*staged)[pair], (*staged)[pair + 32], (*staged)[pair + 16], (*staged)[pair + 48]));
             @unroll for (var token = 0u; token < THREAD_TOKENS; token++) {
-                let x = sh_inputs[own_tokens + token][quad];
+                let x = sh_inputs[own_tokens + token][vec4_idx];
                 sums[token] = sums[token] + rows[0] * x.x + rows[1] * x.y + rows[2] * x.z + rows[3] * x.w;
             }
         }
@@ -59,7 +61,8 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_inde
 
     @unroll for (var token = 0u; token < THREAD_TOKENS; token++) {
         let row = first_row + 2 * pair;
-        finish_pair(ending_of(tile, own_tokens + token, row), products_of(tile, row, sums[token].xy));
-        finish_pair(ending_of(tile, own_tokens + token, row + 32), products_of(tile, row + 32, sums[token].zw));
+        apply_epilogue(load_epilogue(tile, own_tokens + token, row), scale_and_bias(tile, row, sums[token].xy));
+        apply_epilogue(load_epilogue(tile, own_tokens + token, row + 32),
+            scale_and_bias(tile, row + 32, sums[token].zw));
     }
 }

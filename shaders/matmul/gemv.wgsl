@@ -1,39 +1,40 @@
-// A matrix times 1 to 16 tokens, at the speed of memory. A workgroup owns TILE_ROWS weight rows. Its threads walk along
-// them a pack at a time, each keeping a sum for every row and token, and add their sums up at the end.
+// GEMV: a weight matrix times 1 to 16 tokens, limited by memory bandwidth. A workgroup computes TILE_ROWS weight rows.
+// Its threads stride along those rows a pack at a time, each with a sum for every row and token, and the sums are
+// reduced at the end.
 //
-// With NORM there is one token and no bias. Every workgroup reads all of the input anyway, so it measures it too, and
-// divides its sums by the root mean square.
+// With NORM the input's RMS norm is fused in; there is then one token and no bias. Every workgroup reads the whole
+// input anyway, so it also sums the input's squares, and divides its results by the root mean square.
 
 import constants::{THREADS, TILE_ROWS, TILE_TOKENS};
 @if(NORM) import constants::{EPSILON, WIDTH};
-import package::format::PACK_QUADS;
-import package::lib::epilogue::{bias_of, ending_of, finish_pair, scale_of};
-import package::lib::grid::{Folded, unfolded};
-import package::lib::gemv_input::{inputs_at, pack_product, pack_squares};
-import package::lib::prefetch::together;
-import package::lib::pack::codes;
+import package::format::PACK_VEC4S;
+import package::lib::epilogue::{apply_epilogue, bias_of, load_epilogue, scale_of};
+import package::lib::gemv_input::{load_pack_input, pack_dot, pack_sum_of_squares};
+import package::lib::grid::{FoldedGrid, linear_workgroup_id};
 import package::lib::matmul_tile::{input_row, tile_at};
-import package::lib::reduce::{MOST_TEAMS, SEGMENT, Thread, team, team_sum, teams};
-import package::lib::weights::{Fetched, ROW_PACKS, ROW_QUADS, decoded, fetch_pack};
+import package::lib::pack::codes;
+import package::lib::prefetch::opaque_true;
+import package::lib::reduce::{MAX_WARPS, SEGMENT, Thread, warp, warp_sum, warps};
+import package::lib::weights::{ROW_PACKS, ROW_VEC4S, RawPack, decode_scales, fetch_pack};
 
 const PAIRS = TILE_TOKENS * TILE_ROWS / 2;
-// The input's squares are added up as one more pair.
+// The sum of the input's squares is reduced as one more pair.
 @if(NORM) const TOTALS = PAIRS + 1;
 @if(!NORM) const TOTALS = PAIRS;
 
-var<workgroup> sh_sums: array<array<vec2<f32>, TOTALS>, MOST_TEAMS>;
+var<workgroup> sh_sums: array<array<vec2<f32>, TOTALS>, MAX_WARPS>;
 
 @compute @workgroup_size(THREADS)
-fn main(grid: Folded, thread: Thread) {
+fn main(grid: FoldedGrid, thread: Thread) {
     let tile = tile_at(grid.group.z);
     if tile.tokens == 0 {
         return;
     }
-    let first_row = unfolded(grid) * TILE_ROWS;
-    // The first PAIRS threads will each finish a pair.
+    let first_row = linear_workgroup_id(grid) * TILE_ROWS;
+    // Each of the first PAIRS threads will apply the epilogue to one pair of results.
     let own_pair = thread.index % PAIRS;
-    let ending = ending_of(tile, 2 * own_pair / TILE_ROWS, first_row + 2 * own_pair % TILE_ROWS);
-    // Biases go in first. Were they needed only at the end, a driver would not ask memory for them until then.
+    let epilogue = load_epilogue(tile, 2 * own_pair / TILE_ROWS, first_row + 2 * own_pair % TILE_ROWS);
+    // The sums start from the biases. If those were needed only at the end, a driver would not load them until then.
     var sums: array<array<f32, TILE_ROWS>, TILE_TOKENS>;
     @if(BIAS) @unroll for (var sum = 0u; sum < 2 * PAIRS; sum++) {
         sums[sum / TILE_ROWS][sum % TILE_ROWS] = f32(thread.index == 0) * bias_of(first_row + sum % TILE_ROWS);
@@ -41,51 +42,52 @@ fn main(grid: Folded, thread: Thread) {
     var squares = 0.0;
     for (var first = 0u; first + thread.index < ROW_PACKS && first < ROW_PACKS; first += THREADS) {
         let column = first + thread.index;
-        var fetched: array<Fetched, TILE_ROWS>;
+        var fetched: array<RawPack, TILE_ROWS>;
         var row_scales: array<f32, TILE_ROWS>;
-        if together(column, arrayLength(&codes)) {
+        if opaque_true(column, arrayLength(&codes)) {
             @unroll for (var row = 0u; row < TILE_ROWS; row++) {
                 fetched[row] = fetch_pack(tile.expert_row, first_row + row, column);
                 row_scales[row] = scale_of(tile, first_row + row);
             }
         }
-        @if(NORM) squares += pack_squares(column * PACK_QUADS);
+        @if(NORM) squares += pack_sum_of_squares(column * PACK_VEC4S);
         @unroll for (var row = 0u; row < TILE_ROWS; row++) {
-            var pack = decoded(fetched[row]);
+            var pack = decode_scales(fetched[row]);
             pack.scales *= row_scales[row];
             @unroll for (var token = 0u; token < TILE_TOKENS; token++) {
-                sums[token][row] += pack_product(pack, inputs_at(input_row(tile, token) * ROW_QUADS + column * PACK_QUADS));
+                sums[token][row] +=
+                    pack_dot(pack, load_pack_input(input_row(tile, token) * ROW_VEC4S + column * PACK_VEC4S));
             }
         }
     }
 
     @unroll for (var token = 0u; token < TILE_TOKENS; token++) {
         @unroll for (var pair = 0u; pair < TILE_ROWS / 2; pair++) {
-            let both = vec2(team_sum(sums[token][2 * pair]), team_sum(sums[token][2 * pair + 1]));
-            sh_sums[team(thread)][token * TILE_ROWS / 2 + pair] = both;
+            let both = vec2(warp_sum(sums[token][2 * pair]), warp_sum(sums[token][2 * pair + 1]));
+            sh_sums[warp(thread)][token * TILE_ROWS / 2 + pair] = both;
         }
     }
-    @if(NORM) sh_sums[team(thread)][PAIRS] = vec2(team_sum(squares));
+    @if(NORM) sh_sums[warp(thread)][PAIRS] = vec2(warp_sum(squares));
     workgroupBarrier();
     if SEGMENT > 1 {
-        for (var item = thread.index; item < TOTALS * MOST_TEAMS / SEGMENT; item += THREADS) {
-            let first_team = item / TOTALS * SEGMENT;
-            sh_sums[first_team][item % TOTALS] = added_up(item % TOTALS, first_team, SEGMENT, 1);
+        for (var item = thread.index; item < TOTALS * MAX_WARPS / SEGMENT; item += THREADS) {
+            let first_warp = item / TOTALS * SEGMENT;
+            sh_sums[first_warp][item % TOTALS] = sum_over_warps(item % TOTALS, first_warp, SEGMENT, 1);
         }
         workgroupBarrier();
     }
     if thread.index < PAIRS {
-        let segments = teams(thread) / SEGMENT;
-        var products = added_up(own_pair, 0, segments, SEGMENT);
-        @if(NORM) products *= inverseSqrt(added_up(PAIRS, 0, segments, SEGMENT).x / f32(WIDTH) + EPSILON);
-        finish_pair(ending, products);
+        let segments = warps(thread) / SEGMENT;
+        var results = sum_over_warps(own_pair, 0, segments, SEGMENT);
+        @if(NORM) results *= inverseSqrt(sum_over_warps(PAIRS, 0, segments, SEGMENT).x / f32(WIDTH) + EPSILON);
+        apply_epilogue(epilogue, results);
     }
 }
 
-fn added_up(pair: u32, first_team: u32, count: u32, step: u32) -> vec2<f32> {
+fn sum_over_warps(pair: u32, first_warp: u32, count: u32, stride: u32) -> vec2<f32> {
     var total = vec2(0.0);
     for (var other = 0u; other < count; other++) {
-        total += sh_sums[first_team + other * step][pair];
+        total += sh_sums[first_warp + other * stride][pair];
     }
     return total;
 }

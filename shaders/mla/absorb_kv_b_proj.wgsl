@@ -1,27 +1,28 @@
-// Copies some rows of each head out of a matrix, transposed or not, into a stack of f16 or f32 matrices with one for each
-// head. It runs once, for every pair of a source shard and a target shard. A thread copies two neighbours.
+// Prepares the weight absorption of MLA. It dequantises some rows of each head of `kv_b_proj` into a stack of f16 or
+// f32 (EXACT) matrices, one for each head, which may be TRANSPOSED. It runs once for each pair of a source shard and a
+// target shard, and not in every step. A thread copies two neighbouring weights.
 
 import constants::{
-    FIRST_HEAD, FIRST_ROW, FIRST_WEIGHT_ROW, HEAD_ROWS, HEADS, TARGET_COLUMNS, TARGET_PITCH, TARGET_ROWS, WEIGHT_ROWS,
+    FIRST_HEAD, FIRST_ROW, FIRST_WEIGHT_ROW, HEADS, HEAD_ROWS, TARGET_COLUMNS, TARGET_PITCH, TARGET_ROWS, WEIGHT_ROWS,
 };
-import package::format::PACK_QUADS;
-import package::lib::grid::{Folded, unfolded};
-import package::lib::math::to_halves;
+import package::format::PACK_VEC4S;
+import package::lib::grid::{FoldedGrid, linear_workgroup_id};
+import package::lib::math::pack_f16;
 import package::lib::pack::row_scale;
-import package::lib::weights::{pack_at, weight_quad};
+import package::lib::weights::{dequantize, load_pack};
 
 @group(0) @binding(4) var<storage, read_write> words: array<u32>; // [HEADS, TARGET_ROWS, TARGET_PITCH] weights
 
 fn weight(row: u32, column: u32) -> f32 {
-    return weight_quad(pack_at(0, row, column / 4 / PACK_QUADS), column / 4 % PACK_QUADS)[column % 4] * row_scale(row);
+    return dequantize(load_pack(0, row, column / 4 / PACK_VEC4S), column / 4 % PACK_VEC4S)[column % 4] * row_scale(row);
 }
 
 @compute @workgroup_size(256)
-fn main(grid: Folded, @builtin(local_invocation_index) thread: u32) {
-    let first = 2 * (unfolded(grid) * 256 + thread);
+fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32) {
+    let first = 2 * (linear_workgroup_id(grid) * 256 + thread);
     let head = first / TARGET_PITCH / TARGET_ROWS;
     let at = vec2(first / TARGET_PITCH % TARGET_ROWS, first % TARGET_PITCH);
-    // Rows come in even numbers everywhere, so two neighbouring ones are in the same shard.
+    // All row counts are even, so two neighbouring rows are always in the same shard.
     @if(TRANSPOSED) let source = vec4(at.y, at.x, at.y + 1, at.x);
     @if(!TRANSPOSED) let source = vec4(at.x, at.y, at.x, at.y + 1);
     let rows = source.xz + (FIRST_HEAD + head) * HEAD_ROWS + FIRST_ROW - FIRST_WEIGHT_ROW;
@@ -34,6 +35,6 @@ fn main(grid: Folded, @builtin(local_invocation_index) thread: u32) {
         words[first + 1] = bitcast<u32>(pair.y);
     }
     @else {
-        words[first / 2] = to_halves(vec4(pair, pair)).x;
+        words[first / 2] = pack_f16(vec4(pair, pair)).x;
     }
 }

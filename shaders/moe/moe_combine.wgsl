@@ -1,7 +1,8 @@
-// Stores or adds the mixture of each row's experts, and the shared expert's output. A thread makes one quad.
+// The MoE combine: the weighted sum of each row's experts, plus the shared expert's output with SHARED. It stores the
+// sum or, with ADD, adds it to the residual. A thread computes one vec4.
 
 import constants::{QUADS, THREADS};
-import package::lib::moe_sum::mixture;
+import package::lib::moe_sum::weighted_expert_sum;
 
 @group(0) @binding(1) var<storage, read_write> output: array<vec4<f32>>; // [rows, QUADS]
 @group(0) @binding(2) var<storage> shared_output: array<vec4<f32>>; // [rows, QUADS]
@@ -9,7 +10,7 @@ import package::lib::moe_sum::mixture;
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if id.x < QUADS {
-        var sum = mixture(id.y, id.x, vec4(0.0));
+        var sum = weighted_expert_sum(id.y, id.x, vec4(0.0));
         @if(SHARED) {
             sum += shared_output[id.y * QUADS + id.x];
         }

@@ -1,25 +1,28 @@
-// Chooses a row's experts by merit, from the best groups only. An expert's score is the sigmoid or the softmax of its
-// logit; its merit is that plus a bias, if there is one. The bias has no part in the weights.
+// The top-k of a linear MoE router, with DeepSeek-V3's group-limited routing. A workgroup routes one row.
+//
+// An expert's score is the sigmoid or the SOFTMAX of its logit. The experts are ranked by their score plus a BIAS, if
+// there is one, within the KEPT_GROUPS best groups. The routing weights are the scores without the bias.
 
 import constants::{CHOSEN, CLASSES, GROUPS, INPUT_STRIDE, KEPT_GROUPS, SCALE, THREADS};
-import package::lib::moe_routing::Choice;
-import package::lib::math::{LOWEST, sigmoid};
-import package::lib::router_top_k::{rank, sh_merits};
+import package::lib::math::{NEG_INF, sigmoid};
+import package::lib::moe_routing::Assignment;
 import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
+import package::lib::router_top_k::{rank, sh_biased_scores};
 
 @group(0) @binding(1) var<storage> input: array<f32>; // [rows, INPUT_STRIDE]
 @group(0) @binding(2) var<storage> bias: array<f32>; // [CLASSES]
-@group(0) @binding(3) var<storage, read_write> choices: array<Choice>; // [rows, CHOSEN]
+@group(0) @binding(3) var<storage, read_write> choices: array<Assignment>; // [rows, CHOSEN]
 
 const GROUP_SIZE = CLASSES / GROUPS;
 
-var<workgroup> sh_group_merits: array<f32, GROUPS>;
-var<workgroup> sh_choices: array<Choice, CHOSEN>;
+var<workgroup> sh_group_scores: array<f32, GROUPS>;
+var<workgroup> sh_assignments: array<Assignment, CHOSEN>;
 
-fn group_merit(group: u32) -> f32 {
-    var best = vec2(LOWEST);
+// Returns the sum of a group's two highest scores with BIAS, and otherwise its highest.
+fn group_score(group: u32) -> f32 {
+    var best = vec2(NEG_INF);
     for (var expert = group * GROUP_SIZE; expert < (group + 1) * GROUP_SIZE; expert++) {
-        best = vec2(max(best.x, sh_merits[expert]), max(best.y, min(best.x, sh_merits[expert])));
+        best = vec2(max(best.x, sh_biased_scores[expert]), max(best.y, min(best.x, sh_biased_scores[expert])));
     }
     @if(BIAS) return best.x + best.y;
     @else return best.x;
@@ -28,15 +31,15 @@ fn group_merit(group: u32) -> f32 {
 fn is_kept(group: u32) -> bool {
     var ahead = 0u;
     for (var other = 0u; other < GROUPS; other++) {
-        let lead = sh_group_merits[other] - sh_group_merits[group];
+        let lead = sh_group_scores[other] - sh_group_scores[group];
         ahead += u32(lead > 0.0 || (lead == 0.0 && other < group));
     }
     return ahead < KEPT_GROUPS;
 }
 
-// A row's largest logit, and the sum of the exponentials of its logits less that.
+// Returns a row's largest logit, and Σ e^(logit − largest).
 fn softmax_terms(row: u32, thread: Thread) -> vec2<f32> {
-    var largest = LOWEST;
+    var largest = NEG_INF;
     for (var expert = thread.index; expert < CLASSES; expert += THREADS) {
         largest = max(largest, input[row * INPUT_STRIDE + expert]);
     }
@@ -61,37 +64,38 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, own: Thread) {
     var terms: vec2<f32>;
     @if(SOFTMAX) { terms = softmax_terms(row, own); }
     for (var expert = thread; expert < CLASSES; expert += THREADS) {
-        sh_merits[expert] = score(row, expert, terms);
-        @if(BIAS) { sh_merits[expert] += bias[expert]; }
+        sh_biased_scores[expert] = score(row, expert, terms);
+        @if(BIAS) { sh_biased_scores[expert] += bias[expert]; }
     }
     workgroupBarrier();
     if KEPT_GROUPS < GROUPS {
         for (var group = thread; group < GROUPS; group += THREADS) {
-            sh_group_merits[group] = group_merit(group);
+            sh_group_scores[group] = group_score(group);
         }
         workgroupBarrier();
         for (var expert = thread; expert < CLASSES; expert += THREADS) {
-            sh_merits[expert] = select(LOWEST, sh_merits[expert], is_kept(expert / GROUP_SIZE));
+            sh_biased_scores[expert] = select(NEG_INF, sh_biased_scores[expert], is_kept(expert / GROUP_SIZE));
         }
         workgroupBarrier();
     }
 
     for (var expert = thread; expert < CLASSES; expert += THREADS) {
-        let place = rank(expert);
-        if place < CHOSEN {
-            sh_choices[place] = Choice(expert, score(row, expert, terms));
+        let expert_rank = rank(expert);
+        if expert_rank < CHOSEN {
+            sh_assignments[expert_rank] = Assignment(expert, score(row, expert, terms));
         }
     }
     workgroupBarrier();
-    for (var place = thread; place < CHOSEN; place += THREADS) {
+    for (var expert_rank = thread; expert_rank < CHOSEN; expert_rank += THREADS) {
         var scale = SCALE;
         @if(RENORMALISE) {
             var total = 1e-20;
             for (var other = 0u; other < CHOSEN; other++) {
-                total += sh_choices[other].weight;
+                total += sh_assignments[other].weight;
             }
             scale /= total;
         }
-        choices[row * CHOSEN + place] = Choice(sh_choices[place].expert, sh_choices[place].weight * scale);
+        choices[row * CHOSEN + expert_rank] =
+            Assignment(sh_assignments[expert_rank].expert, sh_assignments[expert_rank].weight * scale);
     }
 }

@@ -1,20 +1,26 @@
-// A residual connection between two RMS norms, a row to a workgroup. It makes the inputs of the next products, in f32,
-// f16 or int8:
-//   stream += update gain ⊙ norm(update);   normed = gain ⊙ norm(stream);   blended = mix(embedding, normed, share)
-// The first of a model has no update. It scales the stream instead, which then is the embedding.
+// A residual connection between two RMS norms (a sandwich norm). It also quantises the next matmuls' inputs to f16
+// (HALVES) or int8 (BYTES), or leaves them in f32. A workgroup handles one row:
+//   residual += post-norm weight ⊙ rms_norm(update)
+//   normed    = pre-norm weight ⊙ rms_norm(residual)
+//   blended   = mix(embedding, normed, blend factor), with BLEND
+//
+// A model's first dispatch has no UPDATE. It multiplies the residual by SCALE instead, and saves that as the embedding.
 
 import constants::{EPSILON, QUADS, SCALE, THREADS, WIDTH};
-import package::lib::int8_output::block_peak;
-import package::lib::quantize::{BLOCK_QUADS, TINY, byte_scale, encoded_place, half_scale, to_bytes, to_scaled_halves};
-import package::lib::prefetch::together;
+import package::lib::int8_output::block_absmax;
 import package::lib::math::max_of;
-import package::lib::reduce::{Thread, Totals, workgroup_totals};
+import package::lib::prefetch::opaque_true;
+import package::lib::quantize::{
+    BLOCK_VEC4S, MIN_ABSMAX, f16_scale, int8_scale, quantize_f16, quantize_int8, quantized_offset,
+};
+import package::lib::reduce::{SumAndMax, Thread, workgroup_sum_and_max};
 
 @if(BYTES) alias Values = u32;
 @if(HALVES) alias Values = vec2<u32>;
 @if(!BYTES && !HALVES) alias Values = vec4<f32>;
 
-@group(0) @binding(1) var<storage> table: array<vec4<f32>>; // [2, QUADS]: update gain, gain; then the share
+// The table holds the post-norm weight, the pre-norm weight and then the blend factor.
+@group(0) @binding(1) var<storage> table: array<vec4<f32>>; // [2 * QUADS + 1]
 @group(0) @binding(2) var<storage> update: array<vec4<f32>>; // [rows, QUADS]
 @group(0) @binding(3) var<storage, read_write> stream: array<vec4<f32>>; // [rows, QUADS]
 @group(0) @binding(4) var<storage, read_write> embedding: array<vec4<f32>>; // [rows, QUADS]
@@ -23,86 +29,89 @@ import package::lib::reduce::{Thread, Totals, workgroup_totals};
 @group(0) @binding(7) var<storage, read_write> blended: array<Values>; // [rows, QUADS]
 @group(0) @binding(8) var<storage, read_write> blended_scales: array<f32>; // [blocks or rows]
 
-const TURNS = (QUADS + THREADS - 1) / THREADS;
-// So many quads share a scale.
-@if(BYTES) const SCALED_QUADS = BLOCK_QUADS;
-@if(!BYTES) const SCALED_QUADS = QUADS;
+const ITERS = (QUADS + THREADS - 1) / THREADS;
+// This many vec4s share a quantisation scale.
+@if(BYTES) const SCALED_VEC4S = BLOCK_VEC4S;
+@if(!BYTES) const SCALED_VEC4S = QUADS;
 
-struct Quad {
-    stream: vec4<f32>,
-    gained_update: vec4<f32>,
-    gain: vec4<f32>,
+struct Loaded {
+    residual: vec4<f32>,
+    weighted_update: vec4<f32>,
+    weight: vec4<f32>,
     embedding: vec4<f32>,
 }
 
-struct Encoded {
+struct Quantized {
     values: Values,
     scale: f32,
 }
 
-// Takes in one more quad: the squares of one vector, and the peak of another.
-fn measured(so_far: Totals, quad: u32, squared: vec4<f32>, peaked: vec4<f32>) -> Totals {
-    return Totals(so_far.sum + select(0.0, dot(squared, squared), quad < QUADS), max(so_far.largest, max_of(abs(peaked))));
+// Adds one more vec4 to the sum of squares of one vector and to the absmax of another.
+fn accumulate(so_far: SumAndMax, vec4_idx: u32, for_squares: vec4<f32>, for_absmax: vec4<f32>) -> SumAndMax {
+    return SumAndMax(so_far.sum + select(0.0, dot(for_squares, for_squares), vec4_idx < QUADS),
+        max(so_far.max, max_of(abs(for_absmax))));
 }
 
 fn norm_factor(squares: f32) -> f32 {
     return inverseSqrt(squares / f32(WIDTH) + EPSILON);
 }
 
-// Every thread must call this. `row_peak` may be higher than it is.
-fn encoded(thread: Thread, values: vec4<f32>, row_peak: f32) -> Encoded {
-    @if(BYTES) let peak = block_peak(thread.index, values);
-    @if(BYTES) return Encoded(to_bytes(values, peak), byte_scale(peak));
-    @elif(HALVES) return Encoded(to_scaled_halves(values, row_peak), half_scale(row_peak));
-    @else return Encoded(values, 1.0);
+// Quantises one vec4. `row_absmax` may be an upper bound. Every thread must call this.
+fn quantize(thread: Thread, values: vec4<f32>, row_absmax: f32) -> Quantized {
+    @if(BYTES) let absmax = block_absmax(thread.index, values);
+    @if(BYTES) return Quantized(quantize_int8(values, absmax), int8_scale(absmax));
+    @elif(HALVES) return Quantized(quantize_f16(values, row_absmax), f16_scale(row_absmax));
+    @else return Quantized(values, 1.0);
 }
 
-// `peaks` are those of the embedding and of the normed row.
-fn finish(thread: Thread, row: u32, quad: u32, own: Quad, factor: f32, peaks: vec2<f32>) {
-    let values = own.stream * factor * own.gain;
-    let own_normed = encoded(thread, values, peaks.y);
-    @if(BLEND) let share = table[2 * QUADS].x;
-    @if(BLEND) let own_blended = encoded(thread, mix(own.embedding, values, share), mix(peaks.x, peaks.y, share) + TINY);
-    if quad >= QUADS {
+// Writes one vec4 of each output. `absmaxes` holds the absmax of the embedding and that of the normed row.
+fn write_outputs(thread: Thread, row: u32, vec4_idx: u32, own: Loaded, factor: f32, absmaxes: vec2<f32>) {
+    let values = own.residual * factor * own.weight;
+    let own_normed = quantize(thread, values, absmaxes.y);
+    @if(BLEND) let blend_factor = table[2 * QUADS].x;
+    @if(BLEND) let own_blended = quantize(thread, mix(own.embedding, values, blend_factor),
+        mix(absmaxes.x, absmaxes.y, blend_factor) + MIN_ABSMAX);
+    if vec4_idx >= QUADS {
         return;
     }
-    stream[row * QUADS + quad] = own.stream;
-    @if(BLEND && !UPDATE) embedding[row * QUADS + quad] = own.embedding;
-    normed[encoded_place(row, quad, QUADS)] = own_normed.values;
-    @if(BLEND) blended[encoded_place(row, quad, QUADS)] = own_blended.values;
-    @if(BYTES || HALVES) if quad % SCALED_QUADS == 0 {
-        normed_scales[(row * QUADS + quad) / SCALED_QUADS] = own_normed.scale;
-        @if(BLEND) blended_scales[(row * QUADS + quad) / SCALED_QUADS] = own_blended.scale;
+    stream[row * QUADS + vec4_idx] = own.residual;
+    @if(BLEND && !UPDATE) embedding[row * QUADS + vec4_idx] = own.embedding;
+    normed[quantized_offset(row, vec4_idx, QUADS)] = own_normed.values;
+    @if(BLEND) blended[quantized_offset(row, vec4_idx, QUADS)] = own_blended.values;
+    @if(BYTES || HALVES) if vec4_idx % SCALED_VEC4S == 0 {
+        normed_scales[(row * QUADS + vec4_idx) / SCALED_VEC4S] = own_normed.scale;
+        @if(BLEND) blended_scales[(row * QUADS + vec4_idx) / SCALED_VEC4S] = own_blended.scale;
     }
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
     let start = id.x * QUADS;
-    // All is read before the first barrier, so that the loads overlap.
-    var own: array<Quad, TURNS>;
-    var before = Totals();
-    if together(start, arrayLength(&stream)) {
-        @unroll for (var turn = 0u; turn < TURNS; turn++) {
-            let quad = min(turn * THREADS + thread.index, QUADS - 1);
-            let kept = stream[start + quad] * SCALE;
-            @if(UPDATE) let added = update[start + quad];
+    // Everything is read before the first barrier, so that the loads overlap.
+    var own: array<Loaded, ITERS>;
+    var before = SumAndMax();
+    if opaque_true(start, arrayLength(&stream)) {
+        @unroll for (var iter = 0u; iter < ITERS; iter++) {
+            let vec4_idx = min(iter * THREADS + thread.index, QUADS - 1);
+            let scaled_residual = stream[start + vec4_idx] * SCALE;
+            @if(UPDATE) let added = update[start + vec4_idx];
             @if(!UPDATE) let added = vec4(0.0);
-            own[turn] = Quad(kept, added * table[quad], table[QUADS + quad], kept);
-            @if(BLEND && UPDATE) own[turn].embedding = embedding[start + quad];
-            before = measured(before, turn * THREADS + thread.index, added, own[turn].embedding);
+            own[iter] = Loaded(scaled_residual, added * table[vec4_idx], table[QUADS + vec4_idx], scaled_residual);
+            @if(BLEND && UPDATE) own[iter].embedding = embedding[start + vec4_idx];
+            before = accumulate(before, iter * THREADS + thread.index, added, own[iter].embedding);
         }
     }
-    before = workgroup_totals(thread, before.sum, before.largest);
-    var after = Totals();
-    @unroll for (var turn = 0u; turn < TURNS; turn++) {
-        @if(UPDATE) own[turn].stream += own[turn].gained_update * norm_factor(before.sum);
-        after = measured(after, turn * THREADS + thread.index, own[turn].stream, own[turn].stream * own[turn].gain);
+    before = workgroup_sum_and_max(thread, before.sum, before.max);
+    var after = SumAndMax();
+    @unroll for (var iter = 0u; iter < ITERS; iter++) {
+        @if(UPDATE) own[iter].residual += own[iter].weighted_update * norm_factor(before.sum);
+        after =
+            accumulate(after, iter * THREADS + thread.index, own[iter].residual, own[iter].residual * own[iter].weight);
     }
-    after = workgroup_totals(thread, after.sum, after.largest);
+    after = workgroup_sum_and_max(thread, after.sum, after.max);
     let factor = norm_factor(after.sum);
-    let peaks = vec2(before.largest, after.largest * factor + TINY);
-    @unroll for (var turn = 0u; turn < TURNS; turn++) {
-        finish(thread, id.x, turn * THREADS + thread.index, own[turn], factor, peaks);
+    let absmaxes = vec2(before.max, after.max * factor + MIN_ABSMAX);
+    @unroll for (var iter = 0u; iter < ITERS; iter++) {
+        write_outputs(thread, id.x, iter * THREADS + thread.index, own[iter], factor, absmaxes);
     }
 }

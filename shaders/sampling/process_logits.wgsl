@@ -1,44 +1,50 @@
-// Turns logits into scores, by biases, penalties, temperature and masks, and runs the race within each chunk.
+// The first pass of sampling. It turns logits into scores with the logit bias, the penalties, the temperature and the
+// grammar's mask. It then finds the maximum, the softmax denominator and the Gumbel-max sample of each chunk of the
+// vocabulary, for `sample_token`. A workgroup handles one chunk of one sample.
 
 import constants::{QUADS, THREADS, VOCABULARY};
 import package::lib::grid::unfold_group;
-import package::lib::math::{LOWEST, max_of, sum_of};
-import package::lib::gumbel_max::{CHUNKS, Chunk, IN_PROMPT, is_penalised, quad_winner, tokens_of, workgroup_winner};
+import package::lib::gumbel_max::{
+    CHUNKS, ChunkStats, IN_PROMPT, is_penalised, tokens_of, vec4_gumbel_max, workgroup_argmax,
+};
+import package::lib::math::{NEG_INF, max_of, sum_of};
 import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
 import package::lib::step::{DRAW_BIASED, DRAW_MASKED, Draw, batch, recent_index};
 
-@group(0) @binding(1) var<storage> logits: array<vec4<f32>>; // [outputs, QUADS]
-@group(0) @binding(2) var<storage> seen: array<vec4<u32>>; // [seats, QUADS]
-@group(0) @binding(3) var<storage, read_write> chunks: array<Chunk>; // [draws, CHUNKS]
-@group(0) @binding(4) var<storage> biases: array<vec4<f32>>; // [seats, QUADS]
-@group(0) @binding(5) var<storage> masks: array<u32>; // [draws, QUADS / 8]
-@group(0) @binding(6) var<storage, read_write> all_scores: array<vec4<f32>>; // [slots, QUADS]
-@group(0) @binding(7) var<storage> recent: array<u32>; // [seats, RECENT_TOKENS]
+@group(0) @binding(1) var<storage> logits: array<vec4<f32>>; // [logit rows, QUADS]
+@group(0) @binding(2) var<storage> seen: array<vec4<u32>>; // [sequence slots, QUADS]
+@group(0) @binding(3) var<storage, read_write> chunks: array<ChunkStats>; // [samples, CHUNKS]
+@group(0) @binding(4) var<storage> biases: array<vec4<f32>>; // [sequence slots, QUADS]
+@group(0) @binding(5) var<storage> masks: array<u32>; // [samples, QUADS / 8]: one bit for each token
+@group(0) @binding(6) var<storage, read_write> all_scores: array<vec4<f32>>; // [score rows, QUADS]
+@group(0) @binding(7) var<storage> recent: array<u32>; // [sequence slots, RECENT_TOKENS]
 
-fn scored(draw: Draw, quad: u32) -> vec4<f32> {
-    var scores = logits[draw.output * QUADS + quad];
-    if (draw.flags & DRAW_BIASED) != 0 {
-        scores += biases[draw.seat * QUADS + quad];
+fn processed_logits(params: Draw, vec4_idx: u32) -> vec4<f32> {
+    var scores = logits[params.output * QUADS + vec4_idx];
+    if (params.flags & DRAW_BIASED) != 0 {
+        scores += biases[params.seat * QUADS + vec4_idx];
     }
-    if is_penalised(draw) {
-        var marks = seen[draw.seat * QUADS + quad];
-        for (var position = draw.position - draw.proposals_before; position < draw.position; position++) {
-            marks += vec4<u32>(tokens_of(quad) == vec4(recent[recent_index(draw.seat, position)]));
+    if is_penalised(params) {
+        var counts = seen[params.seat * QUADS + vec4_idx];
+        // The draft tokens before this position are not in the counts yet.
+        for (var position = params.position - params.proposals_before; position < params.position; position++) {
+            counts += vec4<u32>(tokens_of(vec4_idx) == vec4(recent[recent_index(params.seat, position)]));
         }
-        let in_reply = vec4<f32>(marks & vec4(~IN_PROMPT));
-        let lowered = select(scores / draw.repetition_penalty, scores * draw.repetition_penalty, scores < vec4(0.0));
-        scores = select(scores, lowered, marks != vec4(0u));
-        scores -= draw.presence_penalty * min(in_reply, vec4(1.0)) + draw.frequency_penalty * in_reply;
+        let in_completion = vec4<f32>(counts & vec4(~IN_PROMPT));
+        let penalised =
+            select(scores / params.repetition_penalty, scores * params.repetition_penalty, scores < vec4(0.0));
+        scores = select(scores, penalised, counts != vec4(0u));
+        scores -= params.presence_penalty * min(in_completion, vec4(1.0)) + params.frequency_penalty * in_completion;
     }
-    return scores / select(1.0, draw.temperature, draw.temperature > 0.0);
+    return scores / select(1.0, params.temperature, params.temperature > 0.0);
 }
 
-fn allowed(draw: Draw, index: u32, quad: u32) -> vec4<bool> {
+fn allowed(params: Draw, index: u32, vec4_idx: u32) -> vec4<bool> {
     var bits = 15u;
-    if (draw.flags & DRAW_MASKED) != 0 {
-        bits = masks[(index * QUADS + quad) / 8] >> (4 * (quad % 8));
+    if (params.flags & DRAW_MASKED) != 0 {
+        bits = masks[(index * QUADS + vec4_idx) / 8] >> (4 * (vec4_idx % 8));
     }
-    return ((vec4(bits) & vec4(1u, 2u, 4u, 8u)) != vec4(0u)) & (tokens_of(quad) < vec4(VOCABULARY));
+    return ((vec4(bits) & vec4(1u, 2u, 4u, 8u)) != vec4(0u)) & (tokens_of(vec4_idx) < vec4(VOCABULARY));
 }
 
 @compute @workgroup_size(THREADS)
@@ -47,17 +53,17 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, thread: Thread) {
     @if(FOLD_X) if group.x >= CHUNKS {
         return;
     }
-    let draw = batch.draws[group.y];
-    let quad = group.x * THREADS + thread.index;
-    var scores = vec4(LOWEST);
-    if quad < QUADS {
-        scores = select(scores, scored(draw, quad), allowed(draw, group.y, quad));
-        all_scores[draw.slot * QUADS + quad] = scores;
+    let params = batch.draws[group.y];
+    let vec4_idx = group.x * THREADS + thread.index;
+    var scores = vec4(NEG_INF);
+    if vec4_idx < QUADS {
+        scores = select(scores, processed_logits(params, vec4_idx), allowed(params, group.y, vec4_idx));
+        all_scores[params.slot * QUADS + vec4_idx] = scores;
     }
-    let best = workgroup_max(thread, max_of(scores));
-    let mass = workgroup_sum(thread, sum_of(exp(scores - best)));
-    let winner = workgroup_winner(thread.index, quad_winner(draw, quad, scores));
+    let max_score = workgroup_max(thread, max_of(scores));
+    let exp_sum = workgroup_sum(thread, sum_of(exp(scores - max_score)));
+    let sampled = workgroup_argmax(thread.index, vec4_gumbel_max(params, vec4_idx, scores));
     if thread.index == 0 {
-        chunks[group.y * CHUNKS + group.x] = Chunk(best, mass, winner);
+        chunks[group.y * CHUNKS + group.x] = ChunkStats(max_score, exp_sum, sampled);
     }
 }

@@ -1,71 +1,76 @@
-// Finishes a draw: finds the winner of all chunks, and if top-k, top-p or min-p might rule it out, finds their cut
-// and runs the race again among the tokens that are left.
+// The second pass of sampling: top-k, top-p and min-p, without a sort. A workgroup handles one sample.
+//
+// It takes the best of the chunks' Gumbel-max samples. If the filters might exclude that token, it finds their
+// threshold by radix select, and takes the Gumbel-max again over the tokens that remain.
 
 import constants::{QUADS, THREADS};
-import package::lib::truncation::{DEEPEST, DEPTHS_IN_A_NAT, Law, depths_under};
-import package::lib::math::LOWEST;
-import package::lib::gumbel_max::{CHUNKS, Chunk, NOBODY, faster, is_penalised, quad_winner, workgroup_winner};
+import package::lib::gumbel_max::{
+    CHUNKS, ChunkStats, NO_CANDIDATE, argmax_of, is_penalised, vec4_gumbel_max, workgroup_argmax,
+};
+import package::lib::math::NEG_INF;
 import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
 import package::lib::step::{DRAW_PROPOSES, DRAW_VERIFIES, DRAW_WEIGHED, Draw, TOKEN_NONE, batch, recent_index};
+import package::lib::truncation::{GAP_UNITS_PER_NAT, MAX_GAP, Truncation, quantized_gaps};
 
-@group(0) @binding(1) var<storage> all_scores: array<vec4<f32>>; // [slots, QUADS]
-@group(0) @binding(2) var<storage> chunks: array<Chunk>; // [draws, CHUNKS]
-@group(0) @binding(3) var<storage, read_write> seen: array<u32>; // [seats, 4 * QUADS]
-@group(0) @binding(4) var<storage, read_write> recent: array<u32>; // [seats, RECENT_TOKENS]
-@group(0) @binding(5) var<storage, read_write> drawn: array<u32>; // [draws]
-@group(0) @binding(6) var<storage, read_write> laws: array<Law>; // [slots]
+@group(0) @binding(1) var<storage> all_scores: array<vec4<f32>>; // [score rows, QUADS]
+@group(0) @binding(2) var<storage> chunks: array<ChunkStats>; // [samples, CHUNKS]
+@group(0) @binding(3) var<storage, read_write> seen: array<u32>; // [sequence slots, 4 * QUADS]
+@group(0) @binding(4) var<storage, read_write> recent: array<u32>; // [sequence slots, RECENT_TOKENS]
+@group(0) @binding(5) var<storage, read_write> drawn: array<u32>; // [samples]
+@group(0) @binding(6) var<storage, read_write> laws: array<Truncation>; // [score rows]
 
-// The whole distribution, in the integers that atomics can add.
-const WHOLE_MASS = 2147483648.0;
+// Probability mass is in fixed point, so that atomics can add it. This value stands for 1.
+const TOTAL_MASS = 2147483648.0;
 
 var<workgroup> sh_bins: array<atomic<u32>, 256>;
 var<workgroup> sh_mass: atomic<u32>;
 var<workgroup> sh_found: vec2<u32>;
 var<workgroup> sh_is_best: u32;
 
-struct Field {
-    first_quad: u32,
+struct ScoreRow {
+    first_vec4: u32,
     first_chunk: u32,
-    best: f32,
+    max_score: f32,
 }
 
-fn depths(field: Field, scores: vec4<f32>) -> vec4<u32> {
-    return depths_under(field.best, scores);
+fn gaps(row: ScoreRow, scores: vec4<f32>) -> vec4<u32> {
+    return quantized_gaps(row.max_score, scores);
 }
 
-// Whether the chunk of this quad has any token within the cut.
-fn reaches(field: Field, quad: u32, cut: u32) -> bool {
-    return depths(field, vec4(chunks[field.first_chunk + quad / THREADS].best)).x <= cut;
+// Returns whether any token in the chunk of this vec4 is within the threshold.
+fn chunk_has_kept_token(row: ScoreRow, vec4_idx: u32, max_gap: u32) -> bool {
+    return gaps(row, vec4(chunks[row.first_chunk + vec4_idx / THREADS].max_score)).x <= max_gap;
 }
 
-// The scores of a quad, with LOWEST for those under the cut.
-fn kept(field: Field, quad: u32, cut: u32) -> vec4<f32> {
-    let scores = all_scores[field.first_quad + quad];
-    return select(vec4(LOWEST), scores, depths(field, scores) <= vec4(cut));
+// Returns four scores, with NEG_INF for the tokens that the threshold excludes.
+fn kept_scores(row: ScoreRow, vec4_idx: u32, max_gap: u32) -> vec4<f32> {
+    let scores = all_scores[row.first_vec4 + vec4_idx];
+    return select(vec4(NEG_INF), scores, gaps(row, scores) <= vec4(max_gap));
 }
 
-// Integers, so that their sums are the same in any order.
-fn masses(field: Field, scores: vec4<f32>, peak_mass: f32) -> vec4<u32> {
-    return vec4<u32>(peak_mass * exp(scores - field.best) + 0.5);
+// Returns four tokens' probability masses. They are integers, so that their sum is the same in any order.
+fn masses(row: ScoreRow, scores: vec4<f32>, max_mass: f32) -> vec4<u32> {
+    return vec4<u32>(max_mass * exp(scores - row.max_score) + 0.5);
 }
 
-// Every thread must call this.
-fn mass_within(field: Field, thread: u32, cut: u32, peak_mass: f32) -> u32 {
+// Returns the mass of the tokens within the threshold. Every thread must call this.
+fn mass_within(row: ScoreRow, thread: u32, max_gap: u32, max_mass: f32) -> u32 {
     workgroupBarrier();
     atomicStore(&sh_mass, 0u);
     workgroupBarrier();
-    for (var quad = thread; quad < QUADS; quad += THREADS) {
-        if reaches(field, quad, cut) {
-            atomicAdd(&sh_mass, dot(masses(field, kept(field, quad, cut), peak_mass), vec4(1u)));
+    for (var vec4_idx = thread; vec4_idx < QUADS; vec4_idx += THREADS) {
+        if chunk_has_kept_token(row, vec4_idx, max_gap) {
+            atomicAdd(&sh_mass, dot(masses(row, kept_scores(row, vec4_idx, max_gap), max_mass), vec4(1u)));
         }
     }
     workgroupBarrier();
     return atomicLoad(&sh_mass);
 }
 
-// The least cut that keeps `goal`, found a byte at a time. A token counts as its mass, or as 1 if `peak_mass` is 0.
-fn cut_for(field: Field, thread: u32, goal: u32, peak_mass: f32) -> u32 {
-    var cut = DEEPEST;
+// Returns the smallest threshold that keeps `goal`, found a byte at a time. A token counts as its mass (top-p) or, if
+// `max_mass` is 0, as 1 (top-k).
+fn radix_select(row: ScoreRow, thread: u32, goal: u32, max_mass: f32) -> u32 {
+    var max_gap = MAX_GAP;
     var missing = goal;
     for (var byte = 0u; byte < 3; byte++) {
         let shift = 16 - 8 * byte;
@@ -73,13 +78,13 @@ fn cut_for(field: Field, thread: u32, goal: u32, peak_mass: f32) -> u32 {
             atomicStore(&sh_bins[bin], 0u);
         }
         workgroupBarrier();
-        for (var quad = thread; quad < QUADS; quad += THREADS) {
-            if reaches(field, quad, cut) {
-                let scores = all_scores[field.first_quad + quad];
-                let bins = depths(field, scores) >> vec4(shift);
-                let counts = select(masses(field, scores, peak_mass), vec4(1u), peak_mass == 0.0);
+        for (var vec4_idx = thread; vec4_idx < QUADS; vec4_idx += THREADS) {
+            if chunk_has_kept_token(row, vec4_idx, max_gap) {
+                let scores = all_scores[row.first_vec4 + vec4_idx];
+                let bins = gaps(row, scores) >> vec4(shift);
+                let counts = select(masses(row, scores, max_mass), vec4(1u), max_mass == 0.0);
                 for (var lane = 0u; lane < 4; lane++) {
-                    if bins[lane] / 256 == (cut >> shift) / 256 {
+                    if bins[lane] / 256 == (max_gap >> shift) / 256 {
                         atomicAdd(&sh_bins[bins[lane] % 256], counts[lane]);
                     }
                 }
@@ -91,90 +96,92 @@ fn cut_for(field: Field, thread: u32, goal: u32, peak_mass: f32) -> u32 {
             for (; bin < 255 && atomicLoad(&sh_bins[bin]) < missing; bin++) {
                 missing -= atomicLoad(&sh_bins[bin]);
             }
-            sh_found = vec2(cut - ((255 - bin) << shift), missing);
+            sh_found = vec2(max_gap - ((255 - bin) << shift), missing);
         }
         let found = workgroupUniformLoad(&sh_found);
-        cut = found.x;
+        max_gap = found.x;
         missing = found.y;
     }
-    return cut;
+    return max_gap;
 }
 
-// The best token's part of WHOLE_MASS, before any cut.
-fn peak_mass_of(field: Field, thread: Thread) -> f32 {
+// Returns the most likely token's part of TOTAL_MASS, before truncation.
+fn max_mass_of(row: ScoreRow, thread: Thread) -> f32 {
     var own_mass = 0.0;
     for (var chunk = thread.index; chunk < CHUNKS; chunk += THREADS) {
-        own_mass += chunks[field.first_chunk + chunk].mass * exp(chunks[field.first_chunk + chunk].best - field.best);
+        own_mass +=
+            chunks[row.first_chunk + chunk].exp_sum * exp(chunks[row.first_chunk + chunk].max_score - row.max_score);
     }
-    return WHOLE_MASS / workgroup_sum(thread, own_mass);
+    return TOTAL_MASS / workgroup_sum(thread, own_mass);
 }
 
-fn cut_of(draw: Draw, field: Field, thread: u32, peak_mass: f32) -> u32 {
-    var cut = DEEPEST;
-    if draw.top_k > 0 {
-        cut = cut_for(field, thread, draw.top_k, 0.0);
+fn truncation_threshold(params: Draw, row: ScoreRow, thread: u32, max_mass: f32) -> u32 {
+    var max_gap = MAX_GAP;
+    if params.top_k > 0 {
+        max_gap = radix_select(row, thread, params.top_k, 0.0);
     }
-    if draw.top_p < 1.0 {
-        var kept_mass = WHOLE_MASS;
-        if draw.top_k > 0 {
-            kept_mass = f32(mass_within(field, thread, cut, peak_mass));
+    if params.top_p < 1.0 {
+        var kept_mass = TOTAL_MASS;
+        if params.top_k > 0 {
+            kept_mass = f32(mass_within(row, thread, max_gap, max_mass));
         }
-        cut = min(cut, cut_for(field, thread, u32(draw.top_p * kept_mass), peak_mass));
+        max_gap = min(max_gap, radix_select(row, thread, u32(params.top_p * kept_mass), max_mass));
     }
-    if draw.min_p > 0.0 {
-        cut = min(cut, u32(max(-log(draw.min_p), 0.0) * DEPTHS_IN_A_NAT));
+    if params.min_p > 0.0 {
+        max_gap = min(max_gap, u32(max(-log(params.min_p), 0.0) * GAP_UNITS_PER_NAT));
     }
-    return cut;
+    return max_gap;
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
-    let draw = batch.draws[group.x];
-    var own_best = LOWEST;
-    var own_winner = NOBODY;
+    let params = batch.draws[group.x];
+    var own_best = NEG_INF;
+    var own_sample = NO_CANDIDATE;
     for (var chunk = thread.index; chunk < CHUNKS; chunk += THREADS) {
-        own_best = max(own_best, chunks[group.x * CHUNKS + chunk].best);
-        own_winner = faster(own_winner, chunks[group.x * CHUNKS + chunk].winner);
+        own_best = max(own_best, chunks[group.x * CHUNKS + chunk].max_score);
+        own_sample = argmax_of(own_sample, chunks[group.x * CHUNKS + chunk].sampled);
     }
-    let field = Field(draw.slot * QUADS, group.x * CHUNKS, workgroup_max(thread, own_best));
-    var token = workgroup_winner(thread.index, own_winner).token;
+    let row = ScoreRow(params.slot * QUADS, group.x * CHUNKS, workgroup_max(thread, own_best));
+    var token = workgroup_argmax(thread.index, own_sample).token;
 
-    let is_filtered = draw.top_k > 0 || draw.top_p < 1.0 || draw.min_p > 0.0;
-    let is_weighed = (draw.flags & DRAW_WEIGHED) != 0;
-    var law = Law(field.best, DEEPEST, 0.0);
-    if token != TOKEN_NONE && (is_filtered || is_weighed) {
-        // The best token passes every filter, and most often it is the winner.
-        sh_is_best = u32(all_scores[field.first_quad + token / 4][token % 4] == field.best);
-        let may_be_cut = workgroupUniformLoad(&sh_is_best) == 0 && is_filtered;
-        if may_be_cut || is_weighed {
-            let peak_mass = peak_mass_of(field, thread);
-            law.cut = cut_of(draw, field, thread.index, peak_mass);
-            law.peak = peak_mass / WHOLE_MASS;
-            if is_weighed && is_filtered {
-                law.peak = peak_mass / f32(mass_within(field, thread.index, law.cut, peak_mass));
+    let is_filtered = params.top_k > 0 || params.top_p < 1.0 || params.min_p > 0.0;
+    let needs_probs = (params.flags & DRAW_WEIGHED) != 0;
+    var truncation = Truncation(row.max_score, MAX_GAP, 0.0);
+    if token != TOKEN_NONE && (is_filtered || needs_probs) {
+        // The most likely token passes every filter, and most often it is the sample.
+        sh_is_best = u32(all_scores[row.first_vec4 + token / 4][token % 4] == row.max_score);
+        let may_be_excluded = workgroupUniformLoad(&sh_is_best) == 0 && is_filtered;
+        if may_be_excluded || needs_probs {
+            let max_mass = max_mass_of(row, thread);
+            truncation.max_gap = truncation_threshold(params, row, thread.index, max_mass);
+            truncation.max_prob = max_mass / TOTAL_MASS;
+            if needs_probs && is_filtered {
+                truncation.max_prob = max_mass / f32(mass_within(row, thread.index, truncation.max_gap, max_mass));
             }
         }
-        if may_be_cut {
-            own_winner = NOBODY;
-            for (var quad = thread.index; quad < QUADS; quad += THREADS) {
-                if reaches(field, quad, law.cut) {
-                    own_winner = faster(own_winner, quad_winner(draw, quad, kept(field, quad, law.cut)));
+        if may_be_excluded {
+            own_sample = NO_CANDIDATE;
+            for (var vec4_idx = thread.index; vec4_idx < QUADS; vec4_idx += THREADS) {
+                if chunk_has_kept_token(row, vec4_idx, truncation.max_gap) {
+                    own_sample = argmax_of(own_sample,
+                        vec4_gumbel_max(params, vec4_idx, kept_scores(row, vec4_idx, truncation.max_gap)));
                 }
             }
-            token = workgroup_winner(thread.index, own_winner).token;
+            token = workgroup_argmax(thread.index, own_sample).token;
         }
     }
 
     if thread.index == 0 {
         drawn[group.x] = token;
-        laws[draw.slot] = law;
-        if (draw.flags & DRAW_PROPOSES) != 0 {
-            // A draft that fails must not fail its target.
-            recent[recent_index(draw.seat, draw.position)] = select(token, 0, token == TOKEN_NONE);
-        } else if (draw.flags & DRAW_VERIFIES) == 0 {
-            recent[recent_index(draw.seat, draw.position)] = token;
-            if token != TOKEN_NONE && is_penalised(draw) {
-                seen[draw.seat * 4 * QUADS + token] += 1;
+        laws[params.slot] = truncation;
+        if (params.flags & DRAW_PROPOSES) != 0 {
+            // A draft model that finds no token must not fail the request, so it proposes token 0.
+            recent[recent_index(params.seat, params.position)] = select(token, 0, token == TOKEN_NONE);
+        } else if (params.flags & DRAW_VERIFIES) == 0 {
+            recent[recent_index(params.seat, params.position)] = token;
+            if token != TOKEN_NONE && is_penalised(params) {
+                seen[params.seat * 4 * QUADS + token] += 1;
             }
         }
     }

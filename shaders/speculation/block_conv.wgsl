@@ -1,5 +1,6 @@
-// A convolution along the rows of a span, in which each row has coefficients of its own: a base for each channel, plus
-// a change for each group of channels. Nothing reaches before the span's first row. A thread makes one value.
+// The dynamic causal convolution of a block draft (DFlash), along the rows of a span. Each row has its own
+// coefficients: a base for each channel, plus a delta for each group of channels. The convolution does not reach before
+// the span's first row. A thread computes one value.
 
 import constants::{CHANGE_STRIDE, GROUP_SIZE, SIDE, STRIDE, TAPS, THREADS, WIDTH};
 import package::lib::step::batch;
@@ -17,9 +18,9 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let rows_before = id.y - batch.spans[batch.rows[id.y].span].first_row;
     @if(ADD) var sum = output[id.y * STRIDE + id.x];
     @else var sum = 0.0;
-    for (var tap = 0u; tap <= min(rows_before, TAPS - 1); tap++) {
-        let place = (SIDE * TAPS + tap) * WIDTH + id.x;
-        sum += (base[place] + changes[id.y * CHANGE_STRIDE + place / GROUP_SIZE]) * input[(id.y - tap) * STRIDE + id.x];
+    for (var k = 0u; k <= min(rows_before, TAPS - 1); k++) {
+        let offset = (SIDE * TAPS + k) * WIDTH + id.x;
+        sum += (base[offset] + changes[id.y * CHANGE_STRIDE + offset / GROUP_SIZE]) * input[(id.y - k) * STRIDE + id.x];
     }
     output[id.y * STRIDE + id.x] = sum;
 }

@@ -1,41 +1,44 @@
-// Lists the CANDIDATES likeliest tokens of each draw's logits, and rules every token out of its scores for the walk to
-// let those back in. A workgroup has one draw.
+// Lists the CANDIDATES most likely tokens of each sample's logits, for a block draft. If rejection sampling will need
+// the draft's probabilities, it also sets every score to NEG_INF; `block_draft_sampling` then fills in the candidates'
+// scores. A workgroup handles one sample.
 //
-// Each thread keeps the best token left in its share of the vocabulary. Only a winner's share is searched again.
+// Each thread keeps the best remaining token of its part of the vocabulary. After each pick, only the part that the
+// token came from is searched again.
 
 import constants::{CANDIDATES, QUADS, THREADS};
-import package::lib::math::LOWEST;
-import package::lib::gumbel_max::{NOBODY, Runner, UNBEATEN, faster, quad_runner_up, workgroup_winner};
+import package::lib::gumbel_max::{ABOVE_ALL, Candidate, NO_CANDIDATE, argmax_of, vec4_next_best, workgroup_argmax};
+import package::lib::math::NEG_INF;
 import package::lib::step::{DRAW_WEIGHED, batch};
 
-@group(0) @binding(1) var<storage> logits: array<vec4<f32>>; // [outputs, QUADS]
-@group(0) @binding(2) var<storage, read_write> candidates: array<Runner>; // [draws, CANDIDATES]
-@group(0) @binding(3) var<storage, read_write> all_scores: array<vec4<f32>>; // [slots, QUADS]
+@group(0) @binding(1) var<storage> logits: array<vec4<f32>>; // [logit rows, QUADS]
+@group(0) @binding(2) var<storage, read_write> candidates: array<Candidate>; // [samples, CANDIDATES]
+@group(0) @binding(3) var<storage, read_write> all_scores: array<vec4<f32>>; // [score rows, QUADS]
 
-fn best_after(ahead: Runner, output: u32, first_quad: u32, quad_step: u32) -> Runner {
-    var best = NOBODY;
-    for (var quad = first_quad; quad < QUADS; quad += quad_step) {
-        best = faster(best, quad_runner_up(ahead, quad, logits[output * QUADS + quad]));
+fn best_after(previous: Candidate, output: u32, first_vec4: u32, vec4_step: u32) -> Candidate {
+    var best = NO_CANDIDATE;
+    for (var vec4_idx = first_vec4; vec4_idx < QUADS; vec4_idx += vec4_step) {
+        best = argmax_of(best, vec4_next_best(previous, vec4_idx, logits[output * QUADS + vec4_idx]));
     }
     return best;
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let draw = batch.draws[group.x];
-    var own = best_after(UNBEATEN, draw.output, thread, THREADS);
-    for (var place = 0u; place < CANDIDATES; place++) {
-        let winner = workgroup_winner(thread, own);
-        let share = winner.token / 4 % THREADS;
-        let next = workgroup_winner(thread, best_after(winner, draw.output, share + thread * THREADS, THREADS * THREADS));
-        if thread == share {
+    let params = batch.draws[group.x];
+    var own = best_after(ABOVE_ALL, params.output, thread, THREADS);
+    for (var rank = 0u; rank < CANDIDATES; rank++) {
+        let best = workgroup_argmax(thread, own);
+        let owner = best.token / 4 % THREADS;
+        let next =
+            workgroup_argmax(thread, best_after(best, params.output, owner + thread * THREADS, THREADS * THREADS));
+        if thread == owner {
             own = next;
-            candidates[group.x * CANDIDATES + place] = winner;
+            candidates[group.x * CANDIDATES + rank] = best;
         }
     }
-    if (draw.flags & DRAW_WEIGHED) != 0 {
-        for (var quad = thread; quad < QUADS; quad += THREADS) {
-            all_scores[draw.slot * QUADS + quad] = vec4(LOWEST);
+    if (params.flags & DRAW_WEIGHED) != 0 {
+        for (var vec4_idx = thread; vec4_idx < QUADS; vec4_idx += THREADS) {
+            all_scores[params.slot * QUADS + vec4_idx] = vec4(NEG_INF);
         }
     }
 }

@@ -1,7 +1,8 @@
-// C_t · B_s for each row t and each row s up to it in its chunk, which all heads of a group share. A thread makes one.
+// The matrix C·Bᵀ of each chunk of Mamba-2's selective scan: C_t · B_s for each row t and each row s ≤ t in its chunk.
+// All heads of a group share it. A thread computes one entry.
 
 import constants::{CHANNEL_QUADS, GROUPS, STATE_SIZE, THREADS};
-import package::lib::mamba::{CHUNK, first_b, first_c};
+import package::lib::mamba::{CHUNK, b_offset, c_offset};
 import package::lib::step::batch;
 
 @group(0) @binding(5) var<storage> channels: array<vec4<f32>>; // [rows, CHANNEL_QUADS]
@@ -16,10 +17,10 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     }
     var sum = 0.0;
     if earlier <= id.y {
-        let c = id.y * CHANNEL_QUADS + first_c(group) / 4;
-        let b = earlier * CHANNEL_QUADS + first_b(group) / 4;
-        for (var quad = 0u; quad < STATE_SIZE / 4; quad++) {
-            sum += dot(channels[c + quad], channels[b + quad]);
+        let c = id.y * CHANNEL_QUADS + c_offset(group) / 4;
+        let b = earlier * CHANNEL_QUADS + b_offset(group) / 4;
+        for (var vec4_idx = 0u; vec4_idx < STATE_SIZE / 4; vec4_idx++) {
+            sum += dot(channels[c + vec4_idx], channels[b + vec4_idx]);
         }
     }
     overlaps[id.y * GROUPS * CHUNK + id.x] = sum;

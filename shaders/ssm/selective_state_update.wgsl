@@ -1,20 +1,23 @@
-// Mamba-2 for a token or a few: the convolution, the state's update and its read-out in one dispatch. A workgroup has
-// SLICE channels of one head, and LANES threads keep the state of each in registers.
+// Mamba-2's selective scan for decode, one token after the other: the convolution, the state update and the output, in
+// one dispatch. A workgroup handles SLICE channels of one head, and LANES threads keep each channel's state in
+// registers.
 
-import constants::{GROUPS, HEAD_SIZE, HEADS, LANES, OUTPUT_STRIDE, SLICE, STATE_SIZE, THREADS};
-import package::lib::prefetch::together;
+import constants::{GROUPS, HEADS, HEAD_SIZE, LANES, OUTPUT_STRIDE, SLICE, STATE_SIZE, THREADS};
 import package::lib::mamba::{
-    SKIP_GAIN, Tick, Window, convolved, first_b, first_c, group_of, input, save_history, state_index, table, tick_of,
-    window_of,
+    ConvWindow, D_OFFSET, TimeStep, b_offset, c_offset, conv_silu, group_of, input, load_conv_window, load_time_step,
+    save_conv_state, state_index, table,
 };
+import package::lib::prefetch::opaque_true;
 import package::lib::step::batch;
 
-@group(0) @binding(4) var<storage, read_write> state_quads: array<vec4<f32>>; // the `states` of `lib/mamba`
+// This is the SSM state of `lib/mamba.wgsl`, read as vec4s.
+// [state slots, HEADS, HEAD_SIZE, STATE_VEC4S]
+@group(0) @binding(4) var<storage, read_write> state_quads: array<vec4<f32>>;
 @group(0) @binding(5) var<storage, read_write> output: array<f32>; // [rows, OUTPUT_STRIDE]
 
-const STATE_QUADS = STATE_SIZE / 4;
-const TURNS = (STATE_QUADS + LANES - 1) / LANES;
-// What the workgroup convolves: B, C, and its slice of x.
+const STATE_VEC4S = STATE_SIZE / 4;
+const ITERS = (STATE_VEC4S + LANES - 1) / LANES;
+// The workgroup convolves ITEMS channels: B, C and its slice of x.
 const FIRST_X = 2 * STATE_SIZE;
 const ITEMS = FIRST_X + SLICE;
 
@@ -22,12 +25,13 @@ var<workgroup> sh_convolved: array<f32, ITEMS>;
 var<workgroup> sh_sums: array<f32, THREADS>;
 
 fn channel_of(item: u32, head: u32, first: u32) -> u32 {
-    let of_group = select(first_c(group_of(head)) - STATE_SIZE, first_b(group_of(head)), item < STATE_SIZE) + item;
+    let of_group = select(c_offset(group_of(head)) - STATE_SIZE, b_offset(group_of(head)), item < STATE_SIZE) + item;
     return select(head * HEAD_SIZE + min(first + item - FIRST_X, HEAD_SIZE - 1), of_group, item < FIRST_X);
 }
 
-fn convolved_quad(quad: u32) -> vec4<f32> {
-    return vec4(sh_convolved[4 * quad], sh_convolved[4 * quad + 1], sh_convolved[4 * quad + 2], sh_convolved[4 * quad + 3]);
+fn convolved_vec4(vec4_idx: u32) -> vec4<f32> {
+    return vec4(sh_convolved[4 * vec4_idx], sh_convolved[4 * vec4_idx + 1], sh_convolved[4 * vec4_idx + 2],
+        sh_convolved[4 * vec4_idx + 3]);
 }
 
 @compute @workgroup_size(THREADS)
@@ -37,39 +41,39 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let first = id.x * SLICE;
     let own = min(thread / LANES, SLICE - 1);
     let has_channel = thread < SLICE * LANES && first + own < HEAD_SIZE;
-    let skip_gain = table[SKIP_GAIN + head];
+    let d = table[D_OFFSET + head];
 
-    var state: array<vec4<f32>, TURNS>;
-    @unroll for (var turn = 0u; turn < TURNS; turn++) {
-        let quad = min(turn * LANES + thread % LANES, STATE_QUADS - 1);
-        state[turn] = state_quads[state_index(span.state_in, head, first + own, 0) / 4 + quad];
+    var state: array<vec4<f32>, ITERS>;
+    @unroll for (var iter = 0u; iter < ITERS; iter++) {
+        let vec4_idx = min(iter * LANES + thread % LANES, STATE_VEC4S - 1);
+        state[iter] = state_quads[state_index(span.state_in, head, first + own, 0) / 4 + vec4_idx];
     }
     for (var row = 0u; row < span.rows; row++) {
-        var tick: Tick;
+        var time_step: TimeStep;
         for (var first_item = 0u; first_item < ITEMS; first_item += THREADS) {
             let item = min(first_item + thread, ITEMS - 1);
-            var window: Window;
-            if together(row, arrayLength(&input)) {
-                window = window_of(span, row, channel_of(item, head, first));
-                tick = tick_of(span.first_row + row, head);
+            var window: ConvWindow;
+            if opaque_true(row, arrayLength(&input)) {
+                window = load_conv_window(span, row, channel_of(item, head, first));
+                time_step = load_time_step(span.first_row + row, head);
             }
-            sh_convolved[item] = convolved(window);
+            sh_convolved[item] = conv_silu(window);
         }
         workgroupBarrier();
         let x = sh_convolved[FIRST_X + own];
         var sum = 0.0;
-        @unroll for (var turn = 0u; turn < TURNS; turn++) {
-            let quad = turn * LANES + thread % LANES;
-            if STATE_QUADS % LANES == 0 || quad < STATE_QUADS {
-                let kept = select(tick.decay * state[turn], vec4(0.0), span.position + row == 0);
-                state[turn] = kept + tick.size * x * convolved_quad(quad);
-                sum += dot(state[turn], convolved_quad(STATE_QUADS + quad));
+        @unroll for (var iter = 0u; iter < ITERS; iter++) {
+            let vec4_idx = iter * LANES + thread % LANES;
+            if STATE_VEC4S % LANES == 0 || vec4_idx < STATE_VEC4S {
+                let kept = select(time_step.decay * state[iter], vec4(0.0), span.position + row == 0);
+                state[iter] = kept + time_step.dt * x * convolved_vec4(vec4_idx);
+                sum += dot(state[iter], convolved_vec4(STATE_VEC4S + vec4_idx));
             }
         }
         sh_sums[thread] = sum;
         workgroupBarrier();
         if has_channel && thread % LANES == 0 {
-            var total = skip_gain * x;
+            var total = d * x;
             @unroll for (var lane = 0u; lane < LANES; lane++) {
                 total += sh_sums[thread + lane];
             }
@@ -77,15 +81,15 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         }
     }
 
-    @unroll for (var turn = 0u; turn < TURNS; turn++) {
-        let quad = turn * LANES + thread % LANES;
-        if has_channel && quad < STATE_QUADS {
-            state_quads[state_index(span.state_out, head, first + own, 0) / 4 + quad] = state[turn];
+    @unroll for (var iter = 0u; iter < ITERS; iter++) {
+        let vec4_idx = iter * LANES + thread % LANES;
+        if has_channel && vec4_idx < STATE_VEC4S {
+            state_quads[state_index(span.state_out, head, first + own, 0) / 4 + vec4_idx] = state[iter];
         }
     }
-    // The first workgroup of a group saves its B and C.
+    // Only the first workgroup of a group saves the convolution state of the group's B and C.
     let first_saved = select(FIRST_X, 0, first == 0 && head % (HEADS / GROUPS) == 0);
     for (var item = first_saved + thread; item < FIRST_X + min(SLICE, HEAD_SIZE - first); item += THREADS) {
-        save_history(span, channel_of(item, head, first));
+        save_conv_state(span, channel_of(item, head, first));
     }
 }

@@ -1,20 +1,21 @@
-// Copies units of QUADS quads within a pool. A thread has the same quad of each, so the copies happen in their order.
+// Copies blocks of QUADS vec4s within one buffer, such as pages of the KV cache. A thread copies the same vec4 of every
+// block, so the copies take effect in the order of the list.
 
 import constants::QUADS;
-import package::lib::grid::{Folded, unfolded};
+import package::lib::grid::{FoldedGrid, linear_workgroup_id};
 
-struct List {
+struct CopyList {
     count: u32,
-    copies: array<array<u32, 2>>, // from, to
+    copies: array<array<u32, 2>>, // the source and the destination of each copy
 }
 
-@group(0) @binding(1) var<storage> list: List;
-@group(0) @binding(2) var<storage, read_write> pool: array<vec4<u32>>; // [units, QUADS]
+@group(0) @binding(1) var<storage> list: CopyList; // one list for the whole dispatch
+@group(0) @binding(2) var<storage, read_write> pool: array<vec4<u32>>; // [blocks, QUADS]
 
 @compute @workgroup_size(256)
-fn main(grid: Folded, @builtin(local_invocation_index) thread: u32) {
-    let quad = unfolded(grid) * 256 + thread;
-    for (var index = 0u; index < list.count && quad < QUADS; index++) {
-        pool[list.copies[index][1] * QUADS + quad] = pool[list.copies[index][0] * QUADS + quad];
+fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32) {
+    let vec4_idx = linear_workgroup_id(grid) * 256 + thread;
+    for (var index = 0u; index < list.count && vec4_idx < QUADS; index++) {
+        pool[list.copies[index][1] * QUADS + vec4_idx] = pool[list.copies[index][0] * QUADS + vec4_idx];
     }
 }

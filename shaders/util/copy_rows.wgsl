@@ -1,14 +1,16 @@
-// Copies rows, through a norm if there is one, into some of the columns of another tensor. A workgroup has one row.
+// Gathers or scatters rows into some columns of another tensor, with NORM through an RMS norm. A workgroup copies one
+// row. With BLANK_START, a row at position 0 becomes zeros.
 
 import constants::{EPSILON, FIRST_COLUMN, INPUT_STRIDE, OUTPUT_STRIDE, THREADS, WIDTH};
 import package::lib::reduce::{Thread, workgroup_sum};
 import package::lib::step::batch;
 
-@group(0) @binding(1) var<storage> input: array<f32>; // [rows or seats, INPUT_STRIDE]
+@group(0) @binding(1) var<storage> input: array<f32>; // [rows or sequence slots, INPUT_STRIDE]
 @group(0) @binding(2) var<storage> gain: array<f32>; // [WIDTH]
-@group(0) @binding(3) var<storage, read_write> output: array<f32>; // [rows or seats, OUTPUT_STRIDE]
+@group(0) @binding(3) var<storage, read_write> output: array<f32>; // [rows or sequence slots, OUTPUT_STRIDE]
 
-// The row to read, and the row to write.
+// Returns the row to read and the row to write. TO_SEATS saves each span's last row in its sequence slot, FROM_SEATS
+// loads that for every row of the span, and FROM_OUTPUTS gathers the rows that need logits.
 fn rows_of(index: u32) -> vec2<u32> {
     @if(TO_SEATS) return vec2(batch.spans[index].first_row + batch.spans[index].rows - 1, batch.spans[index].seat);
     @elif(FROM_SEATS) return vec2(batch.spans[batch.rows[index].span].seat, index);

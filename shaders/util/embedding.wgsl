@@ -1,14 +1,16 @@
-// Looks up each row's token, or with NEXT the token after it, in one shard of the embedding table. A thread decodes a pack.
+// The embedding look-up, in one shard of the table. It embeds each row's token or, with NEXT, the token after it. A
+// thread dequantises one pack.
 
 import constants::{FIRST_WEIGHT_ROW, THREADS, WEIGHT_ROWS, WIDTH};
-import package::format::PACK_QUADS;
+import package::format::PACK_VEC4S;
 import package::lib::pack::row_scale;
 import package::lib::step::{TOKEN_FED, batch, recent_index};
-import package::lib::weights::{ROW_PACKS, ROW_QUADS, pack_at, weight_quad};
+import package::lib::weights::{ROW_PACKS, ROW_VEC4S, dequantize, load_pack};
 
-@group(0) @binding(4) var<storage> recent: array<u32>; // [seats, RECENT_TOKENS]
-@group(0) @binding(5) var<storage, read_write> output: array<vec4<f32>>; // [rows, ROW_QUADS]
+@group(0) @binding(4) var<storage> recent: array<u32>; // [sequence slots, RECENT_TOKENS]
+@group(0) @binding(5) var<storage, read_write> output: array<vec4<f32>>; // [rows, ROW_VEC4S]
 
+// Returns the token to embed. In place of TOKEN_FED it takes the token that the GPU sampled for that position.
 fn token_of(row: u32) -> u32 {
     let own = batch.rows[row];
     let span = batch.spans[own.span];
@@ -23,15 +25,16 @@ fn token_of(row: u32) -> u32 {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let token = token_of(id.y);
-    // A token of an earlier shard wraps around, and is out of range too.
+    // The id of a token in an earlier shard wraps around here, and so is out of range too.
     let weight_row = token - FIRST_WEIGHT_ROW;
     if weight_row >= WEIGHT_ROWS || id.x >= ROW_PACKS {
         return;
     }
-    let pack = pack_at(0, weight_row, id.x);
-    @unroll for (var quad = 0u; quad < PACK_QUADS; quad++) {
-        let place = id.x * PACK_QUADS + quad;
-        let inside = 4 * place + vec4(0u, 1u, 2u, 3u) < vec4(WIDTH);
-        output[id.y * ROW_QUADS + place] = select(vec4(0.0), weight_quad(pack, quad) * row_scale(weight_row), inside);
+    let pack = load_pack(0, weight_row, id.x);
+    @unroll for (var vec4_idx = 0u; vec4_idx < PACK_VEC4S; vec4_idx++) {
+        let offset = id.x * PACK_VEC4S + vec4_idx;
+        let inside = 4 * offset + vec4(0u, 1u, 2u, 3u) < vec4(WIDTH);
+        output[id.y * ROW_VEC4S + offset] =
+            select(vec4(0.0), dequantize(pack, vec4_idx) * row_scale(weight_row), inside);
     }
 }
