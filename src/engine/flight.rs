@@ -3,9 +3,9 @@
 use web_time::Instant;
 
 use super::Logprobs;
+use super::batch::{ScheduledBatch, StepOutput};
 use super::part::{DraftPart, Part};
 use super::plans::Plans;
-use super::work::{Results, Work};
 use crate::Result;
 use crate::gpu::{Commands, Fence, Gpu, Readback};
 use crate::kernels::{Answer, Bucket, Extent, Inquiry, TOKEN_NONE};
@@ -32,7 +32,7 @@ impl Mailbox {
 }
 
 pub struct Flight {
-    pub work: Work,
+    pub batch: ScheduledBatch,
     /// The sampler's recent tokens with a round's proposals, if the host needs those.
     pub recent: Vec<u32>,
     mailbox: Mailbox,
@@ -43,9 +43,9 @@ pub struct Flight {
 }
 
 impl Flight {
-    pub fn new(work: Work, mailbox: Mailbox) -> Self {
+    pub fn new(batch: ScheduledBatch, mailbox: Mailbox) -> Self {
         let now = Instant::now();
-        Self { work, recent: Vec::new(), mailbox, cost: Cost::default(), started: Some(now), submitted: now }
+        Self { batch, recent: Vec::new(), mailbox, cost: Cost::default(), started: Some(now), submitted: now }
     }
 
     pub fn run(&mut self, plans: &mut Plans, commands: &mut Commands, parts: &[(Part, Extent)]) -> Result<()> {
@@ -57,9 +57,9 @@ impl Flight {
 
     /// Adds all that follows the logits, and submits it.
     pub fn conclude(&mut self, gpu: &Gpu, plans: &mut Plans, mut commands: Commands) -> Result<Fence> {
-        let (extent, outputs) = (self.work.step.extent(), self.claimed_outputs());
-        let (draws, inquiries) = (self.work.step.draws.len(), self.work.inquiries.len());
-        let verified = if self.work.is_round() { extent } else { Extent::default() };
+        let (extent, outputs) = (self.batch.step.extent(), self.claimed_outputs());
+        let (draws, inquiries) = (self.batch.step.draws.len(), self.batch.inquiries.len());
+        let verified = if self.batch.is_verify_step() { extent } else { Extent::default() };
         let parts = [
             (Part::Sample, Extent::of_rows(draws)),
             (Part::Accept, verified),
@@ -99,17 +99,17 @@ impl Flight {
     }
 
     /// Once the fence of its conclusion has passed.
-    pub fn land(self, plans: &Plans, seconds: Option<f64>) -> Result<(Results, Mailbox)> {
+    pub fn land(self, plans: &Plans, seconds: Option<f64>) -> Result<(StepOutput, Mailbox)> {
         let (width, stride) = (plans.logits.width as usize, plans.logits.stride() as usize);
         let logits: Vec<f32> = arrived(&self.mailbox.logits, self.claimed_outputs() * stride)?;
-        let Work { step, inquiries, claims, pace, .. } = self.work;
+        let ScheduledBatch { step, inquiries, sequences, shape, .. } = self.batch;
         let answers: Vec<Answer> = arrived(&self.mailbox.answers, inquiries.len())?;
-        let results = Results {
+        let results = StepOutput {
             drawn: arrived(&self.mailbox.drawn, step.draws.len())?,
             logits: logits.chunks(stride).map(|row| row[..width].to_vec()).collect(),
             logprobs: answers.iter().zip(inquiries).map(logprobs).collect(),
-            claims,
-            pace,
+            sequences,
+            shape,
             seconds,
         };
         Ok((results, self.mailbox))
@@ -117,7 +117,7 @@ impl Flight {
 
     /// Those whose logits come back.
     fn claimed_outputs(&self) -> usize {
-        let claimed = self.work.claims.iter().filter(|claim| !claim.logits.is_empty());
+        let claimed = self.batch.sequences.iter().filter(|claim| !claim.logits.is_empty());
         claimed.map(|claim| claim.first_output + claim.logits.len()).max().unwrap_or(0)
     }
 }

@@ -1,6 +1,8 @@
 //! Token ids in, token ids out. A step is three moves: the scheduler picks rows, the runner submits them, and the
 //! scheduler accounts for what comes back.
 
+mod batch;
+mod cache;
 mod flight;
 mod grammar;
 mod loading;
@@ -8,41 +10,35 @@ mod loading;
 mod measure;
 mod options;
 mod pacer;
-mod pages;
 mod part;
 mod placement;
 mod plans;
 mod request;
-mod rings;
 mod runner;
 mod scheduler;
-mod seats;
 mod sequence;
 mod sizing;
-mod slots;
 mod speculation;
 #[cfg_attr(target_arch = "wasm32", allow(dead_code, reason = "a browser offers one adapter"))]
 mod stages;
 mod survey;
 #[cfg(test)]
 mod tests;
-mod work;
 
+use cache as seats; // RENAME
+use cache::CacheManager;
+use cache::{PrefixCache, SlidingWindowCache, StatePool};
 pub use grammar::{Grammar, Matcher};
 pub use options::{Draft, EngineOptions};
-use pages::Pages;
 #[cfg(feature = "cli")]
 pub use placement::{Placed, Room, place};
 pub use request::{Event, FinishReason, Limits, Logprobs, Prompt, Request, RequestId, Sampling};
-use rings::Rings;
 use runner::Runner;
 pub use scheduler::Occupancy;
 use scheduler::Scheduler;
-use seats::Seats;
 use sequence::Sequence;
 #[cfg(any(feature = "cli", feature = "web"))]
 pub use sizing::SMALLEST_DEFAULT_CONTEXT;
-use slots::Slots;
 #[cfg(not(target_arch = "wasm32"))]
 pub use survey::quantize;
 pub use survey::{Inspection, inspect};
@@ -89,7 +85,7 @@ impl Engine {
     /// Takes what the GPU has finished and gives it more to do, without waiting for it.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
         while let Some(results) = self.runner.collect()? {
-            self.scheduler.account(results, &mut self.events);
+            self.scheduler.update_from_output(results, &mut self.events);
         }
         self.submit_steps()?;
         Ok(std::mem::take(&mut self.events))
@@ -134,10 +130,10 @@ impl Engine {
 
     fn submit_steps(&mut self) -> Result<()> {
         loop {
-            self.runner.advance(|claims, recent| self.scheduler.masks(claims, recent, &mut self.events))?;
+            self.runner.advance(|sequences, recent| self.scheduler.masks(sequences, recent, &mut self.events))?;
             let chunk = self.runner.room().map(|paced_chunk| paced_chunk.min(self.chunk).min(MAX_ROWS));
-            let Some(work) = chunk.and_then(|chunk| self.scheduler.schedule(chunk)) else { return Ok(()) };
-            self.runner.submit(work)?;
+            let Some(batch) = chunk.and_then(|chunk| self.scheduler.schedule(chunk)) else { return Ok(()) };
+            self.runner.submit(batch)?;
         }
     }
 }

@@ -1,8 +1,8 @@
 //! The parts of a step, each of which has a plan. They follow different counts: of copies, rows, outputs, draws and
 //! inquiries.
 
-use super::seats::Copies;
-use super::work::DraftStep;
+use super::batch::DraftStep;
+use super::cache::Copies;
 use crate::kernels::{Bucket, Extent, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use web_time::Instant;
 
+use super::batch::{ScheduledBatch, SequenceOutputs, StepOutput};
 use super::flight::{Cost, Flight, Mailbox};
 use super::pacer::Pacer;
 use super::part::Part;
 use super::plans::Plans;
 use super::stages::{Upstream, pause};
-use super::work::{Claim, Results, Work};
 use crate::Result;
 use crate::gpu::{Fence, Gpu, Profile, Readback};
 use crate::kernels::{Bucket, Sampler};
@@ -60,9 +60,9 @@ impl Runner {
         (!self.spare_mailboxes.is_empty() && self.proposing.is_none() && self.unsampled.is_none()).then_some(chunk)
     }
 
-    pub fn submit(&mut self, work: Work) -> Result<()> {
-        let mut flight = Flight::new(work, self.spare_mailboxes.pop().unwrap_or_default());
-        for (index, draft) in std::mem::take(&mut flight.work.drafting).into_iter().enumerate() {
+    pub fn submit(&mut self, batch: ScheduledBatch) -> Result<()> {
+        let mut flight = Flight::new(batch, self.spare_mailboxes.pop().unwrap_or_default());
+        for (index, draft) in std::mem::take(&mut flight.batch.draft_steps).into_iter().enumerate() {
             self.plans.write_step(&draft.step, &draft.copies);
             let most = self.pacer.dispatches_per_submission(Bucket::of(draft.step.rows.len() as u32));
             let commands = self.gpu.commands().in_submissions_of(most).starting_soon(index == 0);
@@ -70,7 +70,7 @@ impl Runner {
             flight.run(&mut self.plans, &mut commands, &Part::of_draft(&draft, index == 0))?;
             flight.send(commands);
         }
-        if !(flight.work.is_round() && (flight.work.needs_masks() || self.upstream.is_some())) {
+        if !(flight.batch.is_verify_step() && (flight.batch.needs_masks() || self.upstream.is_some())) {
             return self.dispatch(flight);
         }
         let (mut commands, recent) = (self.gpu.commands(), &self.plans.sampler.recent);
@@ -81,20 +81,20 @@ impl Runner {
 
     /// Moves on the steps that waited for something. `masks` gets a step's claims and its sequences' recent tokens, once
     /// all steps before it have been collected.
-    pub fn advance(&mut self, mut masks: impl FnMut(&[Claim], &[u32]) -> Vec<(u32, Vec<u32>)>) -> Result<()> {
+    pub fn advance(&mut self, mut masks: impl FnMut(&[SequenceOutputs], &[u32]) -> Vec<(u32, Vec<u32>)>) -> Result<()> {
         let has_proposals = self.proposing.as_mut().map_or(Ok(false), |(_, fence)| fence.has_passed(&self.gpu))?;
         if let Some((mut flight, _)) = self.proposing.take_if(|_| has_proposals) {
             flight.recent = self.proposals.take(self.plans.sampler.recent.bytes() as usize / 4)?;
             flight
-                .work
-                .told
+                .batch
+                .host_tokens
                 .iter()
                 .for_each(|it| flight.recent[Sampler::recent_index(it.seat, it.position)] = it.token);
             self.dispatch(flight)?;
         }
         loop {
             if let Some(mut flight) = self.unsampled.take_if(|_| self.in_flight.is_empty()) {
-                for (draw, mask) in masks(&flight.work.claims, &flight.recent) {
+                for (draw, mask) in masks(&flight.batch.sequences, &flight.recent) {
                     self.plans.sampler.mask(&self.gpu, draw, mask);
                 }
                 let fence = flight.conclude(&self.gpu, &mut self.plans, self.gpu.commands())?;
@@ -120,11 +120,11 @@ impl Runner {
     }
 
     /// The results of the oldest step, if it is done.
-    pub fn collect(&mut self) -> Result<Option<Results>> {
+    pub fn collect(&mut self) -> Result<Option<StepOutput>> {
         let done = self.in_flight.front_mut().map_or(Ok(false), |(_, fence)| fence.has_passed(&self.gpu))?;
         let Some((flight, _)) = self.in_flight.pop_front_if(|_| done) else { return Ok(None) };
         let seconds = flight.started.map(|started| self.pacer.seconds_since(started));
-        self.pacer.finished(flight.work.step.rows.len() as u32, flight.cost.dispatches, flight.submitted);
+        self.pacer.finished(flight.batch.step.rows.len() as u32, flight.cost.dispatches, flight.submitted);
         self.last_cost = flight.cost;
         let (results, mailbox) = flight.land(&self.plans, seconds)?;
         self.spare_mailboxes.push(mailbox);
@@ -138,43 +138,46 @@ impl Runner {
         if let Some(upstream) = &mut self.upstream {
             return upstream.send(flight, stride);
         }
-        let embeddings = flight.work.embedded_rows(stride);
+        let embeddings = flight.batch.embedded_rows(stride);
         self.forward(flight, &embeddings)
     }
 
     /// Through this device's layers and the head.
     fn forward(&mut self, mut flight: Flight, boundary: &[u8]) -> Result<()> {
-        let Work { step, copies, .. } = &flight.work;
+        let ScheduledBatch { step, copies, .. } = &flight.batch;
         self.plans.write_step(step, copies);
         self.plans.write_boundary(step.rows.len(), boundary)?;
-        self.prime_sampler(&flight.work);
+        self.prime_sampler(&flight.batch);
         let parts = [&Part::of_layers(step, copies)[..], &[Part::of_head(step)]].concat();
         let most = self.pacer.dispatches_per_submission(Bucket::of(step.rows.len() as u32));
         let commands = self.gpu.commands().in_submissions_of(most).starting_soon(self.in_flight.is_empty());
         let mut commands = commands.profiled(self.profile.as_mut());
         flight.run(&mut self.plans, &mut commands, &parts)?;
-        if flight.work.needs_masks() {
+        if flight.batch.needs_masks() {
             flight.send(commands);
             self.unsampled = Some(flight);
         } else {
             let fence = flight.conclude(&self.gpu, &mut self.plans, commands)?;
             if self.upstream.is_some() {
-                self.plans.rehearse(&flight.work.step);
+                self.plans.rehearse(&flight.batch.step);
             }
             self.in_flight.push_back((flight, fence));
         }
         Ok(())
     }
 
-    fn prime_sampler(&self, work: &Work) {
+    fn prime_sampler(&self, batch: &ScheduledBatch) {
         let sampler = &self.plans.sampler;
-        sampler.inquire(&self.gpu, &work.inquiries);
-        work.told.iter().for_each(|told| sampler.tell(&self.gpu, told.seat, told.position, told.token));
-        for seating in &work.seatings {
-            if let Some([prompt, reply]) = &seating.history {
-                sampler.remember(&self.gpu, seating.seat, prompt, reply);
+        sampler.inquire(&self.gpu, &batch.inquiries);
+        batch
+            .host_tokens
+            .iter()
+            .for_each(|host_tokens| sampler.tell(&self.gpu, host_tokens.seat, host_tokens.position, host_tokens.token));
+        for sampler_init in &batch.sampler_inits {
+            if let Some([prompt, reply]) = &sampler_init.history {
+                sampler.remember(&self.gpu, sampler_init.seat, prompt, reply);
             }
-            sampler.bias(&self.gpu, seating.seat, &seating.logit_bias);
+            sampler.bias(&self.gpu, sampler_init.seat, &sampler_init.logit_bias);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::work::Seating;
+use super::batch::SamplerInit;
 use super::{FinishReason, Matcher, Prompt, Request, RequestId};
 use crate::kernels::{Draw, PAGE_TOKENS, TOKEN_FED, TOKEN_NONE};
 use crate::{Error, Result};
@@ -62,8 +62,8 @@ impl Sequence {
     }
 
     /// Whether `other`, which has run `filled` positions, is about to cache a page's worth that this one could use.
-    pub fn could_share_next_page(&self, other: &Self, filled: usize) -> bool {
-        let end = filled + PAGE_TOKENS;
+    pub fn could_share_next_page(&self, other: &Self, num_computed_tokens: usize) -> bool {
+        let end = num_computed_tokens + PAGE_TOKENS;
         self.is_text()
             && self.adapter() == other.adapter()
             && end <= other.prompt_length
@@ -76,10 +76,10 @@ impl Sequence {
         marks.filter(|mark| (position + 1..=self.prompt_length).contains(mark)).min()
     }
 
-    pub fn seating(&self, seat: u32) -> Seating {
+    pub fn sampler_init(&self, seat: u32) -> SamplerInit {
         let ((prompt, reply), sampling) = (self.tokens.split_at(self.prompt_length), &self.request.sampling);
         let history = sampling.has_penalties().then(|| [prompt.to_vec(), reply.to_vec()]);
-        Seating { seat, history, logit_bias: sampling.logit_bias.clone() }
+        SamplerInit { seat, history, logit_bias: sampling.logit_bias.clone() }
     }
 
     /// How many positions could run by now. The last token of a reply is drawn but never run.
@@ -107,8 +107,8 @@ impl Sequence {
     }
 
     /// Whether, with so many positions run, all that is left to run is the last token of its reply.
-    pub fn replies_at(&self, filled: usize) -> bool {
-        filled >= self.prompt_length && filled + 1 == self.length()
+    pub fn replies_at(&self, num_computed_tokens: usize) -> bool {
+        num_computed_tokens >= self.prompt_length && num_computed_tokens + 1 == self.length()
     }
 
     /// How many more it may draw.

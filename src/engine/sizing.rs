@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::cache::STATES_PER_SEQUENCE;
 use super::placement::Room;
-use super::seats::SEAT_SLOTS;
 use super::survey::Survey;
-use super::{EngineOptions, Pages, Rings, Seats, Slots};
+use super::{CacheManager, EngineOptions, PrefixCache, SlidingWindowCache, StatePool};
 use crate::kernels::{Bucket, MAX_ROUND_ROWS, MAX_ROWS, PAGE_TOKENS, Sampler};
 use crate::layers::{Blueprint, Capacity, StateSpec};
 use crate::weights::Share;
@@ -52,10 +52,10 @@ impl Sizes {
     }
 
     /// The books of a cache of this size.
-    pub(super) fn seats(&self, state: &StateSpec) -> Seats {
-        let slots = (state.bytes_per_slot() > 0).then(|| Slots::new(self.slots));
-        let rings = state.shortest_ring().map(|shortest| Rings::new(self.seats, shortest, self.context));
-        Seats::new(self.seats, Pages::new(self.pages), slots, rings)
+    pub(super) fn seats(&self, state: &StateSpec) -> CacheManager {
+        let slots = (state.bytes_per_slot() > 0).then(|| StatePool::new(self.slots));
+        let rings = state.shortest_ring().map(|shortest| SlidingWindowCache::new(self.seats, shortest, self.context));
+        CacheManager::new(self.seats, PrefixCache::new(self.pages), slots, rings)
     }
 
     pub fn capacity(&self) -> Capacity {
@@ -129,7 +129,7 @@ impl<'a> Demand<'a> {
         let sampling = (4 * logit_rows as u64 + Sampler::TOKEN_BYTES * seats as u64) * u64::from(vocabulary);
         let sampling = if survey.has_head(&self.layers) { sampling } else { 0 };
         // The inputs that a round keeps for winding back are smaller than one more slot.
-        let slots = SEAT_SLOTS * seats + usize::from(options.draft.is_some());
+        let slots = STATES_PER_SEQUENCE * seats + usize::from(options.draft.is_some());
         activations + sampling + self.state.bytes_per_slot() * slots as u64 + SMALL_SCRATCH_BYTES
     }
 
@@ -176,12 +176,12 @@ impl<'a> Demand<'a> {
 
         // Sequences for which the fixed state or the rings cannot be bound wait their turn.
         let bindable_rings = binding_bytes.checked_div(largest_ring(context_pages)).unwrap_or(u64::MAX);
-        let bindable_seats = (state.most_slots(binding_bytes) / SEAT_SLOTS as u64).min(bindable_rings);
+        let bindable_seats = (state.most_slots(binding_bytes) / STATES_PER_SEQUENCE as u64).min(bindable_rings);
         let seats = bindable_seats.clamp(1, options.max_sequences as u64);
         let spare = spare.saturating_sub(self.ring_bytes(context_pages));
         let spare_pages = spare.checked_div(self.page_bytes()).unwrap_or(u64::MAX);
         let spare_pages = spare_pages.min(options.cache_tokens.map_or(u64::MAX, pages_of));
-        let seat_slots = seats * SEAT_SLOTS as u64;
+        let seat_slots = seats * STATES_PER_SEQUENCE as u64;
         Ok(Sizes {
             context: self.wanted_context.min(context_pages as usize * PAGE_TOKENS),
             pages: (context_pages * seats).min(spare_pages).min(bindable_pages).max(context_pages) as usize,

@@ -11,7 +11,7 @@ pub use stage::{Assignment, Stage};
 pub use upstream::Upstream;
 use web_time::Instant;
 
-use super::seats::Copies;
+use super::cache::Copies;
 use crate::Result;
 use crate::kernels::Step;
 

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use web_time::Instant;
 
 use super::Parcel;
+use crate::engine::cache::Copies;
 use crate::engine::pacer::Pacer;
 use crate::engine::part::Part;
 use crate::engine::plans::Plans;
-use crate::engine::seats::Copies;
 use crate::engine::sizing::Sizes;
 use crate::gpu::{Fence, Gpu, Readback};
 use crate::kernels::{Bucket, Step};

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::{Parcel, Transport};
 use crate::Result;
+use crate::engine::batch::StepOutput;
 use crate::engine::flight::Flight;
-use crate::engine::work::Results;
 use crate::kernels::{Sampler, Step, TOKEN_FED};
 
 pub struct Upstream {
@@ -29,16 +29,16 @@ impl Upstream {
 
     /// `stride` is that of the stream. Only this device has the tokens that were proposed, so they are filled in.
     pub(in crate::engine) fn send(&mut self, flight: Flight, stride: usize) -> Result<()> {
-        let (work, mut step) = (&flight.work, flight.work.step.clone());
+        let (batch, mut step) = (&flight.batch, flight.batch.step.clone());
         for row in step.rows.iter_mut().filter(|row| row.token == TOKEN_FED) {
             row.token = flight.recent[Sampler::recent_index(step.spans[row.span as usize].seat, row.position as usize)];
         }
-        let rewind = std::mem::replace(&mut self.round, work.is_round().then(|| step.clone()));
+        let rewind = std::mem::replace(&mut self.round, batch.is_verify_step().then(|| step.clone()));
         self.transport.send(Parcel {
             rewind,
             step,
-            copies: work.copies.clone(),
-            boundary: work.embedded_rows(stride),
+            copies: batch.copies.clone(),
+            boundary: batch.embedded_rows(stride),
         })?;
         self.flights.push_back(flight);
         Ok(())
@@ -58,8 +58,10 @@ impl Upstream {
     }
 
     /// Learns how many of a round's rows were kept.
-    pub(in crate::engine) fn note(&mut self, results: &Results) {
-        let spans = self.round.iter_mut().filter(|_| results.is_round()).flat_map(|round| &mut round.spans);
-        spans.zip(&results.claims).for_each(|(span, claim)| span.rows = claim.standing(&results.drawn).len() as u32);
+    pub(in crate::engine) fn note(&mut self, results: &StepOutput) {
+        let spans = self.round.iter_mut().filter(|_| results.is_verify_step()).flat_map(|round| &mut round.spans);
+        spans
+            .zip(&results.sequences)
+            .for_each(|(span, claim)| span.rows = claim.accepted_tokens(&results.drawn).len() as u32);
     }
 }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::model::*;
-use crate::engine::seats::{Copies, SEAT_SLOTS, Seats};
-use crate::engine::work::{DraftStep, Results, Work};
-use crate::engine::{Pages, Rings, Slots};
+use crate::engine::batch::{DraftStep, ScheduledBatch, StepOutput};
+use crate::engine::cache::{CacheManager, Copies, STATES_PER_SEQUENCE};
+use crate::engine::{PrefixCache, SlidingWindowCache, StatePool};
 use crate::kernels::{Draw, MAX_ROWS, PAGE_TOKENS, Sampler, Span, Step, TOKEN_FED, TOKEN_NONE};
 
 const WINDOW: usize = 9;
@@ -22,13 +22,13 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn seats(self) -> Seats {
-        let slots = self.fixed_state.then(|| Slots::new(self.seats * SEAT_SLOTS));
-        Seats::new(
+    pub fn seats(self) -> CacheManager {
+        let slots = self.fixed_state.then(|| StatePool::new(self.seats * STATES_PER_SEQUENCE));
+        CacheManager::new(
             self.seats,
-            Pages::new(self.pages),
+            PrefixCache::new(self.pages),
             slots,
-            self.rings.then(|| Rings::new(self.seats, RING, self.context)),
+            self.rings.then(|| SlidingWindowCache::new(self.seats, RING, self.context)),
         )
     }
 }
@@ -55,7 +55,7 @@ impl Device {
         Self {
             limits,
             pages: vec![[0; PAGE_TOKENS]; limits.pages],
-            slots: vec![0; limits.seats * SEAT_SLOTS],
+            slots: vec![0; limits.seats * STATES_PER_SEQUENCE],
             rings: vec![[0; RING]; limits.seats],
             draft: None,
             draft_streams: BTreeMap::new(),
@@ -66,16 +66,18 @@ impl Device {
     }
 
     /// Gives the streams of the step's outputs.
-    pub fn forward(&mut self, work: &Work) -> Vec<u64> {
+    pub fn forward(&mut self, batch: &ScheduledBatch) -> Vec<u64> {
         self.draft_streams.clear();
-        work.drafting.iter().for_each(|step| self.propose(step));
-        work.told.iter().for_each(|told| self.recent[Sampler::recent_index(told.seat, told.position)] = told.token);
-        for seating in &work.seatings {
-            seating.history.iter().for_each(|it| self.histories[seating.seat as usize] = it.clone().into());
+        batch.draft_steps.iter().for_each(|step| self.propose(step));
+        batch.host_tokens.iter().for_each(|host_tokens| {
+            self.recent[Sampler::recent_index(host_tokens.seat, host_tokens.position)] = host_tokens.token
+        });
+        for sampler_init in &batch.sampler_inits {
+            sampler_init.history.iter().for_each(|it| self.histories[sampler_init.seat as usize] = it.clone().into());
         }
-        let embeddings = work.embeddings.iter().map(|(row, values)| (*row, &values[0])).collect();
-        let outputs = self.run(&work.step, &work.copies, &embeddings);
-        for span in work.step.spans.iter().filter(|span| span.adapter == 0) {
+        let embeddings = batch.embeddings.iter().map(|(row, values)| (*row, &values[0])).collect();
+        let outputs = self.run(&batch.step, &batch.copies, &embeddings);
+        for span in batch.step.spans.iter().filter(|span| span.adapter == 0) {
             let drafted = self.draft_streams.get(&span.seat);
             assert!(
                 drafted.is_none_or(|stream| *stream == outputs[span.first_row as usize]),
@@ -85,9 +87,9 @@ impl Device {
         outputs
     }
 
-    pub fn conclude(&mut self, work: Work, outputs: Vec<u64>) -> Results {
+    pub fn conclude(&mut self, batch: ScheduledBatch, outputs: Vec<u64>) -> StepOutput {
         let mut drawn: Vec<u32> = Vec::new();
-        for (index, draw) in (0..).zip(&work.step.draws) {
+        for (index, draw) in (0..).zip(&batch.step.draws) {
             let place = Sampler::recent_index(draw.seat, draw.position as usize);
             let id = match self.masks.remove(&index) {
                 _ if draw.proposals_before > 0 && drawn.last() != Some(&self.proposed_before(draw)) => TOKEN_FED,
@@ -97,24 +99,24 @@ impl Device {
             drawn.push(id);
             if id != TOKEN_FED {
                 self.histories[draw.seat as usize].1.extend((draw.presence_penalty != 0.0).then_some(id));
-                self.recent[place] = if work.is_round() { self.recent[place] } else { id };
+                self.recent[place] = if batch.is_verify_step() { self.recent[place] } else { id };
             }
         }
-        if work.is_round() {
-            work.step.spans.iter().for_each(|span| self.rewind(span, &drawn, &outputs));
+        if batch.is_verify_step() {
+            batch.step.spans.iter().for_each(|span| self.rewind(span, &drawn, &outputs));
         }
-        let answers = work.inquiries.iter().map(|it| {
+        let answers = batch.inquiries.iter().map(|it| {
             logprobs(
                 outputs[it.output as usize],
                 if it.token == TOKEN_FED { drawn[it.draw as usize] } else { it.token },
             )
         });
-        Results {
+        StepOutput {
             logprobs: answers.collect(),
             logits: outputs.iter().copied().map(logits).collect(),
-            claims: work.claims,
-            pace: work.pace,
-            seconds: Some(1.0 + 0.1 * work.step.rows.len() as f64),
+            sequences: batch.sequences,
+            shape: batch.shape,
+            seconds: Some(1.0 + 0.1 * batch.step.rows.len() as f64),
             drawn,
         }
     }

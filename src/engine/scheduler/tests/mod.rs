@@ -10,8 +10,8 @@ use device::{Device, Limits};
 use model::{Chain, VOCABULARY, alone};
 
 use super::Scheduler;
+use crate::engine::batch::{ScheduledBatch, StepOutput};
 use crate::engine::speculation::Speculator;
-use crate::engine::work::{Results, Work};
 use crate::engine::{self, RequestId, Sequence};
 use crate::kernels::{MAX_ROUND_ROWS, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, TOKEN_FED, TOKEN_NONE};
 use crate::layers::Gait;
@@ -24,9 +24,9 @@ const STEPS_AHEAD: usize = 2;
 struct Simulation {
     scheduler: Scheduler,
     device: Device,
-    in_flight: VecDeque<Results>,
+    in_flight: VecDeque<StepOutput>,
     /// A step that waits for masks, with its outputs.
-    unsampled: Option<(Work, Vec<u64>)>,
+    unsampled: Option<(ScheduledBatch, Vec<u64>)>,
     requests: Vec<Request>,
     events: Vec<(RequestId, Event)>,
     /// How many events each cancelled request had by then.
@@ -72,33 +72,33 @@ impl Simulation {
     /// Fills the queue, and then reads back up to `finished` steps.
     fn turn(&mut self, chunk: usize, finished: usize) {
         loop {
-            if let Some((work, outputs)) = self.unsampled.take_if(|_| self.in_flight.is_empty()) {
+            if let Some((batch, outputs)) = self.unsampled.take_if(|_| self.in_flight.is_empty()) {
                 self.device.masks =
-                    self.scheduler.masks(&work.claims, &self.device.recent, &mut self.events).into_iter().collect();
-                self.in_flight.push_back(self.device.conclude(work, outputs));
+                    self.scheduler.masks(&batch.sequences, &self.device.recent, &mut self.events).into_iter().collect();
+                self.in_flight.push_back(self.device.conclude(batch, outputs));
             }
             let has_room = self.in_flight.len() < STEPS_AHEAD && self.unsampled.is_none();
-            let Some(work) = has_room.then(|| self.scheduler.schedule(chunk)).flatten() else { break };
-            let single_rows = work.step.spans.iter().filter(|span| span.rows == 1).count();
-            assert!(if work.is_round() {
-                work.step.rows.len() <= MAX_ROUND_ROWS
+            let Some(batch) = has_room.then(|| self.scheduler.schedule(chunk)).flatten() else { break };
+            let single_rows = batch.step.spans.iter().filter(|span| span.rows == 1).count();
+            assert!(if batch.is_verify_step() {
+                batch.step.rows.len() <= MAX_ROUND_ROWS
             } else {
-                work.step.rows.len() - single_rows <= chunk
+                batch.step.rows.len() - single_rows <= chunk
             });
-            let is_fed = work.step.rows.iter().any(|row| row.token == TOKEN_FED);
+            let is_fed = batch.step.rows.iter().any(|row| row.token == TOKEN_FED);
             assert!(
-                self.scheduler.stages == 1 || work.is_round() || !is_fed,
+                self.scheduler.stages == 1 || batch.is_verify_step() || !is_fed,
                 "an earlier stage cannot know this token"
             );
-            let outputs = self.device.forward(&work);
-            match work.needs_masks() {
-                true => self.unsampled = Some((work, outputs)),
-                false => self.in_flight.push_back(self.device.conclude(work, outputs)),
+            let outputs = self.device.forward(&batch);
+            match batch.needs_masks() {
+                true => self.unsampled = Some((batch, outputs)),
+                false => self.in_flight.push_back(self.device.conclude(batch, outputs)),
             }
         }
         assert!(self.scheduler.is_idle() || !self.in_flight.is_empty(), "requests wait, and nothing runs");
         for results in self.in_flight.drain(..finished.min(self.in_flight.len())) {
-            self.scheduler.account(results, &mut self.events);
+            self.scheduler.update_from_output(results, &mut self.events);
         }
     }
 
@@ -305,11 +305,11 @@ fn a_draw_that_finds_no_token_ends_its_request_and_no_other() {
         Simulation::new(Limits { seats: 2, pages: 2, context: 32, outputs: 16, fixed_state: false, rings: false });
     let [failing, _] = [1, 2].map(|id| simulation.submit(Request::generate(Prompt::Ids(vec![id]), 5)));
     let Simulation { scheduler, device, events, .. } = &mut simulation;
-    let work = scheduler.schedule(MAX_ROWS).unwrap();
-    let outputs = device.forward(&work);
-    let mut results = device.conclude(work, outputs);
+    let batch = scheduler.schedule(MAX_ROWS).unwrap();
+    let outputs = device.forward(&batch);
+    let mut results = device.conclude(batch, outputs);
     results.drawn[0] = TOKEN_NONE;
-    scheduler.account(results, events);
+    scheduler.update_from_output(results, events);
     assert!(matches!(events.remove(0), (id, Event::Failed { .. }) if id == failing));
     simulation.cancelled.insert(failing, 0);
     simulation.finish(MAX_ROWS);

@@ -47,7 +47,7 @@ impl Case {
         replies
     }
 
-    fn chi_square(&mut self, tamper: fn(&Engine, &mut Work)) -> f64 {
+    fn chi_square(&mut self, tamper: fn(&Engine, &mut ScheduledBatch)) -> f64 {
         let (mut counts, before) = (BTreeMap::<Vec<u32>, f64>::new(), self.engine.occupancy());
         for first_seed in (0..REPLIES).step_by(5) {
             let request = |seed| Request {
@@ -81,8 +81,8 @@ const BIASED: [u32; 4] = [5, 70, 130, 201];
 fn with_another_model_but_not_if_its_proposals_do_not_follow_their_stated_law() {
     let mut case = Case::new("llama", model_draft("qwen2"), &[17, 4, 99], &BIASED);
     let sound = case.chi_square(|_, _| {});
-    let broken = case.chi_square(|_, work| {
-        work.drafting.iter_mut().flat_map(|it| &mut it.step.draws).for_each(|draw| draw.seed = [1, 2]);
+    let broken = case.chi_square(|_, batch| {
+        batch.draft_steps.iter_mut().flat_map(|it| &mut it.step.draws).for_each(|draw| draw.seed = [1, 2]);
     });
     assert!(sound < CHI_SQUARE_LIMIT && broken > CHI_SQUARE_LIMIT, "{sound} with the rule, {broken} without");
 }

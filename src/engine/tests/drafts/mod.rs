@@ -8,7 +8,7 @@ pub mod replies;
 use pollster::block_on;
 
 use super::fixture::*;
-use crate::engine::work::Work;
+use crate::engine::batch::ScheduledBatch;
 use crate::{Checkpoint, Draft, Engine, EngineOptions, Event, RequestId};
 
 /// The fixtures that come with a draft.
@@ -38,22 +38,22 @@ pub fn pin(engine: &mut Engine, length: usize) {
 fn step(
     engine: &mut Engine,
     events: &mut Vec<(RequestId, Event)>,
-    tamper: impl FnOnce(&Engine, &mut Work),
+    tamper: impl FnOnce(&Engine, &mut ScheduledBatch),
 ) -> Vec<u32> {
-    let mut work = engine.scheduler.schedule(engine.chunk).unwrap();
-    tamper(engine, &mut work);
+    let mut batch = engine.scheduler.schedule(engine.chunk).unwrap();
+    tamper(engine, &mut batch);
     let Engine { runner, scheduler, .. } = engine;
-    runner.submit(work).unwrap();
+    runner.submit(batch).unwrap();
     let mut proposed = Vec::new();
     loop {
         block_on(runner.wait()).unwrap();
-        let masks = |claims: &[_], recent: &[u32]| {
+        let masks = |sequences: &[_], recent: &[u32]| {
             proposed = recent.to_vec();
-            scheduler.masks(claims, recent, events)
+            scheduler.masks(sequences, recent, events)
         };
         runner.advance(masks).unwrap();
         if let Some(results) = runner.collect().unwrap() {
-            scheduler.account(results, events);
+            scheduler.update_from_output(results, events);
             return proposed;
         }
     }

@@ -3,14 +3,14 @@
 //! A step is scheduled before the one ahead of it has been read back. Steps run in order, so pages and seats can change
 //! hands at once, and whatever a step did for a sequence that has ended meanwhile is ignored.
 
-mod accounts;
+mod outputs;
 
 use std::collections::VecDeque;
 
-use super::seats::{Seat, Seats};
+use super::batch::{HostToken, ScheduledBatch, SequenceOutputs};
+use super::cache::{CacheManager, SequenceCache};
 use super::sequence::Sequence;
-use super::speculation::{Speculator, Turn};
-use super::work::{Claim, Told, Work};
+use super::speculation::{Speculator, StepKind};
 use super::{Prompt, RequestId};
 use crate::kernels::{Inquiry, MAX_ROWS};
 
@@ -40,23 +40,23 @@ pub struct Occupancy {
 
 pub struct Scheduler {
     /// The oldest first.
-    running: Vec<(Sequence, Seat)>,
+    running: Vec<(Sequence, SequenceCache)>,
     waiting: VecDeque<Sequence>,
-    seats: Seats,
+    seats: CacheManager,
     max_outputs: usize,
     /// The devices that a step passes through.
     pub stages: usize,
     pub speculator: Option<Speculator>,
     /// Until a round has been read back, nobody knows how long its sequences are.
-    awaits_round: bool,
+    awaits_verify_step: bool,
     preemptions: u64,
     drafted: u64,
     accepted: u64,
 }
 
 impl Scheduler {
-    pub fn new(seats: Seats, max_outputs: usize, speculator: Option<Speculator>) -> Self {
-        let (running, waiting, awaits_round, preemptions, drafted, accepted) = Default::default();
+    pub fn new(seats: CacheManager, max_outputs: usize, speculator: Option<Speculator>) -> Self {
+        let (running, waiting, awaits_verify_step, preemptions, drafted, accepted) = Default::default();
         Self {
             running,
             waiting,
@@ -64,7 +64,7 @@ impl Scheduler {
             max_outputs,
             stages: 1,
             speculator,
-            awaits_round,
+            awaits_verify_step,
             preemptions,
             drafted,
             accepted,
@@ -87,7 +87,7 @@ impl Scheduler {
     }
 
     pub fn occupancy(&self) -> Occupancy {
-        let Seats { pages, slots, .. } = &self.seats;
+        let CacheManager { pages, slots, .. } = &self.seats;
         Occupancy {
             running: self.running.len(),
             waiting: self.waiting.len(),
@@ -102,24 +102,25 @@ impl Scheduler {
     }
 
     /// The next token of every reply, and then up to `chunk` rows of prompts. `None` if nothing can run yet.
-    pub fn schedule(&mut self, chunk: usize) -> Option<Work> {
-        if self.awaits_round {
+    pub fn schedule(&mut self, chunk: usize) -> Option<ScheduledBatch> {
+        if self.awaits_verify_step {
             return None;
         }
-        let mut work = Work { step: self.seats.empty_step(), ..Work::default() };
+        let mut batch = ScheduledBatch { step: self.seats.empty_step(), ..ScheduledBatch::default() };
         for (sequence, seat) in &mut self.running {
             self.seats.publish(seat, &sequence.tokens);
         }
         self.make_room();
-        let admitted = self.admit(&mut work);
-        let turn = self.speculator.as_mut().map(|it| it.plan(&mut self.running, &mut self.seats, chunk, &mut work));
-        self.awaits_round = turn == Some(Turn::Round);
-        if turn.is_some_and(|turn| turn != Turn::Plain) {
-            return self.awaits_round.then_some(work);
+        let admitted = self.admit(&mut batch);
+        let turn = self.speculator.as_mut().map(|it| it.plan(&mut self.running, &mut self.seats, chunk, &mut batch));
+        self.awaits_verify_step = turn == Some(StepKind::Round);
+        if turn.is_some_and(|turn| turn != StepKind::Plain) {
+            return self.awaits_verify_step.then_some(batch);
         }
 
-        let unread = |index: &usize| self.running[*index].0.runnable() - self.running[*index].1.filled;
-        let has_read_its_prompt = |index: &usize| self.running[*index].1.filled >= self.running[*index].0.prompt_length;
+        let unread = |index: &usize| self.running[*index].0.runnable() - self.running[*index].1.num_computed_tokens;
+        let has_read_its_prompt =
+            |index: &usize| self.running[*index].1.num_computed_tokens >= self.running[*index].0.prompt_length;
         let (mut replying, mut reading): (Vec<_>, Vec<_>) =
             (0..self.running.len()).partition(|index| has_read_its_prompt(index) && unread(index) <= 1);
         // A short prompt does not wait for a long one.
@@ -131,13 +132,13 @@ impl Scheduler {
             replying.truncate(group);
         }
         for index in replying {
-            self.add_span(index, 1, &mut work);
+            self.add_span(index, 1, &mut batch);
         }
-        let most_rows = (work.step.rows.len() + chunk).min(MAX_ROWS);
+        let most_rows = (batch.step.rows.len() + chunk).min(MAX_ROWS);
         for index in reading {
-            self.add_span(index, most_rows - work.step.rows.len(), &mut work);
+            self.add_span(index, most_rows - batch.step.rows.len(), &mut batch);
         }
-        Some(work).filter(|work| admitted || !work.step.rows.is_empty())
+        Some(batch).filter(|batch| admitted || !batch.step.rows.is_empty())
     }
 
     fn unseat(&mut self, index: usize) -> Sequence {
@@ -164,30 +165,30 @@ impl Scheduler {
 
     /// Seats waiting sequences in their order, and says whether it seated any. One that lost its seat first has to
     /// learn the tokens that it drew there.
-    fn admit(&mut self, work: &mut Work) -> bool {
+    fn admit(&mut self, batch: &mut ScheduledBatch) -> bool {
         let (already_running, mut index) = (self.running.len(), 0);
         while let Some(next) = self.waiting.get(index).filter(|next| next.unread == 0 && self.seats.has_vacancy()) {
-            if self.running.iter().any(|(other, seat)| next.could_share_next_page(other, seat.filled)) {
+            if self.running.iter().any(|(other, seat)| next.could_share_next_page(other, seat.num_computed_tokens)) {
                 index += 1;
                 continue;
             }
-            let seat = self.seats.take(next.adapter(), next.reusable(), next.runnable(), &mut work.copies);
+            let seat = self.seats.take(next.adapter(), next.reusable(), next.runnable(), &mut batch.copies);
             let Some((mut sequence, seat)) = seat.and_then(|seat| Some((self.waiting.remove(index)?, seat))) else {
                 break;
             };
-            sequence.cached_tokens.get_or_insert(seat.filled);
-            work.seatings.push(sequence.seating(seat.number));
+            sequence.cached_tokens.get_or_insert(seat.num_computed_tokens);
+            batch.sampler_inits.push(sequence.sampler_init(seat.number));
             self.running.push((sequence, seat));
         }
         self.running.len() > already_running
     }
 
-    fn add_span(&mut self, index: usize, most_rows: usize, work: &mut Work) {
+    fn add_span(&mut self, index: usize, most_rows: usize, batch: &mut ScheduledBatch) {
         let (sequence, seat) = &mut self.running[index];
-        let start = seat.filled;
+        let start = seat.num_computed_tokens;
         let snapshot = sequence.next_snapshot(start).filter(|_| self.seats.slots.is_some());
         let mut end = sequence.runnable().min(start + most_rows).min(snapshot.unwrap_or(usize::MAX));
-        let spare_outputs = self.max_outputs - work.step.outputs.len();
+        let spare_outputs = self.max_outputs - batch.step.outputs.len();
         if !sequence.wanted_logits(&(start..end)).is_empty() {
             end = end.min(start.max(sequence.next_logits) + spare_outputs);
         }
@@ -195,7 +196,7 @@ impl Scheduler {
             return;
         }
 
-        let span = work.step.add_span(seat.number, &seat.pages, start, (start..end).map(|at| sequence.token(at)));
+        let span = batch.step.add_span(seat.number, &seat.pages, start, (start..end).map(|at| sequence.token(at)));
         [span.state_in, span.state_out] = self.seats.advance(seat, end - start);
         span.adapter = sequence.adapter();
         let first_row = span.first_row as usize;
@@ -203,22 +204,22 @@ impl Scheduler {
             self.seats.snapshot(seat);
         }
         if let Some(&token) = sequence.tokens.get(end).filter(|_| self.speculator.is_some()) {
-            work.told.push(Told { seat: seat.number, position: end, token });
+            batch.host_tokens.push(HostToken { seat: seat.number, position: end, token });
         }
         if let Prompt::Embeddings(values) = &sequence.request.prompt
             && start < sequence.prompt_length
         {
             let width = values.len() / sequence.prompt_length;
             let rows = values[start * width..end.min(sequence.prompt_length) * width].chunks(width);
-            work.embeddings.extend((first_row..).zip(rows.map(<[f32]>::to_vec)));
+            batch.embeddings.extend((first_row..).zip(rows.map(<[f32]>::to_vec)));
         }
-        add_claim(sequence, seat.number, start..end, work);
+        add_claim(sequence, seat.number, start..end, batch);
     }
 }
 
 /// Asks for what the caller wants of the step's last rows, which run these positions of the sequence.
-fn add_claim(sequence: &mut Sequence, seat: u32, positions: std::ops::Range<usize>, work: &mut Work) {
-    let Work { step, inquiries, .. } = work;
+fn add_claim(sequence: &mut Sequence, seat: u32, positions: std::ops::Range<usize>, batch: &mut ScheduledBatch) {
+    let ScheduledBatch { step, inquiries, .. } = batch;
     let (first_output, first_inquiry, end) = (step.outputs.len(), inquiries.len(), positions.end);
     let wanted = sequence.wanted_logits(&positions);
     let row_of = |position: usize| (step.rows.len() + position - end) as u32;
@@ -237,17 +238,17 @@ fn add_claim(sequence: &mut Sequence, seat: u32, positions: std::ops::Range<usiz
         if !wanted.contains(&(end - 1)) {
             step.outputs.push(row_of(end - 1));
         }
-        work.add_draw(sequence.draw(seat, 0), sequence.request.logprobs);
+        batch.add_draw(sequence.draw(seat, 0), sequence.request.logprobs);
         sequence.unread += 1;
     }
-    work.claims.push(Claim {
+    batch.sequences.push(SequenceOutputs {
         logits: if sequence.request.prompt_logits { wanted } else { 0..0 },
         first_output,
         logprobs,
         first_inquiry,
-        draws: first_draw..work.step.draws.len(),
+        draws: first_draw..batch.step.draws.len(),
         completes: sequence.only_reads() && end == sequence.prompt_length,
-        ..Claim::new(sequence.id)
+        ..SequenceOutputs::new(sequence.id)
     });
 }
 

@@ -33,7 +33,7 @@ pub struct Match {
     pub tokens: usize,
 }
 
-pub struct Pages {
+pub struct PrefixCache {
     pages: Vec<Page>,
     children: HashMap<Parent, Vec<u32>>,
     empty: Vec<u32>,
@@ -47,7 +47,7 @@ pub fn common_start(one: &[u32], other: &[u32]) -> usize {
     one.iter().zip(other).take_while(|(one, other)| one == other && **one != TOKEN_NONE).count()
 }
 
-impl Pages {
+impl PrefixCache {
     pub fn new(count: usize) -> Self {
         let page = Page { parent: Parent::Root { adapter: 0 }, tokens: Vec::new(), users: 0, released_at: 0 };
         Self {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 /// Where a snapshot belongs: after so many tokens of a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct SnapshotKey {
     pub page: u32,
     pub tokens: usize,
 }
@@ -12,18 +12,18 @@ pub struct Place {
 #[derive(Clone, Copy, Debug, Default)]
 struct Slot {
     users: u32,
-    place: Option<Place>,
+    place: Option<SnapshotKey>,
     last_wanted: u64,
 }
 
-pub struct Slots {
+pub struct StatePool {
     slots: Vec<Slot>,
-    snapshots: BTreeMap<Place, u32>,
+    snapshots: BTreeMap<SnapshotKey, u32>,
     empty: Vec<u32>,
     clock: u64,
 }
 
-impl Slots {
+impl StatePool {
     pub fn new(count: usize) -> Self {
         let empty = (0..count as u32).rev().collect();
         Self { slots: vec![Slot::default(); count], snapshots: BTreeMap::new(), empty, clock: 0 }
@@ -60,7 +60,7 @@ impl Slots {
     }
 
     /// Makes a slot that is in use the snapshot at `place`, and at no other.
-    pub fn keep(&mut self, number: u32, place: Place) {
+    pub fn keep(&mut self, number: u32, place: SnapshotKey) {
         for outdated in [Some(place), self.slots[number as usize].place].into_iter().flatten() {
             self.forget(outdated);
         }
@@ -71,8 +71,8 @@ impl Slots {
     }
 
     /// The snapshots within the first `tokens` of a page, with their slots.
-    pub fn within(&self, page: u32, tokens: usize) -> impl Iterator<Item = (Place, u32)> {
-        let places = Place { page, tokens: 0 }..=Place { page, tokens };
+    pub fn within(&self, page: u32, tokens: usize) -> impl Iterator<Item = (SnapshotKey, u32)> {
+        let places = SnapshotKey { page, tokens: 0 }..=SnapshotKey { page, tokens };
         self.snapshots.range(places).map(|(place, slot)| (*place, *slot))
     }
 
@@ -83,7 +83,7 @@ impl Slots {
         }
     }
 
-    fn forget(&mut self, place: Place) {
+    fn forget(&mut self, place: SnapshotKey) {
         if let Some(slot) = self.snapshots.remove(&place) {
             self.slots[slot as usize].place = None;
             self.recycle(slot);

@@ -1,23 +1,27 @@
 //! Who owns which part of the sequences' state on the GPU, and where a new sequence can start from what others left.
 
+mod prefix_cache;
+mod sliding_window;
+mod state_pool;
+
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
-use super::pages::{Match, Pages, Parent};
-use super::rings::Rings;
-use super::slots::{Place, Slots};
 use crate::kernels::{PAGE_TOKENS, Step};
+pub use prefix_cache::{Match, Parent, PrefixCache};
+pub use sliding_window::SlidingWindowCache;
+pub use state_pool::{SnapshotKey, StatePool};
 
 /// Slots of fixed state for each seat: a step reads one and writes another, and two keep the latest snapshots.
-pub const SEAT_SLOTS: usize = 4;
+pub const STATES_PER_SEQUENCE: usize = 4;
 
 /// The state of a running sequence.
 #[derive(Debug, Default)]
-pub struct Seat {
+pub struct SequenceCache {
     pub number: u32,
     pub pages: Vec<u32>,
     /// How many positions have been submitted.
-    pub filled: usize,
+    pub num_computed_tokens: usize,
     /// Whether any of them were submitted at this seat, rather than found in the cache.
     pub has_run: bool,
     /// How many of them other sequences can find.
@@ -44,22 +48,22 @@ struct Start {
     rings: Option<u32>,
 }
 
-pub struct Seats {
+pub struct CacheManager {
     /// The one left longest ago comes first.
     vacant: VecDeque<u32>,
-    pub pages: Pages,
+    pub pages: PrefixCache,
     /// If the model has fixed state.
-    pub slots: Option<Slots>,
-    pub rings: Option<Rings>,
+    pub slots: Option<StatePool>,
+    pub rings: Option<SlidingWindowCache>,
 }
 
-impl Seats {
-    pub fn new(seats: usize, pages: Pages, slots: Option<Slots>, rings: Option<Rings>) -> Self {
+impl CacheManager {
+    pub fn new(seats: usize, pages: PrefixCache, slots: Option<StatePool>, rings: Option<SlidingWindowCache>) -> Self {
         Self { vacant: (0..seats as u32).collect(), pages, slots, rings }
     }
 
     pub fn empty_step(&self) -> Step {
-        Step { longest_ring: self.rings.as_ref().map_or(0, Rings::longest), ..Step::default() }
+        Step { longest_ring: self.rings.as_ref().map_or(0, SlidingWindowCache::longest), ..Step::default() }
     }
 
     pub fn has_vacancy(&self) -> bool {
@@ -67,13 +71,19 @@ impl Seats {
     }
 
     /// A seat with pages for `positions`, and with as much of `reusable` filled in as the cache has.
-    pub fn take(&mut self, adapter: u32, reusable: &[u32], positions: usize, copies: &mut Copies) -> Option<Seat> {
+    pub fn take(
+        &mut self,
+        adapter: u32,
+        reusable: &[u32],
+        positions: usize,
+        copies: &mut Copies,
+    ) -> Option<SequenceCache> {
         let number = *self.vacant.front()?;
         let start = self.latest_start(adapter, reusable, number);
-        let filled = start.map_or(0, |start| start.position);
+        let num_computed_tokens = start.map_or(0, |start| start.position);
         let mut pages = start.map_or(Vec::new(), |start| self.pages.path_to(start.last_page));
         // A page that is only partly shared is copied, since the sequence will write to it.
-        let partial = pages.pop_if(|_| !filled.is_multiple_of(PAGE_TOKENS));
+        let partial = pages.pop_if(|_| !num_computed_tokens.is_multiple_of(PAGE_TOKENS));
         if self.pages.obtainable(&pages) < positions.div_ceil(PAGE_TOKENS) - pages.len() {
             return None;
         }
@@ -81,12 +91,20 @@ impl Seats {
         self.vacant.pop_front();
         pages.iter().for_each(|page| self.pages.share(*page));
         let (published, slot) = (pages.len() * PAGE_TOKENS, start.and_then(|start| start.slot));
-        let mut seat = Seat { number, pages, filled, has_run: false, published, adapter, slots: [slot, None] };
+        let mut seat = SequenceCache {
+            number,
+            pages,
+            num_computed_tokens,
+            has_run: false,
+            published,
+            adapter,
+            slots: [slot, None],
+        };
         if let Some((slots, slot)) = self.slots.as_mut().zip(slot) {
             slots.share(slot);
         }
         self.grow(&mut seat, positions);
-        copies.pages.extend(partial.map(|page| [page, seat.pages[filled / PAGE_TOKENS]]));
+        copies.pages.extend(partial.map(|page| [page, seat.pages[num_computed_tokens / PAGE_TOKENS]]));
         if let Some(rings) = &mut self.rings {
             let source = start.and_then(|start| start.rings);
             rings.restart(number, adapter, source);
@@ -99,7 +117,7 @@ impl Seats {
     }
 
     /// Gives the seat pages for `positions`. False if there are too few.
-    pub fn grow(&mut self, seat: &mut Seat, positions: usize) -> bool {
+    pub fn grow(&mut self, seat: &mut SequenceCache, positions: usize) -> bool {
         while seat.pages.len() < positions.div_ceil(PAGE_TOKENS) {
             let parent = seat.pages.last().map_or(Parent::Root { adapter: seat.adapter }, |last| Parent::Page(*last));
             let Some(page) = self.pages.allocate(parent) else { return false };
@@ -110,9 +128,9 @@ impl Seats {
     }
 
     /// Moves on by `rows` positions, and says which slots the step reads and writes.
-    pub fn advance(&mut self, seat: &mut Seat, rows: usize) -> [u32; 2] {
-        (seat.filled, seat.has_run) = (seat.filled + rows, true);
-        self.run_ahead(seat, seat.filled);
+    pub fn advance(&mut self, seat: &mut SequenceCache, rows: usize) -> [u32; 2] {
+        (seat.num_computed_tokens, seat.has_run) = (seat.num_computed_tokens + rows, true);
+        self.run_ahead(seat, seat.num_computed_tokens);
         let Some(slots) = &mut self.slots else { return [0; 2] };
         // What this step reads stays held, so that no other sequence of the step writes it.
         let [read, earlier] = seat.slots;
@@ -123,7 +141,7 @@ impl Seats {
     }
 
     /// Notes that so many positions may be written, whether they are kept or not.
-    pub fn run_ahead(&mut self, seat: &Seat, positions: usize) {
+    pub fn run_ahead(&mut self, seat: &SequenceCache, positions: usize) {
         self.rings.iter_mut().for_each(|rings| rings.advance(seat.number, positions));
     }
 
@@ -137,16 +155,16 @@ impl Seats {
     }
 
     /// Keeps the seat's fixed state as it now is, until its room is needed.
-    pub fn snapshot(&mut self, seat: &Seat) {
+    pub fn snapshot(&mut self, seat: &SequenceCache) {
         if let Some((slots, slot)) = self.slots.as_mut().zip(seat.slots[0]) {
-            let last = seat.filled - 1;
-            slots.keep(slot, Place { page: seat.pages[last / PAGE_TOKENS], tokens: last % PAGE_TOKENS + 1 });
+            let last = seat.num_computed_tokens - 1;
+            slots.keep(slot, SnapshotKey { page: seat.pages[last / PAGE_TOKENS], tokens: last % PAGE_TOKENS + 1 });
         }
     }
 
     /// Lets later sequences find what has been submitted, as far as `tokens` says what it is.
-    pub fn publish(&mut self, seat: &mut Seat, tokens: &[u32]) {
-        let known = &tokens[..seat.filled.min(tokens.len())];
+    pub fn publish(&mut self, seat: &mut SequenceCache, tokens: &[u32]) {
+        let known = &tokens[..seat.num_computed_tokens.min(tokens.len())];
         for (position, token) in known.iter().enumerate().skip(seat.published) {
             self.pages.append(seat.pages[position / PAGE_TOKENS], *token);
         }
@@ -154,9 +172,9 @@ impl Seats {
         self.rings.iter_mut().for_each(|rings| rings.publish(seat.number, known));
     }
 
-    pub fn leave(&mut self, mut seat: Seat, tokens: &[u32]) {
+    pub fn leave(&mut self, mut seat: SequenceCache, tokens: &[u32]) {
         self.publish(&mut seat, tokens);
-        if seat.published == seat.filled {
+        if seat.published == seat.num_computed_tokens {
             self.snapshot(&seat);
         }
         if let Some(slots) = &mut self.slots {

@@ -3,28 +3,28 @@
 use std::ops::Range;
 
 use super::RequestId;
-use super::seats::Copies;
-use super::speculation::Pace;
+use super::cache::Copies;
+use super::speculation::StepShape;
 use crate::kernels::{Draw, Inquiry, Step, TOKEN_FED};
 
 /// A step, and what the host has to see to before it runs.
 #[derive(Default)]
-pub struct Work {
+pub struct ScheduledBatch {
     /// They run first.
-    pub drafting: Vec<DraftStep>,
+    pub draft_steps: Vec<DraftStep>,
     pub step: Step,
     pub copies: Copies,
     /// The rows that have one, in their order.
     pub embeddings: Vec<(usize, Vec<f32>)>,
-    pub seatings: Vec<Seating>,
-    pub told: Vec<Told>,
+    pub sampler_inits: Vec<SamplerInit>,
+    pub host_tokens: Vec<HostToken>,
     pub inquiries: Vec<Inquiry>,
-    pub claims: Vec<Claim>,
+    pub sequences: Vec<SequenceOutputs>,
     /// If its time is of use in choosing the length of rounds.
-    pub pace: Option<Pace>,
+    pub shape: Option<StepShape>,
 }
 
-impl Work {
+impl ScheduledBatch {
     /// Adds a draw from the step's last output. `alternatives` asks for its log-probability, and for so many others.
     pub fn add_draw(&mut self, draw: Draw, alternatives: Option<usize>) {
         let (output, index) = (self.step.outputs.len() as u32 - 1, self.step.draws.len() as u32);
@@ -33,8 +33,8 @@ impl Work {
         self.step.draws.push(Draw { output, slot: index, ..draw });
     }
 
-    pub fn is_round(&self) -> bool {
-        self.pace.is_some_and(|pace| pace.length > 0)
+    pub fn is_verify_step(&self) -> bool {
+        self.shape.is_some_and(|shape| shape.length > 0)
     }
 
     /// The stream's rows, each `stride` values long; or nothing, if none has an embedding.
@@ -61,7 +61,7 @@ pub struct DraftStep {
 }
 
 /// What sampling has to know of a sequence that has just been seated.
-pub struct Seating {
+pub struct SamplerInit {
     pub seat: u32,
     /// The prompt and the reply so far, if it has penalties.
     pub history: Option<[Vec<u32>; 2]>,
@@ -69,14 +69,14 @@ pub struct Seating {
 }
 
 /// A token that the GPU did not draw and will look for among those it did: a proposal, or the prompt's next.
-pub struct Told {
+pub struct HostToken {
     pub seat: u32,
     pub position: usize,
     pub token: u32,
 }
 
 /// What one sequence gets from a step.
-pub struct Claim {
+pub struct SequenceOutputs {
     pub id: RequestId,
     /// The positions whose logits are to be reported, and the output that has the first of them.
     pub logits: Range<usize>,
@@ -93,9 +93,9 @@ pub struct Claim {
     pub completes: bool,
 }
 
-impl Claim {
+impl SequenceOutputs {
     /// Its draws, up to the one that replaced a proposal.
-    pub fn standing<'a>(&self, drawn: &'a [u32]) -> &'a [u32] {
+    pub fn accepted_tokens<'a>(&self, drawn: &'a [u32]) -> &'a [u32] {
         let own = &drawn[self.draws.clone()];
         &own[..own.iter().take_while(|token| **token != TOKEN_FED).count()]
     }
@@ -117,21 +117,21 @@ impl Claim {
 
 /// What a step gave.
 #[derive(Default)]
-pub struct Results {
-    pub claims: Vec<Claim>,
+pub struct StepOutput {
+    pub sequences: Vec<SequenceOutputs>,
     /// `TOKEN_FED` for a draw that came after a rejected proposal.
     pub drawn: Vec<u32>,
     /// Of each output, as far as they are claimed.
     pub logits: Vec<Vec<f32>>,
     /// For each inquiry.
     pub logprobs: Vec<super::Logprobs>,
-    pub pace: Option<Pace>,
+    pub shape: Option<StepShape>,
     /// How long it held the engine up, unless that included compiling kernels.
     pub seconds: Option<f64>,
 }
 
-impl Results {
-    pub fn is_round(&self) -> bool {
-        self.pace.is_some_and(|pace| pace.length > 0)
+impl StepOutput {
+    pub fn is_verify_step(&self) -> bool {
+        self.shape.is_some_and(|shape| shape.length > 0)
     }
 }

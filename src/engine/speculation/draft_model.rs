@@ -4,22 +4,22 @@
 use std::collections::HashMap;
 use std::iter::once;
 
-use super::drafting::Entrant;
-use crate::engine::seats::{Copies, Seat, Seats};
+use super::draft_head::DraftedSequence;
+use crate::engine::batch::DraftStep;
+use crate::engine::cache::{CacheManager, Copies, SequenceCache};
 use crate::engine::sequence::Sequence;
-use crate::engine::work::DraftStep;
 use crate::kernels::{Step, TOKEN_FED};
 
-pub struct OwnCache {
-    seats: Seats,
+pub struct DraftModelCache {
+    seats: CacheManager,
     /// By the sequence's seat in the target.
-    taken: HashMap<u32, Seat>,
+    taken: HashMap<u32, SequenceCache>,
     /// What seats that have just been taken start from.
     copies: Copies,
 }
 
-impl OwnCache {
-    pub fn new(seats: Seats) -> Self {
+impl DraftModelCache {
+    pub fn new(seats: CacheManager) -> Self {
         Self { seats, taken: HashMap::new(), copies: Copies::default() }
     }
 
@@ -40,21 +40,23 @@ impl OwnCache {
     }
 
     /// If the draft has more than `most_rows` to read before it can propose: a step that reads so many.
-    pub fn catch_up(&mut self, entrants: &[Entrant], most_rows: usize) -> Option<DraftStep> {
-        let unread = |entrant: &Entrant| entrant.sequence.tokens.len() - self.taken[&entrant.seat.number].filled;
+    pub fn catch_up(&mut self, entrants: &[DraftedSequence], most_rows: usize) -> Option<DraftStep> {
+        let unread = |entrant: &DraftedSequence| {
+            entrant.sequence.tokens.len() - self.taken[&entrant.seat.number].num_computed_tokens
+        };
         if entrants.iter().map(unread).sum::<usize>() <= most_rows {
             return None;
         }
         let mut step = self.seats.empty_step();
         for entrant in entrants {
-            let end = self.taken[&entrant.seat.number].filled + most_rows - step.rows.len();
+            let end = self.taken[&entrant.seat.number].num_computed_tokens + most_rows - step.rows.len();
             self.read(entrant, end.min(entrant.anchor()), &mut step);
         }
         Some(DraftStep { step, copies: std::mem::take(&mut self.copies) })
     }
 
     /// The first step reads what is new. The later ones are forgotten afterwards, so they keep to slots that are lent.
-    pub fn chain(&mut self, entrants: &[Entrant]) -> Vec<DraftStep> {
+    pub fn chain(&mut self, entrants: &[DraftedSequence]) -> Vec<DraftStep> {
         let longest = entrants.iter().map(|entrant| entrant.length).max().unwrap_or(0);
         let mut steps: Vec<Step> = (0..longest).map(|_| self.seats.empty_step()).collect();
         let mut lent = Vec::new();
@@ -78,9 +80,11 @@ impl OwnCache {
     }
 
     /// Adds the rows up to `end`, and gives the slot that has the state there.
-    fn read(&mut self, entrant: &Entrant, end: usize, step: &mut Step) -> u32 {
-        let Some(seat) = self.taken.get_mut(&entrant.seat.number).filter(|seat| seat.filled < end) else { return 0 };
-        let (start, tokens) = (seat.filled, &entrant.sequence.tokens);
+    fn read(&mut self, entrant: &DraftedSequence, end: usize, step: &mut Step) -> u32 {
+        let Some(seat) = self.taken.get_mut(&entrant.seat.number).filter(|seat| seat.num_computed_tokens < end) else {
+            return 0;
+        };
+        let (start, tokens) = (seat.num_computed_tokens, &entrant.sequence.tokens);
         let span = step.add_span(seat.number, &seat.pages, start, tokens[start..end].iter().copied());
         // Rings go by the draft's own seat, which the page list has, and proposed tokens by the target's.
         span.seat = entrant.seat.number;

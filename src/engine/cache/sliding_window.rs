@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::pages::common_start;
+use super::prefix_cache::common_start;
 use crate::kernels::{MAX_ROWS, PAGE_TOKENS};
 
 #[derive(Clone, Debug, Default)]
@@ -14,14 +14,14 @@ struct Contents {
     furthest: usize,
 }
 
-pub struct Rings {
+pub struct SlidingWindowCache {
     /// The positions in the ring of the narrowest window, were the context no limit.
     shortest: usize,
     context: usize,
     seats: Vec<Contents>,
 }
 
-impl Rings {
+impl SlidingWindowCache {
     pub fn new(seats: usize, shortest: usize, context: usize) -> Self {
         Self { shortest, context, seats: vec![Contents::default(); seats] }
     }
@@ -47,9 +47,9 @@ impl Rings {
         self.seats[seat as usize] = Contents { adapter, tokens: Vec::new(), furthest };
     }
 
-    pub fn advance(&mut self, seat: u32, filled: usize) {
+    pub fn advance(&mut self, seat: u32, num_computed_tokens: usize) {
         let ring = &mut self.seats[seat as usize];
-        ring.furthest = ring.furthest.max(filled);
+        ring.furthest = ring.furthest.max(num_computed_tokens);
     }
 
     /// `tokens` are all of the sequence's so far.

@@ -6,15 +6,15 @@ use crate::kernels::{MAX_ROUND_ROWS, TOKEN_NONE};
 pub const LONGEST_MATCH: usize = 4;
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Guess {
+pub struct NgramMatch {
     /// How many of the last tokens came before.
     pub matched: usize,
     pub tokens: Vec<u32>,
 }
 
 /// Goes by the latest of the longest matches. Like a step's attention, it reads the whole sequence.
-pub fn look_up(tokens: &[u32], end_tokens: &[u32]) -> Guess {
-    let Some((last, earlier)) = tokens.split_last() else { return Guess::default() };
+pub fn look_up(tokens: &[u32], end_tokens: &[u32]) -> NgramMatch {
+    let Some((last, earlier)) = tokens.split_last() else { return NgramMatch::default() };
     let (mut matched, mut sequel) = (0, &tokens[..0]);
     for (position, _) in earlier.iter().enumerate().rev().filter(|(_, token)| *token == last) {
         let (before, after) = tokens.split_at(position + 1);
@@ -29,7 +29,7 @@ pub fn look_up(tokens: &[u32], end_tokens: &[u32]) -> Guess {
     }
     // A short sequel ends with the match itself, so it is taken to repeat.
     let guessed = sequel.iter().cycle().take(MAX_ROUND_ROWS - 1).take_while(|token| !end_tokens.contains(token));
-    Guess { matched, tokens: guessed.copied().collect() }
+    NgramMatch { matched, tokens: guessed.copied().collect() }
 }
 
 #[cfg(test)]
@@ -39,7 +39,7 @@ mod tests {
     #[test]
     fn the_latest_of_the_longest_matches_is_continued_up_to_an_end_token() {
         let guess = |tokens: &[u32]| {
-            let Guess { matched, tokens } = look_up(tokens, &[0]);
+            let NgramMatch { matched, tokens } = look_up(tokens, &[0]);
             (matched, tokens.into_iter().take(5).collect::<Vec<_>>())
         };
         assert_eq!(guess(&[1, 2, 3]), (0, vec![]));

@@ -2,24 +2,24 @@
 
 use std::iter::{once, repeat};
 
-use crate::engine::seats::{Seat, Seats};
+use crate::engine::batch::DraftStep;
+use crate::engine::cache::{CacheManager, SequenceCache};
 use crate::engine::sequence::Sequence;
-use crate::engine::work::DraftStep;
 use crate::kernels::{Draw, MAX_ROUND_ROWS, Step, TOKEN_FED};
 
 /// A proposal must not share its noise with the draw that verifies it.
 const SEED_SALT: u32 = 0x9e37_79b9;
 
 /// A sequence that gets proposals.
-pub struct Entrant<'a> {
+pub struct DraftedSequence<'a> {
     pub sequence: &'a Sequence,
-    pub seat: &'a Seat,
+    pub seat: &'a SequenceCache,
     /// That of its span in the step that verifies them.
     pub first_row: usize,
     pub length: usize,
 }
 
-impl Entrant<'_> {
+impl DraftedSequence<'_> {
     /// The position of its last token.
     pub fn anchor(&self) -> usize {
         self.sequence.tokens.len() - 1
@@ -41,11 +41,11 @@ impl Entrant<'_> {
 }
 
 /// The longest entrants come first, so that each has the same row in all its steps.
-pub fn chain(entrants: &[Entrant], seats: &Seats) -> Vec<DraftStep> {
+pub fn chain(entrants: &[DraftedSequence], seats: &CacheManager) -> Vec<DraftStep> {
     let link = |index: usize| {
         let mut step = seats.empty_step();
         for (row, entrant) in entrants.iter().take_while(|entrant| entrant.length > index).enumerate() {
-            let (Seat { number, pages, .. }, start) = (entrant.seat, entrant.anchor() - 1);
+            let (SequenceCache { number, pages, .. }, start) = (entrant.seat, entrant.anchor() - 1);
             step.add_span(*number, pages, start + index, once(TOKEN_FED)).horizon = start as u32;
             entrant.propose(index, &mut step, row);
         }
@@ -55,7 +55,7 @@ pub fn chain(entrants: &[Entrant], seats: &Seats) -> Vec<DraftStep> {
 }
 
 /// Each block is `rows` long unless the context ends sooner.
-pub fn blocks(entrants: &[Entrant], seats: &Seats, [rows, context]: [usize; 2], mask: u32) -> DraftStep {
+pub fn blocks(entrants: &[DraftedSequence], seats: &CacheManager, [rows, context]: [usize; 2], mask: u32) -> DraftStep {
     let mut step = seats.empty_step();
     for entrant in entrants {
         let (anchor, first_row) = (entrant.anchor(), step.rows.len());
