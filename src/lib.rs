@@ -34,6 +34,8 @@ mod config;
 pub mod desktop;
 mod engine;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod gpu;
 mod kernels;
 mod layers;
