@@ -1,4 +1,4 @@
-//! Storage buffers, and the way back to the host.
+//! Storage buffers, and transfers between them and the host.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,7 +9,7 @@ use wgpu::BufferUsages;
 use super::{Caps, Gpu};
 use crate::{Error, Result};
 
-/// A storage buffer, zero when new. Clones share it.
+/// A storage buffer, which starts out zeroed. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Buffer(Arc<Allocation>);
 
@@ -71,7 +71,7 @@ pub(super) fn check_binding(caps: Caps, label: &str, bytes: u64) -> Result<()> {
 pub struct Readback(pub(super) Buffer);
 
 impl Readback {
-    /// The first `count` values. Call it once for each download, after the submission's fence has passed.
+    /// Returns the first `count` values. Call this once for each download, after the submission's fence has passed.
     pub fn take<T: Pod>(&self, count: usize) -> Result<Vec<T>> {
         let raw = self.0.raw();
         let view = raw
@@ -90,7 +90,8 @@ impl Gpu {
         self.allocate(label, bytes, BufferUsages::STORAGE | BufferUsages::COPY_DST | BufferUsages::COPY_SRC)
     }
 
-    /// Kernels read it over the bus. A backend puts a buffer that can be mapped for reading in the host's memory.
+    /// Makes a buffer in host memory, which kernels read over the bus. A backend puts a buffer there if it can be mapped
+    /// for reading.
     pub(crate) fn host_buffer(&self, label: &str, bytes: u64) -> Result<Buffer> {
         self.allocate(label, bytes, BufferUsages::STORAGE | BufferUsages::COPY_DST | BufferUsages::MAP_READ)
     }
@@ -105,7 +106,8 @@ impl Gpu {
         self.allocate("readback", bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST).map(Readback)
     }
 
-    /// Takes effect before the next submission. `offset` is in bytes, a multiple of 4; a short last word ends in zeros.
+    /// Writes `values` before the next submission runs. `offset` is in bytes, and a multiple of 4. An incomplete last
+    /// word is padded with zeros.
     pub(crate) fn write<T: Pod>(&self, buffer: &Buffer, offset: u64, values: &[T]) {
         let bytes: &[u8] = bytemuck::cast_slice(values);
         let (words, rest) = bytes.split_at(bytes.len() & !3);
@@ -118,7 +120,7 @@ impl Gpu {
         }
     }
 
-    /// The first `count` values of a buffer, once all submitted work is done.
+    /// Reads the first `count` values of a buffer, once all submitted work is done.
     pub(crate) async fn read<T: Pod>(&self, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
         let bytes = (count * size_of::<T>()) as u64;
         let readback = self.readback(bytes)?;
@@ -133,7 +135,7 @@ impl Gpu {
         let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
         let raw = self.catching(|device| device.create_buffer(&descriptor)).map_err(|_| {
             Error::OutOfMemory(format!(
-                "{} has no room for {label} ({} MB) beside the {} MB in use; try --quant q4 or a smaller --context",
+                "{} has no room for {label} ({} MB) beside the {} MB in use; q4 weights or a shorter context need less",
                 self.summary().name,
                 size.div_ceil(1_000_000),
                 self.allocated_bytes() / 1_000_000,

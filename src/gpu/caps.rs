@@ -1,38 +1,44 @@
-//! What a device can do, read once. Kernels choose their variants from this and never ask for the vendor.
+//! A device's capabilities, which are read once. Kernels choose their variants from this and never ask for the vendor.
 
 use wgpu::Features;
 
-/// Those that the adapter has, and that work there.
-pub(super) fn useful_features(adapter: &wgpu::Adapter) -> Features {
+/// Returns the optional features that the kernels can use, that the device has, and that work on it.
+pub(super) fn useful_features(physical: &wgpu::Adapter) -> Features {
     let mut useful =
         Features::SHADER_F16 | Features::SUBGROUP | Features::MAPPABLE_PRIMARY_BUFFERS | Features::TIMESTAMP_QUERY;
     // lavapipe lists cooperative matrices with subgroups of any size, and crashes on them with any but 8.
-    let info = adapter.get_info();
+    let info = physical.get_info();
     let is_unsound = info.device_type == wgpu::DeviceType::Cpu && info.subgroup_max_size != 8;
     useful.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, !is_unsound);
-    useful & adapter.features()
+    useful & physical.features()
 }
 
+/// The features and limits that decide which kernel variants a device gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Caps {
-    /// Subgroup operations, on subgroups of any size.
+    /// Whether subgroup operations are available. Subgroups may have any size.
     pub subgroups: bool,
-    /// The fewest threads that the driver may put in one.
+    /// The fewest threads that the driver may put in a subgroup.
     pub least_subgroup_threads: u32,
-    /// Whether `dot4I8Packed` is an instruction, not an emulation.
+    /// Whether kernels use `dot4I8Packed`. It is assumed to be fast on Vulkan and DX12, and emulated on Metal and in
+    /// browsers; the device is not asked.
     pub packed_dot: bool,
+    /// The cooperative matrices (tensor cores), if the device has a shape that the kernels can use.
     pub cooperative: Option<Cooperative>,
     /// Whether the device is a CPU, for which barriers and large kernels are very slow.
     pub software: bool,
+    /// The size of the largest storage buffer that can be bound.
     pub binding_bytes: u64,
+    /// The most workgroup memory that a kernel may declare.
     pub workgroup_bytes: u32,
+    /// The most threads in a workgroup.
     pub workgroup_threads: u32,
 }
 
-/// Square cooperative matrices with f16 inputs and f32 sums.
+/// Square cooperative matrices with f16 inputs and f32 accumulators.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cooperative {
-    /// 8 or 16.
+    /// The rows and the columns of a fragment: 8 or 16.
     pub side: u32,
     /// The most threads that the driver may put in a subgroup.
     pub subgroup_threads: u32,
@@ -41,11 +47,11 @@ pub struct Cooperative {
 }
 
 impl Caps {
-    pub(super) fn new(adapter: &wgpu::Adapter, features: Features, limits: &wgpu::Limits) -> Self {
-        let (info, features) = (adapter.get_info(), features & useful_features(adapter));
+    pub(super) fn new(physical: &wgpu::Adapter, features: Features, limits: &wgpu::Limits) -> Self {
+        let (info, features) = (physical.get_info(), features & useful_features(physical));
         let metal = info.backend == wgpu::Backend::Metal;
         let software = info.device_type == wgpu::DeviceType::Cpu;
-        let shapes = adapter.cooperative_matrix_properties();
+        let shapes = physical.cooperative_matrix_properties();
         let offered = |side: &u32| {
             shapes.iter().any(|shape| {
                 [shape.m_size, shape.n_size, shape.k_size] == [*side; 3]
@@ -56,9 +62,9 @@ impl Caps {
         let needed = Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SHADER_F16 | Features::SUBGROUP;
         // Metal reports a range of subgroup sizes, but the GPUs with cooperative matrices all have 32.
         let subgroup_threads = if metal { 32 } else { info.subgroup_max_size };
-        let roomy = limits.max_compute_workgroup_storage_size >= 32 << 10
+        let has_large_workgroups = limits.max_compute_workgroup_storage_size >= 32 << 10
             && limits.max_compute_invocations_per_workgroup >= 8 * subgroup_threads;
-        let side = [16, 8].into_iter().find(offered).filter(|_| features.contains(needed) && roomy);
+        let side = [16, 8].into_iter().find(offered).filter(|_| features.contains(needed) && has_large_workgroups);
         Self {
             subgroups: features.contains(Features::SUBGROUP),
             least_subgroup_threads: if metal && side.is_some() { subgroup_threads } else { info.subgroup_min_size },
@@ -72,7 +78,7 @@ impl Caps {
         }
     }
 
-    /// The same limits with no optional feature.
+    /// Returns the same limits with no optional feature.
     pub fn plain(self) -> Self {
         Self { subgroups: false, packed_dot: false, cooperative: None, ..self }
     }

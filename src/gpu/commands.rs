@@ -5,31 +5,32 @@ use futures_channel::oneshot;
 use super::{Buffer, Gpu, Plan, Profile, Readback};
 use crate::{Error, Result};
 
+/// An idle device gets its first submission after this many dispatches.
 const FIRST_DISPATCHES: usize = 16;
 
-/// Work being encoded. Consecutive plans share one compute pass.
+/// A command encoder that may submit its work in parts. Consecutive plans share one compute pass.
 pub struct Commands<'a> {
     gpu: &'a Gpu,
-    // Declared before the encoder, so that it is dropped first.
+    // The pass is declared before the encoder, so that it is dropped first.
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: wgpu::CommandEncoder,
     downloads: Vec<(Buffer, u64)>,
     dispatches_per_submission: usize,
     /// The count of dispatches at which the next submission is due.
-    due_at: usize,
+    next_submission_at: usize,
     dispatches: usize,
     weight_bytes: u64,
     profile: Option<&'a mut Profile>,
 }
 
-/// Dispatches that were encoded before they were due.
+/// A command buffer that was encoded ahead of its step, while the host was waiting for the GPU.
 pub struct Rehearsal {
     encoded: wgpu::CommandBuffer,
     dispatches: usize,
     weight_bytes: u64,
 }
 
-/// Passes when a submission has run and its downloads can be taken.
+/// A fence passes when its submission has run and its downloads can be read.
 pub struct Fence {
     submission: Option<wgpu::SubmissionIndex>,
     pending: Vec<oneshot::Receiver<Result<(), wgpu::BufferAsyncError>>>,
@@ -43,7 +44,7 @@ impl Gpu {
             encoder: self.encoder(),
             downloads: Vec::new(),
             dispatches_per_submission: usize::MAX,
-            due_at: usize::MAX,
+            next_submission_at: usize::MAX,
             dispatches: 0,
             weight_bytes: 0,
             profile: None,
@@ -65,14 +66,21 @@ impl Gpu {
 }
 
 impl<'a> Commands<'a> {
-    /// Cuts the work into submissions of so many dispatches, which keeps each under a driver's watchdog.
+    /// Cuts the work into submissions of at most this many dispatches, so that no driver's watchdog fires.
     pub fn in_submissions_of(self, dispatches_per_submission: usize) -> Self {
-        Self { dispatches_per_submission, due_at: dispatches_per_submission, ..self }
+        Self { dispatches_per_submission, next_submission_at: dispatches_per_submission, ..self }
     }
 
-    /// For a device that has nothing else to do: starts it on the first few dispatches while the others are encoded.
+    /// If the device is idle, submits the first few dispatches early, so that they run while the others are encoded.
     pub fn starting_soon(self, is_idle: bool) -> Self {
-        Self { due_at: if is_idle { self.due_at.min(FIRST_DISPATCHES) } else { self.due_at }, ..self }
+        Self {
+            next_submission_at: if is_idle {
+                self.next_submission_at.min(FIRST_DISPATCHES)
+            } else {
+                self.next_submission_at
+            },
+            ..self
+        }
     }
 
     /// Times each dispatch, in a pass of its own.
@@ -88,6 +96,7 @@ impl<'a> Commands<'a> {
         self.weight_bytes
     }
 
+    /// Encodes a plan, with the grids that `extent` gives.
     pub fn run<E>(&mut self, plan: &Plan<E>, extent: &E) {
         for entry in &plan.entries {
             let Some([x, y, z]) = entry.dispatch.grid(extent) else { continue };
@@ -107,28 +116,29 @@ impl<'a> Commands<'a> {
             pass.dispatch_workgroups(x, y, z);
             self.dispatches += 1;
             self.weight_bytes += entry.weight_bytes();
-            if self.dispatches == self.due_at {
+            if self.dispatches == self.next_submission_at {
                 // A dispatch runs for longer than it takes to encode, so submissions can grow.
-                self.due_at += self.dispatches_per_submission.min(2 * self.dispatches);
+                self.next_submission_at += self.dispatches_per_submission.min(2 * self.dispatches);
                 self.submit_so_far();
             }
         }
     }
 
-    /// Keeps what has been encoded for later.
+    /// Finishes the command buffer without submitting it.
     pub fn hold(mut self) -> Rehearsal {
         self.pass = None;
         Rehearsal { encoded: self.encoder.finish(), dispatches: self.dispatches, weight_bytes: self.weight_bytes }
     }
 
-    /// Submits it at once, unless that would break the order, the limit of a submission or a profile.
+    /// Submits a pre-encoded command buffer at once. Returns false, and drops it, if dispatches were encoded before it,
+    /// if it exceeds the limit of a submission, or if a profile is running.
     pub fn perform(&mut self, rehearsal: Rehearsal) -> bool {
         let is_possible =
             self.dispatches == 0 && rehearsal.dispatches <= self.dispatches_per_submission && self.profile.is_none();
         if is_possible {
             self.gpu.0.queue.submit([rehearsal.encoded]);
             (self.dispatches, self.weight_bytes) = (rehearsal.dispatches, rehearsal.weight_bytes);
-            self.due_at = self.dispatches.saturating_add(self.dispatches_per_submission);
+            self.next_submission_at = self.dispatches.saturating_add(self.dispatches_per_submission);
         }
         is_possible
     }
@@ -152,7 +162,7 @@ impl<'a> Commands<'a> {
         Fence { submission, pending }
     }
 
-    /// The encoder, outside any pass.
+    /// Ends the compute pass, and returns the encoder.
     pub(super) fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
         self.pass = None;
         &mut self.encoder
@@ -166,30 +176,30 @@ impl<'a> Commands<'a> {
 }
 
 impl Fence {
-    /// Never blocks.
+    /// Checks the fence without blocking.
     pub fn has_passed(&mut self, gpu: &Gpu) -> Result<bool> {
         gpu.poll(wgpu::PollType::Poll)?;
         while let Some(signal) = self.pending.last_mut() {
             let Some(outcome) = signal.try_recv().transpose() else { return Ok(false) };
             self.pending.pop();
-            arrived(outcome)?;
+            check_signal(outcome)?;
         }
         Ok(true)
     }
 
-    /// Natively this holds the thread, as only polling drives the device.
+    /// Waits for the fence. Outside a browser this blocks the thread, since only polling drives the device.
     pub async fn wait(&mut self, gpu: &Gpu) -> Result<()> {
         gpu.poll(wgpu::PollType::Wait { submission_index: self.submission.clone(), timeout: None })?;
         while let Some(signal) = self.pending.last_mut() {
             let outcome = signal.await;
             self.pending.pop();
-            arrived(outcome)?;
+            check_signal(outcome)?;
         }
         gpu.check()
     }
 }
 
-fn arrived(outcome: Result<Result<(), wgpu::BufferAsyncError>, oneshot::Canceled>) -> Result<()> {
+fn check_signal(outcome: Result<Result<(), wgpu::BufferAsyncError>, oneshot::Canceled>) -> Result<()> {
     match outcome {
         Ok(Ok(())) => Ok(()),
         _ => Err(Error::Device("the device was lost before it finished its work".into())),

@@ -1,11 +1,17 @@
-//! The device: adapters, capabilities, buffers, shaders and plans. Nothing else calls wgpu.
+//! The GPU: finding and opening a device, its capabilities, buffers, shaders and plans. Nothing else calls wgpu.
+//!
+//! A [`Variant`] is a WGSL file with the constants and switches that specialise it. A [`Dispatch`] adds its buffers and
+//! its grid. A [`Plan`] is a compiled list of dispatches, which [`Commands`] encodes again for every step.
+//!
+//! wgpu calls a physical device an adapter. In this crate an adapter is a LoRA adapter, so a `wgpu::Adapter` is named
+//! `physical` here.
 
-mod adapter;
 mod allocator;
-mod budget;
 mod buffer;
 mod caps;
 mod commands;
+mod discovery;
+mod memory;
 mod overlap;
 mod plan;
 #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the benchmark starts a profile"))]
@@ -18,11 +24,11 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use adapter::{DeviceSummary, devices};
 pub(crate) use allocator::Allocator;
 pub(crate) use buffer::{Buffer, Readback};
 pub(crate) use caps::{Caps, Cooperative};
 pub(crate) use commands::{Commands, Fence, Rehearsal};
+pub use discovery::{DeviceSummary, devices};
 pub(crate) use plan::{Dispatch, Plan, folded};
 #[cfg(feature = "cli")]
 pub(crate) use profile::KernelTime;
@@ -35,15 +41,15 @@ use crate::{Error, Result};
 
 #[cfg(test)]
 thread_local! {
-    /// How many buffers, bind groups and pipelines this thread has made.
+    /// Counts the buffers, bind groups and pipelines that this thread has made.
     pub(crate) static CREATED: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
 }
 
-/// Which adapter [`Gpu::open`] takes, and how much of it.
+/// Says which GPU [`Gpu::open`] opens, and how much of it may be used.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct GpuOptions {
-    /// An index into [`devices`], or part of an adapter's name. Default: the best real GPU.
+    /// An index into [`devices`], or part of a GPU's name. Default: the best real GPU.
     pub device: Option<String>,
     /// Use only what every WebGPU device has: default limits and no optional feature.
     pub portable: bool,
@@ -60,8 +66,8 @@ struct Shared {
     queue: wgpu::Queue,
     caps: Caps,
     summary: DeviceSummary,
-    allowance: Allowance,
-    /// Bytes in live buffers, but for those in the host's memory.
+    memory_limits: MemoryLimits,
+    /// The bytes in live buffers, without those in host memory.
     allocated: Arc<AtomicU64>,
     /// The first error that wgpu reported outside an error scope.
     fault: Arc<Mutex<Option<String>>>,
@@ -70,59 +76,64 @@ struct Shared {
     spare_staging: staging::SpareStaging,
 }
 
-/// What is known of its memory beyond the budget itself.
+/// What is known about the memory besides the budget, which is in the [`DeviceSummary`].
 #[derive(Clone, Copy, Debug)]
-struct Allowance {
+struct MemoryLimits {
+    /// Whether the budget comes from the caller, and not from the driver.
     is_stated: bool,
+    /// The most host memory that kernels can read weights from.
     host_bytes: u64,
 }
 
-impl Allowance {
-    /// Where the device's memory is the host's, there is no more to be had unless the user has set some aside.
-    fn new(adapter: &wgpu::Adapter, device: &wgpu::Device, is_stated: bool) -> Self {
-        let is_apart = is_stated || adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
-        let is_readable = is_apart && device.features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
+impl MemoryLimits {
+    /// An integrated GPU's memory is the host's, so it has no host memory to spill to unless the caller set a budget.
+    fn new(physical: &wgpu::Adapter, device: &wgpu::Device, is_stated: bool) -> Self {
+        let has_separate_memory = is_stated || physical.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
+        let is_readable = has_separate_memory && device.features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
         let host_bytes =
-            if is_readable { budget::free_memory(adapter, budget::Heap::Host).unwrap_or(u64::MAX) } else { 0 };
+            if is_readable { memory::free_memory(physical, memory::Heap::Host).unwrap_or(u64::MAX) } else { 0 };
         Self { is_stated, host_bytes }
     }
 }
 
 impl Gpu {
-    /// Opens an adapter with every feature that a kernel can use.
+    /// Opens a GPU with every feature that a kernel can use.
     pub async fn open(options: &GpuOptions) -> Result<Self> {
-        let (adapter, summary) = adapter::choose(options.device.as_deref()).await?;
-        let mut descriptor = Self::device_descriptor(&adapter);
+        let (physical, summary) = discovery::choose(options.device.as_deref()).await?;
+        let mut descriptor = Self::device_descriptor(&physical);
         if options.portable {
             // Timestamps serve the profiler alone; no kernel depends on them.
             descriptor.required_features &= wgpu::Features::TIMESTAMP_QUERY;
-            descriptor.required_limits = wgpu::Limits::default().or_worse_values_from(&adapter.limits());
+            descriptor.required_limits = wgpu::Limits::default().or_worse_values_from(&physical.limits());
         }
-        let (device, queue) = adapter
+        let (device, queue) = physical
             .request_device(&descriptor)
             .await
             .map_err(|cause| Error::Device(format!("cannot open {}: {cause}", summary.name)))?;
-        let mut caps = Caps::new(&adapter, device.features(), &device.limits());
+        let mut caps = Caps::new(&physical, device.features(), &device.limits());
         caps.packed_dot &= !options.portable;
         let summary = DeviceSummary { memory: options.memory.or(summary.memory), ..summary };
-        let allowance = Allowance::new(&adapter, &device, options.memory.is_some());
-        let gpu = Self::assemble(device, queue, caps, summary, allowance);
+        let memory_limits = MemoryLimits::new(&physical, &device, options.memory.is_some());
+        let gpu = Self::assemble(device, queue, caps, summary, memory_limits);
 
         let fault = gpu.0.fault.clone();
-        let report = move |message: String| _ = locked(&fault).get_or_insert(message);
+        let report = move |message: String| {
+            locked(&fault).get_or_insert(message);
+        };
         let on_error = report.clone();
         gpu.0.device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| on_error(error.to_string())));
         gpu.0.device.set_device_lost_callback(move |_, message| report(format!("the device was lost: {message}")));
         Ok(gpu)
     }
 
-    /// What to request of `adapter` so that a device given to [`Gpu::from_device`] gets the fastest kernels.
-    pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
+    /// Returns what to request of `physical` so that a device given to [`Gpu::from_device`] gets the fastest kernels.
+    pub fn device_descriptor(physical: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
         wgpu::DeviceDescriptor {
             label: Some("warpweft"),
-            required_features: caps::useful_features(adapter),
-            required_limits: adapter.limits(),
-            // SAFETY: this admits cooperative matrices, whose kernels are checked against known sums before use.
+            required_features: caps::useful_features(physical),
+            required_limits: physical.limits(),
+            // SAFETY: this admits cooperative matrices. Before a model uses them, a self-check compares one GEMM and one
+            // attention kernel with known results. It does not try every kernel or tile shape.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             // Matrices above the block size get an allocation of their own, so blocks leave little unused.
             memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 8 << 20..16 << 20 },
@@ -131,10 +142,10 @@ impl Gpu {
     }
 
     /// Runs on the caller's device, with whatever features it has. Its error handlers are left as they are.
-    pub fn from_device(adapter: &wgpu::Adapter, device: wgpu::Device, queue: wgpu::Queue) -> Self {
-        let caps = Caps::new(adapter, device.features(), &device.limits());
-        let allowance = Allowance::new(adapter, &device, false);
-        Self::assemble(device, queue, caps, DeviceSummary::new(0, adapter), allowance)
+    pub fn from_device(physical: &wgpu::Adapter, device: wgpu::Device, queue: wgpu::Queue) -> Self {
+        let caps = Caps::new(physical, device.features(), &device.limits());
+        let memory_limits = MemoryLimits::new(physical, &device, false);
+        Self::assemble(device, queue, caps, DeviceSummary::new(0, physical), memory_limits)
     }
 
     fn assemble(
@@ -142,7 +153,7 @@ impl Gpu {
         queue: wgpu::Queue,
         caps: Caps,
         summary: DeviceSummary,
-        allowance: Allowance,
+        memory_limits: MemoryLimits,
     ) -> Self {
         let summary = DeviceSummary { features: caps.feature_names(), kernels: caps.kernel_names(), ..summary };
         Self(Arc::new(Shared {
@@ -150,7 +161,7 @@ impl Gpu {
             queue,
             caps,
             summary,
-            allowance,
+            memory_limits,
             allocated: Arc::default(),
             fault: Arc::default(),
             pipelines: Mutex::default(),
@@ -159,18 +170,18 @@ impl Gpu {
         }))
     }
 
-    /// The adapter's name, the memory budget and the kernels in use.
+    /// Returns the GPU's name, the memory budget and the kernels in use.
     pub fn summary(&self) -> &DeviceSummary {
         &self.0.summary
     }
 
-    /// The same device, taken to offer only `caps`.
+    /// Returns a handle to the same device that offers only `caps`.
     #[cfg(test)]
     pub(crate) fn with_caps(&self, caps: Caps) -> Self {
-        Self::assemble(self.0.device.clone(), self.0.queue.clone(), caps, self.0.summary.clone(), self.0.allowance)
+        Self::assemble(self.0.device.clone(), self.0.queue.clone(), caps, self.0.summary.clone(), self.0.memory_limits)
     }
 
-    /// As a driver's reset would.
+    /// Loses the device, as a driver's reset would.
     #[cfg(all(test, feature = "server"))]
     pub(crate) fn lose(&self) {
         self.0.device.destroy();
@@ -184,19 +195,19 @@ impl Gpu {
         self.0.allocated.load(Ordering::Relaxed)
     }
 
-    /// What is left of the budget, if there is one.
+    /// Returns what is left of the memory budget, if there is one.
     pub(crate) fn free_bytes(&self) -> Option<u64> {
         self.0.summary.memory.map(|budget| budget.saturating_sub(self.allocated_bytes()))
     }
 
     /// Whether the budget is the caller's figure, and not the driver's.
     pub(crate) fn has_stated_budget(&self) -> bool {
-        self.0.allowance.is_stated
+        self.0.memory_limits.is_stated
     }
 
-    /// The most that buffers [in host memory](Self::host_buffer) may take.
+    /// Returns the most bytes that buffers [in host memory](Self::host_buffer) may take.
     pub(crate) fn host_bytes(&self) -> u64 {
-        self.0.allowance.host_bytes
+        self.0.memory_limits.host_bytes
     }
 
     /// Fails if wgpu has reported an error that nothing caught.
@@ -207,12 +218,12 @@ impl Gpu {
         }
     }
 
-    /// Forgets a reported error, once the kernel that caused it has been given up.
+    /// Forgets a reported error, after the kernel that caused it has been replaced.
     pub(crate) fn clear_fault(&self) {
         locked(&self.0.fault).take();
     }
 
-    /// Submits the pending writes and waits for those of the flush before, which bounds staging memory.
+    /// Submits the pending writes and waits for those of the previous flush, which bounds staging memory.
     pub(crate) async fn flush(&self) -> Result<()> {
         let fence = self.commands().submit();
         let previous = locked(&self.0.last_flush).replace(fence);
@@ -224,10 +235,12 @@ impl Gpu {
 
     /// Submits the pending writes, waits until the device is idle, and frees the staging memory.
     pub(crate) async fn finish(&self) -> Result<()> {
-        self.commands().submit().wait(self).await.map(|()| self.0.spare_staging.release())
+        self.commands().submit().wait(self).await?;
+        self.0.spare_staging.release();
+        Ok(())
     }
 
-    /// Runs `create` and catches what wgpu says against it. A browser answers later, through [`Gpu::check`].
+    /// Runs `create` and returns any error that wgpu raises for it. A browser reports errors later, in [`Gpu::check`].
     fn catching<T>(&self, create: impl FnOnce(&wgpu::Device) -> T) -> Result<T, wgpu::Error> {
         use std::task::{Context, Poll, Waker};
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};

@@ -7,16 +7,18 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
-/// What one dispatch does to buffers.
+/// The buffers that one dispatch reads and writes.
 pub struct Access<B> {
     pub reads: Vec<B>,
     pub writes: Vec<B>,
 }
 
-/// The dispatches by their indices, in groups that can run together. Each goes as early as it can.
+/// Returns the indices of the dispatches, in groups that can run concurrently. Each dispatch goes as early as it can.
 pub fn groups<B: Eq + Hash>(dispatches: &[Access<B>]) -> Vec<Vec<usize>> {
     let mut groups: Vec<Vec<usize>> = Vec::new();
-    let (mut used, mut readable_from) = (HashSet::new(), HashMap::new());
+    let mut used = HashSet::new();
+    // For each buffer that has been written, this holds the first group that may read it.
+    let mut readable_from = HashMap::new();
     for (index, Access { reads, writes }) in dispatches.iter().enumerate() {
         let earliest = reads.iter().filter_map(|buffer| readable_from.get(buffer).copied()).max().unwrap_or(0);
         let group = if writes.iter().any(|buffer| used.contains(buffer)) { groups.len() } else { earliest };

@@ -17,8 +17,9 @@ pub fn folded(groups: u32) -> [u32; 3] {
     [groups.div_ceil(folds), folds, 1]
 }
 
+/// One launch of a kernel: its variant, its buffers and its grid.
 pub struct Dispatch<E> {
-    /// What a profile calls it.
+    /// The dispatch's name in a profile.
     pub label: String,
     pub variant: Variant,
     buffers: Vec<(&'static str, Buffer)>,
@@ -38,7 +39,7 @@ impl<E> Dispatch<E> {
         self
     }
 
-    /// Tells the profile which weights it reads, and how many bytes they have.
+    /// Tells the profile which weights the dispatch reads, and their size in bytes.
     pub fn reading(self, what: &str, weight_bytes: u64) -> Self {
         Self { label: format!("{} {what}", self.label), weight_bytes, ..self }
     }
@@ -52,12 +53,13 @@ impl<E> Dispatch<E> {
         Self { grid: Box::new(move |extent| change(grid(extent))), ..self }
     }
 
-    /// `None` if it is skipped.
+    /// Returns the grid for `extent`, or `None` if the dispatch is skipped.
     pub fn grid(&self, extent: &E) -> Option<[u32; 3]> {
         Some((self.grid)(extent)).filter(|grid| !grid.contains(&0))
     }
 }
 
+/// A list of dispatches with their pipelines and bind groups, in the order in which they are encoded.
 pub struct Plan<E> {
     pub(super) entries: Vec<Entry<E>>,
 }
@@ -66,7 +68,7 @@ pub(super) struct Entry<E> {
     pub dispatch: Dispatch<E>,
     pub pipeline: Arc<Pipeline>,
     pub bind_group: wgpu::BindGroup,
-    /// What the entries that run beside this one read, which has to be readable before it starts.
+    /// The buffers that the entries concurrent with this one read. They must be made readable before this one starts.
     pub early_reads: Vec<wgpu::Buffer>,
 }
 
@@ -74,12 +76,17 @@ impl<E> Entry<E> {
     fn new(gpu: &Gpu, library: Library, dispatch: Dispatch<E>) -> Result<(Self, Access<wgpu::Buffer>)> {
         let pipeline = gpu.pipeline(library, &dispatch.variant)?;
         let fault = |problem: String| Error::Device(format!("cannot bind the {} kernel: {problem}", dispatch.label));
-        let (mut entries, mut access) = (Vec::new(), Access { reads: Vec::new(), writes: Vec::new() });
+        let mut entries = Vec::new();
+        let mut access = Access { reads: Vec::new(), writes: Vec::new() };
         for Binding { name, number, is_written } in &pipeline.bindings {
             let offered = dispatch.buffers.iter().find(|(offered, _)| offered == name);
             let buffer = offered.ok_or_else(|| fault(format!("no buffer for `{name}`")))?.1.raw();
             entries.push(wgpu::BindGroupEntry { binding: *number, resource: buffer.as_entire_binding() });
-            if *is_written { &mut access.writes } else { &mut access.reads }.push(buffer.clone());
+            if *is_written {
+                access.writes.push(buffer.clone());
+            } else {
+                access.reads.push(buffer.clone());
+            }
         }
         let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
         let bind_group =
@@ -93,6 +100,7 @@ impl<E> Entry<E> {
 }
 
 impl<E> Plan<E> {
+    /// Compiles the shaders, in parallel where there are threads, and moves independent dispatches next to each other.
     pub fn compile(gpu: &Gpu, library: Library, dispatches: Vec<Dispatch<E>>) -> Result<Self> {
         #[cfg(not(target_arch = "wasm32"))]
         {

@@ -9,7 +9,7 @@ const CAPACITY: usize = 2048;
 /// Times the first [`CAPACITY`] dispatches that it is shown.
 pub struct Profile {
     queries: wgpu::QuerySet,
-    /// The label and the bytes of weights of each.
+    /// Each timed dispatch has its label and the bytes of weights that it reads.
     dispatches: Vec<(String, u64)>,
 }
 
@@ -44,7 +44,7 @@ impl Profile {
         })
     }
 
-    /// The kernels, the costliest first.
+    /// Returns each kernel's totals, the slowest first.
     pub async fn finish(self, gpu: &Gpu) -> Result<Vec<KernelTime>> {
         let count = 2 * self.dispatches.len();
         let usage = wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC;

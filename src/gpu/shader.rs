@@ -21,22 +21,22 @@ pub type Library = fn(&str) -> Option<&'static str>;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Variant {
     pub file: &'static str,
-    /// Names and WGSL literals.
+    /// Each constant's value is a WGSL literal.
     constants: BTreeMap<&'static str, String>,
     switches: BTreeMap<&'static str, bool>,
-    /// Imports that stand for a file of the caller's choice.
+    /// Each alias is an import that stands for a file of the caller's choice.
     aliases: BTreeMap<&'static str, &'static str>,
 }
 
-/// Who will compile a linked shader.
+/// The compiler that a linked shader is meant for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Gpu,
     /// A software driver, to which unrolled loops bring nothing but a long compilation.
     Cpu,
-    /// It demands an `enable subgroups;` that naga rejects; the switch `BROWSER` lets a file write that for it alone.
+    /// A browser demands an `enable subgroups;` that naga rejects. A file writes that under the switch `BROWSER`.
     Browser,
-    /// A browser on a software adapter.
+    /// A browser on a software driver.
     BrowserCpu,
 }
 
@@ -96,7 +96,7 @@ impl Variant {
         self
     }
 
-    /// Names what decides its code, as opposed to its shapes: the file, the switches that are on, and the aliases.
+    /// Names what decides the variant's code, as opposed to its shapes: the file, the switches that are on, and the aliases.
     #[cfg(test)]
     pub fn kind(&self) -> String {
         let switches = self.switches.iter().filter_map(|(name, on)| on.then_some(*name));

@@ -11,9 +11,9 @@ use super::{Buffer, Gpu, locked};
 
 const STAGING_BYTES: usize = 1 << 20;
 /// Smaller writes share wgpu's allocations, and are not worth a submission.
-const LEAST_BYTES: usize = STAGING_BYTES / 4;
+const MIN_STAGED_BYTES: usize = STAGING_BYTES / 4;
 
-/// Mapped, and done with by the device. A buffer comes back by itself once its copy has run.
+/// The staging buffers that are mapped and free. A buffer returns here by itself once its copy has run.
 #[derive(Default)]
 pub(super) struct SpareStaging(Arc<Mutex<Vec<wgpu::Buffer>>>);
 
@@ -24,10 +24,10 @@ impl SpareStaging {
 }
 
 impl Gpu {
-    /// Submits a write of as many of the first `words` as it can, and says how many bytes those are. It leaves all to a
-    /// browser, which reuses its staging memory already.
+    /// Submits a write of as much of the start of `words` as it can, and returns the number of bytes written. In a
+    /// browser it writes nothing, since browsers reuse their staging memory already.
     pub(super) fn write_staged(&self, buffer: &Buffer, offset: u64, words: &[u8]) -> usize {
-        if cfg!(target_arch = "wasm32") || words.len() < LEAST_BYTES {
+        if cfg!(target_arch = "wasm32") || words.len() < MIN_STAGED_BYTES {
             return 0;
         }
         let (mut encoder, mut written) = (self.encoder(), 0);
@@ -37,14 +37,17 @@ impl Gpu {
             written += part.len();
             let spare = self.0.spare_staging.0.clone();
             encoder.map_buffer_on_submit(&staging.clone(), MapMode::Write, .., move |outcome| {
-                locked(&spare).extend(outcome.ok().map(|()| staging));
+                if outcome.is_ok() {
+                    locked(&spare).push(staging);
+                }
             });
         }
         self.0.queue.submit([encoder.finish()]);
         written
     }
 
-    /// `None` if the device is lost or full, which a plain write then reports.
+    /// Returns a staging buffer that holds `bytes`, or `None` if the device is lost or full. A plain write then reports
+    /// the error.
     fn staging_with(&self, bytes: &[u8]) -> Option<wgpu::Buffer> {
         let descriptor = wgpu::BufferDescriptor {
             label: Some("staging"),
@@ -71,7 +74,7 @@ mod tests {
 
     #[test]
     fn writes_of_any_length_arrive_whole_from_many_threads() {
-        let lengths = [LEAST_BYTES - 4, LEAST_BYTES, STAGING_BYTES, STAGING_BYTES + 4, 2 * STAGING_BYTES + 7];
+        let lengths = [MIN_STAGED_BYTES - 4, MIN_STAGED_BYTES, STAGING_BYTES, STAGING_BYTES + 4, 2 * STAGING_BYTES + 7];
         (0..4 * lengths.len()).into_par_iter().for_each(|case| {
             let (length, offset) = (lengths[case % lengths.len()], 4 * case);
             let values = Random::new(case as u64).values(length.div_ceil(4), 1.0);
@@ -89,7 +92,7 @@ mod tests {
     #[test]
     fn staging_buffers_are_used_again() {
         const WRITES: u64 = 16;
-        // With spare buffers of its own, which no other test takes.
+        // This handle has spare buffers of its own, which no other test takes.
         let gpu = gpu().with_caps(gpu().caps());
         let (buffer, before) = (gpu.buffer("the test", STAGING_BYTES as u64).unwrap(), CREATED.get());
         for _ in 0..WRITES {

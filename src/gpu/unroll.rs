@@ -1,7 +1,7 @@
-//! Writes out the loops marked `@unroll`.
+//! Unrolls the loops marked `@unroll`.
 //!
 //! An array stays in registers only if every index into it is a constant. WGSL has no way to ask for that, and where a
-//! driver leaves such a loop rolled, a product runs at an eighth of its speed.
+//! driver leaves such a loop rolled, a matmul runs at an eighth of its speed.
 
 use std::collections::HashMap;
 
@@ -16,13 +16,13 @@ type Constants = HashMap<String, Expression>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loops {
     Unrolled,
-    /// The driver decides.
+    /// The loop stays as written, and the driver decides.
     Plain,
-    /// It steps in a way that a driver cannot count, and so cannot unroll.
+    /// The loop steps in a way that a driver cannot count, and so cannot unroll.
     Rolled,
 }
 
-/// Such a loop must read `for (var i = A; i < B; i++)`, with bounds made of constants, and must not `break`.
+/// Rewrites the marked loops. Each must read `for (var i = A; i < B; i++)`, with constant bounds, and must not `break`.
 pub fn unroll(module: &mut TranslationUnit, wanted: Loops) -> Result<(), String> {
     let constant = |node: &GlobalDeclaration| match node {
         GlobalDeclaration::Declaration(it) if it.kind == DeclarationKind::Const => {
@@ -55,11 +55,11 @@ fn unroll_within(block: &mut CompoundStatement, constants: &Constants, wanted: L
         if let Statement::For(marked) = statement
             && marked.attributes.iter().any(|attribute| is_mark(attribute.node()))
         {
-            let rounds = rounds(marked, constants).ok_or_else(|| format!("cannot unroll {marked}"))?;
+            let iterations = iterations(marked, constants).ok_or_else(|| format!("cannot unroll {marked}"))?;
             marked.attributes.clear();
             match (wanted, marked.update.as_deref()) {
-                (Loops::Unrolled, _) => *statement = block_of(rounds),
-                (Loops::Rolled, Some(Statement::Increment(it))) if rounds.len() > 1 => {
+                (Loops::Unrolled, _) => *statement = block_of(iterations),
+                (Loops::Rolled, Some(Statement::Increment(it))) if iterations.len() > 1 => {
                     let step = format!("{0} += 1 + ({0} >> 31);", it.expression).parse::<Statement>();
                     marked.update = Some(step.map_err(|cause| cause.to_string())?.into());
                 }
@@ -70,21 +70,21 @@ fn unroll_within(block: &mut CompoundStatement, constants: &Constants, wanted: L
     Ok(())
 }
 
-/// `{ let i = A; body } { let i = A + 1; body } …`
-fn rounds(marked: &ForStatement, constants: &Constants) -> Option<Vec<Statement>> {
+/// Returns the blocks `{ let i = A; body } { let i = A + 1; body } …`.
+fn iterations(marked: &ForStatement, constants: &Constants) -> Option<Vec<Statement>> {
     let (Statement::Declaration(counter), Expression::Binary(test), Statement::Increment(_)) =
         (marked.initializer.as_ref()?.node(), marked.condition.as_ref()?.node(), marked.update.as_ref()?.node())
     else {
         return None;
     };
     let end = value(&test.right, constants).filter(|_| test.operator == BinaryOperator::LessThan)?;
-    let round = |index: u32| {
+    let iteration = |index: u32| {
         let mut counter = counter.clone();
         counter.kind = DeclarationKind::Let;
         counter.initializer = Some(Expression::Literal(LiteralExpression::U32(index)).into());
         block_of(vec![Statement::Declaration(counter), Statement::Compound(marked.body.clone())])
     };
-    Some((value(counter.initializer.as_ref()?, constants)?..end).map(round).collect())
+    Some((value(counter.initializer.as_ref()?, constants)?..end).map(iteration).collect())
 }
 
 fn block_of(statements: Vec<Statement>) -> Statement {
@@ -92,6 +92,7 @@ fn block_of(statements: Vec<Statement>) -> Statement {
     Statement::Compound(CompoundStatement { attributes: Vec::new(), statements })
 }
 
+/// Evaluates a constant integer expression.
 fn value(expression: &Expression, constants: &Constants) -> Option<u32> {
     match expression {
         Expression::Literal(LiteralExpression::U32(number)) => Some(*number),
@@ -120,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn a_marked_loop_becomes_one_block_for_each_round() {
+    fn a_marked_loop_becomes_one_block_for_each_iteration() {
         let wgsl = "const N = 3u; fn f() { if true { @unroll for (var i = 1u; i < (N + 3) / 2; i++) { g(i); } } }";
         assert!(unrolled(wgsl).unwrap().ends_with("iftrue{{{leti=1u;{g(i);}}{leti=2u;{g(i);}}}}}"));
         assert!(unrolled("fn f(n: u32) { @unroll for (var i = 0u; i < n; i++) {} }").is_err());

@@ -1,73 +1,73 @@
-//! Lists the adapters and picks one.
+//! Lists the machine's GPUs and picks one.
 
-use super::{Caps, budget};
+use super::{Caps, memory};
 use crate::{Error, Result};
 
-/// One adapter, as the engine sees it.
+/// One GPU, as the engine sees it.
 #[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct DeviceSummary {
-    /// Its place in [`devices`].
+    /// The GPU's index in [`devices`].
     pub index: usize,
-    /// The name that the driver gives it.
+    /// The name that the driver gives the GPU.
     pub name: String,
-    /// `vulkan`, `metal`, `dx12` or `webgpu`.
+    /// The graphics API: `vulkan`, `metal`, `dx12` or `webgpu`.
     pub backend: String,
-    /// `discrete`, `integrated`, `virtual`, `software` or `unknown`.
+    /// The type of device: `discrete`, `integrated`, `virtual`, `software` or `unknown`.
     pub kind: String,
     /// The driver's name and version.
     pub driver: String,
-    /// Whether it is a CPU that stands in for a GPU.
+    /// Whether the device is a CPU that stands in for a GPU.
     pub software: bool,
     /// The memory budget in bytes, if it is known.
     pub memory: Option<u64>,
     /// The optional features that kernels use.
     pub features: Vec<&'static str>,
-    /// The kinds of kernel that it gets.
+    /// The kinds of kernel that run on the device.
     pub kernels: Vec<&'static str>,
 }
 
 impl DeviceSummary {
-    pub(super) fn new(index: usize, adapter: &wgpu::Adapter) -> Self {
-        let info = adapter.get_info();
-        let caps = Caps::new(adapter, adapter.features(), &adapter.limits());
+    pub(super) fn new(index: usize, physical: &wgpu::Adapter) -> Self {
+        let info = physical.get_info();
+        let caps = Caps::new(physical, physical.features(), &physical.limits());
         Self {
             index,
             backend: info.backend.to_string(),
             kind: rank_and_kind(info.device_type).1.to_owned(),
             driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned(),
             software: info.device_type == wgpu::DeviceType::Cpu,
-            // Browsers keep the name to themselves.
+            // Browsers do not reveal the name.
             name: if info.name.is_empty() { "the GPU".into() } else { info.name },
-            memory: budget::free_memory(adapter, budget::Heap::Device),
+            memory: memory::free_memory(physical, memory::Heap::Device),
             features: caps.feature_names(),
             kernels: caps.kernel_names(),
         }
     }
 }
 
-/// Every adapter, the best first.
+/// Lists every GPU, the best first.
 pub async fn devices() -> Vec<DeviceSummary> {
-    adapters().await.iter().enumerate().map(|(index, adapter)| DeviceSummary::new(index, adapter)).collect()
+    enumerate().await.iter().enumerate().map(|(index, physical)| DeviceSummary::new(index, physical)).collect()
 }
 
-/// The adapter with this index, or with this text in its name; without either, the best one.
+/// Picks the GPU with this index, or with this text in its name. By default it picks the best one.
 pub(super) async fn choose(wanted: Option<&str>) -> Result<(wgpu::Adapter, DeviceSummary)> {
-    let mut adapters = adapters().await;
-    if adapters.is_empty() {
+    let mut physical_devices = enumerate().await;
+    if physical_devices.is_empty() {
         return Err(Error::Device(
             "no GPU adapter was found; install your GPU's Vulkan driver, or a software one such as Mesa's lavapipe"
                 .into(),
         ));
     }
-    let names: Vec<String> = adapters.iter().map(|adapter| adapter.get_info().name).collect();
+    let names: Vec<String> = physical_devices.iter().map(|physical| physical.get_info().name).collect();
     let index = wanted.map_or(Ok(0), |wanted| find(&names, wanted))?;
-    let adapter = adapters.swap_remove(index);
-    let summary = DeviceSummary::new(index, &adapter);
-    Ok((adapter, summary))
+    let physical = physical_devices.swap_remove(index);
+    let summary = DeviceSummary::new(index, &physical);
+    Ok((physical, summary))
 }
 
-/// A number is an index if there is such an adapter, and else part of a name, as in `4090`.
+/// A number is an index if there is such a GPU. Otherwise a number above 15 is part of a name, as in `4090`.
 fn find(names: &[String], wanted: &str) -> Result<usize> {
     let by_index = wanted.parse().ok().filter(|index| *index < names.len());
     let by_name = || names.iter().position(|name| name.to_lowercase().contains(&wanted.to_lowercase()));
@@ -78,21 +78,21 @@ fn find(names: &[String], wanted: &str) -> Result<usize> {
     })
 }
 
-async fn adapters() -> Vec<wgpu::Adapter> {
+async fn enumerate() -> Vec<wgpu::Adapter> {
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
     if cfg!(target_arch = "wasm32") {
-        // A browser offers one adapter, and on a laptop that is the integrated GPU unless it is asked for the other.
+        // A browser offers one GPU. On a laptop that is the integrated one, unless the other is asked for.
         let power_preference = wgpu::PowerPreference::HighPerformance;
         let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
         return instance.request_adapter(&options).await.into_iter().collect();
     }
-    let mut adapters = instance.enumerate_adapters(wgpu::Backends::all()).await;
+    let mut physical_devices = instance.enumerate_adapters(wgpu::Backends::all()).await;
     // Where one GPU shows under two backends, DX12 is the one without cooperative matrices.
-    adapters.sort_by_cached_key(|adapter| {
-        let info = adapter.get_info();
+    physical_devices.sort_by_cached_key(|physical| {
+        let info = physical.get_info();
         (rank_and_kind(info.device_type).0, info.backend == wgpu::Backend::Dx12)
     });
-    adapters
+    physical_devices
 }
 
 fn rank_and_kind(device_type: wgpu::DeviceType) -> (u8, &'static str) {
@@ -108,7 +108,7 @@ fn rank_and_kind(device_type: wgpu::DeviceType) -> (u8, &'static str) {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn an_adapter_is_found_by_index_or_by_part_of_its_name() {
+    fn a_gpu_is_found_by_index_or_by_part_of_its_name() {
         let names = ["NVIDIA GeForce RTX 4090".to_owned(), "llvmpipe (LLVM 21.1, 256 bits)".to_owned()];
         let find = |wanted| super::find(&names, wanted).ok();
         assert_eq!([find("1"), find("4090"), find("geforce"), find("LLVM")], [Some(1), Some(0), Some(0), Some(1)]);

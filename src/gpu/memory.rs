@@ -1,4 +1,4 @@
-//! Asks the backend how much memory is free, which wgpu does not tell.
+//! Asks the backend how much memory is free, since wgpu has no call for that.
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Heap {
@@ -8,11 +8,11 @@ pub(super) enum Heap {
 }
 
 #[cfg(any(target_os = "linux", target_os = "android", windows))]
-pub(super) fn free_memory(adapter: &wgpu::Adapter, wanted: Heap) -> Option<u64> {
+pub(super) fn free_memory(physical: &wgpu::Adapter, wanted: Heap) -> Option<u64> {
     use ash::vk;
 
-    // SAFETY: the handles are only queried, while `adapter` keeps them alive.
-    let vulkan = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
+    // SAFETY: the handles are only queried, while `physical` keeps them alive.
+    let vulkan = unsafe { physical.as_hal::<wgpu::hal::api::Vulkan>() }?;
     if !vulkan.physical_device_capabilities().supports_extension(ash::ext::memory_budget::NAME) {
         return None;
     }
@@ -29,11 +29,11 @@ pub(super) fn free_memory(adapter: &wgpu::Adapter, wanted: Heap) -> Option<u64> 
 }
 
 #[cfg(target_vendor = "apple")]
-pub(super) fn free_memory(adapter: &wgpu::Adapter, wanted: Heap) -> Option<u64> {
+pub(super) fn free_memory(physical: &wgpu::Adapter, wanted: Heap) -> Option<u64> {
     use objc2_metal::MTLDevice;
 
-    // SAFETY: the handle is only queried, while `adapter` keeps it alive.
-    let metal = unsafe { adapter.as_hal::<wgpu::hal::api::Metal>() }?;
+    // SAFETY: the handle is only queried, while `physical` keeps it alive.
+    let metal = unsafe { physical.as_hal::<wgpu::hal::api::Metal>() }?;
     (wanted == Heap::Device).then(|| metal.raw_device().recommendedMaxWorkingSetSize())
 }
 
