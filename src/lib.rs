@@ -24,6 +24,8 @@
 
 #![warn(missing_docs)]
 
+#[cfg(not(target_arch = "wasm32"))]
+mod atomic;
 pub mod chat;
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -1,13 +1,11 @@
 //! Saves a model as a quantised checkpoint.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 
 use serde_json::Value;
 
 use super::checkpoint::{Checkpoint, Progress, TEXT_FILES};
-use super::config::CONFIG_FILE;
 use super::layout::Layout;
 use super::manifest::Manifest;
 use super::modelopt::DESCRIPTION_FILE;
@@ -16,12 +14,14 @@ use super::printable::printable;
 use super::reader::MatrixReader;
 use super::shards::ShardWriter;
 use super::stored::{packed_tensors, require_finite};
+use crate::atomic::AtomicFolder;
+use crate::config::CONFIG_FILE;
 use crate::error::{Error, Result};
 use crate::kernels::Format;
 
 /// Writes a folder that loads to the same bytes on the GPU as `checkpoint` does with `layout`.
 ///
-/// `out` must be absent or an empty folder. It appears whole or not at all.
+/// `out` must be absent or an empty folder. It becomes a checkpoint only once every file is whole.
 pub async fn write_quantised(
     checkpoint: &Checkpoint,
     manifest: &Manifest,
@@ -30,25 +30,27 @@ pub async fn write_quantised(
     shard_bytes: u64,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<()> {
-    let format = layout.quant().format().ok_or_else(|| Error::request("choose --quant q8 or --quant q4"))?;
-    let out = vacant(out)?;
-    let parent = out.parent().unwrap_or(&out);
-    fs::create_dir_all(parent).map_err(Error::io(parent))?;
-    let draft = tempfile::Builder::new().prefix(".warpweft-partial-").tempdir_in(parent).map_err(Error::io(parent))?;
+    let format = layout.quant().format().ok_or_else(|| Error::request("the format to write must be q8 or q4"))?;
+    let folder = AtomicFolder::create(out)?;
+    let write = |name: &str, bytes: &[u8]| {
+        let path = folder.path().join(name);
+        let created = path.parent().map_or(Ok(()), fs::create_dir_all);
+        created.and_then(|()| fs::write(&path, bytes)).map_err(Error::io(out.join(name)))
+    };
 
     let mut config = checkpoint.config().await?;
     layout.quant().record(&mut config);
-    let write = |name: &str, bytes: &[u8]| fs::write(draft.path().join(name), bytes).map_err(Error::io(out.join(name)));
     write(CONFIG_FILE, format!("{:#}\n", Value::from(config)).as_bytes())?;
     for name in TEXT_FILES.into_iter().filter(|&name| name != DESCRIPTION_FILE) {
         if let Some(bytes) = checkpoint.file(name).await? {
             write(name, &bytes)?;
         }
     }
-    write_weights(checkpoint, manifest, layout, format, draft.path(), shard_bytes, progress).await?;
-    publish(draft.path(), &out).map_err(Error::io(&out))
+    write_weights(checkpoint, manifest, layout, format, &folder.path(), shard_bytes, progress).await?;
+    folder.commit(CONFIG_FILE)
 }
 
+/// Writes the quantised matrices, and then every other tensor as it is stored.
 async fn write_weights(
     checkpoint: &Checkpoint,
     manifest: &Manifest,
@@ -87,37 +89,6 @@ async fn write_weights(
         append(&tensor.name, &bytes)?;
     }
     Ok(())
-}
-
-/// The absolute path of `out`, if nothing there would be lost.
-fn vacant(out: &Path) -> Result<PathBuf> {
-    let refuse = |problem: &str| Err(Error::request(format!("{} {problem}", printable(out.display()))));
-    match fs::read_dir(out).map(|mut entries| entries.next().is_none()) {
-        Ok(true) => {
-            let path = out.canonicalize().map_err(Error::io(out))?;
-            // The new folder replaces the empty one, which would strand the caller's shell.
-            if Path::new(".").canonicalize().is_ok_and(|current| current == path) {
-                return refuse("is the current folder; give a new one");
-            }
-            Ok(path)
-        }
-        Err(cause) if cause.kind() == ErrorKind::NotFound && !out.is_symlink() => {
-            std::path::absolute(out).map_err(Error::io(out))
-        }
-        Err(cause) if !out.is_file() => Err(Error::io(out)(cause)),
-        _ => refuse("already exists and is not an empty folder; give a new one"),
-    }
-}
-
-/// Neither removing a folder nor renaming onto one succeeds unless it is empty, so files that appeared there are safe.
-fn publish(draft: &Path, out: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(draft)? {
-        File::options().write(true).open(entry?.path())?.sync_all()?;
-    }
-    if out.is_dir() {
-        fs::remove_dir(out)?;
-    }
-    fs::rename(draft, out)
 }
 
 #[cfg(test)]
@@ -180,7 +151,7 @@ mod tests {
         }
         assert_eq!(fs::read(&notes).unwrap(), b"mine");
         fs::remove_file(&notes).unwrap();
-        assert!(message(export(&model, Quant::None, &out, 1)).contains("choose --quant"));
+        assert!(message(export(&model, Quant::None, &out, 1)).contains("must be q8 or q4"));
         assert_eq!(layout(&export(&model, Quant::Q8, &out, 1).unwrap(), Quant::None).unwrap().quant(), Quant::Q8);
     }
 

@@ -50,7 +50,7 @@ pub use checkpoint::{Checkpoint, Progress};
 pub(crate) use export::write_quantised;
 #[cfg(feature = "mpi")]
 pub(crate) use fingerprint::fingerprint;
-#[cfg(feature = "desktop")]
+#[cfg(any(feature = "cli", feature = "desktop"))]
 pub(crate) use hub::Hub;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
 pub use hub::HubFiles;

@@ -15,8 +15,7 @@ use sha2::{Digest, Sha256};
 
 use super::plan::{Source, quant_name};
 use crate::desktop::storage::versioned::{self, Versioned};
-use crate::desktop::storage::write_atomically;
-use crate::{Checkpoint, Error, Progress, Quant, Result};
+use crate::{Checkpoint, Error, Progress, Quant, Result, atomic};
 
 const ORIGIN_FILE: &str = "origin.json";
 const DRAFT_PREFIX: &str = ".draft-";
@@ -85,7 +84,7 @@ impl Copies {
         let origin = Origin { source: source.clone(), quant, fingerprint: fingerprint(source) };
         let copy = QuantisedCopy { folder: draft.path().into(), origin };
         crate::quantize(original, quant, &copy.checkpoint_folder(), SHARD_BYTES, progress).await?;
-        write_atomically(&copy.folder.join(ORIGIN_FILE), &versioned::encode(&copy.origin))?;
+        atomic::write_private(&copy.folder.join(ORIGIN_FILE), versioned::encode(&copy.origin))?;
 
         let folder = self.folder_for(source, quant);
         if folder.exists() {

@@ -66,9 +66,10 @@ impl Library {
     pub fn list(&self) -> Result<Vec<Kept>> {
         let kept = |source, kind, folder: PathBuf| Kept { source, kind, bytes: bytes_in(&folder), folder };
         let mut list = Vec::new();
-        for download in self.hub.downloads() {
+        for download in self.hub.cached_models() {
             let kind = if download.is_complete { KeptKind::Download } else { KeptKind::UnfinishedDownload };
-            list.push(kept(Source::Hub(download.id), kind, download.folder));
+            let bytes = bytes_in(&download.folder) + download.shared_bytes;
+            list.push(Kept { source: Source::Hub(download.id), kind, bytes, folder: download.folder });
         }
         for (folder, copy) in self.copies.list() {
             list.push(match copy {
@@ -124,7 +125,7 @@ impl Library {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Checkpoint> {
         match source {
-            Source::Hub(id) => self.hub.open(id, files, progress),
+            Source::Hub(id) => self.hub.open(id, files, progress, &|_| {}),
             Source::Folder(path) => Checkpoint::open(path).await,
         }
     }

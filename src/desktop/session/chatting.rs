@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use super::{Finding, Session};
+use crate::atomic;
 use crate::desktop::conversation::{Attachment, Conversation, Ending, Question};
 use crate::desktop::history::ConversationId;
 use crate::desktop::reply::Reply;
-use crate::desktop::storage::write_atomically;
 
 impl Session {
     pub fn can_ask(&self) -> bool {
@@ -62,7 +62,7 @@ impl Session {
     pub fn export(&mut self, id: &ConversationId, path: impl Future<Output = Option<PathBuf>> + Send + 'static) {
         let Some(text) = self.history.get(id).map(Conversation::to_markdown) else { return };
         self.begin(async move || {
-            path.await.map(|path| write_atomically(&path, &text)).transpose()?;
+            path.await.map(|path| atomic::write_private(&path, &text)).transpose()?;
             Ok(Finding::Nothing)
         });
     }

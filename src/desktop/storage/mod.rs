@@ -11,7 +11,7 @@ mod saver;
 pub mod versioned;
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 pub use saver::Saver;
@@ -46,16 +46,4 @@ impl DataFolder {
             _ => Ok(Self { settings, conversations, models, _lock: file }),
         }
     }
-}
-
-/// After a crash, `path` has all of its old contents or all of the new.
-pub fn write_atomically(path: &Path, text: &str) -> Result<()> {
-    let write = || {
-        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        // Through the file, so that an error keeps its kind and does not name the draft.
-        draft.as_file_mut().write_all(text.as_bytes())?;
-        draft.as_file().sync_all()?;
-        draft.persist(path).map(drop).map_err(io::Error::from)
-    };
-    write().map_err(Error::io(path))
 }

@@ -12,9 +12,8 @@ use eframe::egui::Context;
 use tokio::sync::watch;
 
 use super::versioned::{Versioned, encode};
-use super::write_atomically;
 use crate::desktop::problem::Problem;
-use crate::{Error, Result};
+use crate::{Error, Result, atomic};
 
 /// After each round, so that typing does not cost a write for every key.
 const PAUSE: Duration = Duration::from_millis(200);
@@ -75,7 +74,7 @@ fn obey(inbox: &Receiver<Order>, report: impl Fn(Option<Problem>)) {
 
 fn carry_out(path: &Path, text: Option<&str>) -> Result<()> {
     match text {
-        Some(text) => write_atomically(path, text),
+        Some(text) => atomic::write_private(path, text),
         None => match fs::remove_file(path) {
             Err(cause) if cause.kind() != ErrorKind::NotFound => Err(Error::io(path)(cause)),
             _ => Ok(()),

@@ -1,209 +1,266 @@
 //! Requests to the hub, and what its answers mean.
 
 use std::io::Read;
+use std::time::Duration;
 
-use ureq::http::{HeaderMap, Response, StatusCode};
+use ureq::http::{HeaderMap, Method, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use ureq::{Agent, Body};
 
-use super::super::printable::printable;
-use super::names::{Hash, ModelId};
+use super::names::{ETag, Hash, ModelId, Origin, resolve_location};
+use super::retry::{Backoff, Failure, RetryPolicy, requested_wait};
 use super::settings::Settings;
 use crate::error::Error;
+use crate::printable::printable;
 
-/// How often in a row a request may fail without getting any further.
-const ATTEMPTS: u32 = 4;
-const MOST_REDIRECTS: u32 = 8;
+const MAX_REDIRECTS: u32 = 8;
+
+/// The hub's own addresses, which get the token too when a mirror redirects to them.
+const HUB_URLS: [&str; 2] = ["https://huggingface.co", "https://hf.co"];
 
 const TLS_PROVIDER: TlsProvider =
     if cfg!(any(windows, target_vendor = "apple")) { TlsProvider::NativeTls } else { TlsProvider::Rustls };
 
-pub enum Failure {
-    /// The network or the server failed, and may not the next time.
-    Passing(String),
-    Lasting(Error),
+/// The answer to a question about one file.
+pub enum Lookup<T> {
+    Found(T),
+    NoSuchFile,
+    NoSuchCommit,
+    /// A 404 without one of those error codes. It says nothing lasting, since a proxy or a mirror may have sent it.
+    NotServed,
 }
 
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Lasting(error)
-    }
+/// What the hub says about a file.
+pub struct RemoteFile {
+    pub etag: ETag,
+    /// The length is unknown if the server leaves it out.
+    pub bytes: Option<u64>,
+    /// The file's name in the shared blob store.
+    pub xet_hash: Option<Hash>,
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Passing(problem) => Self::Hub(format!("{problem}; run again to go on from where this stopped")),
-            Failure::Lasting(error) => error,
-        }
-    }
+/// A file's bytes on their way.
+pub struct Transfer<R> {
+    /// The offset in the file of the first byte of `body`.
+    pub start: u64,
+    /// The length of the whole file, if the server gives it.
+    pub total: Option<u64>,
+    pub body: R,
 }
 
-/// A file on the hub.
-pub struct Remote {
-    pub hash: Hash,
-    pub bytes: u64,
+/// The last response of a chain of redirects.
+struct Answer {
+    response: Response<Body>,
+    /// Whether the hub or its mirror sent it, and not the storage that they redirect to.
+    is_from_hub: bool,
 }
 
+/// Makes the requests for one model.
 pub struct Client<'a> {
     pub id: &'a ModelId,
+    pub retries: RetryPolicy<'a>,
     settings: &'a Settings,
     agent: Agent,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(settings: &'a Settings, id: &'a ModelId) -> Self {
-        let timeout = Some(settings.timeout);
+    pub fn new(settings: &'a Settings, id: &'a ModelId, on_rate_limit: &'a dyn Fn(Duration)) -> Self {
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().provider(TLS_PROVIDER).root_certs(RootCerts::PlatformVerifier).build())
             .https_only(settings.endpoint.starts_with("https://"))
             .max_redirects(0)
             .http_status_as_error(false)
-            .user_agent(concat!("warpweft/", env!("CARGO_PKG_VERSION")))
-            .timeout_resolve(timeout)
-            .timeout_connect(timeout)
-            .timeout_per_read(timeout)
-            .timeout_per_write(timeout);
-        Self { id, settings, agent: config.build().into() }
+            .user_agent(concat!("warpweft/", env!("CARGO_PKG_VERSION")));
+        let retries = RetryPolicy { is_enabled: true, unit: settings.retry_unit, on_rate_limit };
+        Self { id, retries, settings, agent: config.build().into() }
     }
 
-    /// The commit of the main branch, if that has `file`.
+    pub fn disable_retries(&mut self) {
+        self.retries.is_enabled = false;
+    }
+
+    /// Returns the commit of the main branch, if that has `file`.
     pub fn main_commit(&self, file: &str) -> Result<Option<Hash>, Failure> {
-        let commit = |response| header(&response, &["x-repo-commit"]).and_then(Hash::parse);
-        self.head("main", file)?.map(|response| commit(response).ok_or_else(|| self.foreign(file))).transpose()
+        let Lookup::Found(response) = self.head("main", file)? else { return Ok(None) };
+        let commit = header(&response, "x-repo-commit").and_then(Hash::parse);
+        commit.map(Some).ok_or_else(|| self.not_a_hub(file))
     }
 
-    pub fn describe(&self, commit: &Hash, file: &str) -> Result<Option<Remote>, Failure> {
-        // A redirect to storage describes the file in `x-linked-` headers; its plain ones are about itself.
-        let remote = |response: Response<Body>| {
-            let choices = if response.status().is_redirection() { 1 } else { 2 };
-            let hash = Hash::parse(header(&response, &["x-linked-etag", "etag"][..choices])?)?;
-            let bytes = header(&response, &["x-linked-size", "content-length"][..choices])?.parse().ok()?;
-            Some(Remote { hash, bytes })
+    pub fn look_up(&self, commit: &Hash, file: &str) -> Result<Lookup<RemoteFile>, Failure> {
+        let response = match self.head(commit.as_str(), file)? {
+            Lookup::Found(response) => response,
+            Lookup::NoSuchFile => return Ok(Lookup::NoSuchFile),
+            Lookup::NoSuchCommit => return Ok(Lookup::NoSuchCommit),
+            Lookup::NotServed => return Ok(Lookup::NotServed),
         };
-        self.head(commit.as_str(), file)?.map(|response| remote(response).ok_or_else(|| self.foreign(file))).transpose()
+        // A redirect describes the file in `x-linked-` headers, and its `content-length` is its own.
+        let etag = header(&response, "x-linked-etag").or(header(&response, "etag")).and_then(ETag::parse);
+        let own_length = header(&response, "content-length").filter(|_| !response.status().is_redirection());
+        Ok(Lookup::Found(RemoteFile {
+            etag: etag.ok_or_else(|| self.not_a_hub(file))?,
+            bytes: header(&response, "x-linked-size").or(own_length).and_then(|bytes| bytes.parse().ok()),
+            xet_hash: header(&response, "x-xet-hash").and_then(Hash::parse),
+        }))
     }
 
-    /// Asks for `file` from the byte `first` on. Returns where the answer really starts, which is there or at 0.
-    pub fn get(&self, commit: &Hash, file: &str, first: u64) -> Result<(u64, impl Read + use<>), Failure> {
-        let request = |url: &str| match first {
-            0 => self.agent.get(url),
-            _ => self.agent.get(url).header("range", format!("bytes={first}-")),
-        };
-        let response = self.send(commit.as_str(), file, request, |_| false)?;
-        let range = header(&response, &["content-range"]).unwrap_or_default();
-        match response.status() {
-            StatusCode::OK => Ok((0, response.into_body().into_reader())),
-            StatusCode::PARTIAL_CONTENT if range.starts_with(&format!("bytes {first}-")) => {
-                Ok((first, response.into_body().into_reader()))
+    /// Asks once for `file` from the byte `start` on. A server that cannot resume there starts at 0.
+    pub fn get(&self, commit: &Hash, file: &str, start: u64) -> Result<Transfer<impl Read + use<>>, Failure> {
+        let mut answer = self.send(&Method::GET, commit.as_str(), file, start)?;
+        if answer.response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
+            answer = self.send(&Method::GET, commit.as_str(), file, 0)?;
+        }
+        let response = &answer.response;
+        let range = header(response, "content-range").unwrap_or_default();
+        let (start, total) = match response.status() {
+            StatusCode::OK => (0, header(response, "content-length")),
+            StatusCode::PARTIAL_CONTENT if range.starts_with(&format!("bytes {start}-")) => {
+                (start, range.rsplit('/').next())
             }
-            _ => Err(self.refusal(file, &response)),
+            _ => return Err(self.refusal(file, &answer)),
+        };
+        if header(response, "content-encoding").is_some_and(|encoding| encoding != "identity") {
+            return Err(self.not_a_hub(file));
         }
+        let total = total.and_then(|bytes| bytes.parse().ok());
+        Ok(Transfer { start, total, body: answer.response.into_body().into_reader() })
     }
 
-    /// Waits before the next attempt, or gives up. `failures` counts those since the last advance, this one included.
-    pub fn pause_after(&self, failure: Failure, failures: u32) -> Result<(), Failure> {
-        if matches!(failure, Failure::Lasting(_)) || failures >= ATTEMPTS {
-            return Err(failure);
-        }
-        std::thread::sleep(self.settings.retry_pause * failures);
-        Ok(())
-    }
-
+    /// Returns the failure of a connection, which may work the next time.
     pub fn interruption(&self, file: &str, cause: impl std::fmt::Display) -> Failure {
-        Failure::Passing(format!("cannot fetch {file} of {} from {}: {}", self.id, self.host(), printable(cause)))
+        Failure::Transient { message: self.cannot_fetch(file, cause), backoff: Backoff::Linear }
     }
 
-    fn head(&self, revision: &str, file: &str) -> Result<Option<Response<Body>>, Failure> {
-        let describes = |response: &Response<Body>| response.headers().contains_key("x-linked-size");
-        let attempt = || {
-            let response = self.send(revision, file, |url| self.agent.head(url), describes)?;
-            match response.status() {
-                StatusCode::NOT_FOUND => Ok(None),
-                status if status == StatusCode::OK || status.is_redirection() => Ok(Some(response)),
-                _ => Err(self.refusal(file, &response)),
-            }
-        };
+    /// Returns the endpoint's host and port, without any password that its URL has.
+    pub fn host(&self) -> String {
+        let authority = self.settings.endpoint.split('/').nth(2).unwrap_or_default();
+        printable(authority.rsplit('@').next().unwrap_or_default())
+    }
+
+    fn head(&self, revision: &str, file: &str) -> Result<Lookup<Response<Body>>, Failure> {
         let mut failures = 0;
         loop {
-            failures += 1;
-            match attempt() {
-                Ok(response) => return Ok(response),
-                Err(failure) => self.pause_after(failure, failures)?,
+            match self.head_once(revision, file) {
+                Ok(lookup) => return Ok(lookup),
+                Err(failure) => {
+                    failures += 1;
+                    self.retries.wait_after(failure, failures)?;
+                }
             }
         }
     }
 
-    /// Follows redirects until one `suffices`. Only the endpoint gets the token: ureq's own rule would also send it to
-    /// other ports. The last answer inherits what earlier ones said about the file.
-    fn send(
-        &self,
-        revision: &str,
-        file: &str,
-        request: impl Fn(&str) -> RequestBuilder<WithoutBody>,
-        suffices: impl Fn(&Response<Body>) -> bool,
-    ) -> Result<Response<Body>, Failure> {
+    fn head_once(&self, revision: &str, file: &str) -> Result<Lookup<Response<Body>>, Failure> {
+        let answer = self.send(&Method::HEAD, revision, file, 0)?;
+        let status = answer.response.status();
+        if status == StatusCode::OK || status.is_redirection() {
+            return Ok(Lookup::Found(answer.response));
+        }
+        match (status, header(&answer.response, "x-error-code")) {
+            (StatusCode::NOT_FOUND, Some("EntryNotFound")) => Ok(Lookup::NoSuchFile),
+            (StatusCode::NOT_FOUND, Some("RevisionNotFound")) => Ok(Lookup::NoSuchCommit),
+            (StatusCode::NOT_FOUND, code) if code != Some("RepoNotFound") => Ok(Lookup::NotServed),
+            _ => Err(self.refusal(file, &answer)),
+        }
+    }
+
+    /// Sends a request and follows its redirects. A `HEAD` stops at a redirect that describes the file, because the
+    /// storage behind it may accept only `GET`.
+    fn send(&self, method: &Method, revision: &str, file: &str, start: u64) -> Result<Answer, Failure> {
         let mut url = format!("{}/{}/resolve/{revision}/{file}", self.settings.endpoint, self.id);
         let mut inherited = HeaderMap::new();
-        for _ in 0..=MOST_REDIRECTS {
-            let mut request = request(&url).header("accept-encoding", "identity");
-            if let Some(token) =
-                self.settings.token.as_ref().filter(|_| origin(&url) == origin(&self.settings.endpoint))
-            {
-                request = request.header("authorization", format!("Bearer {token}"));
-            }
-            let mut response = request.call().map_err(|cause| self.interruption(file, cause))?;
+        for _ in 0..=MAX_REDIRECTS {
+            let mut answer = self.send_to(method, &url, file, start)?;
+            let response = &mut answer.response;
             response.headers_mut().extend(inherited.drain());
-            if !response.status().is_redirection() || suffices(&response) {
-                return Ok(response);
+            if !response.status().is_redirection() {
+                return Ok(answer);
             }
-            for name in ["x-repo-commit", "x-linked-etag"] {
+            let Some(location) = header(response, "location") else { break };
+            url = resolve_location(&url, location);
+            let leaves_the_hub = Origin::of(&url).is_some_and(|origin| !self.is_hub(&origin));
+            let has = |name: &str| response.headers().contains_key(name);
+            if method == Method::HEAD && (has("x-linked-etag") || (leaves_the_hub && has("etag"))) {
+                return Ok(answer);
+            }
+            for name in ["x-repo-commit", "x-linked-size"] {
                 if let Some(value) = response.headers_mut().remove(name) {
                     inherited.insert(name, value);
                 }
             }
-            url = match header(&response, &["location"]) {
-                Some(path) if path.starts_with('/') => format!("{}{path}", origin(&url)),
-                Some(other) if other.starts_with("http") => other.into(),
-                _ => break,
-            };
         }
-        Err(self.foreign(file))
+        Err(self.not_a_hub(file))
     }
 
-    fn refusal(&self, file: &str, response: &Response<Body>) -> Failure {
+    fn send_to(&self, method: &Method, url: &str, file: &str, start: u64) -> Result<Answer, Failure> {
+        let origin = Origin::of(url).ok_or_else(|| self.not_a_hub(file))?;
+        let is_from_hub = self.is_hub(&origin);
+        let mut request = Request::builder().method(method).uri(url).header("accept-encoding", "identity");
+        if start > 0 {
+            request = request.header("range", format!("bytes={start}-"));
+        }
+        if is_from_hub && let Some(token) = &self.settings.token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let request = request.body(()).map_err(|_| self.not_a_hub(file))?;
+
+        let is_head = method == Method::HEAD;
+        let timeout = Some(if is_head { self.settings.etag_timeout } else { self.settings.download_timeout });
+        let request = self
+            .agent
+            .configure_request(request)
+            .proxy(self.settings.proxies.proxy_for(&origin)?)
+            .timeout_resolve(timeout)
+            .timeout_connect(timeout)
+            .timeout_per_read(timeout)
+            .timeout_per_write(timeout);
+        let response = self.agent.run(request.build()).map_err(|cause| self.interruption(file, cause))?;
+        Ok(Answer { response, is_from_hub })
+    }
+
+    /// Whether `origin` may see the token. ureq's own rule would also send it to other ports of the same host.
+    pub fn is_hub(&self, origin: &Origin) -> bool {
+        let mut urls = HUB_URLS.into_iter().chain([self.settings.endpoint.as_str()]);
+        urls.any(|url| Origin::of(url).as_ref() == Some(origin))
+    }
+
+    fn refusal(&self, file: &str, Answer { response, is_from_hub }: &Answer) -> Failure {
         let (id, status) = (self.id, response.status());
-        let token =
+        let error_code = header(response, "x-error-code");
+        let advice =
             if self.settings.token.is_some() { "check that HF_TOKEN is valid and has access" } else { "set HF_TOKEN" };
-        let problem = match status.as_u16() {
-            401 | 403 if header(response, &["x-error-code"]) == Some("GatedRepo") => {
-                format!("{id} is gated: accept its terms on its page at {}, and {token}", self.host())
+        let answered = self.cannot_fetch(file, format_args!("the server answered {status}"));
+        let message = match (status.as_u16(), error_code) {
+            (_, Some("GatedRepo")) => {
+                format!("{id} is gated: accept its terms on its page at {}, and {advice}", self.host())
             }
-            401 | 403 => format!("the hub has no model {id}, or it is private or gated: check the id, or {token}"),
-            408 | 429 | 500.. => return self.interruption(file, format_args!("the server answered {status}")),
-            _ => format!("cannot fetch {file} of {id} from {}: the server answered {status}", self.host()),
+            (401 | 403, None) | (_, Some("RepoNotFound")) if *is_from_hub => {
+                format!("the hub has no model {id}, or it is private or gated: check the id, or {advice}")
+            }
+            (408 | 429 | 500.., _) => {
+                let wait = requested_wait(status.as_u16(), response.headers());
+                return Failure::Transient {
+                    message: answered,
+                    backoff: wait.map_or(Backoff::Exponential, Backoff::RateLimit),
+                };
+            }
+            _ => match header(response, "x-error-message") {
+                Some(reason) => format!("{answered} ({})", printable(reason)),
+                None => answered,
+            },
         };
-        Error::Hub(problem).into()
+        Error::Hub(message).into()
     }
 
-    fn foreign(&self, file: &str) -> Failure {
+    fn cannot_fetch(&self, file: &str, cause: impl std::fmt::Display) -> String {
+        format!("cannot fetch {file} of {} from {}: {}", self.id, self.host(), printable(cause))
+    }
+
+    fn not_a_hub(&self, file: &str) -> Failure {
         let (host, id) = (self.host(), self.id);
         Error::Hub(format!("{host} does not answer as the hub does for {file} of {id}; check HF_ENDPOINT")).into()
     }
-
-    /// Without any password that the endpoint has.
-    fn host(&self) -> String {
-        printable(origin(&self.settings.endpoint).rsplit(['/', '@']).next().unwrap_or_default())
-    }
 }
 
-/// `scheme://host:port`
-fn origin(url: &str) -> &str {
-    url.match_indices('/').nth(2).map_or(url, |(path, _)| &url[..path])
-}
-
-/// The first of the headers `names` that is there.
-fn header<'a>(response: &'a Response<Body>, names: &[&str]) -> Option<&'a str> {
-    names.iter().find_map(|name| response.headers().get(*name)?.to_str().ok())
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
 }

@@ -7,112 +7,133 @@ use std::path::Path;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-use super::super::checkpoint::Progress;
-use super::cache::Snapshot;
-use super::client::{Client, Failure, Remote};
-use super::names::Hash;
+use super::cache::{Cache, LockedBlob, Snapshot};
+use super::client::{Client, RemoteFile, Transfer};
+use super::names::{ETag, Hash};
+use super::retry::Failure;
+use super::shared_blobs::SharedBlob;
 use crate::error::Error;
+use crate::weights::checkpoint::Progress;
 
 const BUFFER_BYTES: usize = 1 << 20;
 
-/// Whether the commit has `file`. If so, the snapshot then has it too.
-pub fn obtain(
+/// Adds `file` to the snapshot. Its bytes are transferred only if the cache does not hold them already.
+pub fn download(
     client: &Client,
     snapshot: &Snapshot,
     file: &str,
+    remote: &RemoteFile,
     progress: &mut dyn FnMut(Progress),
-) -> Result<bool, Failure> {
-    if snapshot.has(file) || snapshot.lacks(file) {
-        return Ok(snapshot.has(file));
-    }
-    let Some(remote) = client.describe(&snapshot.commit, file)? else {
-        snapshot.note_absence(file)?;
-        return Ok(false);
-    };
-    let blob = snapshot.lock_blob(&remote.hash)?;
+) -> Result<(), Failure> {
+    let blob = snapshot.cache.lock_blob(&remote.etag.blob_name(file))?;
     // The lock's last holder may have fetched it.
     if snapshot.has(file) {
-        return Ok(true);
+        return Ok(());
     }
-    if !blob.path.is_file() {
+    let is_cached = is_intact(&blob.path, remote) || link_shared_blob(snapshot.cache, &blob, remote);
+    if !is_cached {
         let partial = blob.path.with_extension("incomplete");
         Download { client, commit: &snapshot.commit, file, remote, partial: &partial, progress }.complete()?;
         fs::rename(&partial, &blob.path).map_err(Error::io(&blob.path))?;
     }
-    snapshot.link(file, &blob)?;
-    Ok(true)
+    Ok(snapshot.link(file, &blob, !is_cached)?)
+}
+
+/// Makes `blob` a link to the same file in the shared blob store, and says whether it could.
+fn link_shared_blob(cache: &Cache, blob: &LockedBlob, remote: &RemoteFile) -> bool {
+    let Some(xet_hash) = remote.xet_hash.clone().filter(|_| cache.settings.shared_blobs) else { return false };
+    let Some(entry) = SharedBlob::find(&cache.settings.cache, xet_hash) else { return false };
+    is_intact(&entry.path(), remote) && entry.link(cache, blob).is_ok()
 }
 
 struct Download<'a> {
     client: &'a Client<'a>,
     commit: &'a Hash,
     file: &'a str,
-    remote: Remote,
+    remote: &'a RemoteFile,
     partial: &'a Path,
     progress: &'a mut dyn FnMut(Progress),
 }
 
 impl Download<'_> {
+    /// Fills the partial file, and checks it.
     fn complete(&mut self) -> Result<(), Failure> {
         let partial = self.partial;
-        let on_disk = |cause| Error::io(partial)(cause);
-        let mut output = File::options().create(true).truncate(false).write(true).open(partial).map_err(on_disk)?;
+        let disk_error = |cause| Error::io(partial)(cause);
+        let mut output = File::options().create(true).truncate(false).write(true).open(partial).map_err(disk_error)?;
         // What an earlier run left may be damaged, so a resumed file gets a second try from its start.
-        let tries = if output.seek(SeekFrom::End(0)).map_err(on_disk)? > 0 { 2 } else { 1 };
-        for _ in 0..tries {
+        let is_resumed = output.seek(SeekFrom::End(0)).map_err(disk_error)? > 0;
+        for _ in 0..if is_resumed { 2 } else { 1 } {
             self.fill(&mut output)?;
-            if checksum(partial, &self.remote).map_err(on_disk)? == self.remote.hash.as_str() {
-                return Ok(output.sync_all().map_err(on_disk)?);
+            if matches(partial, self.remote).map_err(disk_error)? {
+                return Ok(output.sync_all().map_err(disk_error)?);
             }
-            output.set_len(0).and_then(|()| output.rewind()).map_err(on_disk)?;
+            output.set_len(0).and_then(|()| output.rewind()).map_err(disk_error)?;
         }
         Err(self.client.interruption(self.file, "what arrived does not match its checksum"))
     }
 
     /// Goes on from the position of `output` for as long as attempts get further.
     fn fill(&mut self, output: &mut File) -> Result<(), Failure> {
-        let (mut furthest, mut failure, mut failures) = (0, None, 0);
-        loop {
-            let done = output.stream_position().map_err(Error::io(self.partial))?;
-            failures = if done > furthest { 1 } else { failures + 1 };
-            furthest = furthest.max(done);
-            match failure {
-                None if done >= self.remote.bytes => return Ok(()),
-                None => failures = 0,
-                Some(failure) => self.client.pause_after(failure, failures)?,
+        let mut done = output.stream_position().map_err(Error::io(self.partial))?;
+        let (mut furthest, mut failures) = (done, 0);
+        while self.remote.bytes.is_none_or(|bytes| done < bytes) {
+            let Err(failure) = self.transfer(output, done) else { break };
+            done = output.stream_position().map_err(Error::io(self.partial))?;
+            if done > furthest {
+                (furthest, failures) = (done, 0);
             }
-            failure = self.transfer(output, done).err();
+            failures += 1;
+            self.client.retries.wait_after(failure, failures)?;
         }
+        Ok(())
     }
 
-    /// One request for the bytes from `first` on.
-    fn transfer(&mut self, output: &mut File, first: u64) -> Result<(), Failure> {
-        let (mut done, body) = self.client.get(self.commit, self.file, first)?;
-        output.seek(SeekFrom::Start(done)).and_then(|_| output.set_len(done)).map_err(Error::io(self.partial))?;
-        let (what, total) = (format!("downloading {}", self.file), self.remote.bytes);
-        let (mut body, mut buffer) = (body.take(total - done), vec![0; BUFFER_BYTES]);
+    /// Makes one request for the bytes from `start` on, and writes what comes.
+    fn transfer(&mut self, output: &mut File, start: u64) -> Result<(), Failure> {
+        let Transfer { start, total, body } = self.client.get(self.commit, self.file, start)?;
+        output.seek(SeekFrom::Start(start)).and_then(|_| output.set_len(start)).map_err(Error::io(self.partial))?;
+        let total = self.remote.bytes.or(total);
+        let mut body = body.take(total.map_or(u64::MAX, |total| total.saturating_sub(start)));
+        let what = format!("downloading {}", self.file);
+        let mut buffer = vec![0; BUFFER_BYTES];
+        let mut done = start;
         loop {
-            (self.progress)(Progress { what: &what, done, total });
-            match body.read(&mut buffer).map_err(|cause| self.client.interruption(self.file, cause))? {
-                0 if done == total => return Ok(()),
-                0 => return Err(self.client.interruption(self.file, "the answer ended early")),
-                count => {
-                    output.write_all(&buffer[..count]).map_err(Error::io(self.partial))?;
-                    done += count as u64;
-                }
+            (self.progress)(Progress { what: &what, done, total: total.unwrap_or(done.max(1)) });
+            let count = body.read(&mut buffer).map_err(|cause| self.client.interruption(self.file, cause))?;
+            if count == 0 {
+                break;
             }
+            output.write_all(&buffer[..count]).map_err(Error::io(self.partial))?;
+            done += count as u64;
         }
+        if total.is_some_and(|total| done < total) {
+            return Err(self.client.interruption(self.file, "the answer ended early"));
+        }
+        Ok(())
     }
 }
 
-/// The hub names a large file by its SHA-256, and a small one as git does.
-fn checksum(path: &Path, remote: &Remote) -> io::Result<String> {
-    let mut file = BufReader::with_capacity(BUFFER_BYTES, File::open(path)?);
-    if remote.hash.is_sha256() {
-        let mut hasher = Sha256::new();
-        io::copy(&mut file, &mut hasher).map(|_| format!("{:x}", hasher.finalize()))
-    } else {
-        let mut hasher = Sha1::new_with_prefix(format!("blob {}\0", remote.bytes));
-        io::copy(&mut file, &mut hasher).map(|_| format!("{:x}", hasher.finalize()))
+fn is_intact(path: &Path, remote: &RemoteFile) -> bool {
+    matches(path, remote).unwrap_or(false)
+}
+
+/// Whether the file has the length and the hash that the server gave, as far as it gave them.
+fn matches(path: &Path, remote: &RemoteFile) -> io::Result<bool> {
+    let length = path.metadata()?.len();
+    if remote.bytes.is_some_and(|bytes| bytes != length) {
+        return Ok(false);
     }
+    let ETag::Checksum(hash) = &remote.etag else { return Ok(true) };
+    if hash.is_sha256() {
+        return Ok(hex_digest(path, Sha256::new())? == hash.as_str());
+    }
+    // The hub names a small file as git does. Some mirrors give the SHA-1 of the contents alone.
+    let git_hasher = Sha1::new_with_prefix(format!("blob {length}\0"));
+    Ok(hex_digest(path, git_hasher)? == hash.as_str() || hex_digest(path, Sha1::new())? == hash.as_str())
+}
+
+fn hex_digest(path: &Path, mut hasher: impl Digest + Write) -> io::Result<String> {
+    io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, File::open(path)?), &mut hasher)?;
+    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
 }

@@ -2,10 +2,13 @@
 
 use std::fmt;
 
+use sha2::{Digest, Sha256};
+use ureq::http::Uri;
+
 use super::super::printable::printable;
 use crate::error::{Error, Result};
 
-/// `owner/name`, or a bare name.
+/// A repository's id, which is `owner/name` or a bare name.
 pub struct ModelId(String);
 
 impl ModelId {
@@ -39,9 +42,9 @@ impl fmt::Display for ModelId {
 pub struct Hash(String);
 
 impl Hash {
-    /// Also takes one that is quoted as an HTTP entity tag.
+    /// Reads a hash, which may be quoted as an HTTP entity tag.
     pub fn parse(text: &str) -> Option<Self> {
-        let digits = text.trim().trim_start_matches("W/").trim_matches('"');
+        let digits = unquote(text);
         let is_hash = matches!(digits.len(), 40 | 64) && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
         is_hash.then(|| Self(digits.to_ascii_lowercase()))
     }
@@ -55,14 +58,83 @@ impl Hash {
     }
 }
 
+/// What the server calls one version of a file.
+pub enum ETag {
+    /// The hub gives a hash of the contents.
+    Checksum(Hash),
+    /// A mirror may give any word, such as one made of the file's size and time.
+    Opaque(String),
+}
+
+impl ETag {
+    pub fn parse(text: &str) -> Option<Self> {
+        if let Some(hash) = Hash::parse(text) {
+            return Some(Self::Checksum(hash));
+        }
+        let word = unquote(text);
+        let is_word = !word.is_empty() && !word.contains(['/', '\\']);
+        is_word.then(|| Self::Opaque(word.into()))
+    }
+
+    /// Returns the name under which `file` is kept in `blobs/`. Two files may have the same opaque tag, so the name is
+    /// then made from the file's too.
+    pub fn blob_name(&self, file: &str) -> String {
+        match self {
+            Self::Checksum(hash) => hash.as_str().into(),
+            Self::Opaque(word) => format!("{:.32x}", Sha256::digest(format!("{word}/{file}"))),
+        }
+    }
+}
+
+fn unquote(etag: &str) -> &str {
+    etag.trim().trim_start_matches("W/").trim_matches('"')
+}
+
+/// The scheme, host and port of an HTTP URL.
+#[derive(PartialEq)]
+pub struct Origin {
+    pub is_https: bool,
+    /// The host is in lower case.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Origin {
+    pub fn of(url: &str) -> Option<Self> {
+        let uri: Uri = url.parse().ok()?;
+        let (is_https, default_port) = match uri.scheme_str()? {
+            "https" => (true, 443),
+            "http" => (false, 80),
+            _ => return None,
+        };
+        Some(Self { is_https, host: uri.host()?.to_lowercase(), port: uri.port_u16().unwrap_or(default_port) })
+    }
+}
+
+/// Returns the URL that a redirect from `url` to `location` leads to.
+pub fn resolve_location(url: &str, location: &str) -> String {
+    if Origin::of(location).is_some() {
+        return location.into();
+    }
+    // The parts are the scheme, an empty one, the host, and the segments of the path.
+    let parts: Vec<&str> = url.split('?').next().unwrap_or(url).split('/').collect();
+    if location.starts_with("//") {
+        format!("{}{location}", parts[0])
+    } else if location.starts_with('/') {
+        format!("{}{location}", parts[..3].join("/"))
+    } else {
+        format!("{}/{location}", parts[..(parts.len() - 1).max(3)].join("/"))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::path::{Component, Path};
 
     use proptest::prelude::*;
 
-    use super::super::super::testing::seeded;
     use super::*;
+    use crate::weights::testing::seeded;
 
     #[test]
     fn takes_ids_and_hashes_and_nothing_else() {
@@ -72,6 +144,15 @@ mod tests {
         }
         assert_eq!(Hash::parse(&format!("W/\"{}\"", "A".repeat(40))).unwrap().as_str(), "a".repeat(40));
         assert_eq!(Hash::parse(&format!("../{}", "a".repeat(37))), None);
+    }
+
+    #[test]
+    fn a_redirect_may_be_relative() {
+        let resolve = |location| resolve_location("https://hub.test/a/b?c=/d", location);
+        assert_eq!(resolve("http://cdn.test/x"), "http://cdn.test/x");
+        assert_eq!(resolve("//cdn.test/x"), "https://cdn.test/x");
+        assert_eq!(resolve("/x"), "https://hub.test/x");
+        assert_eq!(resolve("x"), "https://hub.test/a/x");
     }
 
     proptest! {

@@ -1,70 +1,132 @@
-//! The `HF_*` environment variables.
+//! The environment variables of the hub's clients.
 
 use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use regex::{Captures, Regex};
+
+use super::proxy::ProxySettings;
 use crate::error::{Error, Result};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Not `Debug`, which would print the token.
+/// The settings do not implement `Debug`, which would print the token.
 pub struct Settings {
-    /// Without a slash at its end.
+    /// The URL of the hub or a mirror, without a slash at its end.
     pub endpoint: String,
     pub token: Option<String>,
+    pub proxies: ProxySettings,
     pub cache: PathBuf,
-    pub offline: bool,
-    /// The longest that a server may stay silent.
-    pub timeout: Duration,
-    /// The wait after a request has failed once. It grows with each further failure.
-    pub retry_pause: Duration,
+    /// The name of the variable that forbids all requests, if one does.
+    pub offline: Option<&'static str>,
+    /// Whether snapshots may hold symbolic links.
+    pub symlinks: bool,
+    /// Whether files may be taken from the shared blob store.
+    pub shared_blobs: bool,
+    /// The longest that a server may stay silent when it is asked about a file.
+    pub etag_timeout: Duration,
+    /// The longest that a server may stay silent during a download.
+    pub download_timeout: Duration,
+    /// The unit of time for the pauses before a request is tried again.
+    pub retry_unit: Duration,
 }
 
 impl Settings {
-    /// An empty variable counts as unset.
     pub fn new(variable: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
-        let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
-        let text = |name: &str| variable(name).map(|value| value.to_string_lossy().trim().to_owned());
-        let path = |name: &str| variable(name).map(|value| expand_tilde(value.into()));
+        let environment = Environment(&variable);
 
-        let user_cache = path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        let home = path("HF_HOME").or_else(|| Some(user_cache?.join("huggingface")));
-        let cache = path("HF_HUB_CACHE").or_else(|| Some(home.as_ref()?.join("hub")));
-        let cache = cache.ok_or_else(|| Error::Hub("there is no home folder for the cache; set HF_HOME".into()))?;
+        let user_cache = environment.path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        let home = environment.path("HF_HOME").or_else(|| Some(user_cache?.join("huggingface")));
+        let cache = environment
+            .path("HF_HUB_CACHE")
+            .or_else(|| environment.path("HUGGINGFACE_HUB_CACHE"))
+            .or_else(|| Some(home.as_ref()?.join("hub")))
+            .ok_or_else(|| Error::Hub("there is no home folder for the cache; set HF_HOME".into()))?;
 
-        let token_file = path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")));
-        let token = text("HF_TOKEN").or_else(|| Some(fs::read_to_string(token_file?).ok()?.trim().into()));
-        let token = token.filter(|token| !token.is_empty());
-        if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
-            return Err(Error::Hub("HF_TOKEN or the token file holds characters that no token has".into()));
-        }
-
-        let endpoint = text("HF_ENDPOINT").unwrap_or(DEFAULT_ENDPOINT.into()).trim_end_matches('/').to_owned();
+        let endpoint = environment.text("HF_ENDPOINT").unwrap_or(DEFAULT_ENDPOINT.into());
+        let endpoint = endpoint.trim_end_matches('/').to_owned();
         if !endpoint.starts_with("https://") && !endpoint.starts_with("http://") {
             return Err(Error::Hub("HF_ENDPOINT must start with https:// or http://".into()));
         }
-        let timeout = match text("HF_HUB_DOWNLOAD_TIMEOUT").map(|seconds| seconds.parse::<u32>()) {
-            None => DEFAULT_TIMEOUT,
-            Some(Ok(seconds @ 1..)) => Duration::from_secs(seconds.into()),
-            Some(_) => return Err(Error::Hub("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds".into())),
-        };
-        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase());
-        let offline = text("HF_HUB_OFFLINE").is_some_and(is_on);
-        Ok(Self { endpoint, token, cache, offline, timeout, retry_pause: Duration::from_millis(500) })
+
+        // The first of these variables that is set decides, even if it says no.
+        let offline = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|it| environment.text(it).is_some());
+        let symlinks = !environment.is_on("HF_HUB_DISABLE_SYMLINKS");
+        let download_timeout = environment.seconds("HF_HUB_DOWNLOAD_TIMEOUT")?.unwrap_or(DEFAULT_TIMEOUT);
+        Ok(Self {
+            endpoint,
+            token: environment.token(home)?,
+            proxies: ProxySettings::new(|name| Some(variable(name)?.to_string_lossy().trim().to_owned())),
+            cache,
+            offline: offline.filter(|name| environment.is_on(name)),
+            symlinks,
+            shared_blobs: symlinks && !environment.is_on("HF_HUB_DISABLE_SHARED_BLOBS"),
+            etag_timeout: environment.seconds("HF_HUB_ETAG_TIMEOUT")?.unwrap_or(download_timeout),
+            download_timeout,
+            retry_unit: Duration::from_secs(1),
+        })
     }
 }
 
-fn expand_tilde(path: PathBuf) -> PathBuf {
-    path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).unwrap_or(path)
+/// Reads variables by name. An empty variable counts as unset.
+struct Environment<'a>(&'a dyn Fn(&str) -> Option<OsString>);
+
+impl Environment<'_> {
+    fn text(&self, name: &str) -> Option<String> {
+        Some(self.0(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    fn is_on(&self, name: &str) -> bool {
+        self.text(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase()))
+    }
+
+    /// Reads a timeout. As in huggingface_hub, 0 stands for the default.
+    fn seconds(&self, name: &str) -> Result<Option<Duration>> {
+        match self.text(name).map(|seconds| seconds.parse::<u32>()) {
+            None | Some(Ok(0)) => Ok(None),
+            Some(Ok(seconds)) => Ok(Some(Duration::from_secs(seconds.into()))),
+            Some(Err(_)) => Err(Error::Hub(format!("{name} must be a whole number of seconds"))),
+        }
+    }
+
+    /// Reads a path, and expands the `~`, `$NAME` and `${NAME}` that an env file or a container leaves in it.
+    fn path(&self, name: &str) -> Option<PathBuf> {
+        let mut value = self.0(name).filter(|value| !value.is_empty())?;
+        if let Some(text) = value.to_str().filter(|text| text.contains('$')) {
+            let reference = Regex::new(r"\$(\w+|\{\w+\})").expect("the pattern is valid");
+            let expand = |found: &Captures| self.text(found[1].trim_matches(['{', '}'])).unwrap_or(found[0].into());
+            value = reference.replace_all(text, expand).into_owned().into();
+        }
+        let path = PathBuf::from(value);
+        match (path.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => Some(home.join(rest)),
+            _ => Some(path),
+        }
+    }
+
+    fn token(&self, home: Option<PathBuf>) -> Result<Option<String>> {
+        if self.is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+            return Ok(None);
+        }
+        let from_file = || {
+            let path = self.path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")))?;
+            Some(fs::read_to_string(path).ok()?.trim_start_matches('\u{feff}').trim().to_owned())
+        };
+        let token = self.text("HF_TOKEN").or_else(|| self.text("HUGGING_FACE_HUB_TOKEN")).or_else(from_file);
+        if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+            return Err(Error::Hub("HF_TOKEN or the token file holds characters that no token has".into()));
+        }
+        Ok(token.filter(|token| !token.is_empty()))
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::super::testing::message;
     use super::*;
+    use crate::weights::testing::message;
 
     #[test]
     fn variables_override_what_the_home_folder_has() {
@@ -78,17 +140,39 @@ mod tests {
         };
         let plain = settings(&[("HF_TOKEN", ""), ("HF_HUB_OFFLINE", "0")]).unwrap();
         assert_eq!(
-            (plain.cache, plain.token.unwrap(), plain.offline),
+            (plain.cache, plain.token.unwrap(), plain.offline.is_some()),
             (home.path().join("hub"), "from_file".into(), false)
         );
         let set = [("HF_HUB_CACHE", "c"), ("HF_TOKEN", "t"), ("HF_HUB_OFFLINE", "True"), ("HF_ENDPOINT", "http://e/")];
         let set = settings(&set).unwrap();
         assert_eq!(
-            (set.cache, set.token.unwrap(), set.offline, &*set.endpoint),
+            (set.cache, set.token.unwrap(), set.offline.is_some(), &*set.endpoint),
             ("c".into(), "t".into(), true, "http://e")
         );
         for bad in [("HF_TOKEN", "a\nb"), ("HF_ENDPOINT", "mirror"), ("HF_HUB_DOWNLOAD_TIMEOUT", "soon")] {
             assert!(message(settings(&[bad])).starts_with(bad.0));
         }
+    }
+
+    #[test]
+    fn the_older_names_are_fallbacks() {
+        let settings = |set: &[(&str, &str)]| {
+            Settings::new(|name| set.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into())).unwrap()
+        };
+        let old = [
+            ("HUGGINGFACE_HUB_CACHE", "${DISK}/$USER/$UNSET"),
+            ("DISK", "/disk"),
+            ("USER", "me"),
+            ("HUGGING_FACE_HUB_TOKEN", "old"),
+            ("TRANSFORMERS_OFFLINE", "1"),
+        ];
+        let read = settings(&old);
+        assert_eq!(read.cache, PathBuf::from("/disk/me/$UNSET"));
+        assert_eq!((read.token.as_deref(), read.offline), (Some("old"), Some("TRANSFORMERS_OFFLINE")));
+
+        let new = [("HF_HUB_CACHE", "new"), ("HF_TOKEN", "new"), ("HF_HUB_OFFLINE", "0")];
+        let read = settings(&[&old[..], &new].concat());
+        assert_eq!((read.cache, read.token.as_deref(), read.offline), ("new".into(), Some("new"), None));
+        assert_eq!(settings(&[&new[..], &[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]].concat()).token, None);
     }
 }
