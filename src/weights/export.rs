@@ -10,7 +10,6 @@ use super::layout::Layout;
 use super::manifest::Manifest;
 use super::modelopt::DESCRIPTION_FILE;
 use super::outline::{Provenance, byte_count, outline};
-use super::printable::printable;
 use super::reader::MatrixReader;
 use super::shards::ShardWriter;
 use super::stored::{packed_tensors, require_finite};

@@ -5,6 +5,7 @@ import { readFileSync, utimesSync } from "node:fs";
 import { join } from "node:path";
 import { after, beforeEach, test } from "node:test";
 import { gzipSync } from "node:zlib";
+import { KeptFiles } from "../../web/package/src/kept-files.js";
 import { originOf } from "../../web/package/src/origin.js";
 import { ReadAhead } from "../../web/package/src/read-ahead.js";
 import { RemoteFiles } from "../../web/package/src/remote-files.js";
@@ -22,9 +23,13 @@ beforeEach(() => {
   server.takeBytes();
 });
 
-/** @param {string} source */
-async function remote(source) {
-  return new RemoteFiles(Object(await originOf(source, server.url)), { commit: null, stamps: {} }, () => {});
+/**
+ * @param {string} source
+ * @param {(seconds: number) => void} [onRateLimit]
+ */
+async function remote(source, onRateLimit) {
+  const origin = Object(await originOf(source, server.url));
+  return new RemoteFiles(origin, { commit: null, stamps: {} }, () => {}, onRateLimit);
 }
 
 test("the wasm file is under 3 MB compressed", (t) => {
@@ -57,6 +62,59 @@ test("the hub is held to one commit, and asked for a redirect again only when it
     server.requests.map(({ path }) => path),
     [hub, storage, storage, storage, hub, storage],
   );
+});
+
+test("one redirect serves every range, also from a folder's URL and after it has expired unseen", async () => {
+  for (const source of ["owner/name", `${server.url}/owner/name/resolve/main`]) {
+    const files = await remote(source);
+    await files.length("config.json");
+    await files.read(WEIGHTS, 0, 1);
+    const readRanges = async () => {
+      server.takeBytes();
+      const starts = [0, 10, 20, 30];
+      const parts = await Promise.all(starts.map((start) => files.read(WEIGHTS, start, start + 10)));
+      assert.deepEqual(new Uint8Array(Buffer.concat(parts)), weights.slice(0, 40));
+      return server.requests.map(({ path }) => (path.includes("/resolve/") ? "hub" : "storage"));
+    };
+    assert.deepEqual(await readRanges(), Array(4).fill("storage"));
+
+    // A page sees a refusal without CORS headers as a broken connection.
+    let attempts = 0;
+    server.intercept = (request, response) => request.url?.endsWith("=any") && ++attempts && response.destroy();
+    await readRanges();
+    assert.equal(attempts, 4);
+    server.intercept = () => undefined;
+    assert.deepEqual(await readRanges(), ["hub", ...Array(5).fill("storage")]);
+  }
+});
+
+test("a rate limit is waited out for as long as the server says", async () => {
+  /** @type {number[]} */
+  const waits = [];
+  const refusals = [{ ratelimit: '"resolvers";r=0;t=0', "retry-after": "99" }, { "retry-after": "0" }];
+  server.intercept = (_, response) => refusals.length > 0 && response.writeHead(429, refusals.shift()).end();
+  assert.ok(await (await remote("owner/name", (seconds) => waits.push(seconds))).length("config.json"));
+  assert.deepEqual(waits, [1, 1]);
+
+  server.intercept = (_, response) => response.writeHead(429, { "retry-after": "3600" }).end();
+  await assert.rejects((await remote("owner/name")).length("config.json"), /asks to wait 60 minutes/);
+});
+
+test("a 404 that is not the hub's own is a failure and not a missing file", async () => {
+  const files = await remote("owner/name");
+  assert.equal(await files.length("absent.json"), undefined);
+  server.intercept = (_, response) => response.writeHead(404).end();
+  await assert.rejects(files.length("generation_config.json"), { code: "download" });
+});
+
+test("a complete copy needs no origin for an optional file that it never asked for", async () => {
+  const offline = () => Promise.reject(new Error("offline"));
+  const origin = { name: "", length: offline, read: offline, names: () => [] };
+  const copy = (/** @type {object} */ record) => new KeptFiles(Object(record), origin, () => {});
+  const lengths = { "tokenizer.json": 9, "tokenizer_config.json": 9, "generation_config.json": null };
+  assert.equal(await copy({ isComplete: true, lengths }).length("added_tokens.json"), undefined);
+  await assert.rejects(copy({ isComplete: false, lengths }).length("added_tokens.json"), /offline/);
+  await assert.rejects(copy({ isComplete: true, lengths: {} }).length("tokenizer.json"), /offline/);
 });
 
 test("a broken connection and a busy server are tried again", async () => {

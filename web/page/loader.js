@@ -94,19 +94,21 @@ export class Loader {
     find("#model-details").textContent = listed(format, model && `${number(model.context)} tokens`, device);
     find("#loading").hidden = !this.#loading;
     find("#loading-name").textContent = `Loading ${plan?.name}`;
-    showProgress({ loadedBytes: 0, totalBytes: 0, downloadedBytes: 0, secondsLeft: null });
+    showProgress({ loadedBytes: 0, totalBytes: 0, downloadedBytes: 0, secondsLeft: null, rateLimitedUntil: null });
     this.#onChange();
   }
 }
 
 /** @param {Progress} progress */
-function showProgress({ loadedBytes, totalBytes, downloadedBytes, secondsLeft }) {
+function showProgress({ loadedBytes, totalBytes, downloadedBytes, secondsLeft, rateLimitedUntil }) {
   const bar = find("#loading-bar", "progress");
   if (totalBytes > 0) bar.value = loadedBytes / totalBytes;
   else bar.removeAttribute("value");
   find("#loading-counts").textContent = listed(
     totalBytes > 0 ? `${bytes(loadedBytes)} of ${bytes(totalBytes)} on the GPU` : "Reading the tokenizer",
     downloadedBytes > 0 && `${bytes(downloadedBytes)} downloaded`,
-    secondsLeft !== null && `about ${duration(secondsLeft)} left`,
+    rateLimitedUntil !== null
+      ? `the server limits requests; waiting until ${new Date(rateLimitedUntil).toLocaleTimeString()}`
+      : secondsLeft !== null && `about ${duration(secondsLeft)} left`,
   );
 }

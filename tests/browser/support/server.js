@@ -62,32 +62,44 @@ export class Server {
    * @param {ServerResponse} response
    */
   #answer(request, response) {
-    const { pathname, search } = new URL(request.url ?? "", this.url);
+    const { pathname, searchParams } = new URL(request.url ?? "", this.url);
     const entry = { path: pathname, bytes: 0 };
     this.requests.push(entry);
     response.setHeader("access-control-allow-origin", "*");
-    response.setHeader("access-control-expose-headers", "content-range, etag, x-repo-commit");
+    response.setHeader(
+      "access-control-expose-headers",
+      "content-range, etag, ratelimit, retry-after, x-error-code, x-repo-commit",
+    );
     if (this.intercept(request, response)) return;
 
     const path = pathname.replace(/\/resolve\/\w+\//, "/").replace(/\/$/, "/index.html");
-    if (pathname.includes("/resolve/")) {
-      response.setHeader("x-repo-commit", COMMIT);
-      if (path.endsWith(".safetensors")) return void response.writeHead(302, { location: `${path}?signed` }).end();
-    }
+    const isHub = pathname.includes("/resolve/");
+    if (isHub) response.setHeader("x-repo-commit", COMMIT);
     const [prefix, folder] = this.#folders.find(([prefix]) => path.startsWith(prefix)) ?? [];
     const file = prefix && folder ? join(folder, path.slice(prefix.length)) : "";
     const stat = statSync(file, { throwIfNoEntry: false });
-    if (!stat?.isFile()) return void response.writeHead(404).end();
+    if (!stat?.isFile()) return void response.writeHead(404, isHub ? { "x-error-code": "EntryNotFound" } : {}).end();
+
+    // The hub signs a redirect to storage for the range that was asked for, or for any range if there was none.
+    const askedRange = request.headers.range ?? "any";
+    if (isHub && path.endsWith(".safetensors")) {
+      return void response.writeHead(302, { location: `${path}?signed=${askedRange}` }).end();
+    }
+    if (![null, "any", askedRange].includes(searchParams.get("signed"))) {
+      response.removeHeader("access-control-allow-origin");
+      return void response.writeHead(403).end("Auth failed: invalid range");
+    }
 
     const range = /^bytes=(\d+)-(\d+)$/.exec(request.headers.range ?? "");
     const [start, end] = range ? [Number(range[1]), Math.min(Number(range[2]), stat.size - 1)] : [0, stat.size - 1];
-    entry.bytes = end + 1 - start;
     response.writeHead(range ? 206 : 200, {
       "content-type": TYPES[extname(file)] ?? "application/octet-stream",
-      "content-length": entry.bytes,
-      etag: `"${stat.mtimeMs}${search}"`,
+      "content-length": end + 1 - start,
+      etag: `"${stat.mtimeMs}${searchParams.has("signed") ? "-storage" : ""}"`,
       ...(range && { "content-range": `bytes ${start}-${end}/${stat.size}` }),
     });
+    if (request.method === "HEAD") return void response.end();
+    entry.bytes = end + 1 - start;
     pipeline(createReadStream(file, { start, end }), response, () => {});
   }
 }

@@ -1,21 +1,33 @@
-// One request for a range of bytes, tried until it is answered.
+// Requests for a file or a range of it, tried until they are answered.
 
 import { WarpweftError, describe } from "./error.js";
 
-const ATTEMPTS = 4;
+const MAX_ATTEMPTS = 4;
 const RETRY_PAUSE_MS = 500;
 const SILENCE_MS = 30_000;
+/**
+ * The seconds to wait after each 429 that does not say how long, or does not let a page see it. Together they outlast
+ * the five minutes over which the hub counts requests.
+ */
+const RATE_LIMIT_PAUSES = [1, 2, 4, 8, 16, 32, 60, 60, 60, 60];
+/** A longer wait is reported as a failure, since it would look like a hang. */
+const MAX_RATE_LIMIT_SECONDS = 15 * 60;
 
 /** @typedef {{ response: Response, bytes: Uint8Array<ArrayBuffer> | null }} Answer */
 
 export class Downloader {
   #onBytes;
+  #onRateLimit;
   /** Requests queue for connections, so one is silent only if all are. */
   #lastHeard = 0;
 
-  /** @param {(count: number) => void} onBytes */
-  constructor(onBytes) {
+  /**
+   * @param {(count: number) => void} onBytes
+   * @param {(seconds: number) => void} onRateLimit is told how long a request now waits for the server's rate limit
+   */
+  constructor(onBytes, onRateLimit) {
     this.#onBytes = onBytes;
+    this.#onRateLimit = onRateLimit;
   }
 
   /**
@@ -26,24 +38,70 @@ export class Downloader {
    * @param {number} mostBytes a longer body is not read
    * @returns {Promise<Answer>}
    */
-  async get(url, start, end, mostBytes = end - start) {
-    for (let attempt = 1; ; attempt++) {
+  get(url, start, end, mostBytes = end - start) {
+    return this.#withRetries(url, () => this.getOnce(url, start, end, mostBytes));
+  }
+
+  /**
+   * Does what `get` does, but makes only one attempt.
+   * @param {string} url
+   * @param {number} start
+   * @param {number} end
+   * @param {number} mostBytes
+   */
+  getOnce(url, start, end, mostBytes = end - start) {
+    return this.#attempt(url, { headers: { range: `bytes=${start}-${end - 1}` } }, mostBytes);
+  }
+
+  /**
+   * Asks about a whole file. The response's `url` is where the redirects ended.
+   * @param {string} url
+   */
+  async head(url) {
+    return (await this.#withRetries(url, () => this.#attempt(url, { method: "HEAD" }, 0))).response;
+  }
+
+  /**
+   * @param {string} url
+   * @param {() => Promise<Answer>} attempt
+   */
+  async #withRetries(url, attempt) {
+    let [failures, waits] = [0, 0];
+    for (;;) {
+      /** @type {unknown} */
+      let cause;
+      /** @type {number | undefined} */
+      let seconds;
       try {
-        return await this.#attempt(url, `bytes=${start}-${end - 1}`, mostBytes);
+        const answer = await attempt();
+        const { status } = answer.response;
+        if (status !== 408 && status !== 429 && status < 500) return answer;
+        cause = new Error(`the server answers ${status}`);
+        seconds = requestedWait(answer.response) ?? (status === 429 ? RATE_LIMIT_PAUSES[waits] : undefined);
       } catch (error) {
-        if (attempt === ATTEMPTS) throw failure(url, error);
-        await new Promise((resolve) => setTimeout(resolve, RETRY_PAUSE_MS * attempt));
+        cause = error;
+      }
+      if (seconds !== undefined && seconds > MAX_RATE_LIMIT_SECONDS) {
+        throw failure(url, new Error(`the server asks to wait ${Math.round(seconds / 60)} minutes`));
+      }
+      if (seconds !== undefined && waits++ < RATE_LIMIT_PAUSES.length) {
+        this.#onRateLimit(seconds);
+        await sleep(1000 * seconds);
+      } else if (++failures < MAX_ATTEMPTS) {
+        await sleep(RETRY_PAUSE_MS * failures);
+      } else {
+        throw failure(url, cause);
       }
     }
   }
 
   /**
    * @param {string} url
-   * @param {string} range
+   * @param {RequestInit} request
    * @param {number} mostBytes
    * @returns {Promise<Answer>}
    */
-  async #attempt(url, range, mostBytes) {
+  async #attempt(url, request, mostBytes) {
     const controller = new AbortController();
     this.#lastHeard = performance.now();
     const watchdog = setInterval(() => {
@@ -52,13 +110,7 @@ export class Downloader {
     try {
       const { signal } = controller;
       // The HTTP cache would keep a second copy.
-      const response = await fetch(url, {
-        headers: { range },
-        cache: "no-store",
-        referrerPolicy: "no-referrer",
-        signal,
-      });
-      if (response.status === 429 || response.status >= 500) throw new Error(`the server answers ${response.status}`);
+      const response = await fetch(url, { ...request, cache: "no-store", referrerPolicy: "no-referrer", signal });
       return { response, bytes: response.ok ? await this.#body(response, mostBytes) : null };
     } finally {
       clearInterval(watchdog);
@@ -94,6 +146,23 @@ export function joined(parts) {
     filled += part.length;
   }
   return whole;
+}
+
+/**
+ * Gives the seconds that a refusal asks to wait, and one more since the server rounds. A `RateLimit` header such as
+ * `"resolvers";r=0;t=55` says that a quota has `r` requests left and resets in `t` seconds.
+ * @param {Response} response
+ */
+function requestedWait({ status, headers }) {
+  const quota = status === 429 && /;\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)/.exec(headers.get("ratelimit") ?? "");
+  const wait = quota ? quota[1] : (headers.get("retry-after") ?? "");
+  const seconds = /^\d+$/.test(wait) ? Number(wait) : Math.ceil((Date.parse(wait) - Date.now()) / 1000);
+  return seconds >= 0 ? seconds + 1 : undefined;
+}
+
+/** @param {number} milliseconds */
+function sleep(milliseconds) {
+  return new Promise((resolve) => setTimeout(resolve, milliseconds));
 }
 
 /**

@@ -4,6 +4,9 @@ import { joined } from "./http.js";
 /** @import { Files } from "./bindings.js" */
 /** @import { CopyRecord, Piece } from "./copies.js" */
 
+/** Every load for chatting asks for these files. A copy that was made with `text: false` has not. */
+const CHAT_FILES = ["tokenizer.json", "tokenizer_config.json", "generation_config.json"];
+
 /**
  * Reads from a copy in browser storage, and adds to it what has to come from the origin. If storage fails, it says
  * so once and goes on without.
@@ -32,8 +35,16 @@ export class KeptFiles {
 
   /** @type {Files["length"]} */
   async length(file) {
-    const { lengths } = this.#record;
-    if (!Object.hasOwn(lengths, file)) lengths[file] = (await this.#origin.length(file)) ?? null;
+    const { lengths, isComplete } = this.#record;
+    if (Object.hasOwn(lengths, file)) return lengths[file] ?? undefined;
+    // A later release may read an optional file that this copy never asked for, and the copy must still load offline.
+    const isOptional = isComplete && !CHAT_FILES.includes(file);
+    if (isOptional && CHAT_FILES.every((name) => Object.hasOwn(lengths, name))) return undefined;
+    try {
+      lengths[file] = (await this.#origin.length(file)) ?? null;
+    } catch (error) {
+      if (!isOptional) throw error;
+    }
     return lengths[file] ?? undefined;
   }
 

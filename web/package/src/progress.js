@@ -9,7 +9,7 @@ const SHORTEST_WINDOW_MS = 1000;
 export class ProgressMeter {
   #report;
   /** @type {Progress} */
-  #progress = { loadedBytes: 0, totalBytes: 0, downloadedBytes: 0, secondsLeft: null };
+  #progress = { loadedBytes: 0, totalBytes: 0, downloadedBytes: 0, secondsLeft: null, rateLimitedUntil: null };
   /** @type {{ at: number, bytes: number }[]} */
   #samples = [];
   #reportedAt = -Infinity;
@@ -24,6 +24,12 @@ export class ProgressMeter {
     if (this.#progress.downloadedBytes === 0) this.#samples = [];
     this.#progress.downloadedBytes += count;
     this.#reportIfDue();
+  }
+
+  /** @param {number} seconds how long the download waits for the server's rate limit */
+  rateLimited(seconds) {
+    this.#progress.rateLimitedUntil = Date.now() + 1000 * seconds;
+    this.#report(this.#progress);
   }
 
   /**
@@ -45,6 +51,7 @@ export class ProgressMeter {
   #reportIfDue() {
     if (performance.now() - this.#reportedAt < REPORT_MS) return;
     this.#reportedAt = performance.now();
+    if (Date.now() >= (this.#progress.rateLimitedUntil ?? 0)) this.#progress.rateLimitedUntil = null;
     this.#report(this.#progress);
   }
 }

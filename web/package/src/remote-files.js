@@ -14,12 +14,16 @@ import { Downloader } from "./http.js";
 /**
  * @typedef {object} RemoteFile
  * @property {number} length
- * @property {string} url after redirects; the hub limits how often it may be asked for them
+ * @property {boolean} isRedirected whether its bytes are at another URL, as the hub's are in its storage
+ * @property {Promise<string | undefined>} [storageUrl] that URL, kept since the hub limits how often it may be asked
+ * @property {number} [storageFailures] how many such URLs in a row have failed
  * @property {Uint8Array<ArrayBuffer>} [whole] if the server sent all of it at once
  */
 
 /** The engine's limit for the files that are not weights. */
 const LARGEST_SIDE_FILE_BYTES = 256 << 20;
+/** After so many storage URLs in a row have failed, every read of the file goes through the redirect. */
+const MAX_STORAGE_FAILURES = 3;
 
 /**
  * A model on the hub, or a folder on any server.
@@ -31,17 +35,20 @@ export class RemoteFiles {
   #downloader;
   /** @type {Map<string, Promise<RemoteFile | undefined>>} */
   #files = new Map();
+  /** Whether the server has marked a 404 as the hub does for a file that a commit lacks. */
+  #marksMissingFiles = false;
 
   /**
    * @param {Origin} origin
    * @param {Revision} revision is filled in as files are found
    * @param {(count: number) => void} onBytes
+   * @param {(seconds: number) => void} onRateLimit
    */
-  constructor(origin, revision, onBytes) {
+  constructor(origin, revision, onBytes, onRateLimit = () => {}) {
     this.name = origin.name;
     this.#origin = origin;
     this.#revision = revision;
-    this.#downloader = new Downloader(onBytes);
+    this.#downloader = new Downloader(onBytes, onRateLimit);
   }
 
   /** @type {Files["length"]} */
@@ -54,12 +61,9 @@ export class RemoteFiles {
     const found = await this.#find(file);
     if (!found) throw this.#changed(file);
     if (found.whole || start === end) return found.whole?.slice(start, end) ?? new Uint8Array();
-    const get = (/** @type {string} */ url) => this.#downloader.get(url, start, end);
-    // A redirect to storage expires, and its refusal may come without the headers that let a page see it.
-    const redirected = found.url === this.#url(file) ? null : await get(found.url).catch(() => null);
-    const { response, bytes } = redirected?.response.ok ? redirected : await get(this.#url(file));
+    const fromStorage = await this.#readFromStorage(file, found, start, end);
+    const { response, bytes } = fromStorage ?? (await this.#downloader.get(this.#url(file), start, end));
     if (!response.ok) throw this.#refusal(file, response);
-    found.url = response.url;
     const range = contentRange(response);
     this.#checkStamp(file, range?.length ?? found.length, response);
     if (bytes?.length !== end - start || range?.start !== start) throw this.#withoutRanges(file);
@@ -87,15 +91,20 @@ export class RemoteFiles {
    * @returns {Promise<RemoteFile | undefined>}
    */
   async #probe(file) {
-    const mostBytes = file.endsWith(".safetensors") ? 1 : LARGEST_SIDE_FILE_BYTES;
+    const isWeights = file.endsWith(".safetensors");
+    const inStorage = isWeights && this.#revision.commit && (await this.#probeStorage(file));
+    if (inStorage) return inStorage;
+
+    const mostBytes = isWeights ? 1 : LARGEST_SIDE_FILE_BYTES;
     const { response, bytes } = await this.#downloader.get(this.#url(file), 0, 1, mostBytes);
-    const { status, headers, url } = response;
+    const { status, headers, redirected } = response;
     // Servers of single-page applications answer every path with the page, and S3 hides what is missing behind 403.
     const isPage = response.ok && headers.get("content-type")?.startsWith("text/html");
     const isHidden = status === 403 && this.#origin.kind === "url" && file !== "config.json";
+    if (status === 404) this.#checkAbsence(file, response);
     if (status === 404 || isPage || isHidden) return undefined;
     // Only an empty file has no first byte.
-    if (status === 416) return { length: 0, url };
+    if (status === 416) return { length: 0, isRedirected: false };
     if (!response.ok) throw this.#refusal(file, response);
     if (this.#origin.kind === "hub") this.#revision.commit ??= headers.get("x-repo-commit");
 
@@ -103,7 +112,60 @@ export class RemoteFiles {
     const length = whole?.length ?? contentRange(response)?.length;
     if (length === undefined) throw this.#withoutRanges(file);
     this.#checkStamp(file, length, response);
-    return { length, url, whole };
+    return { length, isRedirected: redirected, whole };
+  }
+
+  /**
+   * Finds a large file on the hub and its storage URL with one request, if the server allows that.
+   * @param {string} file
+   * @returns {Promise<RemoteFile | undefined>}
+   */
+  async #probeStorage(file) {
+    const response = await this.#downloader.head(this.#url(file)).catch(() => undefined);
+    const length = Number(response?.headers.get("content-length"));
+    if (!response?.ok || !response.redirected || !length) return undefined;
+    return { length, isRedirected: true, storageUrl: Promise.resolve(response.url) };
+  }
+
+  /**
+   * Makes one attempt to read from where the file's redirect leads. The hub signs a redirect for the range that was
+   * asked for, so the URL must come from a request without one. It expires, and the next read then gets another.
+   * @param {string} file
+   * @param {RemoteFile} found
+   * @param {number} start
+   * @param {number} end
+   */
+  async #readFromStorage(file, found, start, end) {
+    const isWholeFile = end - start === found.length;
+    const hasGivenUp = (found.storageFailures ?? 0) >= MAX_STORAGE_FAILURES;
+    if (!found.isRedirected || hasGivenUp || (isWholeFile && !found.storageUrl)) return undefined;
+    const storageUrl = (found.storageUrl ??= this.#downloader.head(this.#url(file)).then(
+      (response) => (response.redirected ? response.url : undefined),
+      () => undefined,
+    ));
+    const url = await storageUrl;
+    // A refusal may come without the headers that let a page see it, and then looks like a broken connection.
+    const answer = url ? await this.#downloader.getOnce(url, start, end).catch(() => undefined) : undefined;
+    if (answer?.response.ok) {
+      found.storageFailures = 0;
+      return answer;
+    }
+    // Of the reads that shared this URL, only the first gives it up.
+    if (found.storageUrl === storageUrl) {
+      found.storageUrl = undefined;
+      found.storageFailures = (found.storageFailures ?? 0) + 1;
+    }
+    return undefined;
+  }
+
+  /**
+   * A stored copy remembers which files are missing, so a 404 from a proxy must not pass for the hub's own.
+   * @param {string} file
+   * @param {Response} response
+   */
+  #checkAbsence(file, response) {
+    if (response.headers.get("x-error-code") === "EntryNotFound") this.#marksMissingFiles = true;
+    else if (this.#marksMissingFiles) throw this.#refusal(file, response);
   }
 
   /**

@@ -16,7 +16,12 @@ import { RemoteFiles } from "./remote-files.js";
 /** @import { Quant } from "./types.js" */
 
 /** @typedef {Awaited<ReturnType<typeof originOf>>} Source */
-/** @typedef {{ onBytes: (count: number) => void, onWarning: (error: unknown) => void }} Listeners */
+/**
+ * @typedef {object} Listeners
+ * @property {(count: number) => void} onBytes
+ * @property {(seconds: number) => void} onRateLimit
+ * @property {(error: unknown) => void} onWarning
+ */
 
 /**
  * A model's files as they would be if it were stored as `quant`.
@@ -25,15 +30,16 @@ import { RemoteFiles } from "./remote-files.js";
  * @param {Listeners} listeners
  * @returns {Promise<Files>}
  */
-export async function openFiles(source, { quant, keep }, { onBytes, onWarning }) {
+export async function openFiles(source, { quant, keep }, listeners) {
+  const { onWarning } = listeners;
   if (source.kind === "copy") {
     const record = await findRecord(source.id);
     if (!record) throw new WarpweftError("model", "the copy is no longer in browser storage; load the model anew");
-    return new KeptFiles(record, converted(record.origin, record, onBytes), onWarning);
+    return new KeptFiles(record, converted(record.origin, record, listeners), onWarning);
   }
   const fresh = newRecord(source, quant);
   const record = keep && (await findRecord(idOf(fresh)).then((stored) => stored ?? fresh, onWarning));
-  const files = converted(source, record || fresh, onBytes);
+  const files = converted(source, record || fresh, listeners);
   return record ? new KeptFiles(record, files, onWarning) : files;
 }
 
@@ -41,16 +47,18 @@ export async function openFiles(source, { quant, keep }, { onBytes, onWarning })
  * The origin is opened when it is first read from.
  * @param {Origin} origin
  * @param {CopyRecord} record
- * @param {Listeners["onBytes"]} onBytes
+ * @param {Listeners} listeners
  * @returns {Files}
  */
-function converted(origin, { quant, revision }, onBytes) {
+function converted(origin, { quant, revision }, { onBytes, onRateLimit }) {
   const { kind, name, files } = origin;
   const open = async () => {
     if (kind === "folder" && !files) {
       throw new WarpweftError("model", `the stored copy of ${name} lacks a part; open its folder again`);
     }
-    const original = new ReadAhead(files ? new LocalFiles(name, files) : new RemoteFiles(origin, revision, onBytes));
+    const original = new ReadAhead(
+      files ? new LocalFiles(name, files) : new RemoteFiles(origin, revision, onBytes, onRateLimit),
+    );
     const conversion = await Conversion.open(original, quant);
     original.expect(conversion.readingOrder());
     return conversion;

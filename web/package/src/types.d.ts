@@ -41,6 +41,8 @@ export interface Progress {
   downloadedBytes: number;
   /** Null until there is an estimate. */
   secondsLeft: number | null;
+  /** While the download waits for the server's rate limit, when it goes on, as `Date.now()` counts. Else null. */
+  rateLimitedUntil: number | null;
 }
 
 /** Puts a model on the GPU, in a worker of its own. What an aborted load has stored serves the next one. */

@@ -35,7 +35,7 @@ const methods = {
 
   /** @param {{ source: Source, gpuMemory?: number }} options */
   async inspect({ source, gpuMemory }) {
-    const listeners = { onBytes() {}, onWarning() {} };
+    const listeners = { onBytes() {}, onRateLimit() {}, onWarning() {} };
     return inspect(await openFiles(source, { quant: "none", keep: false }, listeners), gpuMemory);
   },
 
@@ -49,8 +49,9 @@ const methods = {
     }
     const meter = new ProgressMeter((progress) => emit({ progress }));
     const onBytes = (/** @type {number} */ count) => meter.downloaded(count);
+    const onRateLimit = (/** @type {number} */ seconds) => meter.rateLimited(seconds);
     const onWarning = (/** @type {unknown} */ error) => emit({ warning: describe(error) });
-    const files = await openFiles(source, { quant, keep }, { onBytes, onWarning });
+    const files = await openFiles(source, { quant, keep }, { onBytes, onRateLimit, onWarning });
     // First, so that a model that cannot chat is refused before its weights are downloaded.
     if (text) chat = await Chat.load(files);
     engine = await Engine.load(files, options, (done, total) => meter.loaded(done, total));
