@@ -58,19 +58,19 @@ impl Flight {
     /// Adds all that follows the logits, and submits it.
     pub fn conclude(&mut self, gpu: &Gpu, plans: &mut Plans, mut commands: Commands) -> Result<Fence> {
         let (extent, outputs) = (self.batch.step.extent(), self.claimed_outputs());
-        let (draws, inquiries) = (self.batch.step.draws.len(), self.batch.inquiries.len());
+        let (draws, logprob_requests) = (self.batch.step.draws.len(), self.batch.logprob_requests.len());
         let verified = if self.batch.is_verify_step() { extent } else { Extent::default() };
         let parts = [
             (Part::Sample, Extent::of_rows(draws)),
             (Part::Accept, verified),
-            (Part::Logprobs, Extent::of_rows(inquiries)),
+            (Part::Logprobs, Extent::of_rows(logprob_requests)),
         ];
         self.run(plans, &mut commands, &parts)?;
         let Mailbox { drawn, logits, answers } = &mut self.mailbox;
         for (source, readback, bytes) in [
             (&plans.sampler.drawn, drawn, 4 * draws),
             (&plans.logits.buffer, logits, 4 * outputs * plans.logits.stride() as usize),
-            (&plans.sampler.answers, answers, inquiries * size_of::<Answer>()),
+            (&plans.sampler.answers, answers, logprob_requests * size_of::<Answer>()),
         ] {
             if bytes > 0 {
                 let made = readback.take().map_or_else(|| gpu.readback(source.bytes()), Ok)?;
@@ -102,12 +102,12 @@ impl Flight {
     pub fn land(self, plans: &Plans, seconds: Option<f64>) -> Result<(StepOutput, Mailbox)> {
         let (width, stride) = (plans.logits.width as usize, plans.logits.stride() as usize);
         let logits: Vec<f32> = arrived(&self.mailbox.logits, self.claimed_outputs() * stride)?;
-        let ScheduledBatch { step, inquiries, sequences, shape, .. } = self.batch;
-        let answers: Vec<Answer> = arrived(&self.mailbox.answers, inquiries.len())?;
+        let ScheduledBatch { step, logprob_requests, sequences, shape, .. } = self.batch;
+        let answers: Vec<Answer> = arrived(&self.mailbox.answers, logprob_requests.len())?;
         let results = StepOutput {
-            drawn: arrived(&self.mailbox.drawn, step.draws.len())?,
+            sampled: arrived(&self.mailbox.drawn, step.draws.len())?,
             logits: logits.chunks(stride).map(|row| row[..width].to_vec()).collect(),
-            logprobs: answers.iter().zip(inquiries).map(logprobs).collect(),
+            logprobs: answers.iter().zip(logprob_requests).map(logprobs).collect(),
             sequences,
             shape,
             seconds,

@@ -78,6 +78,7 @@ impl<'a> LastStage<'a> {
             width: ends.width as usize,
             context: sizes.context,
             adapters: options.adapters.len(),
+            max_sequences: sizes.seats,
         };
         let gait = survey.draft.as_ref().map(|draft| draft.drafter.gait());
         let own_state = survey.draft_files().filter(|_| gait == Some(Gait::Model)).map(|files| &files.blueprint.state);

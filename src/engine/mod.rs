@@ -26,8 +26,7 @@ mod survey;
 mod tests;
 
 use cache as seats; // RENAME
-use cache::CacheManager;
-use cache::{PrefixCache, SlidingWindowCache, StatePool};
+use cache::{CacheManager, PrefixCache, SlidingWindowCache, StatePool};
 pub use grammar::{Grammar, Matcher};
 pub use options::{Draft, EngineOptions};
 #[cfg(feature = "cli")]
@@ -53,7 +52,8 @@ use crate::kernels::MAX_ROWS;
 
 /// A model on a GPU, running any number of requests as one batch.
 ///
-/// Requests share the cache, which outlasts them, so a prompt that starts like another sequence is not read again.
+/// Requests share a prefix cache, which outlasts them, so the start that a prompt has in common with an earlier
+/// sequence is not computed again. [`Request::cache_salt`] says which requests share it.
 pub struct Engine {
     scheduler: Scheduler,
     runner: Runner,

@@ -13,6 +13,8 @@ pub struct Limits {
     pub width: usize,
     pub context: usize,
     pub adapters: usize,
+    /// How many sequences can run at once. The device may hold fewer than the options asked for.
+    pub max_sequences: usize,
 }
 
 /// Names a submitted request in the engine's events.
@@ -66,9 +68,16 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Whether to report [`Event::PromptLogprobs`] for every token of the prompt but the first.
     pub prompt_logprobs: bool,
-    /// Lengths after which a later prompt may differ from this one. A recurrent model cannot be wound back, so the
-    /// engine keeps its state at these points, as it does at the ends of the prompt and of the reply.
+    /// Lengths after which a later prompt may differ from this one. A recurrent state cannot be rolled back, so the
+    /// engine keeps a snapshot at the last page boundary before each, and at the ends of the prompt and of the reply.
     pub bookmarks: Vec<usize>,
+    /// Requests share the prefix cache only if their salts are equal. Default: empty.
+    ///
+    /// Under one salt, a prompt matches in whole pages of 32 tokens, unless it continues a whole earlier prompt, or a
+    /// prompt and its reply. So a client cannot read another's prompt by guessing one token at a time.
+    pub cache_salt: String,
+    /// Whether the request may read from the prefix cache and leave its tokens there. Default: true.
+    pub cache_prompt: bool,
     /// An index into [`EngineOptions::adapters`](super::EngineOptions::adapters).
     pub adapter: Option<usize>,
     /// The first position that `prompt_logits` reports.
@@ -88,6 +97,8 @@ impl Request {
             logprobs: None,
             prompt_logprobs: false,
             bookmarks: Vec::new(),
+            cache_salt: String::new(),
+            cache_prompt: true,
             adapter: None,
             first_logits: 0,
             grammar: None,
@@ -104,7 +115,7 @@ impl Request {
         if let Prompt::Ids(ids) = &self.prompt { ids } else { &[] }
     }
 
-    pub(crate) fn check(&self, Limits { vocabulary, width, context, adapters }: Limits) -> Result<()> {
+    pub(crate) fn check(&self, Limits { vocabulary, width, context, adapters, .. }: Limits) -> Result<()> {
         self.sampling.check()?;
         let length = self.prompt.checked_length(vocabulary, width)?;
         let problem = if length == 0 {

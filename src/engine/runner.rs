@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use web_time::Instant;
 
-use super::batch::{ScheduledBatch, SequenceOutputs, StepOutput};
+use super::batch::{PenaltyHistory, SampleMask, ScheduledBatch, SequenceOutputs, StepOutput};
 use super::flight::{Cost, Flight, Mailbox};
 use super::pacer::Pacer;
 use super::part::Part;
@@ -81,7 +81,7 @@ impl Runner {
 
     /// Moves on the steps that waited for something. `masks` gets a step's claims and its sequences' recent tokens, once
     /// all steps before it have been collected.
-    pub fn advance(&mut self, mut masks: impl FnMut(&[SequenceOutputs], &[u32]) -> Vec<(u32, Vec<u32>)>) -> Result<()> {
+    pub fn advance(&mut self, mut masks: impl FnMut(&[SequenceOutputs], &[u32]) -> Vec<SampleMask>) -> Result<()> {
         let has_proposals = self.proposing.as_mut().map_or(Ok(false), |(_, fence)| fence.has_passed(&self.gpu))?;
         if let Some((mut flight, _)) = self.proposing.take_if(|_| has_proposals) {
             flight.recent = self.proposals.take(self.plans.sampler.recent.bytes() as usize / 4)?;
@@ -89,13 +89,13 @@ impl Runner {
                 .batch
                 .host_tokens
                 .iter()
-                .for_each(|it| flight.recent[Sampler::recent_index(it.seat, it.position)] = it.token);
+                .for_each(|it| flight.recent[Sampler::recent_index(it.slot, it.position)] = it.token);
             self.dispatch(flight)?;
         }
         loop {
             if let Some(mut flight) = self.unsampled.take_if(|_| self.in_flight.is_empty()) {
-                for (draw, mask) in masks(&flight.batch.sequences, &flight.recent) {
-                    self.plans.sampler.mask(&self.gpu, draw, mask);
+                for SampleMask { sample, allowed } in masks(&flight.batch.sequences, &flight.recent) {
+                    self.plans.sampler.mask(&self.gpu, sample, allowed);
                 }
                 let fence = flight.conclude(&self.gpu, &mut self.plans, self.gpu.commands())?;
                 self.in_flight.push_back((flight, fence));
@@ -168,16 +168,16 @@ impl Runner {
 
     fn prime_sampler(&self, batch: &ScheduledBatch) {
         let sampler = &self.plans.sampler;
-        sampler.inquire(&self.gpu, &batch.inquiries);
+        sampler.inquire(&self.gpu, &batch.logprob_requests);
         batch
             .host_tokens
             .iter()
-            .for_each(|host_tokens| sampler.tell(&self.gpu, host_tokens.seat, host_tokens.position, host_tokens.token));
+            .for_each(|host_tokens| sampler.tell(&self.gpu, host_tokens.slot, host_tokens.position, host_tokens.token));
         for sampler_init in &batch.sampler_inits {
-            if let Some([prompt, reply]) = &sampler_init.history {
-                sampler.remember(&self.gpu, sampler_init.seat, prompt, reply);
+            if let Some(PenaltyHistory { prompt, completion }) = &sampler_init.history {
+                sampler.remember(&self.gpu, sampler_init.slot, prompt, completion);
             }
-            sampler.bias(&self.gpu, sampler_init.seat, &sampler_init.logit_bias);
+            sampler.bias(&self.gpu, sampler_init.slot, &sampler_init.logit_bias);
         }
     }
 }

@@ -1,183 +1,241 @@
-//! A request under way.
+//! A request under way: its tokens so far, and what it still needs from the GPU.
 
 use std::ops::Range;
 
-use super::batch::SamplerInit;
-use super::{FinishReason, Matcher, Prompt, Request, RequestId};
+use super::batch::{PenaltyHistory, SamplerInit};
+use super::cache::{CacheQuery, Namespace, SequenceCache};
+use super::grammar::Matcher;
+use super::request::{FinishReason, Prompt, Request, RequestId};
 use crate::kernels::{Draw, PAGE_TOKENS, TOKEN_FED, TOKEN_NONE};
 use crate::{Error, Result};
 
+/// Below this temperature, dividing by it could overflow, and no sample would differ from the greedy one.
+const GREEDY_TEMPERATURE: f32 = 1e-6;
+
 pub struct Sequence {
     pub id: RequestId,
+    /// The request. The token ids of its prompt have been moved to `tokens`.
     pub request: Request,
-    /// The prompt, with [`TOKEN_NONE`] for each embedding, and the reply as far as it has been read back.
+    pub namespace: Namespace,
+    /// The prompt, with [`TOKEN_NONE`] for each embedding, and the completion as far as it has been read back.
     pub tokens: Vec<u32>,
     pub prompt_length: usize,
-    /// Draws that have been submitted and not yet read back.
-    pub unread: usize,
-    /// The first position whose logits are still to be asked for.
+    /// How many tokens the GPU has been asked to sample that have not been read back yet.
+    pub pending_tokens: usize,
+    /// The first position of the prompt whose logits have still to be asked for.
     pub next_logits: usize,
+    /// How many tokens the prefix cache had when the sequence was first admitted.
     pub cached_tokens: Option<usize>,
-    pub matcher: Option<Box<dyn Matcher>>,
-    /// The length at which it ends.
-    limit: usize,
+    /// The older sequence whose prefill this one is waiting to reuse.
+    pub awaited_prefix: Option<SharedPrefix>,
+    /// The state of the request's grammar. It can be large, so it is made only when the first mask is needed.
+    matcher: Option<Box<dyn Matcher>>,
+    /// The length at which the sequence ends, prompt included.
+    max_length: usize,
+}
+
+/// The first `length` tokens of the prompt of the request `owner`.
+#[derive(Clone, Copy, Debug)]
+pub struct SharedPrefix {
+    pub owner: RequestId,
+    pub length: usize,
+}
+
+/// A sequence that has been admitted to the batch, with its part of the cache.
+pub struct RunningSequence {
+    pub sequence: Sequence,
+    pub cache: SequenceCache,
+}
+
+impl RunningSequence {
+    /// How many positions could run now and have not been submitted.
+    pub fn remaining_rows(&self) -> usize {
+        self.sequence.runnable_length() - self.cache.num_computed_tokens
+    }
+
+    /// Whether its prefill is over. A preempted sequence is in prefill again while it recomputes its completion.
+    pub fn is_decoding(&self) -> bool {
+        self.cache.num_computed_tokens >= self.sequence.prompt_length && self.remaining_rows() <= 1
+    }
+
+    /// Whether a verify step could start here: only the completion's last token is left to run, and the slot has
+    /// the hidden state of the position before it, which a draft head reads.
+    pub fn can_speculate(&self) -> bool {
+        let computed = self.cache.num_computed_tokens;
+        self.cache.has_run && computed >= self.sequence.prompt_length && computed + 1 == self.sequence.length()
+    }
 }
 
 impl Sequence {
-    pub fn new(id: RequestId, request: Request, width: usize, context: usize) -> Self {
-        let tokens = match &request.prompt {
-            Prompt::Ids(ids) => ids.clone(),
-            Prompt::Embeddings(values) => vec![TOKEN_NONE; values.len() / width],
+    pub fn new(id: RequestId, mut request: Request, hidden_size: usize, context: usize) -> Self {
+        let tokens = match &mut request.prompt {
+            Prompt::Ids(ids) => std::mem::take(ids),
+            Prompt::Embeddings(values) => vec![TOKEN_NONE; values.len() / hidden_size],
         };
+        let wants_logits = request.prompt_logits || request.prompt_logprobs;
         Self {
             id,
+            namespace: Namespace::of(id, &request),
             prompt_length: tokens.len(),
-            unread: 0,
-            next_logits: if request.prompt_logits || request.prompt_logprobs {
-                request.first_logits
-            } else {
-                tokens.len()
-            },
+            pending_tokens: 0,
+            next_logits: if wants_logits { request.first_logits } else { tokens.len() },
             cached_tokens: None,
-            matcher: request.grammar.as_ref().map(|grammar| grammar.start()),
-            limit: tokens.len().saturating_add(request.max_tokens).min(context),
+            awaited_prefix: None,
+            matcher: None,
+            max_length: tokens.len().saturating_add(request.max_tokens).min(context),
             tokens,
             request,
         }
     }
 
-    /// The tokens that need not be run again if they are cached. Logits are not kept, so the last one always runs.
-    pub fn reusable(&self) -> &[u32] {
-        let first_logits = if self.next_logits < self.prompt_length { self.next_logits } else { usize::MAX };
-        &self.tokens[..first_logits.min(self.tokens.len() - 1)]
+    pub fn cache_query(&self) -> CacheQuery<'_> {
+        // Logits are not cached, so the last token always runs, and so does each whose logits were asked for.
+        let mut max_cached = self.tokens.len() - 1;
+        if self.next_logits < self.prompt_length {
+            max_cached = max_cached.min(self.next_logits);
+        }
+        let Self { id, namespace, prompt_length, .. } = *self;
+        CacheQuery { id, namespace, tokens: &self.tokens, prompt_length, max_cached }
     }
 
+    /// Whether the prompt is token ids rather than embeddings.
     pub fn is_text(&self) -> bool {
         self.tokens[0] != TOKEN_NONE
     }
 
-    /// As a span states it.
-    pub fn adapter(&self) -> u32 {
+    /// The LoRA adapter as the kernels number it: from 1, with 0 for none.
+    pub fn lora_number(&self) -> u32 {
         self.request.adapter.map_or(0, |index| index as u32 + 1)
     }
 
-    /// Whether `other`, which has run `filled` positions, is about to cache a page's worth that this one could use.
-    pub fn could_share_next_page(&self, other: &Self, num_computed_tokens: usize) -> bool {
-        let end = num_computed_tokens + PAGE_TOKENS;
-        self.is_text()
-            && self.adapter() == other.adapter()
-            && end <= other.prompt_length
-            && self.reusable().starts_with(&other.tokens[..end])
-    }
-
-    /// The first position after `position` at which its fixed state is worth keeping.
+    /// The first position after `position` at which a snapshot of the recurrent state is worth keeping.
+    ///
+    /// A later prompt that differs after a bookmark can match only whole pages, so the snapshot is taken at the page
+    /// boundary before it. A repeat of the whole prompt can also use a bookmark just before the last token.
     pub fn next_snapshot(&self, position: usize) -> Option<usize> {
-        let marks = self.request.bookmarks.iter().copied().chain([self.prompt_length]);
-        marks.filter(|mark| (position + 1..=self.prompt_length).contains(mark)).min()
+        if self.namespace.is_private() {
+            return None;
+        }
+        let bookmarks = self.request.bookmarks.iter().copied().filter(|bookmark| *bookmark <= self.prompt_length);
+        let boundaries = bookmarks.clone().map(|bookmark| bookmark / PAGE_TOKENS * PAGE_TOKENS);
+        let before_last_token = bookmarks.filter(|bookmark| bookmark + 1 == self.prompt_length);
+        boundaries.chain(before_last_token).chain([self.prompt_length]).filter(|snapshot| *snapshot > position).min()
     }
 
-    pub fn sampler_init(&self, seat: u32) -> SamplerInit {
-        let ((prompt, reply), sampling) = (self.tokens.split_at(self.prompt_length), &self.request.sampling);
-        let history = sampling.has_penalties().then(|| [prompt.to_vec(), reply.to_vec()]);
-        SamplerInit { seat, history, logit_bias: sampling.logit_bias.clone() }
+    pub fn sampler_init(&self, slot: u32) -> SamplerInit {
+        let sampling = &self.request.sampling;
+        let (prompt, completion) = self.tokens.split_at(self.prompt_length);
+        let history = sampling
+            .has_penalties()
+            .then(|| PenaltyHistory { prompt: prompt.to_vec(), completion: completion.to_vec() });
+        SamplerInit { slot, history, logit_bias: sampling.logit_bias.clone() }
     }
 
-    /// How many positions could run by now. The last token of a reply is drawn but never run.
-    pub fn runnable(&self) -> usize {
-        self.length().min(self.limit - 1).max(self.prompt_length)
+    /// How many positions could have run by now. The last token of a completion is sampled but never run.
+    pub fn runnable_length(&self) -> usize {
+        self.length().min(self.max_length - 1).max(self.prompt_length)
     }
 
+    /// The token at a position, or the placeholder for one that only the GPU knows so far.
     pub fn token(&self, position: usize) -> u32 {
         self.tokens.get(position).copied().unwrap_or(TOKEN_FED)
     }
 
-    /// Those of `positions` whose logits the caller still waits for.
+    /// The part of `positions` whose logits the caller still waits for.
     pub fn wanted_logits(&self, positions: &Range<usize>) -> Range<usize> {
         let start = positions.start.max(self.next_logits);
         start..positions.end.min(self.prompt_length).max(start)
     }
 
-    /// Whether a token is to be drawn after running up to `end`.
-    pub fn draws_at(&self, end: usize) -> bool {
-        end == self.length() && end < self.limit
+    /// Whether a token is to be sampled after running up to `end`.
+    pub fn samples_at(&self, end: usize) -> bool {
+        end == self.length() && end < self.max_length
     }
 
-    pub fn only_reads(&self) -> bool {
-        self.limit == self.prompt_length
+    /// Whether the request generates no token.
+    pub fn is_prefill_only(&self) -> bool {
+        self.max_length == self.prompt_length
     }
 
-    /// Whether, with so many positions run, all that is left to run is the last token of its reply.
-    pub fn replies_at(&self, num_computed_tokens: usize) -> bool {
-        num_computed_tokens >= self.prompt_length && num_computed_tokens + 1 == self.length()
-    }
-
-    /// How many more it may draw.
+    /// How many more tokens may be sampled.
     pub fn tokens_left(&self) -> usize {
-        self.limit - self.length()
+        self.max_length - self.length()
     }
 
-    /// For its next token, or for the one after so many proposals. The output and the slot are the caller's to set.
-    pub fn draw(&self, seat: u32, proposals_before: usize) -> Draw {
+    /// The parameters for sampling the next token, or the one after `drafts_before` draft tokens. The caller says
+    /// which logits to read and where to keep the scores.
+    pub fn sample_params(&self, slot: u32, drafts_before: usize) -> Draw {
         let sampling = &self.request.sampling;
-        // Below this, dividing by the temperature could overflow, and no draw would differ from the greedy one.
-        let greedy = sampling.temperature < 1e-6 || sampling.top_k == 1;
-        let flag = |on: bool, flag: u32| if on { flag } else { 0 };
+        let is_greedy = sampling.temperature < GREEDY_TEMPERATURE || sampling.top_k == 1;
+        let mut flags = 0;
+        if !sampling.logit_bias.is_empty() {
+            flags |= Draw::BIASED;
+        }
+        if self.request.grammar.is_some() {
+            flags |= Draw::MASKED;
+        }
         Draw {
             output: 0,
             slot: 0,
-            seat,
-            position: (self.length() + proposals_before) as u32,
-            proposals_before: proposals_before as u32,
+            seat: slot,
+            position: (self.length() + drafts_before) as u32,
+            proposals_before: drafts_before as u32,
             seed: [sampling.seed as u32, (sampling.seed >> 32) as u32],
-            temperature: if greedy { 0.0 } else { sampling.temperature },
+            temperature: if is_greedy { 0.0 } else { sampling.temperature },
             top_k: sampling.top_k,
             top_p: sampling.top_p,
             min_p: sampling.min_p,
             repetition_penalty: sampling.repetition_penalty,
             presence_penalty: sampling.presence_penalty,
             frequency_penalty: sampling.frequency_penalty,
-            flags: flag(!sampling.logit_bias.is_empty(), Draw::BIASED) | flag(self.matcher.is_some(), Draw::MASKED),
+            flags,
         }
     }
 
-    /// If it has a grammar: the tokens that may come next, and those that may come after each of the proposals. Past a
-    /// proposal that the grammar cannot follow, none may.
-    pub fn masks(&mut self, proposals: impl Iterator<Item = u32>) -> Result<Vec<Vec<u32>>> {
-        let Some(matcher) = &mut self.matcher else { return Ok(Vec::new()) };
-        let (mut masks, mut fork) = (vec![matcher.mask()?], None);
-        for token in proposals {
+    /// The grammar's mask for the next token, and one for the token after each draft token. After a draft token that
+    /// the grammar cannot follow, the masks are empty. Without a grammar there are no masks.
+    pub fn masks(&mut self, draft_tokens: impl Iterator<Item = u32>) -> Result<Vec<Vec<u32>>> {
+        let Some(grammar) = &self.request.grammar else { return Ok(Vec::new()) };
+        let matcher = self.matcher.get_or_insert_with(|| grammar.start());
+        let mut masks = vec![matcher.mask()?];
+        let mut fork = None;
+        for token in draft_tokens {
             let word = masks.last().and_then(|mask| mask.get(token as usize / 32));
-            let goes_on =
-                word.is_some_and(|word| word >> (token % 32) & 1 == 1) && !self.request.end_tokens.contains(&token);
-            let next = goes_on.then(|| {
+            let is_allowed = word.is_some_and(|word| (word >> (token % 32)) & 1 == 1);
+            let mut mask = Vec::new();
+            if is_allowed && !self.request.end_tokens.contains(&token) {
                 let fork = fork.get_or_insert_with(|| matcher.fork());
-                fork.accept(token).and_then(|()| fork.mask()).ok()
-            });
-            masks.push(next.flatten().unwrap_or_default());
+                mask = fork.accept(token).and_then(|()| fork.mask()).unwrap_or_default();
+            }
+            masks.push(mask);
         }
         Ok(masks)
     }
 
-    /// Takes a token that was read back, and says whether it ends the sequence.
-    pub fn accept(&mut self, token: u32) -> Result<Option<FinishReason>> {
+    /// Appends a token that was read back, and says whether it ends the sequence.
+    pub fn append(&mut self, token: u32) -> Result<Option<FinishReason>> {
         if token == TOKEN_NONE {
-            // A grammar that failed after a proposal left no token to draw, and can say why.
-            self.matcher.as_mut().map(|matcher| matcher.mask()).transpose()?;
+            // A grammar that failed after a draft token left no token to sample, and can say why.
+            if let Some(matcher) = &mut self.matcher {
+                matcher.mask()?;
+            }
             return Err(Error::Checkpoint(
-                "the model's logits are not finite; its weights may be damaged, or it may need --precision exact"
-                    .into(),
+                "the model's logits are not finite; its weights may be damaged, or it may need exact precision".into(),
             ));
         }
-        self.unread -= 1;
+        self.pending_tokens -= 1;
         self.tokens.push(token);
         if self.request.end_tokens.contains(&token) {
             return Ok(Some(FinishReason::Stop));
         }
-        self.matcher.as_mut().map(|matcher| matcher.accept(token)).transpose()?;
-        Ok((self.tokens.len() == self.limit).then_some(FinishReason::Length))
+        if let Some(matcher) = &mut self.matcher {
+            matcher.accept(token)?;
+        }
+        Ok((self.tokens.len() == self.max_length).then_some(FinishReason::Length))
     }
 
+    /// The number of tokens, counting those that have not been read back.
     fn length(&self) -> usize {
-        self.tokens.len() + self.unread
+        self.tokens.len() + self.pending_tokens
     }
 }

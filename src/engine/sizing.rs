@@ -8,7 +8,7 @@ use super::cache::STATES_PER_SEQUENCE;
 use super::placement::Room;
 use super::survey::Survey;
 use super::{CacheManager, EngineOptions, PrefixCache, SlidingWindowCache, StatePool};
-use crate::kernels::{Bucket, MAX_ROUND_ROWS, MAX_ROWS, PAGE_TOKENS, Sampler};
+use crate::kernels::{BLOCK, Bucket, MAX_ROUND_ROWS, MAX_ROWS, PAGE_TOKENS, Sampler};
 use crate::layers::{Blueprint, Capacity, StateSpec};
 use crate::weights::Share;
 use crate::{Error, Quant, Result};
@@ -177,23 +177,29 @@ impl<'a> Demand<'a> {
         // Sequences for which the fixed state or the rings cannot be bound wait their turn.
         let bindable_rings = binding_bytes.checked_div(largest_ring(context_pages)).unwrap_or(u64::MAX);
         let bindable_seats = (state.most_slots(binding_bytes) / STATES_PER_SEQUENCE as u64).min(bindable_rings);
-        let seats = bindable_seats.clamp(1, options.max_sequences as u64);
+        // Each sequence needs a row of logits in every step, and the sampler keeps several rows of that size for it.
+        let outputs = self.outputs(binding_bytes);
+        let seats = bindable_seats.min(outputs as u64).clamp(1, options.max_sequences as u64);
         let spare = spare.saturating_sub(self.ring_bytes(context_pages));
         let spare_pages = spare.checked_div(self.page_bytes()).unwrap_or(u64::MAX);
         let spare_pages = spare_pages.min(options.cache_tokens.map_or(u64::MAX, pages_of));
+        let pages = (context_pages * seats).min(spare_pages).min(bindable_pages).max(context_pages);
+        // Each sequence writes to a page of its own.
+        let seats = seats.min(pages);
         let seat_slots = seats * STATES_PER_SEQUENCE as u64;
         Ok(Sizes {
             context: self.wanted_context.min(context_pages as usize * PAGE_TOKENS),
-            pages: (context_pages * seats).min(spare_pages).min(bindable_pages).max(context_pages) as usize,
+            pages: pages as usize,
             seats: seats as usize,
             slots: (seat_slots + snapshots).min(state.most_slots(binding_bytes)).max(seat_slots) as usize,
-            outputs: self.outputs(binding_bytes),
+            outputs,
         })
     }
 
     /// A whole number of tiles; or, for a huge vocabulary, only as many rows as the few-row products take.
     fn outputs(&self, binding_bytes: u64) -> usize {
-        let rows_in = |bytes: u64| (bytes / (4 * u64::from(self.survey.model.ends.vocabulary))) as usize;
+        let row_bytes = 4 * u64::from(self.survey.model.ends.vocabulary.next_multiple_of(BLOCK));
+        let rows_in = |bytes: u64| (bytes / row_bytes) as usize;
         if rows_in(binding_bytes) <= OUTPUT_TILE {
             return Bucket::MOST_FEW as usize;
         }

@@ -71,21 +71,23 @@ impl Workload {
         }
     }
 
-    /// The sequence's own start, and then one token; or, for a round, so many tokens that differ from that one.
+    /// The sequence's own start, followed in a round by so many more tokens. The start is a whole prompt, so that the
+    /// prefix cache gives all of it to the rounds, also where it ends inside a page.
     fn request(self, engine: &Engine, sequence: usize, rest: Option<(usize, usize)>, max_tokens: usize) -> Request {
         let random = |key: [usize; 3]| {
             let mut hasher = DefaultHasher::new();
             key.hash(&mut hasher);
-            // Token 0 is kept for the end of a filling, so that no round finds more than `depth` tokens cached.
+            // Token 0 is kept for a filling of no depth, so that no round finds anything of that one cached.
             (1 + hasher.finish() % (engine.vocab_size() as u64 - 1).max(1)) as u32
         };
         let mut ids: Vec<u32> = (0..self.depth).map(|position| random([sequence, position, usize::MAX])).collect();
         match rest {
             Some((round, tokens)) => ids.extend((0..tokens).map(|position| random([sequence, position, round]))),
-            None => ids.push(0),
+            None if ids.is_empty() => ids.push(0),
+            None => {}
         }
         let mut request = Request::generate(Prompt::Ids(ids), max_tokens);
-        (request.bookmarks, request.adapter) = (vec![self.depth], engine.only_adapter());
+        request.adapter = engine.only_adapter();
         request.sampling.temperature = self.temperature;
         request.sampling.seed = sequence as u64;
         request

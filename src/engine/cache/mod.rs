@@ -1,213 +1,317 @@
-//! Who owns which part of the sequences' state on the GPU, and where a new sequence can start from what others left.
+//! The cache manager: which sequence owns which part of the state on the GPU, and what a new sequence can reuse.
+//!
+//! It only keeps books. It hands out numbers, which the steps carry to the kernels, and never touches the GPU.
+//!
+//! A running sequence has a *sequence slot*, which is its row in the sampler's buffers, and up to three kinds of state:
+//!
+//! - Its KV cache is paged. Its *block table* lists a page for every [`PAGE_TOKENS`] positions. The pages also form the
+//!   [prefix cache](prefix_cache), so a later sequence that starts alike puts the same pages in its own table.
+//! - Layers with a [sliding window](sliding_window) write to rings that belong to the slot. A later sequence copies
+//!   them, if they have not yet overwritten the window that it needs.
+//! - Recurrent layers keep a state of fixed size in the [state pool](state_pool). Such a state cannot be rolled back,
+//!   so a later sequence can start only where a snapshot was kept.
+//!
+//! A cache hit needs every kind of state that the model has at the same position, which [`lookup`] finds. The position
+//! must also be one that gives away nothing of another client's text: [`access`] has the rules.
+//!
+//! State counts as cached once its step has been submitted, before the GPU has run it. That is safe because steps run
+//! in order. For the same reason, a page that is freed can be given to the very next step.
 
+mod access;
+mod lookup;
 mod prefix_cache;
 mod sliding_window;
 mod state_pool;
 
 use std::collections::VecDeque;
-use std::ops::RangeInclusive;
 
-use crate::kernels::{PAGE_TOKENS, Step};
-pub use prefix_cache::{Match, Parent, PrefixCache};
+pub use access::Namespace;
+use access::{Access, ResumePoint};
+use lookup::CacheHit;
+pub use lookup::CacheQuery;
+use prefix_cache::Parent;
+pub use prefix_cache::{PrefixCache, common_prefix_length};
+use serde::{Deserialize, Serialize};
 pub use sliding_window::SlidingWindowCache;
-pub use state_pool::{SnapshotKey, StatePool};
+use state_pool::SnapshotKey;
+pub use state_pool::StatePool;
 
-/// Slots of fixed state for each seat: a step reads one and writes another, and two keep the latest snapshots.
+use super::request::RequestId;
+use crate::kernels::{PAGE_TOKENS, Step};
+
+/// The recurrent states for each sequence slot: a step reads one and writes another, and two keep the latest snapshots.
 pub const STATES_PER_SEQUENCE: usize = 4;
 
-/// The state of a running sequence.
-#[derive(Debug, Default)]
+/// The part of the cache that one running sequence holds.
+#[derive(Debug)]
 pub struct SequenceCache {
-    pub number: u32,
-    pub pages: Vec<u32>,
-    /// How many positions have been submitted.
+    /// The sequence slot, by which the GPU knows the sequence.
+    pub slot: u32,
+    /// The sequence's pages, in the order of its positions.
+    pub block_table: Vec<u32>,
+    /// How many positions were found in the cache or have been submitted to the GPU.
     pub num_computed_tokens: usize,
-    /// Whether any of them were submitted at this seat, rather than found in the cache.
+    /// Whether any position has been submitted since the sequence got this slot.
     pub has_run: bool,
-    /// How many of them other sequences can find.
-    published: usize,
-    adapter: u32,
-    /// The slot with the fixed state at `filled`, and the one that the last step read.
-    slots: [Option<u32>; 2],
+    id: RequestId,
+    namespace: Namespace,
+    prompt_length: usize,
+    /// How many positions the prefix cache knows of. It lags behind while sampled tokens have not been read back.
+    num_published_tokens: usize,
+    /// The recurrent state after `num_computed_tokens` positions.
+    state: Option<u32>,
+    /// The recurrent state that the last step read. It is held so that no other sequence of that step writes it.
+    previous_state: Option<u32>,
+    last_snapshot: Option<SnapshotKey>,
 }
 
-/// What has to be copied before a step, as `[from, to]` and in this order.
-#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+impl SequenceCache {
+    /// The page that holds the token just before `position`.
+    fn page_before(&self, position: usize) -> u32 {
+        self.block_table[(position - 1) / PAGE_TOKENS]
+    }
+}
+
+/// What has to be copied before a step runs. Each entry is `[from, to]`, and the copies are made in their order.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Copies {
     pub pages: Vec<[u32; 2]>,
-    /// Between seats.
+    /// The sequence slots whose sliding-window rings are copied.
     pub rings: Vec<[u32; 2]>,
 }
 
-/// Where a sequence can go on from, and what has the state there.
-#[derive(Clone, Copy, Debug)]
-struct Start {
-    position: usize,
-    last_page: u32,
-    slot: Option<u32>,
-    rings: Option<u32>,
+/// The recurrent state that a step reads for a sequence, and the one that it writes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StateTransition {
+    pub read: u32,
+    pub written: u32,
+}
+
+/// Why a sequence gives up its slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FreeReason {
+    /// It has finished, failed or been cancelled.
+    Ended,
+    /// It makes room for older sequences, and will run again.
+    Preempted,
 }
 
 pub struct CacheManager {
-    /// The one left longest ago comes first.
-    vacant: VecDeque<u32>,
-    pub pages: PrefixCache,
-    /// If the model has fixed state.
-    pub slots: Option<StatePool>,
-    pub rings: Option<SlidingWindowCache>,
+    /// The free sequence slots. The one that was freed longest ago comes first, so that rings last as long as they can.
+    free_slots: VecDeque<u32>,
+    pub prefix_cache: PrefixCache,
+    /// The recurrent states, if the model has recurrent layers.
+    pub states: Option<StatePool>,
+    /// The rings, if the model has layers with a sliding window.
+    windows: Option<SlidingWindowCache>,
 }
 
 impl CacheManager {
-    pub fn new(seats: usize, pages: PrefixCache, slots: Option<StatePool>, rings: Option<SlidingWindowCache>) -> Self {
-        Self { vacant: (0..seats as u32).collect(), pages, slots, rings }
+    pub fn new(
+        slots: usize,
+        prefix_cache: PrefixCache,
+        states: Option<StatePool>,
+        windows: Option<SlidingWindowCache>,
+    ) -> Self {
+        Self { free_slots: (0..slots as u32).collect(), prefix_cache, states, windows }
     }
 
     pub fn empty_step(&self) -> Step {
-        Step { longest_ring: self.rings.as_ref().map_or(0, SlidingWindowCache::longest), ..Step::default() }
+        let longest_ring = self.windows.as_ref().map_or(0, SlidingWindowCache::longest_ring_pages);
+        Step { longest_ring, ..Step::default() }
     }
 
-    pub fn has_vacancy(&self) -> bool {
-        !self.vacant.is_empty()
+    pub fn free_slot_count(&self) -> usize {
+        self.free_slots.len()
     }
 
-    /// A seat with pages for `positions`, and with as much of `reusable` filled in as the cache has.
-    pub fn take(
-        &mut self,
-        adapter: u32,
-        reusable: &[u32],
-        positions: usize,
-        copies: &mut Copies,
-    ) -> Option<SequenceCache> {
-        let number = *self.vacant.front()?;
-        let start = self.latest_start(adapter, reusable, number);
-        let num_computed_tokens = start.map_or(0, |start| start.position);
-        let mut pages = start.map_or(Vec::new(), |start| self.pages.path_to(start.last_page));
+    /// Gives a sequence a slot and pages for `positions`, starting from its longest cached prefix. Returns `None` if
+    /// there is no room. The step that follows must make the `copies`.
+    pub fn allocate(&mut self, query: CacheQuery, positions: usize, copies: &mut Copies) -> Option<SequenceCache> {
+        let slot = *self.free_slots.front()?;
+        let hit = self.longest_hit(query, slot);
+        let cached = hit.map_or(0, |hit| hit.length);
+        let mut block_table = hit.map_or(Vec::new(), |hit| self.prefix_cache.block_table(hit.last_page));
         // A page that is only partly shared is copied, since the sequence will write to it.
-        let partial = pages.pop_if(|_| !num_computed_tokens.is_multiple_of(PAGE_TOKENS));
-        if self.pages.obtainable(&pages) < positions.div_ceil(PAGE_TOKENS) - pages.len() {
+        let partial_page = block_table.pop_if(|_| !cached.is_multiple_of(PAGE_TOKENS));
+        if self.prefix_cache.available(&block_table) < positions.div_ceil(PAGE_TOKENS) - block_table.len() {
             return None;
         }
 
-        self.vacant.pop_front();
-        pages.iter().for_each(|page| self.pages.share(*page));
-        let (published, slot) = (pages.len() * PAGE_TOKENS, start.and_then(|start| start.slot));
-        let mut seat = SequenceCache {
-            number,
-            pages,
-            num_computed_tokens,
+        self.free_slots.pop_front();
+        for &page in &block_table {
+            self.prefix_cache.share(page);
+        }
+        let mut sequence = SequenceCache {
+            slot,
+            num_published_tokens: block_table.len() * PAGE_TOKENS,
+            block_table,
+            num_computed_tokens: cached,
             has_run: false,
-            published,
-            adapter,
-            slots: [slot, None],
+            id: query.id,
+            namespace: query.namespace,
+            prompt_length: query.prompt_length,
+            state: hit.and_then(|hit| hit.state),
+            previous_state: None,
+            last_snapshot: None,
         };
-        if let Some((slots, slot)) = self.slots.as_mut().zip(slot) {
-            slots.share(slot);
+        if let (Some(states), Some(state)) = (&mut self.states, sequence.state) {
+            states.share(state);
         }
-        self.grow(&mut seat, positions);
-        copies.pages.extend(partial.map(|page| [page, seat.pages[num_computed_tokens / PAGE_TOKENS]]));
-        if let Some(rings) = &mut self.rings {
-            let source = start.and_then(|start| start.rings);
-            rings.restart(number, adapter, source);
-            copies.rings.extend(source.filter(|source| *source != number).map(|source| [source, number]));
+        // The partial page's resume points are read first, because growing may evict that page.
+        let mut points = partial_page.map_or(Vec::new(), |page| self.prefix_cache.page(page).resume_points.clone());
+        points.retain(|point| point.position <= cached && point.access == Access::Anyone);
+        self.grow(&mut sequence, positions);
+        if let Some(original) = partial_page {
+            let copy = sequence.page_before(cached);
+            copies.pages.push([original, copy]);
+            for point in points {
+                self.prefix_cache.add_resume_point(copy, point);
+            }
         }
-        self.publish(&mut seat, reusable);
+        self.assign_rings(&sequence, hit, copies);
+        self.publish(&mut sequence, query.tokens);
         // The snapshot moves to the pages that are in use, which will last longer.
-        self.snapshot(&seat);
-        Some(seat)
+        self.snapshot(&mut sequence);
+        Some(sequence)
     }
 
-    /// Gives the seat pages for `positions`. False if there are too few.
-    pub fn grow(&mut self, seat: &mut SequenceCache, positions: usize) -> bool {
-        while seat.pages.len() < positions.div_ceil(PAGE_TOKENS) {
-            let parent = seat.pages.last().map_or(Parent::Root { adapter: seat.adapter }, |last| Parent::Page(*last));
-            let Some(page) = self.pages.allocate(parent) else { return false };
-            self.slots.iter_mut().for_each(|slots| slots.forget_page(page));
-            seat.pages.push(page);
+    fn assign_rings(&mut self, sequence: &SequenceCache, hit: Option<CacheHit>, copies: &mut Copies) {
+        let Some(windows) = &mut self.windows else { return };
+        let source = hit.and_then(|hit| hit.ring_slot);
+        windows.assign(sequence.slot, sequence.id, sequence.namespace, source);
+        if let Some(source) = source
+            && source != sequence.slot
+        {
+            copies.rings.push([source, sequence.slot]);
+        }
+    }
+
+    /// Extends the sequence's block table to `positions`. Returns false if there are too few pages.
+    pub fn grow(&mut self, sequence: &mut SequenceCache, positions: usize) -> bool {
+        while sequence.block_table.len() < positions.div_ceil(PAGE_TOKENS) {
+            let parent = match sequence.block_table.last() {
+                Some(last) => Parent::Page(*last),
+                None => Parent::Root(sequence.namespace),
+            };
+            let Some(page) = self.prefix_cache.allocate(parent, sequence.id) else { return false };
+            if let Some(states) = &mut self.states {
+                states.forget_page(page);
+            }
+            sequence.block_table.push(page);
         }
         true
     }
 
-    /// Moves on by `rows` positions, and says which slots the step reads and writes.
-    pub fn advance(&mut self, seat: &mut SequenceCache, rows: usize) -> [u32; 2] {
-        (seat.num_computed_tokens, seat.has_run) = (seat.num_computed_tokens + rows, true);
-        self.run_ahead(seat, seat.num_computed_tokens);
-        let Some(slots) = &mut self.slots else { return [0; 2] };
-        // What this step reads stays held, so that no other sequence of the step writes it.
-        let [read, earlier] = seat.slots;
-        earlier.into_iter().for_each(|slot| slots.release(slot));
-        let written = slots.allocate();
-        seat.slots = [Some(written), read];
-        [read.unwrap_or(written), written]
+    /// Accounts for a step that runs the sequence's next `rows` positions.
+    pub fn advance(&mut self, sequence: &mut SequenceCache, rows: usize) -> StateTransition {
+        sequence.num_computed_tokens += rows;
+        sequence.has_run = true;
+        self.note_written(sequence, sequence.num_computed_tokens);
+        let Some(states) = &mut self.states else { return StateTransition::default() };
+        if let Some(outdated) = sequence.previous_state {
+            states.release(outdated);
+        }
+        let written = states.allocate();
+        sequence.previous_state = sequence.state.replace(written);
+        // At position 0 there is no state to read, and the kernels read none.
+        StateTransition { read: sequence.previous_state.unwrap_or(written), written }
     }
 
-    /// Notes that so many positions may be written, whether they are kept or not.
-    pub fn run_ahead(&mut self, seat: &SequenceCache, positions: usize) {
-        self.rings.iter_mut().for_each(|rings| rings.advance(seat.number, positions));
-    }
-
-    /// For steps whose state will not be kept. Each seat may borrow once at a time.
-    pub fn lend_slots(&mut self) -> [u32; 2] {
-        self.slots.as_mut().map_or([0; 2], |slots| [slots.allocate(), slots.allocate()])
-    }
-
-    pub fn return_slots(&mut self, lent: [u32; 2]) {
-        self.slots.iter_mut().for_each(|slots| lent.into_iter().for_each(|slot| slots.release(slot)));
-    }
-
-    /// Keeps the seat's fixed state as it now is, until its room is needed.
-    pub fn snapshot(&mut self, seat: &SequenceCache) {
-        if let Some((slots, slot)) = self.slots.as_mut().zip(seat.slots[0]) {
-            let last = seat.num_computed_tokens - 1;
-            slots.keep(slot, SnapshotKey { page: seat.pages[last / PAGE_TOKENS], tokens: last % PAGE_TOKENS + 1 });
+    /// Notes that the sequence's first `positions` may be written, whether or not they will be kept.
+    pub fn note_written(&mut self, sequence: &SequenceCache, positions: usize) {
+        if let Some(windows) = &mut self.windows {
+            windows.note_written(sequence.slot, positions);
         }
     }
 
-    /// Lets later sequences find what has been submitted, as far as `tokens` says what it is.
-    pub fn publish(&mut self, seat: &mut SequenceCache, tokens: &[u32]) {
-        let known = &tokens[..seat.num_computed_tokens.min(tokens.len())];
-        for (position, token) in known.iter().enumerate().skip(seat.published) {
-            self.pages.append(seat.pages[position / PAGE_TOKENS], *token);
+    /// Lends two recurrent states to steps whose results will not be kept. A sequence may borrow one pair at a time.
+    pub fn borrow_states(&mut self) -> [u32; 2] {
+        match &mut self.states {
+            Some(states) => [states.allocate(), states.allocate()],
+            None => [0; 2],
         }
-        seat.published = known.len();
-        self.rings.iter_mut().for_each(|rings| rings.publish(seat.number, known));
     }
 
-    pub fn leave(&mut self, mut seat: SequenceCache, tokens: &[u32]) {
-        self.publish(&mut seat, tokens);
-        if seat.published == seat.num_computed_tokens {
-            self.snapshot(&seat);
-        }
-        if let Some(slots) = &mut self.slots {
-            seat.slots.into_iter().flatten().for_each(|slot| slots.release(slot));
-        }
-        self.pages.release(&seat.pages);
-        self.vacant.push_back(seat.number);
-    }
-
-    /// Pages can be wound back to any position, rings a little, and fixed state only to a snapshot.
-    fn latest_start(&self, adapter: u32, tokens: &[u32], seat: u32) -> Option<Start> {
-        let reaches: Vec<(Option<u32>, RangeInclusive<usize>)> = match &self.rings {
-            Some(rings) => (0..).map(Some).zip(rings.reaches(adapter, tokens)).collect(),
-            None => vec![(None, 0..=usize::MAX)],
-        };
-        let mut stretches = Vec::new();
-        for Match { page, start, tokens } in self.pages.matches(adapter, tokens) {
-            match &self.slots {
-                Some(slots) => stretches.extend(
-                    slots
-                        .within(page, tokens)
-                        .map(|(at, slot)| (page, start + at.tokens..=start + at.tokens, Some(slot))),
-                ),
-                None => stretches.push((page, start + 1..=start + tokens, None)),
+    pub fn return_states(&mut self, borrowed: [u32; 2]) {
+        if let Some(states) = &mut self.states {
+            for state in borrowed {
+                states.release(state);
             }
         }
-        let starts = stretches.iter().flat_map(|(last_page, positions, slot)| {
-            reaches.iter().filter_map(move |(rings, reach)| {
-                let position = *positions.end().min(reach.end());
-                let start = Start { position, last_page: *last_page, slot: *slot, rings: *rings };
-                (positions.contains(&position) && reach.contains(&position)).then_some(start)
-            })
-        });
-        starts.max_by_key(|start| (start.position, start.rings == Some(seat)))
+    }
+
+    /// Keeps the sequence's recurrent state as it now is, until its room is needed.
+    pub fn snapshot(&mut self, sequence: &mut SequenceCache) {
+        let (Some(states), Some(state)) = (&mut self.states, sequence.state) else { return };
+        let position = sequence.num_computed_tokens;
+        let key = SnapshotKey { page: sequence.page_before(position), position };
+        states.keep(state, key);
+        // A snapshot just before the prompt's last token serves only a repeat of that prompt. The one before it serves
+        // the next turn, so in a small pool that one must last longer.
+        if let Some(previous) = sequence.last_snapshot.replace(key)
+            && position + 1 == sequence.prompt_length
+            && !position.is_multiple_of(PAGE_TOKENS)
+        {
+            states.touch(previous);
+        }
+    }
+
+    /// Enters the submitted positions into the prefix cache, as far as `tokens` says what they hold.
+    pub fn publish(&mut self, sequence: &mut SequenceCache, tokens: &[u32]) {
+        let known = &tokens[..sequence.num_computed_tokens.min(tokens.len())];
+        for (position, &token) in known.iter().enumerate().skip(sequence.num_published_tokens) {
+            let page = sequence.block_table[position / PAGE_TOKENS];
+            self.prefix_cache.append(page, token);
+            if position + 1 == sequence.prompt_length {
+                let point = ResumePoint { position: sequence.prompt_length, access: Access::Anyone };
+                self.prefix_cache.add_resume_point(page, point);
+            }
+        }
+        sequence.num_published_tokens = known.len();
+        if let Some(windows) = &mut self.windows {
+            windows.publish(sequence.slot, known);
+        }
+    }
+
+    /// Takes back a sequence's slot. What it has computed stays in the prefix cache until its room is needed.
+    pub fn free(&mut self, mut sequence: SequenceCache, tokens: &[u32], reason: FreeReason) {
+        self.publish(&mut sequence, tokens);
+        let position = sequence.num_published_tokens;
+        if !position.is_multiple_of(PAGE_TOKENS) {
+            let access = if position < sequence.prompt_length {
+                Access::starts_with(&tokens[..sequence.prompt_length])
+            } else if reason == FreeReason::Preempted {
+                Access::Only(sequence.id)
+            } else if position + 1 < tokens.len() {
+                // The cache is behind the completion, as a draft model's often is. A last token is never run.
+                Access::starts_with(&tokens[..tokens.len() - 1])
+            } else {
+                Access::Anyone
+            };
+            self.prefix_cache.add_resume_point(sequence.page_before(position), ResumePoint { position, access });
+        }
+        if position == sequence.num_computed_tokens {
+            self.snapshot(&mut sequence);
+        }
+        if let Some(states) = &mut self.states {
+            for state in [sequence.state, sequence.previous_state].into_iter().flatten() {
+                states.release(state);
+            }
+        }
+        self.prefix_cache.release(&sequence.block_table);
+        self.free_slots.push_back(sequence.slot);
+    }
+
+    /// Drops all that a namespace has cached. None of its sequences may be running.
+    pub fn clear(&mut self, namespace: Namespace) {
+        for page in self.prefix_cache.clear(namespace) {
+            if let Some(states) = &mut self.states {
+                states.forget_page(page);
+            }
+        }
+        if let Some(windows) = &mut self.windows {
+            windows.clear(namespace);
+        }
     }
 }

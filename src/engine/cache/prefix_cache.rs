@@ -1,145 +1,198 @@
-//! The pages of the cache, as a tree: a page's parent holds the tokens before its own.
+//! The pages of the KV cache, kept as a prefix tree: a page's parent holds the tokens before its own.
 //!
-//! Sequences that start alike share whole pages. A page that nobody uses stays in the tree until its room is needed.
+//! Sequences that start alike share whole pages. A page that no sequence uses stays in the tree until its room is
+//! needed, and the least recently used page is evicted first.
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::access::{Namespace, ResumePoint};
+use crate::engine::request::RequestId;
 use crate::kernels::{PAGE_TOKENS, TOKEN_NONE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Parent {
-    /// Of a first page. What is cached depends on the adapter, so each has a tree of its own.
-    Root {
-        adapter: u32,
-    },
+    /// The parent of a sequence's first page. Each namespace has a tree of its own.
+    Root(Namespace),
     Page(u32),
 }
 
 #[derive(Clone, Debug)]
-struct Page {
+pub struct Page {
     parent: Parent,
-    /// Those that are known and have been submitted.
+    /// The request that allocated the page. No other request writes to it.
+    pub writer: RequestId,
+    /// The tokens whose keys and values have been submitted to the GPU, as far as the host knows them.
     tokens: Vec<u32>,
+    /// The positions among those tokens at which a match may end without covering the whole page.
+    pub resume_points: Vec<ResumePoint>,
+    /// The number of running sequences that have the page in their block table.
     users: u32,
-    /// Its key in [`Pages::unused`].
+    /// The page's key in [`PrefixCache::evictable`].
     released_at: u64,
 }
 
-/// A page whose first `tokens` are those of a sequence from position `start` on, as are all tokens before them.
+/// A page that holds the positions `start..end` of a sequence, and whose ancestors hold all positions before those.
 #[derive(Clone, Copy, Debug)]
 pub struct Match {
     pub page: u32,
     pub start: usize,
-    pub tokens: usize,
+    pub end: usize,
 }
 
 pub struct PrefixCache {
-    pages: Vec<Page>,
+    /// The pages that hold anything, by their numbers.
+    pages: HashMap<u32, Page>,
     children: HashMap<Parent, Vec<u32>>,
     empty: Vec<u32>,
-    /// The longest unused first. A sequence lets go of its last page first, so that one has no children.
-    unused: BTreeMap<u64, u32>,
+    /// The pages without users, least recently used first. A sequence releases its last page first, so the first page
+    /// here has no children.
+    evictable: BTreeMap<u64, u32>,
     clock: u64,
 }
 
-/// How many tokens two sequences start with. Embeddings match nothing.
-pub fn common_start(one: &[u32], other: &[u32]) -> usize {
+/// The length of the common prefix of two sequences. Positions that were given as embeddings match nothing.
+pub fn common_prefix_length(one: &[u32], other: &[u32]) -> usize {
     one.iter().zip(other).take_while(|(one, other)| one == other && **one != TOKEN_NONE).count()
 }
 
 impl PrefixCache {
     pub fn new(count: usize) -> Self {
-        let page = Page { parent: Parent::Root { adapter: 0 }, tokens: Vec::new(), users: 0, released_at: 0 };
         Self {
-            pages: vec![page; count],
+            pages: HashMap::new(),
             children: HashMap::new(),
             empty: (0..count as u32).rev().collect(),
-            unused: BTreeMap::new(),
+            evictable: BTreeMap::new(),
             clock: 0,
         }
     }
 
     pub fn count(&self) -> usize {
-        self.pages.len()
+        self.pages.len() + self.empty.len()
     }
 
-    /// How many more could be allocated once those of `shared` are in use.
-    pub fn obtainable(&self, shared: &[u32]) -> usize {
-        let taken = shared.iter().filter(|page| self.pages[**page as usize].users == 0).count();
-        self.empty.len() + self.unused.len() - taken
+    pub fn page(&self, number: u32) -> &Page {
+        &self.pages[&number]
     }
 
-    /// Sequences that ran side by side may have cached the same tokens twice, so a position can have several.
-    pub fn matches(&self, adapter: u32, tokens: &[u32]) -> Vec<Match> {
-        let (mut found, mut parents) = (Vec::new(), vec![(Parent::Root { adapter }, 0)]);
+    fn page_mut(&mut self, number: u32) -> &mut Page {
+        self.pages.get_mut(&number).expect("a page in a block table is allocated")
+    }
+
+    /// How many more pages could be allocated once those of `shared` are in use.
+    pub fn available(&self, shared: &[u32]) -> usize {
+        let taken = shared.iter().filter(|page| self.page(**page).users == 0).count();
+        self.empty.len() + self.evictable.len() - taken
+    }
+
+    /// Finds the pages that hold a prefix of `tokens`. Sequences that ran side by side may have cached the same tokens
+    /// twice, so several pages can match one position.
+    pub fn matches(&self, namespace: Namespace, tokens: &[u32]) -> Vec<Match> {
+        let mut found = Vec::new();
+        let mut parents = vec![(Parent::Root(namespace), 0)];
         while let Some((parent, start)) = parents.pop() {
             for &page in self.children.get(&parent).into_iter().flatten() {
-                let tokens = common_start(&self.pages[page as usize].tokens, &tokens[start..]);
-                found.extend((tokens > 0).then_some(Match { page, start, tokens }));
-                parents.extend((tokens == PAGE_TOKENS).then_some((Parent::Page(page), start + PAGE_TOKENS)));
+                let matched = common_prefix_length(&self.page(page).tokens, &tokens[start..]);
+                if matched > 0 {
+                    found.push(Match { page, start, end: start + matched });
+                }
+                if matched == PAGE_TOKENS {
+                    parents.push((Parent::Page(page), start + PAGE_TOKENS));
+                }
             }
         }
         found
     }
 
-    /// From the first page to `last`.
-    pub fn path_to(&self, last: u32) -> Vec<u32> {
-        let parent = |page: &u32| match self.pages[*page as usize].parent {
-            Parent::Page(parent) => Some(parent),
-            Parent::Root { .. } => None,
-        };
-        let mut path: Vec<u32> = std::iter::successors(Some(last), parent).collect();
-        path.reverse();
-        path
-    }
-
-    pub fn share(&mut self, page: u32) {
-        let page = &mut self.pages[page as usize];
-        if page.users == 0 {
-            self.unused.remove(&page.released_at);
+    /// The block table of a sequence that ends in the page `last`.
+    pub fn block_table(&self, last: u32) -> Vec<u32> {
+        let mut table = vec![last];
+        while let Parent::Page(parent) = self.page(table[table.len() - 1]).parent {
+            table.push(parent);
         }
-        page.users += 1;
+        table.reverse();
+        table
     }
 
-    /// An empty page, or else the longest unused one.
-    pub fn allocate(&mut self, parent: Parent) -> Option<u32> {
+    /// Adds a user to a page, which protects it from eviction.
+    pub fn share(&mut self, number: u32) {
+        let Page { users, released_at, .. } = *self.page(number);
+        if users == 0 {
+            self.evictable.remove(&released_at);
+        }
+        self.page_mut(number).users += 1;
+    }
+
+    /// Takes an empty page, or else evicts the least recently used one.
+    pub fn allocate(&mut self, parent: Parent, writer: RequestId) -> Option<u32> {
         if self.empty.is_empty() {
-            let (_, oldest) = self.unused.pop_first()?;
+            let (_, oldest) = self.evictable.pop_first()?;
             self.discard(oldest);
         }
         let number = self.empty.pop()?;
         self.children.entry(parent).or_default().push(number);
-        self.pages[number as usize] = Page { parent, tokens: Vec::new(), users: 1, released_at: 0 };
+        let page = Page { parent, writer, tokens: Vec::new(), resume_points: Vec::new(), users: 1, released_at: 0 };
+        self.pages.insert(number, page);
         Some(number)
     }
 
-    /// Says which token the page's next position has.
+    /// Records the token at the page's next position.
     pub fn append(&mut self, page: u32, token: u32) {
-        self.pages[page as usize].tokens.push(token);
+        self.page_mut(page).tokens.push(token);
     }
 
-    /// Lets go of a sequence's pages.
-    pub fn release(&mut self, path: &[u32]) {
-        for &number in path.iter().rev() {
-            let page = &mut self.pages[number as usize];
+    pub fn add_resume_point(&mut self, page: u32, point: ResumePoint) {
+        let points = &mut self.page_mut(page).resume_points;
+        if !points.contains(&point) {
+            points.push(point);
+        }
+    }
+
+    /// Removes a sequence as a user of the pages in its block table.
+    pub fn release(&mut self, block_table: &[u32]) {
+        for &number in block_table.iter().rev() {
+            self.clock += 1;
+            let now = self.clock;
+            let page = self.page_mut(number);
             page.users -= 1;
             if page.tokens.is_empty() {
                 self.discard(number);
             } else if page.users == 0 {
-                self.clock += 1;
-                page.released_at = self.clock;
-                self.unused.insert(self.clock, number);
+                page.released_at = now;
+                self.evictable.insert(now, number);
             }
         }
     }
 
-    fn discard(&mut self, page: u32) {
-        let parent = self.pages[page as usize].parent;
+    /// Empties all pages of a namespace in which no sequence is running, and returns their numbers.
+    pub fn clear(&mut self, namespace: Namespace) -> Vec<u32> {
+        let mut cleared = Vec::new();
+        let mut parents = vec![Parent::Root(namespace)];
+        while let Some(parent) = parents.pop() {
+            for number in self.children.get(&parent).cloned().unwrap_or_default() {
+                let released_at = self.page(number).released_at;
+                self.evictable.remove(&released_at);
+                self.discard(number);
+                cleared.push(number);
+                parents.push(Parent::Page(number));
+            }
+        }
+        cleared
+    }
+
+    fn discard(&mut self, number: u32) {
+        let parent = self.page(number).parent;
         let siblings = self.children.entry(parent).or_default();
-        siblings.retain(|sibling| *sibling != page);
+        siblings.retain(|sibling| *sibling != number);
         if siblings.is_empty() {
             self.children.remove(&parent);
         }
-        self.empty.push(page);
+        self.pages.remove(&number);
+        self.empty.push(number);
+    }
+
+    /// The number of namespaces that take any memory.
+    #[cfg(test)]
+    pub fn namespace_count(&self) -> usize {
+        self.children.keys().filter(|parent| matches!(parent, Parent::Root(_))).count()
     }
 }

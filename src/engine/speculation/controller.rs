@@ -1,42 +1,38 @@
-//! Chooses how many tokens to propose, from how often proposals have stood and how long rounds have taken.
+//! The draft-length controller. It chooses how many tokens to draft, from how often draft tokens have been accepted
+//! and how long verify steps have taken.
 //!
-//! Time is counted in plain steps. Rounds that are not expected to pay are experiments, and are run on credit.
+//! Time is counted in plain decode steps. A verify step that is not expected to pay is an experiment, and runs on a
+//! credit that plain steps slowly earn back. So a bad draft costs little, and is taken up again if it improves.
 
 use std::collections::{HashMap, VecDeque};
 
 use super::ngram::LONGEST_MATCH;
+use crate::engine::batch::StepShape;
 
-/// So many rounds have the draft's natural length, whatever comes of them.
-const OPENING_ROUNDS: u64 = 6;
-/// What experiments may lose in a row.
-const MOST_CREDIT: f64 = 12.0;
-/// What each plain step earns for them.
-const CREDIT_A_STEP: f64 = 0.02;
-/// What a proposal is taken to cost before any round has been timed.
+/// This many verify steps have the default draft length, whatever comes of them.
+const WARM_UP_STEPS: u64 = 6;
+/// The time that experiments may lose in a row.
+const MAX_CREDIT: f64 = 12.0;
+/// The credit that each plain step earns.
+const CREDIT_PER_STEP: f64 = 0.02;
+/// The time that a draft token is taken to cost before any verify step has been timed.
 const NOMINAL_COST: f64 = 0.06;
-/// A verdict's weight falls by this factor with each later one.
-const MEMORY: f64 = 0.97;
-/// Plain steps get slower with the context, so they are timed again after so many rounds.
-const ROUNDS_BETWEEN_TIMINGS: u32 = 64;
+/// The weight of a draft token's outcome falls by this factor with each later one.
+const DECAY: f64 = 0.97;
+/// Plain steps get slower as the context grows, so they are timed again after this many verify steps.
+const STEPS_BETWEEN_TIMINGS: u32 = 64;
 const KEPT_TIMINGS: usize = 6;
 const ENOUGH_TIMINGS: usize = 3;
 
-/// The kind of a step in which every sequence replies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct StepShape {
-    pub sequences: usize,
-    /// The most proposals of one of them; 0 in a plain step.
-    pub length: usize,
-}
-
-/// What could be proposed for one sequence.
+/// What could be drafted for one sequence.
 #[derive(Clone, Copy, Debug)]
 pub struct DraftBudget {
-    /// Proposals of one class are taken to be equally good. For a look-up it is the length of the match.
+    /// Draft tokens of one class are taken to be equally good. With n-gram look-up, it is the length of the match.
     pub class: usize,
-    pub most: usize,
+    pub max_length: usize,
 }
 
+/// How one sequence's draft tokens fared in a verify step.
 #[derive(Clone, Copy, Debug)]
 pub struct Acceptance {
     pub class: usize,
@@ -44,64 +40,96 @@ pub struct Acceptance {
     pub accepted: usize,
 }
 
+/// Decaying counts of the draft tokens of one class.
+#[derive(Clone, Copy)]
+struct Outcomes {
+    accepted: f64,
+    rejected: f64,
+}
+
+impl Outcomes {
+    fn count(&mut self, is_accepted: bool) {
+        self.accepted *= DECAY;
+        self.rejected *= DECAY;
+        if is_accepted {
+            self.accepted += 1.0;
+        } else {
+            self.rejected += 1.0;
+        }
+    }
+}
+
 pub struct DraftLengthController {
-    natural_length: usize,
-    /// If set, every round is as long as this allows.
+    default_length: usize,
+    /// If this is set, every draft has this length, as far as its budget allows.
     pub pinned_length: Option<usize>,
-    rounds: u64,
-    rounds_since_timing: u32,
+    verify_steps: u64,
+    verify_steps_since_timing: u32,
     credit: f64,
-    /// For each class, the weights of acceptances and of rejections.
-    records: [[f64; 2]; LONGEST_MATCH + 1],
+    /// The outcomes of each class of draft tokens.
+    outcomes: [Outcomes; LONGEST_MATCH + 1],
+    /// The latest durations of steps of each shape, the newest first.
     seconds: HashMap<StepShape, VecDeque<f64>>,
 }
 
 impl DraftLengthController {
-    pub fn new(natural_length: usize) -> Self {
+    pub fn new(default_length: usize) -> Self {
         Self {
-            natural_length,
+            default_length,
             pinned_length: None,
-            rounds: 0,
-            rounds_since_timing: 0,
-            credit: MOST_CREDIT,
-            records: [[1.0; 2]; LONGEST_MATCH + 1],
+            verify_steps: 0,
+            verify_steps_since_timing: 0,
+            credit: MAX_CREDIT,
+            outcomes: [Outcomes { accepted: 1.0, rejected: 1.0 }; LONGEST_MATCH + 1],
             seconds: HashMap::new(),
         }
     }
 
-    /// The most proposals that any of these sequences should get; 0 for a plain step.
-    pub fn length(&self, prospects: &[DraftBudget]) -> usize {
-        let (sequences, most) = (prospects.len(), prospects.iter().map(|it| it.most).max().unwrap_or(0));
-        if let Some(length) = self.pinned_length.or((self.rounds < OPENING_ROUNDS).then_some(self.natural_length)) {
-            return length.min(most);
+    /// The most draft tokens that any of these sequences should get; 0 asks for a plain step.
+    pub fn length(&self, budgets: &[DraftBudget]) -> usize {
+        let sequences = budgets.len();
+        let max_length = budgets.iter().map(|budget| budget.max_length).max().unwrap_or(0);
+        if let Some(length) = self.pinned_length {
+            return length.min(max_length);
         }
-        if self.plain_seconds(sequences).is_none() || self.rounds_since_timing >= ROUNDS_BETWEEN_TIMINGS {
+        if self.verify_steps < WARM_UP_STEPS {
+            return self.default_length.min(max_length);
+        }
+        if self.plain_seconds(sequences).is_none() || self.verify_steps_since_timing >= STEPS_BETWEEN_TIMINGS {
             return 0;
         }
-        let speed = |length: usize| {
-            let tokens: f64 = prospects.iter().map(|it| self.expected_tokens(it.class, length.min(it.most))).sum();
+        let speed_up = |length: usize| {
+            let tokens: f64 = budgets.iter().map(|it| self.expected_tokens(it.class, length.min(it.max_length))).sum();
             tokens / sequences as f64 / self.cost(StepShape { sequences, length })
         };
-        let best = (1..=most).map(|length| (length, speed(length))).max_by(|one, other| one.1.total_cmp(&other.1));
-        best.filter(|(_, speed)| *speed > 1.0 || self.credit > 0.0).map_or(0, |(length, _)| length)
+        let speed_ups = (1..=max_length).map(|length| (length, speed_up(length)));
+        match speed_ups.max_by(|(_, one), (_, other)| one.total_cmp(other)) {
+            Some((length, speed_up)) if speed_up > 1.0 || self.credit > 0.0 => length,
+            _ => 0,
+        }
     }
 
-    /// `seconds` is `None` if the step's time says nothing of later ones.
+    /// Learns from a step that has finished. `seconds` is `None` if the step's duration says nothing of later ones.
     pub fn learn(&mut self, shape: StepShape, seconds: Option<f64>, acceptances: &[Acceptance]) {
-        let mut earned = CREDIT_A_STEP;
-        if shape.length > 0 {
-            let cost = seconds.zip(self.plain_seconds(shape.sequences)).map(|(seconds, plain)| seconds / plain);
-            let accepted: usize = acceptances.iter().map(|verdict| verdict.accepted).sum();
-            earned = 1.0 + accepted as f64 / shape.sequences as f64 - cost.unwrap_or_else(|| self.cost(shape));
-            self.rounds += 1;
+        let earned;
+        if shape.is_verify_step() {
+            let cost = match (seconds, self.plain_seconds(shape.sequences)) {
+                (Some(seconds), Some(plain)) => seconds / plain,
+                _ => self.cost(shape),
+            };
+            let accepted: usize = acceptances.iter().map(|acceptance| acceptance.accepted).sum();
+            earned = 1.0 + accepted as f64 / shape.sequences as f64 - cost;
+            self.verify_steps += 1;
+            self.verify_steps_since_timing = self.verify_steps_since_timing.saturating_add(1);
+        } else {
+            earned = CREDIT_PER_STEP;
+            self.verify_steps_since_timing = 0;
         }
-        self.rounds_since_timing = if shape.length > 0 { self.rounds_since_timing.saturating_add(1) } else { 0 };
-        self.credit = (self.credit + earned).clamp(-MOST_CREDIT, MOST_CREDIT);
+        self.credit = (self.credit + earned).clamp(-MAX_CREDIT, MAX_CREDIT);
         for &Acceptance { class, proposed, accepted } in acceptances {
-            // Proposals after the first that failed were never judged.
-            for outcome in (0..proposed.min(accepted + 1)).map(|index| usize::from(index == accepted)) {
-                self.records[class] = self.records[class].map(|weight| weight * MEMORY);
-                self.records[class][outcome] += 1.0;
+            // The draft tokens after the first rejected one were never judged.
+            for index in 0..proposed.min(accepted + 1) {
+                self.outcomes[class].count(index < accepted);
             }
         }
         if let Some(seconds) = seconds {
@@ -111,19 +139,23 @@ impl DraftLengthController {
         }
     }
 
-    fn expected_tokens(&self, class: usize, proposals: usize) -> f64 {
-        let [accepted, rejected] = self.records[class];
-        (0..=proposals as i32).map(|run| (accepted / (accepted + rejected)).powi(run)).sum()
+    /// The mean number of tokens that a sequence gains from a verify step with `length` draft tokens.
+    fn expected_tokens(&self, class: usize, length: usize) -> f64 {
+        let Outcomes { accepted, rejected } = self.outcomes[class];
+        let acceptance_rate = accepted / (accepted + rejected);
+        (0..=length as i32).map(|run| acceptance_rate.powi(run)).sum()
     }
 
-    /// A length that has not been timed is scaled from the nearest that has.
+    /// The duration of a verify step, in plain steps. A length that has not been timed is scaled from the nearest one
+    /// that has.
     fn cost(&self, shape: StepShape) -> f64 {
-        let timed = self.seconds.keys().filter(|other| other.sequences == shape.sequences && other.length > 0);
+        let timed = self.seconds.keys().filter(|other| other.sequences == shape.sequences && other.is_verify_step());
         let nearest = timed.min_by_key(|other| (other.length.abs_diff(shape.length), other.length));
-        let each = nearest.zip(self.plain_seconds(shape.sequences)).map_or(NOMINAL_COST, |(other, plain)| {
-            (typical(&self.seconds[other]) / plain - 1.0).max(0.0) / other.length as f64
-        });
-        1.0 + each * shape.length as f64
+        let cost_per_token = match (nearest, self.plain_seconds(shape.sequences)) {
+            (Some(other), Some(plain)) => (typical(&self.seconds[other]) / plain - 1.0).max(0.0) / other.length as f64,
+            _ => NOMINAL_COST,
+        };
+        1.0 + cost_per_token * shape.length as f64
     }
 
     fn plain_seconds(&self, sequences: usize) -> Option<f64> {
@@ -132,9 +164,10 @@ impl DraftLengthController {
     }
 }
 
-/// The mean, without the longest if there are several: a host that was busy elsewhere makes a step seem slow.
+/// The mean of the timings, without the longest if there are several: a busy host makes a step seem slow.
 fn typical(timings: &VecDeque<f64>) -> f64 {
-    let (sum, longest) = (timings.iter().sum::<f64>(), timings.iter().copied().fold(0.0, f64::max));
+    let sum: f64 = timings.iter().sum();
+    let longest = timings.iter().copied().fold(0.0, f64::max);
     if timings.len() > 1 { (sum - longest) / (timings.len() - 1) as f64 } else { sum }
 }
 
@@ -143,7 +176,7 @@ mod tests {
     use super::*;
     use crate::testing::Random;
 
-    /// Generates so many tokens on a made-up clock. Gives the tokens a plain step's time, and the last round's length.
+    /// Generates so many tokens on a made-up clock. Returns the speed-up and the last draft's length.
     fn speed(
         controller: &mut DraftLengthController,
         tokens: usize,
@@ -152,7 +185,7 @@ mod tests {
     ) -> (f64, usize) {
         let (mut random, mut made, mut time, mut last_length) = (Random::new(1), 0, 0.0, 0);
         while made < tokens {
-            let length = controller.length(&[DraftBudget { class: 0, most: 15 }]);
+            let length = controller.length(&[DraftBudget { class: 0, max_length: 15 }]);
             let accepted = (0..length).take_while(|_| random.chance(chance)).count();
             let seconds = if length > 0 { cost(length as f64) } else { 1.0 };
             controller.learn(
@@ -170,8 +203,8 @@ mod tests {
     fn a_draft_that_is_always_wrong_loses_little_and_is_taken_up_again_when_it_improves() {
         type Cost = fn(f64) -> f64;
         let costs: [(usize, Cost); 3] = [(3, |k| 1.1 + 0.4 * k), (7, |k| 1.05 + 0.07 * k), (15, |k| 1.2 + 0.08 * k)];
-        for (natural_length, cost) in costs {
-            let controller = &mut DraftLengthController::new(natural_length);
+        for (default_length, cost) in costs {
+            let controller = &mut DraftLengthController::new(default_length);
             assert!(speed(controller, 512, 0.0, cost).0 > 0.93);
             assert!(speed(controller, 5000, 0.0, cost).0 > 0.975);
             assert!(speed(controller, 1000, 0.9, cost).0 > 1.25);

@@ -1,68 +1,56 @@
-//! The steps of drafts that keep their cache in the target's pages.
+//! The steps of draft heads, which read the target's hidden states and keep their KV cache in the target's pages.
 
 use std::iter::{once, repeat};
 
+use super::drafted::DraftedSequence;
 use crate::engine::batch::DraftStep;
-use crate::engine::cache::{CacheManager, SequenceCache};
-use crate::engine::sequence::Sequence;
-use crate::kernels::{Draw, MAX_ROUND_ROWS, Step, TOKEN_FED};
+use crate::engine::cache::CacheManager;
+use crate::kernels::{Step, TOKEN_FED};
 
-/// A proposal must not share its noise with the draw that verifies it.
-const SEED_SALT: u32 = 0x9e37_79b9;
-
-/// A sequence that gets proposals.
-pub struct DraftedSequence<'a> {
-    pub sequence: &'a Sequence,
-    pub seat: &'a SequenceCache,
-    /// That of its span in the step that verifies them.
-    pub first_row: usize,
-    pub length: usize,
-}
-
-impl DraftedSequence<'_> {
-    /// The position of its last token.
-    pub fn anchor(&self) -> usize {
-        self.sequence.tokens.len() - 1
-    }
-
-    /// Draws one of its proposals from a row of `step`.
-    pub fn propose(&self, index: usize, step: &mut Step, row: usize) {
-        let draw = self.sequence.draw(self.seat.number, index);
-        let weighed = if draw.temperature > 0.0 { Draw::WEIGHED } else { 0 };
-        step.draws.push(Draw {
-            output: step.outputs.len() as u32,
-            slot: (MAX_ROUND_ROWS + self.first_row + index) as u32,
-            seed: [draw.seed[0], draw.seed[1] ^ SEED_SALT],
-            flags: draw.flags & !Draw::MASKED | Draw::PROPOSES | weighed,
-            ..draw
-        });
-        step.outputs.push(row as u32);
-    }
-}
-
-/// The longest entrants come first, so that each has the same row in all its steps.
-pub fn chain(entrants: &[DraftedSequence], seats: &CacheManager) -> Vec<DraftStep> {
-    let link = |index: usize| {
-        let mut step = seats.empty_step();
-        for (row, entrant) in entrants.iter().take_while(|entrant| entrant.length > index).enumerate() {
-            let (SequenceCache { number, pages, .. }, start) = (entrant.seat, entrant.anchor() - 1);
-            step.add_span(*number, pages, start + index, once(TOKEN_FED)).horizon = start as u32;
-            entrant.propose(index, &mut step, row);
+/// One step for each draft token, as EAGLE3 and MTP heads need. The longest drafts must come first, so that a sequence
+/// has the same row in all its steps.
+pub fn autoregressive_steps(drafted: &[DraftedSequence], cache: &CacheManager) -> Vec<DraftStep> {
+    let longest = drafted.first().map_or(0, |longest| longest.length);
+    let mut steps = Vec::new();
+    for index in 0..longest {
+        let mut step = cache.empty_step();
+        for (row, drafted) in drafted.iter().take_while(|drafted| drafted.length > index).enumerate() {
+            // The head pairs the hidden state at a position with the next token, so it runs one position behind.
+            let start = drafted.last_position() - 1;
+            let span = step.add_span(drafted.cache.slot, &drafted.cache.block_table, start + index, once(TOKEN_FED));
+            span.horizon = start as u32;
+            drafted.sample_draft_token(index, &mut step, row);
         }
-        DraftStep { step, ..DraftStep::default() }
-    };
-    (0..entrants.first().map_or(0, |longest| longest.length)).map(link).collect()
+        steps.push(in_target_cache(step));
+    }
+    steps
 }
 
-/// Each block is `rows` long unless the context ends sooner.
-pub fn blocks(entrants: &[DraftedSequence], seats: &CacheManager, [rows, context]: [usize; 2], mask: u32) -> DraftStep {
-    let mut step = seats.empty_step();
-    for entrant in entrants {
-        let (anchor, first_row) = (entrant.anchor(), step.rows.len());
-        let tokens = once(entrant.sequence.tokens[anchor]).chain(repeat(mask)).take(rows.min(context - anchor));
-        let span = step.add_span(entrant.seat.number, &entrant.seat.pages, anchor, tokens);
+/// One step that drafts all tokens at once, as DFlash2 does. A sequence's block is its last token followed by
+/// `mask_token`s, and is `block_rows` long unless the context ends sooner.
+pub fn block_step(
+    drafted: &[DraftedSequence],
+    cache: &CacheManager,
+    block_rows: usize,
+    mask_token: u32,
+    context: usize,
+) -> DraftStep {
+    let mut step = cache.empty_step();
+    for drafted in drafted {
+        let start = drafted.last_position();
+        let first_row = step.rows.len();
+        let rows = block_rows.min(context - start);
+        let tokens = once(drafted.sequence.tokens[start]).chain(repeat(mask_token)).take(rows);
+        let span = step.add_span(drafted.cache.slot, &drafted.cache.block_table, start, tokens);
         span.horizon = span.position + span.rows - 1;
-        (0..entrant.length).for_each(|index| entrant.propose(index, &mut step, first_row + 1 + index));
+        for index in 0..drafted.length {
+            drafted.sample_draft_token(index, &mut step, first_row + 1 + index);
+        }
     }
+    in_target_cache(step)
+}
+
+/// A head needs no copies of its own, since the target's copies cover the head's part of each page.
+fn in_target_cache(step: Step) -> DraftStep {
     DraftStep { step, ..DraftStep::default() }
 }

@@ -1,95 +1,118 @@
-//! The steps of a draft that is a whole model. It has pages and slots of its own, and reads a sequence only when it is
-//! to propose, so that it costs nothing while it is not used.
+//! The steps of a draft that is a whole model. It has a cache of its own, under the same rules of access as the
+//! target's. It prefills a sequence only when it is to propose tokens, so it costs nothing while it is not used.
 
 use std::collections::HashMap;
 use std::iter::once;
+use std::mem::take;
 
-use super::draft_head::DraftedSequence;
+use super::drafted::DraftedSequence;
 use crate::engine::batch::DraftStep;
-use crate::engine::cache::{CacheManager, Copies, SequenceCache};
-use crate::engine::sequence::Sequence;
+use crate::engine::cache::{CacheManager, CacheQuery, Copies, FreeReason, Namespace, SequenceCache};
+use crate::engine::sequence::RunningSequence;
 use crate::kernels::{Step, TOKEN_FED};
 
 pub struct DraftModelCache {
-    seats: CacheManager,
-    /// By the sequence's seat in the target.
-    taken: HashMap<u32, SequenceCache>,
-    /// What seats that have just been taken start from.
+    manager: CacheManager,
+    /// Each sequence's part of the draft's cache, by the sequence's slot in the target.
+    sequences: HashMap<u32, SequenceCache>,
+    /// The copies that newly allocated sequences need before the draft's next step.
     copies: Copies,
 }
 
 impl DraftModelCache {
-    pub fn new(seats: CacheManager) -> Self {
-        Self { seats, taken: HashMap::new(), copies: Copies::default() }
+    pub fn new(manager: CacheManager) -> Self {
+        Self { manager, sequences: HashMap::new(), copies: Copies::default() }
     }
 
-    /// Finds room for the sequence and for all but the last of `length` proposals. False if there is none.
-    pub fn make_room(&mut self, sequence: &Sequence, target_seat: u32, length: usize) -> bool {
+    /// Finds pages for the sequence and for all but the last of `length` draft tokens. Returns false if there are too
+    /// few.
+    pub fn reserve(&mut self, running: &RunningSequence, length: usize) -> bool {
+        let RunningSequence { sequence, cache: target } = running;
         let positions = sequence.tokens.len() + length - 1;
-        if let Some(seat) = self.taken.get_mut(&target_seat) {
-            return self.seats.grow(seat, positions);
+        if let Some(cache) = self.sequences.get_mut(&target.slot) {
+            return self.manager.grow(cache, positions);
         }
-        let seat = self.seats.take(0, sequence.reusable(), positions, &mut self.copies);
-        seat.map(|seat| self.taken.insert(target_seat, seat)).is_some()
+        let query = CacheQuery { namespace: sequence.namespace.without_lora(), ..sequence.cache_query() };
+        let Some(cache) = self.manager.allocate(query, positions, &mut self.copies) else { return false };
+        self.sequences.insert(target.slot, cache);
+        true
     }
 
-    pub fn leave(&mut self, target_seat: u32, tokens: &[u32]) {
-        if let Some(seat) = self.taken.remove(&target_seat) {
-            self.seats.leave(seat, tokens);
+    pub fn free(&mut self, target_slot: u32, tokens: &[u32], reason: FreeReason) {
+        if let Some(cache) = self.sequences.remove(&target_slot) {
+            self.manager.free(cache, tokens, reason);
         }
     }
 
-    /// If the draft has more than `most_rows` to read before it can propose: a step that reads so many.
-    pub fn catch_up(&mut self, entrants: &[DraftedSequence], most_rows: usize) -> Option<DraftStep> {
-        let unread = |entrant: &DraftedSequence| {
-            entrant.sequence.tokens.len() - self.taken[&entrant.seat.number].num_computed_tokens
-        };
-        if entrants.iter().map(unread).sum::<usize>() <= most_rows {
+    pub fn clear(&mut self, namespace: Namespace) {
+        self.manager.clear(namespace.without_lora());
+    }
+
+    /// If the draft has more than `max_rows` to prefill before it can propose tokens, gives a step of so many rows.
+    pub fn catch_up(&mut self, drafted: &[DraftedSequence], max_rows: usize) -> Option<DraftStep> {
+        let remaining_prefill: usize =
+            drafted.iter().map(|drafted| drafted.sequence.tokens.len() - self.num_computed_tokens(drafted)).sum();
+        if remaining_prefill <= max_rows {
             return None;
         }
-        let mut step = self.seats.empty_step();
-        for entrant in entrants {
-            let end = self.taken[&entrant.seat.number].num_computed_tokens + most_rows - step.rows.len();
-            self.read(entrant, end.min(entrant.anchor()), &mut step);
+        let mut step = self.manager.empty_step();
+        for drafted in drafted {
+            let end = self.num_computed_tokens(drafted) + max_rows - step.rows.len();
+            self.add_known_tokens(drafted, end.min(drafted.last_position()), &mut step);
         }
-        Some(DraftStep { step, copies: std::mem::take(&mut self.copies) })
+        Some(DraftStep { step, copies: take(&mut self.copies) })
     }
 
-    /// The first step reads what is new. The later ones are forgotten afterwards, so they keep to slots that are lent.
-    pub fn chain(&mut self, entrants: &[DraftedSequence]) -> Vec<DraftStep> {
-        let longest = entrants.iter().map(|entrant| entrant.length).max().unwrap_or(0);
-        let mut steps: Vec<Step> = (0..longest).map(|_| self.seats.empty_step()).collect();
-        let mut lent = Vec::new();
-        for entrant in entrants {
-            let known = entrant.sequence.tokens.len();
-            let mut state = self.read(entrant, known, &mut steps[0]);
-            let (seat, slots) = (&self.taken[&entrant.seat.number], self.seats.lend_slots());
-            self.seats.run_ahead(seat, known + entrant.length - 1);
-            for (index, step) in steps[..entrant.length].iter_mut().enumerate() {
+    /// One step for each draft token. The first runs the tokens that the draft has not seen. The later ones run draft
+    /// tokens, which are forgotten afterwards, so they write their recurrent state to borrowed places.
+    pub fn autoregressive_steps(&mut self, drafted: &[DraftedSequence]) -> Vec<DraftStep> {
+        let longest = drafted.iter().map(|drafted| drafted.length).max().unwrap_or(0);
+        let mut steps: Vec<Step> = (0..longest).map(|_| self.manager.empty_step()).collect();
+        let mut all_borrowed = Vec::new();
+        for drafted in drafted {
+            let known = drafted.sequence.tokens.len();
+            let mut state = self.add_known_tokens(drafted, known, &mut steps[0]);
+            let cache = &self.sequences[&drafted.cache.slot];
+            let borrowed = self.manager.borrow_states();
+            self.manager.note_written(cache, known + drafted.length - 1);
+            for (index, step) in steps[..drafted.length].iter_mut().enumerate() {
                 if index > 0 {
-                    let span = step.add_span(seat.number, &seat.pages, known + index - 1, once(TOKEN_FED));
-                    (span.seat, span.state_in, span.state_out) = (entrant.seat.number, state, slots[index % 2]);
+                    let span = step.add_span(cache.slot, &cache.block_table, known + index - 1, once(TOKEN_FED));
+                    span.seat = drafted.cache.slot;
+                    span.state_in = state;
+                    span.state_out = borrowed[index % 2];
                     state = span.state_out;
                 }
-                entrant.propose(index, step, step.rows.len() - 1);
+                drafted.sample_draft_token(index, step, step.rows.len() - 1);
             }
-            lent.push(slots);
+            all_borrowed.push(borrowed);
         }
-        lent.into_iter().for_each(|slots| self.seats.return_slots(slots));
-        steps.into_iter().map(|step| DraftStep { step, copies: std::mem::take(&mut self.copies) }).collect()
+        for borrowed in all_borrowed {
+            self.manager.return_states(borrowed);
+        }
+        // The first step takes the copies, and leaves none for the others.
+        steps.into_iter().map(|step| DraftStep { step, copies: take(&mut self.copies) }).collect()
     }
 
-    /// Adds the rows up to `end`, and gives the slot that has the state there.
-    fn read(&mut self, entrant: &DraftedSequence, end: usize, step: &mut Step) -> u32 {
-        let Some(seat) = self.taken.get_mut(&entrant.seat.number).filter(|seat| seat.num_computed_tokens < end) else {
+    fn num_computed_tokens(&self, drafted: &DraftedSequence) -> usize {
+        self.sequences[&drafted.cache.slot].num_computed_tokens
+    }
+
+    /// Adds the sequence's rows up to `end`, if it has any left, and returns the recurrent state that they leave.
+    fn add_known_tokens(&mut self, drafted: &DraftedSequence, end: usize, step: &mut Step) -> u32 {
+        let Some(cache) = self.sequences.get_mut(&drafted.cache.slot) else { return 0 };
+        let start = cache.num_computed_tokens;
+        if start >= end {
             return 0;
-        };
-        let (start, tokens) = (seat.num_computed_tokens, &entrant.sequence.tokens);
-        let span = step.add_span(seat.number, &seat.pages, start, tokens[start..end].iter().copied());
-        // Rings go by the draft's own seat, which the page list has, and proposed tokens by the target's.
-        span.seat = entrant.seat.number;
-        [span.state_in, span.state_out] = self.seats.advance(seat, end - start);
-        self.seats.publish(seat, tokens);
-        span.state_out
+        }
+        let tokens = &drafted.sequence.tokens;
+        let span = step.add_span(cache.slot, &cache.block_table, start, tokens[start..end].iter().copied());
+        // Rings go by the draft's own slot, which precedes the block table, and draft tokens by the target's.
+        span.seat = drafted.cache.slot;
+        let state = self.manager.advance(cache, end - start);
+        span.state_in = state.read;
+        span.state_out = state.written;
+        self.manager.publish(cache, tokens);
+        state.written
     }
 }

@@ -1,205 +1,216 @@
-//! Speculative decoding. In a round, a draft proposes the next few tokens of each reply, and one step of the target
-//! verifies them all. This module plans rounds; like the scheduler, it works on integers.
+//! Speculative decoding. A draft proposes the next few tokens of each sequence, and one *verify step* of the target
+//! model checks them all, by rejection sampling on the GPU. This module plans such steps; like the scheduler, it works
+//! on integers.
+//!
+//! Draft tokens come from [n-gram look-up](ngram), from a [draft head](draft_head) that reads the target's hidden
+//! states, or from a separate [draft model](draft_model). The [controller] chooses how many are worth their time.
 
 mod controller;
 mod draft_head;
 mod draft_model;
+mod drafted;
 mod ngram;
 
-use std::cmp::Reverse;
 use std::iter::{once, repeat_n};
 
 use controller::DraftBudget;
-pub use controller::{Acceptance, DraftLengthController, StepShape};
-use draft_head::DraftedSequence;
+pub use controller::{Acceptance, DraftLengthController};
 use draft_model::DraftModelCache;
-use ngram::{NgramMatch, look_up};
+use drafted::DraftedSequence;
+use ngram::NgramMatch;
 
-use super::batch::{HostToken, ScheduledBatch, SequenceOutputs};
-use super::cache::{CacheManager, SequenceCache};
-use super::sequence::Sequence;
+use super::batch::{HostToken, ScheduledBatch, SequenceOutputs, StepShape};
+use super::cache::{CacheManager, FreeReason, Namespace};
+use super::sequence::{RunningSequence, Sequence};
 use crate::kernels::{Draw, MAX_ROUND_ROWS, TOKEN_FED};
 use crate::layers::Gait;
 
 /// What the next step should be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StepKind {
+    /// A step without draft tokens.
     Plain,
-    /// A round, which starts from each sequence's last token, once those have been read back.
+    /// No step yet. A verify step starts from each sequence's last token, and those have still to be read back.
     Wait,
-    Round,
+    Verify,
 }
 
 pub struct Speculator {
-    /// `None` for prompt look-up.
-    gait: Option<Gait>,
-    own_cache: Option<DraftModelCache>,
+    /// How the draft makes its tokens; `None` stands for n-gram look-up.
+    method: Option<Gait>,
+    draft_model: Option<DraftModelCache>,
     context: usize,
     pub controller: DraftLengthController,
 }
 
 impl Speculator {
-    /// `own_seats` are those of a draft that is a whole model.
-    pub fn new(gait: Option<Gait>, own_seats: Option<CacheManager>, context: usize) -> Self {
-        Self { gait, own_cache: own_seats.map(DraftModelCache::new), context, controller: Self::new_controller(gait) }
+    /// `draft_cache` is the cache of a draft that is a whole model.
+    pub fn new(method: Option<Gait>, draft_cache: Option<CacheManager>, context: usize) -> Self {
+        let controller = DraftLengthController::new(default_draft_length(method));
+        Self { method, draft_model: draft_cache.map(DraftModelCache::new), context, controller }
     }
 
-    /// With the next row, a step would fall into a larger bucket.
-    fn new_controller(gait: Option<Gait>) -> DraftLengthController {
-        DraftLengthController::new(match gait {
-            None => 7,
-            Some(Gait::Chain | Gait::Model) => 3,
-            Some(Gait::Block { rows, .. }) => rows as usize - 1,
-        })
-    }
-
-    /// Forgets what earlier rounds have shown.
+    /// Forgets what earlier verify steps have shown.
     #[cfg(any(test, feature = "cli"))]
     pub fn restart(&mut self, pinned_length: Option<usize>) {
-        self.controller = Self::new_controller(self.gait);
+        self.controller = DraftLengthController::new(default_draft_length(self.method));
         self.controller.pinned_length = pinned_length;
     }
 
-    pub fn leave(&mut self, seat: u32, tokens: &[u32]) {
-        self.own_cache.iter_mut().for_each(|cache| cache.leave(seat, tokens));
+    /// Frees what a draft model holds for the sequence in the target's `slot`.
+    pub fn free(&mut self, slot: u32, tokens: &[u32], reason: FreeReason) {
+        if let Some(draft_model) = &mut self.draft_model {
+            draft_model.free(slot, tokens, reason);
+        }
     }
 
-    /// Fills in `work` if it is to be a round. `chunk` is the most rows that a draft should read at once.
+    /// Drops what a draft model has cached in a namespace.
+    pub fn clear(&mut self, namespace: Namespace) {
+        if let Some(draft_model) = &mut self.draft_model {
+            draft_model.clear(namespace);
+        }
+    }
+
+    /// Chooses the kind of the next step, and fills in `batch` if that is a verify step. `chunk` is the most rows that
+    /// a draft model should prefill at once.
     pub fn plan(
         &mut self,
-        running: &mut [(Sequence, SequenceCache)],
-        seats: &mut CacheManager,
+        running: &mut [RunningSequence],
+        cache: &mut CacheManager,
         chunk: usize,
         batch: &mut ScheduledBatch,
     ) -> StepKind {
-        if running.is_empty()
-            || !running.iter().all(|(sequence, seat)| seat.has_run && sequence.replies_at(seat.num_computed_tokens))
-        {
+        if running.is_empty() || !running.iter().all(RunningSequence::can_speculate) {
             return StepKind::Plain;
         }
         batch.shape = Some(StepShape { sequences: running.len(), length: 0 });
-        let Some(most) = (MAX_ROUND_ROWS / running.len()).checked_sub(1).filter(|most| *most > 0) else {
+        // Each sequence takes one row of a verify step for its last token, and one for each draft token.
+        let max_length = (MAX_ROUND_ROWS / running.len()).saturating_sub(1);
+        if max_length == 0 {
             return StepKind::Plain;
-        };
-        let (guesses, prospects): (Vec<_>, Vec<_>) =
-            running.iter().map(|(sequence, _)| self.prospect(sequence, most)).unzip();
-        let length = self.controller.length(&prospects);
-        if length > 0 && running.iter().any(|(sequence, _)| sequence.unread > 0) {
+        }
+        let (ngrams, budgets): (Vec<_>, Vec<_>) =
+            running.iter().map(|running| self.draft_budget(&running.sequence, max_length)).unzip();
+        let chosen_length = self.controller.length(&budgets);
+        if chosen_length > 0 && running.iter().any(|running| running.sequence.pending_tokens > 0) {
             return StepKind::Wait;
         }
-        let with_room = |((sequence, seat), prospect): (&mut (Sequence, SequenceCache), &DraftBudget)| {
-            let length = length.min(prospect.most);
-            if length > 0 && self.make_room(sequence, seat, seats, length) { length } else { 0 }
-        };
-        let lengths: Vec<usize> = running.iter_mut().zip(&prospects).map(with_room).collect();
+
+        let mut lengths = Vec::new();
+        for (running, budget) in running.iter_mut().zip(&budgets) {
+            let length = chosen_length.min(budget.max_length);
+            let has_room = length > 0 && self.reserve(running, cache, length);
+            lengths.push(if has_room { length } else { 0 });
+        }
         let longest = lengths.iter().copied().max().unwrap_or(0);
-        if longest == 0 || !self.draft(&entrants(running, &lengths), seats, chunk, batch) {
+        if longest == 0
+            || !self.add_draft_steps(&DraftedSequence::longest_first(running, &lengths), cache, chunk, batch)
+        {
             return StepKind::Plain;
         }
         batch.shape = Some(StepShape { sequences: running.len(), length: longest });
-        for (((sequence, seat), length), guess) in running.iter_mut().zip(lengths).zip(guesses) {
-            let proposals = (sequence.tokens.len()..).zip(guess.tokens).take(length);
-            batch.host_tokens.extend(proposals.map(|(position, token)| HostToken {
-                seat: seat.number,
-                position,
-                token,
-            }));
-            let claim = self.verify(sequence, seat, seats, length, batch);
-            batch.sequences.push(SequenceOutputs { class: guess.matched, ..claim });
+        for ((running, length), ngram) in running.iter_mut().zip(lengths).zip(ngrams) {
+            for (position, token) in (running.sequence.tokens.len()..).zip(ngram.tokens).take(length) {
+                batch.host_tokens.push(HostToken { slot: running.cache.slot, position, token });
+            }
+            let outputs = self.add_verify_span(running, cache, length, batch);
+            batch.sequences.push(SequenceOutputs { draft_class: ngram.matched, ..outputs });
         }
-        StepKind::Round
+        StepKind::Verify
     }
 
-    fn prospect(&self, sequence: &Sequence, most: usize) -> (NgramMatch, DraftBudget) {
-        let guess = if self.gait.is_none() {
-            look_up(&sequence.tokens, &sequence.request.end_tokens)
-        } else {
-            NgramMatch::default()
-        };
-        let reach = match self.gait {
-            None => guess.tokens.len(),
+    /// Finds how many tokens could be drafted for a sequence, and with n-gram look-up also which.
+    fn draft_budget(&self, sequence: &Sequence, max_length: usize) -> (NgramMatch, DraftBudget) {
+        let mut ngram = NgramMatch::default();
+        let available = match self.method {
+            None => {
+                ngram = ngram::look_up(&sequence.tokens, &sequence.request.end_tokens);
+                ngram.tokens.len()
+            }
             Some(Gait::Block { rows, .. }) => rows as usize - 1,
             // Another model cannot read this one's embeddings.
             Some(Gait::Model) if !sequence.is_text() => 0,
-            Some(Gait::Chain | Gait::Model) => most,
+            Some(Gait::Chain | Gait::Model) => max_length,
         };
-        let prospect =
-            DraftBudget { class: guess.matched, most: reach.min(most).min(sequence.tokens_left().saturating_sub(1)) };
-        (guess, prospect)
+        let max_length = available.min(max_length).min(sequence.tokens_left().saturating_sub(1));
+        let budget = DraftBudget { class: ngram.matched, max_length };
+        (ngram, budget)
     }
 
-    fn make_room(
-        &mut self,
-        sequence: &Sequence,
-        seat: &mut SequenceCache,
-        seats: &mut CacheManager,
-        length: usize,
-    ) -> bool {
-        let rows = if let Some(Gait::Block { rows, .. }) = self.gait { rows as usize } else { length + 1 };
-        let positions = (seat.num_computed_tokens + rows).min(self.context);
-        seats.run_ahead(seat, positions);
-        seats.grow(seat, positions)
-            && self.own_cache.as_mut().is_none_or(|cache| cache.make_room(sequence, seat.number, length))
+    /// Finds pages for `length` draft tokens, in the target's cache and in a draft model's. Returns false if there are
+    /// too few.
+    fn reserve(&mut self, running: &mut RunningSequence, cache: &mut CacheManager, length: usize) -> bool {
+        let rows = match self.method {
+            Some(Gait::Block { rows, .. }) => rows as usize,
+            _ => length + 1,
+        };
+        let positions = (running.cache.num_computed_tokens + rows).min(self.context);
+        cache.note_written(&running.cache, positions);
+        cache.grow(&mut running.cache, positions)
+            && self.draft_model.as_mut().is_none_or(|draft_model| draft_model.reserve(running, length))
     }
 
-    /// Adds the draft's steps. False if it has too much to read first.
-    fn draft(
+    /// Adds the draft's steps. Returns false if a draft model has too much to prefill before it can propose tokens.
+    fn add_draft_steps(
         &mut self,
-        entrants: &[DraftedSequence],
-        seats: &CacheManager,
+        drafted: &[DraftedSequence],
+        cache: &CacheManager,
         chunk: usize,
         batch: &mut ScheduledBatch,
     ) -> bool {
-        batch.draft_steps = match (self.gait, &mut self.own_cache) {
-            (None, _) => Vec::new(),
-            (_, Some(cache)) => match cache.catch_up(entrants, chunk.max(2 * MAX_ROUND_ROWS)) {
-                Some(step) => {
-                    (batch.draft_steps, batch.shape) = (vec![step], None);
-                    return false;
-                }
-                None => cache.chain(entrants),
-            },
-            (Some(Gait::Block { rows, mask }), _) => {
-                vec![draft_head::blocks(entrants, seats, [rows as usize, self.context], mask)]
+        if let Some(draft_model) = &mut self.draft_model {
+            if let Some(step) = draft_model.catch_up(drafted, chunk.max(2 * MAX_ROUND_ROWS)) {
+                batch.draft_steps = vec![step];
+                batch.shape = None;
+                return false;
             }
-            (Some(_), None) => draft_head::chain(entrants, seats),
-        };
+            batch.draft_steps = draft_model.autoregressive_steps(drafted);
+        } else if let Some(Gait::Block { rows, mask }) = self.method {
+            batch.draft_steps = vec![draft_head::block_step(drafted, cache, rows as usize, mask, self.context)];
+        } else if self.method.is_some() {
+            batch.draft_steps = draft_head::autoregressive_steps(drafted, cache);
+        }
         true
     }
 
-    /// Adds the sequence's last token and its proposals to the target's step, with a draw after each.
-    fn verify(
+    /// Adds the sequence's last token and its `length` draft tokens to the target's step, with a sample after each.
+    fn add_verify_span(
         &self,
-        sequence: &mut Sequence,
-        seat: &mut SequenceCache,
-        seats: &mut CacheManager,
+        running: &mut RunningSequence,
+        manager: &mut CacheManager,
         length: usize,
         batch: &mut ScheduledBatch,
     ) -> SequenceOutputs {
-        let tokens = once(sequence.token(seat.num_computed_tokens)).chain(repeat_n(TOKEN_FED, length));
-        let span = batch.step.add_span(seat.number, &seat.pages, seat.num_computed_tokens, tokens);
-        [span.state_in, span.state_out] = seats.advance(seat, length + 1);
-        span.adapter = sequence.adapter();
-        let (first_row, first_inquiry) = (span.first_row as usize, batch.inquiries.len());
+        let RunningSequence { sequence, cache } = running;
+        let tokens = once(sequence.token(cache.num_computed_tokens)).chain(repeat_n(TOKEN_FED, length));
+        let span = batch.step.add_span(cache.slot, &cache.block_table, cache.num_computed_tokens, tokens);
+        let state = manager.advance(cache, length + 1);
+        span.state_in = state.read;
+        span.state_out = state.written;
+        span.adapter = sequence.lora_number();
+        let first_row = span.first_row as usize;
+        let first_logprob = batch.logprob_requests.len();
         for index in 0..=length {
-            let draw = sequence.draw(seat.number, index);
-            let is_weighed = index < length && self.gait.is_some() && draw.temperature > 0.0;
-            let flags = draw.flags | Draw::VERIFIES | if is_weighed { Draw::WEIGHED } else { 0 };
+            let mut params = sequence.sample_params(cache.slot, index);
+            params.flags |= Draw::VERIFIES;
+            // Rejection sampling needs the draft's probabilities, unless the draft token was certain.
+            if index < length && self.method.is_some() && params.temperature > 0.0 {
+                params.flags |= Draw::WEIGHED;
+            }
             batch.step.outputs.push((first_row + index) as u32);
-            batch.add_draw(Draw { flags, ..draw }, sequence.request.logprobs);
+            batch.add_sample(params, sequence.request.logprobs);
         }
-        sequence.unread += length + 1;
-        SequenceOutputs { first_inquiry, draws: first_row..first_row + length + 1, ..SequenceOutputs::new(sequence.id) }
+        sequence.pending_tokens += length + 1;
+        let samples = first_row..first_row + length + 1;
+        SequenceOutputs { first_logprob, samples, ..SequenceOutputs::empty(sequence.id) }
     }
 }
 
-/// Those that get proposals, the longest first.
-fn entrants<'a>(running: &'a [(Sequence, SequenceCache)], lengths: &[usize]) -> Vec<DraftedSequence<'a>> {
-    let (mut entrants, mut first_row) = (Vec::new(), 0);
-    for ((sequence, seat), &length) in running.iter().zip(lengths) {
-        entrants.extend((length > 0).then_some(DraftedSequence { sequence, seat, first_row, length }));
-        first_row += length + 1;
+/// The draft length to start with. It fills a bucket of rows, so one more token would need a larger and slower one.
+fn default_draft_length(method: Option<Gait>) -> usize {
+    match method {
+        None => 7,
+        Some(Gait::Chain | Gait::Model) => 3,
+        Some(Gait::Block { rows, .. }) => rows as usize - 1,
     }
-    entrants.sort_by_key(|entrant| Reverse(entrant.length));
-    entrants
 }

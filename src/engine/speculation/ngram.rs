@@ -1,4 +1,4 @@
-//! Prompt look-up: what followed the last tokens when they came before will probably follow them again.
+//! N-gram drafts, or prompt look-up: what followed the last tokens when they came before will probably follow again.
 
 use crate::kernels::{MAX_ROUND_ROWS, TOKEN_NONE};
 
@@ -9,19 +9,22 @@ pub const LONGEST_MATCH: usize = 4;
 pub struct NgramMatch {
     /// How many of the last tokens came before.
     pub matched: usize,
+    /// The draft tokens, which are those that followed the match.
     pub tokens: Vec<u32>,
 }
 
-/// Goes by the latest of the longest matches. Like a step's attention, it reads the whole sequence.
+/// Continues the latest of the longest matches. Like a step's attention, the search reads the whole sequence.
 pub fn look_up(tokens: &[u32], end_tokens: &[u32]) -> NgramMatch {
     let Some((last, earlier)) = tokens.split_last() else { return NgramMatch::default() };
-    let (mut matched, mut sequel) = (0, &tokens[..0]);
+    let mut matched = 0;
+    let mut sequel: &[u32] = &[];
     for (position, _) in earlier.iter().enumerate().rev().filter(|(_, token)| *token == last) {
         let (before, after) = tokens.split_at(position + 1);
         let pairs = before.iter().rev().zip(tokens.iter().rev()).take(LONGEST_MATCH);
         let length = pairs.take_while(|(one, other)| one == other && **one != TOKEN_NONE).count();
         if length > matched {
-            (matched, sequel) = (length, after);
+            matched = length;
+            sequel = after;
         }
         if matched == LONGEST_MATCH {
             break;

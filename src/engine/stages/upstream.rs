@@ -62,6 +62,6 @@ impl Upstream {
         let spans = self.round.iter_mut().filter(|_| results.is_verify_step()).flat_map(|round| &mut round.spans);
         spans
             .zip(&results.sequences)
-            .for_each(|(span, claim)| span.rows = claim.accepted_tokens(&results.drawn).len() as u32);
+            .for_each(|(span, claim)| span.rows = claim.accepted_tokens(&results.sampled).len() as u32);
     }
 }

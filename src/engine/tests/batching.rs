@@ -3,6 +3,7 @@
 use pollster::block_on;
 
 use super::fixture::*;
+use crate::kernels::PAGE_TOKENS;
 use crate::testing::Random;
 use crate::{EngineOptions, Request};
 
@@ -58,14 +59,14 @@ fn random_mixes_of_sequences_chunks_and_seats() {
 
 #[test]
 fn a_cached_prefix_is_reported_and_changes_no_answer() {
-    const BOOKMARK: usize = 30;
+    const BOOKMARK: usize = 34;
     let mut recurrent_families = Vec::new();
     for fixture in Fixture::one_of_each_family() {
         let survey = fixture.survey();
         let is_recurrent = survey.blueprint.state.bytes_per_slot() > 0;
         recurrent_families.extend(is_recurrent.then_some(survey.model.family));
         let mut engine = fixture.load(&EngineOptions { max_sequences: 1, snapshot_bytes: 1 << 24, ..exact() });
-        let start = &fixture.ids[..35];
+        let start = &fixture.ids[..38];
         let first = complete(&mut engine, Request { bookmarks: vec![BOOKMARK], ..generate(start, 3) });
         assert_eq!(first.cached_tokens, 0, "{}", fixture.name);
 
@@ -76,20 +77,32 @@ fn a_cached_prefix_is_reported_and_changes_no_answer() {
         };
         // The last token of a reply is drawn but never run.
         let continued = [start, &first.tokens, &fixture.ids[50..54]].concat();
-        for (prompt, shared, resumable) in [
-            (continued, 37, 37),
-            (edited_at(33), 33, BOOKMARK),
-            (edited_at(BOOKMARK), BOOKMARK, BOOKMARK),
-            (edited_at(BOOKMARK - 1), BOOKMARK - 1, 0),
+        for (prompt, shared, cached) in [
+            (continued, 40, 40),
+            (edited_at(BOOKMARK), BOOKMARK, PAGE_TOKENS),
+            (edited_at(PAGE_TOKENS), PAGE_TOKENS, PAGE_TOKENS),
+            (edited_at(PAGE_TOKENS - 1), PAGE_TOKENS - 1, 0),
         ] {
             let (last, case) = (prompt.len() - 1, format!("{}, {shared} tokens shared", fixture.name));
             let warm =
                 complete(&mut engine, Request { prompt_logits: true, first_logits: last, ..generate(&prompt, 5) });
-            assert_eq!(warm.cached_tokens, if is_recurrent { resumable } else { shared }, "{case}");
+            assert_eq!(warm.cached_tokens, cached, "{case}");
             assert_eq!(warm.tokens.len(), 5, "{case}");
             let cold = assert_greedy(&mut fixture.load(&exact()), &prompt, &warm.tokens, &case);
             assert_same_logits(&warm.logits, &cold[last..], &case);
         }
     }
     assert!(["Nemotron-H", "ZAYA"].iter().all(|family| recurrent_families.contains(family)), "{recurrent_families:?}");
+}
+
+#[test]
+fn the_limits_say_how_many_sequences_really_run() {
+    // Two pages are room for two sequences.
+    let options = EngineOptions { context: Some(32), cache_tokens: Some(64), max_sequences: 5, ..exact() };
+    let mut engine = Fixture::named("llama").load(&options);
+    for id in 0..5 {
+        engine.submit(generate(&[id], 4)).unwrap();
+    }
+    engine.step().unwrap();
+    assert_eq!([engine.limits.max_sequences, engine.occupancy().running], [2, 2]);
 }

@@ -60,7 +60,7 @@ fn two_sequences_go_round_their_rings_several_times() {
 fn a_prefix_is_reused_only_while_the_ring_holds_its_window() {
     let (mut engine, mut reference) = (load_windowed(), load_windowed());
     engine.chunk = MAX_ROWS;
-    let furthest = 2 * RING + 5;
+    let furthest = 2 * RING;
     let whole = text(1, furthest);
     // Runs the first `kept` tokens of `whole` with a new end, and says how many were not read again.
     let mut branch = |engine: &mut Engine, kept: usize, ending: usize| {
@@ -81,5 +81,6 @@ fn a_prefix_is_reused_only_while_the_ring_holds_its_window() {
     // Rings that have not wrapped have lost nothing.
     let mut engine = load_windowed();
     complete(&mut engine, generate(&whole[..RING], 1));
-    assert_eq!(branch(&mut engine, REACH, SAMPLE), REACH);
+    let kept = REACH.next_multiple_of(PAGE_TOKENS);
+    assert_eq!(branch(&mut engine, kept, SAMPLE), kept);
 }

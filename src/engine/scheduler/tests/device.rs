@@ -70,10 +70,12 @@ impl Device {
         self.draft_streams.clear();
         batch.draft_steps.iter().for_each(|step| self.propose(step));
         batch.host_tokens.iter().for_each(|host_tokens| {
-            self.recent[Sampler::recent_index(host_tokens.seat, host_tokens.position)] = host_tokens.token
+            self.recent[Sampler::recent_index(host_tokens.slot, host_tokens.position)] = host_tokens.token
         });
         for sampler_init in &batch.sampler_inits {
-            sampler_init.history.iter().for_each(|it| self.histories[sampler_init.seat as usize] = it.clone().into());
+            if let Some(history) = &sampler_init.history {
+                self.histories[sampler_init.slot as usize] = (history.prompt.clone(), history.completion.clone());
+            }
         }
         let embeddings = batch.embeddings.iter().map(|(row, values)| (*row, &values[0])).collect();
         let outputs = self.run(&batch.step, &batch.copies, &embeddings);
@@ -105,7 +107,7 @@ impl Device {
         if batch.is_verify_step() {
             batch.step.spans.iter().for_each(|span| self.rewind(span, &drawn, &outputs));
         }
-        let answers = batch.inquiries.iter().map(|it| {
+        let answers = batch.logprob_requests.iter().map(|it| {
             logprobs(
                 outputs[it.output as usize],
                 if it.token == TOKEN_FED { drawn[it.draw as usize] } else { it.token },
@@ -117,7 +119,7 @@ impl Device {
             sequences: batch.sequences,
             shape: batch.shape,
             seconds: Some(1.0 + 0.1 * batch.step.rows.len() as f64),
-            drawn,
+            sampled: drawn,
         }
     }
 

@@ -1,7 +1,9 @@
 //! The scheduler on a fake device.
 
 mod device;
+mod fairness;
 mod model;
+mod privacy;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -58,7 +60,9 @@ impl Simulation {
 
     fn submit(&mut self, request: Request) -> RequestId {
         let (id, context) = (RequestId(self.requests.len() as u64), self.device.limits.context);
-        request.check(engine::Limits { vocabulary: VOCABULARY, width: 1, context, adapters: 1 }).unwrap();
+        request
+            .check(engine::Limits { vocabulary: VOCABULARY, width: 1, context, adapters: 1, max_sequences: 1 })
+            .unwrap();
         self.scheduler.add(Sequence::new(id, request.clone(), 1, context));
         self.requests.push(request);
         id
@@ -73,8 +77,8 @@ impl Simulation {
     fn turn(&mut self, chunk: usize, finished: usize) {
         loop {
             if let Some((batch, outputs)) = self.unsampled.take_if(|_| self.in_flight.is_empty()) {
-                self.device.masks =
-                    self.scheduler.masks(&batch.sequences, &self.device.recent, &mut self.events).into_iter().collect();
+                let masks = self.scheduler.masks(&batch.sequences, &self.device.recent, &mut self.events);
+                self.device.masks = masks.into_iter().map(|mask| (mask.sample, mask.allowed)).collect();
                 self.in_flight.push_back(self.device.conclude(batch, outputs));
             }
             let has_room = self.in_flight.len() < STEPS_AHEAD && self.unsampled.is_none();
@@ -133,7 +137,8 @@ impl Simulation {
         prompt.iter().copied().chain(reply).collect()
     }
 
-    fn check_outcome(mut self) {
+    fn check_outcome(self) {
+        self.check_privacy();
         let limits = self.device.limits;
         for (id, request) in (0..).map(RequestId).zip(&self.requests) {
             let (mut found, mut expected) = (self.events_of(id), alone(request, limits.context));
@@ -145,8 +150,7 @@ impl Simulation {
         }
         let occupancy = self.scheduler.occupancy();
         assert_eq!([occupancy.pages_in_use, occupancy.slots_in_use], [0, 0], "pages or slots have leaked");
-        let seats = std::iter::from_fn(|| self.scheduler.seats.take(0, &[], 0, &mut Default::default()));
-        assert_eq!(seats.count(), limits.seats, "seats have leaked");
+        assert_eq!(self.scheduler.cache.free_slot_count(), limits.seats, "sequence slots have leaked");
     }
 }
 
@@ -179,6 +183,8 @@ fn random_request(random: &mut Random, simulation: &Simulation) -> Request {
     request.bookmarks = (0..random.within(0..3)).map(|_| random.within(0..length + 3)).collect();
     request.adapter = random.chance(0.15).then_some(0);
     request.grammar = random.chance(0.15).then(|| Arc::new(Chain(length as u64)) as _);
+    request.cache_salt = random.pick(&["", "", "", "", "other"]).into();
+    request.cache_prompt = random.chance(0.9);
     request.sampling.seed = random.pick(&[0, 1, 1 << 30]);
     request.sampling.presence_penalty = f32::from(random.chance(0.3));
     request
@@ -273,16 +279,17 @@ fn a_full_house_fits_the_limits_of_a_step() {
 }
 
 #[test]
-fn fixed_state_resumes_only_at_a_bookmark_or_the_end_of_a_prompt_or_reply() {
+fn a_match_ends_at_a_page_boundary_or_at_the_end_of_a_prompt_or_reply() {
     // The first request has 50 tokens with a bookmark at 40, and a reply of 5 whose last token is never run.
     for (fixed_state, shared, expected) in [
         (false, 55, 54),
-        (false, 45, 45),
-        (false, 39, 39),
+        (false, 52, 50),
+        (false, 45, 32),
+        (false, 31, 0),
         (true, 55, 54),
         (true, 52, 50),
-        (true, 45, 40),
-        (true, 39, 0),
+        (true, 45, 32),
+        (true, 31, 0),
     ] {
         let mut simulation =
             Simulation::new(Limits { seats: 2, pages: 8, context: 128, outputs: 16, fixed_state, rings: false });
@@ -308,7 +315,7 @@ fn a_draw_that_finds_no_token_ends_its_request_and_no_other() {
     let batch = scheduler.schedule(MAX_ROWS).unwrap();
     let outputs = device.forward(&batch);
     let mut results = device.conclude(batch, outputs);
-    results.drawn[0] = TOKEN_NONE;
+    results.sampled[0] = TOKEN_NONE;
     scheduler.update_from_output(results, events);
     assert!(matches!(events.remove(0), (id, Event::Failed { .. }) if id == failing));
     simulation.cancelled.insert(failing, 0);

@@ -1,0 +1,49 @@
+//! No stream of later requests keeps an earlier one from finishing.
+
+use super::*;
+
+const LONG: usize = 1000;
+const SHORT: usize = 100;
+
+/// Keeps eight short requests open beside a long one, and returns how many of them finish before it does.
+fn overtakers(limits: Limits, chunk: usize, shared: usize, prompt_logprobs: bool) -> usize {
+    let (mut simulation, mut random) = (Simulation::new(limits), Random::new(0));
+    let start = random.tokens(shared, VOCABULARY);
+    let mut request = |length: usize| {
+        let ids = [start.clone(), random.tokens(length - shared, VOCABULARY)].concat();
+        Request { prompt_logprobs, ..Request::generate(Prompt::Ids(ids), 1) }
+    };
+    let mut long = None;
+    let mut finished = 0;
+    while finished < 400 {
+        while simulation.requests.len() < finished + 8 + usize::from(long.is_some()) {
+            simulation.submit(request(SHORT));
+        }
+        let long = *long.get_or_insert_with(|| simulation.submit(request(LONG)));
+        simulation.turn(chunk, 1);
+        for (id, event) in simulation.events.drain(..) {
+            if matches!(event, Event::Finished { .. }) {
+                if id == long {
+                    return finished;
+                }
+                finished += 1;
+            }
+        }
+    }
+    finished
+}
+
+#[test]
+fn a_long_prompt_ages_and_does_not_starve() {
+    // The cases have plenty of room, few slots, and so few pages that the long prompt needs nearly all of them.
+    for (seats, pages) in [(16, 200), (3, 200), (16, 36)] {
+        for (chunk, shared, prompt_logprobs) in [(64, 0, false), (MAX_ROWS, 0, false), (7, 70, false), (64, 0, true)] {
+            for fixed_state in [false, true] {
+                let limits = Limits { seats, pages, context: 1024, outputs: 16, fixed_state, rings: false };
+                let count = overtakers(limits, chunk, shared, prompt_logprobs);
+                // Eight came before it, and later ones get about as many rows as it does.
+                assert!(count <= 8 + 3 * LONG / SHORT, "{count} went first with {limits:?}, chunks of {chunk}");
+            }
+        }
+    }
+}

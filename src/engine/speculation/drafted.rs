@@ -1,0 +1,57 @@
+//! A sequence that gets draft tokens in the next verify step.
+
+use std::cmp::Reverse;
+
+use crate::engine::cache::SequenceCache;
+use crate::engine::sequence::{RunningSequence, Sequence};
+use crate::kernels::{Draw, MAX_ROUND_ROWS, Step};
+
+/// Changes the seed for draft tokens, which must not share their noise with the samples that verify them.
+const SEED_SALT: u32 = 0x9e37_79b9;
+
+pub struct DraftedSequence<'a> {
+    pub sequence: &'a Sequence,
+    /// The sequence's part of the target's cache.
+    pub cache: &'a SequenceCache,
+    /// The first row of its span in the verify step.
+    first_row: usize,
+    /// The number of its draft tokens.
+    pub length: usize,
+}
+
+impl<'a> DraftedSequence<'a> {
+    /// Lists the sequences whose draft length is not 0.
+    pub fn longest_first(running: &'a [RunningSequence], lengths: &[usize]) -> Vec<Self> {
+        let mut drafted = Vec::new();
+        let mut first_row = 0;
+        for (RunningSequence { sequence, cache }, &length) in running.iter().zip(lengths) {
+            if length > 0 {
+                drafted.push(Self { sequence, cache, first_row, length });
+            }
+            first_row += length + 1;
+        }
+        drafted.sort_by_key(|drafted| Reverse(drafted.length));
+        drafted
+    }
+
+    /// The position of the last token before the draft tokens.
+    pub fn last_position(&self) -> usize {
+        self.sequence.tokens.len() - 1
+    }
+
+    /// Samples the draft token number `index` from a row of the draft's `step`.
+    pub fn sample_draft_token(&self, index: usize, step: &mut Step, row: usize) {
+        let mut params = self.sequence.sample_params(self.cache.slot, index);
+        params.output = step.outputs.len() as u32;
+        params.slot = (MAX_ROUND_ROWS + self.first_row + index) as u32;
+        params.seed[1] ^= SEED_SALT;
+        // A grammar constrains only the samples that verify.
+        params.flags &= !Draw::MASKED;
+        params.flags |= Draw::PROPOSES;
+        if params.temperature > 0.0 {
+            params.flags |= Draw::WEIGHED;
+        }
+        step.draws.push(params);
+        step.outputs.push(row as u32);
+    }
+}
