@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds llama.cpp's two benchmarks, with its Vulkan back end, into the folder DEST. It can be moved to another machine.
-# Needs npm, git and g++, on x86-64 Linux.
+# Makes the kit that compare.py needs, in the folder DEST: llama.cpp's two benchmarks with its Vulkan back end, and the
+# sources for build_cuda.sh. The kit can be moved to another machine. Needs npm, git, g++, strip and xz, on x86-64 Linux.
 set -euo pipefail
 
 [ $# -eq 1 ] || { echo "usage: setup.sh DEST" >&2; exit 2; }
@@ -27,4 +27,7 @@ build() { # program, its folder under tools/
 build llama-batched-bench batched-bench &
 build llama-bench llama-bench
 wait $!
-cp peer/* "$dest"
+strip --strip-unneeded peer/*.so peer/llama-*
+
+tar -C peer -c . | xz -6 -T0 >"$dest/peer.tar.xz"
+(cd src && tar -c ggml/{CMakeLists.txt,cmake,include,src/ggml-{cuda,cpu}} ggml/src/*.*) | xz -3 >"$dest/ggml.tar.xz"

@@ -96,7 +96,7 @@ impl Variant {
         self
     }
 
-    /// Names what decides the variant's code, as opposed to its shapes: the file, the switches that are on, and the aliases.
+    /// Names what decides the code, as opposed to the shapes: the file, the switches that are on, and the aliases.
     #[cfg(test)]
     pub fn kind(&self) -> String {
         let switches = self.switches.iter().filter_map(|(name, on)| on.then_some(*name));
