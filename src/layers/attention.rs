@@ -2,10 +2,8 @@
 
 use super::{Blueprint, Layer, Norm, Pass, PoolId};
 use crate::Result;
-use crate::kernels::{Epilogue, HeadEncoding, Heads, MAX_HEAD_SIZE, Operand, RmsNorm, Tensor};
-use crate::weights::{Config, MatrixId, MatrixSpec, TensorId, VectorId};
-
-const MAX_HEADS: u32 = 1024;
+use crate::kernels::{Epilogue, HeadEncoding, Heads, Operand, RmsNorm, Tensor};
+use crate::weights::{MatrixId, MatrixSpec, TensorId, VectorId};
 
 /// The modules within the layer's own.
 #[derive(Clone, Copy, Debug)]
@@ -168,18 +166,5 @@ impl Layer for Attention {
 
     fn record_cache(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
         self.network.record_cache(pass, &mut self.norm.of(pass.weights, stream), None).map(drop)
-    }
-}
-
-/// Checks that the kernels can run heads of this shape, given as each number with the key that it came from.
-pub fn read_heads(config: &Config, query: (&str, u32), kv: (&str, u32), size: (&str, u32)) -> Result<Heads> {
-    if query.1 > MAX_HEADS {
-        Err(config.refuse(query.0, format!("is {}; the limit is {MAX_HEADS}", query.1)))
-    } else if !query.1.is_multiple_of(kv.1) {
-        Err(config.refuse(kv.0, format!("is {}, which does not divide the {} query heads", kv.1, query.1)))
-    } else if !size.1.is_multiple_of(4) || !(4..=MAX_HEAD_SIZE).contains(&size.1) {
-        Err(config.refuse(size.0, format!("is {}; it must be a multiple of 4, from 4 to {MAX_HEAD_SIZE}", size.1)))
-    } else {
-        Ok(Heads { query: query.1, kv: kv.1, size: size.1, window: None })
     }
 }

@@ -2,8 +2,8 @@
 
 use super::{Blueprint, FeedForward, FeedForwardSpec, Layer, Norm, Pass};
 use crate::Result;
-use crate::kernels::{Epilogue, LinearRule, MAX_CHOSEN, MAX_EXPERTS, Operand, Scores, Tensor};
-use crate::weights::{Config, MatrixId, MatrixSpec, VectorId};
+use crate::kernels::{Epilogue, LinearRule, Operand, Tensor};
+use crate::weights::{MatrixId, MatrixSpec, VectorId};
 
 pub struct ExpertsSpec {
     /// The module with the router's weight.
@@ -72,52 +72,4 @@ impl Layer for Experts {
         pass.kernels.mix(&routing, &outputs, None, Epilogue::Store, &latent);
         pass.add_product(out, &latent, stream)
     }
-}
-
-/// How a family writes its router's keys, and what it takes an absent one for. One without a default is required.
-#[derive(Clone, Copy, Debug)]
-pub struct RuleDialect {
-    pub scores: Scores,
-    /// The spellings of the number of experts.
-    pub experts_keys: &'static [&'static str],
-    pub experts: Option<u32>,
-    pub chosen: Option<u32>,
-    pub renormalise: Option<bool>,
-    pub scale: Option<f32>,
-}
-
-impl RuleDialect {
-    /// DeepSeek-V3's, which has no defaults.
-    pub const REQUIRED: Self = Self {
-        scores: Scores::Sigmoid,
-        experts_keys: &["n_routed_experts"],
-        experts: None,
-        chosen: None,
-        renormalise: None,
-        scale: None,
-    };
-}
-
-pub fn read_linear_rule(config: &Config, dialect: &RuleDialect) -> Result<LinearRule> {
-    let key = config.spelling(dialect.experts_keys)?;
-    let experts = config.size_within(key, config.size_or_required(key, dialect.experts)?, MAX_EXPERTS)?;
-    let groups = config.size_or("n_group", 1)?;
-    if !experts.is_multiple_of(groups) || (groups > 1 && experts / groups < 2) {
-        return Err(config.refuse("n_group", format!("must cut the {experts} experts into equal groups of 2 or more")));
-    }
-    let kept_groups = if groups > 1 { config.size_within("topk_group", 1, groups)? } else { 1 };
-    let scale: f32 = config.or_required("routed_scaling_factor", dialect.scale)?;
-    if !scale.is_finite() {
-        return Err(config.refuse("routed_scaling_factor", "must be finite"));
-    }
-    let chosen = config.size_or_required("num_experts_per_tok", dialect.chosen)?;
-    Ok(LinearRule {
-        scores: dialect.scores,
-        experts,
-        chosen: config.size_within("num_experts_per_tok", chosen, MAX_CHOSEN.min(experts / groups * kept_groups))?,
-        groups,
-        kept_groups,
-        renormalise: config.or_required("norm_topk_prob", dialect.renormalise)?,
-        scale,
-    })
 }

@@ -5,10 +5,10 @@ use std::sync::OnceLock;
 use super::{Blueprint, Layer, Norm, Pass, PoolId, Small};
 use crate::Result;
 use crate::kernels::{
-    Crossing, Epilogue, HeadMatrices, INDEX_SCORE_BYTES, IndexInputs, IndexShape, LatentShape, Latents,
-    MAX_LATENT_SIZE, MAX_ROTARY_SIZE, MAX_ROWS, Operand, Rope, Tensor,
+    Crossing, Epilogue, HeadMatrices, INDEX_SCORE_BYTES, IndexInputs, IndexShape, LatentShape, Latents, MAX_ROWS,
+    Operand, Rope, Tensor,
 };
-use crate::weights::{Config, HeadSplit, MatrixId, MatrixSpec, VectorId};
+use crate::weights::{HeadSplit, MatrixId, MatrixSpec, VectorId};
 
 #[derive(Clone)]
 pub struct LatentSpec {
@@ -175,17 +175,4 @@ impl Layer for LatentAttention {
     fn record_cache(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
         self.record_queries(pass, stream).map(drop)
     }
-}
-
-/// The keys that DeepSeek-V3 and its kin share.
-pub fn read_latent_shape(config: &Config) -> Result<LatentShape> {
-    let quads = |key, most| config.multiple_of_4(key, config.size(key)?, most);
-    Ok(LatentShape {
-        heads: config.size_within("num_attention_heads", config.size("num_attention_heads")?, 256)?,
-        query_rank: if config.get::<f64>("q_lora_rank")?.is_some() { quads("q_lora_rank", 1 << 16)? } else { 0 },
-        latent: quads("kv_lora_rank", MAX_LATENT_SIZE)?,
-        plain: quads("qk_nope_head_dim", 1024)?,
-        rotary: quads("qk_rope_head_dim", MAX_ROTARY_SIZE)?,
-        value: quads("v_head_dim", 1024)?,
-    })
 }

@@ -1,9 +1,8 @@
 //! RMS normalisation. It has no dispatch of its own: it joins whatever reads its result.
 
 use super::Blueprint;
-use crate::Result;
 use crate::kernels::{Operand, RmsNorm, Tensor};
-use crate::weights::{Config, TensorId, VectorId, Weights};
+use crate::weights::{TensorId, VectorId, Weights};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Norm {
@@ -22,11 +21,6 @@ impl Norm {
     /// For a norm whose gain goes into a kernel's table.
     pub fn declare_gain(blueprint: &mut Blueprint, module: &str, width: u32) -> TensorId {
         blueprint.weights.tensor(format!("{module}.weight"), &[width], [0.8, 1.2])
-    }
-
-    pub fn read_epsilon(config: &Config, key: &str, default: f32) -> Result<f32> {
-        let epsilon = config.or(key, default)?;
-        if (0.0..=1e3).contains(&epsilon) { Ok(epsilon) } else { Err(config.refuse(key, "must be from 0 to 1000")) }
     }
 
     pub fn loaded<'a>(&self, weights: &'a Weights) -> RmsNorm<'a> {

@@ -1,135 +1,172 @@
-//! Llama, Qwen2 and Qwen3: attention with RoPE, then a gated MLP, each after an RMS norm.
+//! Llama, Qwen2 and Qwen3: grouped-query attention with RoPE, then a SwiGLU MLP, each after an RMS norm.
 
-use super::{expect_one_of, layer_count, listed_windows};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::Family;
+use super::common::{Decoder, HeadsConfig, LayerType, MlpSpec, RopeConfig, windows_by_layer_type};
 use crate::Result;
+use crate::config::{Config, Size};
 use crate::kernels::Heads;
-use crate::layers::{
-    Attention, AttentionSpec, Block, Blueprint, Ends, EndsSpec, FeedForwardSpec, HeadInput, Layer, Mlp, Model, Norm,
-    read_heads, rope_frequencies,
-};
-use crate::weights::Config;
+use crate::layers::{Attention, AttentionSpec, Blueprint, Model};
 
-/// Where the three differ.
-struct Dialect {
+pub const LLAMA: Family = Family {
+    model_type: "llama",
+    architectures: &["LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"],
+    with_defaults: llama_defaults,
+    declare: declare_llama,
+    declare_mtp: None,
+};
+
+pub const QWEN2: Family = Family {
+    model_type: "qwen2",
+    architectures: &["Qwen2ForCausalLM", "Qwen2Model"],
+    with_defaults: qwen2_defaults,
+    declare: declare_qwen2,
+    declare_mtp: None,
+};
+
+pub const QWEN3: Family = Family {
+    model_type: "qwen3",
+    architectures: &["Qwen3ForCausalLM", "Qwen3Model"],
+    with_defaults: qwen3_defaults,
+    declare: declare_qwen3,
+    declare_mtp: None,
+};
+
+/// The keys besides those of [`Decoder`], [`HeadsConfig`] and [`RopeConfig`].
+#[derive(Deserialize)]
+struct LlamaConfig {
+    intermediate_size: Size,
+    /// Qwen2 ignores this key.
+    #[serde(default)]
+    attention_bias: bool,
+    /// Qwen2 and Qwen3 ignore this key.
+    #[serde(default)]
+    mlp_bias: bool,
+}
+
+/// The keys that Qwen reads if `use_sliding_window` is true.
+#[derive(Deserialize)]
+struct SlidingWindowConfig {
+    sliding_window: Option<Size>,
+    /// Without `layer_types`, the layers from this one on have the window.
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<LayerType>>,
+}
+
+/// The three families differ in these points.
+struct Variant {
     family: &'static str,
-    default_head_size: Option<u32>,
-    default_context: u32,
-    input_bias: bool,
+    qkv_bias: bool,
     output_bias: bool,
     mlp_bias: bool,
-    head_norms: bool,
-    windows: bool,
+    qk_norm: bool,
+    use_sliding_window: bool,
 }
 
-pub fn llama(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
-    let attention_bias = config.or("attention_bias", false)?;
-    let dialect = Dialect {
+fn llama_defaults(config: &Config) -> Result<Config> {
+    Ok(config.with_defaults(json!({
+        "vocab_size": 32_000,
+        "hidden_size": 4096,
+        "intermediate_size": 11_008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+    })))
+}
+
+fn qwen2_defaults(config: &Config) -> Result<Config> {
+    Ok(llama_defaults(config)?.with_defaults(json!({
+        "vocab_size": 151_936,
+        "intermediate_size": 22_016,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32_768,
+        "sliding_window": 4096,
+    })))
+}
+
+fn qwen3_defaults(config: &Config) -> Result<Config> {
+    Ok(qwen2_defaults(config)?.with_defaults(json!({ "head_dim": 128 })))
+}
+
+fn declare_llama(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+    let keys: LlamaConfig = config.read()?;
+    let variant = Variant {
         family: "Llama",
-        default_head_size: None,
-        default_context: 2048,
-        input_bias: attention_bias,
-        output_bias: attention_bias,
-        mlp_bias: config.or("mlp_bias", false)?,
-        head_norms: false,
-        windows: false,
+        qkv_bias: keys.attention_bias,
+        output_bias: keys.attention_bias,
+        mlp_bias: keys.mlp_bias,
+        qk_norm: false,
+        use_sliding_window: false,
     };
-    declare(config, blueprint, layer_limit, &dialect)
+    declare(config, &keys, &variant, blueprint, layer_limit)
 }
 
-pub fn qwen2(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
-    declare(config, blueprint, layer_limit, &qwen2_dialect(config)?)
-}
-
-pub fn qwen3(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
-    let attention_bias = config.or("attention_bias", false)?;
-    let dialect = Dialect {
-        family: "Qwen3",
-        default_head_size: Some(128),
-        input_bias: attention_bias,
-        output_bias: attention_bias,
-        head_norms: true,
-        ..qwen2_dialect(config)?
-    };
-    declare(config, blueprint, layer_limit, &dialect)
-}
-
-fn qwen2_dialect(config: &Config) -> Result<Dialect> {
-    Ok(Dialect {
+fn declare_qwen2(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+    let variant = Variant {
         family: "Qwen2",
-        default_head_size: None,
-        default_context: 32_768,
-        input_bias: true,
+        qkv_bias: true,
         output_bias: false,
         mlp_bias: false,
-        head_norms: false,
-        windows: config.or("use_sliding_window", false)?,
+        qk_norm: false,
+        use_sliding_window: config.or("use_sliding_window", false)?,
+    };
+    declare(config, &config.read()?, &variant, blueprint, layer_limit)
+}
+
+fn declare_qwen3(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+    let keys: LlamaConfig = config.read()?;
+    let variant = Variant {
+        family: "Qwen3",
+        qkv_bias: keys.attention_bias,
+        output_bias: keys.attention_bias,
+        mlp_bias: false,
+        qk_norm: true,
+        use_sliding_window: config.or("use_sliding_window", false)?,
+    };
+    declare(config, &keys, &variant, blueprint, layer_limit)
+}
+
+fn declare(
+    config: &Config,
+    keys: &LlamaConfig,
+    variant: &Variant,
+    blueprint: &mut Blueprint,
+    layer_limit: usize,
+) -> Result<Model> {
+    let mut decoder = Decoder::read(config, variant.family)?;
+    let heads = HeadsConfig::read(config)?;
+    let rope_config = RopeConfig::read(config)?;
+    let rope = rope_config.whole_head(heads.size)?;
+    decoder.max_context = rope_config.max_context();
+    let layers = decoder.num_hidden_layers;
+    let windows = if variant.use_sliding_window { sliding_windows(config, layers)? } else { vec![None; layers] };
+    let mlp = MlpSpec::Dense { intermediate_size: keys.intermediate_size.get(), bias: variant.mlp_bias };
+
+    decoder.declare(blueprint, layer_limit, |blueprint, index| {
+        let spec = AttentionSpec {
+            frequencies: rope.frequencies.clone(),
+            attention_factor: rope.amplitude,
+            head_norms: variant.qk_norm.then_some(decoder.rms_norm_eps),
+            input_bias: variant.qkv_bias,
+            output_bias: variant.output_bias,
+            ..AttentionSpec::plain(Heads { window: windows[index], ..heads })
+        };
+        Ok(decoder.block(blueprint, index, mlp, |blueprint, layer, norm| {
+            Box::new(Attention::declare(blueprint, &format!("{layer}.self_attn"), norm, spec))
+        }))
     })
 }
 
-fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize, dialect: &Dialect) -> Result<Model> {
-    expect_one_of(config, "hidden_act", &["silu", "swish"])?;
-    let width = config.size("hidden_size")?;
-    let inner = config.size("intermediate_size")?;
-    let epsilon = Norm::read_epsilon(config, "rms_norm_eps", 1e-6)?;
-    let heads = heads(config, dialect.default_head_size)?;
-    let frequencies = rope_frequencies(config, heads.size)?;
-    let count = layer_count(config, "num_hidden_layers", config.size("num_hidden_layers")? as usize)?;
-    let windows = if dialect.windows { windows(config, count)? } else { vec![None; count] };
-
-    let mut layers: Vec<Box<dyn Layer>> = Vec::new();
-    for (index, window) in windows.into_iter().enumerate().take(layer_limit) {
-        blueprint.enter_layer(index);
-        let name = |module| format!("model.layers.{index}.{module}");
-        let [first_norm, second_norm] = ["input_layernorm", "post_attention_layernorm"]
-            .map(|module| Norm::declare(blueprint, &name(module), width, epsilon));
-        let spec = AttentionSpec {
-            frequencies: frequencies.clone(),
-            head_norms: dialect.head_norms.then_some(epsilon),
-            input_bias: dialect.input_bias,
-            output_bias: dialect.output_bias,
-            ..AttentionSpec::plain(Heads { window, ..heads })
-        };
-        layers.push(Box::new(Block {
-            attention: Box::new(Attention::declare(blueprint, &name("self_attn"), first_norm, spec)),
-            feed_forward: Box::new(Mlp::declare(
-                blueprint,
-                second_norm,
-                FeedForwardSpec::gated(&name("mlp"), width, inner).with_bias(dialect.mlp_bias),
-            )),
-        }));
+/// Returns each layer's window.
+fn sliding_windows(config: &Config, layers: usize) -> Result<Vec<Option<u32>>> {
+    let keys: SlidingWindowConfig = config.read()?;
+    let window = keys.sliding_window.map(Size::get);
+    if let Some(layer_types) = &keys.layer_types {
+        return windows_by_layer_type(config, layer_types, layers, window);
     }
-    // Older checkpoints store the frequencies, which follow from the config.
-    blueprint.weights.skip(|name| name.ends_with("rotary_emb.inv_freq"));
-
-    let ends = EndsSpec {
-        embedding: "model.embed_tokens",
-        vocabulary: config.size("vocab_size")?,
-        input: HeadInput::Stream(Norm::declare(blueprint, "model.norm", width, epsilon)),
-        tied: config.or("tie_word_embeddings", false)?,
-        bias: false,
-    };
-    let max_context = config.size_or("max_position_embeddings", dialect.default_context)?;
-    Ok(Model { family: dialect.family, max_context, ends: Ends::declare(blueprint, width, ends), layers })
-}
-
-/// Without a size of their own or a default one, the heads share the width.
-pub fn heads(config: &Config, default_size: Option<u32>) -> Result<Heads> {
-    let query = config.size("num_attention_heads")?;
-    read_heads(
-        config,
-        ("num_attention_heads", query),
-        ("num_key_value_heads", config.size_or("num_key_value_heads", query)?),
-        ("head_dim", config.size_or("head_dim", default_size.unwrap_or(config.size("hidden_size")? / query))?),
-    )
-}
-
-/// Each layer's window: by `layer_types`, or else for all layers from `max_window_layers` on.
-fn windows(config: &Config, layers: usize) -> Result<Vec<Option<u32>>> {
-    let unset = config.has("sliding_window") && config.get::<f64>("sliding_window")?.is_none();
-    let window = if unset { None } else { Some(config.size_or("sliding_window", 4096)?) };
-    if let Some(windows) = listed_windows(config, layers, window)? {
-        return Ok(windows);
-    }
-    let first = config.or("max_window_layers", 28)?;
-    Ok((0..layers).map(|layer| window.filter(|_| layer >= first)).collect())
+    let first_sliding = keys.max_window_layers.unwrap_or(28);
+    Ok((0..layers).map(|layer| window.filter(|_| layer >= first_sliding)).collect())
 }

@@ -3,14 +3,53 @@
 //!
 //! A norm of an output shares its dispatch with the norm of the next input, so a block ends with the next one's first.
 
-use super::{expect_flag, expect_one_of, layer_count, listed_windows, unscaled_rope};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::Family;
+use super::common::{
+    DecoderConfig, HeadsConfig, LayerType, RopeConfig, expect_flag, expect_one_of, windows_by_layer_type,
+};
 use crate::Result;
+use crate::config::{Config, Positive, Size};
 use crate::kernels::{Crossing, Epilogue, Heads, SandwichOutputs, StreamChange, Tensor};
 use crate::layers::{
     AttentionSpec, Blueprint, Ends, EndsSpec, FeedForward, FeedForwardSpec, GroupedAttention, HeadInput, Intake, Layer,
-    Model, Norm, Pass, Sandwich, positive, read_heads, rope_frequencies,
+    Model, Norm, Pass, Sandwich,
 };
-use crate::weights::Config;
+
+pub const RICURSIVE: Family = Family {
+    model_type: "ricursive",
+    architectures: &["RicursiveForCausalLM"],
+    with_defaults,
+    declare,
+    declare_mtp: None,
+};
+
+/// The keys besides those of [`DecoderConfig`], [`HeadsConfig`] and [`RopeConfig`].
+#[derive(Deserialize)]
+struct RicursiveConfig {
+    intermediate_size: Size,
+    embed_scale: Option<Positive>,
+    ffn_activation_clamp: Option<Positive>,
+    use_gated_attention: Option<bool>,
+    /// Whether the values are made from a blend of the layer's input and the embedding.
+    use_valres: Option<bool>,
+    #[serde(default)]
+    use_value_residuals: bool,
+    sliding_window: Option<Size>,
+    /// Without this, every fifth layer is full and the others slide.
+    layer_types: Option<Vec<LayerType>>,
+}
+
+fn with_defaults(config: &Config) -> Result<Config> {
+    let config = config.with_defaults(json!({ "sliding_window": 1024, "rms_norm_eps": 1e-6 }));
+    if config.has("ffn_activation_clamp") {
+        Ok(config)
+    } else {
+        Ok(config.with_alias("ffn_activation_clamp", "ffn_clamp_threshold"))
+    }
+}
 
 struct Block {
     /// In the first block, which has no block before it to record `before_attention`.
@@ -45,15 +84,18 @@ impl Layer for Block {
     }
 }
 
-pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
     expect_one_of(config, "hidden_act", &["silu"])?;
-    let width = config.size("hidden_size")?;
-    let inner = config.size("intermediate_size")?;
-    let epsilon = Norm::read_epsilon(config, "rms_norm_eps", 1e-6)?;
-    let embedding_scale = positive_if_given(config, "embed_scale")?.unwrap_or(1.0);
-    let clamp_key = if config.has("ffn_activation_clamp") { "ffn_activation_clamp" } else { "ffn_clamp_threshold" };
-    let activation = positive_if_given(config, clamp_key)?.map_or(Epilogue::SwiGlu, Epilogue::ClampedSwiGlu);
-    let specs = attention_specs(config, epsilon)?;
+    let decoder: DecoderConfig = config.read()?;
+    let keys: RicursiveConfig = config.read()?;
+    let (width, inner) = (decoder.hidden_size.get(), keys.intermediate_size.get());
+    let epsilon = decoder.rms_norm_eps.get();
+    let embedding_scale = keys.embed_scale.map_or(1.0, Positive::get) as f32;
+    let activation = match keys.ffn_activation_clamp {
+        Some(limit) => Epilogue::ClampedSwiGlu(limit.get() as f32),
+        None => Epilogue::SwiGlu,
+    };
+    let specs = attention_specs(config, &decoder, &keys)?;
 
     let gain = |blueprint: &mut Blueprint, module: &str| Norm::declare_gain(blueprint, module, width);
     let sandwich =
@@ -97,47 +139,43 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -
 
     let ends = EndsSpec {
         embedding: "model.embed_tokens",
-        vocabulary: config.size("vocab_size")?,
+        vocabulary: decoder.vocab_size.get(),
         input: HeadInput::Normed(SandwichOutputs::NORMED, final_gain),
-        tied: config.or("tie_word_embeddings", false)?,
+        tied: decoder.tie_word_embeddings,
         bias: false,
     };
-    let max_context = config.size("max_position_embeddings")?;
+    let max_context = decoder.max_position_embeddings.get();
     Ok(Model { family: "Ricursive", max_context, ends: Ends::declare(blueprint, width, ends), layers })
 }
 
-/// One for each layer.
-fn attention_specs(config: &Config, epsilon: f32) -> Result<Vec<AttentionSpec>> {
+/// Reads the attention of each layer.
+fn attention_specs(config: &Config, decoder: &DecoderConfig, keys: &RicursiveConfig) -> Result<Vec<AttentionSpec>> {
     expect_flag(config, "attention_bias", false)?;
-    let [query, kv, size] = ["num_attention_heads", "num_key_value_heads", "head_dim"];
-    let heads = read_heads(config, (query, config.size(query)?), (kv, config.size(kv)?), (size, config.size(size)?))?;
-    unscaled_rope(config, &[])?;
-    let frequencies = rope_frequencies(config, heads.size)?;
-    let gated = config.or("use_gated_attention", true)?;
-    let values_apart = match config.get("use_valres")? {
-        None if config.or("use_value_residuals", false)? => {
-            return Err(config.refuse("use_value_residuals", "is true without `use_valres`, which is ambiguous"));
-        }
-        blends => blends.unwrap_or(false),
-    };
+    // These two keys have no default in this family.
+    config.size("num_key_value_heads")?;
+    config.size("head_dim")?;
+    let heads = HeadsConfig::read(config)?;
+    let frequencies = RopeConfig::read(config)?.unscaled()?.partial_head(heads.size)?.frequencies;
+    if frequencies.len() as u32 != heads.size / 2 {
+        return Err(config.refuse("partial_rotary_factor", "must be 1 in this family"));
+    }
+    if keys.use_valres.is_none() && keys.use_value_residuals {
+        return Err(config.refuse("use_value_residuals", "is true without `use_valres`, which is ambiguous"));
+    }
 
-    let count = layer_count(config, "num_hidden_layers", config.size("num_hidden_layers")? as usize)?;
-    let window = Some(config.size_or("sliding_window", 1024)?);
-    let every_fifth_is_full = || (0..count).map(|layer| window.filter(|_| layer % 5 != 4)).collect();
-    let windows = listed_windows(config, count, window)?.unwrap_or_else(every_fifth_is_full);
-    if windows.contains(&window) && config.has("sliding_window") && config.get::<f64>("sliding_window")?.is_none() {
+    let layers = decoder.num_hidden_layers.get() as usize;
+    let usual_type = |layer| if layer % 5 == 4 { LayerType::FullAttention } else { LayerType::SlidingAttention };
+    let layer_types = keys.layer_types.clone().unwrap_or_else(|| (0..layers).map(usual_type).collect());
+    if keys.sliding_window.is_none() && layer_types.contains(&LayerType::SlidingAttention) {
         return Err(config.refuse("sliding_window", "is null, but some layers slide"));
     }
+    let windows = windows_by_layer_type(config, &layer_types, layers, keys.sliding_window.map(Size::get))?;
     let spec = |window: Option<u32>| AttentionSpec {
         frequencies: if window.is_some() { frequencies.clone() } else { Vec::new() },
-        head_norms: Some(epsilon),
-        gated,
-        values_apart,
+        head_norms: Some(decoder.rms_norm_eps.get()),
+        gated: keys.use_gated_attention.unwrap_or(true),
+        values_apart: keys.use_valres.unwrap_or(false),
         ..AttentionSpec::plain(Heads { window, ..heads })
     };
     Ok(windows.into_iter().map(spec).collect())
-}
-
-fn positive_if_given(config: &Config, key: &str) -> Result<Option<f32>> {
-    config.get::<f64>(key)?.map(|_| Ok(positive(config, key)? as f32)).transpose()
 }

@@ -1,146 +1,188 @@
-//! Sarvam's two architectures. Both are the stack of DeepSeek-V3; they differ in their attention, and in what an absent
-//! key means.
+//! Sarvam's two architectures. SarvamMLA is DeepSeek-V3 with more switches. SarvamMoE has the same experts behind
+//! grouped-query attention.
+//!
+//! transformers runs them with the classes of DeepSeek-V3 and GLM-4-MoE, and writes those names when it saves one.
 
-use super::expert_stack::{Dimensions, ExpertStack, shared_inner};
-use super::{expect_flag, expect_one_of, unscaled_rope};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::Family;
+use super::common::{Decoder, HeadsConfig, MlpSpec, MoeSpec, RopeConfig, RouterConfig, expect_flag};
+use super::deepseek_v3::{self, DeepseekV3};
 use crate::Result;
+use crate::config::{Config, Size};
 use crate::kernels::Scores;
-use crate::layers::{
-    Attention, AttentionNames, AttentionSpec, Blueprint, Model, RuleDialect, plain_frequencies, positive, read_heads,
-    read_linear_rule,
-};
-use crate::weights::Config;
+use crate::layers::{Attention, AttentionNames, AttentionSpec, Blueprint, Model, Sparsity};
 
-/// Names and defaults. A key without a default is required.
-struct Dialect {
-    family: &'static str,
-    embedding: &'static str,
-    bias_name: &'static str,
-    biased: bool,
-    scores: Scores,
-    scale: f32,
-    renormalise: Option<bool>,
-    shared_experts: Option<u32>,
-    dense_layers: Option<usize>,
-    dense_inner: Option<u32>,
-    reads_expert_period: bool,
+pub const SARVAM_MLA: Family = Family {
+    model_type: "sarvam_mla",
+    architectures: &["SarvamMLAForCausalLM", "DeepseekV3ForCausalLM"],
+    with_defaults: mla_defaults,
+    declare: declare_mla,
+    declare_mtp: None,
+};
+
+pub const SARVAM_MOE: Family = Family {
+    model_type: "sarvam_moe",
+    architectures: &["SarvamMoEForCausalLM", "Glm4MoeForCausalLM"],
+    with_defaults: moe_defaults,
+    declare: declare_moe,
+    declare_mtp: None,
+};
+
+/// The keys of both architectures, besides those of [`Decoder`], [`RouterConfig`] and the attention.
+#[derive(Deserialize)]
+struct SarvamConfig {
+    intermediate_size: Size,
+    moe_intermediate_size: Size,
+    moe_shared_expert_intermediate_size: Option<u32>,
+    #[serde(default)]
+    n_shared_experts: u32,
+    first_k_dense_replace: usize,
+    #[serde(default)]
+    score_function: ScoreFunction,
+    moe_router_enable_expert_bias: Option<bool>,
 }
 
-const MLA: Dialect = Dialect {
-    family: "SarvamMLA",
-    embedding: "model.embed_tokens",
-    bias_name: "e_score_correction_bias",
-    biased: true,
-    scores: Scores::Sigmoid,
-    scale: 2.5,
-    renormalise: Some(true),
-    shared_experts: Some(1),
-    dense_layers: Some(1),
-    dense_inner: Some(16_384),
-    reads_expert_period: true,
-};
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ScoreFunction {
+    #[default]
+    Sigmoid,
+    Softmax,
+}
 
-const MOE: Dialect = Dialect {
-    family: "SarvamMoE",
-    embedding: "model.word_embeddings",
-    bias_name: "expert_bias",
-    biased: false,
-    scores: Scores::Softmax,
-    scale: 1.0,
-    renormalise: None,
-    shared_experts: None,
-    dense_layers: None,
-    dense_inner: None,
-    reads_expert_period: false,
-};
+/// The keys of SarvamMoE's attention, besides those of [`HeadsConfig`] and [`RopeConfig`].
+#[derive(Deserialize)]
+struct SarvamAttentionConfig {
+    #[serde(default)]
+    use_qk_norm: bool,
+    #[serde(default)]
+    use_qkv_bias: bool,
+    /// This key wins over `partial_rotary_factor`.
+    rotary_dim: Option<u32>,
+}
 
-/// DeepSeek-V3's dense latent attention.
-pub fn mla(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
-    let stack = stack(config, &MLA)?;
-    let spec = super::glm5::attention(config, stack.dimensions.epsilon)?;
-    stack.declare(config, blueprint, layer_limit, |blueprint, index, norm| {
-        Ok(super::glm5::latent_attention(blueprint, index, norm, spec.clone()))
+fn mla_defaults(config: &Config) -> Result<Config> {
+    Ok(deepseek_v3::with_defaults(config)?.with_defaults(json!({
+        "vocab_size": 262_144,
+        "hidden_size": 4096,
+        "intermediate_size": 16_384,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 64,
+        "q_lora_rank": null,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 128,
+        "n_group": 1,
+        "topk_group": 1,
+    })))
+}
+
+fn moe_defaults(config: &Config) -> Result<Config> {
+    let config = config.with_aliases(&[
+        &["n_routed_experts", "num_local_experts", "num_experts"],
+        &["n_shared_experts", "num_shared_experts"],
+        &["use_qkv_bias", "attention_bias"],
+    ])?;
+    Ok(config.with_defaults(json!({
+        "vocab_size": 262_144,
+        "hidden_size": 4096,
+        "intermediate_size": 8192,
+        "moe_intermediate_size": 1024,
+        "num_hidden_layers": 19,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 4,
+        "head_dim": 64,
+        "use_qk_norm": true,
+        "first_k_dense_replace": 1,
+        "n_shared_experts": 1,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "norm_topk_prob": true,
+        "routed_scaling_factor": 2.5,
+        "max_position_embeddings": 131_072,
+        "rope_theta": 8e6,
+        "rms_norm_eps": 1e-6,
+    })))
+}
+
+fn declare_mla(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+    let keys: SarvamConfig = config.read()?;
+    let mut decoder = Decoder::read(config, "SarvamMLA")?;
+    let latent_norm_eps = decoder.rms_norm_eps;
+    // Unlike DeepSeek-V3, this model counts the period from the first layer with experts.
+    let (first, period) = (keys.first_k_dense_replace, config.size_or("moe_layer_freq", 1)? as usize);
+    let is_moe = |layer: usize| layer >= first && (layer - first).is_multiple_of(period);
+    let model = DeepseekV3 {
+        attention: deepseek_v3::read_attention(config, &mut decoder, latent_norm_eps)?,
+        intermediate_size: keys.intermediate_size.get(),
+        moe: read_moe(config, &keys, "e_score_correction_bias")?,
+        is_moe_layer: (0..decoder.num_hidden_layers).map(is_moe).collect(),
+        num_nextn_predict_layers: 0,
+        decoder,
+    };
+    model.declare(blueprint, layer_limit, |_| Sparsity::Dense)
+}
+
+fn declare_moe(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+    let keys: SarvamConfig = config.read()?;
+    let mut decoder = Decoder { embedding: "model.word_embeddings", ..Decoder::read(config, "SarvamMoE")? };
+    let attention = read_grouped_attention(config, &mut decoder)?;
+    let moe = read_moe(config, &keys, "expert_bias")?;
+    let dense = MlpSpec::Dense { intermediate_size: keys.intermediate_size.get(), bias: false };
+    decoder.declare(blueprint, layer_limit, |blueprint, index| {
+        let mlp = if index >= keys.first_k_dense_replace { MlpSpec::Moe(&moe) } else { dense };
+        Ok(decoder.block(blueprint, index, mlp, |blueprint, layer, norm| {
+            Box::new(Attention::declare(blueprint, &format!("{layer}.attention"), norm, attention.clone()))
+        }))
     })
 }
 
-/// Grouped-query attention from one fused projection.
-pub fn moe(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
-    const NAMES: AttentionNames = AttentionNames {
-        fused: Some("query_key_value"),
-        head_norms: ["query_layernorm", "key_layernorm"],
-        output: "dense",
+/// Reads SarvamMoE's attention, and gives `decoder` the context length that its RoPE allows.
+fn read_grouped_attention(config: &Config, decoder: &mut Decoder) -> Result<AttentionSpec> {
+    let keys: SarvamAttentionConfig = config.read()?;
+    let heads = HeadsConfig::read(config)?;
+    let rope_config = RopeConfig::read(config)?;
+    decoder.max_context = rope_config.max_context();
+    let rope = match keys.rotary_dim {
+        Some(channels) if (2..=heads.size).contains(&channels) && channels.is_multiple_of(2) => {
+            rope_config.rotating(channels)?
+        }
+        Some(_) => return Err(config.refuse("rotary_dim", format!("must be even, from 2 to {}", heads.size))),
+        None => rope_config.partial_head(heads.size)?,
     };
-    let stack = stack(config, &MOE)?;
-    let query_heads = config.size("num_attention_heads")?;
-    let heads = read_heads(
-        config,
-        ("num_attention_heads", query_heads),
-        ("num_key_value_heads", config.size("num_key_value_heads")?),
-        ("head_dim", config.size_or("head_dim", stack.dimensions.width / query_heads)?),
-    )?;
-    let spec = AttentionSpec {
-        names: NAMES,
-        frequencies: frequencies(config, heads.size)?,
-        head_norms: config.or("use_qk_norm", false)?.then_some(stack.dimensions.epsilon),
-        input_bias: config.require(config.spelling(&["use_qkv_bias", "attention_bias"])?)?,
-        ..AttentionSpec::plain(heads)
-    };
-    stack.declare(config, blueprint, layer_limit, |blueprint, index, norm| {
-        Ok(Box::new(Attention::declare(blueprint, &format!("model.layers.{index}.attention"), norm, spec.clone())))
-    })
-}
-
-/// RoPE may turn only the first channels of a head.
-fn frequencies(config: &Config, head_size: u32) -> Result<Vec<f64>> {
-    let rope = unscaled_rope(config, &["rope_theta", "partial_rotary_factor"])?;
-    let (key, channels) = match config.get::<u32>("rotary_dim")? {
-        Some(channels) => ("rotary_dim", channels),
-        None => ("partial_rotary_factor", (f64::from(head_size) * rope.or("partial_rotary_factor", 1.0)?) as u32),
-    };
-    if !(2..=head_size).contains(&channels) || !channels.is_multiple_of(2) {
-        return Err(rope.refuse(key, format!("turns {channels} channels; that must be even, from 2 to {head_size}")));
+    if rope.frequencies.is_empty() {
+        return Err(config.refuse("partial_rotary_factor", "must rotate at least 2 channels"));
     }
-    let theta = if rope.get::<f64>("rope_theta")?.is_some() { positive(&rope, "rope_theta")? } else { 10_000.0 };
-    Ok(plain_frequencies(theta, channels))
+    Ok(AttentionSpec {
+        names: AttentionNames {
+            fused: Some("query_key_value"),
+            head_norms: ["query_layernorm", "key_layernorm"],
+            output: "dense",
+        },
+        frequencies: rope.frequencies,
+        attention_factor: rope.amplitude,
+        head_norms: keys.use_qk_norm.then_some(decoder.rms_norm_eps),
+        input_bias: keys.use_qkv_bias,
+        ..AttentionSpec::plain(heads)
+    })
 }
 
-fn stack(config: &Config, dialect: &Dialect) -> Result<ExpertStack> {
-    expect_one_of(config, "hidden_act", &["silu"])?;
+fn read_moe(config: &Config, keys: &SarvamConfig, bias_name: &'static str) -> Result<MoeSpec> {
+    // Sarvam's code descends from Bailing's, and has these switches that no Sarvam model uses.
     expect_flag(config, "use_bias", false)?;
     expect_flag(config, "norm_head", false)?;
     expect_flag(config, "use_rmsnorm", true)?;
-    expect_one_of(config, "score_function", &["sigmoid", "softmax"])?;
-    let rule = RuleDialect {
-        scores: match config.get::<String>("score_function")?.as_deref() {
-            Some("sigmoid") => Scores::Sigmoid,
-            Some(_) => Scores::Softmax,
-            None => dialect.scores,
-        },
-        experts_keys: &["num_experts", "n_routed_experts"],
-        renormalise: dialect.renormalise,
-        scale: Some(dialect.scale),
-        ..RuleDialect::REQUIRED
+    let scores = match keys.score_function {
+        ScoreFunction::Sigmoid => Scores::Sigmoid,
+        ScoreFunction::Softmax => Scores::Softmax,
     };
-    let first_expert_layer = config.or_required("first_k_dense_replace", dialect.dense_layers)?;
-    let expert_period = if dialect.reads_expert_period { config.size_or("moe_layer_freq", 1)? as usize } else { 1 };
-    let expert_inner = config.size("moe_intermediate_size")?;
-    let shared_key = config.spelling(&["num_shared_experts", "n_shared_experts"])?;
-    let shared_experts = (shared_key, config.or_required(shared_key, dialect.shared_experts)?);
-    Ok(ExpertStack {
-        family: dialect.family,
-        dimensions: Dimensions::read(config)?,
-        embedding: dialect.embedding,
-        first_expert_layer,
-        expert_period,
-        expert_phase: first_expert_layer % expert_period,
-        dense_inner: config.size_or_required("intermediate_size", dialect.dense_inner)?,
-        expert_inner,
-        shared_inner: shared_inner(
-            config,
-            shared_experts,
-            config.or("moe_shared_expert_intermediate_size", expert_inner)?,
-        )?,
-        rule: read_linear_rule(config, &rule)?,
-        router_bias: config.or("moe_router_enable_expert_bias", dialect.biased)?.then_some(dialect.bias_name),
+    let moe_intermediate_size = keys.moe_intermediate_size.get();
+    let shared_size = keys.moe_shared_expert_intermediate_size.unwrap_or(moe_intermediate_size);
+    Ok(MoeSpec {
+        router: RouterConfig::read(config, scores)?,
+        router_bias: keys.moe_router_enable_expert_bias.unwrap_or(true).then_some(bias_name),
+        moe_intermediate_size,
+        shared_intermediate_size: MoeSpec::shared_width(config, keys.n_shared_experts, shared_size)?,
     })
 }

@@ -2,9 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{REGISTRY, declare};
+use super::declare;
+use super::registry::FAMILIES;
+use crate::config::Config;
 use crate::testing::{changed_config, entries, read_config, released_configs};
-use crate::weights::{Config, Layout};
+use crate::weights::Layout;
 use crate::{Error, Quant};
 
 fn config(fixture: &str, changes: &Value) -> Config {
@@ -49,8 +51,9 @@ fn assert_required(fixture: &str, keys: &[&str]) {
 #[test]
 fn every_architecture_has_a_fixture() {
     let configs: Vec<Value> = entries("tests/fixtures").iter().map(|it| read_config(it.join("config.json"))).collect();
-    for (architecture, ..) in REGISTRY {
-        assert!(configs.iter().any(|config| config["architectures"][0] == *architecture), "{architecture}");
+    for family in FAMILIES {
+        let architecture = family.architectures[0];
+        assert!(configs.iter().any(|config| config["architectures"][0] == architecture), "{architecture}");
     }
 }
 
@@ -92,7 +95,7 @@ fn a_refusal_names_its_key() {
         ("llama", json!({"rms_norm_eps": -1.0}), "rms_norm_eps"),
         ("llama", json!({"attention_bias": "yes"}), "attention_bias"),
         ("llama", json!({"max_position_embeddings": 0}), "max_position_embeddings"),
-        ("qwen3", json!({"rope_scaling": {"rope_type": "longrope"}}), "rope_scaling.rope_type"),
+        ("qwen3", json!({"rope_scaling": {"rope_type": "axial"}}), "rope_scaling.rope_type"),
         ("qwen2", json!({"hidden_size": 2}), "head_dim"),
         ("qwen2", windowed("sliding_window", json!(0)), "sliding_window"),
         ("qwen2", windowed("layer_types", json!(["full_attention"])), "layer_types"),
@@ -203,32 +206,22 @@ fn a_refusal_of_latent_attention_names_its_key() {
             assert_refused(fixture, &json!({key: value}), key);
         }
         for (key, value) in [
-            ("type", json!("linear")),
-            ("rope_type", json!("llama3")),
-            ("rope_type", json!("longrope")),
+            ("type", json!("ntk")),
+            ("rope_type", json!("axial")),
             ("factor", json!(0)),
-            ("original_max_position_embeddings", json!(null)),
+            ("original_max_position_embeddings", json!(0)),
             ("beta_fast", json!(-1)),
             ("mscale", json!(-1)),
         ] {
             assert_refused(fixture, &yarn(key, value), &format!("rope_scaling.{key}"));
         }
-        assert_refused(fixture, &json!({"rope_parameters": {"rope_type": "dynamic"}}), "rope_parameters.rope_type");
-        assert_required(fixture, &["kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"]);
+        assert_refused(
+            fixture,
+            &json!({"rope_scaling": null, "rope_parameters": {"rope_type": "axial"}}),
+            "rope_parameters.rope_type",
+        );
     }
 }
-
-/// What no family with DeepSeek-V3's stack has a default for.
-const STACK_KEYS: [&str; 8] = [
-    "num_hidden_layers",
-    "hidden_size",
-    "vocab_size",
-    "num_attention_heads",
-    "num_experts_per_tok",
-    "moe_intermediate_size",
-    "rms_norm_eps",
-    "max_position_embeddings",
-];
 
 #[test]
 fn a_refusal_of_glm5_or_deepseek_v3_names_its_key() {
@@ -244,12 +237,6 @@ fn a_refusal_of_glm5_or_deepseek_v3_names_its_key() {
         ] {
             assert_refused(fixture, &json!({key: value}), key);
         }
-        assert_required(fixture, &STACK_KEYS);
-        assert_required(
-            fixture,
-            &["intermediate_size", "first_k_dense_replace", "n_routed_experts", "n_shared_experts"],
-        );
-        assert_required(fixture, &["norm_topk_prob", "routed_scaling_factor"]);
     }
 }
 
@@ -273,7 +260,6 @@ fn a_refusal_of_an_indexer_names_its_key() {
         assert_refused("glm5-base", &json!({key: value}), key);
     }
     assert_refused("glm5-base", &json!({"index_topk_freq": 2, "index_skip_topk_offset": 0}), "index_skip_topk_offset");
-    assert_required("glm5-base", &["q_lora_rank", "index_n_heads", "index_head_dim", "index_topk"]);
 }
 
 #[test]
@@ -290,14 +276,10 @@ fn a_refusal_of_sarvam_names_its_key() {
             assert_refused(fixture, &json!({key: value}), key);
         }
         assert_refused(fixture, &json!({"n_routed_experts": 9}), "num_experts");
-        assert_required(fixture, &STACK_KEYS);
-        assert_required(fixture, &["num_experts"]);
     }
     for (key, value) in [("rotary_dim", json!(7)), ("rotary_dim", json!(34)), ("partial_rotary_factor", json!(0))] {
         assert_refused(moe, &json!({key: value}), key);
     }
-    assert_required(moe, &["norm_topk_prob", "num_shared_experts", "first_k_dense_replace", "intermediate_size"]);
-    assert_required(moe, &["num_key_value_heads", "use_qkv_bias"]);
 }
 
 #[test]
@@ -325,7 +307,7 @@ fn a_refusal_of_ricursive_names_its_key() {
 
 #[test]
 fn a_family_without_rope_scaling_refuses_any() {
-    for fixture in ["sarvam-moe", "ricursive-ripple"] {
+    for fixture in ["zaya-legacy", "ricursive-ripple"] {
         for section in ["rope_scaling", "rope_parameters"] {
             for (key, value) in [("rope_type", json!("yarn")), ("type", json!("linear")), ("factor", json!(2))] {
                 assert_refused(fixture, &json!({section: {key: value}}), &format!("{section}.{key}"));

@@ -112,7 +112,7 @@ struct Scaling {
 impl Scaling {
     fn read(config: &Config) -> Result<Self> {
         for (key, default, supported) in [("peft_type", None, "LORA"), ("bias", Some("none".into()), "none")] {
-            let value: String = config.or_required(key, default)?;
+            let value: String = default.map_or_else(|| config.require(key), |default| config.or(key, default))?;
             if value != supported {
                 return Err(config.refuse(key, format!("is {value:?}; only {supported:?} is supported")));
             }

@@ -70,6 +70,8 @@ type NameTest = Box<dyn Fn(&str) -> bool + Send + Sync>;
 pub struct Manifest {
     /// The layer that reads what is declared next. What comes after the layers counts as the last one's.
     pub layer: usize,
+    /// The sizes that config.json leaves to their defaults. An error about a tensor names them as a likely cause.
+    pub defaulted_keys: Vec<String>,
     /// For each matrix, the layers that read it. Only an embedding may have two.
     readers: Vec<[usize; 2]>,
     pub(super) matrices: Vec<MatrixSpec>,
@@ -93,6 +95,11 @@ impl Manifest {
         self.matrices.push(spec);
         self.readers.push([self.layer; 2]);
         MatrixId(self.matrices.len() - 1)
+    }
+
+    /// Counts the linear modules, of which each expert has its own.
+    pub fn module_count(&self) -> usize {
+        self.matrices.iter().map(|spec| spec.modules.len()).sum()
     }
 
     pub fn set_readers(&mut self, id: MatrixId, layers: [usize; 2]) {

@@ -1,17 +1,23 @@
 //! DFlash2: a few layers that fill in a whole block of masked tokens at once. They never run over the context, whose
 //! keys and values come from the target's stream. Each half-layer lies between two convolutions along the block.
 
+use serde::Deserialize;
+use serde_json::json;
+
 use super::{expect_neutral, expect_size, taps};
 use crate::Result;
+use crate::config::{Config, Epsilon, Size};
 use crate::kernels::{
     BlockConvolution, Epilogue, Heads, MAX_CANDIDATES, MAX_ROUND_ROWS, Operand, Selector, Splice, Tensor,
 };
 use crate::layers::{
     AttentionSpec, Blueprint, Drafter, FeedForward, FeedForwardSpec, Gait, GroupedAttention, Model, Norm, Pass, Target,
-    draft_stream, features, rope_frequencies, tapped,
+    draft_stream, features, tapped,
 };
-use crate::models::{expect_flag, expect_one_of, layer_count, listed_windows, llama};
-use crate::weights::{Config, MatrixId, MatrixSpec, VectorId};
+use crate::models::common::{
+    HeadsConfig, LayerType, MAX_LAYERS, RopeConfig, SILU, expect_flag, expect_one_of, windows_by_layer_type,
+};
+use crate::weights::{MatrixId, MatrixSpec, VectorId};
 
 const MAX_RANK: u32 = 4096;
 
@@ -76,24 +82,58 @@ impl Wrapping {
     }
 }
 
+/// The keys besides those of [`HeadsConfig`] and [`RopeConfig`].
+#[derive(Deserialize)]
+struct DFlashConfig {
+    hidden_size: Size,
+    intermediate_size: Size,
+    num_hidden_layers: Size<MAX_LAYERS>,
+    num_target_layers: Option<Size>,
+    vocab_size: Size,
+    draft_vocab_size: Option<Size>,
+    rms_norm_eps: Epsilon,
+    sliding_window: Option<Size>,
+    layer_types: Option<Vec<LayerType>>,
+    /// The layers with these indices have no RoPE.
+    #[serde(default)]
+    no_rope_layers: Vec<usize>,
+    /// Without this, only the layers with a window are causal.
+    is_causal: Option<bool>,
+}
+
+/// The keys of the section `dflash_config`.
+#[derive(Deserialize)]
+struct BlockConfig {
+    target_layer_ids: Vec<u32>,
+    block_size: Option<Size>,
+    mask_token_id: u32,
+    conv_kernel_size: Size<{ MAX_ROUND_ROWS as u32 }>,
+    conv_group_size: Size,
+    selector_rank: Size<MAX_RANK, 4>,
+    selector_top_k: Size<MAX_CANDIDATES>,
+}
+
 pub fn declare(config: &Config, blueprint: &mut Blueprint, target: &Model) -> Result<DFlash> {
+    let config = &config.with_defaults(json!({ "head_dim": 128, "rms_norm_eps": 1e-6 }));
     let (width, vocabulary) = (target.ends.width, target.ends.vocabulary);
     let own = config.section("dflash_config")?.ok_or_else(|| config.refuse("dflash_config", "is missing"))?;
-    expect_size(config, "hidden_size", None, width)?;
-    expect_size(config, "vocab_size", None, vocabulary)?;
-    expect_size(config, "draft_vocab_size", Some(vocabulary), vocabulary)?;
-    let layers = target.layers.len() as u32;
-    expect_size(config, "num_target_layers", Some(layers), layers)?;
+    let (keys, block): (DFlashConfig, BlockConfig) = (config.read()?, own.read()?);
+    expect_size(config, "hidden_size", Some(keys.hidden_size), width)?;
+    expect_size(config, "vocab_size", Some(keys.vocab_size), vocabulary)?;
+    expect_size(config, "draft_vocab_size", keys.draft_vocab_size, vocabulary)?;
+    expect_size(config, "num_target_layers", keys.num_target_layers, target.layers.len() as u32)?;
     [config, &own].into_iter().try_for_each(refuse_other_dialects)?;
-    let taps = taps(&own, "target_layer_ids", &own.require::<Vec<u32>>("target_layer_ids")?, 1, target)?;
-    let convolution = convolution(&own, width)?;
-    let rank = own.multiple_of_4("selector_rank", own.size("selector_rank")?, MAX_RANK)?;
-    let epsilon = Norm::read_epsilon(config, "rms_norm_eps", 1e-6)?;
-    let inner = config.size("intermediate_size")?;
+    let taps = taps(&own, "target_layer_ids", &block.target_layer_ids, 1, target)?;
+    let convolution = convolution(&own, &block, width)?;
+    let (rank, candidates) = (block.selector_rank.get(), block.selector_top_k.get());
+    if candidates > vocabulary {
+        return Err(own.refuse("selector_top_k", format!("is {candidates}; it must be at most {vocabulary}")));
+    }
+    let (epsilon, inner) = (keys.rms_norm_eps.get(), keys.intermediate_size.get());
 
     let norm = |blueprint: &mut Blueprint, module: &str| Norm::declare(blueprint, module, width, epsilon);
     let mut layers = Vec::new();
-    for (index, spec) in attention_specs(config, epsilon)?.into_iter().enumerate() {
+    for (index, spec) in attention_specs(config, &keys)?.into_iter().enumerate() {
         let name = |module: &str| format!("layers.{index}.{module}");
         let [around_attention, around_mlp] =
             [("attention_conv", "input"), ("mlp_conv", "post_attention")].map(|(own, before)| {
@@ -101,7 +141,7 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, target: &Model) -> Re
                 Wrapping::declare(blueprint, &name(own), norm, convolution)
             });
         layers.push(Block {
-            is_causal: config.or("is_causal", spec.heads.window.is_some())?,
+            is_causal: keys.is_causal.unwrap_or(spec.heads.window.is_some()),
             attention: (around_attention, GroupedAttention::declare(blueprint, &name("self_attn"), width, None, spec)),
             mlp: (around_mlp, FeedForwardSpec::gated(&name("mlp"), width, inner).declare(blueprint)),
         });
@@ -112,13 +152,13 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, target: &Model) -> Re
         blueprint.weights.upload(codebook)
     });
     Ok(DFlash {
-        gait: gait(&own, vocabulary)?,
+        gait: gait(&own, &block, vocabulary)?,
         fuse: blueprint.weights.matrix(MatrixSpec::single("fc".into(), width, taps.len() as u32 * width)),
         taps,
         context_norm: norm(blueprint, "hidden_norm"),
         layers,
         final_norm: norm(blueprint, "norm"),
-        candidates: own.size_within("selector_top_k", own.size("selector_top_k")?, MAX_CANDIDATES.min(vocabulary))?,
+        candidates,
         projection: blueprint.weights.matrix(MatrixSpec::single(
             "candidate_selector.hidden_projection".into(),
             rank,
@@ -129,7 +169,7 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, target: &Model) -> Re
 }
 
 fn refuse_other_dialects(config: &Config) -> Result<()> {
-    expect_one_of(config, "hidden_act", &["silu", "swish"])?;
+    expect_one_of(config, "hidden_act", SILU)?;
     expect_one_of(config, "block_norm", &["pre"])?;
     expect_neutral(config, "output_multiplier", 1.0)?;
     expect_neutral(config, "input_embedding_scale", 1.0)?;
@@ -138,8 +178,8 @@ fn refuse_other_dialects(config: &Config) -> Result<()> {
 }
 
 /// A block may be shorter than the draft was trained for.
-fn gait(own: &Config, vocabulary: u32) -> Result<Gait> {
-    match (own.size_or("block_size", 16)?, own.require("mask_token_id")?) {
+fn gait(own: &Config, block: &BlockConfig, vocabulary: u32) -> Result<Gait> {
+    match (block.block_size.map_or(16, Size::get), block.mask_token_id) {
         (1, _) => Err(own.refuse("block_size", "is 1, which leaves no room for a proposal")),
         (rows, mask) if mask < vocabulary => Ok(Gait::Block { rows: rows.min(MAX_ROUND_ROWS as u32), mask }),
         (_, mask) => Err(own.refuse("mask_token_id", format!("is {mask}, and the target has {vocabulary} tokens"))),
@@ -147,29 +187,27 @@ fn gait(own: &Config, vocabulary: u32) -> Result<Gait> {
 }
 
 /// The number of taps, and the channels in a group.
-fn convolution(own: &Config, width: u32) -> Result<[u32; 2]> {
-    let group_size = own.size("conv_group_size")?;
+fn convolution(own: &Config, block: &BlockConfig, width: u32) -> Result<[u32; 2]> {
+    let group_size = block.conv_group_size.get();
     if !width.is_multiple_of(group_size) {
         return Err(own.refuse("conv_group_size", format!("is {group_size}, which does not divide the width {width}")));
     }
-    Ok([own.size_within("conv_kernel_size", own.size("conv_kernel_size")?, MAX_ROUND_ROWS as u32)?, group_size])
+    Ok([block.conv_kernel_size.get(), group_size])
 }
 
-fn attention_specs(config: &Config, epsilon: f32) -> Result<Vec<AttentionSpec>> {
-    let heads = llama::heads(config, Some(128))?;
-    let frequencies = rope_frequencies(config, heads.size)?;
-    let count = layer_count(config, "num_hidden_layers", config.size("num_hidden_layers")? as usize)?;
-    let window = config.get::<f64>("sliding_window")?.map(|_| config.size("sliding_window")).transpose()?;
-    if window.is_none()
-        && config.or("layer_types", Vec::<String>::new())?.iter().any(|kind| kind == "sliding_attention")
-    {
+fn attention_specs(config: &Config, keys: &DFlashConfig) -> Result<Vec<AttentionSpec>> {
+    let heads = HeadsConfig::read(config)?;
+    let rope = RopeConfig::read(config)?.whole_head(heads.size)?;
+    let layers = keys.num_hidden_layers.get() as usize;
+    let layer_types = keys.layer_types.clone().unwrap_or_else(|| vec![LayerType::FullAttention; layers]);
+    if keys.sliding_window.is_none() && layer_types.contains(&LayerType::SlidingAttention) {
         return Err(config.refuse("sliding_window", "is missing, but some layers slide"));
     }
-    let windows = listed_windows(config, count, window)?.unwrap_or(vec![None; count]);
-    let without_rope: Vec<usize> = config.or("no_rope_layers", Vec::new())?;
+    let windows = windows_by_layer_type(config, &layer_types, layers, keys.sliding_window.map(Size::get))?;
     let spec = |(layer, window)| AttentionSpec {
-        frequencies: if without_rope.contains(&layer) { Vec::new() } else { frequencies.clone() },
-        head_norms: Some(epsilon),
+        frequencies: if keys.no_rope_layers.contains(&layer) { Vec::new() } else { rope.frequencies.clone() },
+        attention_factor: rope.amplitude,
+        head_norms: Some(keys.rms_norm_eps.get()),
         ..AttentionSpec::plain(Heads { window, ..heads })
     };
     Ok(windows.into_iter().enumerate().map(spec).collect())

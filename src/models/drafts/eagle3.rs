@@ -2,14 +2,18 @@
 //!
 //! Li et al., "EAGLE-3: Scaling up Inference Acceleration of Large Language Models via Training-Time Test" (2025).
 
+use serde::Deserialize;
+use serde_json::json;
+
 use super::{Files, expect_neutral, expect_size, taps};
+use crate::config::{Config, Epsilon, Size};
 use crate::kernels::{Epilogue, Operand, Splice, Tensor};
 use crate::layers::{
     AttentionSpec, Blueprint, Drafter, FeedForwardSpec, Gait, GroupedAttention, Layer, Mlp, Model, Norm, Pairing, Pass,
-    Target, draft_stream, features, hand_on, handed_on, rope_frequencies, tapped,
+    Target, draft_stream, features, hand_on, handed_on, tapped,
 };
-use crate::models::{expect_flag, expect_one_of, llama};
-use crate::weights::{Config, MatrixId, MatrixSpec, VectorId};
+use crate::models::common::{HeadsConfig, RopeConfig, SILU, expect_flag, expect_one_of};
+use crate::weights::{MatrixId, MatrixSpec, VectorId};
 use crate::{Error, Result};
 
 pub struct Eagle3 {
@@ -27,21 +31,43 @@ pub struct Eagle3 {
     head_rows: VectorId,
 }
 
+/// The keys besides those of [`HeadsConfig`] and [`RopeConfig`].
+#[derive(Deserialize)]
+struct Eagle3Config {
+    hidden_size: Size,
+    /// Without this, the target has the draft's hidden size.
+    target_hidden_size: Option<Size>,
+    intermediate_size: Size,
+    vocab_size: Size,
+    /// The draft's head may have rows for only so many of the target's tokens.
+    draft_vocab_size: Option<Size>,
+    rms_norm_eps: Epsilon,
+    #[serde(default)]
+    norm_before_residual: bool,
+}
+
 pub async fn declare(files: Files<'_>, blueprint: &mut Blueprint, target: &Model) -> Result<Eagle3> {
-    let (config, vocabulary) = (files.config, target.ends.vocabulary);
+    let config = &files.config.with_defaults(json!({ "rms_norm_eps": 1e-6 }));
     refuse_other_dialects(config)?;
-    let width = config.size("hidden_size")?;
-    let width_key =
-        if config.get::<f64>("target_hidden_size")?.is_some() { "target_hidden_size" } else { "hidden_size" };
-    expect_size(config, width_key, None, target.ends.width)?;
-    expect_size(config, "vocab_size", None, vocabulary)?;
-    let own_vocabulary = config.size_within("draft_vocab_size", vocabulary, vocabulary)?;
+    let keys: Eagle3Config = config.read()?;
+    let (width, vocabulary) = (keys.hidden_size.get(), target.ends.vocabulary);
+    match keys.target_hidden_size {
+        Some(size) => expect_size(config, "target_hidden_size", Some(size), target.ends.width)?,
+        None => expect_size(config, "hidden_size", Some(keys.hidden_size), target.ends.width)?,
+    }
+    expect_size(config, "vocab_size", Some(keys.vocab_size), vocabulary)?;
+    let own_vocabulary = keys.draft_vocab_size.map_or(vocabulary, Size::get);
+    if own_vocabulary > vocabulary {
+        return Err(config.refuse("draft_vocab_size", format!("is {own_vocabulary}; it must be at most {vocabulary}")));
+    }
     let head_rows = head_rows(files, own_vocabulary, vocabulary).await?;
     let taps = read_taps(config, target)?;
-    let epsilon = Norm::read_epsilon(config, "rms_norm_eps", 1e-6)?;
-    let heads = llama::heads(config, None)?;
+    let epsilon = keys.rms_norm_eps.get();
+    let heads = HeadsConfig::read(config)?;
+    let rope = RopeConfig::read(config)?.whole_head(heads.size)?;
     let spec = AttentionSpec {
-        frequencies: rope_frequencies(config, heads.size)?,
+        frequencies: rope.frequencies,
+        attention_factor: rope.amplitude,
         input_width: Some(2 * width),
         ..AttentionSpec::plain(heads)
     };
@@ -55,14 +81,14 @@ pub async fn declare(files: Files<'_>, blueprint: &mut Blueprint, target: &Model
     let [first, second, before_mlp, final_norm] =
         ["midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm", "norm"]
             .map(|module| Norm::declare(blueprint, module, width, epsilon));
-    let mlp = FeedForwardSpec::gated("midlayer.mlp", width, config.size("intermediate_size")?);
+    let mlp = FeedForwardSpec::gated("midlayer.mlp", width, keys.intermediate_size.get());
     let head = MatrixSpec::single("lm_head".into(), own_vocabulary, width).fed_by(final_norm.gain);
     Ok(Eagle3 {
         fuse: blueprint.weights.matrix(MatrixSpec::single("fc".into(), width, taps.len() as u32 * target.ends.width)),
         taps,
         embedding: table.map(|table| blueprint.weights.matrix(table)),
         pairing: Pairing { norms: [first, second], blank_start: false },
-        norm_before_residual: config.or("norm_before_residual", false)?,
+        norm_before_residual: keys.norm_before_residual,
         attention: GroupedAttention::declare(blueprint, "midlayer.self_attn", width, None, spec),
         mlp: Mlp::declare(blueprint, before_mlp, mlp),
         final_norm,
@@ -72,7 +98,7 @@ pub async fn declare(files: Files<'_>, blueprint: &mut Blueprint, target: &Model
 }
 
 fn refuse_other_dialects(config: &Config) -> Result<()> {
-    expect_one_of(config, "hidden_act", &["silu", "swish"])?;
+    expect_one_of(config, "hidden_act", SILU)?;
     expect_neutral(config, "num_hidden_layers", 1.0)?;
     expect_neutral(config, "logit_scale", 1.0)?;
     for key in ["norm_before_fc", "fc_norm", "norm_output", "attention_bias", "mlp_bias"] {

@@ -8,8 +8,9 @@ mod smaller_model;
 pub(super) use mtp::{Mtp, MtpParts};
 
 use crate::Result;
+use crate::config::{Config, Size};
 use crate::layers::{Blueprint, Drafter, Model};
-use crate::weights::{Checkpoint, Config, TensorIndex};
+use crate::weights::{Checkpoint, TensorIndex};
 
 /// A checkpoint with its config and, if it has weights, their index.
 #[derive(Clone, Copy)]
@@ -41,11 +42,11 @@ pub async fn declare_draft(
     Ok((drafter, own))
 }
 
-/// The size that `key` gives, or else `default`, has to be the target's.
-fn expect_size(config: &Config, key: &str, default: Option<u32>, target: u32) -> Result<()> {
-    match config.size_or_required(key, default)? {
-        size if size == target => Ok(()),
-        size => Err(config.refuse(key, format!("is {size}, but the target's is {target}"))),
+/// Refuses a `size`, read from `key`, that is given and differs from the target's.
+fn expect_size(config: &Config, key: &str, size: Option<Size>, target: u32) -> Result<()> {
+    match size.map(Size::get) {
+        Some(size) if size != target => Err(config.refuse(key, format!("is {size}, but the target's is {target}"))),
+        _ => Ok(()),
     }
 }
 

@@ -8,12 +8,22 @@ mod settings;
 use names::Names;
 use settings::Settings;
 
+use super::Family;
 use crate::Result;
+use crate::config::Config;
 use crate::kernels::{Crossing, MergeWeights, MlpRule, NormKind, Operand, Tensor, Update};
 use crate::layers::{
     Blueprint, Cca, CcaSpec, Ends, EndsSpec, FeedForward, HeadInput, Layer, MlpRouter, Model, Norm, Pass, Small,
 };
-use crate::weights::{Config, TensorId, VectorId};
+use crate::weights::{TensorId, VectorId};
+
+pub const ZAYA: Family = Family {
+    model_type: "zaya",
+    architectures: &["ZayaForCausalLM", "ZayaModel"],
+    with_defaults: settings::with_defaults,
+    declare,
+    declare_mtp: None,
+};
 
 /// The tensor that holds the last norm's result.
 const NORMED: &str = "normed";
@@ -58,11 +68,11 @@ impl Layer for Block {
     }
 }
 
-pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
     let settings = &Settings::read(config)?;
     let blocks = &settings.blocks[..settings.blocks.len().min(layer_limit)];
     let names = Names { legacy: settings.legacy, blocks: blocks.len() };
-    let width = settings.width;
+    let width = settings.hidden_size;
 
     let (entry, mut gain) = merge(blueprint, settings, [Some(names.input_scaling()), None], &names.attention_norm(0));
     let mut layers: Vec<Box<dyn Layer>> = Vec::new();
@@ -80,7 +90,7 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -
 
         let rule = MlpRule { remembers: settings.router.remembers && index > 0, ..settings.router };
         let router = MlpRouter::declare(blueprint, names.router(index), width, rule);
-        let experts = names.experts(index, rule.experts, width, settings.inner).fed_by(experts_gain);
+        let experts = names.experts(index, rule.experts, width, settings.moe_intermediate_size).fed_by(experts_gain);
         blueprint.note_choices(rule.chosen, &experts);
         let after_experts;
         (after_experts, gain) =
@@ -99,12 +109,12 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -
 
     let ends = EndsSpec {
         embedding: "model.embed_tokens",
-        vocabulary: config.size("vocab_size")?,
+        vocabulary: settings.vocab_size,
         input: HeadInput::Normed(NORMED, gain),
-        tied: config.or("tie_word_embeddings", true)?,
-        bias: config.or("lm_head_bias", false)?,
+        tied: settings.tie_word_embeddings,
+        bias: settings.lm_head_bias,
     };
-    let max_context = config.size_or("max_position_embeddings", 131_072)?;
+    let max_context = settings.max_position_embeddings;
     Ok(Model { family: "ZAYA", max_context, ends: Ends::declare(blueprint, width, ends), layers })
 }
 
@@ -116,14 +126,15 @@ fn merge(
     scalings: [Option<String>; 2],
     norm: &str,
 ) -> (VectorId, TensorId) {
-    let width = settings.width;
-    let [[kept, kept_bias], [added, added_bias]] = scalings.map(|name| match name.filter(|_| settings.scaled_merge) {
-        Some(name) => [
-            blueprint.small(format!("{name}_scale"), &[width], [0.9, 1.1]),
-            blueprint.bias(true, format!("{name}_bias"), width),
-        ],
-        None => [Small::Filled(width, 1.0), Small::Filled(width, 0.0)],
-    });
+    let width = settings.hidden_size;
+    let [[kept, kept_bias], [added, added_bias]] =
+        scalings.map(|name| match name.filter(|_| settings.scale_residual_merge) {
+            Some(name) => [
+                blueprint.small(format!("{name}_scale"), &[width], [0.9, 1.1]),
+                blueprint.bias(true, format!("{name}_bias"), width),
+            ],
+            None => [Small::Filled(width, 1.0), Small::Filled(width, 0.0)],
+        });
     let gain = Norm::declare_gain(blueprint, norm, width);
     let bias = blueprint.bias(settings.norm.centred, format!("{norm}.bias"), width);
     let parts = [kept, kept_bias, added, added_bias, Small::Stored(gain), bias];

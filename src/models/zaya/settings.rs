@@ -1,143 +1,256 @@
-//! ZAYA's config, in the native and in the legacy spelling.
+//! ZAYA's config, in transformers' native layout and in the legacy layout of the first releases.
 
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use crate::Result;
+use crate::config::{Config, Epsilon, Size};
 use crate::kernels::{
     ConvolvedHeads, Heads, MAX_CHOSEN, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MAX_TAPS, MlpRule, NormKind,
 };
-use crate::layers::{Norm, plain_frequencies, positive, read_heads};
-use crate::models::{expect_one_of, layer_count};
-use crate::weights::Config;
+use crate::models::common::{HeadsConfig, MAX_LAYERS, RopeConfig, expect_one_of, expect_one_per_layer, layer_count};
 
+/// The model that either layout describes.
 pub struct Settings {
     pub legacy: bool,
-    pub width: u32,
-    /// Of an expert.
-    pub inner: u32,
+    pub vocab_size: u32,
+    pub hidden_size: u32,
+    pub moe_intermediate_size: u32,
+    pub max_position_embeddings: u32,
+    pub tie_word_embeddings: bool,
+    pub lm_head_bias: bool,
+    pub attention_bias: bool,
     pub blocks: Vec<BlockSettings>,
     pub router: MlpRule,
     pub norm: NormKind,
-    pub attention_bias: bool,
+    /// Whether the keys' temperature is stored as its logarithm.
     pub log_temperature: bool,
-    pub scaled_merge: bool,
+    /// Whether the residual connections have scales and biases.
+    pub scale_residual_merge: bool,
 }
 
 #[derive(Clone)]
 pub struct BlockSettings {
     pub attention: ConvolvedHeads,
+    /// RoPE's frequencies, in radians a position.
     pub frequencies: Vec<f64>,
 }
 
+/// The keys of both layouts, under their native names, besides those of [`HeadsConfig`] and [`RopeConfig`].
+#[derive(Deserialize)]
+struct ZayaConfig {
+    vocab_size: Size,
+    hidden_size: Size,
+    max_position_embeddings: Size,
+    rms_norm_eps: Epsilon,
+    tie_word_embeddings: Option<bool>,
+    #[serde(default)]
+    lm_head_bias: bool,
+    #[serde(default)]
+    attention_bias: bool,
+    cca_time0: Size<MAX_TAPS>,
+    cca_time1: Size<MAX_TAPS>,
+    /// The router has one more class, for tokens that skip the experts.
+    num_experts: Size<{ MAX_MLP_ROUTER_CLASSES - 1 }>,
+    num_experts_per_tok: Size<MAX_CHOSEN>,
+    router_hidden_size: Size<MAX_MLP_ROUTER_WIDTH, 4>,
+}
+
+#[derive(Deserialize)]
+struct NativeConfig {
+    num_hidden_layers: Size<MAX_LAYERS>,
+    moe_intermediate_size: Size,
+    layer_types: Option<Vec<LayerType>>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum LayerType {
+    Hybrid,
+    HybridSliding,
+}
+
+#[derive(Deserialize)]
+struct LegacyConfig {
+    /// This width counts both the gate and what it gates.
+    ffn_hidden_size: Size<{ 1 << 24 }, 2>,
+    normalization: Option<Normalization>,
+    /// With mixture of depths (MOD), a token can skip the experts.
+    zaya_use_mod: bool,
+    /// With exponential depth averaging (EDA), each router reads the state of the one before it.
+    zaya_use_eda: bool,
+    #[serde(default)]
+    clamp_temp: bool,
+    scale_residual_merge: bool,
+}
+
+#[derive(PartialEq, Deserialize)]
+enum Normalization {
+    #[serde(rename = "RMSNorm")]
+    RmsNorm,
+    LayerNorm,
+}
+
+pub fn with_defaults(config: &Config) -> Result<Config> {
+    let defaults = json!({
+        "vocab_size": 262_272,
+        "hidden_size": 2048,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "cca_time0": 2,
+        "cca_time1": 2,
+        "num_experts": 16,
+        "num_experts_per_tok": 1,
+        "router_hidden_size": 256,
+        "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1e-5,
+    });
+    if is_native(config) {
+        let native_defaults = json!({ "num_hidden_layers": 40, "moe_intermediate_size": 2048 });
+        return Ok(config.with_defaults(defaults).with_defaults(native_defaults));
+    }
+    Ok(with_native_names(config)?.with_defaults(defaults).with_defaults(json!({
+        "num_hidden_layers": 80,
+        "ffn_hidden_size": 4096,
+        "rope_theta": 1e6,
+        "partial_rotary_factor": 0.5,
+        "zaya_use_mod": true,
+        "zaya_use_eda": true,
+        "scale_residual_merge": true,
+    })))
+}
+
+fn is_native(config: &Config) -> bool {
+    let has_any = |keys: &[&str]| keys.iter().any(|key| config.has(key));
+    !has_any(&["ffn_hidden_size", "activation_func", "zaya_layers"])
+        && has_any(&["layer_types", "moe_intermediate_size"])
+}
+
+/// Makes a legacy config answer to the native keys. Of each key's legacy spellings, the first that has a value wins.
+fn with_native_names(config: &Config) -> Result<Config> {
+    const SPELLINGS: [(&str, &[&str]); 7] = [
+        ("num_attention_heads", &["cca_num_q_heads", "num_attention_heads"]),
+        ("num_key_value_heads", &["num_query_groups_list", "num_query_groups"]),
+        ("head_dim", &["head_dim", "kv_channels"]),
+        ("ffn_hidden_size", &["ffn_hidden_size_list", "ffn_hidden_size"]),
+        ("num_experts_per_tok", &["moe_router_topk"]),
+        ("router_hidden_size", &["zaya_mlp_expansion"]),
+        ("rms_norm_eps", &["norm_epsilon"]),
+    ];
+    let mut config = config.clone();
+    // These may be lists with an entry for each layer, which is 0 where the layer is of the other kind.
+    for key in ["cca_num_q_heads", "num_query_groups_list", "ffn_hidden_size_list", "zaya_mlp_expansion"] {
+        if let Some(list) = config.size_list(key)? {
+            config.set(key, list.into_iter().find(|number| *number > 0).into());
+        }
+    }
+    for (native, legacy) in SPELLINGS {
+        let has_value = |key: &&str| config.get::<Value>(key).is_ok_and(|value| value.is_some());
+        let written = legacy.iter().copied().find(has_value).unwrap_or(legacy[legacy.len() - 1]);
+        config = config.with_alias(native, written);
+    }
+    Ok(config)
+}
+
 impl Settings {
+    /// Reads a config that has been through [`with_defaults`].
     pub fn read(config: &Config) -> Result<Self> {
         if config.get::<Value>("tidar")?.is_some_and(|value| value != false) {
             return Err(config.refuse("tidar", "asks for diffusion heads, which are not supported"));
         }
-        for key in ["rope_scaling", "rope_parameters"] {
-            config.section(key)?.iter().try_for_each(expect_plain_rope)?;
+        let keys: ZayaConfig = config.read()?;
+        let heads = HeadsConfig::read(config)?;
+        if !(heads.kv * heads.size).is_multiple_of(8) {
+            return Err(config.refuse("head_dim", "must make the values' width a multiple of 8"));
         }
-        let has_any = |keys: &[&str]| keys.iter().any(|key| config.has(key));
-        let is_native = !has_any(&["ffn_hidden_size", "activation_func", "zaya_layers"])
-            && has_any(&["layer_types", "moe_intermediate_size"]);
-        if is_native { native(config) } else { legacy(&with_plain_numbers(config)?) }
+        let attention = ConvolvedHeads { heads, taps: [keys.cca_time0.get(), keys.cca_time1.get()] };
+        if is_native(config) { Self::native(config, &keys, attention) } else { Self::legacy(config, &keys, attention) }
     }
-}
 
-fn native(config: &Config) -> Result<Settings> {
-    expect_one_of(config, "hidden_act", &["silu", "swiglu"])?;
-    let count = layer_count(config, "num_hidden_layers", config.size_or("num_hidden_layers", 40)? as usize)?;
-    let kinds = config.or("layer_types", vec!["hybrid".to_owned(); count])?;
-    if kinds.len() != count {
-        return Err(config.refuse("layer_types", format!("has {} entries for {count} layers", kinds.len())));
-    }
-    let attention = attention(config, ["num_attention_heads", "num_key_value_heads", "head_dim"])?;
-    let ropes = config.section("rope_parameters")?;
-    let block = |kind: &String| {
-        let (window, default_theta) = match kind.as_str() {
-            "hybrid" => (None, 5e6),
-            "hybrid_sliding" => (Some(config.size("sliding_window")?), 1e4),
-            _ => return Err(config.refuse("layer_types", format!("has {kind:?}, which is not supported"))),
-        };
-        let frequencies = match ropes.as_ref().map(|ropes| ropes.section(kind)).transpose()?.flatten() {
-            Some(rope) => frequencies(&rope, attention.heads.size, default_theta, 1.0)?,
-            None if ropes.is_some() => {
-                return Err(config.refuse("rope_parameters", format!("has no entry for {kind:?}")));
+    fn native(config: &Config, keys: &ZayaConfig, attention: ConvolvedHeads) -> Result<Self> {
+        expect_one_of(config, "hidden_act", &["silu", "swish", "swiglu"])?;
+        let native: NativeConfig = config.read()?;
+        let layers = native.num_hidden_layers.get() as usize;
+        let layer_types = native.layer_types.unwrap_or_else(|| vec![LayerType::Hybrid; layers]);
+        expect_one_per_layer(config, "layer_types", layer_types.len(), layers)?;
+        let ropes = config.section("rope_parameters")?;
+        for section in [&ropes, &config.section("rope_scaling")?].into_iter().flatten() {
+            expect_one_of(section, "rope_type", &["default"])?;
+            expect_one_of(section, "type", &["default"])?;
+        }
+        let block = |layer_type: LayerType| {
+            let (name, window, theta) = match layer_type {
+                LayerType::Hybrid => ("hybrid", None, 5e6),
+                LayerType::HybridSliding => ("hybrid_sliding", Some(config.size("sliding_window")?), 1e4),
+            };
+            let section = match &ropes {
+                Some(ropes) => ropes.section(name)?,
+                None => None,
+            };
+            if ropes.is_some() && section.is_none() {
+                return Err(config.refuse("rope_parameters", format!("has no entry for {name:?}")));
             }
-            None => plain_frequencies(default_theta, attention.heads.size / 2),
+            // The top level of a native config has no say in RoPE.
+            let partial_rotary_factor = if section.is_some() { 1.0 } else { 0.5 };
+            let defaults = json!({ "rope_theta": theta, "partial_rotary_factor": partial_rotary_factor });
+            let rope = RopeConfig::from_section(&config.blank().with_defaults(defaults), section)?.unscaled()?;
+            Ok(BlockSettings {
+                attention: ConvolvedHeads { heads: Heads { window, ..attention.heads }, ..attention },
+                frequencies: rope.partial_head(attention.heads.size)?.frequencies,
+            })
         };
-        Ok(BlockSettings {
-            attention: ConvolvedHeads { heads: Heads { window, ..attention.heads }, ..attention },
-            frequencies,
+        let blocks = layer_types.into_iter().map(block).collect::<Result<_>>()?;
+        Ok(Self::new(keys, native.moe_intermediate_size.get(), blocks, router(config, keys, true, true)?))
+    }
+
+    fn legacy(config: &Config, keys: &ZayaConfig, attention: ConvolvedHeads) -> Result<Self> {
+        expect_one_of(config, "activation_func", &["swiglu", "silu"])?;
+        if config.size_list("swa_layers")?.is_some_and(|windows| windows.iter().any(|window| *window > 0)) {
+            return Err(config.refuse("swa_layers", "asks for sliding windows, which only the native layout can have"));
+        }
+        let legacy: LegacyConfig = config.read()?;
+        let frequencies = RopeConfig::read(config)?.unscaled()?.partial_head(attention.heads.size)?.frequencies;
+        let blocks = vec![BlockSettings { attention, frequencies }; legacy_block_count(config)?];
+        let router = router(config, keys, legacy.zaya_use_mod, legacy.zaya_use_eda)?;
+        let native = Self::new(keys, legacy.ffn_hidden_size.get() / 2, blocks, router);
+        Ok(Self {
+            legacy: true,
+            norm: NormKind { centred: legacy.normalization == Some(Normalization::LayerNorm), ..native.norm },
+            log_temperature: legacy.clamp_temp,
+            scale_residual_merge: legacy.scale_residual_merge,
+            ..native
         })
-    };
-    let epsilon = Norm::read_epsilon(config, "rms_norm_eps", 1e-5)?;
-    Ok(Settings {
-        legacy: false,
-        width: config.size("hidden_size")?,
-        inner: config.size_or("moe_intermediate_size", 2048)?,
-        blocks: kinds.iter().map(block).collect::<Result<_>>()?,
-        router: router(config, ["num_experts_per_tok", "router_hidden_size"], true, true, epsilon)?,
-        norm: NormKind { centred: false, epsilon },
-        attention_bias: config.or("attention_bias", false)?,
-        log_temperature: false,
-        scaled_merge: true,
-    })
+    }
+
+    /// Makes the settings with the switches that the native layout always has.
+    fn new(keys: &ZayaConfig, moe_intermediate_size: u32, blocks: Vec<BlockSettings>, router: MlpRule) -> Self {
+        Self {
+            legacy: false,
+            vocab_size: keys.vocab_size.get(),
+            hidden_size: keys.hidden_size.get(),
+            moe_intermediate_size,
+            max_position_embeddings: keys.max_position_embeddings.get(),
+            tie_word_embeddings: keys.tie_word_embeddings.unwrap_or(true),
+            lm_head_bias: keys.lm_head_bias,
+            attention_bias: keys.attention_bias,
+            blocks,
+            router,
+            norm: NormKind { centred: false, epsilon: keys.rms_norm_eps.get() },
+            log_temperature: false,
+            scale_residual_merge: true,
+        }
+    }
 }
 
-fn legacy(config: &Config) -> Result<Settings> {
-    expect_one_of(config, "activation_func", &["swiglu", "silu"])?;
-    expect_one_of(config, "normalization", &["RMSNorm", "LayerNorm"])?;
-    if config.size_list("swa_layers")?.is_some_and(|windows| windows.iter().any(|window| *window > 0)) {
-        return Err(config.refuse("swa_layers", "asks for sliding windows, which only the native layout can have"));
-    }
-    let first_of = |keys: [&'static str; 2]| {
-        if config.get::<Value>(keys[0]).is_ok_and(|it| it.is_some()) { keys[0] } else { keys[1] }
-    };
-    let head_keys = [
-        ["cca_num_q_heads", "num_attention_heads"],
-        ["num_query_groups_list", "num_query_groups"],
-        ["head_dim", "kv_channels"],
-    ];
-    let attention = attention(config, head_keys.map(first_of))?;
-    let block = BlockSettings { attention, frequencies: frequencies(config, attention.heads.size, 1e6, 0.5)? };
-    let inner_key = first_of(["ffn_hidden_size_list", "ffn_hidden_size"]);
-    let both_halves = config.size_or(inner_key, 4096)?;
-    if !both_halves.is_multiple_of(2) {
-        return Err(config.refuse(inner_key, "must be even, as it counts the gate and what it gates"));
-    }
-    let epsilon = Norm::read_epsilon(config, "norm_epsilon", 1e-5)?;
-    let (skips, remembers) = (config.or("zaya_use_mod", true)?, config.or("zaya_use_eda", true)?);
-    Ok(Settings {
-        legacy: true,
-        width: config.size("hidden_size")?,
-        inner: both_halves / 2,
-        blocks: vec![block; legacy_blocks(config)?],
-        router: router(config, ["moe_router_topk", "zaya_mlp_expansion"], skips, remembers, epsilon)?,
-        norm: NormKind { centred: config.get::<String>("normalization")?.as_deref() == Some("LayerNorm"), epsilon },
-        attention_bias: config.or("attention_bias", false)?,
-        log_temperature: config.or("clamp_temp", false)?,
-        scaled_merge: config.or("scale_residual_merge", true)?,
-    })
-}
-
-/// Some legacy keys may be lists with an entry for each layer, which is 0 where the layer is of the other kind.
-fn with_plain_numbers(config: &Config) -> Result<Config> {
-    let mut plain = config.clone();
-    for key in ["cca_num_q_heads", "num_query_groups_list", "ffn_hidden_size_list", "zaya_mlp_expansion"] {
-        let number = config.size_list(key)?.and_then(|list| list.into_iter().find(|number| *number > 0));
-        plain.set(key, number.into());
-    }
-    Ok(plain)
-}
-
-fn legacy_blocks(config: &Config) -> Result<usize> {
+/// The legacy layout counts the attention and the experts of a block as two layers.
+fn legacy_block_count(config: &Config) -> Result<usize> {
     let (key, layers) = match config.get::<Vec<Value>>("zaya_layers")? {
         Some(kinds) if kinds.chunks(2).all(|pair| matches!(pair, [first, Value::Number(_)] if first == "a")) => {
             ("zaya_layers", kinds.len())
         }
         Some(_) => return Err(config.refuse("zaya_layers", "must alternate \"a\" and a number of experts")),
-        None => ("num_hidden_layers", config.size_or("num_hidden_layers", 80)? as usize),
+        None => ("num_hidden_layers", config.size("num_hidden_layers")? as usize),
     };
     if !layer_count(config, key, layers)?.is_multiple_of(2) {
         return Err(config.refuse(key, "must be even, as attention and experts each count as a layer"));
@@ -145,43 +258,20 @@ fn legacy_blocks(config: &Config) -> Result<usize> {
     Ok(layers / 2)
 }
 
-fn attention(config: &Config, [query, kv, size]: [&str; 3]) -> Result<ConvolvedHeads> {
-    let read = |key, default| config.size_or(key, default).map(|value| (key, value));
-    let heads = read_heads(config, read(query, 8)?, read(kv, 2)?, read(size, 128)?)?;
-    if !(heads.kv * heads.size).is_multiple_of(8) {
-        return Err(config.refuse(size, "must make the values' width a multiple of 8"));
+fn router(config: &Config, keys: &ZayaConfig, use_mod: bool, use_eda: bool) -> Result<MlpRule> {
+    let (experts, top_k) = (keys.num_experts.get(), keys.num_experts_per_tok.get());
+    if top_k > experts {
+        return Err(config.refuse("num_experts_per_tok", format!("is {top_k}; it must be at most {experts}")));
     }
-    let taps = [config.size_within("cca_time0", 2, MAX_TAPS)?, config.size_within("cca_time1", 2, MAX_TAPS)?];
-    Ok(ConvolvedHeads { heads, taps })
-}
-
-fn frequencies(rope: &Config, head_size: u32, default_theta: f64, default_share: f64) -> Result<Vec<f64>> {
-    expect_plain_rope(rope)?;
-    let theta = if rope.get::<Value>("rope_theta")?.is_some() { positive(rope, "rope_theta")? } else { default_theta };
-    let share = rope.or("partial_rotary_factor", default_share)?;
-    let channels = (f64::from(head_size) * share) as u32;
-    if !(0.0..=1.0).contains(&share) || !channels.is_multiple_of(2) {
-        return Err(rope.refuse("partial_rotary_factor", "must be from 0 to 1, and turn an even number of channels"));
+    if use_mod && top_k > 1 {
+        return Err(config.refuse("num_experts_per_tok", "must be 1 in a model whose tokens can skip the experts"));
     }
-    Ok(plain_frequencies(theta, channels))
-}
-
-fn expect_plain_rope(rope: &Config) -> Result<()> {
-    ["rope_type", "type"].into_iter().try_for_each(|key| expect_one_of(rope, key, &["default"]))
-}
-
-fn router(
-    config: &Config,
-    [chosen_key, width_key]: [&str; 2],
-    skips: bool,
-    remembers: bool,
-    epsilon: f32,
-) -> Result<MlpRule> {
-    let experts = config.size_within("num_experts", 16, MAX_MLP_ROUTER_CLASSES - 1)?;
-    let chosen = config.size_within(chosen_key, 1, experts.min(MAX_CHOSEN))?;
-    if skips && chosen > 1 {
-        return Err(config.refuse(chosen_key, "must be 1 in a model whose tokens can skip the experts"));
-    }
-    let width = config.multiple_of_4(width_key, 256, MAX_MLP_ROUTER_WIDTH)?;
-    Ok(MlpRule { experts, classes: experts + u32::from(skips), chosen, width, epsilon, remembers })
+    Ok(MlpRule {
+        experts,
+        classes: experts + u32::from(use_mod),
+        chosen: top_k,
+        width: keys.router_hidden_size.get(),
+        epsilon: keys.rms_norm_eps.get(),
+        remembers: use_eda,
+    })
 }

@@ -1,0 +1,86 @@
+//! The keys and the tensor names of DeepSeek-V3's mixture of experts (MoE), which other families borrow.
+
+use serde::Deserialize;
+
+use crate::Result;
+use crate::config::{Config, LARGEST_SIZE, Size};
+use crate::kernels::{LinearRule, MAX_CHOSEN, MAX_EXPERTS, Scores};
+use crate::layers::{ExpertsSpec, FeedForwardSpec};
+
+/// The keys of a linear router with grouped top-k selection.
+#[derive(Debug, Deserialize)]
+pub struct RouterConfig {
+    n_routed_experts: Size<MAX_EXPERTS>,
+    num_experts_per_tok: Size,
+    n_group: Option<Size>,
+    topk_group: Option<Size>,
+    #[serde(default)]
+    norm_topk_prob: bool,
+    routed_scaling_factor: f32,
+}
+
+impl RouterConfig {
+    pub fn read(config: &Config, scores: Scores) -> Result<LinearRule> {
+        let keys: Self = config.read()?;
+        let experts = keys.n_routed_experts.get();
+        let groups = keys.n_group.map_or(1, Size::get);
+        if !experts.is_multiple_of(groups) || (groups > 1 && experts / groups < 2) {
+            let problem = format!("is {groups}, but must cut the {experts} experts into equal groups of 2 or more");
+            return Err(config.refuse("n_group", problem));
+        }
+        let kept_groups = if groups > 1 { keys.topk_group.map_or(1, Size::get) } else { 1 };
+        if kept_groups > groups {
+            return Err(config.refuse("topk_group", format!("is {kept_groups}; it must be at most {groups}")));
+        }
+        let top_k = keys.num_experts_per_tok.get();
+        let most = MAX_CHOSEN.min(experts / groups * kept_groups);
+        if top_k > most {
+            return Err(config.refuse("num_experts_per_tok", format!("is {top_k}; it must be at most {most}")));
+        }
+        if !keys.routed_scaling_factor.is_finite() {
+            return Err(config.refuse("routed_scaling_factor", "must be finite"));
+        }
+        Ok(LinearRule {
+            scores,
+            experts,
+            chosen: top_k,
+            groups,
+            kept_groups,
+            renormalise: keys.norm_topk_prob,
+            scale: keys.routed_scaling_factor,
+        })
+    }
+}
+
+/// A layer of SwiGLU experts, beside which every token may pass through shared experts.
+pub struct MoeSpec {
+    pub router: LinearRule,
+    /// The name of the router's selection bias within `mlp.gate`, if it has one.
+    pub router_bias: Option<&'static str>,
+    pub moe_intermediate_size: u32,
+    /// The shared experts are one MLP of this width, which is 0 if there are none.
+    pub shared_intermediate_size: u32,
+}
+
+impl MoeSpec {
+    /// Returns the width of the one MLP that stands for `n_shared_experts` experts of the width `each`.
+    pub fn shared_width(config: &Config, n_shared_experts: u32, each: u32) -> Result<u32> {
+        n_shared_experts.checked_mul(each).filter(|width| *width <= LARGEST_SIZE).ok_or_else(|| {
+            let problem = format!("is {n_shared_experts}, which makes them wider than {LARGEST_SIZE} in all");
+            config.refuse("n_shared_experts", problem)
+        })
+    }
+
+    pub(super) fn experts(&self, module: &str, hidden_size: u32) -> ExpertsSpec {
+        let mlp = |name: &str, width| FeedForwardSpec::gated(&format!("{module}.{name}"), hidden_size, width);
+        let expert = |index| mlp(&format!("experts.{index}"), self.moe_intermediate_size);
+        ExpertsSpec {
+            router: format!("{module}.gate"),
+            router_bias: self.router_bias.map(|name| format!("{module}.gate.{name}")),
+            rule: self.router,
+            routed: FeedForwardSpec::experts(self.router.experts, expert),
+            shared: (self.shared_intermediate_size > 0).then(|| mlp("shared_experts", self.shared_intermediate_size)),
+            latent: None,
+        }
+    }
+}

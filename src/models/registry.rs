@@ -1,0 +1,64 @@
+//! The list of model families, and how a config finds its own.
+
+use super::{MtpParts, deepseek_v3, glm5, llama, nemotron_h, ricursive, sarvam, zaya};
+use crate::Result;
+use crate::config::Config;
+use crate::layers::{Blueprint, Model};
+
+pub const FAMILIES: &[Family] = &[
+    llama::LLAMA,
+    llama::QWEN2,
+    llama::QWEN3,
+    nemotron_h::NEMOTRON_H,
+    nemotron_h::NEMOTRON_H_PUZZLE,
+    ricursive::RICURSIVE,
+    deepseek_v3::DEEPSEEK_V3,
+    glm5::GLM5,
+    sarvam::SARVAM_MLA,
+    sarvam::SARVAM_MOE,
+    zaya::ZAYA,
+];
+
+/// One kind of model that config.json can name.
+pub struct Family {
+    pub model_type: &'static str,
+    /// The class names that `architectures` may hold. The first is the one that releases have. The others count only
+    /// beside this family's `model_type`.
+    pub architectures: &'static [&'static str],
+    /// Adds the other spellings of keys, and the defaults of the family's config class in transformers.
+    pub with_defaults: fn(&Config) -> Result<Config>,
+    /// Declares the model, or only as many of its first layers as the last argument says.
+    pub declare: fn(&Config, &mut Blueprint, usize) -> Result<Model>,
+    /// Declares the multi-token prediction (MTP) head, in a family whose checkpoints may have one.
+    pub declare_mtp: Option<DeclareMtp>,
+}
+
+type DeclareMtp = fn(&Config, &mut Blueprint) -> Result<MtpParts>;
+
+impl Family {
+    /// Finds the family by `model_type` and `architectures`. Either key is enough, but the two must agree.
+    pub fn of(config: &Config) -> Result<&'static Self> {
+        let architecture = config.or("architectures", Vec::<String>::new())?.into_iter().next();
+        let model_type = config.get::<String>("model_type")?;
+        let by_type = FAMILIES.iter().find(|family| Some(family.model_type) == model_type.as_deref());
+        let unknown = |key: &str, name: &str| {
+            let known: Vec<&str> = FAMILIES.iter().map(|family| family.architectures[0]).collect();
+            config.refuse(key, format!("is {name:?}; the supported ones are {}", known.join(", ")))
+        };
+        let Some(architecture) = architecture else {
+            let model_type = model_type.ok_or_else(|| config.refuse("architectures", "is missing"))?;
+            return by_type.ok_or_else(|| unknown("model_type", &model_type));
+        };
+        if let Some(family) = by_type.filter(|family| family.architectures.contains(&architecture.as_str())) {
+            return Ok(family);
+        }
+        let family = FAMILIES.iter().find(|family| family.architectures[0] == architecture);
+        let family = family.ok_or_else(|| unknown("architectures", &architecture))?;
+        match model_type {
+            Some(other) => {
+                Err(config.refuse("model_type", format!("is {other:?}, which is not supported with {architecture}")))
+            }
+            None => Ok(family),
+        }
+    }
+}
