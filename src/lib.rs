@@ -44,6 +44,7 @@ mod layers;
 mod models;
 mod parallel;
 mod printable;
+mod protocol;
 #[cfg(any(feature = "cli", feature = "server", feature = "web"))]
 mod runtime;
 #[cfg(feature = "server")]

@@ -7,14 +7,12 @@
 mod bookmark;
 mod calls;
 mod conversation;
-mod fields;
 mod files;
 #[cfg(any(feature = "desktop", feature = "web"))]
 #[allow(dead_code, reason = "each window uses part of it")]
 pub(crate) mod fitting;
 #[cfg(feature = "grammar")]
 mod grammar;
-mod openai;
 mod reply;
 mod settings;
 mod shape;
@@ -29,7 +27,6 @@ use std::borrow::Cow;
 use bookmark::Encoded;
 use calls::{CallFormat, Tool};
 pub use conversation::{Conversation, Message, Role};
-pub(crate) use fields::Fields;
 use reply::Thinking;
 pub use reply::{Reply, ReplyDecoder, ReplyEvent, ToolCall};
 pub use settings::{Settings, ToolChoice};

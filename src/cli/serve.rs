@@ -12,7 +12,7 @@ use super::output::note;
 use super::{ModelArgs, job, size};
 use crate::engine::SMALLEST_DEFAULT_CONTEXT;
 use crate::kernels::MAX_SPANS;
-use crate::server::{self, Guard, Model};
+use crate::server::{self, Access, Model};
 use crate::{Checkpoint, Engine, EngineOptions, Error, HubFiles, Result, inspect};
 
 const DEFAULT_SEQUENCES: usize = 16;
@@ -30,10 +30,10 @@ pub struct ServeArgs {
     /// What clients call the model [default: --model]
     #[arg(long)]
     name: Option<String>,
-    /// Require this key of every request but /health
+    /// Require this key of every request but /health; may be repeated, and keys share no cache
     #[arg(long, value_name = "KEY", env = "WARPWEFT_API_KEY", hide_env_values = true)]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
-    api_key: Option<String>,
+    api_key: Vec<String>,
     /// Answer to this name too, besides localhost and addresses; may be repeated, * for any
     #[arg(long, value_name = "NAME")]
     allow_host: Vec<String>,
@@ -85,11 +85,12 @@ async fn run(args: ServeArgs) -> Result<()> {
     let hosts = args.allow_host.iter().chain([&args.host]).cloned().collect();
     let server_options = server::Options {
         model: Model::load(&checkpoint, name, adapter_names).await?,
-        guard: Guard { hosts, origins: args.allow_origin.clone(), api_key: args.api_key.clone() },
-        places: options.max_sequences + usize::from(args.max_queue),
-        largest_body_bytes: args.max_body.try_into().unwrap_or(usize::MAX),
+        access: Access { hosts, origins: args.allow_origin.clone(), api_keys: args.api_key.clone() },
+        queue_capacity: options.max_sequences + usize::from(args.max_queue),
+        max_body_bytes: args.max_body.try_into().unwrap_or(usize::MAX),
+        log: |line| note(line),
     };
-    if !address.ip().is_loopback() && args.api_key.is_none() {
+    if !address.ip().is_loopback() && args.api_key.is_empty() {
         log::warn!("anyone who can reach {address} can use the model; set --api-key");
     }
     note(format_args!("listening on http://{address}"));
@@ -107,7 +108,7 @@ impl ServeArgs {
             options.max_sequences = sequences_within(budget, checkpoint, options.clone()).await?;
         }
         let engine = job::load(&gpus, checkpoint, &options).await?;
-        let (sequences, context) = (options.max_sequences, engine.context());
+        let (sequences, context) = (engine.limits().max_sequences, engine.context());
         note(format_args!("ready, with batches of up to {sequences}, and a context of {context} tokens"));
         Ok(engine)
     }

@@ -10,7 +10,8 @@ use super::history::ConversationId;
 use super::models::Loaded;
 use super::task::{Reporter, Task};
 use crate::chat::{self, ReplyEvent, Settings};
-use crate::server::{Service, Update};
+use crate::protocol::Update;
+use crate::runtime::worker::{Job, Worker};
 use crate::{Error, FinishReason, Result};
 
 /// Dropping it stops the model.
@@ -30,14 +31,14 @@ enum News {
 impl Reply {
     /// Answers `turn`, which is the conversation's last.
     pub fn start(window: &Context, model: &Loaded, id: ConversationId, saved: &mut Conversation, turn: usize) -> Self {
-        let (service, context, messages) = (model.service.clone(), model.context, saved.for_model());
+        let (worker, context, messages) = (model.worker.clone(), model.context, saved.for_model());
         let mut settings = model.chat.settings();
         settings.sampling = saved.style.sampling.unwrap_or_else(|| model.recommended_sampling()).sampling();
         settings.max_tokens = saved.style.max_tokens;
         saved.turns[turn].answer = Answer { model: model.plan.source.name(), context, ..Answer::default() };
         let chat = Arc::clone(&model.chat);
         let task = Task::spawn(window, async move |reporter| {
-            generate(&service, &chat, &messages, &settings, context, reporter).await
+            generate(&worker, &chat, &messages, &settings, context, reporter).await
         });
         Self { conversation: id, turn, task }
     }
@@ -51,7 +52,7 @@ impl Reply {
 }
 
 async fn generate(
-    service: &Service,
+    worker: &Worker,
     chat: &chat::Chat,
     messages: &chat::Conversation,
     settings: &Settings,
@@ -60,13 +61,15 @@ async fn generate(
 ) -> Result<Ending> {
     let fitted = chat.prepare_fitting(messages, settings, context)?;
     reporter.update(News::Started { prompt_tokens: fitted.request.ids().len(), dropped_turns: fitted.dropped / 2 });
-    let (mut updates, mut first_token) = (service.submit(fitted.request, fitted.decoder), None);
+    let (sender, mut updates) = tokio::sync::mpsc::unbounded_channel();
+    worker.submit(Job { request: fitted.request, decoder: fitted.decoder, index: 0, updates: sender, permit: None });
+    let mut first_token = None;
     loop {
         let update = tokio::select! {
             update = updates.recv() => update.ok_or_else(|| Error::Device("the engine has stopped".into()))?,
             () = reporter.cancellation() => return Ok(Ending::Stopped),
         };
-        match update.1.map_err(|error| Error::Device(error.message))? {
+        match update.1.map_err(|error| Error::Device(error.to_string()))? {
             Update::Prompt(_) => {}
             Update::Token { events, .. } => {
                 let since_first = first_token.get_or_insert_with(Instant::now).elapsed();

@@ -201,9 +201,9 @@ impl Sampling {
         }
     }
 
-    #[cfg(feature = "cli")]
+    #[cfg(any(feature = "cli", feature = "server", feature = "web"))]
     pub(crate) fn random_seed() -> u64 {
-        std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+        getrandom::u64().expect("the system has a source of random numbers")
     }
 
     pub(super) fn has_penalties(&self) -> bool {

@@ -6,3 +6,5 @@
 #[cfg(any(feature = "desktop", feature = "web"))]
 #[allow(dead_code, reason = "each window uses part of it")]
 pub mod catalogue;
+#[cfg(feature = "server")]
+pub mod worker;

@@ -1,73 +1,37 @@
-//! Errors as clients expect them.
+//! Sends an error as an HTTP response.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
 
-use crate::Error;
+use crate::protocol::ApiError;
+use crate::runtime::worker::JobError;
 
-#[derive(Clone, Debug)]
-pub struct ApiError {
-    status: StatusCode,
-    pub message: String,
-    code: Option<&'static str>,
+/// The response for `error`, in the shape of the API that `path` is part of. The request log finds the error among the
+/// response's extensions.
+pub fn respond(error: ApiError, path: &str) -> Response {
+    let status = StatusCode::from_u16(error.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let mut response = if path.starts_with("/v1/messages") {
+        (status, Json(error.anthropic())).into_response()
+    } else {
+        (status, Json(error.openai())).into_response()
+    };
+    let headers = response.headers_mut();
+    if status == StatusCode::TOO_MANY_REQUESTS || status == StatusCode::SERVICE_UNAVAILABLE {
+        headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+    } else if status == StatusCode::UNAUTHORIZED {
+        headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    response.extensions_mut().insert(error);
+    response
 }
 
-impl ApiError {
-    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), code: None }
-    }
-
-    pub fn coded(self, code: &'static str) -> Self {
-        Self { code: Some(code), ..self }
-    }
-
-    pub fn openai(&self) -> Value {
-        let kind = match self.status.as_u16() {
-            429 => "rate_limit_error",
-            500.. => "server_error",
-            _ => "invalid_request_error",
-        };
-        let param = self.message.strip_prefix("the request's `").and_then(|rest| rest.split('`').next());
-        json!({"error": {"message": self.message, "type": kind, "param": param, "code": self.code}})
-    }
-
-    pub fn anthropic(&self) -> Value {
-        let kind = match self.status.as_u16() {
-            401 => "authentication_error",
-            403 => "permission_error",
-            404 => "not_found_error",
-            413 => "request_too_large",
-            429 => "rate_limit_error",
-            500.. => "api_error",
-            _ => "invalid_request_error",
-        };
-        json!({"type": "error", "error": {"type": kind, "message": self.message}})
-    }
-
-    /// In the shape of the API that `path` is part of.
-    pub fn respond(&self, path: &str) -> Response {
-        let body = if path.starts_with("/v1/messages") { self.anthropic() } else { self.openai() };
-        let mut response = (self.status, Json(body)).into_response();
-        let advice = match self.status {
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, "1")),
-            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
-            _ => None,
-        };
-        response.headers_mut().extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
-        response
-    }
-}
-
-impl From<Error> for ApiError {
-    fn from(error: Error) -> Self {
-        let status = match error {
-            Error::Request(_) | Error::Template(_) => StatusCode::BAD_REQUEST,
-            Error::Device(_) | Error::OutOfMemory(_) => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        let is_too_long = matches!(error, Error::Request(crate::RequestError::ContextOverflow { .. }));
-        Self { status, code: is_too_long.then_some("context_length_exceeded"), message: error.to_string() }
+impl From<JobError> for ApiError {
+    fn from(error: JobError) -> Self {
+        match error {
+            JobError::Refused(error) => error.into(),
+            JobError::Failed(message) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, message),
+            JobError::Unavailable(message) => Self::new(StatusCode::SERVICE_UNAVAILABLE, message),
+        }
     }
 }

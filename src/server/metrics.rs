@@ -1,77 +1,76 @@
-//! What `/metrics` reports, in Prometheus's text format.
+//! `/metrics`, for Prometheus.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::StatusCode;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
 
-use crate::Occupancy;
+use super::Server;
 
-/// The upper ends of the histogram's buckets.
-const WAIT_SECONDS: [f64; 8] = [0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, f64::INFINITY];
+/// The upper ends of the buckets for the time to the first token, in seconds.
+const FIRST_TOKEN_BUCKETS: [f64; 7] = [0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0];
 
-#[derive(Debug, Default)]
+/// What the HTTP side counts. The worker counts the rest.
 pub struct Metrics {
-    pub occupancy: Occupancy,
-    pub prompt_tokens: usize,
-    pub cached_tokens: usize,
-    pub generated_tokens: usize,
-    pub cancellations: usize,
-    pub engine_failures: usize,
-    responses: BTreeMap<u16, usize>,
-    /// How many first tokens came within each of [`WAIT_SECONDS`].
-    waits: [usize; WAIT_SECONDS.len()],
-    total_wait: Duration,
+    responses: Family<[(&'static str, u16); 1], Counter>,
+    first_token_seconds: Histogram,
 }
 
 impl Metrics {
-    pub fn count_response(&mut self, status: StatusCode) {
-        *self.responses.entry(status.as_u16()).or_default() += 1;
+    pub fn new() -> Self {
+        Self { responses: Family::default(), first_token_seconds: Histogram::new(FIRST_TOKEN_BUCKETS) }
     }
 
-    pub fn count_first_token(&mut self, wait: Duration) {
-        self.total_wait += wait;
-        for (count, most) in self.waits.iter_mut().zip(WAIT_SECONDS) {
-            *count += usize::from(wait.as_secs_f64() <= most);
-        }
+    pub fn count_response(&self, status: StatusCode) {
+        self.responses.get_or_create(&[("status", status.as_u16())]).inc();
     }
 
-    pub fn report(&self, is_up: bool) -> String {
-        let engine = self.occupancy;
-        let plain = [
-            ("up", "Whether the engine can answer", is_up.into()),
-            ("requests_running", "Replies in the batch", engine.running),
-            ("requests_waiting", "Replies that wait for a place in it", engine.waiting),
-            ("pages", "Pages of the cache, of 32 tokens each", engine.pages),
-            ("pages_in_use", "Pages that running replies hold", engine.pages_in_use),
-            ("slots_in_use", "Slots of recurrent state that running replies hold", engine.slots_in_use),
-            ("snapshots", "Recurrent states that a later request could go on from", engine.snapshots),
-            ("preemptions_total", "Replies that had to give up their pages and wait", engine.preemptions as usize),
-            ("prompt_tokens_total", "Tokens in the prompts of finished replies", self.prompt_tokens),
-            ("cached_tokens_total", "Those of them that were in the cache", self.cached_tokens),
-            ("generated_tokens_total", "Tokens generated", self.generated_tokens),
-            ("drafted_tokens_total", "Tokens that the draft proposed", engine.drafted as usize),
-            ("accepted_tokens_total", "Those of them that the model accepted", engine.accepted as usize),
-            ("cancellations_total", "Replies whose client hung up", self.cancellations),
-            ("engine_failures_total", "Times that the engine had to be loaded again", self.engine_failures),
-        ];
-        let mut text = String::new();
-        for (name, help, value) in plain {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            text += &family(name, kind, help, [format!(" {value}")]);
-        }
-        let responses = self.responses.iter().map(|(status, count)| format!("{{status=\"{status}\"}} {count}"));
-        text += &family("http_responses_total", "counter", "Responses by their status", responses);
-        let bucket = |(most, count): (&f64, usize)| format!("_bucket{{le=\"{most}\"}} {count}").replace("inf", "+Inf");
-        let [.., count] = self.waits;
-        let totals = [format!("_sum {}", self.total_wait.as_secs_f64()), format!("_count {count}")];
-        let waits = WAIT_SECONDS.iter().zip(self.waits).map(bucket).chain(totals);
-        text + &family("time_to_first_token_seconds", "histogram", "From a request to its first token", waits)
+    pub fn observe_first_token(&self, wait: Duration) {
+        self.first_token_seconds.observe(wait.as_secs_f64());
     }
 }
 
-/// Each of `samples` is what follows the name on a line.
-fn family(name: &str, kind: &str, help: &str, samples: impl IntoIterator<Item = String>) -> String {
-    let heading = format!("# HELP warpweft_{name} {help}.\n# TYPE warpweft_{name} {kind}\n");
-    samples.into_iter().fold(heading, |text, sample| text + "warpweft_" + name + &sample + "\n")
+pub async fn report(State(server): State<Arc<Server>>) -> impl IntoResponse {
+    let stats = server.worker.stats();
+    let engine = stats.occupancy;
+    let mut registry = Registry::with_prefix("warpweft");
+    for (name, help, value) in [
+        ("up", "Whether the engine can answer", server.worker.limits().is_ok().into()),
+        ("requests_running", "Replies in the batch", engine.running),
+        ("requests_waiting", "Replies that wait for a place in the batch", engine.waiting),
+        ("pages", "Pages of the KV cache, of 32 tokens each", engine.pages),
+        ("pages_in_use", "Pages that running replies hold", engine.pages_in_use),
+        ("slots_in_use", "Slots of recurrent state that running replies hold", engine.slots_in_use),
+        ("snapshots", "Recurrent states that a later request could go on from", engine.snapshots),
+    ] {
+        registry.register(name, help, ConstGauge::new(value as i64));
+    }
+    // The library appends `_total` to the name of each counter.
+    for (name, help, value) in [
+        ("preemptions", "Replies that had to give up their pages and wait", engine.preemptions),
+        ("prompt_tokens", "Tokens in the prompts of finished replies", stats.prompt_tokens as u64),
+        ("cached_tokens", "Prompt tokens that were in the prefix cache", stats.cached_tokens as u64),
+        ("generated_tokens", "Tokens generated", stats.generated_tokens as u64),
+        ("drafted_tokens", "Tokens that the draft proposed", engine.drafted),
+        ("accepted_tokens", "Drafted tokens that the model accepted", engine.accepted),
+        ("cancellations", "Replies whose client hung up", stats.cancellations as u64),
+        ("engine_failures", "Times that the engine had to be loaded again", stats.engine_failures as u64),
+    ] {
+        registry.register(name, help, ConstCounter::new(value));
+    }
+    let Metrics { responses, first_token_seconds } = &server.metrics;
+    registry.register("http_responses", "Responses by their status", responses.clone());
+    registry.register("time_to_first_token_seconds", "From a request to its first token", first_token_seconds.clone());
+
+    let mut text = String::new();
+    encode(&mut text, &registry).expect("writing to a string cannot fail");
+    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
 }

@@ -1,150 +1,134 @@
-//! The HTTP server. Handlers turn requests into jobs, and one thread runs them all as the engine's batch.
+//! The HTTP server for OpenAI's and Anthropic's APIs.
+//!
+//! A request passes through these modules in turn: `connection` accepts it, `access` checks its host, origin and key,
+//! `body` receives it, `endpoints` has [`crate::protocol`] parse it, `batch` makes the engine's jobs for it, and
+//! `generation` submits them to the [`Worker`] and sends the response. `request_log` then writes one line about it.
 
-mod api;
+mod access;
+mod batch;
+mod body;
+mod connection;
+mod endpoints;
 mod error;
-mod exchange;
-mod guard;
+mod generation;
 mod metrics;
 mod model;
-#[cfg(feature = "desktop")]
-mod service;
+mod request_log;
+mod routes;
 #[cfg(test)]
 mod tests;
-mod worker;
 
 use std::net::TcpListener;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
-use axum::extract::{Path, Request, State};
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::serve::ListenerExt;
-use axum::{Json, Router, middleware};
-use error::ApiError;
-use exchange::answer;
-pub use guard::Guard;
+pub use access::Access;
 pub use model::Model;
-use serde_json::{Value, json};
-#[cfg(feature = "desktop")]
-pub use service::{Listening, Service};
+use tokio::runtime::{self, Runtime};
 use tokio::sync::{Semaphore, oneshot};
-#[cfg(feature = "desktop")]
-pub use worker::Update;
-use worker::{Job, Monitor};
 
+use self::body::BodyLimits;
+use self::metrics::Metrics;
+use crate::protocol::responses::ItemStore;
+use crate::runtime::worker::Worker;
 use crate::{Engine, Error, Result};
+
+/// Templates, tokenizers and schema compilers recurse, so their threads get as large a stack as a main thread has.
+const STACK_BYTES: usize = 8 << 20;
 
 pub struct Options {
     pub model: Model,
-    pub guard: Guard,
+    pub access: Access,
     /// How many replies may run or wait.
-    pub places: usize,
-    pub largest_body_bytes: usize,
+    pub queue_capacity: usize,
+    pub max_body_bytes: usize,
+    /// Writes the line about each request.
+    pub log: fn(&str),
 }
 
-struct Server {
+/// What all requests share.
+pub struct Server {
     options: Options,
-    places: Arc<Semaphore>,
-    jobs: mpsc::Sender<Job>,
-    monitor: Arc<Monitor>,
+    worker: Worker,
+    /// Each reply holds a permit from its admission to its end.
+    queue: Arc<Semaphore>,
+    body_limits: BodyLimits,
+    /// Each tenant has its own, so that none can read or displace another's items.
+    item_stores: Vec<ItemStore>,
+    metrics: Metrics,
+}
+
+impl Server {
+    /// The server's replies are jobs of `worker`, which its owner may use too.
+    pub fn new(options: Options, worker: Worker) -> Arc<Self> {
+        Arc::new(Self {
+            worker,
+            queue: Arc::new(Semaphore::new(options.queue_capacity)),
+            body_limits: BodyLimits::new(options.max_body_bytes),
+            item_stores: (0..options.access.tenants()).map(|_| ItemStore::default()).collect(),
+            metrics: Metrics::new(),
+            options,
+        })
+    }
 }
 
 /// Serves until `shutdown`, and then until the open requests are done. `load` is called again after a lost device; only
 /// its first failure ends the server.
+#[cfg(any(feature = "cli", test))]
 pub fn serve(
     listener: TcpListener,
     options: Options,
     load: impl FnMut() -> Result<Engine> + Send + 'static,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> Result<()> {
-    let ((server, inbox), (report, outcome)) = (Server::new(options), oneshot::channel());
-    let (monitor, engine_monitor) = (server.monitor.clone(), server.monitor.clone());
-    let worker = std::thread::spawn(move || report.send(worker::run(load, &inbox, &engine_monitor)));
+    let (worker, engine_thread) = Worker::start(load)?;
+    let (report, mut engine_outcome) = oneshot::channel();
+    std::thread::spawn(move || report.send(engine_thread.join()));
 
-    let http = answer_requests(listener, Arc::new(server), shutdown);
-    tokio::runtime::Runtime::new().map_err(Error::io("the server"))?.block_on(async {
+    let server = Server::new(options, worker.clone());
+    new_runtime(runtime::Builder::new_multi_thread())?.block_on(async {
         tokio::select! {
-            served = http => served.map_err(Error::io("the server")),
-            Ok(Err(error)) = outcome => Err(error),
+            served = connection::serve(listener, routes::router(server), shutdown) => served.map_err(Error::io("the server")),
+            Ok(Ok(Err(error))) = &mut engine_outcome => Err(error),
         }
     })?;
     // A driver may crash if the process exits under it, but a model that is loading is not worth waiting for.
-    if monitor.limits().is_ok() {
-        drop(worker.join());
+    let is_loaded = worker.limits().is_ok();
+    drop(worker);
+    if is_loaded && !engine_outcome.is_terminated() {
+        drop(engine_outcome.blocking_recv());
     }
     Ok(())
 }
 
-async fn answer_requests(
-    listener: TcpListener,
-    server: Arc<Server>,
-    shutdown: impl Future<Output = ()> + Send + 'static,
-) -> std::io::Result<()> {
-    listener.set_nonblocking(true)?;
-    // A token should not wait for the next one to fill a packet.
-    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true)));
-    axum::serve(listener, router(server)).with_graceful_shutdown(shutdown).await
+fn new_runtime(mut builder: runtime::Builder) -> Result<Runtime> {
+    builder.enable_all().thread_stack_size(STACK_BYTES).build().map_err(Error::io("the server"))
 }
 
-fn router(server: Arc<Server>) -> Router {
-    let refuse = |status: StatusCode| {
-        move |request: Request| async move {
-            let (method, path) = (request.method(), request.uri().path());
-            ApiError::new(status, format!("there is no {method} {path}")).respond(path)
+/// A server that runs in the background. Dropping this closes its port and ends the open requests.
+#[cfg(feature = "desktop")]
+pub struct Listening {
+    pub address: std::net::SocketAddr,
+    runtime: Option<Runtime>,
+}
+
+#[cfg(feature = "desktop")]
+impl Listening {
+    pub fn start(server: &Arc<Server>, listener: TcpListener) -> Result<Self> {
+        let address = listener.local_addr().map_err(Error::io("the server"))?;
+        let mut builder = runtime::Builder::new_multi_thread();
+        builder.worker_threads(1);
+        let runtime = new_runtime(builder)?;
+        runtime.spawn(connection::serve(listener, routes::router(server.clone()), std::future::pending()));
+        Ok(Self { address, runtime: Some(runtime) })
+    }
+}
+
+#[cfg(feature = "desktop")]
+impl Drop for Listening {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            // This waits for the port to be free again. Only a request that is being tokenised holds it up.
+            runtime.shutdown_timeout(std::time::Duration::from_millis(200));
         }
-    };
-    Router::new()
-        .route("/v1/chat/completions", post(answer::<api::ChatCompletion>))
-        .route("/v1/completions", post(answer::<api::Completion>))
-        .route("/v1/responses", post(answer::<api::ResponseObject>))
-        .route("/v1/messages", post(answer::<api::AnthropicMessage>))
-        .route("/v1/messages/count_tokens", post(exchange::count_tokens))
-        .route("/v1/models", get(list_models))
-        .route("/v1/models/{*name}", get(show_model))
-        .route("/health", get(health))
-        .route("/metrics", get(metrics))
-        .fallback(refuse(StatusCode::NOT_FOUND))
-        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
-        .layer(middleware::from_fn_with_state(server.clone(), guard::check))
-        .with_state(server)
-}
-
-async fn health(State(server): State<Arc<Server>>) -> Response {
-    match server.monitor.limits() {
-        Ok(_) => Json(json!({"status": "ok"})).into_response(),
-        Err(error) => error.respond("/health"),
-    }
-}
-
-async fn metrics(State(server): State<Arc<Server>>) -> impl IntoResponse {
-    let is_up = server.monitor.limits().is_ok();
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], server.monitor.metrics().report(is_up))
-}
-
-async fn list_models(State(server): State<Arc<Server>>) -> Json<Value> {
-    Json(json!({"object": "list", "data": server.models().collect::<Value>()}))
-}
-
-async fn show_model(State(server): State<Arc<Server>>, Path(name): Path<String>) -> Response {
-    match server.models().find(|model| model["id"] == name) {
-        Some(model) => Json(model).into_response(),
-        None => server.options.model.unknown(&name).respond("/v1/models"),
-    }
-}
-
-impl Server {
-    /// With the jobs that its worker is to run.
-    fn new(options: Options) -> (Self, mpsc::Receiver<Job>) {
-        let (jobs, inbox) = mpsc::channel();
-        (Self { places: Arc::new(Semaphore::new(options.places)), options, jobs, monitor: Arc::default() }, inbox)
-    }
-
-    fn models(&self) -> impl Iterator<Item = Value> {
-        let (model, context) = (&self.options.model, self.monitor.limits().ok().map(|limits| limits.context));
-        model.names().map(move |id| {
-            let created = model.created;
-            json!({"id": id, "object": "model", "created": created, "owned_by": "warpweft", "max_model_len": context})
-        })
     }
 }

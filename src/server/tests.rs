@@ -6,14 +6,14 @@ use std::sync::mpsc;
 use pollster::block_on;
 use serde_json::{Value, json};
 
-use super::{Guard, Model, Options, serve};
+use super::{Access, Model, Options, serve};
 use crate::{Checkpoint, Engine, EngineOptions, Error, Gpu, GpuOptions};
 
 #[test]
 fn after_a_lost_device_requests_fail_health_says_so_and_the_engine_comes_back() {
     let checkpoint = block_on(Checkpoint::open("tests/fixtures/llama")).unwrap();
     let model = block_on(Model::load(&checkpoint, "llama".into(), Vec::new())).unwrap();
-    let options = Options { model, guard: Guard::default(), places: 4, largest_body_bytes: 1000 };
+    let options = Options { model, access: Access::default(), queue_capacity: 4, max_body_bytes: 1000, log: |_| {} };
     // Each load waits for a device.
     let (provide, devices) = mpsc::channel::<Option<Gpu>>();
     let load = move || {
@@ -65,39 +65,4 @@ fn after_a_lost_device_requests_fail_health_says_so_and_the_engine_comes_back() 
     assert_eq!(reply(), expected);
     stop.send(()).unwrap();
     server.join().unwrap().unwrap();
-}
-
-#[cfg(feature = "desktop")]
-#[test]
-fn a_shared_engine_says_when_its_device_is_lost_and_comes_back() {
-    use super::{Service, Update};
-    use crate::chat::ReplyDecoder;
-
-    let checkpoint = block_on(Checkpoint::open("tests/fixtures/llama")).unwrap();
-    let model = block_on(Model::load(&checkpoint, "llama".into(), Vec::new())).unwrap();
-    let settings = model.settings.clone();
-    let open = || block_on(Gpu::open(&GpuOptions::default())).unwrap();
-    let load = move |gpu: &Gpu| block_on(Engine::load(gpu, &checkpoint, &EngineOptions::default(), &mut |_| {}));
-    let (gpu, (allow, allowed)) = (open(), mpsc::channel::<()>());
-    let options = Options { model, guard: Guard::default(), places: 1, largest_body_bytes: 0 };
-    let service = Service::start(options, load(&gpu).unwrap(), move || allowed.recv().map(|()| load(&open())).unwrap());
-    let first_update = || {
-        let decoder = ReplyDecoder::for_continuation(None, &[1], &settings).unwrap();
-        service.submit(settings.request(vec![1]).unwrap(), decoder).blocking_recv().unwrap().1
-    };
-
-    gpu.lose();
-    assert!(first_update().is_err() && service.failure().is_some());
-    allow.send(()).unwrap();
-    let is_back = |_| {
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        matches!(first_update(), Ok(Update::Token { .. }))
-    };
-    assert!((0..3000).any(is_back));
-    assert_eq!(service.failure(), None);
-    // The engine's thread has ended once its end of the channel is gone.
-    drop(service);
-    while allow.send(()).is_ok() {
-        std::thread::sleep(std::time::Duration::from_millis(10));
-    }
 }

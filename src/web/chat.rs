@@ -1,15 +1,17 @@
-//! From an OpenAI chat request to the pieces of its reply.
+//! Chat completions in the browser, with the same requests and responses as the server's.
 
-use js_sys::Function;
-use serde_json::{Value, json};
+use js_sys::{Array, Function};
+use serde_json::json;
 use wasm_bindgen::prelude::*;
 
 use super::engine::Engine;
 use super::files::Files;
-use super::{fields, to_js};
+use super::to_js;
 use crate::chat::fitting::Fitted;
-use crate::chat::{Conversation, Fields, Reply, ReplyEvent, ReplyStream, ToolChoice};
-use crate::{FinishReason, Result};
+use crate::chat::{ReplyEvent, ReplyStream, ToolChoice};
+use crate::protocol::chat_completions::{ChatRequest, ChatResponder, DONE};
+use crate::protocol::{Responder, Update, Usage};
+use crate::{Error, Result};
 
 /// A model's template and tokenizer. It can count tokens while a reply is under way.
 #[wasm_bindgen]
@@ -41,77 +43,70 @@ impl Chat {
         Ok(self.0.tokenizer().encode(text)?.len())
     }
 
-    /// Calls `listener` once the request is accepted and after each step, until it returns false.
-    pub async fn reply(&self, engine: &mut Engine, request: JsValue, listener: Function) -> Result<()> {
-        let Fitted { request, decoder, dropped } = self.prepare(fields(&request)?, engine.inner.context())?;
-        let prompt_tokens = request.ids().len();
-        let mut stream = ReplyStream::start(&mut engine.inner, request, decoder)?;
-        let mut news = Some(Vec::new());
-        while let Some(events) = news {
-            let step = json!({
-                "pieces": events.into_iter().filter_map(piece).collect::<Value>(),
-                "finishReason": finish_reason(stream.reply()),
-                "promptTokens": prompt_tokens,
-                "cachedTokens": stream.cached_tokens(),
-                "replyTokens": stream.reply().ids.len(),
-                "droppedMessages": dropped,
-            });
-            if listener.call1(&JsValue::NULL, &to_js(step)) != Ok(JsValue::TRUE) {
-                break;
+    /// Answers the JSON `body` of a chat request as the model called `model`. `listener` is called once the request is
+    /// accepted and after each step, until it returns false. It gets the JSON of the step's chunks, or at the end that
+    /// of the whole completion, and how many of the oldest messages were dropped.
+    pub async fn reply(&self, engine: &mut Engine, body: &str, model: String, listener: Function) -> Result<()> {
+        let request = ChatRequest::parse(body.as_bytes(), &self.0.settings())?;
+        let Fitted { request: engine_request, decoder, dropped } = self.prepare(&request, engine.inner.context())?;
+        let is_streamed = request.generation.is_streamed;
+        let emit = |bodies: Vec<String>| {
+            let bodies: Array = bodies.into_iter().map(JsValue::from).collect();
+            listener.call2(&JsValue::NULL, &bodies, &dropped.into()) == Ok(JsValue::TRUE)
+        };
+
+        let mut responder = ChatResponder::new(&request, model, None);
+        let mut usage = Usage { prompt_tokens: engine_request.ids().len(), ..Usage::default() };
+        let mut stream = ReplyStream::start(&mut engine.inner, engine_request, decoder)?;
+        let mut chunks = if is_streamed { responder.begin(usage) } else { Vec::new() };
+        while emit(chunks.drain(..).map(|chunk| chunk.data).collect()) {
+            let Some(events) = stream.next_events().await? else { break };
+            for update in updates(&stream, usage.generated_tokens, events) {
+                usage.count(&update, true);
+                chunks.extend(responder.update(0, update, usage));
             }
-            news = stream.next_events().await?;
+        }
+        if stream.reply().finish_reason.is_some() {
+            let last = responder.end(usage).into_iter().map(|chunk| chunk.data).filter(|data| data != DONE);
+            emit(if is_streamed { last.collect() } else { vec![responder.whole(usage)] });
         }
         Ok(())
     }
 }
 
 impl Chat {
-    fn prepare(&self, mut request: Fields, context: usize) -> Result<Fitted> {
-        let (conversation, mut settings) = (Conversation::take_from(&mut request)?, self.0.settings());
-        request.read_sampling(&mut settings.sampling)?;
-        settings.stop = request.strings("stop")?;
-        settings.max_tokens = request.take("max_completion_tokens")?.or(request.take("max_tokens")?);
-        settings.parallel_calls = request.take("parallel_tool_calls")?.unwrap_or(true);
-        if either(&mut request, "tool_choice", ["auto", "none"])? {
-            settings.tool_choice = ToolChoice::None;
+    fn prepare(&self, request: &ChatRequest, context: usize) -> Result<Fitted> {
+        let ChatRequest { conversation, generation, .. } = request;
+        let settings = &generation.settings;
+        let unsupported = [
+            ("n", generation.replies_per_prompt != 1),
+            ("logprobs", generation.logprobs.is_some()),
+            ("response_format", settings.schema.is_some()),
+            ("tool_choice", !matches!(settings.tool_choice, ToolChoice::Auto | ToolChoice::None)),
+        ];
+        if let Some((key, _)) = unsupported.into_iter().find(|(_, is_asked_for)| *is_asked_for) {
+            return Err(Error::invalid_param(key, "is not supported in a browser"));
         }
-        let may_drop = either(&mut request, "truncation", ["disabled", "auto"])?;
-        let is_neutral = |key: &str, value: &Value| value.is_null() || (key == "n" && *value == 1);
-        if let Some((key, _)) = request.entries.iter().find(|(key, value)| !is_neutral(key, value)) {
-            return Err(request.refuse(key, "is not supported in a browser"));
-        }
-        if may_drop {
-            return self.0.prepare_fitting(&conversation, &settings, context);
-        }
-        let (request, decoder) = self.0.prepare_within(&conversation, &settings, context)?;
-        Ok(Fitted { request, decoder, dropped: 0 })
+        let mut fitted = if request.may_truncate {
+            self.0.prepare_fitting(conversation, settings, context)?
+        } else {
+            let (request, decoder) = self.0.prepare_within(conversation, settings, context)?;
+            Fitted { request, decoder, dropped: 0 }
+        };
+        generation.apply_to(&mut fitted.request, 0);
+        Ok(fitted)
     }
 }
 
-/// Whether `key` has the `other` value.
-fn either(request: &mut Fields, key: &str, [default, other]: [&str; 2]) -> Result<bool> {
-    match request.take::<Value>(key)? {
-        Some(value) if value == other => Ok(true),
-        Some(value) if value != default => Err(request.refuse(key, &format!("must be {default} or {other}"))),
-        _ => Ok(false),
+/// The updates for one step of `stream`, which gave `events`. Its first `known_tokens` tokens have had theirs.
+fn updates(stream: &ReplyStream, known_tokens: usize, mut events: Vec<ReplyEvent>) -> Vec<Update> {
+    let reply = stream.reply();
+    let mut updates = Vec::new();
+    for id in &reply.ids[known_tokens..] {
+        updates.push(Update::Token { id: *id, logprobs: None, events: std::mem::take(&mut events) });
     }
-}
-
-fn piece(event: ReplyEvent) -> Option<Value> {
-    let (kind, text) = match event {
-        ReplyEvent::Reasoning(text) => ("reasoning", text),
-        ReplyEvent::Text(text) => ("text", text),
-        ReplyEvent::Call(name) => ("call", name),
-        ReplyEvent::Arguments(text) => ("arguments", text),
-        ReplyEvent::Done(_) => return None,
-    };
-    Some(json!({"kind": kind, "text": text}))
-}
-
-fn finish_reason(reply: &Reply) -> Option<&'static str> {
-    reply.finish_reason.map(|reason| match reason {
-        FinishReason::Length => "length",
-        FinishReason::Stop if reply.tool_calls.is_empty() => "stop",
-        FinishReason::Stop => "tool_calls",
-    })
+    if reply.finish_reason.is_some() {
+        updates.push(Update::Done { events, reply: reply.clone(), cached_tokens: stream.cached_tokens().unwrap_or(0) });
+    }
+    updates
 }

@@ -5,8 +5,8 @@ use serde_json::json;
 use wasm_bindgen::prelude::*;
 
 use super::files::Files;
-use super::{fields, to_js};
-use crate::{EngineOptions, Event, Gpu, GpuOptions, Precision, Progress, Prompt, Request, Result};
+use super::to_js;
+use crate::{EngineOptions, Error, Event, Gpu, GpuOptions, Precision, Progress, Prompt, Request, Result};
 
 pub fn one_at_a_time() -> EngineOptions {
     EngineOptions { max_sequences: 1, ..EngineOptions::default() }
@@ -19,18 +19,25 @@ pub struct Engine {
     gpu: Gpu,
 }
 
+/// The options of `loadModel` that concern the engine.
+#[derive(serde::Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct LoadOptions {
+    precision: Option<String>,
+    context: Option<usize>,
+    portable: Option<bool>,
+    gpu_memory: Option<u64>,
+}
+
 #[wasm_bindgen]
 impl Engine {
     /// Loads the weights as they are stored. `progress` gets the bytes that are on the GPU, and those that will be.
     pub async fn load(files: Files, options: JsValue, progress: Function) -> Result<Engine> {
-        let mut options = fields(&options)?;
-        let precision = match options.take::<String>("precision")?.as_deref() {
-            None | Some("fast") => Precision::Fast,
-            Some("exact") => Precision::Exact,
-            Some(_) => return Err(options.refuse("precision", "must be fast or exact")),
-        };
-        let engine_options = EngineOptions { precision, context: options.take("context")?, ..one_at_a_time() };
-        let (portable, memory) = (options.take("portable")?.unwrap_or(false), options.take("gpuMemory")?);
+        let options: LoadOptions = serde_wasm_bindgen::from_value(options)
+            .map_err(|cause| Error::request(format!("the options are not understood: {cause}")))?;
+        let precision = options.precision.as_deref().map_or(Ok(Precision::Fast), str::parse)?;
+        let engine_options = EngineOptions { precision, context: options.context, ..one_at_a_time() };
+        let (portable, memory) = (options.portable.unwrap_or(false), options.gpu_memory);
         let gpu = Gpu::open(&GpuOptions { portable, memory, ..GpuOptions::default() }).await?;
         let mut report = |Progress { done, total, .. }: Progress| {
             _ = progress.call2(&JsValue::NULL, &(done as f64).into(), &(total as f64).into());

@@ -11,8 +11,7 @@ use js_sys::{JSON, Reflect};
 use serde_json::Value;
 use wasm_bindgen::prelude::*;
 
-use crate::chat::Fields;
-use crate::{Error, Result};
+use crate::Error;
 
 #[wasm_bindgen]
 extern "C" {
@@ -45,12 +44,6 @@ impl log::Log for Console {
 
 fn to_js(value: Value) -> JsValue {
     JSON::parse(&value.to_string()).unwrap_throw()
-}
-
-fn fields(object: &JsValue) -> Result<Fields> {
-    let text = JSON::stringify(object).ok().and_then(|text| text.as_string());
-    let value = serde_json::from_str(&text.unwrap_or_default());
-    Fields::of_request(value.map_err(|cause| Error::request(format!("the request is not plain JSON: {cause}")))?)
 }
 
 /// An `Error` with one of the `code`s that `types.d.ts` lists.

@@ -10,7 +10,8 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::{Library, Loaded, Meter, Plan};
 use crate::desktop::task::{Reporter, Task};
-use crate::server::{self, Guard, Service};
+use crate::runtime::worker::Worker;
+use crate::server::{self, Access, Server};
 use crate::{Checkpoint, Engine, Gpu, GpuOptions, Progress, Result};
 
 /// As `warpweft serve` allows by default.
@@ -110,12 +111,15 @@ async fn upload(
     let context = engine.context();
     let options = server::Options {
         model,
-        guard: Guard::default(),
-        places: API_PLACES,
-        largest_body_bytes: LARGEST_API_BODY_BYTES,
+        access: Access::default(),
+        queue_capacity: API_PLACES,
+        max_body_bytes: LARGEST_API_BODY_BYTES,
+        log: |line| log::info!("{line}"),
     };
-    let service = Service::start(options, engine, move || block_on(load(&mut |_| {})));
-    Ok(Loaded { plan, context, chat, service, api: None, token_counts: HashMap::new() })
+    let mut loaded = Some(engine);
+    let (worker, _) = Worker::start(move || loaded.take().map_or_else(|| block_on(load(&mut |_| {})), Ok))?;
+    let server = Server::new(options, worker.clone());
+    Ok(Loaded { plan, context, chat, worker, server, api: None, token_counts: HashMap::new() })
 }
 
 fn metering(reporter: &Reporter<Meter>) -> impl FnMut(Progress) {

@@ -20,7 +20,8 @@ pub use plan::{Plan, Source};
 use super::conversation::SamplingChoice;
 use super::task::Awaited;
 use crate::chat::Chat;
-use crate::server::{Listening, Service};
+use crate::runtime::worker::Worker;
+use crate::server::{Listening, Server};
 use crate::{Error, Result};
 
 /// A model on the GPU. It leaves once this and its replies are dropped.
@@ -30,7 +31,8 @@ pub struct Loaded {
     pub context: usize,
     pub chat: Arc<Chat>,
     /// The window's replies and the API's are jobs of the same engine.
-    pub service: Service,
+    pub worker: Worker,
+    server: Arc<Server>,
     pub api: Option<Listening>,
     /// By the hash of the text.
     token_counts: HashMap<u64, Awaited<usize>>,
@@ -54,7 +56,7 @@ impl Loaded {
     pub fn serve(&mut self, port: u16) -> Result<()> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
             .map_err(|cause| Error::request(format!("cannot serve on port {port}: {cause}; choose another port")))?;
-        self.api = Some(self.service.listen(listener)?);
+        self.api = Some(Listening::start(&self.server, listener)?);
         Ok(())
     }
 }

@@ -67,7 +67,7 @@ pub fn notices(ui: &mut Ui, session: &mut Session) {
         cause: format!("cannot save {cause}. Nothing is lost while this window is open, and it keeps trying."),
         advice,
     });
-    let engine_failure = session.model.as_ref().and_then(|model| model.service.failure()).map(|cause| {
+    let engine_failure = session.model.as_ref().and_then(|model| model.worker.failure()).map(|cause| {
         ui.request_repaint_after_secs(0.5);
         Problem { cause, advice: "The conversation is kept. Regenerate the reply once this notice has gone." }
     });

@@ -1,6 +1,6 @@
 // What src/web/ exports. `scripts/web` builds bindings.js and its wasm file.
 
-import type { CatalogueEntry, FinishReason, Inspection, LoadOptions, Model, Quant, Sampling } from "./types.js";
+import type { CatalogueEntry, Inspection, LoadOptions, Model, Quant, Sampling } from "./types.js";
 
 /** Named files that can be read in ranges. */
 export interface Files {
@@ -21,11 +21,8 @@ export interface Span {
 
 /** What one step adds to a reply, and the counts so far. */
 export interface Step {
-  pieces: { kind: "reasoning" | "text" | "call" | "arguments"; text: string }[];
-  finishReason: FinishReason | null;
-  promptTokens: number;
-  cachedTokens: number | null;
-  replyTokens: number;
+  /** The JSON of the chunks that a step of the engine gave, or at the end that of a whole completion. */
+  bodies: string[];
   droppedMessages: number;
 }
 
@@ -53,5 +50,10 @@ export class Chat {
   static load(files: Files): Promise<Chat>;
   defaults(): Sampling;
   countTokens(text: string, context: number): number;
-  reply(engine: Engine, request: object, listener: (step: Step) => boolean): Promise<void>;
+  reply(
+    engine: Engine,
+    body: string,
+    model: string,
+    listener: (bodies: string[], droppedMessages: number) => boolean,
+  ): Promise<void>;
 }

@@ -1,4 +1,4 @@
-// Gives the engine's steps the shapes of OpenAI's chat completions.
+// Passes a chat request to the worker, and its completion or chunks back.
 
 /** @import { Step } from "./bindings.js" */
 /** @import { Connection } from "./connection.js" */
@@ -6,30 +6,25 @@
 
 /**
  * @param {Connection} connection
- * @param {string} modelName
+ * @param {string} model the name that the response gives
  * @param {Api.ChatRequest & { stream?: boolean }} request
  * @param {AbortSignal} [signal]
+ * @returns {Promise<AsyncGenerator<Api.ChatChunk> | Api.ChatCompletion>}
  */
-export async function createCompletion(connection, modelName, request, signal) {
-  const { stream, stream_options, seed, ...rest } = request ?? {};
-  delete rest.model;
-  const steps = stepsOf(connection, { ...rest, seed: seed ?? crypto.getRandomValues(new Uint32Array(1))[0] }, signal);
-  // The first step only says that the request was accepted, so a bad one is refused here, not in the stream.
+export async function createCompletion(connection, model, request, signal) {
+  const steps = stepsOf(connection, { body: JSON.stringify(request ?? {}), model }, signal);
+  // The first step says that the request was accepted, so a bad one is refused here, and not in the stream.
   const first = /** @type {Step} */ ((await steps.next()).value);
-  /** @type {Api.Envelope} */
-  const envelope = {
-    id: `chatcmpl-${crypto.randomUUID()}`,
-    created: Math.floor(Date.now() / 1000),
-    model: modelName,
-    dropped_messages: first.droppedMessages,
-  };
-  return stream ? chunks(envelope, first, steps, stream_options ?? {}) : whole(envelope, first, steps);
+  if (request.stream) return chunks(first, steps);
+  let last = first;
+  for await (const step of steps) last = step;
+  return bodiesOf(last)[0];
 }
 
 /**
  * Leaving it early ends the reply.
  * @param {Connection} connection
- * @param {object} request
+ * @param {{ body: string, model: string }} request
  * @param {AbortSignal} [signal]
  * @returns {AsyncGenerator<Step, void>}
  */
@@ -63,81 +58,20 @@ async function* stepsOf(connection, request, signal) {
 }
 
 /**
- * @param {Api.Envelope} envelope
  * @param {Step} first
  * @param {AsyncGenerator<Step, void>} steps
- * @param {NonNullable<Api.ChatRequest["stream_options"]>} options
  * @returns {AsyncGenerator<Api.ChatChunk>}
  */
-async function* chunks(envelope, first, steps, { include_usage, continuous_usage_stats }) {
-  const [object, message] = [/** @type {const} */ ("chat.completion.chunk"), emptyMessage()];
-  let latest = first;
-  /** @type {(delta: Api.Delta, finish_reason: Api.FinishReason | null) => Api.ChatChunk} */
-  const chunk = (delta, finish_reason) => {
-    const usage = continuous_usage_stats && { usage: usageOf(latest) };
-    return { ...envelope, object, choices: [{ index: 0, delta, finish_reason }], ...usage };
-  };
+async function* chunks(first, steps) {
   try {
-    yield chunk({ role: "assistant", content: "" }, null);
-    for await (latest of steps) {
-      for (const piece of latest.pieces) yield chunk(append(message, piece), null);
-      if (latest.finishReason) yield chunk({}, latest.finishReason);
-    }
-    if (include_usage) yield { ...envelope, object, choices: [], usage: usageOf(latest) };
+    yield* bodiesOf(first);
+    for await (const step of steps) yield* bodiesOf(step);
   } finally {
     await steps.return();
   }
 }
 
-/**
- * @param {Api.Envelope} envelope
- * @param {Step} first
- * @param {AsyncGenerator<Step, void>} steps
- * @returns {Promise<Api.ChatCompletion>}
- */
-async function whole(envelope, first, steps) {
-  const message = emptyMessage();
-  let latest = first;
-  for await (latest of steps) {
-    for (const piece of latest.pieces) append(message, piece);
-  }
-  if (message.tool_calls) message.content ||= null;
-  const finish_reason = /** @type {Api.FinishReason} */ (latest.finishReason);
-  const usage = usageOf(latest);
-  return { ...envelope, object: "chat.completion", choices: [{ index: 0, message, finish_reason }], usage };
-}
-
-/** @returns {Api.AssistantMessage} */
-const emptyMessage = () => ({ role: "assistant", content: "" });
-
-/**
- * @param {Api.AssistantMessage} message
- * @param {Step["pieces"][number]} piece
- * @returns {Api.Delta} what it added
- */
-function append(message, { kind, text }) {
-  if (kind === "text" || kind === "reasoning") {
-    const key = kind === "text" ? "content" : "reasoning_content";
-    message[key] = (message[key] ?? "") + text;
-    return { [key]: text };
-  }
-  const calls = (message.tool_calls ??= []);
-  if (kind === "call") {
-    /** @type {Api.ToolCall} */
-    const call = { id: `call_${crypto.randomUUID()}`, type: "function", function: { name: text, arguments: "" } };
-    calls.push(structuredClone(call));
-    return { tool_calls: [{ index: calls.length - 1, ...call }] };
-  }
-  calls[calls.length - 1].function.arguments += text;
-  return { tool_calls: [{ index: calls.length - 1, function: { arguments: text } }] };
-}
-
-/**
- * @param {Step} step
- * @returns {Api.Usage}
- */
-function usageOf({ promptTokens, replyTokens, cachedTokens }) {
-  const details = cachedTokens !== null && { prompt_tokens_details: { cached_tokens: cachedTokens } };
-  const total_tokens = promptTokens + replyTokens;
-  return { prompt_tokens: promptTokens, completion_tokens: replyTokens, total_tokens, ...details };
+/** @param {Step} step */
+function bodiesOf({ bodies, droppedMessages }) {
+  return bodies.map((json) => ({ ...JSON.parse(json), dropped_messages: droppedMessages }));
 }

@@ -158,7 +158,7 @@ export interface Envelope {
 export interface ChatChunk extends Envelope {
   object: "chat.completion.chunk";
   choices: { index: 0; delta: Delta; finish_reason: FinishReason | null }[];
-  usage?: Usage;
+  usage: Usage | null;
 }
 
 export interface ChatCompletion extends Envelope {

@@ -67,15 +67,15 @@ const methods = {
   },
 
   /**
-   * @param {object} request
+   * @param {{ body: string, model: string }} request
    * @param {Call} call
    */
-  reply(request, { emit, isWanted }) {
-    const listener = (/** @type {Step} */ step) => {
-      emit(step);
+  reply({ body, model }, { emit, isWanted }) {
+    const listener = (/** @type {string[]} */ bodies, /** @type {number} */ droppedMessages) => {
+      emit(/** @satisfies {Step} */ ({ bodies, droppedMessages }));
       return isWanted();
     };
-    return inTurn(() => textSide().reply(engine, request, listener));
+    return inTurn(() => textSide().reply(engine, body, model, listener));
   },
 
   /** @param {Uint32Array} ids */

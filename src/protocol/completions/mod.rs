@@ -1,0 +1,7 @@
+//! OpenAI's `/v1/completions`, which continues raw prompts.
+
+mod request;
+mod response;
+
+pub use request::{CompletionRequest, RawPrompt};
+pub use response::CompletionResponder;

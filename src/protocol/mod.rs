@@ -1,0 +1,49 @@
+//! The bodies of OpenAI's and Anthropic's APIs as serde types, and their translation to and from [`crate::chat`].
+//!
+//! Each API has a folder. Its `request.rs` reads a body into a conversation or prompts, and a `Generation` that says how
+//! to sample. Its `response.rs` has a `Responder`, which turns the engine's updates into a response, streamed or whole.
+//! Nothing here knows about an HTTP library or runs the engine, so the browser uses the same chat completions.
+//!
+//! A parameter is obeyed or refused, never dropped: `unknown_keys.rs` lists the few that cannot change an answer.
+
+mod content;
+mod conversation;
+mod json;
+mod reasoning;
+#[cfg(all(test, feature = "server"))]
+mod tests;
+
+#[cfg(any(feature = "server", feature = "web"))]
+pub mod chat_completions;
+#[cfg(any(feature = "server", feature = "web"))]
+mod choices;
+#[cfg(any(feature = "server", feature = "web"))]
+mod generation;
+#[cfg(any(feature = "server", feature = "web"))]
+mod output_constraints;
+#[cfg(any(feature = "server", feature = "web"))]
+mod responder;
+#[cfg(any(feature = "server", feature = "web"))]
+mod unknown_keys;
+
+#[cfg(feature = "server")]
+mod blocks;
+#[cfg(feature = "server")]
+pub mod completions;
+#[cfg(feature = "server")]
+mod error;
+#[cfg(feature = "server")]
+pub mod messages;
+#[cfg(feature = "server")]
+pub mod models;
+#[cfg(feature = "server")]
+pub mod responses;
+
+#[cfg(feature = "server")]
+pub use choices::TokenBytes;
+#[cfg(feature = "server")]
+pub use error::ApiError;
+#[cfg(any(feature = "server", feature = "web"))]
+pub use generation::Generation;
+#[cfg(any(feature = "server", feature = "web"))]
+pub use responder::{Responder, SseEvent, Update, Usage};

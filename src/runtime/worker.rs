@@ -1,0 +1,327 @@
+//! The thread that owns an engine and runs every reply on it, as one continuous batch.
+//!
+//! A front end submits [`Job`]s and receives each one's [`Update`]s on a channel. If the device is lost, the running
+//! jobs fail and the engine is loaded again.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use pollster::block_on;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::chat::{ReplyDecoder, ReplyEvent};
+use crate::engine::Limits;
+use crate::printable::printable;
+use crate::protocol::Update;
+use crate::{Engine, Error, Event, Occupancy, Request, RequestId, Result};
+
+/// How often an idle device is checked.
+const IDLE_CHECK: Duration = Duration::from_secs(1);
+/// The pause before a failed engine is loaded again doubles from the first of these to the second.
+const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(30);
+/// Shader compilers and grammar matchers recurse, so the thread gets as large a stack as a main thread has.
+const STACK_BYTES: usize = 8 << 20;
+
+/// One reply to generate. It is cancelled when its `updates` are no longer received.
+pub struct Job {
+    pub request: Request,
+    pub decoder: ReplyDecoder,
+    /// Several jobs may share a channel, so each update comes with this number.
+    pub index: usize,
+    pub updates: UnboundedSender<(usize, Result<Update, JobError>)>,
+    /// The job's place in a bounded queue, which it gives back when it ends.
+    pub permit: Option<OwnedSemaphorePermit>,
+}
+
+/// Why a job ended without its reply.
+#[derive(Debug, thiserror::Error)]
+pub enum JobError {
+    /// The engine or the decoder refused this job.
+    #[error(transparent)]
+    Refused(#[from] Error),
+    /// This job failed in mid-reply. The others go on.
+    #[error("{0}")]
+    Failed(String),
+    /// The engine is being loaded.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+/// What the worker has done since it started.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WorkerStats {
+    pub occupancy: Occupancy,
+    /// These two count the prompts of finished replies.
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    pub cancellations: usize,
+    pub engine_failures: usize,
+}
+
+/// A handle on the thread, which ends once every clone is dropped and its jobs are done.
+#[derive(Clone)]
+pub struct Worker {
+    jobs: mpsc::Sender<Job>,
+    status: Arc<Status>,
+}
+
+/// What other threads can know of the engine without waiting for it.
+#[derive(Default)]
+struct Status {
+    /// This is `None` until the first load ends, and an error while the engine is being loaded again.
+    limits: Mutex<Option<Result<Limits, String>>>,
+    stats: Mutex<WorkerStats>,
+}
+
+impl Worker {
+    /// Starts the thread, which calls `load` at once and again after each failure of the engine. Only if the first call
+    /// fails does the thread end with an error.
+    pub fn start(load: impl FnMut() -> Result<Engine> + Send + 'static) -> Result<(Self, JoinHandle<Result<()>>)> {
+        let (jobs, inbox) = mpsc::channel();
+        let worker = Self { jobs, status: Arc::default() };
+        let status = worker.status.clone();
+        let builder = thread::Builder::new().name("engine".into()).stack_size(STACK_BYTES);
+        let thread = builder.spawn(move || run(load, &inbox, &status)).map_err(Error::io("the engine's thread"))?;
+        Ok((worker, thread))
+    }
+
+    /// If the thread has ended, the job's channel closes with no update.
+    pub fn submit(&self, job: Job) {
+        drop(self.jobs.send(job));
+    }
+
+    /// What the engine can take, or why it cannot answer now.
+    pub fn limits(&self) -> Result<Limits, JobError> {
+        self.status.limits()
+    }
+
+    /// Why the engine is being loaded again, if it is.
+    #[cfg(feature = "desktop")]
+    pub fn failure(&self) -> Option<String> {
+        locked(&self.status.limits).clone()?.err()
+    }
+
+    pub fn stats(&self) -> WorkerStats {
+        *locked(&self.status.stats)
+    }
+}
+
+impl Status {
+    fn limits(&self) -> Result<Limits, JobError> {
+        match locked(&self.limits).clone() {
+            Some(limits) => limits.map_err(JobError::Unavailable),
+            None => Err(JobError::Unavailable("the model is still loading".into())),
+        }
+    }
+
+    fn report_failure(&self, error: &Error) {
+        let reason = format!("the engine failed, and is being loaded again: {error}");
+        log::warn!("{reason}");
+        *locked(&self.limits) = Some(Err(reason));
+        locked(&self.stats).occupancy = Occupancy::default();
+    }
+
+    /// Tells `job` why the engine cannot answer.
+    fn turn_away(&self, job: &Job) {
+        if let Err(error) = self.limits() {
+            job.send(Err(error));
+        }
+    }
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Returns when no more jobs can come, or if the engine cannot be loaded the first time.
+fn run(mut load: impl FnMut() -> Result<Engine>, inbox: &Receiver<Job>, status: &Status) -> Result<()> {
+    let mut engine = catching_panics(&mut load)?;
+    loop {
+        *locked(&status.limits) = Some(Ok(engine.limits()));
+        let mut batch = Batch { engine, running: HashMap::new(), status };
+        let Err(error) = catching_panics(|| batch.serve(inbox)) else { return Ok(()) };
+
+        status.report_failure(&error);
+        locked(&status.stats).engine_failures += 1;
+        // Dropping a lost device may take a while, and clients should not wait for that.
+        for (_, job) in batch.running.drain() {
+            status.turn_away(&job);
+        }
+        drop(batch);
+        match reload(&mut load, inbox, status) {
+            Some(reloaded) => engine = reloaded,
+            None => return Ok(()),
+        }
+    }
+}
+
+/// Tries `load` until it succeeds, turning jobs away in between. Returns `None` when no more jobs can come.
+fn reload(load: &mut impl FnMut() -> Result<Engine>, inbox: &Receiver<Job>, status: &Status) -> Option<Engine> {
+    let mut pause = FIRST_RETRY_PAUSE;
+    loop {
+        let retry_time = Instant::now() + pause;
+        loop {
+            match inbox.recv_timeout(retry_time.saturating_duration_since(Instant::now())) {
+                Ok(job) => status.turn_away(&job),
+                Err(RecvTimeoutError::Timeout) => break,
+                Err(RecvTimeoutError::Disconnected) => return None,
+            }
+        }
+        match catching_panics(&mut *load) {
+            Ok(engine) => return Some(engine),
+            Err(error) => status.report_failure(&error),
+        }
+        pause = LONGEST_RETRY_PAUSE.min(2 * pause);
+    }
+}
+
+/// wgpu panics at some calls on a lost device, and so would a bug in the engine. The message tells them apart.
+fn catching_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::Device(describe_panic(&*panic))))
+}
+
+fn describe_panic(panic: &(dyn Any + Send)) -> String {
+    let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    format!("an internal error occurred: {}", printable(message.unwrap_or("no message")))
+}
+
+impl Job {
+    fn send(&self, update: Result<Update, JobError>) {
+        // A receiver that has gone is noticed before the next step.
+        drop(self.updates.send((self.index, update)));
+    }
+}
+
+struct Batch<'a> {
+    engine: Engine,
+    running: HashMap<RequestId, Job>,
+    status: &'a Status,
+}
+
+impl Batch<'_> {
+    fn serve(&mut self, inbox: &Receiver<Job>) -> Result<()> {
+        loop {
+            locked(&self.status.stats).occupancy = self.engine.occupancy();
+            if self.engine.is_idle() {
+                match inbox.recv_timeout(IDLE_CHECK) {
+                    Ok(job) => self.start(job),
+                    Err(RecvTimeoutError::Timeout) => block_on(self.engine.check_device())?,
+                    Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                }
+            }
+            for job in inbox.try_iter() {
+                self.start(job);
+            }
+            for (id, _) in self.running.extract_if(|_, job| job.updates.is_closed()) {
+                self.engine.cancel(id);
+                locked(&self.status.stats).cancellations += 1;
+            }
+            for (id, event) in block_on(self.engine.next_events())? {
+                // A fault in decoding one reply must not end the others.
+                let outcome = catch_unwind(AssertUnwindSafe(|| self.pass_on(id, event)));
+                if let Err(error) = outcome.unwrap_or_else(|panic| Err(JobError::Failed(describe_panic(&*panic)))) {
+                    self.engine.cancel(id);
+                    if let Some(job) = self.running.remove(&id) {
+                        job.send(Err(error));
+                    }
+                }
+            }
+        }
+    }
+
+    fn start(&mut self, job: Job) {
+        match self.engine.submit(job.request.clone()) {
+            Ok(id) => drop(self.running.insert(id, job)),
+            Err(error) => job.send(Err(error.into())),
+        }
+    }
+
+    /// Decodes one of the engine's events, and sends the update to its job.
+    fn pass_on(&mut self, request: RequestId, event: Event) -> Result<(), JobError> {
+        let Some(job) = self.running.get_mut(&request) else { return Ok(()) };
+        match event {
+            Event::PromptLogprobs { logprobs, .. } => job.send(Ok(Update::Prompt(logprobs))),
+            Event::Token { id, logprobs } if !job.decoder.is_done() => {
+                locked(&self.status.stats).generated_tokens += 1;
+                let events = job.decoder.push(id)?;
+                job.send(Ok(Update::Token { id, logprobs, events }));
+                // If the engine has ended the request too, there is nothing to cancel, and its last event will follow.
+                if job.decoder.is_done()
+                    && let Some(cached_tokens) = self.engine.cancel(request)
+                {
+                    self.finish(request, Vec::new(), cached_tokens);
+                }
+            }
+            Event::Finished { reason, cached_tokens } => {
+                let events = job.decoder.finish(reason)?;
+                self.finish(request, events, cached_tokens);
+            }
+            Event::Failed { message } => return Err(JobError::Failed(message)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, request: RequestId, events: Vec<ReplyEvent>, cached_tokens: usize) {
+        let Some(mut job) = self.running.remove(&request) else { return };
+        let mut stats = locked(&self.status.stats);
+        stats.prompt_tokens += job.request.ids().len();
+        stats.cached_tokens += cached_tokens;
+        stats.occupancy = self.engine.occupancy();
+        // The client may ask again as soon as it has the end, and its place must be free by then.
+        job.permit = None;
+        job.send(Ok(Update::Done { events, reply: job.decoder.reply().clone(), cached_tokens }));
+    }
+}
+
+#[cfg(all(test, feature = "desktop"))]
+mod tests {
+    use super::*;
+    use crate::chat::Settings;
+    use crate::{Checkpoint, EngineOptions, Gpu, GpuOptions};
+
+    #[test]
+    fn a_shared_engine_says_when_its_device_is_lost_and_comes_back() {
+        let checkpoint = block_on(Checkpoint::open("tests/fixtures/llama")).unwrap();
+        let settings = block_on(Settings::load_for_continuation(&checkpoint, None)).unwrap();
+        let open = || block_on(Gpu::open(&GpuOptions::default())).unwrap();
+        let load = move |gpu: &Gpu| block_on(Engine::load(gpu, &checkpoint, &EngineOptions::default(), &mut |_| {}));
+        let gpu = open();
+        let (allow, allowed) = mpsc::channel::<()>();
+        let mut first = Some(load(&gpu));
+        let reload = move || first.take().unwrap_or_else(|| allowed.recv().map(|()| load(&open())).unwrap());
+        let (worker, thread) = Worker::start(reload).unwrap();
+        let first_update = || {
+            let (updates, mut receiver) = tokio::sync::mpsc::unbounded_channel();
+            let decoder = ReplyDecoder::for_continuation(None, &[1], &settings).unwrap();
+            worker.submit(Job {
+                request: settings.request(vec![1]).unwrap(),
+                decoder,
+                index: 0,
+                updates,
+                permit: None,
+            });
+            receiver.blocking_recv().unwrap().1
+        };
+
+        gpu.lose();
+        assert!(first_update().is_err() && worker.failure().is_some());
+        allow.send(()).unwrap();
+        let is_back = |_| {
+            thread::sleep(Duration::from_millis(100));
+            matches!(first_update(), Ok(Update::Token { .. }))
+        };
+        assert!((0..3000).any(is_back));
+        assert_eq!(worker.failure(), None);
+        drop(worker);
+        thread.join().unwrap().unwrap();
+    }
+}
