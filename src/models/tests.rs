@@ -275,7 +275,7 @@ fn a_refusal_of_sarvam_names_its_key() {
         ] {
             assert_refused(fixture, &json!({key: value}), key);
         }
-        assert_refused(fixture, &json!({"n_routed_experts": 9}), "num_experts");
+        assert_refused(fixture, &json!({"n_routed_experts": 9}), "n_routed_experts");
     }
     for (key, value) in [("rotary_dim", json!(7)), ("rotary_dim", json!(34)), ("partial_rotary_factor", json!(0))] {
         assert_refused(moe, &json!({key: value}), key);
