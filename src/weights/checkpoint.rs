@@ -6,14 +6,14 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-#[cfg(not(target_arch = "wasm32"))]
-use super::folder::Folder;
-use super::index::{LFS_ADVICE, LFS_POINTER, Tensor, TensorIndex};
-use super::modelopt::{DESCRIPTION_FILE, adopt_description};
-use super::source::{Bytes, Source};
 use crate::config::{CONFIG_FILE, Config};
 use crate::error::{Error, Result};
 use crate::printable::printable;
+use crate::weights::container::index::{LFS_ADVICE, LFS_POINTER, Tensor, TensorIndex};
+use crate::weights::schemes::modelopt::{DESCRIPTION_FILE, adopt_description};
+#[cfg(not(target_arch = "wasm32"))]
+use crate::weights::source::folder::Folder;
+use crate::weights::source::{Bytes, Source};
 
 /// The files besides `config.json` that turn text into tokens, say how to sample, and describe quantised weights. Any
 /// of them may be absent.
@@ -187,8 +187,8 @@ pub(super) async fn read_small(source: &dyn Source, name: &str) -> Result<Option
 mod tests {
     use pollster::block_on;
 
-    use super::super::testing::{folder_with, message};
     use super::*;
+    use crate::weights::testing::{folder_with, message};
 
     #[test]
     fn a_folder_with_only_tokenizer_files_opens() {

@@ -3,70 +3,42 @@
 //! A family lists its tensors in a [`Manifest`]. A [`Layout`] finds them in a [`Checkpoint`] and picks their formats.
 //! [`Weights::load`] then reads, converts and uploads them in pieces.
 
-mod adapter;
-mod adapter_stacks;
-mod block_scales;
 mod checkpoint;
-#[cfg(any(test, all(feature = "web", target_arch = "wasm32")))]
-mod converted;
-#[cfg(any(feature = "desktop", feature = "web"))]
-mod embedded;
-#[cfg(not(target_arch = "wasm32"))]
+mod container;
 mod export;
-#[cfg(feature = "mpi")]
-mod fingerprint;
-mod float;
-#[cfg(not(target_arch = "wasm32"))]
-mod folder;
-#[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
-mod hub;
-mod index;
-mod integers;
-mod layout;
-mod manifest;
-mod matrix_spec;
-mod minifloat;
-mod modelopt;
-mod noise;
-#[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
-mod outline;
-mod quant;
-mod quantiser;
-mod reader;
-#[cfg(not(target_arch = "wasm32"))]
-mod shards;
-mod share;
+mod load;
+mod lora;
+mod schemes;
 mod source;
-mod stored;
+mod spec;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
 mod tests;
-mod upload;
 
-pub(crate) use adapter_stacks::{Adapters, BaseModel};
 pub use checkpoint::{Checkpoint, Progress};
-#[cfg(not(target_arch = "wasm32"))]
-pub(crate) use export::write_quantised;
 #[cfg(feature = "mpi")]
-pub(crate) use fingerprint::fingerprint;
-#[cfg(any(feature = "cli", feature = "desktop"))]
-pub(crate) use hub::Hub;
-#[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
-pub use hub::HubFiles;
-pub(crate) use index::TensorIndex;
-pub(crate) use layout::Layout;
-pub(crate) use manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
-pub(crate) use matrix_spec::{HeadSplit, MatrixSpec};
+pub(crate) use container::fingerprint::fingerprint;
+pub(crate) use container::index::TensorIndex;
+#[cfg(not(target_arch = "wasm32"))]
+pub(crate) use export::folder::write_quantised;
+pub(crate) use load::layout::Layout;
+pub(crate) use load::partition::Share;
 #[cfg(test)]
-pub(crate) use noise::uniform;
-pub use quant::Quant;
-pub(crate) use share::Share;
+pub(crate) use load::random_init::uniform;
+pub(crate) use load::upload::Weights;
+pub(crate) use lora::stacks::{Adapters, BaseModel};
+pub use schemes::quant::Quant;
+#[cfg(any(feature = "cli", feature = "desktop"))]
+pub(crate) use source::hub::Hub;
+#[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
+pub use source::hub::HubFiles;
 #[cfg(all(feature = "web", target_arch = "wasm32"))]
 pub(crate) use source::{Bytes, Pending, Source};
+pub(crate) use spec::manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
+pub(crate) use spec::matrix::{HeadSplit, MatrixSpec};
 #[cfg(test)]
 pub(crate) use testing::{DEQUANTISING, MATRIX_BINDING_BYTES, dequantise, message, quantise, seeded};
-pub(crate) use upload::Weights;
 
 #[allow(unused_imports)]
 pub(crate) use crate::config::{self, Config}; // RENAME

@@ -5,14 +5,15 @@ use std::cell::Cell;
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
-use super::float::Float;
-use super::minifloat::{E2M1, LARGEST_E4M3, e4m3, repack_nvfp4, widen};
-use super::quantiser::{Quantiser, scale_value};
-use super::reader::{MatrixReader, pad_rows};
-use super::{Checkpoint, noise};
 use crate::error::Result;
 use crate::gpu::{Caps, Gpu};
 use crate::kernels::{BLOCK, Format, GROUP, Matrix, PackedRows};
+use crate::weights::Checkpoint;
+use crate::weights::load::random_init;
+use crate::weights::load::reader::{MatrixReader, pad_rows};
+use crate::weights::schemes::float::Float;
+use crate::weights::schemes::fp8_fp4::{E2M1, LARGEST_E4M3, e4m3, repack_nvfp4, widen};
+use crate::weights::schemes::quantiser::{Quantiser, scale_value};
 
 thread_local! {
     /// Makes this thread's loads store in f32 the weights that they quantise, whatever the family.
@@ -44,7 +45,7 @@ pub fn folder_with(files: &[(&str, &[u8])]) -> (TempDir, Checkpoint) {
 
 /// Values that are distributed much as trained weights are, with a variance of 1.
 pub fn bell_curve(seed: u64, count: usize) -> Vec<f32> {
-    let mut uniform = noise::uniform(seed, [-0.5, 0.5]);
+    let mut uniform = random_init::uniform(seed, [-0.5, 0.5]);
     (0..count).map(|_| uniform.by_ref().take(12).sum()).collect()
 }
 

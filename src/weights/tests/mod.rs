@@ -10,15 +10,15 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
-use super::float::Float;
-use super::index::WEIGHTS_FILE;
-use super::reader::MatrixReader;
-use super::testing::{bell_curve, folder_with, message};
 use super::*;
 use crate::config::CONFIG_FILE;
 use crate::error::Result;
 use crate::gpu::{Gpu, GpuOptions};
 use crate::kernels::{Format, PackedRows};
+use crate::weights::container::index::WEIGHTS_FILE;
+use crate::weights::load::reader::MatrixReader;
+use crate::weights::schemes::float::Float;
+use crate::weights::testing::{bell_curve, folder_with, message};
 
 /// Not a whole block, and few enough rows to a piece that pieces cross from part to part.
 const COLUMNS: u32 = 72;

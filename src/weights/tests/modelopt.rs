@@ -1,8 +1,8 @@
 //! FP8 and NVFP4 checkpoints, against the definitions of those formats.
 
-use super::super::modelopt::DESCRIPTION_FILE;
 use super::*;
 use crate::kernels::{Bucket, Epilogue, Extent, Matrix, Operand, Precision, Recorder, Step, Workspace};
+use crate::weights::schemes::modelopt::DESCRIPTION_FILE;
 
 /// Enough for each column to meet every code, and every scale.
 const ROWS: usize = 256;

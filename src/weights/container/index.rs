@@ -1,0 +1,341 @@
+//! The headers of a checkpoint's safetensors files: which tensors there are, and where.
+//!
+//! A file is a little-endian u64, that many bytes of JSON, and the data. The `safetensors` crate reads only whole files
+//! and counts in `usize`, which suits neither ranged reads nor 32-bit targets.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use serde::de::{self, IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::error::{Error, Result};
+use crate::printable::printable;
+use crate::weights::checkpoint::read_small;
+use crate::weights::source::Source;
+
+/// The weights of a checkpoint that is not sharded.
+pub const WEIGHTS_FILE: &str = "model.safetensors";
+/// The list of a sharded checkpoint's files.
+pub const SHARD_LIST_FILE: &str = "model.safetensors.index.json";
+
+/// How the file starts that a clone without Git LFS has in place of a large one.
+pub const LFS_POINTER: &[u8] = b"version https://git-lfs";
+pub const LFS_ADVICE: &str = "is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder";
+
+/// The limit that the format sets.
+const LARGEST_HEADER_BYTES: u64 = 100_000_000;
+
+/// One stored tensor.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<u64>,
+    pub file: Arc<str>,
+    /// Counted from the start of the file.
+    pub bytes: Range<u64>,
+}
+
+impl Tensor {
+    pub fn byte_count(&self) -> u64 {
+        self.bytes.end - self.bytes.start
+    }
+}
+
+/// A tensor as a header describes it.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct HeaderEntry {
+    pub dtype: Dtype,
+    pub shape: Vec<u64>,
+    /// Counted from the end of the header.
+    pub data_offsets: [u64; 2],
+}
+
+/// Every tensor of a checkpoint, by name.
+#[derive(Debug, Default)]
+pub struct TensorIndex(BTreeMap<String, Tensor>);
+
+impl TensorIndex {
+    pub(in crate::weights) async fn read(source: &dyn Source, checkpoint_name: &str) -> Result<Self> {
+        if let Some(index) = Self::of_file(source, WEIGHTS_FILE).await? {
+            return Ok(index);
+        }
+        let mut index = Self::default();
+        let Some(list) = read_small(source, SHARD_LIST_FILE).await? else {
+            return Err(no_weights(checkpoint_name, &source.names().await?));
+        };
+        let list = ShardList::parse(&list)?;
+        for file in list.files() {
+            index.add_file(source, file).await?;
+        }
+        for (name, file) in &list.weight_map {
+            if index.get(name).is_none_or(|tensor| *tensor.file != **file) {
+                return Err(damaged(file, format!("lacks `{name}`, which {SHARD_LIST_FILE} places there")));
+            }
+        }
+        Ok(index)
+    }
+
+    /// The tensors of one file, if it is there.
+    pub(in crate::weights) async fn of_file(source: &dyn Source, file: &str) -> Result<Option<Self>> {
+        if source.length(file).await?.is_none() {
+            return Ok(None);
+        }
+        let mut index = Self::default();
+        index.add_file(source, file).await?;
+        Ok(Some(index))
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.0.get(name)
+    }
+
+    /// In the alphabetical order of their names.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.0.values()
+    }
+
+    async fn add_file(&mut self, source: &dyn Source, file: &str) -> Result<()> {
+        let length = source.length(file).await?;
+        let length = length.ok_or_else(|| damaged(file, format!("is missing, although {SHARD_LIST_FILE} lists it")))?;
+        let opening = source.read(file, 0..length.min(LFS_POINTER.len() as u64)).await?;
+        let data_start = data_start(&opening, length).map_err(|problem| damaged(file, problem))?;
+        let header = source.read(file, 8..data_start).await?;
+        for tensor in
+            parse_header(&header, file.into(), data_start..length).map_err(|problem| damaged(file, problem))?
+        {
+            if let Some(earlier) = self.0.insert(tensor.name.clone(), tensor) {
+                return Err(damaged(file, format!("repeats the tensor `{}` of {}", earlier.name, earlier.file)));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What `model.safetensors.index.json` says.
+#[derive(Deserialize)]
+pub struct ShardList {
+    /// The file of each tensor.
+    weight_map: BTreeMap<String, String>,
+}
+
+impl ShardList {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let refuse = |problem| damaged(SHARD_LIST_FILE, problem);
+        let list: Self = serde_json::from_slice(bytes).map_err(|cause| refuse(format!("is damaged: {cause}")))?;
+        // These characters mean the same in a path on every system and in a URL.
+        let is_plain = |file: &str| {
+            file.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && file.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+        };
+        if let Some(file) = list.weight_map.values().find(|file| !is_plain(file)) {
+            return Err(refuse(format!("lists `{file}`, which is not a plain file name within the folder")));
+        }
+        Ok(list)
+    }
+
+    pub fn files(&self) -> BTreeSet<&str> {
+        self.weight_map.values().map(String::as_str).collect()
+    }
+}
+
+/// The error for a checkpoint that has the files `names`, of which none holds weights that can be read.
+pub fn no_weights(checkpoint_name: &str, names: &[String]) -> Error {
+    let has = |ending| names.iter().any(|name| name.ends_with(ending));
+    let advice = if has(".gguf") {
+        "GGUF is not supported, so get the model's safetensors release"
+    } else if has(".bin") || has(".pth") {
+        "PyTorch's pickled files are not supported, so convert them to safetensors"
+    } else {
+        "only safetensors weights under those names are read"
+    };
+    Error::Checkpoint(format!("{checkpoint_name} has neither {WEIGHTS_FILE} nor {SHARD_LIST_FILE}; {advice}"))
+}
+
+fn damaged(file: &str, problem: String) -> Error {
+    Error::Checkpoint(format!("{file} {}", printable(problem)))
+}
+
+fn truncated(length: u64, needed: u64) -> String {
+    format!("is truncated: it has {length} bytes and needs at least {needed}; download it again")
+}
+
+/// Where the header ends, in a file of `length` bytes that starts with `opening`.
+fn data_start(opening: &[u8], length: u64) -> Result<u64, String> {
+    match opening {
+        _ if opening.starts_with(LFS_POINTER) => Err(LFS_ADVICE.into()),
+        [b'G', b'G', b'U', b'F', ..] => Err("is a GGUF file; only safetensors is supported".into()),
+        [b'P', b'K', 3, 4, rest @ ..] if rest.get(4) != Some(&b'{') => {
+            Err("is a zip archive, as PyTorch writes; only safetensors is supported".into())
+        }
+        &[a, b, c, d, e, f, g, h, b'{', ..] => match u64::from_le_bytes([a, b, c, d, e, f, g, h]) {
+            header if header > LARGEST_HEADER_BYTES => {
+                Err(format!("claims a header of {header} bytes; the limit is {LARGEST_HEADER_BYTES}"))
+            }
+            header if 8 + header > length => Err(truncated(length, 8 + header)),
+            header => Ok(8 + header),
+        },
+        _ if length < 10 => Err(truncated(length, 10)),
+        _ => Err("is not a safetensors file".into()),
+    }
+}
+
+/// The tensors of `header`, which must fill the bytes `data` of their file exactly.
+fn parse_header(header: &[u8], file: Arc<str>, data: Range<u64>) -> Result<Vec<Tensor>, String> {
+    let mut json = serde_json::Deserializer::from_slice(header);
+    let entries = json.deserialize_map(HeaderVisitor).and_then(|entries| json.end().map(|()| entries));
+    let mut entries = entries.map_err(|cause| format!("has a damaged header: {cause}"))?;
+    entries.sort_by_key(|(_, entry)| entry.data_offsets);
+
+    let mut tensors: Vec<Tensor> = Vec::with_capacity(entries.len());
+    let mut end = data.start;
+    for (name, HeaderEntry { dtype, shape, data_offsets }) in entries {
+        let [first, last] = data_offsets.map(|offset| offset.saturating_add(data.start));
+        let bits = shape.iter().try_fold(dtype.bitsize() as u64, |bits, &size| bits.checked_mul(size));
+        if bits.is_none() || bits != last.checked_sub(first).and_then(|bytes| bytes.checked_mul(8)) {
+            return Err(format!("gives `{name}` the bytes {data_offsets:?}, which do not fit {dtype} {shape:?}"));
+        }
+        match tensors.last() {
+            Some(previous) if first < end => return Err(format!("lets `{name}` overlap `{}`", previous.name)),
+            _ if first > end => return Err(format!("has bytes before `{name}` that belong to no tensor")),
+            _ => end = last,
+        }
+        tensors.push(Tensor { name, dtype, shape, file: file.clone(), bytes: first..last });
+    }
+    match end.cmp(&data.end) {
+        std::cmp::Ordering::Greater => Err(truncated(data.end, end)),
+        std::cmp::Ordering::Less => Err(format!("has {} bytes after its last tensor", data.end - end)),
+        std::cmp::Ordering::Equal => Ok(tensors),
+    }
+}
+
+/// Keeps entries that share a name, of which a map would silently drop one.
+struct HeaderVisitor;
+
+impl<'de> Visitor<'de> for HeaderVisitor {
+    type Value = Vec<(String, HeaderEntry)>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("an object that describes tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut entries = Vec::new();
+        while let Some(name) = map.next_key::<String>()? {
+            if name == "__metadata__" {
+                map.next_value::<IgnoredAny>()?;
+            } else {
+                let entry = map.next_value().map_err(|cause| de::Error::custom(format!("`{name}`: {cause}")))?;
+                entries.push((name, entry));
+            }
+        }
+        Ok(entries)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pollster::block_on;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::weights::testing::{folder_with, message, seeded};
+
+    /// A file of f32 vectors, each given as its name, length and first byte.
+    fn file(vectors: &[(&str, u64, u64)], data_bytes: usize) -> Vec<u8> {
+        let entry = |&(name, length, first): &(&str, u64, u64)| {
+            format!(r#""{name}":{{"dtype":"F32","shape":[{length}],"data_offsets":[{first},{}]}}"#, first + 4 * length)
+        };
+        let header = format!("{{{}}}", vectors.iter().map(entry).collect::<Vec<_>>().join(","));
+        [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; data_bytes]].concat()
+    }
+
+    fn index(files: &[(&str, &[u8])]) -> Result<TensorIndex> {
+        block_on(folder_with(files).1.tensors()).map(Option::unwrap)
+    }
+
+    #[test]
+    fn reads_listed_shards_and_no_other_file() {
+        let index = index(&[
+            (SHARD_LIST_FILE, br#"{"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}"#),
+            ("1.safetensors", &file(&[("a", 2, 0)], 8)),
+            ("2.safetensors", &file(&[("b", 3, 0)], 12)),
+            ("expected.safetensors", &file(&[("c", 1, 0)], 4)),
+        ])
+        .unwrap();
+        assert_eq!(index.tensors().map(|tensor| &*tensor.name).collect::<Vec<_>>(), ["a", "b"]);
+        assert_eq!((&*index.get("b").unwrap().file, index.get("b").unwrap().byte_count()), ("2.safetensors", 12));
+    }
+
+    #[test]
+    fn offsets_pass_four_gigabytes() {
+        let header = &file(&[("a", 1 << 31, 0), ("b", 1, 1 << 33)], 0)[8..];
+        assert_eq!(parse_header(header, "f".into(), 100..(1 << 33) + 104).unwrap()[1].bytes.start, (1 << 33) + 100);
+    }
+
+    #[test]
+    fn names_what_is_wrong_with_a_file() {
+        let cases: [(&[u8], &str); 12] = [
+            (b"", "is truncated"),
+            (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+            (b"GGUF\x03\0\0\0\0\0\0\0", "is a GGUF file"),
+            (b"PK\x03\x04\0\0\0\0\0\0\0\0", "PyTorch"),
+            (b"<!DOCTYPE html>", "not a safetensors file"),
+            (b"\xff\xff\xff\xff\xff\xff\xff\xff{}", "the limit is"),
+            (&file(&[("a", 2, 0)], 8)[..20], "is truncated"),
+            (&file(&[("a", 2, 0)], 7), "is truncated"),
+            (&file(&[("a", 2, 0)], 9), "after its last tensor"),
+            (&file(&[("a", 2, 4)], 12), "belong to no tensor"),
+            (&file(&[("a", 2, 0), ("\\u001b", 2, 4)], 12), "lets `\\u{1b}` overlap `a`"),
+            (&file(&[("a", 1, 0), ("a", 1, 4)], 8), "repeats the tensor `a`"),
+        ];
+        for (bytes, expected) in cases {
+            let said = message(index(&[(WEIGHTS_FILE, bytes)]));
+            assert!(said.starts_with(WEIGHTS_FILE) && said.contains(expected), "{said}");
+        }
+    }
+
+    #[test]
+    fn names_what_is_wrong_with_the_shards() {
+        let shard = file(&[("a", 1, 0)], 4);
+        let cases = [
+            (r#""a": "../one""#, "not a plain file name"),
+            (r#""a": "/one""#, "not a plain file name"),
+            (r#""a": "C:one""#, "not a plain file name"),
+            (r#""a": "three""#, "three is missing"),
+            (r#""b": "one""#, "one lacks `b`"),
+            (r#""a": "one", "b": "two""#, "two repeats the tensor `a` of one"),
+        ];
+        for (map, expected) in cases {
+            let list = format!(r#"{{"weight_map": {{{map}}}}}"#);
+            let said = message(index(&[(SHARD_LIST_FILE, list.as_bytes()), ("one", &shard), ("two", &shard)]));
+            assert!(said.contains(expected), "{said}");
+        }
+    }
+
+    #[test]
+    fn names_weights_in_other_formats() {
+        assert!(message(index(&[("model-q4.gguf", b"")])).contains("GGUF"));
+        assert!(message(index(&[("pytorch_model.bin", b"")])).contains("PyTorch"));
+        assert!(message(index(&[])).contains("has neither"));
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_changed_byte_gives_an_error_or_tensors_within_the_file(place: prop::sample::Index, byte in 0..128u8) {
+            let mut bytes = file(&[("a", 2, 0), ("b", 30, 8)], 128);
+            let header_end = bytes.len() - 128;
+            bytes[place.index(header_end)] = byte;
+            match index(&[(WEIGHTS_FILE, &bytes)]) {
+                Ok(index) => prop_assert!(index.0.values().all(|tensor| tensor.bytes.end <= bytes.len() as u64)),
+                Err(error) => prop_assert!(!error.to_string().contains(char::is_control)),
+            }
+        }
+    }
+}

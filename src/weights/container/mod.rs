@@ -1,0 +1,6 @@
+//! The safetensors container: which tensors a checkpoint has, and where their bytes lie.
+
+#[cfg(feature = "mpi")]
+pub mod fingerprint;
+pub mod index;
+pub mod integers;

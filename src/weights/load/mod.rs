@@ -1,0 +1,8 @@
+//! Matches a manifest with a checkpoint, and streams the weights to the GPU.
+
+pub mod layout;
+pub mod partition;
+pub mod random_init;
+pub mod reader;
+pub mod stored;
+pub mod upload;

@@ -1,0 +1,215 @@
+//! Reads a matrix in pieces, in the format that it has on the GPU.
+
+use std::ops::Range;
+
+use crate::error::Result;
+use crate::kernels::{Format, GROUP, PackedRows};
+use crate::weights::checkpoint::Checkpoint;
+use crate::weights::container::index::Tensor;
+use crate::weights::load::stored::{FloatTensor, PackedTensors, Stored, StoredMatrix, StoredWeights, require_finite};
+use crate::weights::schemes::float::Float;
+use crate::weights::schemes::fp8_fp4::{repack_nvfp4, widen};
+use crate::weights::schemes::quantiser::Quantiser;
+use crate::weights::source::Bytes;
+use crate::weights::spec::matrix::MatrixSpec;
+
+/// A piece of this many weights takes at most 8 MiB.
+const WEIGHTS_PER_PIECE: u32 = if cfg!(test) { 1 << 10 } else { 2 << 20 };
+
+/// Consecutive rows. Where they are stored as the GPU wants them, the codes are not copied.
+pub struct Piece {
+    codes: Bytes,
+    group_scales: Vec<u8>,
+    row_scales: Vec<f32>,
+}
+
+impl Piece {
+    pub fn packed(&self) -> PackedRows<'_> {
+        let (group_scales, row_scales) = (self.group_scales.clone(), self.row_scales.clone());
+        PackedRows { codes: self.codes[..].into(), group_scales, row_scales }
+    }
+
+    /// Codes, group scales and row scales.
+    pub fn planes(&self) -> [&[u8]; 3] {
+        [&self.codes, &self.group_scales, bytemuck::cast_slice(&self.row_scales)]
+    }
+
+    fn unscaled(codes: Bytes) -> Self {
+        Self { codes, group_scales: Vec::new(), row_scales: Vec::new() }
+    }
+
+    /// [`weave`]s each plane.
+    fn woven(mut pieces: Vec<Self>, runs: usize) -> Self {
+        if pieces.len() == 1 {
+            return pieces.remove(0);
+        }
+        let plane = |plane: usize| weave(&pieces.iter().map(|piece| piece.planes()[plane]).collect::<Vec<_>>(), runs);
+        Self { codes: Box::new(plane(0)), group_scales: plane(1), row_scales: Float::F32.widen(&plane(2)) }
+    }
+}
+
+pub struct MatrixReader<'a> {
+    checkpoint: &'a Checkpoint,
+    spec: &'a MatrixSpec,
+    stored: &'a StoredMatrix,
+    format: Format,
+    quantiser: Option<Quantiser>,
+}
+
+impl<'a> MatrixReader<'a> {
+    /// For the matrix number `index` of a manifest, which `spec` describes.
+    pub async fn new(
+        checkpoint: &'a Checkpoint,
+        stored: &'a Stored,
+        index: usize,
+        spec: &'a MatrixSpec,
+        format: Format,
+    ) -> Result<Self> {
+        let gain = match spec.input_gain {
+            Some(id) if format == Format::Q4 => Some(stored.tensors[id.0].values(checkpoint).await?),
+            _ => None,
+        };
+        let quantiser =
+            matches!(format, Format::Q8 | Format::Q4).then(|| Quantiser::new(format, spec.columns, gain.as_deref()));
+        Ok(Self { checkpoint, spec, stored: &stored.matrices[index], format, quantiser })
+    }
+
+    /// Cuts `rows` into pieces that start an even number of rows after its first. As far as that allows, pieces end
+    /// where experts do, which saves a copy.
+    pub fn pieces(&self, rows: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
+        let step = u64::from((WEIGHTS_PER_PIECE / self.spec.columns).max(1));
+        let expert_rows = u64::from(self.spec.rows());
+        let piece = move |start: u64| {
+            let length = step.min(expert_rows - start % expert_rows).next_multiple_of(2);
+            (start < rows.end).then(|| start..rows.end.min(start + length))
+        };
+        std::iter::successors(piece(rows.start), move |last| piece(last.end))
+    }
+
+    /// One of the [`pieces`](Self::pieces) of the whole matrix, whose rows are counted through all experts.
+    pub async fn rows(&self, rows: Range<u64>) -> Result<Piece> {
+        let (expert_rows, mut pieces) = (u64::from(self.spec.rows()), Vec::new());
+        for expert in rows.start / expert_rows..rows.end.div_ceil(expert_rows) {
+            let within = |row: u64| row.saturating_sub(expert * expert_rows).min(expert_rows);
+            pieces.push(self.expert_rows(expert as usize, within(rows.start)..within(rows.end)).await?);
+        }
+        Ok(Piece::woven(pieces, 1))
+    }
+
+    async fn expert_rows(&self, expert: usize, rows: Range<u64>) -> Result<Piece> {
+        let (parts, mut pieces, mut first_row) = (self.spec.expert_parts(expert), Vec::new(), 0);
+        for part in parts {
+            let height = part.rows.end - part.rows.start;
+            let within = |row: u64| match self.spec.interleaved {
+                true => row / parts.len() as u64,
+                false => row.saturating_sub(first_row).min(height),
+            };
+            let module_rows = part.rows.start + within(rows.start)..part.rows.start + within(rows.end);
+            if !module_rows.is_empty() {
+                pieces.push(self.module_rows(part.module, module_rows).await?);
+            }
+            first_row += height;
+        }
+        Ok(Piece::woven(pieces, self.runs((rows.end - rows.start) as usize)))
+    }
+
+    /// Rows of one module, counted from its own first.
+    pub async fn module_rows(&self, module: usize, rows: Range<u64>) -> Result<Piece> {
+        let all_rows = self.spec.modules[module].rows();
+        let read = |tensor| self.read(tensor, all_rows, &rows);
+        match &self.stored.modules[module].weights {
+            StoredWeights::Floats(FloatTensor { tensor, float }) => Ok(self.convert(*float, read(tensor).await?)),
+            StoredWeights::Packed(packed) => {
+                let PackedTensors { tensors: [codes, group_scales, row_scales], .. } = &**packed;
+                Ok(Piece {
+                    codes: read(codes).await?,
+                    group_scales: read(group_scales).await?.to_vec(),
+                    row_scales: Float::F32.widen(&read(row_scales).await?),
+                })
+            }
+            StoredWeights::Minifloats(stored) => {
+                let (columns, format) = (self.spec.columns, stored.format);
+                let mut piece = Piece::unscaled(self.padded(read(&stored.codes).await?, format));
+                let scales = stored.scales(self.checkpoint).await?;
+                (piece.group_scales, piece.row_scales) = match stored.block {
+                    Some(block) => block.expand(&scales, &self.spec.modules[module], columns, rows.clone()),
+                    None => (Vec::new(), vec![scales[0]; (rows.end - rows.start) as usize]),
+                };
+                if let Some(group_scales) = &stored.group_scales {
+                    let (groups, padded) = ((columns / GROUP) as usize, format.group_scale_bytes(columns) as usize);
+                    piece.group_scales = pad_rows(&read(group_scales).await?, groups, padded);
+                    let mut codes = piece.codes.to_vec();
+                    repack_nvfp4(&mut codes);
+                    piece.codes = Box::new(codes);
+                }
+                if format == self.format {
+                    return Ok(piece);
+                }
+                let weights = widen(format, columns, &piece.packed());
+                Ok(self.convert(Float::F32, Box::new(bytemuck::pod_collect_to_vec::<f32, u8>(&weights))))
+            }
+        }
+    }
+
+    /// `[rows]`, in the order of the matrix's rows.
+    pub async fn bias(&self) -> Result<Option<Vec<f32>>> {
+        let mut biases = Vec::new();
+        for part in self.spec.expert_parts(0) {
+            let Some(bias) = &self.stored.modules[part.module].bias else { return Ok(None) };
+            biases.push(bias.values(self.checkpoint).await?[part.rows.start as usize..part.rows.end as usize].to_vec());
+        }
+        Ok(Some(weave(&biases, self.runs(self.spec.rows() as usize))))
+    }
+
+    /// In how many separate runs each part appears within `rows` rows of an expert.
+    fn runs(&self, rows: usize) -> usize {
+        if self.spec.interleaved { rows / self.spec.expert_parts(0).len() } else { 1 }
+    }
+
+    /// `rows` of a tensor that has `all_rows`.
+    async fn read(&self, tensor: &Tensor, all_rows: u64, rows: &Range<u64>) -> Result<Bytes> {
+        let row_bytes = tensor.byte_count() / all_rows;
+        let bytes = self.checkpoint.read(tensor, rows.start * row_bytes..rows.end * row_bytes).await?;
+        require_finite(tensor, &bytes)?;
+        Ok(bytes)
+    }
+
+    fn convert(&self, float: Float, bytes: Bytes) -> Piece {
+        if let Some(quantiser) = &self.quantiser {
+            let PackedRows { codes, group_scales, row_scales } = quantiser.pack(float, &bytes);
+            return Piece { codes: Box::new(codes), group_scales, row_scales };
+        }
+        let bytes: Bytes = match float.format() == self.format {
+            true => bytes,
+            false => Box::new(bytemuck::pod_collect_to_vec::<f32, u8>(&float.widen(&bytes))),
+        };
+        Piece::unscaled(self.padded(bytes, self.format))
+    }
+
+    fn padded(&self, codes: Bytes, format: Format) -> Bytes {
+        let row_bytes = self.spec.columns as usize * format.code_bits() as usize / 8;
+        let padded_bytes = format.code_bytes(self.spec.columns) as usize;
+        if row_bytes == padded_bytes { codes } else { Box::new(pad_rows(&codes, row_bytes, padded_bytes)) }
+    }
+}
+
+/// Ends each row with zeros.
+pub fn pad_rows(rows: &[u8], row_bytes: usize, padded_bytes: usize) -> Vec<u8> {
+    let mut padded = vec![0; rows.len() / row_bytes * padded_bytes];
+    for (padded, row) in padded.chunks_mut(padded_bytes).zip(rows.chunks(row_bytes)) {
+        padded[..row_bytes].copy_from_slice(row);
+    }
+    padded
+}
+
+/// Cuts each strand into `runs` equal runs, and takes one from each strand in turn.
+fn weave<T: Copy>(strands: &[impl AsRef<[T]>], runs: usize) -> Vec<T> {
+    let mut woven = Vec::with_capacity(strands.iter().map(|strand| strand.as_ref().len()).sum());
+    for run in 0..runs {
+        for strand in strands.iter().map(AsRef::as_ref) {
+            let length = strand.len() / runs;
+            woven.extend_from_slice(&strand[run * length..][..length]);
+        }
+    }
+    woven
+}

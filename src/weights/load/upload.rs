@@ -1,0 +1,235 @@
+//! Puts a model's weights on the GPU, a piece at a time.
+
+use std::ops::{Index, Range};
+
+use crate::error::Result;
+use crate::gpu::{Allocator, Buffer, Gpu};
+use crate::kernels::{BLOCK, Format, Matrix};
+use crate::parallel;
+use crate::weights::checkpoint::{Checkpoint, Progress};
+use crate::weights::load::layout::{Layout, vector_bytes};
+use crate::weights::load::partition::Share;
+use crate::weights::load::random_init;
+use crate::weights::load::reader::MatrixReader;
+use crate::weights::lora::stacks::Adapters;
+use crate::weights::spec::manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
+use crate::weights::spec::matrix::MatrixSpec;
+
+/// Written bytes wait in staging memory until their flush has passed. At most two flushes' worth do.
+const BYTES_PER_FLUSH: u64 = 32 << 20;
+
+/// Reading, checking and copying each take longer than the bus does, so they are spread over the cores.
+const PIECES_AT_ONCE: usize = if cfg!(target_arch = "wasm32") { 1 } else { 16 };
+
+const TYPICAL_BIAS: [f32; 2] = [-0.1, 0.1];
+
+/// One device's share of what a [`Manifest`] lists. Indexing is for a layer's own weights, which are there with it.
+#[derive(Debug)]
+pub struct Weights {
+    matrices: Vec<Option<Matrix>>,
+    vectors: Vec<Option<Buffer>>,
+}
+
+impl Weights {
+    /// `layout` must have been made from `manifest` and `checkpoint`.
+    pub async fn load(
+        gpu: &Gpu,
+        checkpoint: &Checkpoint,
+        manifest: &Manifest,
+        layout: &Layout,
+        share: &Share,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        let stored = if checkpoint.is_random() { None } else { Some(layout.stored()?) };
+        let mut upload = Upload { gpu, progress, done: 0, flushed: 0, total: layout.bytes_of(manifest, &share.layers) };
+        upload.report();
+
+        let mut matrices = Vec::new();
+        for (index, residents) in layout.residents(manifest, share).into_iter().enumerate() {
+            let (spec, format) = (&manifest.matrices[index], layout.formats[index]);
+            matrices.push(match (residents.map(|count| upload.allocate(spec, format, count)).transpose()?, stored) {
+                (Some(matrix), Some(stored)) => {
+                    let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
+                    Some(upload.stored_matrix(matrix, spec, &reader).await?)
+                }
+                (Some(matrix), None) => Some(upload.random_matrix(matrix, spec, index as u32).await?),
+                (None, _) => None,
+            });
+        }
+        let mut vectors = vec![None; manifest.vectors.len()];
+        for (spec, vector) in
+            manifest.vectors.iter().zip(&mut vectors).filter(|(it, _)| share.layers.contains(&it.layer))
+        {
+            let mut sources = Vec::new();
+            for &id in &spec.sources {
+                sources.push(match stored {
+                    Some(stored) => stored.tensors[id.0].values(checkpoint).await?,
+                    None => typical_values(manifest, id),
+                });
+            }
+            let label = spec.sources.first().map_or("a vector", |id| &manifest.tensors[id.0].name);
+            *vector = Some(upload.vector(label, (spec.build)(sources), manifest.source_length(spec)).await?);
+        }
+        gpu.finish().await?;
+        gpu.check()?;
+        Ok(Self { matrices, vectors })
+    }
+
+    /// Makes the buffers that [`load`](Self::load) and [`adapt`](Self::adapt) would, but reads no weights. With a
+    /// counting allocator, plans can then be recorded without a GPU.
+    pub fn placeholders(
+        allocator: &Allocator,
+        manifest: &Manifest,
+        layout: &Layout,
+        share: &Share,
+        adapters: &Adapters,
+    ) -> Result<Self> {
+        let mut matrices = Vec::new();
+        for (index, residents) in layout.residents(manifest, share).into_iter().enumerate() {
+            let Some(residents) = residents else {
+                matrices.push(None);
+                continue;
+            };
+            let (spec, format) = (&manifest.matrices[index], layout.formats[index]);
+            let experts = [spec.experts, residents];
+            let mut matrix =
+                Matrix::allocate_partly(allocator, label(spec), format, experts, spec.rows(), spec.columns)?;
+            if spec.has_bias() {
+                matrix.bias = Some(allocator.buffer(label(spec), vector_bytes(spec.all_rows()))?);
+            }
+            matrix.updates = adapters.allocate(allocator, index, spec)?;
+            matrices.push(Some(matrix));
+        }
+        let mut vectors = vec![None; manifest.vectors.len()];
+        for (spec, vector) in manifest.vectors.iter().zip(&mut vectors) {
+            if share.layers.contains(&spec.layer) {
+                let label = spec.sources.first().map_or("a vector", |id| &manifest.tensors[id.0].name);
+                *vector = Some(allocator.buffer(label, vector_bytes(manifest.source_length(spec)))?);
+            }
+        }
+        Ok(Self { matrices, vectors })
+    }
+
+    pub async fn adapt(&mut self, gpu: &Gpu, manifest: &Manifest, adapters: &Adapters) -> Result<()> {
+        for (index, (matrix, spec)) in self.matrices.iter_mut().zip(&manifest.matrices).enumerate() {
+            if let Some(matrix) = matrix {
+                matrix.updates = adapters.upload(gpu, index, spec).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn matrix(&self, id: MatrixId) -> Option<&Matrix> {
+        self.matrices[id.0].as_ref()
+    }
+
+    pub fn vector(&self, id: VectorId) -> Option<&Buffer> {
+        self.vectors[id.0].as_ref()
+    }
+}
+
+impl Index<MatrixId> for Weights {
+    type Output = Matrix;
+
+    fn index(&self, id: MatrixId) -> &Matrix {
+        self.matrix(id).expect("a matrix is loaded with the layer that reads it")
+    }
+}
+
+impl Index<VectorId> for Weights {
+    type Output = Buffer;
+
+    fn index(&self, id: VectorId) -> &Buffer {
+        self.vector(id).expect("a vector is loaded with the layer that reads it")
+    }
+}
+
+/// A load under way. Its counts are bytes on the GPU.
+struct Upload<'a> {
+    gpu: &'a Gpu,
+    progress: &'a mut dyn FnMut(Progress),
+    done: u64,
+    flushed: u64,
+    total: u64,
+}
+
+impl Upload<'_> {
+    fn allocate(&self, spec: &MatrixSpec, format: Format, residents: u32) -> Result<Matrix> {
+        let gpu = self.gpu;
+        #[cfg(test)]
+        let gpu = &crate::weights::testing::narrowed_if_asked(gpu);
+        Matrix::allocate_partly(gpu, label(spec), format, [spec.experts, residents], spec.rows(), spec.columns)
+    }
+
+    async fn stored_matrix(
+        &mut self,
+        mut matrix: Matrix,
+        spec: &MatrixSpec,
+        reader: &MatrixReader<'_>,
+    ) -> Result<Matrix> {
+        let pieces = matrix.shard_rows().flat_map(|shard| reader.pieces(shard.start.into()..shard.end.into()));
+        // Packed pieces take less staging memory, and with more at once fewer cores wait for the last.
+        let at_once = PIECES_AT_ONCE * (16 / matrix.format.code_bits()).max(1) as usize;
+        for batch in pieces.collect::<Vec<_>>().chunks(at_once) {
+            let (gpu, matrix) = (self.gpu, &matrix);
+            let write = |rows: Range<u64>| async move {
+                let piece = reader.rows(rows.clone()).await?;
+                matrix.write_rows(gpu, rows.start as u32, &piece.packed());
+                Ok(())
+            };
+            parallel::try_each(batch.to_vec(), write).await?;
+            let rows: u64 = batch.iter().map(|rows| rows.end - rows.start).sum();
+            self.advance(rows * matrix.format.row_bytes(spec.columns)).await?;
+        }
+        #[cfg(test)]
+        crate::weights::testing::dequantise_if_asked(self.gpu, &mut matrix, reader).await?;
+        if let Some(bias) = reader.bias().await? {
+            matrix.bias = Some(self.vector(label(spec), bias, spec.all_rows()).await?);
+        }
+        Ok(matrix)
+    }
+
+    async fn random_matrix(&mut self, mut matrix: Matrix, spec: &MatrixSpec, seed: u32) -> Result<Matrix> {
+        matrix.randomise(self.gpu, seed)?;
+        self.advance(spec.all_rows() * matrix.format.row_bytes(spec.columns)).await?;
+        if spec.has_bias() {
+            let bias = random_init::uniform(seed.into(), TYPICAL_BIAS).take(spec.rows() as usize).collect();
+            matrix.bias = Some(self.vector(label(spec), bias, spec.all_rows()).await?);
+        }
+        Ok(matrix)
+    }
+
+    /// `counted` is the length that the layout took it to have.
+    async fn vector(&mut self, label: &str, mut values: Vec<f32>, counted: u64) -> Result<Buffer> {
+        values.resize(values.len().next_multiple_of(BLOCK as usize), 0.0);
+        let buffer = self.gpu.buffer_with(label, &values)?;
+        self.advance(vector_bytes(counted)).await?;
+        Ok(buffer)
+    }
+
+    async fn advance(&mut self, bytes: u64) -> Result<()> {
+        self.done += bytes;
+        if self.done - self.flushed >= BYTES_PER_FLUSH {
+            self.flushed = self.done;
+            self.gpu.flush().await?;
+        }
+        self.report();
+        Ok(())
+    }
+
+    fn report(&mut self) {
+        (self.progress)(Progress { what: "loading weights", done: self.done, total: self.total });
+    }
+}
+
+fn label(spec: &MatrixSpec) -> &str {
+    &spec.modules[0].name
+}
+
+fn typical_values(manifest: &Manifest, id: TensorId) -> Vec<f32> {
+    let spec = &manifest.tensors[id.0];
+    match &spec.typical {
+        Typical::Uniform(range) => random_init::uniform(id.0 as u64, *range).take(spec.length() as usize).collect(),
+        Typical::Exactly(values) => values.clone(),
+    }
+}

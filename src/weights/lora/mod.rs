@@ -1,0 +1,4 @@
+//! LoRA adapters in PEFT's format.
+
+pub mod adapter;
+pub mod stacks;

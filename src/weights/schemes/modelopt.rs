@@ -1,0 +1,137 @@
+//! What a release in FP8 or NVFP4, such as NVIDIA's ModelOpt makes, says about its own quantisation.
+//!
+//! Its tensors decide each module's format. This description serves to refuse other methods, and to estimate the
+//! formats where there are no tensors.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value};
+
+use crate::config::Config;
+use crate::error::Result;
+use crate::kernels::{Format, GROUP};
+use crate::weights::schemes::block_fp8::{self, ScaleBlock};
+use crate::weights::schemes::quant::CONFIG_KEY;
+use crate::weights::spec::manifest::Manifest;
+
+/// Some releases are described only in this file.
+pub const DESCRIPTION_FILE: &str = "hf_quant_config.json";
+pub const METHOD: &str = "modelopt";
+
+/// The ends of the names of scales for activations and the KV cache, which stay in floating point here.
+pub const UNUSED_SCALES: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
+
+#[derive(Debug, Default)]
+pub struct Description {
+    /// Of the linear modules that are not excluded.
+    format: Option<Format>,
+    /// Names of modules, in which `*` stands for any text.
+    excluded: Vec<String>,
+    /// By module, in a checkpoint of mixed precision.
+    formats: BTreeMap<String, Format>,
+}
+
+impl Description {
+    /// With names as `manifest` spells them. It is empty unless `config` is of such a release.
+    pub fn of(config: &Config, manifest: &Manifest) -> Result<Self> {
+        let Some(section) = config.section(CONFIG_KEY)? else { return Ok(Self::default()) };
+        let Self { format, excluded, formats } = match section.or("quant_method", String::new())?.as_str() {
+            METHOD => Self::read(&section)?,
+            block_fp8::METHOD => Self {
+                format: ScaleBlock::of(config)?.map(ScaleBlock::format),
+                // These releases leave the head in floats whether or not they list it.
+                excluded: [section.or("modules_to_not_convert", Vec::new())?, vec!["lm_head".into()]].concat(),
+                formats: BTreeMap::new(),
+            },
+            _ => return Ok(Self::default()),
+        };
+        // A spelling is made for the names of tensors, which go on after their module's.
+        let respell = |module: String| manifest.respelled(&(module + ".")).trim_end_matches('.').to_string();
+        let formats = formats.into_iter().map(|(module, format)| (respell(module), format)).collect();
+        Ok(Self { format, excluded: excluded.into_iter().map(respell).collect(), formats })
+    }
+
+    /// The format that `module` probably has, unless it is stored as plain floats.
+    pub fn format(&self, module: &str) -> Option<Format> {
+        let is_linear = !module.rsplit('.').next().is_some_and(|last| last.starts_with("embed"));
+        let is_included = |_: &Format| is_linear && !self.excluded.iter().any(|pattern| matches(pattern, module));
+        self.formats.get(module).copied().or(self.format.filter(is_included))
+    }
+
+    fn read(section: &Config) -> Result<Self> {
+        let excluded =
+            [section.or("exclude_modules", Vec::<String>::new())?, section.or("ignore", Vec::new())?].concat();
+        if section.get::<String>("quant_algo")?.as_deref() != Some("MIXED_PRECISION") {
+            return Ok(Self { format: algorithm(section)?, excluded, formats: BTreeMap::new() });
+        }
+        let mut formats = BTreeMap::new();
+        if let Some(layers) = section.section("quantized_layers")? {
+            for module in section.require::<Map<String, Value>>("quantized_layers")?.keys() {
+                let Some(layer) = layers.section(module)? else { continue };
+                formats.extend(algorithm(&layer)?.map(|format| (module.clone(), format)));
+            }
+        }
+        Ok(Self { format: None, excluded, formats })
+    }
+}
+
+/// Checks the contents of [`DESCRIPTION_FILE`], and puts them in `config` if that says nothing of quantisation.
+pub fn adopt_description(config: &mut Config, file: &[u8]) -> Result<()> {
+    let file = Config::parse(DESCRIPTION_FILE, file)?;
+    let mut section = file.section("quantization")?.ok_or_else(|| file.refuse("quantization", "is missing"))?;
+    Description::read(&section)?;
+    if config.section(CONFIG_KEY)?.is_none() {
+        section.set("quant_method", METHOD.into());
+        config.set(CONFIG_KEY, section.into());
+    }
+    Ok(())
+}
+
+/// A checkpoint that quantises only its KV cache names no algorithm.
+fn algorithm(section: &Config) -> Result<Option<Format>> {
+    match section.get::<String>("quant_algo")?.as_deref() {
+        None => Ok(None),
+        Some("FP8") => Ok(Some(Format::Fp8)),
+        Some("NVFP4" | "W4A16_NVFP4") => match section.size_or("group_size", GROUP)? {
+            GROUP => Ok(Some(Format::Nvfp4)),
+            size => Err(section.refuse("group_size", format!("must be {GROUP} for NVFP4, not {size}"))),
+        },
+        Some(other) => {
+            let problem = format!("is {other:?}; only FP8, NVFP4, W4A16_NVFP4 and a mix of them are supported");
+            Err(section.refuse("quant_algo", problem))
+        }
+    }
+}
+
+/// Whether `name` is `pattern` with some text for each `*`.
+fn matches(pattern: &str, name: &str) -> bool {
+    let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));
+    inner.and_then(|inner| middle.split('*').try_fold(inner, |left, word| Some(left.split_once(word)?.1))).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::weights::testing::seeded;
+
+    fn matches_by_trial(pattern: &str, name: &str) -> bool {
+        match pattern.split_at_checked(1) {
+            None => name.is_empty(),
+            Some(("*", rest)) => (0..=name.len()).any(|skipped| matches_by_trial(rest, &name[skipped..])),
+            Some((first, rest)) => name.strip_prefix(first).is_some_and(|name| matches_by_trial(rest, name)),
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_star_stands_for_any_text(pattern in "[ab*]{0,5}", name in "[ab]{0,5}") {
+            prop_assert_eq!(matches(&pattern, &name), matches_by_trial(&pattern, &name));
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The choice of quantisation, and how `config.json` records it.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::kernels::Format;
+use crate::printable::printable;
+use crate::weights::schemes::block_fp8;
+use crate::weights::schemes::modelopt;
+
+pub(in crate::weights) const CONFIG_KEY: &str = "quantization_config";
+const METHOD: &str = "warpweft";
+/// Rises whenever the bytes of a quantised checkpoint change their meaning.
+const FORMAT_VERSION: u32 = 1;
+
+/// What becomes of a model's matrices while they load.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Quant {
+    /// They stay as they are stored.
+    #[default]
+    None,
+    /// About 8.5 bits a weight.
+    Q8,
+    /// About 4.5 bits a weight.
+    Q4,
+}
+
+impl Quant {
+    /// Every choice, from the largest to the smallest.
+    pub const ALL: [Self; 3] = [Self::None, Self::Q8, Self::Q4];
+
+    pub(in crate::weights) fn format(self) -> Option<Format> {
+        match self {
+            Self::None => None,
+            Self::Q8 => Some(Format::Q8),
+            Self::Q4 => Some(Format::Q4),
+        }
+    }
+
+    /// What becomes of a matrix that is stored as `stored`. It is converted only if that makes it much smaller.
+    pub(in crate::weights) fn applied_to(self, stored: Format) -> Format {
+        match (self, stored) {
+            (_, Format::Nvfp4) | (Self::Q8, Format::Fp8 | Format::BlockFp8 { .. }) => stored,
+            _ => self.format().unwrap_or(stored),
+        }
+    }
+
+    /// How the checkpoint that `config` describes is already quantised, if it is in one of these ways.
+    pub(crate) fn stored(config: &Config) -> Result<Self> {
+        let Some(section) = config.section(CONFIG_KEY)? else { return Ok(Self::None) };
+        let method = section.or("quant_method", String::new())?;
+        if method == modelopt::METHOD || method == block_fp8::METHOD {
+            return Ok(Self::None);
+        }
+        if method != METHOD {
+            let problem = format!("is {method:?}, which is not supported; load the unquantised model with --quant");
+            return Err(section.refuse("quant_method", problem));
+        }
+        let version = section.size("format_version")?;
+        if version > FORMAT_VERSION {
+            let problem = format!("is {version}, and this release reads up to {FORMAT_VERSION}; update warpweft");
+            return Err(section.refuse("format_version", problem));
+        }
+        let name: String = section.require("quant")?;
+        let quant = name.parse().ok().filter(|&quant| quant != Self::None);
+        quant.ok_or_else(|| section.refuse("quant", format!("must be \"q8\" or \"q4\", not {name:?}")))
+    }
+
+    /// Makes `config` describe a checkpoint that is quantised in this way.
+    #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
+    pub(in crate::weights) fn record(self, config: &mut Config) {
+        let quant = self.to_string();
+        let mut section =
+            serde_json::json!({ "quant_method": METHOD, "format_version": FORMAT_VERSION, "quant": quant });
+        // Modules that stay in FP8 cannot be read without their blocks' size.
+        if let Ok(Some(block)) = block_fp8::ScaleBlock::of(config) {
+            section[block_fp8::SIZE_KEY] = [block.rows, block.columns].into();
+        }
+        config.set(CONFIG_KEY, section);
+    }
+}
+
+impl fmt::Display for Quant {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::None => "none",
+            Self::Q8 => "q8",
+            Self::Q4 => "q4",
+        })
+    }
+}
+
+impl FromStr for Quant {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let quant = Self::ALL.into_iter().find(|quant| name.eq_ignore_ascii_case(&quant.to_string()));
+        quant.ok_or_else(|| Error::request(format!("`{}` is not one of none, q8 and q4", printable(name))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::CONFIG_FILE;
+    use crate::weights::testing::message;
+
+    #[test]
+    fn names_parse_back() {
+        assert_eq!(Quant::ALL.map(|quant| quant.to_string().parse::<Quant>().unwrap()), Quant::ALL);
+        assert!(message("q4_0".parse::<Quant>()).contains("`q4_0` is not one of"));
+    }
+
+    #[test]
+    fn reads_its_own_record_and_no_other() {
+        let mut config = Config::parse(CONFIG_FILE, "{}").unwrap();
+        assert_eq!(Quant::stored(&config).unwrap(), Quant::None);
+        Quant::Q4.record(&mut config);
+        assert_eq!(Quant::stored(&config).unwrap(), Quant::Q4);
+
+        for (section, expected) in [
+            (r#"{"quant_method": "gptq"}"#, "`quantization_config.quant_method` is \"gptq\""),
+            (r#"{"bits": 4}"#, "`quantization_config.quant_method`"),
+            (r#"{"quant_method": "warpweft", "format_version": 2, "quant": "q3"}"#, "update warpweft"),
+            (r#"{"quant_method": "warpweft", "format_version": 1, "quant": "none"}"#, "`quantization_config.quant`"),
+        ] {
+            config.set(CONFIG_KEY, serde_json::from_str(section).unwrap());
+            assert!(message(Quant::stored(&config)).contains(expected), "{section}");
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Checkpoints from the Hugging Face hub, kept in the cache that its other clients use.
+//!
+//! The rules are those of the `huggingface_hub` Python package, with one difference: once the cache names a commit for
+//! a model, every missing file is fetched at that commit. A cached model therefore never changes by itself, and the
+//! `refs/main` that another client wrote is never moved.
+
+mod cache;
+mod client;
+mod download;
+mod fetch;
+#[cfg(feature = "desktop")]
+mod listing;
+mod names;
+mod proxy;
+mod retry;
+mod settings;
+mod shared_blobs;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use self::cache::{Cache, Snapshot};
+use self::client::Client;
+use self::names::ModelId;
+use self::settings::Settings;
+use crate::error::{Error, Result};
+use crate::weights::checkpoint::{Checkpoint, Contents, Progress};
+use crate::weights::source::folder::Folder;
+
+/// Which of a model's files [`Checkpoint::from_hub`] fetches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HubFiles {
+    /// The config, the tokenizer and the chat template: enough to inspect a model or render a prompt.
+    Text,
+    /// The text files and the weights.
+    All,
+}
+
+impl Checkpoint {
+    /// Opens the main branch of the model `id`, such as `Qwen/Qwen3-0.6B`. Files that the cache lacks are downloaded,
+    /// which blocks the calling thread; if it lacks none, the network is not used.
+    ///
+    /// It follows `HF_HOME`, `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` and the other variables of the hub's clients.
+    pub async fn from_hub(id: &str, files: HubFiles, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
+        Hub::from_environment()?.open(id, files, progress, &|_| {})
+    }
+}
+
+/// The hub and its cache, as the environment variables describe them.
+pub struct Hub {
+    settings: Settings,
+}
+
+impl Hub {
+    /// Reads this process's environment variables.
+    pub fn from_environment() -> Result<Self> {
+        Self::new(|name| std::env::var_os(name))
+    }
+
+    /// Takes the value of each environment variable from `variable`.
+    pub fn new(variable: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        Ok(Self { settings: Settings::new(variable)? })
+    }
+
+    /// Does what [`Checkpoint::from_hub`] does. While the hub's rate limit holds the download up, `on_rate_limit` is
+    /// called every second with the time that is left.
+    pub fn open(
+        &self,
+        id: &str,
+        files: HubFiles,
+        progress: &mut dyn FnMut(Progress),
+        on_rate_limit: &dyn Fn(Duration),
+    ) -> Result<Checkpoint> {
+        let id = ModelId::parse(id)?;
+        let cache = Cache::new(&self.settings, &id);
+        let client = Client::new(&self.settings, &id, on_rate_limit);
+        let snapshot = self.complete_snapshot(client, &cache, files, progress)?;
+        snapshot.check_files(files)?;
+        let contents = if files == HubFiles::All { Contents::Everything } else { Contents::TextOnly };
+        Ok(Checkpoint::new(&id, Folder(snapshot.folder()), contents))
+    }
+
+    /// Returns the folder that holds the cached files of the model `id`, if there are any.
+    #[cfg(feature = "cli")]
+    pub fn cached_folder(&self, id: &str) -> Option<std::path::PathBuf> {
+        let cache = Cache::new(&self.settings, &ModelId::parse(id).ok()?);
+        cache.main().map(|snapshot| snapshot.folder())
+    }
+
+    /// Returns a snapshot that has `files`, and asks the hub only for what the cache cannot answer.
+    fn complete_snapshot<'a>(
+        &self,
+        mut client: Client,
+        cache: &'a Cache,
+        files: HubFiles,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Snapshot<'a>> {
+        let id = client.id;
+        let Some(cached) = cache.main().filter(|snapshot| snapshot.is_usable(files)) else {
+            if let Some(variable) = self.settings.offline {
+                let folder = self.settings.cache.display();
+                return Err(Error::Hub(format!("{id} is not fully cached in {folder}, and {variable} is set")));
+            }
+            return Ok(fetch::fetch(&client, cache, files, progress)?);
+        };
+        if self.settings.offline.is_some() || cached.unknown_text_files().is_empty() {
+            return Ok(cached);
+        }
+        // Another client cached the model without asking for every optional file. Most of those do not exist, so they
+        // are not worth waiting for unless the tokenizer is among them.
+        if cached.has("tokenizer.json") {
+            client.disable_retries();
+        }
+        if let Err(failure) = fetch::fetch(&client, cache, files, progress) {
+            log::warn!("using the files of {id} that are cached: {failure}");
+        }
+        Ok(cached)
+    }
+}

@@ -1,0 +1,169 @@
+//! The list of tensors that a model needs.
+//!
+//! A family declares its tensors here and keeps the handles. Nothing is read yet, so one declaration serves to check a
+//! checkpoint, size it, load it, quantise it, or stand random weights in for it.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::weights::spec::matrix::MatrixSpec;
+
+/// Names a matrix of a [`Manifest`], and of the weights loaded from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MatrixId(pub(in crate::weights) usize);
+
+/// Names a small tensor of a [`Manifest`], which stays on the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TensorId(pub(in crate::weights) usize);
+
+/// Names a vector of a [`Manifest`], and of the weights loaded from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VectorId(pub(in crate::weights) usize);
+
+/// What a small tensor holds in a model with random weights.
+#[derive(Clone, Debug)]
+pub enum Typical {
+    /// Values drawn from this range.
+    Uniform([f32; 2]),
+    /// These values, one for each element.
+    Exactly(Vec<f32>),
+}
+
+impl From<[f32; 2]> for Typical {
+    fn from(range: [f32; 2]) -> Self {
+        Self::Uniform(range)
+    }
+}
+
+impl From<Vec<f32>> for Typical {
+    fn from(values: Vec<f32>) -> Self {
+        Self::Exactly(values)
+    }
+}
+
+/// A small tensor of floats.
+#[derive(Debug)]
+pub struct TensorSpec {
+    pub name: String,
+    pub shape: Vec<u64>,
+    pub typical: Typical,
+}
+
+impl TensorSpec {
+    pub fn length(&self) -> u64 {
+        self.shape.iter().fold(1, |length, &size| length.saturating_mul(size))
+    }
+}
+
+/// A vector on the GPU: f32, padded with zeros to a whole block.
+pub struct VectorSpec {
+    pub sources: Vec<TensorId>,
+    pub build: Build,
+    pub layer: usize,
+}
+
+type Build = Box<dyn Fn(Vec<Vec<f32>>) -> Vec<f32> + Send + Sync>;
+type NameTest = Box<dyn Fn(&str) -> bool + Send + Sync>;
+
+/// Every tensor that a model reads, and those that it knowingly leaves.
+#[derive(Default)]
+pub struct Manifest {
+    /// The layer that reads what is declared next. What comes after the layers counts as the last one's.
+    pub layer: usize,
+    /// The sizes that config.json leaves to their defaults. An error about a tensor names them as a likely cause.
+    pub defaulted_keys: Vec<String>,
+    /// For each matrix, the layers that read it. Only an embedding may have two.
+    readers: Vec<[usize; 2]>,
+    pub(in crate::weights) matrices: Vec<MatrixSpec>,
+    pub(in crate::weights) tensors: Vec<TensorSpec>,
+    pub(in crate::weights) vectors: Vec<VectorSpec>,
+    skipped: Vec<NameTest>,
+    spellings: Vec<fn(&str) -> Option<String>>,
+}
+
+impl Manifest {
+    /// The modules that can have an adapter: the name that it knows each by, that of its weights, and their shape.
+    #[cfg(test)]
+    pub fn adaptable(&self) -> impl Iterator<Item = (&str, &str, [usize; 2])> {
+        let modules = self.matrices.iter().flat_map(|spec| spec.modules.iter().map(|module| (module, spec.columns)));
+        modules.filter_map(|(it, columns)| {
+            Some((it.adapted_as.as_deref()?, &*it.weight, [it.rows() as usize, columns as usize]))
+        })
+    }
+
+    pub fn matrix(&mut self, spec: MatrixSpec) -> MatrixId {
+        self.matrices.push(spec);
+        self.readers.push([self.layer; 2]);
+        MatrixId(self.matrices.len() - 1)
+    }
+
+    /// Counts the linear modules, of which each expert has its own.
+    pub fn module_count(&self) -> usize {
+        self.matrices.iter().map(|spec| spec.modules.len()).sum()
+    }
+
+    pub fn set_readers(&mut self, id: MatrixId, layers: [usize; 2]) {
+        self.readers[id.0] = layers;
+    }
+
+    pub(in crate::weights) fn reads_matrix(&self, layers: &Range<usize>, index: usize) -> bool {
+        self.readers[index].iter().any(|layer| layers.contains(layer))
+    }
+
+    pub fn tensor(&mut self, name: String, shape: &[u32], typical: impl Into<Typical>) -> TensorId {
+        let shape = shape.iter().map(|&size| size.into()).collect();
+        self.tensors.push(TensorSpec { name, shape, typical: typical.into() });
+        TensorId(self.tensors.len() - 1)
+    }
+
+    /// A vector that `build` makes, while loading, from the flat values of `sources`. It is taken to be as long as they
+    /// are together when memory is counted.
+    pub fn derive(
+        &mut self,
+        sources: Vec<TensorId>,
+        build: impl Fn(Vec<Vec<f32>>) -> Vec<f32> + Send + Sync + 'static,
+    ) -> VectorId {
+        self.vectors.push(VectorSpec { sources, build: Box::new(build), layer: self.layer });
+        VectorId(self.vectors.len() - 1)
+    }
+
+    /// A vector of the values of `tensor`.
+    pub fn upload(&mut self, tensor: TensorId) -> VectorId {
+        self.derive(vec![tensor], |sources| sources.concat())
+    }
+
+    /// `[rows, columns]` of each matrix, or of one of its experts.
+    pub fn shapes(&self) -> impl Iterator<Item = [u32; 2]> {
+        self.matrices.iter().map(|matrix| [matrix.rows(), matrix.columns])
+    }
+
+    /// Lets a checkpoint hold tensors with such names, once respelled, although nothing reads them.
+    pub fn skip(&mut self, names: impl Fn(&str) -> bool + Send + Sync + 'static) {
+        self.skipped.push(Box::new(names));
+    }
+
+    /// Accepts other names for tensors: `spelling` gives the declared name for one that a checkpoint uses.
+    pub fn respell(&mut self, spelling: fn(&str) -> Option<String>) {
+        self.spellings.push(spelling);
+    }
+
+    pub(in crate::weights) fn skips(&self, name: &str) -> bool {
+        self.skipped.iter().any(|skips| skips(name))
+    }
+
+    pub fn respelled(&self, name: &str) -> String {
+        self.spellings.iter().fold(name.into(), |name, spelling| spelling(&name).unwrap_or(name))
+    }
+
+    /// The length of the sources of `vector` together.
+    pub(in crate::weights) fn source_length(&self, vector: &VectorSpec) -> u64 {
+        vector.sources.iter().map(|id| self.tensors[id.0].length()).fold(0, u64::saturating_add)
+    }
+}
+
+impl fmt::Debug for Manifest {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Manifest");
+        fields.field("matrices", &self.matrices).field("tensors", &self.tensors).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,201 @@
+//! Which of a checkpoint's tensors make one matrix on the GPU, and in what order their rows come.
+
+use std::ops::Range;
+
+use crate::weights::spec::manifest::TensorId;
+
+/// Weights that a checkpoint stores, and quantises, as one.
+#[derive(Clone, Debug)]
+pub struct Module {
+    /// What the names of its scales start with.
+    pub name: String,
+    /// The name of its tensor of weights.
+    pub weight: String,
+    /// The shape of that tensor, without the columns.
+    pub row_shape: Vec<u64>,
+    /// The name of a tensor of `row_shape`.
+    pub bias: Option<String>,
+    /// What an adapter calls it, if it can have one.
+    pub adapted_as: Option<String>,
+}
+
+impl Module {
+    /// `{name}.weight`, `[rows, columns]`.
+    fn linear(name: String, rows: u64) -> Self {
+        let (weight, adapted_as) = (format!("{name}.weight"), Some(name.clone()));
+        Self { name, weight, row_shape: vec![rows], bias: None, adapted_as }
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.row_shape.iter().product()
+    }
+
+    /// The rows of each expert in a tensor of all experts, or else all rows.
+    pub fn expert_rows(&self) -> u64 {
+        self.row_shape[self.row_shape.len() - 1]
+    }
+
+    /// The shape of a tensor that has `length` items for each row.
+    pub fn shape(&self, length: u64) -> Vec<u64> {
+        [&self.row_shape[..], &[length]].concat()
+    }
+}
+
+/// Consecutive rows of a module.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub module: usize,
+    pub rows: Range<u64>,
+}
+
+/// The rows of a matrix that latent attention takes apart: for each head, those of its key and then of its value.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadSplit {
+    pub heads: u32,
+    pub key_rows: u32,
+    pub value_rows: u32,
+}
+
+/// One matrix on the GPU, made of the modules that share its input.
+#[derive(Clone, Debug)]
+pub struct MatrixSpec {
+    pub(in crate::weights) modules: Vec<Module>,
+    /// Equally many for each expert, one expert after the other.
+    parts: Vec<Part>,
+    /// 1 for a dense matrix.
+    pub experts: u32,
+    pub columns: u32,
+    /// Whether an expert's parts, all of one height, take turns row by row. If not, they follow each other.
+    pub(in crate::weights) interleaved: bool,
+    /// The weight of the norm that feeds the matrix. It tells the quantiser which columns matter most.
+    pub(in crate::weights) input_gain: Option<TensorId>,
+    pub(in crate::weights) quantisable: bool,
+    pub(in crate::weights) head_split: Option<HeadSplit>,
+}
+
+impl MatrixSpec {
+    /// Modules, as `(name, rows)`, one below the other.
+    pub fn stacked(modules: impl IntoIterator<Item = (String, u32)>, columns: u32) -> Self {
+        let modules: Vec<_> = modules.into_iter().map(|(name, rows)| Module::linear(name, rows.into())).collect();
+        let parts = modules.iter().enumerate().map(|(index, module)| Part { module: index, rows: 0..module.rows() });
+        let parts = parts.collect();
+        let (input_gain, head_split) = (None, None);
+        Self { modules, parts, experts: 1, columns, interleaved: false, input_gain, quantisable: true, head_split }
+    }
+
+    /// One module.
+    pub fn single(module: String, rows: u32, columns: u32) -> Self {
+        Self::stacked([(module, rows)], columns)
+    }
+
+    /// Two modules whose rows alternate, so that a gated activation finds its two inputs side by side.
+    pub fn paired(modules: [String; 2], rows: u32, columns: u32) -> Self {
+        Self { interleaved: true, ..Self::stacked(modules.map(|module| (module, rows)), columns) }
+    }
+
+    /// Like [`paired`](Self::paired), from the upper and the lower half of one module of `2 · rows` rows.
+    pub fn halves(module: String, rows: u32, columns: u32) -> Self {
+        Self::cut(Module::linear(module, 2 * u64::from(rows)), 1, rows, columns, true)
+    }
+
+    /// All experts from the one tensor of that name: `[experts, rows, columns]`, or `[experts, 2 · rows, columns]` if
+    /// each has [`halves`](Self::halves).
+    pub fn stacked_experts(tensor: String, experts: u32, rows: u32, columns: u32, halves: bool) -> Self {
+        let row_shape = vec![experts.into(), u64::from(rows) * if halves { 2 } else { 1 }];
+        Self::cut(
+            Module { name: tensor.clone(), weight: tensor, row_shape, bias: None, adapted_as: None },
+            experts,
+            rows,
+            columns,
+            halves,
+        )
+    }
+
+    /// Dense matrices of one shape and without biases, one below the other. There must be at least one.
+    pub fn experts(experts: Vec<Self>) -> Self {
+        let form = |spec: &Self| (spec.rows(), spec.columns, spec.interleaved, spec.expert_parts(0).len());
+        let mut all = Self { modules: Vec::new(), parts: Vec::new(), experts: 0, ..experts[0] };
+        for expert in experts {
+            assert!(expert.experts == 1 && !expert.has_bias(), "an expert is dense and has no bias");
+            assert!(all.experts == 0 || form(&all) == form(&expert), "experts have one shape");
+            let earlier = all.modules.len();
+            all.parts.extend(expert.parts.into_iter().map(|part| Part { module: earlier + part.module, ..part }));
+            all.modules.extend(expert.modules);
+            all.experts += 1;
+        }
+        all
+    }
+
+    /// Cuts `module` into parts of `rows` rows.
+    fn cut(module: Module, experts: u32, rows: u32, columns: u32, interleaved: bool) -> Self {
+        let starts = (0..module.rows()).step_by(rows as usize);
+        let parts = starts.map(|start| Part { module: 0, rows: start..start + u64::from(rows) }).collect();
+        Self { modules: vec![module], parts, experts, interleaved, ..Self::stacked([], columns) }
+    }
+
+    /// Whether every module has a `.bias`.
+    pub fn with_bias(mut self, bias: bool) -> Self {
+        assert!(!bias || self.experts == 1, "experts have no bias");
+        for module in &mut self.modules {
+            module.bias = bias.then(|| format!("{}.bias", module.name));
+        }
+        self
+    }
+
+    /// Takes the bias of another module, as a tied head does.
+    pub fn with_bias_from(mut self, module: String) -> Self {
+        assert_eq!(self.parts.len(), 1, "one bias serves one part");
+        self.modules[0].bias = Some(format!("{module}.bias"));
+        self
+    }
+
+    pub fn fed_by(self, gain: impl Into<Option<TensorId>>) -> Self {
+        Self { input_gain: gain.into(), ..self }
+    }
+
+    /// Keeps the weights as they are stored, whatever the `Quant`.
+    pub fn unquantised(self) -> Self {
+        Self { quantisable: false, ..self }
+    }
+
+    pub fn split_by_heads(module: String, split: HeadSplit, columns: u32) -> Self {
+        let rows = split.heads * (split.key_rows + split.value_rows);
+        Self { head_split: Some(split), ..Self::single(module, rows, columns) }
+    }
+
+    /// What an adapter calls its modules; `None` for a matrix that no product reads, which cannot have one.
+    pub fn adapted_as(mut self, name: Option<&str>) -> Self {
+        self.modules.iter_mut().for_each(|module| module.adapted_as = name.map(Into::into));
+        self
+    }
+
+    /// The rows of one expert.
+    pub fn rows(&self) -> u32 {
+        self.expert_parts(0).iter().map(|part| (part.rows.end - part.rows.start) as u32).sum()
+    }
+
+    /// The rows of all experts together.
+    pub(in crate::weights) fn all_rows(&self) -> u64 {
+        u64::from(self.experts) * u64::from(self.rows())
+    }
+
+    pub(in crate::weights) fn has_bias(&self) -> bool {
+        self.modules[0].bias.is_some()
+    }
+
+    /// For each row of an expert: which of its parts has it, and as which row of that part's module.
+    pub(in crate::weights) fn row_sources(&self, expert: usize) -> Vec<(usize, u64)> {
+        let parts = self.expert_parts(expert);
+        let rows = parts.iter().enumerate().flat_map(|(index, part)| part.rows.clone().map(move |row| (index, row)));
+        let mut sources: Vec<_> = rows.collect();
+        if self.interleaved {
+            sources.sort_by_key(|(part, row)| row - parts[*part].rows.start);
+        }
+        sources
+    }
+
+    pub(in crate::weights) fn expert_parts(&self, expert: usize) -> &[Part] {
+        let count = self.parts.len() / self.experts as usize;
+        &self.parts[expert * count..][..count]
+    }
+}

@@ -1,0 +1,4 @@
+//! What a model family says that it needs from a checkpoint.
+
+pub mod manifest;
+pub mod matrix;
