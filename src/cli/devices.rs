@@ -1,19 +1,18 @@
 //! `warpweft devices`
 
-use super::output::harmless;
 use super::{print, print_json, size};
 use crate::{DeviceSummary, Gpu, GpuOptions, Result};
 
 pub async fn run(json: bool) -> Result<()> {
     let devices = crate::devices().await;
     if devices.is_empty() {
-        // Fails with the advice that every other command gives.
+        // Opening one fails with the advice that every other command gives.
         Gpu::open(&GpuOptions::default()).await?;
     }
     if json {
         return print_json(&serde_json::json!({ "devices": devices }));
     }
-    print(harmless(&devices.iter().map(describe).collect::<Vec<_>>().join("\n")))
+    print(devices.iter().map(describe).collect::<Vec<_>>().join("\n"))
 }
 
 fn describe(device: &DeviceSummary) -> String {

@@ -1,14 +1,15 @@
 //! `warpweft logits`
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::fs::{self, File};
+use std::io::{BufWriter, IntoInnerError, Read, Write};
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::progress::token_bar;
-use super::{ModelArgs, input, print_json};
+use super::{ModelArgs, input, print_json, signals};
+use crate::atomic::{self, AtomicFile};
 use crate::{Engine, Error, Event, Prompt, Request, Result};
 
 #[derive(Debug, clap::Args)]
@@ -33,23 +34,58 @@ pub async fn run(args: &LogitsArgs, json: bool) -> Result<()> {
     let mut options = args.model.engine_options().await?;
     options.context.get_or_insert(ids.len());
     options.chunk = args.chunk.map_or(options.chunk, NonZeroUsize::get);
-    let mut engine = args.model.load(&options).await?;
+    refuse_to_replace_an_input(args)?;
 
+    // The output is opened first, so that a bad path is reported before the weights are loaded.
+    let write_error = |cause| Error::io(&args.out)(cause);
+    signals::remove_drafts_when_interrupted();
+    let destination = atomic::follow_links(&args.out).map_err(write_error)?;
+    atomic::clear_abandoned_drafts(destination.parent().unwrap_or(&destination), &destination);
+    let mut file = BufWriter::new(AtomicFile::create(&args.out).map_err(write_error)?);
+
+    let mut engine = args.model.load(&options).await?;
     let shape = [ids.len(), engine.vocab_size()];
-    let mut file = BufWriter::new(File::create(&args.out).map_err(Error::io(&args.out))?);
-    file.write_all(&safetensors_header(shape)).map_err(Error::io(&args.out))?;
+    file.write_all(&safetensors_header(shape)).map_err(write_error)?;
     let bar = token_bar("computing logits", ids.len());
     for_each_position(&mut engine, &ids, |_, logits| {
         bar.inc(1);
-        logits.iter().try_for_each(|logit| file.write_all(&logit.to_le_bytes())).map_err(Error::io(&args.out))
+        logits.iter().try_for_each(|logit| file.write_all(&logit.to_le_bytes())).map_err(write_error)
     })
     .await?;
-    file.flush().map_err(Error::io(&args.out))?;
     drop(bar);
+    file.into_inner().map_err(IntoInnerError::into_error).and_then(AtomicFile::commit).map_err(write_error)?;
     if json { print_json(&json!({ "out": args.out.to_string_lossy(), "shape": shape })) } else { Ok(()) }
 }
 
-/// Reads `ids` on an idle engine, and hands over each position's logits in order, so that only a step's are held.
+/// Fails if `--out` is the prompt's file or one in a model's folder, by whatever path or link. Earlier logits may be
+/// kept in that folder, and may be replaced.
+fn refuse_to_replace_an_input(args: &LogitsArgs) -> Result<()> {
+    let Ok(out) = args.out.canonicalize() else { return Ok(()) };
+    let mut inputs = vec![args.ids.clone()];
+    for folder in args.model.folders() {
+        inputs.extend(fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()));
+    }
+    let is_input = inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == out));
+    if is_input && out.is_file() && !holds_only_logits(&out) {
+        let path = args.out.display();
+        return Err(Error::request(format!("{path} is the prompt or one of the model's files; give another --out")));
+    }
+    Ok(())
+}
+
+/// Whether the file is empty, or has a header as [`safetensors_header`] writes it.
+fn holds_only_logits(path: &Path) -> bool {
+    const LONGEST_HEADER_BYTES: u64 = 256;
+    let mut start = Vec::new();
+    if File::open(path).and_then(|file| file.take(LONGEST_HEADER_BYTES).read_to_end(&mut start)).is_err() {
+        return false;
+    }
+    let Some(header) = start.get(size_of::<u64>()..) else { return start.is_empty() };
+    let header = serde_json::Deserializer::from_slice(header).into_iter::<Map<String, Value>>().next();
+    matches!(header, Some(Ok(tensors)) if tensors.keys().eq(["logits"]))
+}
+
+/// Prefills `ids` on an idle engine, and hands over each position's logits in order, so that only a step's are held.
 pub async fn for_each_position(
     engine: &mut Engine,
     ids: &[u32],

@@ -1,8 +1,9 @@
 //! The command-line programs. Public only so that the binaries can reach it: not part of the library's API.
 
+mod advice;
 pub mod bench;
 mod devices;
-pub(crate) mod input;
+mod input;
 mod inspect;
 mod job;
 mod logits;
@@ -12,21 +13,20 @@ mod perplexity;
 mod progress;
 mod prompt;
 mod quantize;
-#[cfg(feature = "mpi")]
-mod ranks;
 mod run;
 #[cfg(feature = "server")]
 mod serve;
-pub(crate) mod size;
+mod signals;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 pub use model::ModelArgs;
-#[cfg(feature = "desktop")]
-pub(crate) use model::looks_like_a_path;
-pub use output::{exit_with, init_logger, print, print_json};
+pub use output::{exit_with, print, print_json};
 pub use progress::progress_bars;
+
+use crate::runtime::size;
+pub use crate::runtime::terminal::init_logger;
 
 /// Runs language models on any GPU.
 #[derive(Debug, Parser)]
@@ -60,9 +60,9 @@ enum Command {
     Quantize(quantize::QuantizeArgs),
 }
 
-/// The whole of the `warpweft` program.
+/// Runs the `warpweft` program.
 pub fn main() -> ExitCode {
-    let Cli { command, json } = Cli::parse();
+    let Cli { command, json } = output::parse_arguments();
     init_logger();
     exit_with(pollster::block_on(async {
         match command {

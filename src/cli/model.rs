@@ -1,17 +1,19 @@
 //! The options that say which model to load, where and how.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::PathBuf;
 
 use super::output::note;
 use super::{job, progress_bars, size};
+use crate::runtime::source::ModelSource;
+use crate::weights::Hub;
 use crate::{
     Checkpoint, Draft, Engine, EngineOptions, Error, Gpu, GpuOptions, HubFiles, Inspection, Precision, Quant, Result,
 };
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 
-// Where a checkpoint is. Not a doc comment, which clap would take for the command's description.
+// The option that names a checkpoint. clap would take a doc comment here for the command's description.
 #[derive(Clone, Debug, clap::Args)]
 pub(super) struct SourceArgs {
     /// A checkpoint folder, or a Hugging Face id (owner/name)
@@ -25,21 +27,19 @@ impl SourceArgs {
     }
 }
 
-async fn open_or_fetch(option: &str, model: &str, files: HubFiles) -> Result<Checkpoint> {
-    if Path::new(model).exists() {
-        let checkpoint = Checkpoint::open(model).await?;
-        Ok(if matches!(files, HubFiles::Text) && has_only_text(model) {
-            checkpoint.without_weights()
-        } else {
-            checkpoint
-        })
-    } else if looks_like_a_path(model) {
-        let words = if option == "--draft" { "mtp, ngram, " } else { "" };
-        Err(Error::Checkpoint(format!(
-            "there is no folder {model:?}; {option} takes {words}a checkpoint folder, or a hub id such as {DEFAULT_MODEL}"
-        )))
-    } else {
-        Checkpoint::from_hub(model, files, &mut progress_bars()).await
+/// Opens `model`, which is the value of `flag`.
+async fn open_or_fetch(flag: &str, model: &str, files: HubFiles) -> Result<Checkpoint> {
+    match ModelSource::resolve(model) {
+        Some(ModelSource::Hub(id)) => Checkpoint::from_hub(&id, files, &mut progress_bars()).await,
+        Some(ModelSource::Folder(path)) => {
+            let checkpoint = Checkpoint::open(&path).await?;
+            Ok(if files == HubFiles::Text && has_only_text(&path) { checkpoint.without_weights() } else { checkpoint })
+        }
+        None => {
+            let methods = if flag == "--draft" { "mtp, ngram, " } else { "" };
+            let forms = format!("{methods}a checkpoint folder, or a hub id such as {DEFAULT_MODEL}");
+            Err(Error::Checkpoint(format!("there is no folder {model:?}; {flag} takes {forms}")))
+        }
     }
 }
 
@@ -51,22 +51,11 @@ pub(super) async fn open_adapters(folders: &[String]) -> Result<Vec<Checkpoint>>
     Ok(adapters)
 }
 
-/// Such a folder is enough to see whether a model would fit.
+/// Whether `folder` has no file that could hold weights. It is still enough to see whether the model would fit.
 fn has_only_text(folder: &str) -> bool {
     let is_text =
         |name: &str| name.starts_with('.') || [".json", ".jinja", ".md", ".txt"].iter().any(|it| name.ends_with(it));
     std::fs::read_dir(folder).into_iter().flatten().flatten().all(|file| is_text(&file.file_name().to_string_lossy()))
-}
-
-/// A mistyped path is nothing that the hub should get to see.
-pub fn looks_like_a_path(model: &str) -> bool {
-    let Some((owner, name)) = model.split_once('/') else { return true };
-    model.starts_with(['/', '.', '~'])
-        || model.contains(['\\', ':'])
-        || name.is_empty()
-        || name.contains('/')
-        || [".gguf", ".safetensors", ".json"].iter().any(|extension| name.ends_with(extension))
-        || Path::new(owner).is_dir()
 }
 
 /// The options of every command that loads a model.
@@ -105,7 +94,7 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
-    /// Opens the only adapter, and says on stderr which it is.
+    /// Opens the only GPU, and says on stderr which it is.
     pub async fn gpu(&self) -> Result<Gpu> {
         let wanted = self.wanted_devices().await;
         match &wanted[..] {
@@ -122,7 +111,7 @@ impl ModelArgs {
         Ok(gpus)
     }
 
-    /// The ranks on one machine take one each, in turn.
+    /// Returns the entries of `--device`, with `None` for the default. The ranks on one machine take one each, in turn.
     pub(super) async fn wanted_devices(&self) -> Vec<Option<String>> {
         let Some(list) = self.device.as_ref().filter(|list| list.contains(',')) else {
             return vec![self.device.clone()];
@@ -144,10 +133,10 @@ impl ModelArgs {
         }
         let options = GpuOptions { device, portable: self.portable, memory: self.gpu_memory };
         let gpu = Gpu::open(&options).await?;
-        let adapter = gpu.summary();
+        let summary = gpu.summary();
         let caveat =
-            if adapter.software { "; this is a software adapter, which runs on the CPU and is slow" } else { "" };
-        note(format_args!("adapter: {} on {}{caveat}", adapter.name, adapter.backend));
+            if summary.software { "; this is a software adapter, which runs on the CPU and is slow" } else { "" };
+        note(format_args!("adapter: {} on {}{caveat}", summary.name, summary.backend));
         Ok(gpu)
     }
 
@@ -156,7 +145,7 @@ impl ModelArgs {
         self.source.checkpoint(files).await
     }
 
-    /// The engine's defaults, with what the options change, for a command that runs one sequence at a time.
+    /// Returns the engine's defaults, with what the options change, for a command that runs one sequence at a time.
     pub async fn engine_options(&self) -> Result<EngineOptions> {
         self.options_for_one(HubFiles::All).await
     }
@@ -195,14 +184,14 @@ impl ModelArgs {
         })
     }
 
-    /// The checkpoint's text files and what they say of the model, so that a bad one is refused before a download.
+    /// Opens and inspects the checkpoint's text files alone, so that a bad one is refused before a download.
     pub(super) async fn preview(&self) -> Result<(Checkpoint, Inspection)> {
         let checkpoint = self.checkpoint(HubFiles::Text).await?;
         let inspection = crate::inspect(&checkpoint, &self.options_for_one(HubFiles::Text).await?).await?;
         Ok((checkpoint, inspection))
     }
 
-    /// The longest sequence that the options and the model allow, if a prompt of `tokens` is within it.
+    /// Returns the longest sequence that the options and the model allow, if a prompt of `tokens` is within it.
     pub(super) fn context_for(&self, tokens: usize, model: &Inspection) -> Result<usize> {
         let context = self.context.map_or(model.max_context, NonZeroUsize::get);
         if tokens <= context {
@@ -212,6 +201,16 @@ impl ModelArgs {
         Err(Error::request(format!("the prompt has {tokens} tokens and the context holds {context}; {advice}")))
     }
 
+    /// Returns the folders that hold the model, its draft and its adapters, once those have been opened.
+    pub(super) fn folders(&self) -> Vec<PathBuf> {
+        let names = [&self.source.model].into_iter().chain(&self.draft).chain(&self.lora);
+        let folder = |name: &String| match ModelSource::resolve(name)? {
+            ModelSource::Hub(id) => Hub::from_environment().ok()?.cached_folder(&id),
+            ModelSource::Folder(path) => Some(path.into()),
+        };
+        names.filter_map(folder).collect()
+    }
+
     pub(super) async fn load(&self, options: &EngineOptions) -> Result<Engine> {
         job::load(&self.gpus().await?, &self.checkpoint(HubFiles::All).await?, options).await
     }
@@ -219,18 +218,5 @@ impl ModelArgs {
     /// Runs a command that loads this model or, on a later rank of an MPI job, some layers for it.
     pub(super) async fn in_job(&self, command: impl Future<Output = Result<()>>) -> Result<()> {
         job::run(self, self.checkpoint(HubFiles::All), &self.lora, command).await
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::looks_like_a_path;
-
-    #[test]
-    fn only_owner_slash_name_goes_to_the_hub() {
-        for path in ["", "llama", "./a", "../a", "/a", "~/a", "a/", "a/b/c", "C:/a", "a\\b/c", "a/b.gguf", "src/a"] {
-            assert!(looks_like_a_path(path), "{path}");
-        }
-        assert!(!looks_like_a_path("Qwen/Qwen3-0.6B"));
     }
 }

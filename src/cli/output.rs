@@ -1,17 +1,21 @@
-//! Results to stdout, all else to stderr. `println!` would panic on a closed pipe, so nothing here uses it.
+//! Results go to stdout, and all else to stderr. `println!` would panic on a closed pipe, so nothing here uses it.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::process::ExitCode;
 
+use super::advice::with_advice;
+pub(super) use crate::runtime::terminal::note;
+use crate::runtime::terminal::{escape_controls, harmless};
 use crate::{Error, Result};
 
 const STDOUT: &str = "standard output";
 
-/// Writes `text` to stdout at once, as it is.
+/// Writes `text` to stdout at once. A pipe or a file gets it exactly; a terminal gets control characters spelled out.
 pub fn print(text: impl Display) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    write!(stdout, "{text}").and_then(|()| stdout.flush()).map_err(Error::io(STDOUT))
+    let text = if stdout.is_terminal() { harmless(&text.to_string()) } else { text.to_string() };
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(Error::io(STDOUT))
 }
 
 /// Writes `value` to stdout as one line.
@@ -20,30 +24,7 @@ pub fn print_json(value: &serde_json::Value) -> Result<()> {
     print(format_args!("{}\n", escape_controls(&value.to_string())))
 }
 
-/// Writes a line to stderr. If that fails, there is nowhere left to say so.
-pub(super) fn note(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", harmless(&text.to_string()));
-}
-
-/// `text` without the power to command a terminal: carriage returns are dropped, other controls are spelled out.
-pub(super) fn harmless(text: &str) -> String {
-    escape_controls(&text.replace('\r', ""))
-}
-
-/// Spells out every control character but newline and tab, as JSON would.
-fn escape_controls(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() && !matches!(character, '\n' | '\t') {
-            escaped += &format!("\\u{:04x}", u32::from(character));
-        } else {
-            escaped.push(character);
-        }
-    }
-    escaped
-}
-
-/// Reports a failure on stderr. A reader that has seen enough, such as `head`, is not one.
+/// Reports a failure on stderr, and returns the exit code. A reader that has seen enough, such as `head`, is no failure.
 pub fn exit_with(result: Result<()>) -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -51,40 +32,25 @@ pub fn exit_with(result: Result<()>) -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            note(format_args!("error: {error}"));
+            note(format_args!("error: {}", with_advice(&error)));
             ExitCode::FAILURE
         }
     }
 }
 
-/// Sends this crate's warnings to stderr.
-pub fn init_logger() {
-    if log::set_logger(&Warnings).is_ok() {
-        log::set_max_level(log::LevelFilter::Warn);
-    }
-}
-
-struct Warnings;
-
-impl log::Log for Warnings {
-    fn enabled(&self, metadata: &log::Metadata) -> bool {
-        metadata.target().starts_with("warpweft")
-    }
-
-    fn log(&self, record: &log::Record) {
-        if self.enabled(record.metadata()) {
-            note(format_args!("warning: {}", record.args()));
+/// Parses the program's arguments, or exits with clap's message.
+pub(super) fn parse_arguments<Args: clap::Parser>() -> Args {
+    Args::try_parse().unwrap_or_else(|error| {
+        // clap quotes the arguments as they are, among its own colour codes.
+        if !std::env::args_os().any(|argument| argument.to_string_lossy().contains(char::is_control)) {
+            error.exit();
         }
-    }
-
-    fn flush(&self) {}
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn no_control_reaches_the_terminal() {
-        let shown = super::harmless("a\u{1b}]52;c\u{7}\u{9b}2J\r\n\té");
-        assert_eq!(shown, "a\\u001b]52;c\\u0007\\u009b2J\n\té");
-    }
+        let message = harmless(&error.render().to_string());
+        if error.use_stderr() {
+            note(message.trim_end());
+        } else {
+            let _ = print(message);
+        }
+        std::process::exit(error.exit_code())
+    })
 }

@@ -7,12 +7,13 @@ use serde_json::json;
 
 use super::logits::for_each_position;
 use super::progress::token_bar;
-use super::{ModelArgs, input, print, print_json};
+use super::{ModelArgs, print, print_json};
 use crate::chat::Tokenizer;
+use crate::runtime::text_file;
 use crate::{EngineOptions, Error, Result};
 
 const DEFAULT_WINDOW: usize = 512;
-/// Tokens a step, which bounds the logits in memory: 78 MB for a vocabulary of 152,000.
+/// The tokens in a step bound the logits in memory: 78 MB for a vocabulary of 152,000.
 const CHUNK: usize = 128;
 
 #[derive(Debug, clap::Args)]
@@ -26,7 +27,7 @@ pub struct PerplexityArgs {
 }
 
 pub async fn run(args: &PerplexityArgs, json: bool) -> Result<()> {
-    let text = input::text(&args.text)?;
+    let text = text_file::read(&args.text)?;
     let (checkpoint, _) = args.model.preview().await?;
     let ids = Tokenizer::load(&checkpoint).await?.encode(&text)?;
     let window = args.model.context.map_or(DEFAULT_WINDOW, NonZeroUsize::get);
@@ -49,7 +50,7 @@ pub async fn run(args: &PerplexityArgs, json: bool) -> Result<()> {
     for ids in ids.chunks_exact(window) {
         for_each_position(&mut engine, ids, |position, logits| {
             if let Some(&next) = ids.get(position + 1) {
-                nats += surprise(logits, next);
+                nats += negative_log_likelihood(logits, next);
                 bar.inc(1);
             }
             Ok(())
@@ -68,8 +69,8 @@ pub async fn run(args: &PerplexityArgs, json: bool) -> Result<()> {
     print(format_args!("perplexity {perplexity:.4} over {tokens} tokens, at {bits_per_weight:.2} bits a weight\n"))
 }
 
-/// −ln softmax(logits)[id]. The engine has checked `id`, as part of the prompt.
-fn surprise(logits: &[f32], id: u32) -> f64 {
+/// Returns −ln softmax(logits)[id]. The engine has checked `id`, as part of the prompt.
+fn negative_log_likelihood(logits: &[f32], id: u32) -> f64 {
     let largest = logits.iter().copied().fold(f32::MIN, f32::max);
     let sum: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
     sum.ln() - f64::from(logits[id as usize] - largest)

@@ -2,9 +2,9 @@
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::output::{harmless, note};
-use super::size;
 use crate::Progress;
+use crate::runtime::size;
+use crate::runtime::terminal::{harmless, note};
 
 const BYTES_STYLE: &str = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {eta} left";
 const TOKENS_STYLE: &str = "{msg} {wide_bar} {pos}/{len} tokens, {eta} left";
@@ -12,7 +12,7 @@ const TOKENS_STYLE: &str = "{msg} {wide_bar} {pos}/{len} tokens, {eta} left";
 /// Where stderr is not a terminal, a task this large gets a line, so that a log explains the wait.
 const NOTABLE_BYTES: u64 = 100_000_000;
 
-/// A callback that draws a bar for each task in turn, and clears it when the task ends.
+/// Returns a callback that draws a bar for each task in turn, and clears it when the task ends.
 pub fn progress_bars() -> impl FnMut(Progress) {
     let mut current: Option<(String, ProgressBar)> = None;
     move |Progress { what, done, total }| {
@@ -31,7 +31,7 @@ pub fn progress_bars() -> impl FnMut(Progress) {
     }
 }
 
-/// A bar that counts tokens, and is cleared when dropped.
+/// Returns a bar that counts tokens, and is cleared when dropped.
 pub(super) fn token_bar(what: &str, total: usize) -> ProgressBar {
     new_bar(what, total as u64, TOKENS_STYLE)
 }

@@ -1,12 +1,10 @@
 //! `warpweft prompt`
 
-use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use super::model::SourceArgs;
-use super::output::harmless;
 use super::{input, print, print_json};
-use crate::chat::{Conversation, Template, Tokenizer};
+use crate::chat::{Chat, Conversation, Template, Tokenizer};
 use crate::{HubFiles, Result};
 
 #[derive(Debug, clap::Args)]
@@ -23,8 +21,14 @@ pub async fn run(args: &PromptArgs, json: bool) -> Result<()> {
     let checkpoint = args.source.checkpoint(HubFiles::Text).await?;
     let text = Template::load(&checkpoint).await?.render(&conversation)?;
     if !json {
-        return print(if io::stdout().is_terminal() { harmless(&text) } else { text });
+        return print(text);
     }
-    let ids = Tokenizer::load_if_present(&checkpoint).await?.map(|tokenizer| tokenizer.encode(&text)).transpose()?;
+    let mut ids = None;
+    if Tokenizer::load_if_present(&checkpoint).await?.is_some() {
+        // Encoding `text` would read the special tokens that a message spells out, which a chat does not.
+        let chat = Chat::load(&checkpoint).await?;
+        let (request, _) = chat.prepare(&conversation, &chat.settings())?;
+        ids = Some(request.ids().to_vec());
+    }
     print_json(&serde_json::json!({ "text": text, "ids": ids }))
 }

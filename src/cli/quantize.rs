@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use super::model::SourceArgs;
 use super::output::note;
-use super::{print_json, progress_bars, size};
-use crate::{EngineOptions, HubFiles, Quant, Result};
+use super::{print_json, progress_bars, signals, size};
+use crate::{EngineOptions, Error, HubFiles, Quant, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct QuantizeArgs {
@@ -23,7 +23,11 @@ pub struct QuantizeArgs {
 }
 
 pub async fn run(args: &QuantizeArgs, json: bool) -> Result<()> {
-    // Refuses an unsupported model before its weights are fetched.
+    if args.quant == Quant::None {
+        return Err(Error::request("choose --quant q8 or --quant q4"));
+    }
+    signals::remove_drafts_when_interrupted();
+    // An unsupported model is refused before its weights are fetched.
     crate::inspect(&args.source.checkpoint(HubFiles::Text).await?, &EngineOptions::default()).await?;
     let checkpoint = args.source.checkpoint(HubFiles::All).await?;
     crate::quantize(&checkpoint, args.quant, &args.out, args.shard_size, &mut progress_bars()).await?;

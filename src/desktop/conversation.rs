@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::storage::versioned::Versioned;
 use crate::chat::{self, Message, Role};
+use crate::runtime::text_file;
 use crate::{Error, Result, Sampling};
 
 const LONGEST_TITLE_CHARS: usize = 80;
@@ -262,7 +263,7 @@ impl Attachment {
             return Err(Error::request(format!("{} is not a file; only text files can be attached", path.display())));
         }
         let name = path.file_name().unwrap_or_default().to_string_lossy().into();
-        Ok(Self { name, text: crate::cli::input::text(path)? })
+        Ok(Self { name, text: text_file::read(path)? })
     }
 
     /// In a Markdown fence that nothing in the file can close.

@@ -3,6 +3,7 @@
 //! A [`Session`] holds what the app knows and does, and [`ui`] draws it. Whatever may be slow is a [`task::Task`] on a
 //! thread of its own, so the window only ever looks at results.
 
+mod args;
 mod conversation;
 mod history;
 mod models;
@@ -16,51 +17,36 @@ mod task;
 mod tests;
 mod ui;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use args::Args;
 use eframe::egui::{Context, Ui, ViewportBuilder};
 use models::GpuLease;
 use session::Session;
 use storage::DataFolder;
 
-use crate::cli::{exit_with, init_logger, size};
+use crate::runtime::terminal::{init_logger, note};
 use crate::weights::Hub;
 use crate::{Error, Result};
 
 const NAME: &str = "warpweft";
 
-/// Chat with language models on your own GPU.
-#[derive(Debug, Parser)]
-#[command(name = "warpweft-desktop", version)]
-struct Args {
-    /// Where conversations, settings and quantised copies are kept [default: your system's folder for app data]
-    #[arg(long, value_name = "DIR")]
-    data: Option<PathBuf>,
-    /// The memory budget, such as 11GB [default: the driver's figure]
-    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
-    gpu_memory: Option<u64>,
-}
-
-/// The whole of the `warpweft-desktop` program.
+/// Runs the `warpweft-desktop` program.
 pub fn main() -> ExitCode {
-    let args = Args::parse();
+    let args = Args::parse_or_exit();
     init_logger();
-    let outcome = run(args);
-    let message = outcome.as_ref().err().map(Error::to_string);
-    let code = exit_with(outcome);
+    let Err(error) = run(args) else { return ExitCode::SUCCESS };
+    note(format_args!("error: {error}"));
     // Whoever started it from an icon does not see stderr.
-    if let Some(message) = message {
-        rfd::MessageDialog::new().set_level(rfd::MessageLevel::Error).set_title(NAME).set_description(message).show();
-    }
-    code
+    let dialog = rfd::MessageDialog::new().set_level(rfd::MessageLevel::Error).set_title(NAME);
+    dialog.set_description(error.to_string()).show();
+    ExitCode::FAILURE
 }
 
 fn run(args: Args) -> Result<()> {
     let folder = args.data.or_else(|| Some(dirs::data_local_dir()?.join(NAME)));
     let folder = folder.ok_or_else(|| Error::request("there is no home folder to save in; give --data DIR"))?;
-    let (folder, hub, gpu) = (DataFolder::open(&folder)?, Hub::new(|name| std::env::var_os(name))?, GpuLease::new());
+    let (folder, hub, gpu) = (DataFolder::open(&folder)?, Hub::from_environment()?, GpuLease::new());
 
     let viewport = ViewportBuilder::default()
         .with_app_id("warpweft-desktop")

@@ -1,5 +1,7 @@
 //! The models that the windows offer, and the format and context that they propose for any model.
 
+use std::sync::LazyLock;
+
 use crate::engine::SMALLEST_DEFAULT_CONTEXT;
 use crate::kernels::PAGE_TOKENS;
 use crate::{Checkpoint, EngineOptions, Inspection, Quant, Result, inspect};
@@ -40,9 +42,12 @@ pub struct Entry {
     pub tried: bool,
 }
 
-/// The smallest first.
-pub fn entries() -> Vec<Entry> {
-    serde_json::from_str(include_str!("../../models/catalogue.json")).expect("the catalogue is valid")
+/// Returns the catalogue, with the smallest model first.
+pub fn entries() -> &'static [Entry] {
+    static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+        serde_json::from_str(include_str!("../../models/catalogue.json")).expect("the catalogue is valid")
+    });
+    &ENTRIES
 }
 
 impl Entry {
@@ -137,7 +142,7 @@ mod tests {
     #[test]
     fn every_entry_has_a_config_that_accounts_for_its_download() {
         for entry in entries() {
-            let ratio = entry.download_bytes as f64 / inspection(&entry).weight_bytes[0].1 as f64;
+            let ratio = entry.download_bytes as f64 / inspection(entry).weight_bytes[0].1 as f64;
             assert!((0.99..1.01).contains(&ratio), "{}: {ratio}", entry.id);
         }
     }

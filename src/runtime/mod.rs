@@ -6,5 +6,17 @@
 #[cfg(any(feature = "desktop", feature = "web"))]
 #[allow(dead_code, reason = "each window uses part of it")]
 pub mod catalogue;
+#[cfg(feature = "mpi")]
+pub mod mpi;
+#[cfg(any(feature = "cli", feature = "desktop"))]
+pub mod size;
+#[cfg(any(feature = "cli", feature = "desktop"))]
+pub mod source;
+#[cfg(any(feature = "cli", feature = "desktop"))]
+pub mod speed;
+#[cfg(any(feature = "cli", feature = "desktop"))]
+pub mod terminal;
+#[cfg(any(feature = "cli", feature = "desktop"))]
+pub mod text_file;
 #[cfg(feature = "server")]
 pub mod worker;

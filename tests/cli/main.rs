@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bench;
+mod output;
 mod quantize;
 mod reports;
 mod run;

@@ -11,6 +11,7 @@ use clap::{Parser, value_parser};
 use report::Report;
 use workload::{Phase, Workload};
 
+use super::output::parse_arguments;
 use super::{ModelArgs, exit_with, init_logger, job, print, print_json};
 use crate::gpu::KernelTime;
 use crate::kernels::{MAX_ROWS, MAX_SPANS, copy_bytes_per_second};
@@ -61,9 +62,9 @@ struct BenchArgs {
     model: ModelArgs,
 }
 
-/// The whole of the `warpweft-bench` program.
+/// Runs the `warpweft-bench` program.
 pub fn main() -> ExitCode {
-    let mut args = BenchArgs::parse();
+    let mut args = parse_arguments::<BenchArgs>();
     init_logger();
     let draft_config = args.model.draft.take_if(|draft| args.config.is_some() && Path::new(draft).is_file());
     exit_with(pollster::block_on(job::run(&args.model, args.checkpoint(), &args.model.lora, async {

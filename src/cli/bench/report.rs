@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::cli::size;
 use crate::gpu::KernelTime;
+use crate::runtime::size;
 
 /// What was not measured is null.
 #[derive(serde::Serialize)]

@@ -1,4 +1,4 @@
-//! The chat in a terminal. Each turn sends the whole conversation, and the engine reuses what it has cached of it.
+//! The chat in a terminal. Each turn sends the whole conversation, and the prefix cache holds the earlier turns.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -7,20 +7,20 @@ use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
 
 use super::printer::{Printer, dim};
-use super::{RunArgs, drive};
+use super::{RunArgs, stream_reply};
 use crate::chat::{Chat, Conversation, Message, ReplyStream, Role, Settings};
 use crate::cli::output::note;
 use crate::{Engine, Error, Result};
 
 const HELP: &str = "Ctrl-C stops a reply, /clear starts a new conversation, Ctrl-D or /exit leaves.";
 
-/// Set by Ctrl-C during a reply. While a line is edited, the editor sees the key instead.
+/// Ctrl-C sets this during a reply. While a line is edited, the editor sees the key instead.
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 pub async fn chat(args: &RunArgs) -> Result<()> {
     let (checkpoint, _) = args.model.preview().await?;
     let chat = Chat::load(&checkpoint).await?;
-    let settings = args.settings.over(chat.settings())?;
+    let settings = args.settings.apply_to(chat.settings())?;
     let engine = args.model.load(&args.model.engine_options().await?).await?;
     let mut session = Session { args, chat, settings, engine, conversation: args.empty_conversation() };
 
@@ -78,7 +78,7 @@ impl Session<'_> {
         INTERRUPTED.store(false, Ordering::Relaxed);
         let mut stream = ReplyStream::start(&mut self.engine, request, decoder)?;
         let interrupted = || INTERRUPTED.load(Ordering::Relaxed);
-        let speed = drive(&mut stream, prompt_tokens, Some(&mut Printer::new(true)), interrupted).await?;
+        let speed = stream_reply(&mut stream, prompt_tokens, Some(&mut Printer::new(true)), interrupted).await?;
         let reply = stream.reply().clone();
         if reply.ids.is_empty() {
             dim("[stopped before any reply; the message was not kept]\n\n");

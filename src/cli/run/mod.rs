@@ -10,11 +10,12 @@ use std::path::{Path, PathBuf};
 use clap::error::ErrorKind;
 use printer::Printer;
 use settings::SettingsArgs;
-use web_time::Instant;
 
 use super::output::note;
 use super::{ModelArgs, input, job, print_json};
 use crate::chat::{Chat, Conversation, Message, Reply, ReplyDecoder, ReplyStream, Role, Settings, Tokenizer};
+use crate::runtime::speed::ReplyTimer;
+use crate::runtime::text_file;
 use crate::{Checkpoint, Error, FinishReason, Inspection, Request, Result};
 
 #[derive(Debug, clap::Args)]
@@ -43,20 +44,22 @@ pub async fn run(args: &RunArgs, json: bool) -> Result<()> {
         }
         return interactive::chat(args).await;
     }
-    let Job { request, decoder, has_text, model } = Job::new(args).await?;
+    let PreparedPrompt { request, decoder, has_text, model } = PreparedPrompt::new(args).await?;
     let prompt_tokens = request.ids().len();
     let longest = args.model.context_for(prompt_tokens, &model)?;
     let mut options = args.model.engine_options().await?;
     // A context that is cut to what fits suits an open-ended reply; a bounded one needs only its own length.
-    let needed = Some(prompt_tokens.saturating_add(request.max_tokens)).filter(|&needed| needed <= longest);
-    options.context = options.context.or(needed);
+    let needed = prompt_tokens.saturating_add(request.max_tokens);
+    if options.context.is_none() && needed <= longest {
+        options.context = Some(needed);
+    }
     let mut engine = args.model.load(&options).await?;
 
     let context = engine.context();
     let request = Request { adapter: engine.only_adapter(), ..request };
     let mut stream = ReplyStream::start(&mut engine, request, decoder)?;
     let mut printer = (!json).then(|| Printer::new(has_text));
-    let speed = drive(&mut stream, prompt_tokens, printer.as_mut(), || false).await?;
+    let speed = stream_reply(&mut stream, prompt_tokens, printer.as_mut(), || false).await?;
     let reply = stream.reply().clone();
     drop(stream);
     if args.filled_the_context(&reply) {
@@ -79,7 +82,7 @@ pub async fn run(args: &RunArgs, json: bool) -> Result<()> {
 }
 
 /// All that one reply needs but the engine, so that bad input is refused before the weights load.
-struct Job {
+struct PreparedPrompt {
     request: Request,
     decoder: ReplyDecoder,
     /// Whether there is a tokenizer.
@@ -87,7 +90,7 @@ struct Job {
     model: Inspection,
 }
 
-impl Job {
+impl PreparedPrompt {
     async fn new(args: &RunArgs) -> Result<Self> {
         if let Some(path) = &args.ids {
             let (checkpoint, model) = args.model.preview().await?;
@@ -105,7 +108,7 @@ impl Job {
         let chat = Chat::load(&checkpoint).await?;
         let mut conversation = args.empty_conversation();
         conversation.messages.push(Message::new(Role::User, text));
-        let (request, decoder) = chat.prepare(&conversation, &args.settings.over(chat.settings())?)?;
+        let (request, decoder) = chat.prepare(&conversation, &args.settings.apply_to(chat.settings())?)?;
         Ok(Self { request, decoder, has_text: true, model })
     }
 
@@ -116,14 +119,14 @@ impl Job {
         tokenizer: Option<&Tokenizer>,
         ids: Vec<u32>,
     ) -> Result<Self> {
-        let settings = args.settings.over(Settings::load_for_continuation(checkpoint, tokenizer).await?)?;
+        let settings = args.settings.apply_to(Settings::load_for_continuation(checkpoint, tokenizer).await?)?;
         let decoder = ReplyDecoder::for_continuation(tokenizer, &ids, &settings)?;
         Ok(Self { request: settings.request(ids)?, decoder, has_text: tokenizer.is_some(), model })
     }
 }
 
 impl RunArgs {
-    /// The argument, then a blank line, then what is piped in.
+    /// Returns the argument, then a blank line, then what is piped in.
     fn prompt_text(&self) -> Result<String> {
         let stdin = io::stdin();
         // `mpirun` passes a terminal on as a pipe, which would never end.
@@ -134,7 +137,7 @@ impl RunArgs {
         let piped = if stdin.is_terminal() || is_left_alone {
             String::new()
         } else {
-            input::read_text(stdin, Path::new("standard input"))?
+            text_file::read_from(stdin, Path::new("standard input"))?
         };
         // A last newline is an accident of `echo` in a message, but matters in a text to continue.
         let piped = if self.raw { &piped } else { piped.trim_end_matches('\n') };
@@ -155,38 +158,34 @@ impl RunArgs {
     }
 }
 
-/// Tokens a second: of the prompt until the first token came, and of the reply from then on. 0 if there were none.
+/// A reply's speed in tokens a second. A rate is 0 if its phase had no tokens.
 struct Speed {
     prefill: f64,
     decode: f64,
 }
 
-/// Runs `stream` until it is done or `interrupted`.
-async fn drive(
+/// Runs `stream` until it is done or `interrupted`, and shows it if there is a printer.
+async fn stream_reply(
     stream: &mut ReplyStream<'_>,
     prompt_tokens: usize,
     mut printer: Option<&mut Printer>,
     interrupted: impl Fn() -> bool,
 ) -> Result<Speed> {
-    let start = Instant::now();
-    let mut first_tokens = None;
+    let mut timer = ReplyTimer::start();
     while !interrupted() {
         let Some(events) = stream.next_events().await? else { break };
         let ids = &stream.reply().ids;
-        if first_tokens.is_none() && !ids.is_empty() {
-            first_tokens = Some((ids.len(), start.elapsed()));
-        }
+        timer.record(ids.len());
         if let Some(printer) = &mut printer {
             printer.show(&events, ids)?;
         }
     }
-    let total = start.elapsed();
-    printer.map(Printer::end).transpose()?;
-
-    let (first_count, prefill) = first_tokens.unwrap_or((0, total));
-    let rate = |tokens: usize, seconds: f64| if tokens == 0 { 0.0 } else { tokens as f64 / seconds };
+    if let Some(printer) = printer {
+        printer.end()?;
+    }
+    let computed_tokens = prompt_tokens - stream.cached_tokens().unwrap_or(0);
     Ok(Speed {
-        prefill: rate(prompt_tokens - stream.cached_tokens().unwrap_or(0), prefill.as_secs_f64()),
-        decode: rate(stream.reply().ids.len() - first_count, (total - prefill).as_secs_f64()),
+        prefill: timer.prefill_rate(computed_tokens).unwrap_or(0.0),
+        decode: timer.decode_rate().unwrap_or(0.0),
     })
 }

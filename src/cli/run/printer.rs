@@ -4,10 +4,11 @@ use std::io::{self, IsTerminal, Write};
 
 use crate::Result;
 use crate::chat::ReplyEvent;
-use crate::cli::output::{harmless, print};
+use crate::cli::print;
+use crate::runtime::terminal::harmless;
 
 pub struct Printer {
-    /// Without text, the reply is shown as token ids.
+    /// Without a tokenizer, the reply is shown as token ids.
     has_text: bool,
     shown_ids: usize,
     in_reasoning: bool,
@@ -19,7 +20,7 @@ impl Printer {
         Self { has_text, shown_ids: 0, in_reasoning: false, at_line_start: false }
     }
 
-    /// Shows what is new. `ids` are all of the reply's so far.
+    /// Shows `events` or, without a tokenizer, those of the reply's `ids` that are new.
     pub fn show(&mut self, events: &[ReplyEvent], ids: &[u32]) -> Result<()> {
         for event in events {
             match event {
@@ -30,7 +31,7 @@ impl Printer {
                 ReplyEvent::Text(text) => {
                     self.end_reasoning();
                     self.at_line_start = text.ends_with('\n');
-                    print(harmless(text))?;
+                    print(text)?;
                 }
                 ReplyEvent::Call(_) | ReplyEvent::Arguments(_) | ReplyEvent::Done(_) => {}
             }
@@ -44,6 +45,7 @@ impl Printer {
         Ok(())
     }
 
+    /// Ends the reply's last line.
     pub fn end(&mut self) -> Result<()> {
         self.end_reasoning();
         if self.at_line_start { Ok(()) } else { print("\n") }
@@ -56,9 +58,15 @@ impl Printer {
     }
 }
 
-/// Writes to stderr, faintly if that is a terminal.
+/// Writes to stderr. A terminal gets the text faint and harmless, and a pipe or a file gets it exactly.
 pub fn dim(text: &str) {
-    let is_styled = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    let (faint, normal) = if is_styled { ("\u{1b}[2m", "\u{1b}[0m") } else { ("", "") };
-    let _ = io::stderr().write_all(format!("{faint}{}{normal}", harmless(text)).as_bytes());
+    let mut stderr = io::stderr();
+    let text = if !stderr.is_terminal() {
+        text.to_owned()
+    } else if std::env::var_os("NO_COLOR").is_some() {
+        harmless(text)
+    } else {
+        format!("\u{1b}[2m{}\u{1b}[0m", harmless(text))
+    };
+    let _ = stderr.write_all(text.as_bytes());
 }

@@ -35,8 +35,8 @@ pub struct SettingsArgs {
 }
 
 impl SettingsArgs {
-    /// The checkpoint's `settings`, with what the options change.
-    pub fn over(&self, mut settings: Settings) -> Result<Settings> {
+    /// Returns the checkpoint's `settings` with what the options change, and with a fresh seed unless one is given.
+    pub fn apply_to(&self, mut settings: Settings) -> Result<Settings> {
         let sampling = &mut settings.sampling;
         sampling.temperature = self.temperature.unwrap_or(sampling.temperature);
         sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
@@ -46,9 +46,9 @@ impl SettingsArgs {
         sampling.seed = self.seed.unwrap_or_else(Sampling::random_seed);
         sampling.check()?;
 
-        let shapes_the_draw = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
-        if shapes_the_draw && self.temperature.is_none() && sampling.temperature == 0.0 {
-            log::warn!("this model is greedy by default, so --top-k, --top-p and --min-p need a --temperature");
+        let has_truncation = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
+        if has_truncation && self.temperature.is_none() && sampling.temperature == 0.0 {
+            log::warn!("this reply is greedy by default, so --top-k, --top-p and --min-p need a --temperature");
         }
         if self.ignore_eos {
             settings.end_tokens.clear();

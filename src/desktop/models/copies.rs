@@ -13,8 +13,9 @@ use std::time::UNIX_EPOCH;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::plan::{Source, quant_name};
+use super::plan::quant_name;
 use crate::desktop::storage::versioned::{self, Versioned};
+use crate::runtime::source::ModelSource;
 use crate::{Checkpoint, Error, Progress, Quant, Result, atomic};
 
 const ORIGIN_FILE: &str = "origin.json";
@@ -32,7 +33,7 @@ pub struct QuantisedCopy {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Origin {
-    pub source: Source,
+    pub source: ModelSource,
     #[serde(with = "quant_name")]
     pub quant: Quant,
     /// The [`fingerprint`] of a folder, which may be trained or edited afterwards.
@@ -67,7 +68,7 @@ impl Copies {
     }
 
     /// Fails if there is one that this release cannot read, which must then not be replaced.
-    pub fn find(&self, source: &Source, quant: Quant) -> Result<Option<QuantisedCopy>> {
+    pub fn find(&self, source: &ModelSource, quant: Quant) -> Result<Option<QuantisedCopy>> {
         let folder = self.folder_for(source, quant);
         Ok(folder.exists().then(|| QuantisedCopy::read(folder)).transpose()?.filter(QuantisedCopy::is_current))
     }
@@ -75,7 +76,7 @@ impl Copies {
     /// It appears whole or not at all, and takes the place of one that is out of date.
     pub async fn make(
         &self,
-        source: &Source,
+        source: &ModelSource,
         original: &Checkpoint,
         quant: Quant,
         progress: &mut dyn FnMut(Progress),
@@ -109,7 +110,7 @@ impl Copies {
         fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir())
     }
 
-    fn folder_for(&self, source: &Source, quant: Quant) -> PathBuf {
+    fn folder_for(&self, source: &ModelSource, quant: Quant) -> PathBuf {
         self.0.join(format!("{:.16x}-{quant}", Sha256::digest(source.location())))
     }
 }
@@ -120,8 +121,8 @@ fn is_draft(folder: &Path) -> bool {
 
 /// A hash of the names, sizes and times of a folder's model files. `None` if it has no weights any more, and for the
 /// hub, whose cached files never change.
-fn fingerprint(source: &Source) -> Option<String> {
-    let Source::Folder(folder) = source else { return None };
+fn fingerprint(source: &ModelSource) -> Option<String> {
+    let ModelSource::Folder(folder) = source else { return None };
     let describe = |path: PathBuf| {
         let metadata = path.metadata().ok()?;
         let modified = metadata.modified().ok()?.duration_since(UNIX_EPOCH).ok()?;

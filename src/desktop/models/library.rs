@@ -2,16 +2,13 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
 use super::copies::Copies;
-use super::plan::{Plan, Source, engine_options};
+use super::plan::{Plan, engine_options};
 use crate::chat::Chat;
-use crate::runtime::catalogue::{self, Entry};
+use crate::runtime::source::ModelSource;
 use crate::weights::Hub;
 use crate::{Checkpoint, HubFiles, Inspection, Progress, Quant, Result, inspect};
-
-pub static CATALOGUE: LazyLock<Vec<Entry>> = LazyLock::new(catalogue::entries);
 
 /// Every method may block on the disk or the network.
 pub struct Library {
@@ -23,7 +20,7 @@ pub struct Library {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kept {
     /// The model that it was downloaded or made from.
-    pub source: Source,
+    pub source: ModelSource,
     pub kind: KeptKind,
     pub bytes: u64,
     /// Holds all of it.
@@ -37,7 +34,7 @@ pub enum KeptKind {
     Copy {
         quant: Quant,
         /// The copy as a model of its own.
-        itself: Source,
+        itself: ModelSource,
     },
     /// With the reason.
     UnreadableCopy(String),
@@ -45,7 +42,7 @@ pub enum KeptKind {
 
 impl Kept {
     /// Whether `source` loads from this in `quant`, with no download.
-    pub fn provides(&self, source: &Source, wanted: Quant) -> bool {
+    pub fn provides(&self, source: &ModelSource, wanted: Quant) -> bool {
         match &self.kind {
             KeptKind::Download => self.source == *source,
             KeptKind::Copy { quant, itself } => itself == source || (self.source == *source && *quant == wanted),
@@ -69,15 +66,15 @@ impl Library {
         for download in self.hub.cached_models() {
             let kind = if download.is_complete { KeptKind::Download } else { KeptKind::UnfinishedDownload };
             let bytes = bytes_in(&download.folder) + download.shared_bytes;
-            list.push(Kept { source: Source::Hub(download.id), kind, bytes, folder: download.folder });
+            list.push(Kept { source: ModelSource::Hub(download.id), kind, bytes, folder: download.folder });
         }
         for (folder, copy) in self.copies.list() {
             list.push(match copy {
                 Ok(copy) => {
-                    let itself = Source::folder(&copy.checkpoint_folder())?;
+                    let itself = ModelSource::folder(&copy.checkpoint_folder())?;
                     kept(copy.origin.source, KeptKind::Copy { quant: copy.origin.quant, itself }, folder)
                 }
-                Err(error) => kept(Source::folder(&folder)?, KeptKind::UnreadableCopy(error.to_string()), folder),
+                Err(error) => kept(ModelSource::folder(&folder)?, KeptKind::UnreadableCopy(error.to_string()), folder),
             });
         }
         list.sort_by_cached_key(|kept| (kept.source.name().to_lowercase(), kept.bytes));
@@ -92,7 +89,7 @@ impl Library {
     }
 
     /// The model's shape, if it is one to chat with. No weights are fetched, and nothing at all for the catalogue's.
-    pub async fn preview(&self, source: &Source) -> Result<Inspection> {
+    pub async fn preview(&self, source: &ModelSource) -> Result<Inspection> {
         if let Some(entry) = source.entry() {
             return entry.inspect(&engine_options()).await;
         }
@@ -120,13 +117,13 @@ impl Library {
 
     async fn original(
         &self,
-        source: &Source,
+        source: &ModelSource,
         files: HubFiles,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Checkpoint> {
         match source {
-            Source::Hub(id) => self.hub.open(id, files, progress, &|_| {}),
-            Source::Folder(path) => Checkpoint::open(path).await,
+            ModelSource::Hub(id) => self.hub.open(id, files, progress, &|_| {}),
+            ModelSource::Folder(path) => Checkpoint::open(path).await,
         }
     }
 }

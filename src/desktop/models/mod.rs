@@ -12,10 +12,10 @@ use std::sync::Arc;
 
 use eframe::egui::Context;
 use eframe::epaint::util::hash;
-pub use library::{CATALOGUE, Kept, KeptKind, Library};
+pub use library::{Kept, KeptKind, Library};
 pub use loading::{GpuLease, Loading, Step};
 pub use meter::Meter;
-pub use plan::{Plan, Source};
+pub use plan::Plan;
 
 use super::conversation::SamplingChoice;
 use super::task::Awaited;

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use super::{Finding, Session};
-use crate::desktop::models::{Kept, Loading, Plan, Source, Step};
+use crate::desktop::models::{Kept, Loading, Plan, Step};
 use crate::desktop::task::Awaited;
+use crate::runtime::source::ModelSource;
 use crate::{DeviceSummary, GpuOptions, Inspection, Quant, Result};
 
 impl Session {
@@ -20,12 +21,12 @@ impl Session {
     }
 
     /// Whether the model loads in this format with no download.
-    pub fn has_files(&self, source: &Source, quant: Quant) -> bool {
-        let is_local = matches!(source, Source::Folder(path) if Path::new(path).is_dir());
+    pub fn has_files(&self, source: &ModelSource, quant: Quant) -> bool {
+        let is_local = matches!(source, ModelSource::Folder(path) if Path::new(path).is_dir());
         is_local || self.kept.iter().any(|kept| kept.provides(source, quant))
     }
 
-    pub fn preview(&self, source: Source) -> Awaited<Inspection> {
+    pub fn preview(&self, source: ModelSource) -> Awaited<Inspection> {
         let library = self.library.clone();
         Awaited::spawn(&self.window, async move || library.preview(&source).await)
     }

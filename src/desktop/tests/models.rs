@@ -7,15 +7,16 @@ use eframe::egui::Context;
 use pollster::block_on;
 use proptest::prelude::*;
 
-use super::super::models::{KeptKind, Library, Plan, Source};
+use super::super::models::{KeptKind, Library, Plan};
 use super::super::problem::Problem;
 use super::super::task::Task;
 use super::desk::Desk;
 use crate::chat::testing::seeded;
+use crate::runtime::source::ModelSource;
 use crate::{Error, Quant};
 
 fn plan(desk: &Desk) -> Plan {
-    Plan { source: Source::folder(&desk.path("tiny")).unwrap(), quant: Quant::Q4, context: 256, keeps_copy: true }
+    Plan { source: ModelSource::folder(&desk.path("tiny")).unwrap(), quant: Quant::Q4, context: 256, keeps_copy: true }
 }
 
 fn library(desk: &Desk) -> Library {
@@ -127,13 +128,13 @@ fn a_cancelled_conversion_leaves_nothing_behind() {
 
 #[test]
 fn a_model_may_be_given_as_people_paste_it() {
-    let hub = Source::Hub("owner/name".into());
+    let hub = ModelSource::Hub("owner/name".into());
     for text in [" owner/name\n", "https://huggingface.co/owner/name/tree/main", "https://huggingface.co/owner/name?a"]
     {
-        assert_eq!(Source::parse(text).unwrap(), hub);
+        assert_eq!(ModelSource::parse(text).unwrap(), hub);
     }
-    assert_eq!(Source::parse("\"tests/fixtures/llama/\"").unwrap().name(), "llama");
-    assert!(Source::parse("/no/such/folder").unwrap_err().to_string().contains("there is no folder"));
+    assert_eq!(ModelSource::parse("\"tests/fixtures/llama/\"").unwrap().name(), "llama");
+    assert!(ModelSource::parse("/no/such/folder").unwrap_err().to_string().contains("there is no folder"));
 }
 
 #[test]
@@ -148,7 +149,7 @@ proptest! {
 
     #[test]
     fn only_owner_and_name_are_sent_to_the_hub(text in r#"[aé./~ "\\:]{0,6}"#) {
-        if let Ok(Source::Hub(id)) = Source::parse(&text) {
+        if let Ok(ModelSource::Hub(id)) = ModelSource::parse(&text) {
             prop_assert!(id.split('/').count() == 2 && !id.starts_with(['/', '.', '~']));
         }
     }

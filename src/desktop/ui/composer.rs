@@ -10,6 +10,7 @@ use super::{dialogs, words};
 use crate::desktop::conversation::{Attachment, Question};
 use crate::desktop::models::Loaded;
 use crate::desktop::session::Session;
+use crate::runtime::size;
 
 const TALLEST_EDITOR: f32 = 200.0;
 
@@ -94,7 +95,7 @@ pub fn chip(ui: &mut Ui, file: &Attachment, model: Option<&mut Loaded>, is_remov
                 .color(palette.bad)
         }
         Some((Some(tokens), _)) => aside(words::count(tokens, "token")),
-        _ => aside(words::bytes(file.text.len() as u64)),
+        _ => aside(size::show_rounded(file.text.len() as u64)),
     };
     let cross = if is_removable { icon(Icon::X).weak() } else { RichText::default() };
     let name = format!("{}{}, {}", if is_removable { "Remove " } else { "" }, file.name, size.text());

@@ -9,11 +9,13 @@ use super::proposal::{Decision, Proposal};
 use super::theme::Palette;
 use super::widgets::{self, aside, bold, icon_button};
 use super::{Page, View, dialogs, words};
-use crate::desktop::models::{CATALOGUE, Kept, KeptKind, Source};
+use crate::desktop::models::{Kept, KeptKind};
 use crate::desktop::problem::Problem;
 use crate::desktop::session::{Session, gpu_label};
 use crate::desktop::task::{Awaited, Task};
-use crate::runtime::catalogue::{Entry, Fit};
+use crate::runtime::catalogue::{self, Entry, Fit};
+use crate::runtime::size;
+use crate::runtime::source::ModelSource;
 use crate::{Inspection, Result};
 
 pub struct ModelList {
@@ -26,7 +28,8 @@ pub struct ModelList {
 
 impl ModelList {
     pub fn new(session: &Session) -> Self {
-        let catalogue = CATALOGUE.iter().map(|entry| (entry, session.preview(Source::Hub(entry.id.clone()))));
+        let catalogue =
+            catalogue::entries().iter().map(|entry| (entry, session.preview(ModelSource::Hub(entry.id.clone()))));
         Self {
             typed: String::new(),
             catalogue: catalogue.collect(),
@@ -37,7 +40,7 @@ impl ModelList {
     }
 
     pub fn open_folder(&mut self, folder: &Path, session: &mut Session) {
-        self.propose(Source::folder(folder), session);
+        self.propose(ModelSource::folder(folder), session);
     }
 
     pub fn show(&mut self, ui: &mut Ui, session: &mut Session, view: &mut View) {
@@ -65,7 +68,7 @@ impl ModelList {
         self.confirm_deletion(ui, session);
     }
 
-    fn propose(&mut self, source: Result<Source>, session: &mut Session) {
+    fn propose(&mut self, source: Result<ModelSource>, session: &mut Session) {
         match source {
             Ok(source) => self.proposal = Some(Proposal::new(source, session)),
             Err(error) => session.report(error),
@@ -83,7 +86,7 @@ impl ModelList {
             (browses, ui.add_enabled(has_text, widgets::button(Icon::Search, "Look up")).clicked())
         });
         if has_text && (opens || is_submitted) {
-            self.propose(Source::parse(&self.typed), session);
+            self.propose(ModelSource::parse(&self.typed), session);
         }
         if browses {
             let dialog = dialogs::model_folder();
@@ -96,7 +99,7 @@ impl ModelList {
 
     fn kept(&mut self, ui: &mut Ui, session: &Session) {
         if !session.kept.is_empty() {
-            section(ui, "On this computer", &words::bytes(session.kept.iter().map(|kept| kept.bytes).sum()));
+            section(ui, "On this computer", &size::show_rounded(session.kept.iter().map(|kept| kept.bytes).sum()));
         }
         for kept in &session.kept {
             let (kind, source) = match &kept.kind {
@@ -105,7 +108,7 @@ impl ModelList {
                 KeptKind::Copy { quant, itself } => (format!("{} copy", words::format(*quant)), Some(itself)),
                 KeptKind::UnreadableCopy(reason) => (reason.clone(), None),
             };
-            let about = format!("{kind} · {} · {}", words::bytes(kept.bytes), kept.source.location());
+            let about = format!("{kind} · {} · {}", size::show_rounded(kept.bytes), kept.source.location());
             let name = format!("{} ({kind})", kept.source.name());
             card(ui, &kept.source.name(), &about, |ui| {
                 if let Some(source) = source.filter(|_| choose_button(ui, &name)) {
@@ -123,10 +126,10 @@ impl ModelList {
     fn catalogue(&mut self, ui: &mut Ui, session: &Session) {
         section(ui, "Catalogue", "from Hugging Face");
         for (entry, inspection) in &mut self.catalogue {
-            let about = format!("{} · {}", words::bytes(entry.download_bytes), entry.about);
+            let about = format!("{} · {}", size::show_rounded(entry.download_bytes), entry.about);
             card(ui, &entry.name, &about, |ui| {
                 if choose_button(ui, &entry.name) {
-                    self.proposal = Some(Proposal::new(Source::Hub(entry.id.clone()), session));
+                    self.proposal = Some(Proposal::new(ModelSource::Hub(entry.id.clone()), session));
                 }
                 if let (Some(Ok(model)), Some(_)) = (inspection.get(), session.gpu()) {
                     let (verdict, colour) = verdict(model, session.budget(), Palette::of(ui));
@@ -144,7 +147,7 @@ impl ModelList {
             }
             _ => "It can be made again from the original.",
         };
-        let question = format!("Delete {} of {}?", words::bytes(kept.bytes), kept.source.name());
+        let question = format!("Delete {} of {}?", size::show_rounded(kept.bytes), kept.source.name());
         if let Some(deletes) = widgets::confirm(ui.ctx(), &question, consequence, "Delete for good")
             && let Some(kept) = self.deleting.take().filter(|_| deletes)
         {
@@ -171,7 +174,9 @@ fn gpu(ui: &mut Ui, session: &mut Session) {
         });
         picker.response.accessible_name("GPU");
         ui.weak(
-            session.budget().map_or("Its free memory is unknown".into(), |it| format!("{} free", words::bytes(it))),
+            session
+                .budget()
+                .map_or("Its free memory is unknown".into(), |it| format!("{} free", size::show_rounded(it))),
         );
         if current.software {
             widgets::badge(ui, "Runs on the CPU, slowly", Palette::of(ui).warning);
@@ -187,7 +192,7 @@ fn verdict(model: &Inspection, budget: Option<u64>, palette: &Palette) -> (Strin
     match (proposed, budget) {
         (Some((choice, _)), Some(_)) => (format!("Fits at {}", words::format(choice.quant)), palette.good),
         (Some((choice, format)), None) => {
-            (format!("Needs {}", words::bytes(format.total_bytes(model, choice.context))), palette.weak)
+            (format!("Needs {}", size::show_rounded(format.total_bytes(model, choice.context))), palette.weak)
         }
         (None, _) => ("Too large for this GPU".into(), palette.bad),
     }

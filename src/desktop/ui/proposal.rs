@@ -5,16 +5,18 @@ use eframe::egui::{Context, Label, RadioButton, RichText, Slider, Ui};
 use super::theme::Palette;
 use super::widgets::{self, aside, bold};
 use super::words;
-use crate::desktop::models::{Plan, Source};
+use crate::desktop::models::Plan;
 use crate::desktop::problem::Problem;
 use crate::desktop::session::Session;
 use crate::desktop::task::Awaited;
 use crate::engine::SMALLEST_DEFAULT_CONTEXT;
 use crate::runtime::catalogue::{Choice, Fit, Format};
+use crate::runtime::size;
+use crate::runtime::source::ModelSource;
 use crate::{Inspection, Quant};
 
 pub struct Proposal {
-    source: Source,
+    source: ModelSource,
     inspection: Awaited<Inspection>,
     /// Starts as what was proposed.
     plan: Option<Plan>,
@@ -26,7 +28,7 @@ pub enum Decision {
 }
 
 impl Proposal {
-    pub fn new(source: Source, session: &Session) -> Self {
+    pub fn new(source: ModelSource, session: &Session) -> Self {
         Self { inspection: session.preview(source.clone()), source, plan: None }
     }
 
@@ -75,7 +77,7 @@ impl Proposal {
         if plan.quant != Quant::None {
             ui.checkbox(
                 &mut plan.keeps_copy,
-                format!("Keep the quantised copy ({})", words::bytes(format.weight_bytes)),
+                format!("Keep the quantised copy ({})", size::show_rounded(format.weight_bytes)),
             )
             .on_hover_text("It loads quickly, and the original can then be deleted");
         }
@@ -91,7 +93,11 @@ fn refusal(model: &Inspection, fit: &Fit, session: &Session) -> Problem {
     };
     let least = fit.formats.last().map_or(0, |format| format.total_bytes(model, SMALLEST_DEFAULT_CONTEXT));
     Problem {
-        cause: format!("It needs over {}, and the GPU has {} free.", words::bytes(least), words::bytes(budget)),
+        cause: format!(
+            "It needs over {}, and the GPU has {} free.",
+            size::show_rounded(least),
+            size::show_rounded(budget)
+        ),
         advice: "Choose a smaller model or another GPU, or close other programs and start warpweft again.",
     }
 }
@@ -109,7 +115,7 @@ fn format_row(ui: &mut Ui, format: &Format, plan: &mut Plan, is_proposed: bool) 
         }));
     };
     widgets::sides(ui, radio, |ui| {
-        ui.weak(words::bytes(format.weight_bytes));
+        ui.weak(size::show_rounded(format.weight_bytes));
         if is_proposed {
             widgets::badge(ui, "Proposed", palette.good);
         } else if !fits {
@@ -127,15 +133,18 @@ fn context_slider(ui: &mut Ui, context: &mut usize, longest: usize) {
 }
 
 fn costs(ui: &mut Ui, model: &Inspection, format: &Format, plan: &Plan, session: &Session) {
-    let needed = words::bytes(format.total_bytes(model, plan.context));
+    let needed = size::show_rounded(format.total_bytes(model, plan.context));
     ui.label(match session.budget() {
-        Some(budget) => format!("Takes about {needed} of the GPU's {}.", words::bytes(budget)),
+        Some(budget) => format!("Takes about {needed} of the GPU's {}.", size::show_rounded(budget)),
         None => format!("Takes about {needed}. The GPU does not say how much it has."),
     });
     let entry = plan.source.entry();
     if !session.has_files(&plan.source, plan.quant) {
         let stored = model.weight_bytes.first().map_or(0, |(_, bytes)| *bytes);
-        ui.label(format!("Downloads about {}.", words::bytes(entry.map_or(stored, |entry| entry.download_bytes))));
+        ui.label(format!(
+            "Downloads about {}.",
+            size::show_rounded(entry.map_or(stored, |entry| entry.download_bytes))
+        ));
     }
     if entry.is_some_and(|entry| !entry.tried) {
         let caveat = "This family is tested on small checkpoints; these released weights have not been run yet.";

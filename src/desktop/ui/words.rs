@@ -6,17 +6,7 @@ use indicatif::{HumanCount, HumanDuration};
 
 use crate::Quant;
 use crate::desktop::models::{Meter, Plan};
-
-/// To about three figures.
-pub fn bytes(bytes: u64) -> String {
-    let (size, unit) = match bytes {
-        0..1000 => return format!("{bytes} B"),
-        1000..1_000_000 => (bytes as f64 / 1e3, "kB"),
-        1_000_000..1_000_000_000 => (bytes as f64 / 1e6, "MB"),
-        _ => (bytes as f64 / 1e9, "GB"),
-    };
-    format!("{size:.*} {unit}", usize::from(size < 100.0))
-}
+use crate::runtime::size::show_rounded;
 
 pub fn number(number: usize) -> String {
     HumanCount(number as u64).to_string()
@@ -43,7 +33,7 @@ pub fn plan(plan: &Plan) -> String {
 
 pub fn progress(meter: &Meter) -> String {
     let left = meter.time_left().map(|left| format!("{} left", HumanDuration(left.max(Duration::from_secs(1)))));
-    dotted([Some(format!("{} of {}", bytes(meter.done), bytes(meter.total))), left])
+    dotted([Some(format!("{} of {}", show_rounded(meter.done), show_rounded(meter.total))), left])
 }
 
 /// Those that are there, with dots between them.
