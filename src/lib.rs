@@ -40,6 +40,8 @@ mod error;
 mod fuzz;
 mod gpu;
 mod kernels;
+#[cfg(test)]
+mod layering;
 mod layers;
 mod models;
 mod parallel;
