@@ -17,16 +17,16 @@ const LONGEST_TITLE_CHARS: usize = 80;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Conversation {
-    /// Empty until the first question, or until the user gives one.
+    /// The title is empty until the first question, or until the user gives one.
     pub title: String,
     /// When the last question was asked, in Unix seconds.
     pub updated: i64,
     pub style: Style,
-    /// Typed and not yet sent.
+    /// The question that is typed and not yet sent.
     pub draft: Question,
-    /// A parent comes before its children.
+    /// The turns of every branch. A parent comes before its children.
     pub turns: Vec<Turn>,
-    /// An index into `turns`.
+    /// The index in `turns` of the last turn that is shown.
     current: Option<usize>,
 }
 
@@ -35,7 +35,7 @@ pub struct Conversation {
 #[serde(default, deny_unknown_fields)]
 pub struct Style {
     pub system_prompt: String,
-    /// `None` follows the model.
+    /// The user's sampling, or `None` for the model's defaults.
     pub sampling: Option<SamplingChoice>,
     pub max_tokens: Option<usize>,
     /// Whether a model that can reason first may do so.
@@ -86,23 +86,23 @@ pub struct Answer {
     /// How many of the oldest turns were left out to fit the context.
     pub dropped_turns: usize,
     pub prompt_tokens: usize,
-    /// Those of the prompt's tokens that did not have to be read again. Unknown unless the reply ran to its end.
+    /// How many of the prompt's tokens were in the prefix cache. It is known only if the reply ran to its end.
     pub cached_tokens: Option<usize>,
     pub tokens: usize,
     pub tokens_per_second: Option<f32>,
-    /// Of the model, in tokens.
+    /// The model's context length, in tokens.
     pub context: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
-    /// It is being written, or was when the program ended.
+    /// The reply is being written, or was when the program ended.
     #[default]
     Unfinished,
     Complete,
     Stopped,
-    /// It reached `max_tokens` or the end of the context.
+    /// The reply reached `max_tokens` or the end of the context.
     CutShort,
     Failed(String),
 }
@@ -122,7 +122,7 @@ impl Conversation {
         Self { style, updated: jiff::Timestamp::now().as_second(), ..Self::default() }
     }
 
-    /// Whether there is nothing in it to keep.
+    /// Whether the conversation has nothing worth saving.
     pub fn is_blank(&self) -> bool {
         self.turns.is_empty() && self.draft.is_empty()
     }
@@ -131,7 +131,7 @@ impl Conversation {
         if self.title.is_empty() { "Untitled" } else { &self.title }
     }
 
-    /// The indices of the turns that are shown, the oldest first.
+    /// Returns the indices of the turns that are shown, the oldest first.
     pub fn branch(&self) -> Vec<usize> {
         let mut branch: Vec<_> = std::iter::successors(self.current, |index| self.turns[*index].parent).collect();
         branch.reverse();
@@ -142,7 +142,7 @@ impl Conversation {
         self.current.map(|index| &self.turns[index])
     }
 
-    /// The turns that stand in the place of this one, itself included, the oldest first.
+    /// Returns the turns that stand in the place of `turn`, itself included, the oldest first.
     pub fn versions(&self, turn: usize) -> Vec<usize> {
         (0..self.turns.len()).filter(|other| self.turns[*other].parent == self.turns[turn].parent).collect()
     }
@@ -162,7 +162,8 @@ impl Conversation {
         }
         let (index, parent) = (self.turns.len(), instead_of.map_or(self.current, |turn| self.turns[turn].parent));
         self.turns.push(Turn { parent, question, answer: Answer::default() });
-        (self.current, self.updated) = (Some(index), jiff::Timestamp::now().as_second());
+        self.current = Some(index);
+        self.updated = jiff::Timestamp::now().as_second();
         index
     }
 
@@ -171,10 +172,14 @@ impl Conversation {
         let parent = self.turns[turn].parent;
         let mut new_indices: Vec<Option<usize>> = Vec::new();
         for (index, old) in std::mem::take(&mut self.turns).into_iter().enumerate() {
-            let parent = old.parent.map(|parent| new_indices[parent]);
-            let stays = index != turn && parent != Some(None);
-            new_indices.push(stays.then_some(self.turns.len()));
-            self.turns.extend(stays.then(|| Turn { parent: parent.flatten(), ..old }));
+            let new_parent = old.parent.and_then(|parent| new_indices[parent]);
+            let has_lost_its_parent = old.parent.is_some() && new_parent.is_none();
+            if index == turn || has_lost_its_parent {
+                new_indices.push(None);
+            } else {
+                new_indices.push(Some(self.turns.len()));
+                self.turns.push(Turn { parent: new_parent, ..old });
+            }
         }
         // What came before it has kept its index.
         self.current = parent;
@@ -183,10 +188,13 @@ impl Conversation {
         }
     }
 
-    /// What the model is to answer: the branch, up to its last question.
+    /// Returns what the model is to answer: the branch, up to its last question.
     pub fn for_model(&self) -> chat::Conversation {
-        let system = Some(self.style.system_prompt.trim()).filter(|prompt| !prompt.is_empty());
-        let mut messages = Vec::from_iter(system.map(|prompt| Message::new(Role::System, prompt)));
+        let mut messages = Vec::new();
+        let system_prompt = self.style.system_prompt.trim();
+        if !system_prompt.is_empty() {
+            messages.push(Message::new(Role::System, system_prompt));
+        }
         for Turn { question, answer, .. } in self.branch().into_iter().map(|index| &self.turns[index]) {
             let mut reply = Message::new(Role::Assistant, &answer.text);
             reply.reasoning = Some(answer.reasoning.clone()).filter(|reasoning| !reasoning.is_empty());
@@ -200,7 +208,7 @@ impl Conversation {
         conversation
     }
 
-    /// The branch that is shown.
+    /// Exports the branch that is shown.
     pub fn to_markdown(&self) -> String {
         let mut parts = vec![format!("# {}", self.title())];
         if !self.style.system_prompt.trim().is_empty() {
@@ -210,7 +218,9 @@ impl Conversation {
             let reasoning: Vec<_> = answer.reasoning.lines().map(|line| format!("> {line}")).collect();
             parts.extend(["## You".into(), question.with_files(), format!("## {}", answer.model)]);
             parts.extend([reasoning.join("\n"), answer.text.clone()]);
-            parts.extend(answer.remark().map(|remark| format!("*{remark}*")));
+            if let Some(remark) = answer.remark() {
+                parts.push(format!("*{remark}*"));
+            }
         }
         parts.retain(|part| !part.is_empty());
         parts.join("\n\n") + "\n"
@@ -224,23 +234,19 @@ impl Default for Style {
 }
 
 impl SamplingChoice {
-    /// For a model that recommends nothing. Its greedy replies would loop, and never differ when regenerated.
+    /// The settings panel shows these values until a model is loaded. A checkpoint that says nothing gets the same.
     pub const GENERAL: Self = Self { temperature: 0.7, top_k: 40, top_p: 0.95, min_p: 0.0, repetition_penalty: 1.0 };
 
-    pub fn recommended(model: &Sampling) -> Self {
-        let Sampling { temperature, top_k, top_p, min_p, repetition_penalty, .. } = *model;
-        if temperature == 0.0 {
-            Self { repetition_penalty, ..Self::GENERAL }
-        } else {
-            Self { temperature, top_k, top_p, min_p, repetition_penalty }
-        }
+    /// Takes the values that the window offers from `sampling`.
+    pub fn of(sampling: &Sampling) -> Self {
+        let Sampling { temperature, top_k, top_p, min_p, repetition_penalty, .. } = *sampling;
+        Self { temperature, top_k, top_p, min_p, repetition_penalty }
     }
 
-    /// With a new seed.
-    pub fn sampling(self) -> Sampling {
+    /// Returns `defaults` with these values in their place.
+    pub fn apply_to(self, defaults: Sampling) -> Sampling {
         let Self { temperature, top_k, top_p, min_p, repetition_penalty } = self;
-        let seed = Sampling::random_seed();
-        Sampling { temperature, top_k, top_p, min_p, repetition_penalty, seed, ..Sampling::default() }
+        Sampling { temperature, top_k, top_p, min_p, repetition_penalty, ..defaults }
     }
 }
 
@@ -249,7 +255,7 @@ impl Question {
         self.text.trim().is_empty() && self.files.is_empty()
     }
 
-    /// The files come first, so that an edited question finds them in the cache.
+    /// Returns the text of the message. The files come first, so that an edited question finds them in the prefix cache.
     fn with_files(&self) -> String {
         let text = Some(self.text.trim_end().to_owned()).filter(|text| !text.is_empty());
         self.files.iter().map(Attachment::fenced).chain(text).collect::<Vec<_>>().join("\n\n")
@@ -266,7 +272,7 @@ impl Attachment {
         Ok(Self { name, text: text_file::read(path)? })
     }
 
-    /// In a Markdown fence that nothing in the file can close.
+    /// Returns the name and the text, in a Markdown fence that nothing in the file can close.
     fn fenced(&self) -> String {
         let longest_run = self.text.split(|character| character != '`').map(str::len).max().unwrap_or(0);
         let fence = "`".repeat(longest_run.max(2) + 1);
@@ -279,7 +285,7 @@ impl Answer {
         self.prompt_tokens.saturating_add(self.tokens).min(self.context)
     }
 
-    /// Why it is not whole, once it has ended.
+    /// Says why a reply that has ended is not whole.
     pub fn remark(&self) -> Option<&str> {
         match &self.ending {
             Ending::Complete => None,

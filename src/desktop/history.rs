@@ -10,13 +10,13 @@ use super::problem::Problem;
 use super::storage::{Saver, versioned};
 use crate::{Error, Sampling};
 
-/// A conversation goes by its file.
+/// A conversation is identified by its file's path.
 pub type ConversationId = PathBuf;
 
 pub struct History {
     folder: PathBuf,
     conversations: BTreeMap<ConversationId, Conversation>,
-    /// Edited or deleted since the last save.
+    /// The conversations that were edited or deleted since the last save.
     changed: BTreeSet<ConversationId>,
     open: ConversationId,
 }
@@ -29,7 +29,9 @@ impl History {
         let mut conversations = BTreeMap::new();
         for path in paths.filter(|path| path.extension().is_some_and(|it| it == "json") && path.is_file()) {
             match versioned::read(&path) {
-                Ok(conversation) => drop(conversations.insert(path, conversation)),
+                Ok(conversation) => {
+                    conversations.insert(path, conversation);
+                }
                 Err(error) => problems.push(error.into()),
             }
         }
@@ -38,7 +40,7 @@ impl History {
         history
     }
 
-    /// Those that are not blank, the latest first.
+    /// Returns the conversations that are not blank, the latest first.
     pub fn list(&self) -> Vec<(&ConversationId, &Conversation)> {
         let mut list: Vec<_> = self.conversations.iter().filter(|(_, it)| !it.is_blank()).collect();
         list.sort_by_key(|(id, conversation)| Reverse((conversation.updated, *id)));
@@ -57,18 +59,18 @@ impl History {
         &self.conversations[&self.open]
     }
 
-    /// It will be saved.
+    /// Returns the open conversation, and marks it to be saved.
     pub fn edit_current(&mut self) -> &mut Conversation {
         self.edit(&self.open.clone()).expect("a conversation is always open")
     }
 
-    /// It will be saved. `None` if it has been deleted.
+    /// Returns a conversation that has not been deleted, and marks it to be saved.
     pub fn edit(&mut self, id: &ConversationId) -> Option<&mut Conversation> {
         self.changed.insert(id.clone());
         self.conversations.get_mut(id)
     }
 
-    /// For a change that a crash may lose.
+    /// Returns a conversation for a change that need not be saved yet, such as one more token.
     pub fn edit_unsaved(&mut self, id: &ConversationId) -> Option<&mut Conversation> {
         self.conversations.get_mut(id)
     }

@@ -78,7 +78,7 @@ impl App {
 }
 
 impl eframe::App for App {
-    /// Runs while the window is hidden too.
+    /// eframe calls this while the window is hidden too.
     fn logic(&mut self, _: &Context, _: &mut eframe::Frame) {
         self.session.advance();
     }

@@ -10,12 +10,12 @@ use super::storage::versioned::Versioned;
 #[serde(default, deny_unknown_fields)]
 pub struct Preferences {
     pub theme: Theme,
-    /// An adapter's name and back end. If it is absent, the best one is used.
+    /// The chosen GPU's name and back end. If that GPU is absent, the best one is used.
     pub gpu: Option<String>,
-    /// Of the API. 0 takes any free one.
+    /// The API's port; 0 takes any free one.
     pub port: u16,
     pub last_model: Option<Plan>,
-    /// What a new conversation starts with: the style that was last set in any.
+    /// A new conversation starts with this style, which is the one that was last set in any.
     pub style: Style,
 }
 

@@ -8,7 +8,7 @@ use crate::Error;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Problem {
     pub cause: String,
-    /// Empty if the cause says it.
+    /// What to do next. It is empty if the cause says that already.
     pub advice: &'static str,
 }
 

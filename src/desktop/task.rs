@@ -27,7 +27,8 @@ pub struct Reporter<U> {
 
 impl<T: Send + 'static, U: Send + 'static> Task<T, U> {
     pub fn spawn(window: &Context, work: impl AsyncFnOnce(&Reporter<U>) -> Result<T> + Send + 'static) -> Self {
-        let ((sender, updates), (finish, outcome)) = (unbounded_channel(), oneshot::channel());
+        let (sender, updates) = unbounded_channel();
+        let (finish, outcome) = oneshot::channel();
         let reporter = Reporter { updates: sender, window: window.clone() };
         std::thread::spawn(move || {
             let outcome = catch_unwind(AssertUnwindSafe(|| pollster::block_on(work(&reporter))));
@@ -81,7 +82,9 @@ impl<T: Send + 'static> Awaited<T> {
     }
 
     pub fn get(&mut self) -> Option<&Result<T>> {
-        self.outcome = self.outcome.take().or_else(|| self.task.outcome());
+        if self.outcome.is_none() {
+            self.outcome = self.task.outcome();
+        }
         self.outcome.as_ref()
     }
 }

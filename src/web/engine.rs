@@ -8,11 +8,12 @@ use super::files::Files;
 use super::to_js;
 use crate::{EngineOptions, Error, Event, Gpu, GpuOptions, Precision, Progress, Prompt, Request, Result};
 
+/// Returns the options for a tab, which runs one request at a time.
 pub fn one_at_a_time() -> EngineOptions {
     EngineOptions { max_sequences: 1, ..EngineOptions::default() }
 }
 
-/// Its calls must not overlap.
+/// An engine with its device. Calls of its methods must not overlap.
 #[wasm_bindgen]
 pub struct Engine {
     pub(super) inner: crate::Engine,
@@ -57,7 +58,7 @@ impl Engine {
         }))
     }
 
-    /// `[ids.length, vocabSize]`
+    /// Returns the logits of every position, as `[ids.length, vocabSize]`.
     pub async fn logits(&mut self, ids: Vec<u32>) -> Result<Vec<f32>> {
         self.inner.submit(Request::logits(Prompt::Ids(ids)))?;
         let mut rows = Vec::new();

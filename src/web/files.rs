@@ -54,7 +54,7 @@ impl Source for Files {
     }
 }
 
-/// Keeps the `code` of what JavaScript threw, for the way back.
+/// Converts what JavaScript threw, so that its `code` is the same when the error returns there.
 fn failure(thrown: JsValue) -> Error {
     let text = |key: &str| Reflect::get(&thrown, &key.into()).ok()?.as_string();
     let message = text("message").unwrap_or_else(|| format!("{thrown:?}"));
@@ -81,11 +81,11 @@ impl Conversion {
         let manifest = models::declare(&config, None)?.1.weights;
         let layout = Layout::new(&manifest, original.tensors().await?.as_ref(), &config, quant.parse()?)?;
         let spans = layout.reading_order()?.map(|(file, at)| json!({"file": file, "start": at.start, "end": at.end}));
-        let reading_order = to_js(spans.collect());
+        let reading_order = to_js(spans.collect::<Vec<_>>());
         Ok(Self { converted: original.converted(manifest, layout).await?, reading_order })
     }
 
-    /// What a whole load reads of the original's weights.
+    /// Returns the ranges that a whole load reads of the original's weights.
     #[wasm_bindgen(js_name = readingOrder)]
     pub fn reading_order(&self) -> JsValue {
         self.reading_order.clone()

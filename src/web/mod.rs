@@ -1,49 +1,28 @@
 //! What the worker in `web/package/src` calls. `bindings.d.ts` there describes it in TypeScript.
 //!
-//! Options and results cross as plain objects, by way of JSON. Offsets cross as doubles, which are exact up to 2⁵³.
+//! Options and results cross as plain objects. Offsets cross as doubles, which are exact up to 2⁵³.
 
 mod chat;
 mod engine;
 mod files;
 mod fit;
 
-use js_sys::{JSON, Reflect};
-use serde_json::Value;
+use js_sys::Reflect;
+use serde::Serialize;
 use wasm_bindgen::prelude::*;
 
 use crate::Error;
 
-#[wasm_bindgen]
-extern "C" {
-    #[wasm_bindgen(js_namespace = console)]
-    fn warn(message: &str);
-}
-
 /// Sends warnings to the console, and the message of a panic too, which would else only say "unreachable".
 #[wasm_bindgen(start)]
 fn start() {
-    std::panic::set_hook(Box::new(|panic| warn(&panic.to_string())));
-    if log::set_logger(&Console).is_ok() {
-        log::set_max_level(log::LevelFilter::Warn);
-    }
+    let _ = console_log::init_with_level(log::Level::Warn);
+    std::panic::set_hook(Box::new(|panic| log::warn!("{panic}")));
 }
 
-struct Console;
-
-impl log::Log for Console {
-    fn enabled(&self, _: &log::Metadata) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record) {
-        warn(&record.args().to_string());
-    }
-
-    fn flush(&self) {}
-}
-
-fn to_js(value: Value) -> JsValue {
-    JSON::parse(&value.to_string()).unwrap_throw()
+/// Converts `value` to the plain object that `JSON.parse` would make of it.
+fn to_js(value: impl Serialize) -> JsValue {
+    value.serialize(&serde_wasm_bindgen::Serializer::json_compatible()).unwrap_throw()
 }
 
 /// An `Error` with one of the `code`s that `types.d.ts` lists.

@@ -7,8 +7,10 @@ use crate::support::{SMOLLM2_135M, Scratch, number};
 #[test]
 fn piped_text_joins_the_prompt_and_the_fast_kernels_answer() {
     let scratch = Scratch::new();
-    let answer =
-        scratch.warpweft("run --max-tokens 12").with_model(SMOLLM2_135M).arg("What is the capital of this country?");
+    let answer = scratch
+        .warpweft("run --temperature 0 --max-tokens 12")
+        .with_model(SMOLLM2_135M)
+        .arg("What is the capital of this country?");
     assert_eq!(answer.stdin("France\r\n").stdout(), "The capital of France is Paris.\n");
 }
 

@@ -17,10 +17,10 @@ use crate::gpu::KernelTime;
 use crate::kernels::{MAX_ROWS, MAX_SPANS, copy_bytes_per_second};
 use crate::{Checkpoint, Draft, Engine, EngineOptions, Gpu, HubFiles, Occupancy, Result};
 
-/// An idle GPU runs at a low clock.
+/// Timings are discarded for this long, since an idle GPU runs at a low clock.
 const WARM_UP: Duration = Duration::from_secs(1);
 const PROFILED_TOKENS: usize = 4;
-/// The cache has no tokens of this round from the timings.
+/// No timing uses this round, so the prefix cache holds none of its tokens.
 const FRESH_ROUND: usize = usize::MAX - 1;
 const VERIFIED_STEPS: usize = 16;
 
@@ -82,16 +82,16 @@ impl BenchArgs {
     }
 }
 
-/// `draft_config` is for a draft with random weights.
+/// Loads the model and times it. `draft_config` is the config file of a draft model with random weights.
 async fn measure(args: &BenchArgs, draft_config: Option<String>) -> Result<Report> {
     let [prompt, generate, depth, batch] =
         [args.prompt, args.generate, args.depth, args.batch].map(|count| count as usize);
-    // Random weights find all tokens about equally likely, so sampling would accept any draft's proposals.
+    // Random weights find all tokens about equally likely, so sampling would accept any draft's tokens.
     let temperature = if args.model.draft.is_some() || draft_config.is_some() { 0.0 } else { 1.0 };
     let prefill = Workload { sequences: batch, depth, tokens: prompt, phase: Phase::Prefill, temperature };
     let decode_depth = if batch > 1 { depth + prompt } else { depth };
     let decode =
-        Workload { depth: decode_depth, tokens: generate, phase: Phase::Decode { proposals: None }, ..prefill };
+        Workload { depth: decode_depth, tokens: generate, phase: Phase::Decode { draft_tokens: None }, ..prefill };
     let rows = args.verify.unwrap_or(0) as usize;
     let verify =
         Workload { sequences: 1, depth, tokens: rows * VERIFIED_STEPS, phase: Phase::Verify { rows }, temperature };
@@ -169,16 +169,18 @@ async fn tokens_per_second(engine: &mut Engine, workload: Workload, repeat: u32)
     Ok(Some((workload.sequences * workload.tokens) as f64 / median(times)))
 }
 
-/// The median time from one round's tokens to the next's, with the draft and the read-back.
-async fn round_seconds(engine: &mut Engine, verify: Workload, proposals: usize) -> Result<Option<f64>> {
-    let rounds = Workload { phase: Phase::Decode { proposals: Some(proposals) }, ..verify };
+/// Returns the median time from one verify step's tokens to the next's, with the draft and the read-back.
+async fn round_seconds(engine: &mut Engine, verify: Workload, draft_tokens: usize) -> Result<Option<f64>> {
+    let rounds = Workload { phase: Phase::Decode { draft_tokens: Some(draft_tokens) }, ..verify };
     rounds.fill_cache(engine).await?;
     rounds.submit(engine, FRESH_ROUND - 1)?;
     let mut times = Vec::new();
     while !engine.is_idle() {
         let (start, drafted) = (Instant::now(), engine.occupancy().drafted);
         engine.next_events().await?;
-        times.extend((engine.occupancy().drafted - drafted == proposals as u64).then(|| start.elapsed().as_secs_f64()));
+        if engine.occupancy().drafted - drafted == draft_tokens as u64 {
+            times.push(start.elapsed().as_secs_f64());
+        }
     }
     Ok((!times.is_empty()).then(|| median(times)))
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::gpu::KernelTime;
 use crate::runtime::size;
 
-/// What was not measured is null.
+/// The benchmark's figures. What was not measured is null in JSON.
 #[derive(serde::Serialize)]
 pub struct Report {
     pub adapter: String,
@@ -13,10 +13,10 @@ pub struct Report {
     pub decode_tps: Option<f64>,
     pub verify_step_s: Option<f64>,
     pub round_s: Option<f64>,
-    /// The share of a draft's proposals that stood while decoding.
+    /// The share of draft tokens that were accepted while decoding.
     pub acceptance: Option<f64>,
     pub dispatches_per_token: Option<usize>,
-    /// Of weights; a batch shares them.
+    /// The bytes of weights that are read for each token; a batch shares them.
     pub bytes_per_token: Option<u64>,
     pub copy_bytes_per_s: f64,
     pub gpu_bytes: u64,

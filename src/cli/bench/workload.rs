@@ -7,15 +7,15 @@ use crate::{Engine, Error, Event, Prompt, Request, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Phase {
-    /// Read the tokens, and draw one.
+    /// Prefills the tokens, and samples one.
     Prefill,
-    /// Draw the tokens. A draft makes so many proposals a round, or else as many as pay.
-    Decode { proposals: Option<usize> },
-    /// Read the tokens so many a step. As in a round, each row gets logits, which are reduced on the GPU.
+    /// Decodes the tokens. A draft proposes `draft_tokens` for each verify step, or else as many as pay.
+    Decode { draft_tokens: Option<usize> },
+    /// Prefills the tokens `rows` a step. As in a verify step, each row gets logits, which are reduced on the GPU.
     Verify { rows: usize },
 }
 
-/// `tokens` more for each of `sequences` that have `depth` in the cache.
+/// A workload adds `tokens` tokens to each of `sequences` sequences that have `depth` in the KV cache.
 #[derive(Clone, Copy, Debug)]
 pub struct Workload {
     pub sequences: usize,
@@ -41,13 +41,13 @@ impl Workload {
         drain(engine).await.map(drop)
     }
 
-    /// Each round has other tokens.
+    /// Submits the requests of one timing. Each `round` has other tokens.
     pub fn submit(self, engine: &mut Engine, round: usize) -> Result<()> {
         for sequence in 0..self.sequences {
             let request = match self.phase {
                 Phase::Prefill => self.request(engine, sequence, Some((round, self.tokens)), 1),
-                Phase::Decode { proposals } => {
-                    engine.restart_speculation(proposals);
+                Phase::Decode { draft_tokens } => {
+                    engine.restart_speculation(draft_tokens);
                     self.request(engine, sequence, Some((round, 1)), self.tokens)
                 }
                 Phase::Verify { rows } => {
@@ -71,7 +71,7 @@ impl Workload {
         }
     }
 
-    /// The sequence's own start, followed in a round by so many more tokens. The start is a whole prompt, so that the
+    /// Returns a request for the sequence's own start, followed in a round by so many more tokens. The start is a whole prompt, so that the
     /// prefix cache gives all of it to the rounds, also where it ends inside a page.
     fn request(self, engine: &Engine, sequence: usize, rest: Option<(usize, usize)>, max_tokens: usize) -> Request {
         let random = |key: [usize; 3]| {

@@ -25,7 +25,7 @@ const SHARD_BYTES: u64 = 2_000_000_000;
 pub struct Copies(pub PathBuf);
 
 pub struct QuantisedCopy {
-    /// Holds all of it.
+    /// The folder that holds the checkpoint and its origin file.
     pub folder: PathBuf,
     pub origin: Origin,
 }
@@ -36,7 +36,7 @@ pub struct Origin {
     pub source: ModelSource,
     #[serde(with = "quant_name")]
     pub quant: Quant,
-    /// The [`fingerprint`] of a folder, which may be trained or edited afterwards.
+    /// The original's [`fingerprint`], since a folder may be trained or edited afterwards.
     fingerprint: Option<String>,
 }
 
@@ -54,26 +54,30 @@ impl QuantisedCopy {
         self.folder.join(format!("{}-{}", name.display(), self.origin.quant))
     }
 
-    /// False if the original is still there and has changed.
+    /// Whether the copy may be used, which it may not if the original is still there and has changed.
     pub fn is_current(&self) -> bool {
         fingerprint(&self.origin.source).is_none_or(|now| Some(now) == self.origin.fingerprint)
     }
 }
 
 impl Copies {
-    /// Each with its folder.
+    /// Returns each copy's folder, with the copy or the reason why it cannot be read.
     pub fn list(&self) -> Vec<(PathBuf, Result<QuantisedCopy>)> {
         let finished = self.folders().filter(|folder| !is_draft(folder));
         finished.map(|folder| (folder.clone(), QuantisedCopy::read(folder))).collect()
     }
 
-    /// Fails if there is one that this release cannot read, which must then not be replaced.
+    /// Finds an up-to-date copy. It fails if there is one that this release cannot read, which must then not be replaced.
     pub fn find(&self, source: &ModelSource, quant: Quant) -> Result<Option<QuantisedCopy>> {
         let folder = self.folder_for(source, quant);
-        Ok(folder.exists().then(|| QuantisedCopy::read(folder)).transpose()?.filter(QuantisedCopy::is_current))
+        if !folder.exists() {
+            return Ok(None);
+        }
+        let copy = QuantisedCopy::read(folder)?;
+        Ok(copy.is_current().then_some(copy))
     }
 
-    /// It appears whole or not at all, and takes the place of one that is out of date.
+    /// Writes a copy, which appears whole or not at all, and takes the place of one that is out of date.
     pub async fn make(
         &self,
         source: &ModelSource,
@@ -95,13 +99,13 @@ impl Copies {
         Ok(QuantisedCopy { folder, ..copy })
     }
 
-    /// It first becomes a draft, so that a crash leaves no half of it in the list.
+    /// Deletes a copy. It first becomes a draft, so that a crash leaves no half of it in the list.
     pub fn delete(&self, folder: &Path) -> Result<()> {
         let doomed = self.0.join(format!("{DRAFT_PREFIX}{}", folder.file_name().unwrap_or_default().display()));
         fs::rename(folder, &doomed).and_then(|()| fs::remove_dir_all(doomed)).map_err(Error::io(folder))
     }
 
-    /// Before any copy is made, these are what a crash left.
+    /// Lists the drafts. Before any copy is made, they are what a crash left.
     pub fn drafts(&self) -> Vec<PathBuf> {
         self.folders().filter(|folder| is_draft(folder)).collect()
     }
@@ -119,7 +123,7 @@ fn is_draft(folder: &Path) -> bool {
     folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with(DRAFT_PREFIX))
 }
 
-/// A hash of the names, sizes and times of a folder's model files. `None` if it has no weights any more, and for the
+/// Hashes the names, sizes and times of a folder's model files. It gives `None` if the weights are gone, and for the
 /// hub, whose cached files never change.
 fn fingerprint(source: &ModelSource) -> Option<String> {
     let ModelSource::Folder(folder) = source else { return None };

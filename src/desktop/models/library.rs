@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::copies::Copies;
 use super::plan::{Plan, engine_options};
@@ -10,25 +11,25 @@ use crate::runtime::source::ModelSource;
 use crate::weights::Hub;
 use crate::{Checkpoint, HubFiles, Inspection, Progress, Quant, Result, inspect};
 
-/// Every method may block on the disk or the network.
+/// The models on this computer. Every method may block on the disk or the network.
 pub struct Library {
     hub: Hub,
     copies: Copies,
 }
 
-/// Something that takes room on the disk.
+/// A download or a quantised copy that takes room on the disk.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Kept {
+pub struct StoredModel {
     /// The model that it was downloaded or made from.
     pub source: ModelSource,
-    pub kind: KeptKind,
+    pub kind: StoredKind,
     pub bytes: u64,
-    /// Holds all of it.
+    /// The folder that holds its files.
     folder: PathBuf,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum KeptKind {
+pub enum StoredKind {
     Download,
     UnfinishedDownload,
     Copy {
@@ -36,16 +37,16 @@ pub enum KeptKind {
         /// The copy as a model of its own.
         itself: ModelSource,
     },
-    /// With the reason.
+    /// A copy that this release cannot read, and the reason.
     UnreadableCopy(String),
 }
 
-impl Kept {
+impl StoredModel {
     /// Whether `source` loads from this in `quant`, with no download.
     pub fn provides(&self, source: &ModelSource, wanted: Quant) -> bool {
         match &self.kind {
-            KeptKind::Download => self.source == *source,
-            KeptKind::Copy { quant, itself } => itself == source || (self.source == *source && *quant == wanted),
+            StoredKind::Download => self.source == *source,
+            StoredKind::Copy { quant, itself } => itself == source || (self.source == *source && *quant == wanted),
             _ => false,
         }
     }
@@ -55,57 +56,68 @@ impl Library {
     pub fn new(hub: Hub, copies_folder: &Path) -> Self {
         let copies = Copies(copies_folder.into());
         let leftovers = copies.drafts();
-        std::thread::spawn(move || leftovers.iter().for_each(|draft| drop(fs::remove_dir_all(draft))));
+        std::thread::spawn(move || {
+            for draft in leftovers {
+                let _ = fs::remove_dir_all(draft);
+            }
+        });
         Self { hub, copies }
     }
 
-    /// By name.
-    pub fn list(&self) -> Result<Vec<Kept>> {
-        let kept = |source, kind, folder: PathBuf| Kept { source, kind, bytes: bytes_in(&folder), folder };
+    /// Lists the downloads and the copies, sorted by name.
+    pub fn list(&self) -> Result<Vec<StoredModel>> {
+        let kept = |source, kind, folder: PathBuf| StoredModel { source, kind, bytes: bytes_in(&folder), folder };
         let mut list = Vec::new();
         for download in self.hub.cached_models() {
-            let kind = if download.is_complete { KeptKind::Download } else { KeptKind::UnfinishedDownload };
+            let kind = if download.is_complete { StoredKind::Download } else { StoredKind::UnfinishedDownload };
             let bytes = bytes_in(&download.folder) + download.shared_bytes;
-            list.push(Kept { source: ModelSource::Hub(download.id), kind, bytes, folder: download.folder });
+            list.push(StoredModel { source: ModelSource::Hub(download.id), kind, bytes, folder: download.folder });
         }
         for (folder, copy) in self.copies.list() {
             list.push(match copy {
                 Ok(copy) => {
                     let itself = ModelSource::folder(&copy.checkpoint_folder())?;
-                    kept(copy.origin.source, KeptKind::Copy { quant: copy.origin.quant, itself }, folder)
+                    kept(copy.origin.source, StoredKind::Copy { quant: copy.origin.quant, itself }, folder)
                 }
-                Err(error) => kept(ModelSource::folder(&folder)?, KeptKind::UnreadableCopy(error.to_string()), folder),
+                Err(error) => {
+                    kept(ModelSource::folder(&folder)?, StoredKind::UnreadableCopy(error.to_string()), folder)
+                }
             });
         }
         list.sort_by_cached_key(|kept| (kept.source.name().to_lowercase(), kept.bytes));
         Ok(list)
     }
 
-    pub fn delete(&self, kept: &Kept) -> Result<()> {
+    pub fn delete(&self, kept: &StoredModel) -> Result<()> {
         match kept.kind {
-            KeptKind::Download | KeptKind::UnfinishedDownload => self.hub.delete(kept.source.location()),
-            KeptKind::Copy { .. } | KeptKind::UnreadableCopy(_) => self.copies.delete(&kept.folder),
+            StoredKind::Download | StoredKind::UnfinishedDownload => self.hub.delete(kept.source.location()),
+            StoredKind::Copy { .. } | StoredKind::UnreadableCopy(_) => self.copies.delete(&kept.folder),
         }
     }
 
-    /// The model's shape, if it is one to chat with. No weights are fetched, and nothing at all for the catalogue's.
+    /// Inspects a model, and fails unless it can chat. No weights are fetched, and nothing at all for the catalogue's.
     pub async fn preview(&self, source: &ModelSource) -> Result<Inspection> {
         if let Some(entry) = source.entry() {
             return entry.inspect(&engine_options()).await;
         }
-        let checkpoint = self.original(source, HubFiles::Text, &mut |_| {}).await?;
+        let checkpoint = self.original(source, HubFiles::Text, &mut |_| {}, &|_| {}).await?;
         let inspection = inspect(&checkpoint, &engine_options()).await?;
         Chat::load(&checkpoint).await?;
         Ok(inspection)
     }
 
-    /// The files to load, once they are downloaded and quantised as far as `plan` needs.
-    pub async fn fetch(&self, plan: &Plan, progress: &mut dyn FnMut(Progress)) -> Result<Checkpoint> {
+    /// Returns the checkpoint to load, once it is downloaded and quantised as far as `plan` needs.
+    pub async fn fetch(
+        &self,
+        plan: &Plan,
+        progress: &mut dyn FnMut(Progress),
+        on_rate_limit: &dyn Fn(Duration),
+    ) -> Result<Checkpoint> {
         let Plan { source, quant, .. } = plan;
         let copy = match self.copies.find(source, *quant)? {
             Some(copy) => copy,
             None => {
-                let original = self.original(source, HubFiles::All, progress).await?;
+                let original = self.original(source, HubFiles::All, progress, on_rate_limit).await?;
                 if *quant == Quant::None || !plan.keeps_copy {
                     return Ok(original);
                 }
@@ -120,15 +132,16 @@ impl Library {
         source: &ModelSource,
         files: HubFiles,
         progress: &mut dyn FnMut(Progress),
+        on_rate_limit: &dyn Fn(Duration),
     ) -> Result<Checkpoint> {
         match source {
-            ModelSource::Hub(id) => self.hub.open(id, files, progress, &|_| {}),
+            ModelSource::Hub(id) => self.hub.open(id, files, progress, on_rate_limit),
             ModelSource::Folder(path) => Checkpoint::open(path).await,
         }
     }
 }
 
-/// Links are not followed, so a cached file counts once.
+/// Sums the sizes of a folder's files. Links are not followed, so a cached file counts once.
 fn bytes_in(folder: &Path) -> u64 {
     let bytes = |entry: fs::DirEntry| match entry.metadata() {
         Ok(metadata) if metadata.is_dir() => bytes_in(&entry.path()),

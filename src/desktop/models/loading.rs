@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use eframe::egui::Context;
 use pollster::block_on;
@@ -14,9 +14,9 @@ use crate::runtime::worker::Worker;
 use crate::server::{self, Access, Server};
 use crate::{Checkpoint, Engine, Gpu, GpuOptions, Progress, Result};
 
-/// As `warpweft serve` allows by default.
-const API_PLACES: usize = 256;
-const LARGEST_API_BODY_BYTES: usize = 8 << 20;
+// The API has the limits that `warpweft serve` has by default.
+const API_QUEUE_CAPACITY: usize = 256;
+const API_MAX_BODY_BYTES: usize = 8 << 20;
 
 /// The right to have a model on the GPU. A model is dropped on its own thread, and the next must wait for its memory.
 #[derive(Clone)]
@@ -32,17 +32,25 @@ impl GpuLease {
     }
 }
 
-/// Dropping it cancels it. What was downloaded stays.
+/// A model on its way to the GPU. Dropping this cancels the load, and what was downloaded stays.
 pub struct Loading {
     pub plan: Plan,
     pub meter: Option<Meter>,
+    /// How much longer the hub's rate limit holds the download up, if it does.
+    pub rate_limit: Option<Duration>,
     stage: Stage,
 }
 
 enum Stage {
-    Fetching(Task<Checkpoint, Meter>),
+    Fetching(Task<Checkpoint, LoadUpdate>),
     Fetched(Checkpoint),
-    Uploading(Task<Loaded, Meter>),
+    Uploading(Task<Loaded, LoadUpdate>),
+}
+
+/// What the loading thread tells the window.
+enum LoadUpdate {
+    Progress(Meter),
+    RateLimit(Duration),
 }
 
 pub enum Step {
@@ -55,12 +63,21 @@ pub enum Step {
 impl Loading {
     pub fn start(window: &Context, library: Arc<Library>, plan: Plan) -> Self {
         let wanted = plan.clone();
-        let task = Task::spawn(window, async move |reporter| library.fetch(&wanted, &mut metering(reporter)).await);
-        Self { plan, meter: None, stage: Stage::Fetching(task) }
+        let task = Task::spawn(window, async move |reporter| {
+            let on_rate_limit = |wait| reporter.update(LoadUpdate::RateLimit(wait));
+            library.fetch(&wanted, &mut metering(reporter), &on_rate_limit).await
+        });
+        Self { plan, meter: None, rate_limit: None, stage: Stage::Fetching(task) }
     }
 
     pub fn advance(&mut self) -> Result<Step> {
-        let mut measure = |reading: Meter| self.meter = Some(reading.after(self.meter.as_ref()));
+        let mut measure = |update| match update {
+            LoadUpdate::Progress(reading) => {
+                self.meter = Some(reading.after(self.meter.as_ref()));
+                self.rate_limit = None;
+            }
+            LoadUpdate::RateLimit(wait) => self.rate_limit = Some(wait),
+        };
         if let Stage::Fetching(task) = &mut self.stage
             && let Some(checkpoint) = task.poll(&mut measure)
         {
@@ -69,12 +86,15 @@ impl Loading {
         Ok(match &mut self.stage {
             Stage::Fetching(_) => Step::Working,
             Stage::Fetched(checkpoint) => Step::NeedsGpu(checkpoint.clone()),
-            Stage::Uploading(task) => task.poll(measure).transpose()?.map_or(Step::Working, |it| Step::Done(it.into())),
+            Stage::Uploading(task) => match task.poll(measure) {
+                Some(loaded) => Step::Done(Box::new(loaded?)),
+                None => Step::Working,
+            },
         })
     }
 
-    /// What it is doing while no bytes move.
-    pub fn pause(&self) -> &'static str {
+    /// Says what the load is doing while no bytes move.
+    pub fn activity(&self) -> &'static str {
         match (&self.stage, &self.meter) {
             (Stage::Fetching(_), None) => "finding the files",
             (Stage::Fetching(_), Some(_)) => "checking the files",
@@ -87,7 +107,9 @@ impl Loading {
     pub fn upload(&mut self, window: &Context, checkpoint: Checkpoint, gpu: GpuOptions, lease: GpuLease) {
         let plan = self.plan.clone();
         let task = Task::spawn(window, async move |reporter| upload(plan, checkpoint, gpu, lease, reporter).await);
-        (self.stage, self.meter) = (Stage::Uploading(task), None);
+        self.stage = Stage::Uploading(task);
+        self.meter = None;
+        self.rate_limit = None;
     }
 }
 
@@ -96,7 +118,7 @@ async fn upload(
     checkpoint: Checkpoint,
     gpu: GpuOptions,
     lease: GpuLease,
-    reporter: &Reporter<Meter>,
+    reporter: &Reporter<LoadUpdate>,
 ) -> Result<Loaded> {
     let name = plan.source.entry().map_or_else(|| plan.source.name(), |entry| entry.id.clone());
     let model = server::Model::load(&checkpoint, name, Vec::new()).await?;
@@ -112,8 +134,8 @@ async fn upload(
     let options = server::Options {
         model,
         access: Access::default(),
-        queue_capacity: API_PLACES,
-        max_body_bytes: LARGEST_API_BODY_BYTES,
+        queue_capacity: API_QUEUE_CAPACITY,
+        max_body_bytes: API_MAX_BODY_BYTES,
         log: |line| log::info!("{line}"),
     };
     let mut loaded = Some(engine);
@@ -122,6 +144,6 @@ async fn upload(
     Ok(Loaded { plan, context, chat, worker, server, api: None, token_counts: HashMap::new() })
 }
 
-fn metering(reporter: &Reporter<Meter>) -> impl FnMut(Progress) {
-    |progress| reporter.update(Meter::new(progress, Instant::now()))
+fn metering(reporter: &Reporter<LoadUpdate>) -> impl FnMut(Progress) {
+    |progress| reporter.update(LoadUpdate::Progress(Meter::new(progress, Instant::now())))
 }

@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use crate::Progress;
 
-/// An earlier estimate would be noise.
+/// An estimate of the time left that came any earlier would be noise.
 const SHORTEST_SAMPLE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct Meter {
     pub what: String,
-    /// In bytes.
+    /// The bytes that are done, of `total`.
     pub done: u64,
     pub total: u64,
     at: Instant,
@@ -23,7 +23,7 @@ impl Meter {
         Self { what: what.into(), done, total, at, start: (at, done) }
     }
 
-    /// This reading, timed from the start of `earlier` if that is of the same task.
+    /// Returns this reading, timed from the start of `earlier` if that is of the same task.
     pub fn after(self, earlier: Option<&Self>) -> Self {
         let earlier = earlier.filter(|earlier| earlier.what == self.what && earlier.done <= self.done);
         Self { start: earlier.map_or(self.start, |earlier| earlier.start), ..self }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::runtime::source::ModelSource;
 use crate::{EngineOptions, Quant};
 
-/// The window's reply, and one for a client of the API.
+/// The engine runs the window's reply, and one for a client of the API.
 const SEQUENCES: usize = 2;
 
 /// A model, with the format and the context that were chosen for it.
@@ -15,21 +15,21 @@ pub struct Plan {
     pub source: ModelSource,
     #[serde(with = "quant_name")]
     pub quant: Quant,
-    /// In tokens.
+    /// The context length, in tokens.
     pub context: usize,
     /// Whether quantised weights are saved for the next time.
     pub keeps_copy: bool,
 }
 
 impl Plan {
-    /// The sequences share the cache of one context, which is what the proposal counted.
+    /// Returns the options to load with. The sequences share the KV cache of one context, which is what the proposal counted.
     pub fn engine_options(&self) -> EngineOptions {
         let context = Some(self.context);
         EngineOptions { quant: self.quant, context, cache_tokens: context, ..engine_options() }
     }
 }
 
-/// What every model is inspected and loaded with.
+/// Returns the options that every model is inspected and loaded with.
 pub fn engine_options() -> EngineOptions {
     EngineOptions { max_sequences: SEQUENCES, ..EngineOptions::default() }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Finding, Session};
+use super::{Session, TaskOutcome};
 use crate::atomic;
 use crate::desktop::conversation::{Attachment, Conversation, Ending, Question};
 use crate::desktop::history::ConversationId;
@@ -13,7 +13,7 @@ impl Session {
         self.model.is_some() && self.reply.is_none()
     }
 
-    /// The turn of the open conversation that is being answered.
+    /// Returns the turn of the open conversation that is being answered.
     pub fn turn_under_way(&self) -> Option<usize> {
         self.reply.as_ref().filter(|reply| reply.conversation == *self.history.open_id()).map(|reply| reply.turn)
     }
@@ -25,7 +25,7 @@ impl Session {
         }
     }
 
-    /// In the open conversation: at its end, or as another version of a turn.
+    /// Asks a question in the open conversation: at its end, or as another version of a turn.
     pub fn ask(&mut self, question: Question, instead_of: Option<usize>) {
         let (Some(model), None) = (&self.model, &self.reply) else { return };
         let (id, conversation) = (self.history.open_id().clone(), self.history.edit_current());
@@ -33,7 +33,7 @@ impl Session {
         self.reply = Some(Reply::start(&self.window, model, id, conversation, turn));
     }
 
-    /// What has come of the reply stays.
+    /// Stops the reply, and keeps what has come of it.
     pub fn stop(&mut self) {
         self.advance_reply();
         if let Some(reply) = self.reply.take()
@@ -55,15 +55,19 @@ impl Session {
     /// Adds files to the open conversation's draft, once the user has chosen them and they are read.
     pub fn attach(&mut self, paths: impl Future<Output = Vec<PathBuf>> + Send + 'static) {
         let id = self.history.open_id().clone();
-        self.begin(async move || Ok(Finding::Files(id, paths.await.iter().map(|it| Attachment::read(it)).collect())));
+        self.spawn_task(async move || {
+            Ok(TaskOutcome::Files(id, paths.await.iter().map(|it| Attachment::read(it)).collect()))
+        });
     }
 
     /// Writes the conversation as Markdown, if the user chooses a place.
     pub fn export(&mut self, id: &ConversationId, path: impl Future<Output = Option<PathBuf>> + Send + 'static) {
         let Some(text) = self.history.get(id).map(Conversation::to_markdown) else { return };
-        self.begin(async move || {
-            path.await.map(|path| atomic::write_private(&path, &text)).transpose()?;
-            Ok(Finding::Nothing)
+        self.spawn_task(async move || {
+            if let Some(path) = path.await {
+                atomic::write_private(&path, &text)?;
+            }
+            Ok(TaskOutcome::Nothing)
         });
     }
 

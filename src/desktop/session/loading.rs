@@ -2,20 +2,20 @@
 
 use std::path::Path;
 
-use super::{Finding, Session};
-use crate::desktop::models::{Kept, Loading, Plan, Step};
+use super::{Session, TaskOutcome};
+use crate::desktop::models::{Loading, Plan, Step, StoredModel};
 use crate::desktop::task::Awaited;
 use crate::runtime::source::ModelSource;
 use crate::{DeviceSummary, GpuOptions, Inspection, Quant, Result};
 
 impl Session {
-    /// The one that was chosen, or else the best.
+    /// Returns the GPU that was chosen, or else the best.
     pub fn gpu(&self) -> Option<&DeviceSummary> {
         let gpus = self.gpus.as_ref()?;
         gpus.iter().find(|gpu| Some(gpu_label(gpu)) == self.preferences.gpu).or(gpus.first())
     }
 
-    /// What a model may take, in bytes, if that is known.
+    /// Returns the GPU memory that a model may take, in bytes, if that is known.
     pub fn budget(&self) -> Option<u64> {
         self.gpu_memory.or(self.gpu()?.memory)
     }
@@ -23,7 +23,7 @@ impl Session {
     /// Whether the model loads in this format with no download.
     pub fn has_files(&self, source: &ModelSource, quant: Quant) -> bool {
         let is_local = matches!(source, ModelSource::Folder(path) if Path::new(path).is_dir());
-        is_local || self.kept.iter().any(|kept| kept.provides(source, quant))
+        is_local || self.stored_models.iter().any(|kept| kept.provides(source, quant))
     }
 
     pub fn preview(&self, source: ModelSource) -> Awaited<Inspection> {
@@ -35,7 +35,7 @@ impl Session {
         self.loading = Some(Loading::start(&self.window, self.library.clone(), plan));
     }
 
-    /// The model of the last time, if none is on its way and it needs no download.
+    /// Returns the model that was last used, if it needs no download and no other is loading.
     pub fn last_model(&self) -> Option<&Plan> {
         let plan = self.preferences.last_model.as_ref().filter(|_| self.loading.is_none())?;
         self.has_files(&plan.source, plan.quant).then_some(plan)
@@ -49,7 +49,7 @@ impl Session {
 
     pub fn cancel_loading(&mut self) {
         self.loading = None;
-        self.look_at_disk();
+        self.refresh_stored_models();
     }
 
     pub fn unload(&mut self) {
@@ -67,14 +67,16 @@ impl Session {
         }
     }
 
-    pub fn look_at_disk(&mut self) {
+    pub fn refresh_stored_models(&mut self) {
         let library = self.library.clone();
-        self.begin(async move || library.list().map(Finding::Kept));
+        self.spawn_task(async move || library.list().map(TaskOutcome::StoredModels));
     }
 
-    pub fn delete(&mut self, kept: Kept) {
+    pub fn delete(&mut self, kept: StoredModel) {
         let library = self.library.clone();
-        self.begin(async move || library.delete(&kept).and_then(|()| library.list()).map(Finding::Kept));
+        self.spawn_task(async move || {
+            library.delete(&kept).and_then(|()| library.list()).map(TaskOutcome::StoredModels)
+        });
     }
 
     pub(super) fn advance_loading(&mut self) -> Result<()> {
@@ -92,16 +94,17 @@ impl Session {
             Step::Working | Step::NeedsGpu(_) => {}
             Step::Done(model) => {
                 self.preferences.last_model = Some(model.plan.clone());
-                (self.model, self.loading) = (Some(*model), None);
+                self.model = Some(*model);
+                self.loading = None;
                 self.serve(self.serves);
-                self.look_at_disk();
+                self.refresh_stored_models();
             }
         }
         Ok(())
     }
 }
 
-/// One GPU may be listed under two back ends.
+/// Names a GPU together with its back end, since one GPU may be listed under two.
 pub fn gpu_label(gpu: &DeviceSummary) -> String {
     format!("{} on {}", gpu.name, gpu.backend)
 }

@@ -10,7 +10,7 @@ pub use loading::gpu_label;
 
 use super::conversation::Attachment;
 use super::history::{ConversationId, History};
-use super::models::{GpuLease, Kept, Library, Loaded, Loading};
+use super::models::{GpuLease, Library, Loaded, Loading, StoredModel};
 use super::preferences::Preferences;
 use super::problem::Problem;
 use super::reply::Reply;
@@ -25,11 +25,11 @@ pub struct Session {
     pub model: Option<Loaded>,
     pub loading: Option<Loading>,
     pub reply: Option<Reply>,
-    /// Shown until they are dismissed.
+    /// The problems that are shown until the user dismisses them.
     pub problems: Vec<Problem>,
-    /// What is on the disk, as of the last look.
-    pub kept: Vec<Kept>,
-    /// As they were before any model took their memory. `None` until they have been listed.
+    /// The models on the disk, as of the last look.
+    pub stored_models: Vec<StoredModel>,
+    /// The GPUs as they were before any model took their memory, once they have been listed.
     pub gpus: Option<Vec<DeviceSummary>>,
     /// Whether the API is switched on. It follows from one model to the next.
     pub serves: bool,
@@ -38,19 +38,19 @@ pub struct Session {
     library: Arc<Library>,
     lease: GpuLease,
     gpu_memory: Option<u64>,
-    chores: Vec<Task<Finding>>,
-    /// `None` if the file could not be read, and so must not be overwritten.
+    background_tasks: Vec<Task<TaskOutcome>>,
+    /// The settings as last saved. This is `None` if the file could not be read, and so must not be overwritten.
     saved_preferences: Option<Preferences>,
     saver: Saver,
-    /// Last, so that it stays locked until all is saved.
+    /// The folder is dropped last, so that it stays locked until all is saved.
     folder: DataFolder,
 }
 
-/// What a chore comes back with.
-enum Finding {
+/// What a background task comes back with.
+enum TaskOutcome {
     Nothing,
     Gpus(Vec<DeviceSummary>),
-    Kept(Vec<Kept>),
+    StoredModels(Vec<StoredModel>),
     Files(ConversationId, Vec<Result<Attachment>>),
 }
 
@@ -60,7 +60,13 @@ impl Session {
         let read =
             if folder.settings.exists() { versioned::read(&folder.settings) } else { Ok(Preferences::default()) };
         let advice = "Until then, changes to the settings are not saved.";
-        let saved_preferences = read.map_err(|error| problems.push(Problem { advice, ..error.into() })).ok();
+        let saved_preferences = match read {
+            Ok(preferences) => Some(preferences),
+            Err(error) => {
+                problems.push(Problem { advice, ..error.into() });
+                None
+            }
+        };
         let preferences: Preferences = saved_preferences.clone().unwrap_or_default();
         let mut session = Self {
             history: History::read(&folder.conversations, &preferences.style, &mut problems),
@@ -69,30 +75,38 @@ impl Session {
             loading: None,
             reply: None,
             problems,
-            kept: Vec::new(),
+            stored_models: Vec::new(),
             gpus: None,
             serves: false,
             window: window.clone(),
             library: Arc::new(Library::new(hub, &folder.models)),
             lease,
             gpu_memory,
-            chores: Vec::new(),
+            background_tasks: Vec::new(),
             saved_preferences,
             saver: Saver::start(window),
             folder,
         };
-        session.begin(async || Ok(Finding::Gpus(crate::devices().await)));
-        session.look_at_disk();
+        session.spawn_task(async || Ok(TaskOutcome::Gpus(crate::devices().await)));
+        session.refresh_stored_models();
         session
     }
 
     /// Takes in what the threads have done. Call it before each frame.
     pub fn advance(&mut self) {
-        let mut findings = Vec::new();
-        self.chores.retain_mut(|chore| chore.outcome().map(|finding| findings.push(finding)).is_none());
-        findings.into_iter().for_each(|finding| self.take_in(finding));
+        let mut outcomes = Vec::new();
+        self.background_tasks.retain_mut(|task| match task.outcome() {
+            Some(outcome) => {
+                outcomes.push(outcome);
+                false
+            }
+            None => true,
+        });
+        for outcome in outcomes {
+            self.apply_outcome(outcome);
+        }
         self.advance_reply();
-        // Last, since it may be waiting for either.
+        // The load comes last, since it may be waiting for the list of GPUs or for the reply.
         if let Err(error) = self.advance_loading() {
             self.cancel_loading();
             self.report(error);
@@ -100,7 +114,7 @@ impl Session {
         self.save();
     }
 
-    /// Call it after each frame.
+    /// Hands the changes to the saver. Call it after each frame.
     pub fn save(&mut self) {
         self.history.save_changes(&self.saver);
         if let Some(saved) = self.saved_preferences.as_mut().filter(|saved| **saved != self.preferences) {
@@ -119,19 +133,22 @@ impl Session {
         self.problems.push(problem);
     }
 
-    fn begin(&mut self, chore: impl AsyncFnOnce() -> Result<Finding> + Send + 'static) {
-        self.chores.push(Task::spawn(&self.window, async move |_| chore().await));
+    fn spawn_task(&mut self, task: impl AsyncFnOnce() -> Result<TaskOutcome> + Send + 'static) {
+        self.background_tasks.push(Task::spawn(&self.window, async move |_| task().await));
     }
 
-    fn take_in(&mut self, finding: Result<Finding>) {
-        match finding {
-            Ok(Finding::Nothing) => {}
-            Ok(Finding::Gpus(gpus)) => self.gpus = Some(gpus),
-            Ok(Finding::Kept(kept)) => self.kept = kept,
-            Ok(Finding::Files(id, files)) => {
-                let files: Vec<_> = files.into_iter().filter_map(|it| it.map_err(|it| self.report(it)).ok()).collect();
-                if let Some(conversation) = self.history.edit(&id) {
-                    conversation.draft.files.extend(files);
+    fn apply_outcome(&mut self, outcome: Result<TaskOutcome>) {
+        match outcome {
+            Ok(TaskOutcome::Nothing) => {}
+            Ok(TaskOutcome::Gpus(gpus)) => self.gpus = Some(gpus),
+            Ok(TaskOutcome::StoredModels(models)) => self.stored_models = models,
+            Ok(TaskOutcome::Files(id, files)) => {
+                for file in files {
+                    match (file, self.history.edit(&id)) {
+                        (Ok(file), Some(conversation)) => conversation.draft.files.push(file),
+                        (Ok(_), None) => {}
+                        (Err(error), _) => self.report(error),
+                    }
                 }
             }
             Err(error) => self.report(error),

@@ -18,7 +18,7 @@ pub use saver::Saver;
 
 use crate::{Error, Result};
 
-/// No other window uses the folder while this lasts, so none overwrites another's changes.
+/// The locked data folder. No other window uses it while this lasts, so none overwrites another's changes.
 pub struct DataFolder {
     pub settings: PathBuf,
     pub conversations: PathBuf,

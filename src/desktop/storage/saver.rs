@@ -15,55 +15,63 @@ use super::versioned::{Versioned, encode};
 use crate::desktop::problem::Problem;
 use crate::{Error, Result, atomic};
 
-/// After each round, so that typing does not cost a write for every key.
+/// The saver pauses after each round, so that typing does not cost a write for every key.
 const PAUSE: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 /// A file, with its new text, or with none if it is to be deleted.
-type Order = (PathBuf, Option<String>);
+type FileChange = (PathBuf, Option<String>);
 
-/// What cannot be written is tried again until it can. Dropping the saver waits for one last round.
+/// The handle of the saving thread. What cannot be written is tried again until it can. Dropping the saver waits for one last round.
 pub struct Saver {
-    orders: Sender<Order>,
+    changes: Sender<FileChange>,
     failure: watch::Receiver<Option<Problem>>,
-    _thread: Joined,
+    _thread: JoinOnDrop,
 }
 
 impl Saver {
     pub fn start(window: &Context) -> Self {
-        let ((orders, inbox), (report, failure), window) = (mpsc::channel(), watch::channel(None), window.clone());
+        let (changes, inbox) = mpsc::channel();
+        let (report, failure) = watch::channel(None);
+        let window = window.clone();
         let thread = std::thread::spawn(move || {
-            obey(&inbox, |failure| {
+            save_until_dropped(&inbox, |failure| {
                 if report.send_replace(failure.clone()) != failure {
                     window.request_repaint();
                 }
             });
         });
-        Self { orders, failure, _thread: Joined(Some(thread)) }
+        Self { changes, failure, _thread: JoinOnDrop(Some(thread)) }
     }
 
     pub fn save(&self, path: PathBuf, contents: &impl Versioned) {
-        drop(self.orders.send((path, Some(encode(contents)))));
+        drop(self.changes.send((path, Some(encode(contents)))));
     }
 
     pub fn delete(&self, path: PathBuf) {
-        drop(self.orders.send((path, None)));
+        drop(self.changes.send((path, None)));
     }
 
-    /// Why something is still unsaved.
+    /// Says why something is still unsaved.
     pub fn failure(&self) -> Option<Problem> {
         self.failure.borrow().clone()
     }
 }
 
-fn obey(inbox: &Receiver<Order>, report: impl Fn(Option<Problem>)) {
+fn save_until_dropped(inbox: &Receiver<FileChange>, report: impl Fn(Option<Problem>)) {
     let mut pending = BTreeMap::new();
     loop {
         let first = inbox.recv_timeout(RETRY_PAUSE);
         let is_last_round = matches!(first, Err(RecvTimeoutError::Disconnected));
         pending.extend(first.into_iter().chain(inbox.try_iter()));
         let mut failure = None;
-        pending.retain(|path, text| carry_out(path, text.as_deref()).map_err(|it| failure = Some(it.into())).is_err());
+        pending.retain(|path, text| match write_or_delete(path, text.as_deref()) {
+            Ok(()) => false,
+            Err(error) => {
+                failure = Some(error.into());
+                true
+            }
+        });
         report(failure);
         if is_last_round {
             return;
@@ -72,7 +80,7 @@ fn obey(inbox: &Receiver<Order>, report: impl Fn(Option<Problem>)) {
     }
 }
 
-fn carry_out(path: &Path, text: Option<&str>) -> Result<()> {
+fn write_or_delete(path: &Path, text: Option<&str>) -> Result<()> {
     match text {
         Some(text) => atomic::write_private(path, text),
         None => match fs::remove_file(path) {
@@ -82,10 +90,10 @@ fn carry_out(path: &Path, text: Option<&str>) -> Result<()> {
     }
 }
 
-/// Waits for its thread when dropped. It must come after the sender that keeps the thread going.
-struct Joined(Option<JoinHandle<()>>);
+/// A thread that is joined when this is dropped. It must come after the sender that keeps the thread going.
+struct JoinOnDrop(Option<JoinHandle<()>>);
 
-impl Drop for Joined {
+impl Drop for JoinOnDrop {
     fn drop(&mut self) {
         drop(self.0.take().map(JoinHandle::join));
     }

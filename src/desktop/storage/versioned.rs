@@ -11,10 +11,10 @@ use crate::{Error, Result};
 
 /// The contents of a file, besides its `version`.
 pub trait Versioned: Serialize + DeserializeOwned {
-    /// Rises whenever an older release would misread or lose something.
+    /// The version rises whenever an older release would misread or lose something.
     const VERSION: u64;
 
-    /// What the types alone do not ensure.
+    /// Checks what the types alone do not ensure.
     fn check(&self) -> Result<(), String> {
         Ok(())
     }
@@ -35,7 +35,7 @@ pub fn read<T: Versioned>(path: &Path) -> Result<T> {
     decode(&text).map_err(|problem| Error::request(format!("{} {problem}", path.display())))
 }
 
-/// An error follows the file's name.
+/// Reads a file's text. An error is the rest of a sentence that starts with the file's name.
 pub fn decode<T: Versioned>(text: &str) -> Result<T, String> {
     let damaged = |cause: String| format!("is damaged ({cause}); repair or delete it");
     let mut fields: Map<String, Value> =

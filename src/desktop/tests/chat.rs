@@ -44,7 +44,7 @@ fn load_send_stop_and_restart_with_the_history_intact() {
     assert_eq!(app.conversation().branch().len(), 3);
 }
 
-/// In one run, since compiling a model's kernels takes most of a test's time.
+/// The parts share one run, since compiling a model's kernels takes most of a test's time.
 #[test]
 fn the_parts_of_a_chat_work_together() {
     let desk = Desk::new();

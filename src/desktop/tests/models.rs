@@ -7,7 +7,7 @@ use eframe::egui::Context;
 use pollster::block_on;
 use proptest::prelude::*;
 
-use super::super::models::{KeptKind, Library, Plan};
+use super::super::models::{Library, Plan, StoredKind};
 use super::super::problem::Problem;
 use super::super::task::Task;
 use super::desk::Desk;
@@ -79,7 +79,7 @@ fn a_copy_is_made_again_only_when_its_original_has_changed() {
     let (library, plan) = (library(&desk), plan(&desk));
     let quantises = || {
         let mut has_reported = false;
-        block_on(library.fetch(&plan, &mut |_| has_reported = true)).map(|_| has_reported)
+        block_on(library.fetch(&plan, &mut |_| has_reported = true, &|_| {})).map(|_| has_reported)
     };
     assert!(quantises().unwrap() && !quantises().unwrap());
     fs::write(desk.path("tiny/chat_template.jinja"), "new").unwrap();
@@ -97,9 +97,9 @@ fn an_unfinished_download_is_listed_and_another_program_s_format_is_not() {
     let desk = Desk::new();
     let snapshot = desk.download().join("snapshots").join("0".repeat(40));
     let kinds = || library(&desk).list().unwrap().into_iter().map(|kept| kept.kind).collect::<Vec<_>>();
-    assert_eq!(kinds(), [KeptKind::Download]);
+    assert_eq!(kinds(), [StoredKind::Download]);
     fs::remove_file(snapshot.join("model.safetensors")).unwrap();
-    assert_eq!(kinds(), [KeptKind::UnfinishedDownload]);
+    assert_eq!(kinds(), [StoredKind::UnfinishedDownload]);
     fs::write(snapshot.join("model.gguf"), "GGUF").unwrap();
     assert_eq!(kinds(), []);
 }
@@ -115,7 +115,7 @@ fn a_cancelled_conversion_leaves_nothing_behind() {
             resumed.recv().unwrap_or_default();
             reporter.update(());
         };
-        library.fetch(&plan, &mut progress).await
+        library.fetch(&plan, &mut progress, &|_| {}).await
     });
     is_under_way.recv().unwrap();
     assert_eq!(fs::read_dir(desk.path("copies")).unwrap().count(), 1);

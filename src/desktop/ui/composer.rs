@@ -1,4 +1,4 @@
-//! Where the next question is written.
+//! The box in which the next question is written.
 
 use eframe::egui::text_selection::LabelSelectionState;
 use eframe::egui::{Button, Frame, Id, Margin, ProgressBar, RichText, ScrollArea, Sense, Stroke, Ui};
@@ -44,7 +44,7 @@ pub fn show(ui: &mut Ui, session: &mut Session) {
     }
 }
 
-/// Says whether Enter was pressed in it.
+/// Shows the editor, and says whether Enter was pressed in it.
 fn editor(ui: &mut Ui, draft: &mut Question, is_target: bool) -> bool {
     let hint = if is_target { "Drop the file to attach it" } else { "Write a message, or drop in a text file" };
     let editor = widgets::message_edit(&mut draft.text, hint).id(Id::unique("draft"));
@@ -75,7 +75,8 @@ fn buttons(ui: &mut Ui, session: &Session) -> Option<Click> {
 
 fn context_used(ui: &mut Ui, session: &Session) {
     let Some(model) = &session.model else {
-        return drop(ui.label(aside("Load a model to send")));
+        ui.label(aside("Load a model to send"));
+        return;
     };
     let used = session.history.current().last_turn().map_or(0, |turn| turn.answer.context_used());
     let (palette, share) = (Palette::of(ui), used as f32 / model.context as f32);
@@ -85,7 +86,7 @@ fn context_used(ui: &mut Ui, session: &Session) {
     ui.add(ProgressBar::new(share).desired_width(56.0).desired_height(4.0).fill(colour));
 }
 
-/// An attached file, with its tokens if there is a model to count them. Says whether it was removed.
+/// Shows an attached file, with its tokens if there is a model to count them, and says whether it was removed.
 pub fn chip(ui: &mut Ui, file: &Attachment, model: Option<&mut Loaded>, is_removable: bool) -> bool {
     let palette = Palette::of(ui);
     let size = match model.map(|model| (model.tokens_in(ui.ctx(), &file.text), model.context)) {

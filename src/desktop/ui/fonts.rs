@@ -10,12 +10,12 @@ use eframe::epaint::text::VariationCoords;
 use fontique::{Collection, CollectionOptions, FontStyle, FontWeight, FontWidth, SourceCache};
 use lucide_icons::LUCIDE_FONT_BYTES;
 
-/// The first that is installed is taken.
+/// Names of font families, of which the first that is installed is taken.
 type Candidates = &'static [&'static str];
 
 const INTERFACE: Candidates = &["Inter", "Segoe UI", "Helvetica Neue", "Noto Sans", "Cantarell", "DejaVu Sans"];
 
-/// A row for each script, with the usual font of Linux, of Windows and of macOS.
+/// Each script has a row, with the usual font of Linux, of Windows and of macOS.
 const SCRIPTS: &[Candidates] = &[
     &["Noto Sans Devanagari", "Nirmala UI", "Kohinoor Devanagari", "Lohit Devanagari"],
     &["Noto Sans Tamil", "Nirmala UI", "Tamil Sangam MN", "Lohit Tamil"],
@@ -33,7 +33,7 @@ pub fn bold() -> FontFamily {
     FontFamily::Name("bold".into())
 }
 
-/// Its own family, since text fonts use the same private code points.
+/// The icons have a family of their own, since text fonts use the same private code points.
 pub fn icons() -> FontFamily {
     FontFamily::Name("icons".into())
 }

@@ -16,7 +16,8 @@ impl InputMethod {
             match event {
                 Event::Ime(ImeEvent::Preedit { text, .. }) => self.is_composing = !text.is_empty(),
                 Event::Ime(ImeEvent::Commit(text)) => {
-                    (self.is_composing, is_part) = (false, is_part || !text.is_empty())
+                    self.is_composing = false;
+                    is_part |= !text.is_empty();
                 }
                 // An input method that goes away says nothing.
                 Event::Text(_) | Event::PointerButton { .. } | Event::WindowFocused(false) => self.is_composing = false,

@@ -2,7 +2,7 @@
 
 use eframe::egui::IconData;
 
-/// In pixels. A cell is a thread with a gap on each side.
+/// The width of a cell in pixels. A cell is a thread with a gap on each side.
 const CELL: u32 = 40;
 const GAP: u32 = 6;
 const SIZE: u32 = 3 * CELL;

@@ -46,7 +46,7 @@ enum Closing {
     Confirmed,
 }
 
-/// What any part of the window may change.
+/// The state that any part of the window may change.
 struct View {
     page: Page,
     shows_settings: bool,
@@ -156,7 +156,7 @@ impl View {
     }
 
     fn open_models(&mut self, session: &mut Session) {
-        session.look_at_disk();
+        session.refresh_stored_models();
         self.page = Page::Models;
     }
 }

@@ -9,7 +9,7 @@ use super::proposal::{Decision, Proposal};
 use super::theme::Palette;
 use super::widgets::{self, aside, bold, icon_button};
 use super::{Page, View, dialogs, words};
-use crate::desktop::models::{Kept, KeptKind};
+use crate::desktop::models::{StoredKind, StoredModel};
 use crate::desktop::problem::Problem;
 use crate::desktop::session::{Session, gpu_label};
 use crate::desktop::task::{Awaited, Task};
@@ -23,7 +23,7 @@ pub struct ModelList {
     catalogue: Vec<(&'static Entry, Awaited<Inspection>)>,
     folder_dialog: Option<Task<Option<PathBuf>>>,
     proposal: Option<Proposal>,
-    deleting: Option<Kept>,
+    deleting: Option<StoredModel>,
 }
 
 impl ModelList {
@@ -50,7 +50,7 @@ impl ModelList {
                 ui.heading("Models");
                 gpu(ui, session);
                 self.any_model(ui, session);
-                self.kept(ui, session);
+                self.stored_models(ui, session);
                 self.catalogue(ui, session);
                 ui.add_space(20.0);
             });
@@ -62,7 +62,7 @@ impl ModelList {
                     session.load(plan);
                     view.page = Page::Chat;
                 }
-                Decision::Cancel => session.look_at_disk(),
+                Decision::Cancel => session.refresh_stored_models(),
             }
         }
         self.confirm_deletion(ui, session);
@@ -97,21 +97,27 @@ impl ModelList {
         }
     }
 
-    fn kept(&mut self, ui: &mut Ui, session: &Session) {
-        if !session.kept.is_empty() {
-            section(ui, "On this computer", &size::show_rounded(session.kept.iter().map(|kept| kept.bytes).sum()));
+    fn stored_models(&mut self, ui: &mut Ui, session: &Session) {
+        if !session.stored_models.is_empty() {
+            section(
+                ui,
+                "On this computer",
+                &size::show_rounded(session.stored_models.iter().map(|kept| kept.bytes).sum()),
+            );
         }
-        for kept in &session.kept {
+        for kept in &session.stored_models {
             let (kind, source) = match &kept.kind {
-                KeptKind::Download => ("Download".into(), Some(&kept.source)),
-                KeptKind::UnfinishedDownload => ("Partial download".into(), Some(&kept.source)),
-                KeptKind::Copy { quant, itself } => (format!("{} copy", words::format(*quant)), Some(itself)),
-                KeptKind::UnreadableCopy(reason) => (reason.clone(), None),
+                StoredKind::Download => ("Download".into(), Some(&kept.source)),
+                StoredKind::UnfinishedDownload => ("Partial download".into(), Some(&kept.source)),
+                StoredKind::Copy { quant, itself } => (format!("{} copy", words::format(*quant)), Some(itself)),
+                StoredKind::UnreadableCopy(reason) => (reason.clone(), None),
             };
             let about = format!("{kind} · {} · {}", size::show_rounded(kept.bytes), kept.source.location());
             let name = format!("{} ({kind})", kept.source.name());
             card(ui, &kept.source.name(), &about, |ui| {
-                if let Some(source) = source.filter(|_| choose_button(ui, &name)) {
+                if let Some(source) = source
+                    && choose_button(ui, &name)
+                {
                     self.proposal = Some(Proposal::new(source.clone(), session));
                 }
                 let label = format!("Delete {name}");
@@ -142,7 +148,7 @@ impl ModelList {
     fn confirm_deletion(&mut self, ui: &Ui, session: &mut Session) {
         let Some(kept) = &self.deleting else { return };
         let consequence = match kept.kind {
-            KeptKind::Download | KeptKind::UnfinishedDownload => {
+            StoredKind::Download | StoredKind::UnfinishedDownload => {
                 "Other programs that use the Hugging Face cache lose it too. Quantised copies stay, and still load."
             }
             _ => "It can be made again from the original.",
@@ -157,7 +163,10 @@ impl ModelList {
 }
 
 fn gpu(ui: &mut Ui, session: &mut Session) {
-    let Some(gpus) = &session.gpus else { return drop(ui.weak("Looking for a GPU…")) };
+    let Some(gpus) = &session.gpus else {
+        ui.weak("Looking for a GPU…");
+        return;
+    };
     let Some(current) = session.gpu() else {
         let advice = "Install your GPU's driver (on Linux, its Vulkan driver), then start warpweft again.";
         widgets::problem(ui, &Problem { cause: "No GPU was found, so no model can be loaded.".into(), advice }, false);
@@ -182,7 +191,9 @@ fn gpu(ui: &mut Ui, session: &mut Session) {
             widgets::badge(ui, "Runs on the CPU, slowly", Palette::of(ui).warning);
         }
     });
-    session.preferences.gpu = chosen.or(session.preferences.gpu.take());
+    if chosen.is_some() {
+        session.preferences.gpu = chosen;
+    }
 }
 
 fn verdict(model: &Inspection, budget: Option<u64>, palette: &Palette) -> (String, Color32) {
@@ -203,7 +214,7 @@ fn section(ui: &mut Ui, title: &str, note: &str) {
     ui.horizontal(|ui| (ui.label(bold(title)), ui.label(aside(note))));
 }
 
-/// `buttons` are added from right to left.
+/// Shows one model's row. `buttons` are added from right to left.
 fn card(ui: &mut Ui, name: &str, about: &str, buttons: impl FnOnce(&mut Ui)) {
     let text = |ui: &mut Ui| {
         ui.with_layout(Layout::top_down(Align::Min), |ui| {

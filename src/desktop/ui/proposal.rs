@@ -18,7 +18,7 @@ use crate::{Inspection, Quant};
 pub struct Proposal {
     source: ModelSource,
     inspection: Awaited<Inspection>,
-    /// Starts as what was proposed.
+    /// The user's choice, which starts as what was proposed.
     plan: Option<Plan>,
 }
 

@@ -16,9 +16,9 @@ const ROW_HEIGHT: f32 = 32.0;
 #[derive(Default)]
 pub struct Sidebar {
     search: String,
-    /// With the title as typed so far.
+    /// The conversation that is being renamed, and the title as typed so far.
     renaming: Option<(ConversationId, String)>,
-    /// With its title.
+    /// The conversation whose deletion the user is asked to confirm, and its title.
     deleting: Option<(ConversationId, String)>,
 }
 
@@ -70,8 +70,9 @@ impl Sidebar {
         ScrollArea::vertical().auto_shrink(false).show_rows(ui, ROW_HEIGHT, list.len(), |ui, rows| {
             for (id, conversation) in &list[rows] {
                 let is_open = page == Page::Chat && *id == session.history.open_id();
-                let action = ui.push_id(id, |ui| entry(ui, conversation.title(), is_open)).inner;
-                chosen = chosen.take().or(action.map(|action| (id.to_path_buf(), action)));
+                if let Some(action) = ui.push_id(id, |ui| entry(ui, conversation.title(), is_open)).inner {
+                    chosen = Some((id.to_path_buf(), action));
+                }
             }
         });
         chosen
@@ -105,11 +106,13 @@ impl Sidebar {
         if is_accepted && let Some(conversation) = session.history.edit(id) {
             conversation.title = title.trim().into();
         }
-        self.renaming.take_if(|_| is_accepted || is_closed);
+        if is_accepted || is_closed {
+            self.renaming = None;
+        }
     }
 }
 
-/// `wanted` is in lower case.
+/// Whether the title or a message contains `wanted`, which is in lower case.
 fn mentions(conversation: &Conversation, wanted: &str) -> bool {
     let texts = conversation.turns.iter().flat_map(|turn| [&turn.question.text, &turn.answer.text]);
     [&conversation.title].into_iter().chain(texts).any(|text| text.to_lowercase().contains(wanted))

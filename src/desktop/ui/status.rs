@@ -26,7 +26,9 @@ pub fn bar(ui: &mut Ui, session: &mut Session, view: &mut View) {
                     widgets::copy_button(ui, "Copy the address", address);
                     ui.label(aside(address));
                 }
-                None => drop(ui.label(aside(if serves { "API waits for a model" } else { "API" }))),
+                None => {
+                    ui.label(aside(if serves { "API waits for a model" } else { "API" }));
+                }
             }
         },
     );
@@ -50,18 +52,25 @@ enum Click {
 fn model(ui: &mut Ui, session: &Session) -> Option<Click> {
     let name = session.model.as_ref().map_or("Choose a model".into(), |model| model.plan.source.name());
     let picker = Button::new((icon(Icon::Box), bold(&name), icon(Icon::ChevronDown).weak())).gap(6.0);
-    let mut click = ui.add(picker).accessible_name(name).clicked().then_some(Click::Choose);
+    let mut click = None;
+    if ui.add(picker).accessible_name(name).clicked() {
+        click = Some(Click::Choose);
+    }
     if let Some(model) = &session.model {
-        click = click.or(ui.add(icon_button(Icon::Power, "Unload the model")).clicked().then_some(Click::Unload));
+        if ui.add(icon_button(Icon::Power, "Unload the model")).clicked() {
+            click = Some(Click::Unload);
+        }
         ui.label(aside(words::plan(&model.plan)));
     } else if let Some(plan) = session.last_model() {
         let name = format!("Load {}", plan.source.name());
-        click = click.or(ui.add(widgets::main_button(&name)).clicked().then_some(Click::LoadAgain));
+        if ui.add(widgets::main_button(&name)).clicked() {
+            click = Some(Click::LoadAgain);
+        }
     }
     click
 }
 
-/// Above whichever page is open.
+/// Shows the load that is under way and the problems, above whichever page is open.
 pub fn notices(ui: &mut Ui, session: &mut Session) {
     let unsaved = session.save_failure().map(|Problem { cause, advice }| Problem {
         cause: format!("cannot save {cause}. Nothing is lost while this window is open, and it keeps trying."),
@@ -89,13 +98,16 @@ pub fn notices(ui: &mut Ui, session: &mut Session) {
     });
 }
 
-/// Says whether it was cancelled.
+/// Shows a load's progress, and says whether the user cancelled it.
 fn progress(ui: &mut Ui, loading: &Loading) -> bool {
     let meter = loading.meter.as_ref().filter(|meter| meter.done < meter.total);
     let contents = |ui: &mut Ui| {
         let task = |ui: &mut Ui| {
             ui.label(bold(loading.plan.source.name()));
-            ui.weak(words::sentence(meter.map_or(loading.pause(), |meter| &meter.what)));
+            ui.weak(match loading.rate_limit {
+                Some(wait) => format!("Waiting {} s for the hub's rate limit", wait.as_secs()),
+                None => words::sentence(meter.map_or(loading.activity(), |meter| &meter.what)),
+            });
         };
         let ((), is_cancelled) = widgets::sides(ui, task, |ui| {
             let is_cancelled = ui.button("Cancel").clicked();

@@ -7,19 +7,19 @@ use super::fonts;
 use crate::desktop::preferences::Theme;
 
 pub const RADIUS: u8 = 8;
-/// Behind white text, in either theme.
+/// This colour stands behind white text, in either theme.
 pub const DANGER: Color32 = rgb(0xc22f35);
 
 pub struct Palette {
     pub page: Color32,
     pub side: Color32,
-    /// Cards, code, and the user's messages.
+    /// The background of cards, code, and the user's messages.
     pub raised: Color32,
     pub hovered: Color32,
     pub line: Color32,
     pub text: Color32,
     pub weak: Color32,
-    /// Behind white text.
+    /// The background of white text.
     pub accent: Color32,
     pub link: Color32,
     pub good: Color32,

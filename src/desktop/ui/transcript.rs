@@ -17,23 +17,23 @@ use crate::desktop::session::Session;
 
 #[derive(Default)]
 pub struct Transcript {
-    /// What the other fields are about.
+    /// The conversation that the other fields are about.
     conversation: ConversationId,
     /// A turn, and its question as edited so far.
     editing: Option<(usize, Question)>,
-    /// A turn that the user is asked about.
+    /// The turn whose deletion the user is asked to confirm.
     deleting: Option<usize>,
-    /// Of turns when they were last drawn at `width`. Those out of sight are not laid out again.
+    /// The heights of the turns when they were last drawn at `width`. Turns out of sight are not laid out again.
     heights: HashMap<usize, f32>,
     width: f32,
-    /// When that grows, the view goes to the end.
+    /// The number of turns in the last frame. When it changes, the view goes to the end.
     turn_count: usize,
 }
 
 enum Action {
     Edit(usize),
     CancelEdit,
-    /// Another version of a turn, with this question.
+    /// Makes another version of a turn, with this question.
     Ask(usize, Question),
     ShowVersion(usize),
     Delete(usize),
@@ -86,7 +86,8 @@ impl Transcript {
     }
 
     fn turns(&mut self, ui: &mut Ui, session: &mut Session) -> Option<Action> {
-        if std::mem::replace(&mut self.width, ui.available_width()) != self.width {
+        if self.width != ui.available_width() {
+            self.width = ui.available_width();
             self.heights.clear();
         }
         let (under_way, can_ask) = (session.turn_under_way(), session.can_ask());
@@ -95,7 +96,7 @@ impl Transcript {
         ui.add_space(20.0);
         for (position, index) in conversation.branch().into_iter().enumerate() {
             if position == dropped && dropped > 0 {
-                horizon(ui, dropped);
+                context_start_marker(ui, dropped);
             }
             let turn = TurnView { conversation, index, is_under_way: under_way == Some(index), can_ask };
             let place = |height: &f32| Rect::from_min_size(ui.cursor().min, vec2(self.width, *height));
@@ -108,7 +109,8 @@ impl Transcript {
             });
             self.heights.insert(index, drawn.response.rect.height());
         }
-        if std::mem::replace(&mut self.turn_count, conversation.turns.len()) != self.turn_count {
+        if self.turn_count != conversation.turns.len() {
+            self.turn_count = conversation.turns.len();
             ui.scroll_to_cursor_animation(Some(Align::BOTTOM), ScrollAnimation::none());
         }
         action
@@ -178,12 +180,16 @@ impl TurnView<'_> {
         }
         markdown::show(ui, &answer.text, palette.text);
         match (&answer.ending, answer.remark()) {
-            _ if self.is_under_way => drop(ui.label(aside(progress(answer)))),
+            _ if self.is_under_way => {
+                ui.label(aside(progress(answer)));
+            }
             (Ending::Failed(cause), _) => {
                 let advice = "The conversation is kept. Edit the message or regenerate the reply.";
                 widgets::problem(ui, &Problem { cause: cause.clone(), advice }, false);
             }
-            (_, Some(remark)) => drop(ui.label(RichText::new(remark).small().color(palette.warning))),
+            (_, Some(remark)) => {
+                ui.label(RichText::new(remark).small().color(palette.warning));
+            }
             (_, None) => {}
         }
     }
@@ -235,7 +241,7 @@ fn figures(answer: &Answer) -> String {
 }
 
 /// Marks where the model's view of the conversation begins.
-fn horizon(ui: &mut Ui, dropped_turns: usize) {
+fn context_start_marker(ui: &mut Ui, dropped_turns: usize) {
     let text =
         format!("To fit the context, the model no longer sees what is above ({})", words::count(dropped_turns, "turn"));
     ui.separator();

@@ -28,7 +28,7 @@ pub fn aside(text: impl Into<String>) -> RichText {
     RichText::new(text).small().weak()
 }
 
-/// A button of only an icon. `name` is its tooltip.
+/// Returns a button of only an icon. `name` is its tooltip.
 pub fn icon_button(symbol: Icon, name: &str) -> impl Widget {
     move |ui: &mut Ui| {
         let padding = std::mem::replace(&mut ui.spacing_mut().button_padding, vec2(5.0, 4.0));
@@ -42,7 +42,7 @@ pub fn button(symbol: Icon, name: &str) -> impl Widget {
     move |ui: &mut Ui| ui.add(Button::new((icon(symbol), name)).gap(6.0)).accessible_name(name)
 }
 
-/// The one that the user most likely wants.
+/// Returns a highlighted button, for the action that the user most likely wants.
 pub fn main_button(name: &str) -> impl Widget {
     move |ui: &mut Ui| filled_button(ui, name, Palette::of(ui).accent)
 }
@@ -51,7 +51,7 @@ fn filled_button(ui: &mut Ui, name: &str, fill: Color32) -> Response {
     ui.add(Button::new(bold(name).color(Color32::WHITE)).fill(fill).stroke(Stroke::new(1.0, fill)))
 }
 
-/// Shows a tick for a moment after it has copied.
+/// Shows a button that copies `text`, and turns into a tick for a moment afterwards.
 pub fn copy_button(ui: &mut Ui, name: &str, text: &str) {
     let (id, now) = (ui.next_auto_id().with("copied"), ui.input(|input| input.time));
     let shows_tick = ui.data(|data| data.get_temp::<f64>(id)).is_some_and(|copied| now < copied + COPIED_SECONDS);
@@ -85,7 +85,7 @@ pub fn line_edit<'a>(text: &'a mut String, hint: &'static str) -> TextEdit<'a> {
     TextEdit::singleline(text).hint_text(hint).margin(Margin::symmetric(8, 5)).desired_width(f32::INFINITY)
 }
 
-/// An editor in which Shift+Enter starts a line, which leaves Enter to [`is_submitted`].
+/// Returns an editor in which Shift+Enter starts a line, which leaves Enter to [`is_submitted`].
 pub fn message_edit<'a>(text: &'a mut String, hint: &'static str) -> TextEdit<'a> {
     let editor = TextEdit::multiline(text).return_key(KeyboardShortcut::new(Modifiers::SHIFT, Key::Enter));
     editor.hint_text(hint).frame(Frame::NONE).desired_rows(1).desired_width(f32::INFINITY)
@@ -107,7 +107,7 @@ pub fn column<R>(ui: &mut Ui, contents: impl FnOnce(&mut Ui) -> R) -> R {
     ui.scope_builder(UiBuilder::new().max_rect(rect).layout(Layout::top_down(Align::Min)), contents).inner
 }
 
-/// One line, in which `left` gets the width that `right` leaves. `right` adds its widgets from right to left.
+/// Lays out one line, in which `left` gets the width that `right` leaves. `right` adds its widgets from right to left.
 pub fn sides<L, R>(ui: &mut Ui, left: impl FnOnce(&mut Ui) -> L, right: impl FnOnce(&mut Ui) -> R) -> (L, R) {
     Sides::new().shrink_left().truncate().show(ui, left, right)
 }
@@ -124,7 +124,7 @@ pub fn badge(ui: &mut Ui, text: &str, colour: Color32) {
     ui.painter().galley(rect.center() - galley.size() / 2.0, galley, colour);
 }
 
-/// Says whether it was dismissed, if it `is_dismissible`.
+/// Shows a problem, and says whether the user dismissed it.
 pub fn problem(ui: &mut Ui, problem: &Problem, is_dismissible: bool) -> bool {
     let colour = Palette::of(ui).bad;
     let frame = card(ui).fill(colour.gamma_multiply(0.08)).stroke(Stroke::new(1.0, colour.gamma_multiply(0.4)));
@@ -143,7 +143,7 @@ pub fn problem(ui: &mut Ui, problem: &Problem, is_dismissible: bool) -> bool {
     frame.show(ui, |ui| ui.horizontal_top(contents).inner).inner
 }
 
-/// A dialog over the window. Also says whether a click beside it or Escape has asked to close it.
+/// Shows a dialog over the window. It also says whether a click beside it or Escape has asked to close it.
 pub fn dialog<R>(context: &Context, name: &str, width: f32, contents: impl FnOnce(&mut Ui) -> R) -> (R, bool) {
     let frame = Frame::popup(&context.global_style()).inner_margin(20).corner_radius(12);
     let shown = Modal::new(Id::unique(name)).frame(frame).show(context, |ui| {
@@ -154,13 +154,13 @@ pub fn dialog<R>(context: &Context, name: &str, width: f32, contents: impl FnOnc
     (shown.inner, should_close)
 }
 
-/// Whether to go on with something that cannot be undone, once the user has said.
-pub fn confirm(context: &Context, question: &str, consequence: &str, deed: &str) -> Option<bool> {
+/// Asks whether to go on with something that cannot be undone, and gives the answer once there is one.
+pub fn confirm(context: &Context, question: &str, consequence: &str, action: &str) -> Option<bool> {
     let (answer, is_closed) = dialog(context, question, 380.0, |ui| {
         ui.label(bold(question).size(16.0));
         ui.weak(consequence);
         ui.add_space(8.0);
-        let buttons = |ui: &mut Ui| (filled_button(ui, deed, DANGER).clicked(), ui.button("Cancel").clicked());
+        let buttons = |ui: &mut Ui| (filled_button(ui, action, DANGER).clicked(), ui.button("Cancel").clicked());
         let ((), (goes_on, cancels)) = sides(ui, |_| {}, buttons);
         (goes_on || cancels).then_some(goes_on)
     });

@@ -12,7 +12,7 @@ pub fn number(number: usize) -> String {
     HumanCount(number as u64).to_string()
 }
 
-/// Such as `1 token` and `8,192 tokens`.
+/// Spells a count, such as `1 token` or `8,192 tokens`.
 pub fn count(count: usize, noun: &str) -> String {
     format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })
 }
@@ -25,7 +25,7 @@ pub fn format(quant: Quant) -> &'static str {
     }
 }
 
-/// Such as `8-bit · 8,192 tokens`.
+/// Spells a plan, such as `8-bit · 8,192 tokens`.
 pub fn plan(plan: &Plan) -> String {
     let format = Some(format(plan.quant).to_owned()).filter(|_| plan.quant != Quant::None);
     dotted([format, Some(count(plan.context, "token"))])
@@ -36,12 +36,12 @@ pub fn progress(meter: &Meter) -> String {
     dotted([Some(format!("{} of {}", show_rounded(meter.done), show_rounded(meter.total))), left])
 }
 
-/// Those that are there, with dots between them.
+/// Joins the parts that are there, with dots between them.
 pub fn dotted(parts: impl IntoIterator<Item = Option<String>>) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
 }
 
-/// The first word is capitalised, unless it may be a name or a path.
+/// Capitalises the first word, unless it may be a name or a path.
 pub fn sentence(text: &str) -> String {
     match text.split(' ').next().filter(|word| !word.is_empty() && word.bytes().all(|it| it.is_ascii_lowercase())) {
         Some(_) => text[..1].to_uppercase() + &text[1..],

@@ -9,20 +9,20 @@ pub struct Block {
     pub quotes: usize,
     /// How many lists it is in.
     pub lists: usize,
-    /// Such as `•` or `3.`, if it starts an item.
+    /// The marker, such as `•` or `3.`, if the block starts an item of a list.
     pub marker: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Content {
     Paragraph(Vec<Span>),
-    /// Of a level from 1 to 6.
+    /// A heading, with its level from 1 to 6.
     Heading(u8, Vec<Span>),
     Code {
         language: String,
         code: String,
     },
-    /// `[row][column]`, the heading first.
+    /// The cells as `[row][column]`, with the heading first.
     Table(Vec<Vec<Vec<Span>>>),
     Rule,
 }
@@ -38,7 +38,7 @@ pub struct Span {
     pub link: Option<String>,
 }
 
-/// The text may stop anywhere, as a reply that is being written does.
+/// Parses Markdown. The text may stop anywhere, as a reply that is being written does.
 pub fn parse(text: &str) -> Vec<Block> {
     let mut builder = Builder::default();
     let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH;
@@ -62,13 +62,13 @@ pub fn parse(text: &str) -> Vec<Block> {
 #[derive(Default)]
 struct Builder {
     blocks: Vec<Block>,
-    /// Of the paragraph, heading, code or cell that is open.
+    /// The spans of the paragraph, heading, code or cell that is open.
     spans: Vec<Span>,
     quotes: usize,
     /// The number of the next item of each open list that has numbers.
     lists: Vec<Option<u64>>,
     marker: Option<String>,
-    /// How many of each are open.
+    /// This and the next two count the tags of their kind that are open.
     bold: usize,
     italic: usize,
     struck: usize,
@@ -125,7 +125,9 @@ impl Builder {
             }
             TagEnd::Paragraph | TagEnd::HtmlBlock => self.end_paragraph(),
             TagEnd::Item => self.end_item(),
-            TagEnd::List(_) => drop(self.lists.pop()),
+            TagEnd::List(_) => {
+                self.lists.pop();
+            }
             TagEnd::BlockQuote(_) => self.quotes -= 1,
             TagEnd::Heading(level) => {
                 let spans = take(&mut self.spans);

@@ -16,11 +16,11 @@ use egui_extras::syntax_highlighting::{CodeTheme, highlight};
 use super::theme::Palette;
 use super::{fonts, widgets};
 
-/// In points, as are the next two.
+// These three sizes are in points.
 const TEXT_SIZE: f32 = 15.0;
 const INDENT: f32 = 26.0;
 const WIDEST_CELL: f32 = 320.0;
-/// Of the size. Indian scripts reach far above and below the line.
+/// The line height is a multiple of the text size. Indian scripts reach far above and below the line.
 const LINE_HEIGHT: f32 = 1.55;
 /// Deeper lists and quotes are drawn at this depth, so that their text keeps some room.
 const DEEPEST: usize = 8;
@@ -46,7 +46,7 @@ pub fn show(ui: &mut Ui, text: &str, colour: Color32) {
     }
 }
 
-/// Text in the same type, with no markup.
+/// Lays out text in the same font, with no markup.
 pub fn plain(ui: &Ui, text: &str, width: f32) -> Arc<Galley> {
     layout(ui, &[Span { text: text.into(), ..Span::default() }], Font::body(Palette::of(ui).text), width)
 }
@@ -64,7 +64,7 @@ impl Font {
     }
 }
 
-/// The bars of quotes and the marker of a list's item, to the left of `block`.
+/// Draws the bars of quotes and the marker of a list's item, to the left of `block`.
 fn margin(ui: &Ui, block: Rect, quotes: usize, marker: Option<&str>, colour: Color32) {
     for level in 0..quotes {
         let x = ui.max_rect().left() + level as f32 * 0.6 * INDENT + 2.0;
@@ -86,7 +86,9 @@ fn content(ui: &mut Ui, content: &Content, colour: Color32) {
         }
         Content::Code { language, code } => code_block(ui, language, code.trim_end_matches('\n')),
         Content::Table(rows) => table(ui, rows, body),
-        Content::Rule => drop(ui.separator()),
+        Content::Rule => {
+            ui.separator();
+        }
     }
 }
 
@@ -153,7 +155,9 @@ fn table(ui: &mut Ui, rows: &[Vec<Vec<Span>>], font: Font) {
         let grid = Grid::new("table").striped(true).spacing([0.0, 0.0]).edge_margin(true);
         grid.cell_margin(Margin::symmetric(10, 4)).show(ui, |ui| {
             for (index, row) in rows.iter().enumerate() {
-                row.iter().for_each(|cell| paragraph(ui, cell, Font { is_bold: index == 0, ..font }, WIDEST_CELL));
+                for cell in row {
+                    paragraph(ui, cell, Font { is_bold: index == 0, ..font }, WIDEST_CELL);
+                }
                 ui.end_row();
             }
         });
