@@ -20,7 +20,7 @@ test("SmolLM2-135M answers as the reference does, stops, and is there after a re
   t.after(() => Promise.all([browser.close(), site.close(), hub.close()]));
   const chat = new ChatPage(await browser.newPage());
   await chat.page.goto(site.url);
-  await chat.changeSettings({ "Hub mirror": hub.url });
+  await chat.changeSettings({ "Hub mirror": hub.url, Temperature: "0" });
   await chat.button("Choose a model").click();
   await chat.page.getByRole("button", { name: "SmolLM2 135M" }).click();
   assert.deepEqual(hub.requests, []);
