@@ -54,7 +54,7 @@ enum Command {
     Prompt(prompt::PromptArgs),
     /// Show a model's size and whether it fits, without loading its weights
     Inspect(model::ModelArgs),
-    /// List the adapters, their features and the kernels each would get
+    /// List the GPUs, their features and the kernels each would get
     Devices,
     /// Write a quantised copy of a model
     Quantize(quantize::QuantizeArgs),

@@ -64,7 +64,7 @@ fn has_only_text(folder: &str) -> bool {
 pub struct ModelArgs {
     #[command(flatten)]
     source: SourceArgs,
-    /// An adapter's index or part of its name; several, with commas, split the layers [default: the best real GPU]
+    /// A GPU's index or part of its name; several, with commas, split the layers [default: the best real GPU]
     #[arg(long)]
     pub device: Option<String>,
     /// The first layer of each device but the first [default: in proportion to their memory]

@@ -70,7 +70,7 @@ struct Shared {
     /// The bytes in live buffers, without those in host memory.
     allocated: Arc<AtomicU64>,
     /// The first error that wgpu reported outside an error scope.
-    fault: Arc<Mutex<Option<String>>>,
+    fault: Arc<Mutex<Option<Fault>>>,
     pipelines: Mutex<HashMap<Variant, Arc<shader::Pipeline>>>,
     last_flush: Mutex<Option<Fence>>,
     spare_staging: staging::SpareStaging,
@@ -96,6 +96,12 @@ impl MemoryLimits {
     }
 }
 
+/// An error that wgpu reported after the call that caused it. A browser reports a failed allocation in this way.
+struct Fault {
+    message: String,
+    is_out_of_memory: bool,
+}
+
 impl Gpu {
     /// Opens a GPU with every feature that a kernel can use.
     pub async fn open(options: &GpuOptions) -> Result<Self> {
@@ -117,12 +123,16 @@ impl Gpu {
         let gpu = Self::assemble(device, queue, caps, summary, memory_limits);
 
         let fault = gpu.0.fault.clone();
-        let report = move |message: String| {
-            locked(&fault).get_or_insert(message);
+        let report = move |message: String, is_out_of_memory: bool| {
+            locked(&fault).get_or_insert(Fault { message, is_out_of_memory });
         };
         let on_error = report.clone();
-        gpu.0.device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| on_error(error.to_string())));
-        gpu.0.device.set_device_lost_callback(move |_, message| report(format!("the device was lost: {message}")));
+        gpu.0.device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
+            on_error(error.to_string(), matches!(error, wgpu::Error::OutOfMemory { .. }));
+        }));
+        gpu.0
+            .device
+            .set_device_lost_callback(move |_, message| report(format!("the device was lost: {message}"), false));
         Ok(gpu)
     }
 
@@ -212,10 +222,9 @@ impl Gpu {
 
     /// Fails if wgpu has reported an error that nothing caught.
     pub(crate) fn check(&self) -> Result<()> {
-        match &*locked(&self.0.fault) {
-            Some(fault) => Err(Error::Device(format!("{} failed: {fault}", self.0.summary.name))),
-            None => Ok(()),
-        }
+        let Some(fault) = &*locked(&self.0.fault) else { return Ok(()) };
+        let message = format!("{} failed: {}", self.0.summary.name, fault.message);
+        Err(if fault.is_out_of_memory { Error::OutOfMemory(message) } else { Error::Device(message) })
     }
 
     /// Forgets a reported error, after the kernel that caused it has been replaced.

@@ -49,7 +49,7 @@ struct BenchArgs {
     /// Timings to take the median of
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     repeat: u32,
-    /// Also time steps of N rows of one sequence, with all their logits; with --draft, whole rounds of N rows too
+    /// Also time steps of N rows of one sequence, with all their logits; with --draft, whole verify steps of N rows too
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_ROWS as i64))]
     verify: Option<u32>,
     /// Add the time and bandwidth of each kernel
