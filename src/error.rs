@@ -12,7 +12,10 @@ pub enum Error {
     /// There is no usable adapter, or the device failed or was lost.
     #[error("{0}")]
     Device(String),
-    /// The model or its context does not fit the device.
+    /// Memory planning found that the model, with these options, does not fit a device. Nothing has been loaded.
+    #[error(transparent)]
+    DoesNotFit(Box<DoesNotFit>),
+    /// The device refused an allocation, or a buffer is larger than the device can bind.
     #[error("{0}")]
     OutOfMemory(String),
     /// A checkpoint's file or tensor is missing, damaged or not understood.
@@ -43,6 +46,44 @@ pub enum Error {
         /// What the operating system said.
         cause: std::io::Error,
     },
+}
+
+/// How much memory a model lacks, and which other options would fit.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct DoesNotFit {
+    /// The bytes that are needed on the device.
+    pub needed: u64,
+    /// The bytes that are free on the device or, if its binding limit is the cause, that it can bind of the cache.
+    pub available: u64,
+    /// The changes that would help.
+    pub alternatives: Alternatives,
+    pub(crate) message: String,
+}
+
+/// Changes to the options, each of which alone would make a model fit.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Alternatives {
+    /// The finest weight format that would fit.
+    pub format: Option<FormatSize>,
+    /// The longest context that would fit, in tokens.
+    pub context: Option<usize>,
+    /// The largest number of sequences that would fit.
+    pub max_sequences: Option<usize>,
+    /// If memory is short and no weight format would fit, this is the smallest one.
+    pub smallest_format: Option<FormatSize>,
+}
+
+/// What a model needs in one weight format.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct FormatSize {
+    /// The format's name, such as `q4`. It parses as a `Quant`.
+    pub quant: String,
+    /// The bytes that the model would need on the device.
+    pub needed: u64,
 }
 
 /// Why one request was refused. The engine stays usable.

@@ -30,7 +30,7 @@ pub async fn run(args: &ModelArgs, json: bool) -> Result<()> {
     let options = args.options_for_one(HubFiles::Text).await?;
     let placement = match place(&checkpoint, &options, &rooms).await {
         _ if rooms.is_empty() => Ok(Vec::new()),
-        Err(Error::OutOfMemory(reason)) => Err(reason),
+        Err(error @ (Error::DoesNotFit(_) | Error::OutOfMemory(_))) => Err(super::advice::with_advice(&error)),
         outcome => Ok(outcome?),
     };
     let context = args.context_for(0, &model)?;

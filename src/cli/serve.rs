@@ -10,7 +10,7 @@ use pollster::block_on;
 
 use super::output::note;
 use super::{ModelArgs, job, size};
-use crate::engine::SMALLEST_DEFAULT_CONTEXT;
+use crate::engine::MemoryPlan;
 use crate::kernels::MAX_SPANS;
 use crate::server::{self, Access, Model};
 use crate::{Checkpoint, Engine, EngineOptions, Error, HubFiles, Result, inspect};
@@ -103,29 +103,18 @@ impl ServeArgs {
         if gpus.iter().any(|gpu| gpu.summary().software) {
             options.chunk = SOFTWARE_CHUNK;
         }
-        if let (None, Some(budget)) = (self.max_sequences, gpus.iter().map(|gpu| gpu.summary().memory).min().flatten())
+        if self.max_sequences.is_none()
+            && let Some(smallest) = gpus.iter().min_by_key(|gpu| gpu.summary().memory)
+            && let Some(budget) = smallest.summary().memory
         {
-            options.max_sequences = sequences_within(budget, checkpoint, options.clone()).await?;
+            let plan = MemoryPlan::for_model(checkpoint, &options, smallest.caps()).await?;
+            options.max_sequences = plan.affordable_sequences(budget);
         }
         let engine = job::load(&gpus, checkpoint, &options).await?;
         let (sequences, context) = (engine.limits().max_sequences, engine.context());
         note(format_args!("ready, with batches of up to {sequences}, and a context of {context} tokens"));
         Ok(engine)
     }
-}
-
-/// Each sequence has state of its own, and all of that may take half of the memory that one sequence leaves. If the
-/// weights are not all on this device, it may take a tenth of the budget.
-async fn sequences_within(budget: u64, checkpoint: &Checkpoint, mut options: EngineOptions) -> Result<usize> {
-    let alone = inspect(checkpoint, &EngineOptions { max_sequences: 1, ..options.clone() }).await?;
-    let weights = alone.weight_bytes.iter().find(|(quant, _)| *quant == options.quant).map_or(0, |(_, bytes)| *bytes);
-    let cache = alone.cache_bytes_per_token * options.context.unwrap_or(SMALLEST_DEFAULT_CONTEXT) as u64;
-    let left = budget.checked_sub(weights + cache + alone.scratch_bytes);
-    let most_scratch = alone.scratch_bytes + left.map_or(budget / 10, |left| left / 2);
-    while inspect(checkpoint, &options).await?.scratch_bytes > most_scratch {
-        options.max_sequences /= 2;
-    }
-    Ok(options.max_sequences)
 }
 
 /// The name and the folder in `NAME=DIR`. A plain folder goes by its own name.

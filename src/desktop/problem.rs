@@ -16,7 +16,9 @@ impl From<&Error> for Problem {
     fn from(error: &Error) -> Self {
         let advice = match error {
             Error::Device(_) => "Try again. If it keeps failing, update the GPU's driver or choose another GPU.",
-            Error::OutOfMemory(_) => "Choose a smaller format or a shorter context, or close other programs.",
+            Error::DoesNotFit(_) | Error::OutOfMemory(_) => {
+                "Choose a smaller format or a shorter context, or close other programs."
+            }
             Error::Hub(_) => "Check the id and the connection, then try again. A download goes on where it stopped.",
             Error::Checkpoint(_) | Error::Config { .. } => "Check the model's files, or choose another model.",
             Error::Io { cause, .. } if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {

@@ -1,18 +1,19 @@
-//! How a layer above limits the tokens of a reply.
+//! Constrained decoding: how a layer above limits the tokens of a completion.
 
 use crate::Result;
 
+/// A set of allowed completions, which several requests may share.
 pub trait Grammar: Send + Sync + std::fmt::Debug {
     fn start(&self) -> Box<dyn Matcher>;
 }
 
-/// Follows one reply through a grammar.
+/// Follows one completion through a grammar.
 pub trait Matcher: Send {
-    /// A bit for each token that may come next. Tokens past its end may not.
+    /// Returns a bit for each token that may come next. Tokens past the end of the mask may not.
     fn mask(&mut self) -> Result<Vec<u32>>;
 
     fn accept(&mut self, token: u32) -> Result<()>;
 
-    /// A copy, to try tokens on that may not stand.
+    /// Returns a copy, on which draft tokens can be tried that may be rejected.
     fn fork(&self) -> Box<dyn Matcher>;
 }

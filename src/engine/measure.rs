@@ -1,7 +1,7 @@
-//! What the programs may look at and change.
+//! What this crate's own programs may look at and change, for serving and for benchmarks.
 
 use super::Engine;
-use super::flight::Cost;
+use super::runner::Cost;
 use crate::Result;
 use crate::gpu::{KernelTime, Profile};
 
@@ -21,7 +21,7 @@ impl Engine {
         self.runner.gpu.finish().await
     }
 
-    /// For the commands that load one adapter at most, and use it for every request.
+    /// The LoRA adapter for the commands that load at most one, and use it for every request.
     pub(crate) fn only_adapter(&self) -> Option<usize> {
         (self.limits.adapters > 0).then_some(0)
     }
@@ -30,9 +30,11 @@ impl Engine {
         self.chunk = chunk;
     }
 
-    /// Forgets what earlier rounds have shown. With a length, all later ones have that, whether they pay or not.
+    /// Forgets what earlier verify steps have shown. With a length, all later drafts have it, whether they pay or not.
     pub(crate) fn restart_speculation(&mut self, pinned_length: Option<usize>) {
-        self.scheduler.speculator.iter_mut().for_each(|speculator| speculator.restart(pinned_length));
+        if let Some(speculator) = &mut self.scheduler.speculator {
+            speculator.restart(pinned_length);
+        }
     }
 
     /// Times each dispatch from now on.

@@ -1,50 +1,62 @@
-//! Token ids in, token ids out. A step is three moves: the scheduler picks rows, the runner submits them, and the
-//! scheduler accounts for what comes back.
+//! The engine: token ids in, token ids out. A step is three moves: the scheduler picks rows, the runner submits them,
+//! and the scheduler accounts for what comes back.
+//!
+//! The folders import one another in one direction only. Each may use those above it in this list:
+//!
+//! | folder | job |
+//! |---|---|
+//! | `cache/` | block tables, the prefix cache, recurrent states and sliding windows |
+//! | `speculation/` | plans the drafts and verify steps of speculative decoding |
+//! | `scheduler/` | continuous batching: admission, preemption and each step's token budget |
+//! | `runner/` | records plans, submits steps and reads their results back |
+//! | `parallel/` | the earlier stages of a model that is split over devices |
+//! | `load/` | declares a model, plans its memory and uploads it |
 
 mod batch;
 mod cache;
-mod flight;
 mod grammar;
-mod loading;
+mod load;
 #[cfg(feature = "cli")]
 mod measure;
 mod options;
-mod pacer;
+mod parallel;
 mod part;
-mod placement;
 mod plans;
 mod request;
 mod runner;
 mod scheduler;
 mod sequence;
-mod sizing;
 mod speculation;
-#[cfg_attr(target_arch = "wasm32", allow(dead_code, reason = "a browser offers one adapter"))]
-mod stages;
-mod survey;
+mod startup;
 #[cfg(test)]
 mod tests;
 
 use cache as seats; // RENAME
-use cache::{CacheManager, PrefixCache, SlidingWindowCache, StatePool};
+// RENAME
+mod stages {
+    pub use super::runner::StageConfig as Assignment;
+}
 pub use grammar::{Grammar, Matcher};
-pub use options::{Draft, EngineOptions};
+#[cfg(not(target_arch = "wasm32"))]
+pub use load::quantize;
 #[cfg(feature = "cli")]
-pub use placement::{Placed, Room, place};
+pub use load::{DeviceMemory, DeviceMemory as Room, Placed, place}; // RENAME
+pub use load::{Inspection, inspect};
+#[cfg(any(feature = "cli", feature = "web"))]
+pub use load::{MemoryPlan, SMALLEST_DEFAULT_CONTEXT, inspect_for};
+pub use options::{Draft, EngineOptions};
 pub use request::{Event, FinishReason, Limits, Logprobs, Prompt, Request, RequestId, Sampling};
 use runner::Runner;
+#[cfg(feature = "mpi")]
+pub use runner::{MicroBatch as Parcel, PipelineClient as Upstream, StageConfig as Assignment}; // RENAME
 pub use scheduler::Occupancy;
 use scheduler::Scheduler;
 use sequence::Sequence;
-#[cfg(any(feature = "cli", feature = "web"))]
-pub use sizing::SMALLEST_DEFAULT_CONTEXT;
-#[cfg(not(target_arch = "wasm32"))]
-pub use survey::quantize;
-pub use survey::{Inspection, inspect};
 #[cfg(feature = "mpi")]
 pub use {
-    loading::LastStage,
-    stages::{Assignment, Parcel, Stage, Transport, Upstream, pause},
+    parallel::Stage,
+    runner::{Transport, pause},
+    startup::LastStage,
 };
 
 use crate::Result;
@@ -57,10 +69,12 @@ use crate::kernels::MAX_ROWS;
 pub struct Engine {
     scheduler: Scheduler,
     runner: Runner,
-    /// Collected and not yet handed over.
+    /// The events that have not been handed to the caller yet.
     events: Vec<(RequestId, Event)>,
+    /// The number of requests so far, which gives the next one its id.
     submitted: u64,
     limits: Limits,
+    /// The most rows of prefill in one step.
     chunk: usize,
     bits_per_weight: f64,
 }
@@ -84,8 +98,8 @@ impl Engine {
 
     /// Takes what the GPU has finished and gives it more to do, without waiting for it.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
-        while let Some(results) = self.runner.collect()? {
-            self.scheduler.update_from_output(results, &mut self.events);
+        while let Some(output) = self.runner.collect()? {
+            self.scheduler.update_from_output(output, &mut self.events);
         }
         self.submit_steps()?;
         Ok(std::mem::take(&mut self.events))
@@ -123,7 +137,7 @@ impl Engine {
         self.limits.width
     }
 
-    /// The weights' memory, scales included, over their number.
+    /// The bits that a weight takes on average, scales included.
     pub fn bits_per_weight(&self) -> f64 {
         self.bits_per_weight
     }
@@ -131,8 +145,8 @@ impl Engine {
     fn submit_steps(&mut self) -> Result<()> {
         loop {
             self.runner.advance(|sequences, recent| self.scheduler.masks(sequences, recent, &mut self.events))?;
-            let chunk = self.runner.room().map(|paced_chunk| paced_chunk.min(self.chunk).min(MAX_ROWS));
-            let Some(batch) = chunk.and_then(|chunk| self.scheduler.schedule(chunk)) else { return Ok(()) };
+            let Some(budget) = self.runner.prefill_budget() else { return Ok(()) };
+            let Some(batch) = self.scheduler.schedule(budget.min(self.chunk).min(MAX_ROWS)) else { return Ok(()) };
             self.runner.submit(batch)?;
         }
     }

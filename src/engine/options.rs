@@ -14,11 +14,12 @@ pub struct EngineOptions {
     pub precision: Precision,
     /// The longest sequence, reply included. Default: the model's, or what fits.
     pub context: Option<usize>,
-    /// How many sequences run at once, up to 128; others wait. Each gets a whole context if memory allows. Default: 4.
+    /// How many sequences run at once, up to 128 and to what the device's limits allow; others wait. Each gets a whole
+    /// context if memory allows. Default: 4.
     pub max_sequences: usize,
-    /// The most tokens of prompts in one step. A step never has more than 512, which is the default.
+    /// The most tokens of prefill in one step. A step never has more than 512, which is the default.
     pub chunk: usize,
-    /// The most tokens in the cache, over all sequences. It holds one whole context in any case. Default: no limit.
+    /// The most tokens in the KV cache, over all sequences. It holds one whole context in any case. Default: no limit.
     pub cache_tokens: Option<usize>,
     /// The most memory for snapshots of a recurrent model's state, beyond two for each sequence. Default: 0.
     pub snapshot_bytes: u64,
@@ -30,13 +31,13 @@ pub struct EngineOptions {
     pub split: Vec<usize>,
 }
 
-/// A source of proposals. Replies follow the same distribution with any of them, and with none.
+/// A source of draft tokens. Replies follow the same distribution with any of them, and with none.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Draft {
     /// The checkpoint's own head for multi-token prediction.
     Mtp,
-    /// What followed the last few tokens earlier in the sequence.
+    /// N-gram look-up: the tokens that followed the last few where they came earlier in the sequence.
     Ngram,
     /// An EAGLE3 or DFlash2 draft, or a smaller model with the same vocabulary.
     Checkpoint(Checkpoint),
@@ -67,11 +68,11 @@ impl EngineOptions {
             ("the cache's number of tokens", self.cache_tokens.unwrap_or(1), u32::MAX as usize, ""),
             ("the chunk", self.chunk.min(MAX_ROWS), MAX_ROWS, ""),
         ];
-        match ranges.into_iter().find(|(_, value, most, _)| !(1..=*most).contains(value)) {
-            Some((name, value, most, why)) => {
-                Err(Error::request(format!("{name} is {value}; it must be from 1 to {most}{why}")))
+        for (name, value, most, why) in ranges {
+            if !(1..=most).contains(&value) {
+                return Err(Error::request(format!("{name} is {value}; it must be from 1 to {most}{why}")));
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 }

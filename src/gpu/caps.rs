@@ -14,7 +14,7 @@ pub(super) fn useful_features(physical: &wgpu::Adapter) -> Features {
 }
 
 /// The features and limits that decide which kernel variants a device gets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Caps {
     /// Whether subgroup operations are available. Subgroups may have any size.
     pub subgroups: bool,
@@ -36,7 +36,7 @@ pub struct Caps {
 }
 
 /// Square cooperative matrices with f16 inputs and f32 accumulators.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Cooperative {
     /// The rows and the columns of a fragment: 8 or 16.
     pub side: u32,

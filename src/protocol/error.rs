@@ -93,7 +93,7 @@ impl From<Error> for ApiError {
             Error::Template(_) => {
                 Self { redacted: Some("the chat template refused the conversation or failed"), ..refusal }
             }
-            Error::Device(_) | Error::OutOfMemory(_) => Self { status: 503, ..refusal },
+            Error::Device(_) | Error::DoesNotFit(_) | Error::OutOfMemory(_) => Self { status: 503, ..refusal },
             _ => Self { status: 500, ..refusal },
         }
     }

@@ -30,7 +30,7 @@ impl From<Error> for JsValue {
     fn from(error: Error) -> Self {
         let message = error.to_string();
         let code = match error {
-            Error::OutOfMemory(_) => "out-of-memory",
+            Error::DoesNotFit(_) | Error::OutOfMemory(_) => "out-of-memory",
             // A browser reports a failed allocation later, as a fault of the device.
             Error::Device(_) if message.to_lowercase().contains("out of memory") => "out-of-memory",
             Error::Device(_) => "device",

@@ -18,6 +18,7 @@
 //! in order. For the same reason, a page that is freed can be given to the very next step.
 
 mod access;
+mod config;
 mod lookup;
 mod prefix_cache;
 mod sliding_window;
@@ -27,6 +28,7 @@ use std::collections::VecDeque;
 
 pub use access::Namespace;
 use access::{Access, ResumePoint};
+pub use config::CacheConfig;
 use lookup::CacheHit;
 pub use lookup::CacheQuery;
 use prefix_cache::Parent;

@@ -62,9 +62,9 @@ fn a_cached_prefix_is_reported_and_changes_no_answer() {
     const BOOKMARK: usize = 34;
     let mut recurrent_families = Vec::new();
     for fixture in Fixture::one_of_each_family() {
-        let survey = fixture.survey();
-        let is_recurrent = survey.blueprint.state.bytes_per_slot() > 0;
-        recurrent_families.extend(is_recurrent.then_some(survey.model.family));
+        let spec = fixture.spec();
+        let is_recurrent = spec.blueprint.state.bytes_per_slot() > 0;
+        recurrent_families.extend(is_recurrent.then_some(spec.model.family));
         let mut engine = fixture.load(&EngineOptions { max_sequences: 1, snapshot_bytes: 1 << 24, ..exact() });
         let start = &fixture.ids[..38];
         let first = complete(&mut engine, Request { bookmarks: vec![BOOKMARK], ..generate(start, 3) });

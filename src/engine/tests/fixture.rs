@@ -7,7 +7,7 @@ use pollster::block_on;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::engine::survey::Survey;
+use crate::engine::load::ModelSpec;
 use crate::testing::{entries, gpu, relative_error, widened};
 use crate::{Checkpoint, Engine, EngineOptions, Event, FinishReason, Precision, Prompt, Request, RequestId};
 
@@ -33,7 +33,7 @@ impl Fixture {
     pub fn families() -> impl Iterator<Item = Vec<Self>> {
         let mut families: BTreeMap<&str, Vec<Self>> = BTreeMap::new();
         for fixture in Self::all() {
-            let family = fixture.survey().model.family;
+            let family = fixture.spec().model.family;
             families.entry(if family.starts_with("Qwen") { "Llama" } else { family }).or_default().push(fixture);
         }
         families.into_values()
@@ -66,8 +66,8 @@ impl Fixture {
         block_on(Checkpoint::open(&self.folder)).unwrap()
     }
 
-    pub fn survey(&self) -> Survey {
-        block_on(Survey::new(&self.checkpoint())).unwrap()
+    pub fn spec(&self) -> ModelSpec {
+        block_on(ModelSpec::new(&self.checkpoint())).unwrap()
     }
 
     pub fn load(&self, options: &EngineOptions) -> Engine {

@@ -8,8 +8,8 @@ use crate::{Engine, Gpu, GpuOptions, Quant, Result, inspect};
 
 /// What a fixture needs without its experts, and what those take.
 fn needs(fixture: &Fixture) -> [u64; 2] {
-    let (survey, found) = (fixture.survey(), block_on(inspect(&fixture.checkpoint(), &exact())).unwrap());
-    let [experts, _] = survey.layout(Quant::None).unwrap().expert_bytes(&survey.blueprint.weights, &Share::ALL);
+    let (spec, found) = (fixture.spec(), block_on(inspect(&fixture.checkpoint(), &exact())).unwrap());
+    let [experts, _] = spec.layout(Quant::None).unwrap().expert_bytes(&spec.blueprint.weights, &Share::ALL);
     [found.weight_bytes[0].1 + found.scratch_bytes + 256 * found.cache_bytes_per_token - experts, experts]
 }
 

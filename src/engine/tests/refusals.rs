@@ -5,7 +5,9 @@ use pollster::block_on;
 use super::fixture::*;
 use crate::testing::gpu;
 use crate::weights::message;
-use crate::{Engine, EngineOptions, Gpu, GpuOptions, Prompt, Quant, Request, Sampling, inspect};
+use crate::{
+    Alternatives, Engine, EngineOptions, Error, FormatSize, Gpu, GpuOptions, Prompt, Quant, Request, Sampling, inspect,
+};
 
 #[test]
 fn a_bad_request_is_explained_and_leaves_the_engine_usable() {
@@ -64,16 +66,19 @@ fn a_model_too_large_says_what_it_needs_and_which_quant_fits() {
         let (_, weights) = inspection.weight_bytes.iter().find(|(listed, _)| *listed == quant).unwrap();
         weights + inspection.scratch_bytes + inspection.cache_bytes_per_token * options.context.unwrap() as u64
     };
-    for (budget, advice, fitting) in [
-        (need(Quant::Q8), "--quant q8 would fit", Some(Quant::Q8)),
-        (need(Quant::Q8) - 1, "--quant q4 would fit", Some(Quant::Q4)),
-        (1 << 20, "no --quant would fit", None),
-    ] {
+    for (budget, fitting) in
+        [(need(Quant::Q8), Some(Quant::Q8)), (need(Quant::Q8) - 1, Some(Quant::Q4)), (1 << 20, None)]
+    {
         let gpu = block_on(Gpu::open(&GpuOptions { memory: Some(budget), ..GpuOptions::default() })).unwrap();
         let load = |quant| block_on(Engine::load(&gpu, &checkpoint, &EngineOptions { quant, ..exact() }, &mut |_| {}));
-        let said = message(load(Quant::None));
+        let Err(Error::DoesNotFit(refusal)) = load(Quant::None) else { panic!("{budget} bytes were not refused") };
+        let said = refusal.to_string();
+        assert_eq!([refusal.needed, refusal.available], [need(Quant::None), budget]);
         assert!(said.contains(&format!("needs {:.1} MB", need(Quant::None).div_ceil(100_000) as f64 / 10.0)), "{said}");
-        assert!(said.contains(advice), "{said}");
+        let Alternatives { format, smallest_format, .. } = refusal.alternatives;
+        let size = |quant: Quant| FormatSize { quant: quant.to_string(), needed: need(quant) };
+        assert_eq!(format, fitting.map(size));
+        assert_eq!(smallest_format, fitting.is_none().then(|| size(Quant::Q4)));
         assert_eq!(gpu.allocated_bytes(), 0, "the refusal came after an allocation");
         assert_eq!(load(fitting.unwrap_or(Quant::Q4)).is_ok(), fitting.is_some(), "{said}");
     }

@@ -22,7 +22,7 @@ fn split(fixture: &Fixture, cuts: &[usize], options: EngineOptions) -> Engine {
 #[test]
 fn every_fixture_matches_its_reference_when_cut_before_any_layer() {
     for fixture in Fixture::all() {
-        for cut in 1..fixture.survey().model.layers.len() {
+        for cut in 1..fixture.spec().model.layers.len() {
             let found = logits(&mut split(&fixture, &[cut], exact()), &fixture.ids[..47], 40);
             fixture.assert_matches(&found, &format!("cut before layer {cut}"));
         }
@@ -32,7 +32,7 @@ fn every_fixture_matches_its_reference_when_cut_before_any_layer() {
 #[test]
 fn batches_and_cached_prefixes_pass_through_a_stage_for_each_layer() {
     for fixture in Fixture::one_of_each_family() {
-        let cuts: Vec<usize> = (1..fixture.survey().model.layers.len()).collect();
+        let cuts: Vec<usize> = (1..fixture.spec().model.layers.len()).collect();
         let (mut whole, mut engine) = (fixture.load(&exact()), split(&fixture, &cuts, exact()));
         let [expected, found] = [&mut whole, &mut engine].map(|engine| replies(engine, &fixture.ids));
         assert!(

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::model::*;
 use crate::engine::batch::{DraftStep, ScheduledBatch, StepOutput};
 use crate::engine::cache::{CacheManager, Copies, STATES_PER_SEQUENCE};
-use crate::engine::{PrefixCache, SlidingWindowCache, StatePool};
+use crate::engine::cache::{PrefixCache, SlidingWindowCache, StatePool};
 use crate::kernels::{Draw, MAX_ROWS, PAGE_TOKENS, Sampler, Span, Step, TOKEN_FED, TOKEN_NONE};
 
 const WINDOW: usize = 9;

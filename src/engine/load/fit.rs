@@ -1,0 +1,168 @@
+//! Shares a device's memory budget among the weights, the KV cache and snapshots, or says why that cannot be done.
+
+use super::device::DeviceMemory;
+use super::memory_plan::{MemoryPlan, largest_that_fits, pages_of, tokens_of};
+use crate::engine::cache::{CacheConfig, STATES_PER_SEQUENCE};
+use crate::error::{Alternatives, DoesNotFit};
+use crate::weights::Share;
+
+/// A cache of no stated size takes at most this, where the budget is unknown or is the host's own memory.
+const MODEST_CACHE_BYTES: u64 = 1 << 30;
+/// The state pool searches all snapshots for the oldest, so more of them would slow the scheduler.
+const MAX_EXTRA_SNAPSHOTS: u64 = 1024;
+/// Where experts have to make way for it, a context that nobody asked for is no longer than this.
+const CONTEXT_BESIDE_HOST_EXPERTS: usize = 8192;
+
+/// What one device is to allocate.
+pub(super) struct Allocation {
+    pub share: Share,
+    pub cache: CacheConfig,
+}
+
+impl MemoryPlan {
+    /// The context that the engine chooses within `budget` bytes if it is given none, with all weights on the device.
+    /// It is 0 if the model does not fit so.
+    pub fn default_context(&self, budget: u64) -> usize {
+        if !self.fits(budget) {
+            return 0;
+        }
+        self.cache_config(self.growth_allowance(budget)).context
+    }
+
+    /// Halves the options' number of sequences until their state takes at most half of the memory that one sequence
+    /// leaves of `budget`. If the weights do not all fit, their state may take a tenth of the budget.
+    pub fn affordable_sequences(&self, budget: u64) -> usize {
+        let alone = self.with_sequences(1);
+        let allowance = match budget.checked_sub(alone.total_bytes(self.min_context)) {
+            Some(left) => left / 2,
+            None => budget / 10,
+        };
+        let limit = alone.scratch_bytes(self.max_context).saturating_add(allowance);
+        let mut sequences = self.max_sequences;
+        while self.with_sequences(sequences).scratch_bytes(self.max_context) > limit {
+            sequences /= 2;
+        }
+        sequences
+    }
+
+    /// Chooses the sizes to allocate. Experts go to host memory only if the weights would leave no room for the
+    /// shortest acceptable context. A refusal does not yet name another weight format.
+    pub(super) fn fit(&self, device: &DeviceMemory) -> Result<Allocation, Box<DoesNotFit>> {
+        let mut share = Share { layers: self.layers.clone(), expert_bytes: u64::MAX };
+        let mut cache_allowance = MODEST_CACHE_BYTES;
+        if let Some(budget) = device.free_bytes {
+            cache_allowance = self.growth_allowance(budget);
+            if self.total_bytes(self.min_context) > budget {
+                let movable = self.expert_bytes.min(device.host_bytes);
+                if self.total_bytes(self.min_context) - movable > budget {
+                    return Err(self.over_budget(device, budget, movable));
+                }
+                // The cache and the experts that stay on the device share what all else leaves.
+                let left = budget - (self.fixed_bytes() - movable);
+                let wanted = self.cache_bytes(pages_of(self.max_context.min(CONTEXT_BESIDE_HOST_EXPERTS)));
+                cache_allowance = wanted.min(left / 2).max(self.cache_bytes(pages_of(self.min_context)));
+                // A little is left for what the driver itself takes.
+                share.expert_bytes = self.expert_bytes - movable + (left - cache_allowance) / 32 * 31;
+            }
+        }
+        if pages_of(self.min_context) > self.bindable_context_pages() {
+            return Err(self.over_binding_limit(device));
+        }
+        Ok(Allocation { share, cache: self.cache_config(cache_allowance) })
+    }
+
+    /// What the cache may grow to within `budget`. Other programs come and go, so it leaves them a tenth of the rest.
+    fn growth_allowance(&self, budget: u64) -> u64 {
+        budget.saturating_sub(self.fixed_bytes()) / 10 * 9
+    }
+
+    /// Sizes the cache and the snapshots to `allowance` bytes. The shortest acceptable context may take more.
+    fn cache_config(&self, allowance: u64) -> CacheConfig {
+        let allowance = if self.caps.software { allowance.min(MODEST_CACHE_BYTES) } else { allowance };
+        let binding_bytes = self.caps.binding_bytes;
+        let min_pages = pages_of(self.min_context);
+
+        // Snapshots get at most a quarter of what the smallest cache leaves.
+        let state_bytes = self.state.bytes_per_slot();
+        let snapshot_bytes = self.snapshot_bytes.min(allowance.saturating_sub(self.cache_bytes(min_pages)) / 4);
+        let snapshots = how_many_fit(snapshot_bytes, state_bytes).min(MAX_EXTRA_SNAPSHOTS);
+        let allowance = allowance - snapshots * state_bytes;
+
+        let max_pages = pages_of(self.max_context).min(self.bindable_context_pages());
+        let context_pages = largest_that_fits(max_pages, |pages| self.cache_bytes(pages) <= allowance).max(min_pages);
+
+        // A layer's rings for all sequences are one binding. Sequences beyond that wait their turn.
+        let bindable_rings = how_many_fit(binding_bytes, self.largest_ring_bytes(context_pages));
+        let sequences = bindable_rings.clamp(1, self.sequences() as u64);
+
+        let affordable_pages =
+            how_many_fit(allowance.saturating_sub(self.per_sequence_bytes(context_pages)), self.page_bytes());
+        let allowed_pages = self.cache_tokens.map_or(u64::MAX, pages_of).min(self.bindable_pages());
+        let pages = (context_pages * sequences).min(affordable_pages).min(allowed_pages).max(context_pages);
+        // Each sequence writes to a page of its own.
+        let sequences = sequences.min(pages);
+
+        let own_states = sequences * STATES_PER_SEQUENCE as u64;
+        CacheConfig {
+            context: self.max_context.min(tokens_of(context_pages)),
+            pages: pages as usize,
+            seats: sequences as usize,
+            states: (own_states + snapshots).min(self.state.most_slots(binding_bytes)).max(own_states) as usize,
+            outputs: self.step_buffers.max_outputs(self.caps),
+        }
+    }
+
+    /// `movable` is the bytes of experts that host memory could take.
+    fn over_budget(&self, device: &DeviceMemory, budget: u64, movable: u64) -> Box<DoesNotFit> {
+        let needed = self.total_bytes(self.min_context) - movable;
+        let subject = if self.layers.start == 0 && self.step_buffers.has_head() {
+            "the model needs".into()
+        } else {
+            format!("layers {} to {} need", self.layers.start, self.layers.end - 1)
+        };
+        let moved =
+            if movable > 0 { format!(" even with {} of experts in host memory", size(movable)) } else { String::new() };
+        let message = format!(
+            "{subject} {}{moved} (weights {}, cache {} for {} tokens, scratch {}) and {} has {}",
+            size(needed),
+            size(self.weight_bytes - movable),
+            size(self.cache_bytes(pages_of(self.min_context))),
+            self.min_context,
+            size(self.fixed_scratch_bytes()),
+            device.name,
+            size(budget),
+        );
+        let with_host = budget.saturating_add(movable);
+        let fits_with = |sequences: u64| self.with_sequences(sequences as usize).fits(with_host);
+        let alternatives = Alternatives {
+            context: Some(self.longest_context(with_host)).filter(|context| *context > 0),
+            max_sequences: Some(largest_that_fits(self.max_sequences as u64, fits_with) as usize).filter(|it| *it > 0),
+            ..Alternatives::default()
+        };
+        Box::new(DoesNotFit { needed, available: budget, alternatives, message })
+    }
+
+    fn over_binding_limit(&self, device: &DeviceMemory) -> Box<DoesNotFit> {
+        let longest = tokens_of(self.bindable_context_pages());
+        Box::new(DoesNotFit {
+            needed: self.cache_bytes(pages_of(self.min_context)),
+            available: self.cache_bytes(self.bindable_context_pages()),
+            alternatives: Alternatives { context: (longest > 0).then_some(longest), ..Alternatives::default() },
+            message: format!("{} can bind a layer's cache for {longest} tokens, not {}", device.name, self.min_context),
+        })
+    }
+}
+
+/// How many things of `each` bytes fit in `bytes`. There is no limit to things that take nothing.
+fn how_many_fit(bytes: u64, each: u64) -> u64 {
+    bytes.checked_div(each).unwrap_or(u64::MAX)
+}
+
+/// Writes a number of bytes for a message. It rounds up, so that a budget of the stated size is enough.
+pub(super) fn size(bytes: u64) -> String {
+    if bytes < 1_000_000_000 {
+        format!("{:.1} MB", bytes.div_ceil(100_000) as f64 / 1e1)
+    } else {
+        format!("{:.2} GB", bytes.div_ceil(10_000_000) as f64 / 1e2)
+    }
+}

@@ -1,0 +1,116 @@
+//! Places a model on its devices: which layers each gets, and how much cache all of them can hold.
+
+use super::device::DeviceMemory;
+use super::fit::Allocation;
+use super::memory_plan::MemoryPlan;
+use super::spec::ModelSpec;
+use crate::engine::cache::CacheConfig;
+use crate::engine::options::EngineOptions;
+use crate::engine::parallel::partition_layers;
+use crate::engine::runner::StageConfig;
+use crate::error::{DoesNotFit, FormatSize};
+use crate::{Error, Quant, Result};
+
+/// Returns a stage for each device, in the order of the layers. It fails if any stage does not fit.
+pub fn configure_stages(
+    spec: &ModelSpec,
+    devices: &[DeviceMemory],
+    options: &EngineOptions,
+) -> Result<Vec<StageConfig>> {
+    let devices: Vec<DeviceMemory> = devices.iter().map(|device| device.shared_among(devices)).collect();
+    // Unless every budget is known, the devices count as equal.
+    let budgets: Option<Vec<u64>> = devices.iter().map(|device| device.free_bytes).collect();
+    let budgets = budgets.unwrap_or(vec![1; devices.len()]);
+    let partition = partition_layers(&spec.layer_bytes(options.quant)?, &budgets, &options.split)?;
+
+    let mut allocations = Vec::new();
+    for (device, layers) in devices.iter().zip(partition) {
+        let plan = MemoryPlan::new(spec, layers, options, device.caps)?;
+        match plan.fit(device) {
+            Ok(allocation) => allocations.push(allocation),
+            Err(mut refusal) => {
+                suggest_format(&mut refusal, spec, &plan, device, options);
+                return Err(Error::DoesNotFit(refusal));
+            }
+        }
+    }
+    let caches = allocations.iter().map(|allocation| allocation.cache);
+    let cache = caches.reduce(CacheConfig::common).expect("a partition has at least one device");
+    let aux_layers = spec.draft.as_ref().map_or(&[][..], |draft| draft.drafter.taps());
+    let stage = |Allocation { share, .. }| StageConfig {
+        share,
+        sizes: cache,
+        quant: options.quant,
+        precision: options.precision,
+        has_rounds: options.draft.is_some(),
+        taps: aux_layers.to_vec(),
+    };
+    Ok(allocations.into_iter().map(stage).collect())
+}
+
+/// Adds to a refusal the finest weight format that would fit or, if none would, what the smallest one needs.
+fn suggest_format(
+    refusal: &mut DoesNotFit,
+    spec: &ModelSpec,
+    refused: &MemoryPlan,
+    device: &DeviceMemory,
+    options: &EngineOptions,
+) {
+    // No format helps where the cache is beyond the binding limit and the budget is enough.
+    let Some(budget) = device.free_bytes.filter(|budget| refused.total_bytes(refused.min_context) > *budget) else {
+        return;
+    };
+    for quant in Quant::ALL {
+        let options = EngineOptions { quant, ..options.clone() };
+        // A checkpoint that is already quantised does not load in every format.
+        let Ok(plan) = MemoryPlan::new(spec, refused.layers.clone(), &options, device.caps) else { continue };
+        let format = FormatSize { quant: quant.to_string(), needed: plan.total_bytes(plan.min_context) };
+        if plan.fits(budget) {
+            refusal.alternatives.format = Some(format);
+            refusal.alternatives.smallest_format = None;
+            return;
+        }
+        refusal.alternatives.smallest_format = Some(format);
+    }
+}
+
+/// Where one device's part of a model would go.
+#[cfg(feature = "cli")]
+#[derive(Debug, serde::Serialize)]
+pub struct Placed {
+    pub device: String,
+    pub first_layer: usize,
+    pub layers: usize,
+    /// The weights in the device's own memory.
+    pub gpu_weight_bytes: u64,
+    /// The part of `gpu_weight_bytes` that is experts.
+    pub gpu_expert_bytes: u64,
+    pub host_expert_bytes: u64,
+    pub context: usize,
+}
+
+/// Says what loading on these devices would do, without loading.
+#[cfg(feature = "cli")]
+pub async fn place(
+    checkpoint: &crate::Checkpoint,
+    options: &EngineOptions,
+    devices: &[DeviceMemory],
+) -> Result<Vec<Placed>> {
+    let spec = ModelSpec::with_options(checkpoint, options).await?;
+    let layout = spec.layout(options.quant)?;
+    let mut placed = Vec::new();
+    for (stage, device) in configure_stages(&spec, devices, options)?.into_iter().zip(devices) {
+        let layers = &stage.share.layers;
+        let [gpu_expert_bytes, host_expert_bytes] = layout.expert_bytes(&spec.blueprint.weights, &stage.share);
+        placed.push(Placed {
+            device: device.name.clone(),
+            first_layer: layers.start,
+            layers: layers.len(),
+            gpu_weight_bytes: spec.weight_bytes(&layout, options.quant, layers)? - host_expert_bytes,
+            gpu_expert_bytes,
+            host_expert_bytes,
+            context: stage.sizes.context,
+        });
+    }
+    Ok(placed)
+}

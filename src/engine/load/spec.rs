@@ -1,0 +1,136 @@
+//! A checkpoint's model, declared but not loaded: all that can be known without a GPU and without reading weights.
+
+use std::ops::Range;
+
+use crate::config::Config;
+use crate::engine::options::{Draft, EngineOptions};
+use crate::layers::{Blueprint, Drafter, Model, StateSpec};
+use crate::weights::{Adapters, BaseModel, Layout, TensorIndex};
+use crate::{Checkpoint, Error, Quant, Result, models};
+
+pub struct ModelSpec {
+    pub model: Model,
+    /// The weights and the state that the model's layers have declared.
+    pub blueprint: Blueprint,
+    pub adapters: Adapters,
+    pub draft: Option<DraftSpec>,
+    config: Config,
+    /// The headers of the stored tensors. A folder with only a config has none.
+    tensors: Option<TensorIndex>,
+}
+
+pub struct DraftSpec {
+    pub drafter: Box<dyn Drafter>,
+    /// The draft's own checkpoint. An MTP head has none, since it is declared with the model.
+    pub files: Option<DraftFiles>,
+}
+
+pub struct DraftFiles {
+    pub checkpoint: Checkpoint,
+    pub blueprint: Blueprint,
+    config: Config,
+    tensors: Option<TensorIndex>,
+}
+
+impl DraftFiles {
+    /// Gives each of the draft's tensors its format. A draft that was saved quantised stays as it is.
+    pub fn layout(&self, quant: Quant) -> Result<Layout> {
+        let quant = if Quant::stored(&self.config)? == Quant::None { quant } else { Quant::None };
+        Layout::new(&self.blueprint.weights, self.tensors.as_ref(), &self.config, quant)
+    }
+}
+
+impl ModelSpec {
+    pub async fn new(checkpoint: &Checkpoint) -> Result<Self> {
+        let (config, tensors) = models::read_checkpoint(checkpoint).await?;
+        let (model, blueprint) = models::declare(&config, checkpoint.layer_limit())?;
+        Ok(Self { model, blueprint, adapters: Adapters::default(), draft: None, config, tensors })
+    }
+
+    /// Also checks the options, declares their draft, and matches their LoRA adapters with the model's matrices.
+    pub async fn with_options(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Self> {
+        let mut spec = Self::new(checkpoint).await?;
+        options.check(&spec.model)?;
+        match &options.draft {
+            None | Some(Draft::Ngram) => {}
+            Some(Draft::Mtp) => spec.add_mtp()?,
+            Some(Draft::Checkpoint(draft)) => spec.add_draft(checkpoint, draft).await.map_err(|cause| {
+                Error::Checkpoint(format!("the draft {} cannot serve this model: {cause}", draft.name()))
+            })?,
+        }
+        let manifest = &spec.blueprint.weights;
+        let base = BaseModel { checkpoint, config: &spec.config, tensors: spec.tensors.as_ref(), manifest };
+        Ok(Self { adapters: Adapters::find(&options.adapters, base).await?, ..spec })
+    }
+
+    /// Declares the checkpoint's head for multi-token prediction as the draft.
+    pub(super) fn add_mtp(&mut self) -> Result<()> {
+        // A fault of the model itself must not be blamed on the head.
+        self.layout(Quant::None)?;
+        let drafter = models::declare_mtp(&self.config, &self.model, &mut self.blueprint)?;
+        self.draft = Some(DraftSpec { drafter, files: None });
+        match self.layout(Quant::None) {
+            Ok(_) => Ok(()),
+            Err(cause) => Err(Error::Checkpoint(format!("this checkpoint has no whole MTP head: {cause}"))),
+        }
+    }
+
+    async fn add_draft(&mut self, target: &Checkpoint, checkpoint: &Checkpoint) -> Result<()> {
+        let (config, tensors) = models::read_checkpoint(checkpoint).await?;
+        let files = models::Files { checkpoint, config: &config, tensors: tensors.as_ref() };
+        let (drafter, blueprint) = models::declare_draft(files, (&self.model, target), &mut self.blueprint).await?;
+        let files = DraftFiles { checkpoint: checkpoint.clone(), blueprint, config, tensors };
+        files.layout(Quant::None)?;
+        self.draft = Some(DraftSpec { drafter, files: Some(files) });
+        Ok(())
+    }
+
+    /// Checks the checkpoint's tensors against the model's, and gives each its format.
+    pub fn layout(&self, quant: Quant) -> Result<Layout> {
+        Layout::new(&self.blueprint.weights, self.tensors.as_ref(), &self.config, quant)
+    }
+
+    pub fn draft_files(&self) -> Option<&DraftFiles> {
+        self.draft.as_ref()?.files.as_ref()
+    }
+
+    /// Whether the device with these layers has the LM head, and with it any draft.
+    pub(super) fn has_head(&self, layers: &Range<usize>) -> bool {
+        layers.end == self.model.layers.len()
+    }
+
+    /// The draft's own checkpoint, if the device with these layers holds it.
+    pub(super) fn draft_beside(&self, layers: &Range<usize>) -> Option<&DraftFiles> {
+        if self.has_head(layers) { self.draft_files() } else { None }
+    }
+
+    /// The state of sequences on the device with these layers.
+    pub(super) fn state(&self, layers: &Range<usize>) -> StateSpec {
+        let own = self.blueprint.state.within(layers);
+        match self.draft_beside(layers) {
+            Some(draft) => own.joined(draft.blueprint.state.clone()),
+            None => own,
+        }
+    }
+
+    /// The weights of these layers, of the LoRA adapters and of a draft beside them. `layout` is that of `quant`.
+    pub(super) fn weight_bytes(&self, layout: &Layout, quant: Quant, layers: &Range<usize>) -> Result<u64> {
+        let adapters = self.adapters.bytes(&self.blueprint.weights);
+        Ok(self.bytes_without_adapters(layout, quant, layers)?.saturating_add(adapters))
+    }
+
+    /// The weights of each layer. The first layer counts the embedding, and the last the LM head and the draft.
+    pub(super) fn layer_bytes(&self, quant: Quant) -> Result<Vec<u64>> {
+        let layout = self.layout(quant)?;
+        let layers = 0..self.model.layers.len();
+        layers.map(|layer| self.bytes_without_adapters(&layout, quant, &(layer..layer + 1))).collect()
+    }
+
+    fn bytes_without_adapters(&self, layout: &Layout, quant: Quant, layers: &Range<usize>) -> Result<u64> {
+        let draft = match self.draft_beside(layers) {
+            Some(draft) => draft.layout(quant)?.bytes(),
+            None => 0,
+        };
+        Ok(layout.bytes_of(&self.blueprint.weights, layers).saturating_add(draft))
+    }
+}

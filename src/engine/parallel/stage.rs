@@ -1,0 +1,115 @@
+//! Some consecutive layers on a device of their own. A stage knows nothing of sequences but what each step says.
+
+use std::collections::VecDeque;
+
+use web_time::Instant;
+
+use crate::Result;
+use crate::engine::cache::Copies;
+use crate::engine::part::Part;
+use crate::engine::plans::Plans;
+use crate::engine::runner::{MicroBatch, SubmissionLimiter, Transport};
+use crate::gpu::{Fence, Gpu, Readback};
+use crate::kernels::{Bucket, Step};
+
+pub struct Stage {
+    gpu: Gpu,
+    plans: Plans,
+    limiter: SubmissionLimiter,
+    in_flight: VecDeque<InFlightMicroBatch>,
+    spare_readbacks: Vec<Vec<Readback>>,
+}
+
+struct InFlightMicroBatch {
+    micro_batch: MicroBatch,
+    /// There is one buffer for each tensor that goes to the next stage.
+    readbacks: Vec<Readback>,
+    fence: Fence,
+    dispatches: usize,
+    submitted: Instant,
+}
+
+impl Stage {
+    pub(in crate::engine) fn new(gpu: &Gpu, plans: Plans) -> Self {
+        let limiter = SubmissionLimiter::new();
+        Self { gpu: gpu.clone(), plans, limiter, in_flight: VecDeque::new(), spare_readbacks: Vec::new() }
+    }
+
+    pub fn submit(&mut self, micro_batch: MicroBatch) -> Result<()> {
+        let MicroBatch { rollback, step, copies, boundary } = &micro_batch;
+        if let Some(verify_step) = rollback {
+            self.roll_back(verify_step)?;
+        }
+        let rows = step.rows.len();
+        self.plans.write_step(step, copies);
+        self.plans.write_boundary(rows, boundary)?;
+        let limit = self.limiter.dispatches_per_submission(Bucket::of(rows as u32));
+        let mut commands = self.gpu.commands().in_submissions_of(limit).starting_soon(self.in_flight.is_empty());
+        self.plans.run(&mut commands, &Part::of_layers(step, copies))?;
+
+        let outbound = &self.plans.outbound;
+        let readbacks = match self.spare_readbacks.pop() {
+            Some(readbacks) => readbacks,
+            None => outbound.iter().map(|tensor| self.gpu.readback(tensor.buffer.bytes())).collect::<Result<_>>()?,
+        };
+        if rows > 0 {
+            for (tensor, readback) in outbound.iter().zip(&readbacks) {
+                commands.download(&tensor.buffer, readback, (rows * tensor.row_bytes) as u64);
+            }
+        }
+        let dispatches = commands.dispatches();
+        let submitted = Instant::now();
+        let fence = commands.submit();
+        self.plans.rehearse(step);
+        self.in_flight.push_back(InFlightMicroBatch { micro_batch, readbacks, fence, dispatches, submitted });
+        Ok(())
+    }
+
+    /// Returns the oldest micro-batch, with this stage's intermediate tensors in it, if the GPU is done with it.
+    pub fn collect(&mut self) -> Result<Option<MicroBatch>> {
+        let Some(oldest) = self.in_flight.front_mut() else { return Ok(None) };
+        let is_done = oldest.fence.has_passed(&self.gpu)?;
+        let Some(done) = self.in_flight.pop_front_if(|_| is_done) else { return Ok(None) };
+        let InFlightMicroBatch { mut micro_batch, readbacks, dispatches, submitted, .. } = done;
+        let rows = micro_batch.step.rows.len();
+        self.limiter.finished(rows as u32, dispatches, submitted);
+        micro_batch.boundary.clear();
+        if rows > 0 {
+            for (tensor, readback) in self.plans.outbound.iter().zip(&readbacks) {
+                micro_batch.boundary.append(&mut readback.take(rows * tensor.row_bytes)?);
+            }
+        }
+        self.spare_readbacks.push(readbacks);
+        Ok(Some(micro_batch))
+    }
+
+    /// Takes the rejected draft tokens of a verify step out of the recurrent state, if these layers have any.
+    fn roll_back(&mut self, verify_step: &Step) -> Result<()> {
+        let dims = verify_step.extent();
+        let mut commands = self.gpu.commands();
+        self.plans.run(&mut commands, &[(Part::Rewind(Bucket::of(dims.rows)), dims)])?;
+        if commands.dispatches() > 0 {
+            self.plans.write_step(verify_step, &Copies::default());
+            commands.submit();
+        }
+        Ok(())
+    }
+}
+
+/// The transport through stages that are all in this process. There must be at least one.
+impl Transport for Vec<Stage> {
+    fn send(&mut self, micro_batch: MicroBatch) -> Result<()> {
+        self[0].submit(micro_batch)
+    }
+
+    fn receive(&mut self) -> Result<Option<MicroBatch>> {
+        let mut finished = None;
+        for stage in self {
+            if let Some(micro_batch) = finished {
+                stage.submit(micro_batch)?;
+            }
+            finished = stage.collect()?;
+        }
+        Ok(finished)
+    }
+}

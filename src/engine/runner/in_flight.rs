@@ -1,0 +1,159 @@
+//! A step from its submission to its results.
+
+use web_time::Instant;
+
+use crate::Result;
+use crate::engine::batch::{ScheduledBatch, StepOutput};
+use crate::engine::part::{DraftPart, Part};
+use crate::engine::plans::Plans;
+use crate::engine::request::Logprobs;
+use crate::gpu::{Buffer, Commands, Fence, Gpu, Readback};
+use crate::kernels::{Answer, Bucket, Extent, Inquiry, TOKEN_NONE};
+
+/// What a step takes, in things that can be counted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    pub dispatches: usize,
+    /// The bytes of weights that its kernels read.
+    pub weight_bytes: u64,
+}
+
+/// The buffers in which one step's results arrive. Each is made when it is first needed, and serves later steps too.
+#[derive(Default)]
+pub struct ReadbackBuffers {
+    sampled: Option<Readback>,
+    logits: Option<Readback>,
+    logprobs: Option<Readback>,
+}
+
+impl ReadbackBuffers {
+    /// Makes the buffer for sampled tokens at once, so that a decode step creates none.
+    pub fn new(gpu: &Gpu, plans: &Plans) -> Result<Self> {
+        Ok(Self { sampled: Some(gpu.readback(plans.sampler.drawn.bytes())?), ..Self::default() })
+    }
+}
+
+pub struct InFlightStep {
+    pub batch: ScheduledBatch,
+    /// A copy of the sampler's recent tokens, with the draft tokens of a verify step, if the host needs those.
+    pub recent_tokens: Vec<u32>,
+    readbacks: ReadbackBuffers,
+    pub cost: Cost,
+    /// When the host took the step up. It is `None` if plans were compiled since, which spoils the step's timing.
+    pub started: Option<Instant>,
+    /// When the step's last commands were submitted.
+    pub submitted: Instant,
+}
+
+impl InFlightStep {
+    pub fn new(batch: ScheduledBatch, readbacks: ReadbackBuffers) -> Self {
+        let now = Instant::now();
+        Self { batch, recent_tokens: Vec::new(), readbacks, cost: Cost::default(), started: Some(now), submitted: now }
+    }
+
+    /// Adds the dispatches of some plans to `commands`.
+    pub fn encode(&mut self, plans: &mut Plans, commands: &mut Commands, parts: &[(Part, Extent)]) -> Result<()> {
+        let compiled_before = plans.compiled_count();
+        plans.run(commands, parts)?;
+        if plans.compiled_count() != compiled_before {
+            self.started = None;
+        }
+        Ok(())
+    }
+
+    pub fn submit(&mut self, commands: Commands) -> Fence {
+        self.cost.dispatches += commands.dispatches();
+        self.cost.weight_bytes += commands.weight_bytes();
+        // Recording a plan takes a while, and is no part of the step's time.
+        self.submitted = Instant::now();
+        commands.submit()
+    }
+
+    /// Adds all that follows the logits to `commands`, and submits them. The results can be read after the fence.
+    pub fn submit_sampling(&mut self, gpu: &Gpu, plans: &mut Plans, mut commands: Commands) -> Result<Fence> {
+        let dims = self.batch.step.extent();
+        let verified = if self.batch.is_verify_step() { dims } else { Extent::default() };
+        let samples = self.batch.step.draws.len();
+        let logprobs = self.batch.logprob_requests.len();
+        let sampling = [
+            (Part::Sample, Extent::of_rows(samples)),
+            (Part::Accept, verified),
+            (Part::Logprobs, Extent::of_rows(logprobs)),
+        ];
+        self.encode(plans, &mut commands, &sampling)?;
+
+        let logit_bytes = 4 * self.reported_logit_rows() * plans.logits.stride() as usize;
+        let readbacks = &mut self.readbacks;
+        download(gpu, &mut commands, &plans.sampler.drawn, &mut readbacks.sampled, 4 * samples)?;
+        download(gpu, &mut commands, &plans.logits.buffer, &mut readbacks.logits, logit_bytes)?;
+        download(gpu, &mut commands, &plans.sampler.answers, &mut readbacks.logprobs, logprobs * size_of::<Answer>())?;
+        let fence = self.submit(commands);
+
+        if plans.assignment.has_rounds {
+            // The rollback and the draft's extension come after the fence, so the host reads the tokens meanwhile.
+            let bucket = Bucket::of(dims.rows);
+            let mut commands = gpu.commands();
+            let follow_up = [(Part::Rewind(bucket), verified), (Part::Draft(DraftPart::Follow(bucket)), dims)];
+            self.encode(plans, &mut commands, &follow_up)?;
+            if commands.dispatches() > 0 {
+                self.submit(commands);
+            }
+        }
+        Ok(fence)
+    }
+
+    /// Reads the results, once the fence of [`submit_sampling`](Self::submit_sampling) has passed, and gives the
+    /// buffers back.
+    pub fn read_results(self, plans: &Plans, seconds: Option<f64>) -> Result<(StepOutput, ReadbackBuffers)> {
+        let vocab_size = plans.logits.width as usize;
+        let stride = plans.logits.stride() as usize;
+        let logits: Vec<f32> = read(&self.readbacks.logits, self.reported_logit_rows() * stride)?;
+        let ScheduledBatch { step, logprob_requests, sequences, shape, .. } = self.batch;
+        let logprobs: Vec<Answer> = read(&self.readbacks.logprobs, logprob_requests.len())?;
+        let output = StepOutput {
+            sampled: read(&self.readbacks.sampled, step.draws.len())?,
+            logits: logits.chunks(stride).map(|row| row[..vocab_size].to_vec()).collect(),
+            logprobs: logprobs.iter().zip(logprob_requests).map(|(result, asked)| unpack(result, asked)).collect(),
+            sequences,
+            shape,
+            seconds,
+        };
+        Ok((output, self.readbacks))
+    }
+
+    /// The number of output rows up to the last one whose logits a request has asked for.
+    fn reported_logit_rows(&self) -> usize {
+        let with_logits = self.batch.sequences.iter().filter(|outputs| !outputs.logits.is_empty());
+        with_logits.map(|outputs| outputs.first_output + outputs.logits.len()).max().unwrap_or(0)
+    }
+}
+
+/// Copies the first `bytes` of `source` to `target`, which is made if this is its first use.
+fn download(
+    gpu: &Gpu,
+    commands: &mut Commands,
+    source: &Buffer,
+    target: &mut Option<Readback>,
+    bytes: usize,
+) -> Result<()> {
+    if bytes > 0 {
+        let readback = match target {
+            Some(readback) => readback,
+            None => target.insert(gpu.readback(source.bytes())?),
+        };
+        commands.download(source, readback, bytes as u64);
+    }
+    Ok(())
+}
+
+fn read<T: bytemuck::Pod>(readback: &Option<Readback>, count: usize) -> Result<Vec<T>> {
+    match readback {
+        Some(readback) if count > 0 => readback.take(count),
+        _ => Ok(Vec::new()),
+    }
+}
+
+fn unpack(result: &Answer, request: Inquiry) -> Logprobs {
+    let top = result.tokens.into_iter().zip(result.logprobs).take(request.alternatives as usize);
+    Logprobs { chosen: result.chosen, likeliest: top.filter(|(token, _)| *token != TOKEN_NONE).collect() }
+}

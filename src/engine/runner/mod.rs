@@ -1,0 +1,235 @@
+//! The runner submits scheduled steps to the GPU and brings their results back, without ever blocking.
+//!
+//! The GPU should never wait for the host. A sampled token stays on the GPU, where the next step reads it, so that step
+//! can be submitted before the token has been read back. Up to [`STEPS_AHEAD`] steps are therefore under way at a time,
+//! and one more for each earlier pipeline stage. Each is an [`InFlightStep`], and passes through up to four queues:
+//!
+//! 1. `drafting`: the draft's steps have been submitted, and the host waits for the draft tokens. Only a verify step
+//!    stops here, and only if a grammar or an earlier stage needs those tokens.
+//! 2. `pipeline`: the step is in the earlier stages of a model that is split over devices.
+//! 3. `awaiting_masks`: the forward pass has been submitted, but sampling waits for a grammar's masks. Those depend on
+//!    the tokens of all earlier steps, so they are computed once the last queue is empty, while the forward pass runs.
+//! 4. `in_flight`: everything has been submitted, and the step waits for its fence.
+//!
+//! A plain step on one device goes straight to the last queue. [`Runner::submit`] puts a step into the first queue that
+//! it needs, [`Runner::advance`] moves steps on, and [`Runner::collect`] takes them out. Steps never overtake one
+//! another: while one is in the first or the third queue, the runner takes no new step.
+//!
+//! The dispatches themselves come from the `ModelRunner`, which records a plan for each part of a step and replays it.
+
+mod config;
+mod in_flight;
+mod limiter;
+mod pipeline_client;
+
+use std::collections::VecDeque;
+
+pub use config::StageConfig;
+pub use in_flight::Cost;
+use in_flight::{InFlightStep, ReadbackBuffers};
+pub use limiter::SubmissionLimiter;
+pub use pipeline_client::{MicroBatch, PipelineClient, Transport, pause};
+use web_time::Instant;
+
+use super::batch::{PenaltyHistory, SampleMask, ScheduledBatch, SequenceOutputs, StepOutput};
+use super::part::Part;
+use super::plans::Plans;
+use crate::Result;
+use crate::gpu::{Fence, Gpu, Profile, Readback};
+use crate::kernels::{Bucket, Sampler};
+
+/// With a second step queued, the GPU has work while the host reads the results of the first.
+const STEPS_AHEAD: usize = 2;
+
+/// A step that waits for the GPU to pass a fence.
+struct FencedStep {
+    step: InFlightStep,
+    fence: Fence,
+}
+
+pub struct Runner {
+    pub gpu: Gpu,
+    pub plans: Plans,
+    pub profile: Option<Profile>,
+    /// What the last collected step took.
+    pub last_cost: Cost,
+    limiter: SubmissionLimiter,
+    /// Each step under way holds one set of buffers, so their number bounds the number of steps.
+    spare_readbacks: Vec<ReadbackBuffers>,
+    /// Where the sampler's recent tokens arrive for the step in `drafting`.
+    draft_readback: Readback,
+    drafting: Option<FencedStep>,
+    pipeline: Option<PipelineClient>,
+    awaiting_masks: Option<InFlightStep>,
+    in_flight: VecDeque<FencedStep>,
+}
+
+impl Runner {
+    pub fn new(gpu: &Gpu, plans: Plans, pipeline: Option<PipelineClient>) -> Result<Self> {
+        let depth = STEPS_AHEAD + pipeline.as_ref().map_or(0, |pipeline| pipeline.stages);
+        Ok(Self {
+            gpu: gpu.clone(),
+            spare_readbacks: (0..depth).map(|_| ReadbackBuffers::new(gpu, &plans)).collect::<Result<_>>()?,
+            draft_readback: gpu.readback(plans.sampler.recent.bytes())?,
+            plans,
+            limiter: SubmissionLimiter::new(),
+            profile: None,
+            last_cost: Cost::default(),
+            drafting: None,
+            pipeline,
+            awaiting_masks: None,
+            in_flight: VecDeque::new(),
+        })
+    }
+
+    /// If another step can be submitted, returns the most rows of prefill that it should have.
+    pub fn prefill_budget(&self) -> Option<usize> {
+        if self.spare_readbacks.is_empty() || self.drafting.is_some() || self.awaiting_masks.is_some() {
+            return None;
+        }
+        // No watchdog guards a CPU, and fixed chunks keep its results repeatable.
+        Some(if self.gpu.caps().software { usize::MAX } else { self.limiter.chunk() })
+    }
+
+    pub fn submit(&mut self, batch: ScheduledBatch) -> Result<()> {
+        let mut step = InFlightStep::new(batch, self.spare_readbacks.pop().unwrap_or_default());
+        for (index, draft) in std::mem::take(&mut step.batch.draft_steps).into_iter().enumerate() {
+            let is_first = index == 0;
+            self.plans.write_step(&draft.step, &draft.copies);
+            let limit = self.limiter.dispatches_per_submission(Bucket::of(draft.step.rows.len() as u32));
+            let commands = self.gpu.commands().in_submissions_of(limit).starting_soon(is_first);
+            let mut commands = commands.profiled(self.profile.as_mut());
+            step.encode(&mut self.plans, &mut commands, &Part::of_draft(&draft, is_first))?;
+            step.submit(commands);
+        }
+        let host_needs_drafts = step.batch.is_verify_step() && (step.batch.needs_masks() || self.pipeline.is_some());
+        if !host_needs_drafts {
+            return self.send_to_first_stage(step);
+        }
+        let recent = &self.plans.sampler.recent;
+        let mut commands = self.gpu.commands();
+        commands.download(recent, &self.draft_readback, recent.bytes());
+        self.drafting = Some(FencedStep { step, fence: commands.submit() });
+        Ok(())
+    }
+
+    /// Moves on the steps that waited for something. `masks` gets a step's sequences and their recent tokens, once all
+    /// steps before it have been collected.
+    pub fn advance(&mut self, mut masks: impl FnMut(&[SequenceOutputs], &[u32]) -> Vec<SampleMask>) -> Result<()> {
+        if has_passed(self.drafting.as_mut(), &self.gpu)?
+            && let Some(FencedStep { mut step, .. }) = self.drafting.take()
+        {
+            step.recent_tokens = self.draft_readback.take(self.plans.sampler.recent.bytes() as usize / 4)?;
+            // The host's own tokens are written only with the forward pass, so the copy lacks them.
+            for token in &step.batch.host_tokens {
+                step.recent_tokens[Sampler::recent_index(token.slot, token.position)] = token.token;
+            }
+            self.send_to_first_stage(step)?;
+        }
+        loop {
+            if self.in_flight.is_empty()
+                && let Some(mut step) = self.awaiting_masks.take()
+            {
+                for SampleMask { sample, allowed } in masks(&step.batch.sequences, &step.recent_tokens) {
+                    self.plans.sampler.mask(&self.gpu, sample, allowed);
+                }
+                let fence = step.submit_sampling(&self.gpu, &mut self.plans, self.gpu.commands())?;
+                self.in_flight.push_back(FencedStep { step, fence });
+            }
+            if self.awaiting_masks.is_some() {
+                return Ok(());
+            }
+            let Some(pipeline) = &mut self.pipeline else { return Ok(()) };
+            let Some((step, inputs)) = pipeline.receive()? else { return Ok(()) };
+            self.forward(step, &inputs)?;
+        }
+    }
+
+    /// Returns once a step is done, or can move on.
+    pub async fn wait(&mut self) -> Result<()> {
+        let mut oldest = self.in_flight.front_mut().or(self.drafting.as_mut());
+        if let Some(pipeline) = &mut self.pipeline
+            && pipeline.has_steps()
+            && self.awaiting_masks.is_none()
+        {
+            // Either the earlier stages or this device may be ready first, so both are polled.
+            let start = Instant::now();
+            while !pipeline.has_arrival()? && !has_passed(oldest.as_deref_mut(), &self.gpu)? {
+                pause(start);
+            }
+        } else if let Some(oldest) = oldest {
+            oldest.fence.wait(&self.gpu).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the results of the oldest step, if it is done.
+    pub fn collect(&mut self) -> Result<Option<StepOutput>> {
+        let is_done = has_passed(self.in_flight.front_mut(), &self.gpu)?;
+        let Some(FencedStep { step, .. }) = self.in_flight.pop_front_if(|_| is_done) else { return Ok(None) };
+        let seconds = step.started.map(|started| self.limiter.seconds_since(started));
+        self.limiter.finished(step.batch.step.rows.len() as u32, step.cost.dispatches, step.submitted);
+        self.last_cost = step.cost;
+        let (output, readbacks) = step.read_results(&self.plans, seconds)?;
+        self.spare_readbacks.push(readbacks);
+        if let Some(pipeline) = &mut self.pipeline {
+            pipeline.note_accepted_rows(&output);
+        }
+        Ok(Some(output))
+    }
+
+    fn send_to_first_stage(&mut self, step: InFlightStep) -> Result<()> {
+        let embeddings = step.batch.embedded_rows(self.plans.stream.stride() as usize);
+        match &mut self.pipeline {
+            Some(pipeline) => pipeline.send(step, embeddings),
+            None => self.forward(step, &embeddings),
+        }
+    }
+
+    /// Submits this device's layers and the LM head. `inputs` are the intermediate tensors from the stage before, or
+    /// the prompt's embeddings.
+    fn forward(&mut self, mut in_flight: InFlightStep, inputs: &[u8]) -> Result<()> {
+        let ScheduledBatch { step, copies, .. } = &in_flight.batch;
+        self.plans.write_step(step, copies);
+        self.plans.write_boundary(step.rows.len(), inputs)?;
+        self.prepare_sampler(&in_flight.batch);
+        let parts = [&Part::of_layers(step, copies)[..], &[Part::of_head(step)]].concat();
+        let limit = self.limiter.dispatches_per_submission(Bucket::of(step.rows.len() as u32));
+        let commands = self.gpu.commands().in_submissions_of(limit).starting_soon(self.in_flight.is_empty());
+        let mut commands = commands.profiled(self.profile.as_mut());
+        in_flight.encode(&mut self.plans, &mut commands, &parts)?;
+        if in_flight.batch.needs_masks() {
+            in_flight.submit(commands);
+            self.awaiting_masks = Some(in_flight);
+        } else {
+            let fence = in_flight.submit_sampling(&self.gpu, &mut self.plans, commands)?;
+            if self.pipeline.is_some() {
+                self.plans.rehearse(&in_flight.batch.step);
+            }
+            self.in_flight.push_back(FencedStep { step: in_flight, fence });
+        }
+        Ok(())
+    }
+
+    fn prepare_sampler(&self, batch: &ScheduledBatch) {
+        let sampler = &self.plans.sampler;
+        sampler.inquire(&self.gpu, &batch.logprob_requests);
+        for token in &batch.host_tokens {
+            sampler.tell(&self.gpu, token.slot, token.position, token.token);
+        }
+        for init in &batch.sampler_inits {
+            if let Some(PenaltyHistory { prompt, completion }) = &init.history {
+                sampler.remember(&self.gpu, init.slot, prompt, completion);
+            }
+            sampler.bias(&self.gpu, init.slot, &init.logit_bias);
+        }
+    }
+}
+
+/// Whether there is a step, and the GPU has passed its fence.
+fn has_passed(step: Option<&mut FencedStep>, gpu: &Gpu) -> Result<bool> {
+    match step {
+        Some(step) => step.fence.has_passed(gpu),
+        None => Ok(false),
+    }
+}

@@ -1,0 +1,127 @@
+//! Puts an engine together: it loads the model, and gives it a scheduler and a runner.
+
+use super::load::{DeviceMemory, ModelSpec, configure_stages, upload};
+#[cfg(not(target_arch = "wasm32"))]
+use super::parallel::Stage;
+use super::runner::{PipelineClient, Runner, StageConfig};
+use super::scheduler::Scheduler;
+use super::speculation::Speculator;
+use super::{Engine, EngineOptions, Limits};
+use crate::layers::Gait;
+use crate::{Checkpoint, Gpu, Progress, Result};
+
+impl Engine {
+    /// Checks the checkpoint and that it fits, then streams its weights to the GPU. Experts for which a discrete GPU
+    /// has no room stay in host memory.
+    pub async fn load(
+        gpu: &Gpu,
+        checkpoint: &Checkpoint,
+        options: &EngineOptions,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        let (_, last) = LastStage::plan(checkpoint, options, &[DeviceMemory::of(gpu)]).await?;
+        last.load(gpu, None, progress).await
+    }
+
+    /// Does what [`load`](Self::load) does, with the layers split over several GPUs in this order.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub async fn load_split(
+        gpus: &[Gpu],
+        checkpoint: &Checkpoint,
+        options: &EngineOptions,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        let devices: Vec<DeviceMemory> = gpus.iter().map(DeviceMemory::of).collect();
+        let (earlier, last) = LastStage::plan(checkpoint, options, &devices).await?;
+        let mut stages = Vec::new();
+        for (gpu, config) in gpus.iter().zip(earlier) {
+            stages.push(Stage::load(gpu, checkpoint, &options.adapters, config, progress).await?);
+        }
+        let count = stages.len();
+        let pipeline = (count > 0).then(|| PipelineClient::new(stages, count));
+        last.load(&gpus[count], pipeline, progress).await
+    }
+}
+
+/// The part of a model that the engine's own device is to hold: all of it, unless the model is split.
+pub struct LastStage<'a> {
+    checkpoint: &'a Checkpoint,
+    options: &'a EngineOptions,
+    spec: ModelSpec,
+    config: StageConfig,
+}
+
+impl<'a> LastStage<'a> {
+    /// Places the model on `devices`, and returns the settings of the earlier stages beside the last one.
+    pub async fn plan(
+        checkpoint: &'a Checkpoint,
+        options: &'a EngineOptions,
+        devices: &[DeviceMemory],
+    ) -> Result<(Vec<StageConfig>, Self)> {
+        let spec = ModelSpec::with_options(checkpoint, options).await?;
+        let mut earlier = configure_stages(&spec, devices, options)?;
+        let config = earlier.remove(devices.len() - 1);
+        Ok((earlier, Self { checkpoint, options, spec, config }))
+    }
+
+    /// `pipeline` leads to the earlier stages, if there are any.
+    pub async fn load(
+        self,
+        gpu: &Gpu,
+        pipeline: Option<PipelineClient>,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Engine> {
+        let speculator = self.speculator();
+        let Self { checkpoint, options, spec, config } = self;
+        let cache = config.sizes;
+        let limits = Limits {
+            vocabulary: spec.model.ends.vocabulary as usize,
+            width: spec.model.ends.width as usize,
+            context: cache.context,
+            adapters: options.adapters.len(),
+            max_sequences: cache.seats,
+        };
+        let mut scheduler = Scheduler::new(cache.manager(&spec.blueprint.state), cache.outputs, speculator);
+        if let Some(pipeline) = &pipeline {
+            scheduler.stages += pipeline.stages;
+        }
+        let bits_per_weight = spec.layout(options.quant)?.bits_per_weight();
+        let runner = Runner::new(gpu, upload(gpu, checkpoint, spec, config, progress).await?, pipeline)?;
+        Ok(Engine {
+            scheduler,
+            runner,
+            events: Vec::new(),
+            submitted: 0,
+            limits,
+            chunk: options.chunk,
+            bits_per_weight,
+        })
+    }
+
+    fn speculator(&self) -> Option<Speculator> {
+        self.options.draft.as_ref()?;
+        let cache = self.config.sizes;
+        let method = self.spec.draft.as_ref().map(|draft| draft.drafter.gait());
+        let draft_cache = match self.spec.draft_files() {
+            Some(files) if method == Some(Gait::Model) => Some(cache.manager(&files.blueprint.state)),
+            _ => None,
+        };
+        Some(Speculator::new(method, draft_cache, cache.context))
+    }
+}
+
+#[cfg(not(target_arch = "wasm32"))]
+impl Stage {
+    /// Loads one of the earlier stages of a split model.
+    pub async fn load(
+        gpu: &Gpu,
+        checkpoint: &Checkpoint,
+        adapters: &[Checkpoint],
+        config: StageConfig,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        let options = EngineOptions { adapters: adapters.to_vec(), ..EngineOptions::default() };
+        let spec = ModelSpec::with_options(checkpoint, &options).await?;
+        Ok(Self::new(gpu, upload(gpu, checkpoint, spec, config, progress).await?))
+    }
+}
