@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -62,11 +63,27 @@ def test_a_waiting_stream_is_kept_alive():
 
 def test_sigterm_lets_open_requests_finish():
     with fixture_server("llama") as server:
+        half_request = socket.create_connection(("127.0.0.1", server.port))
+        half_request.sendall(b"POST /v1/comp")
         connection = server.open("POST", COMPLETIONS, {**ENDLESS, "stream": True})
         response = connection.getresponse()
         server.process.terminate()
         assert len(events(response.read().decode())) == 256
         assert server.process.wait(60) == 0
+        half_request.close()
+
+
+def test_idle_connections_give_way_when_file_descriptors_run_out():
+    with fixture_server("llama", launcher=["prlimit", "--nofile=64"]) as server:
+        idle = [socket.create_connection(("127.0.0.1", server.port)) for _ in range(80)]
+        assert server.send("GET", "/health").status == 200
+        assert idle[0].recv(1) == b""
+
+
+def test_a_request_for_several_replies_has_a_limit_on_log_probabilities():
+    with Server(FIXTURES / "llama", "--context=1024") as server:
+        response = server.send("POST", COMPLETIONS, {**ENDLESS, "n": 200, "logprobs": 20})
+        assert (response.status, json.loads(response.text)["error"]["param"]) == (400, "logprobs")
 
 
 def test_2000_mixed_requests_leave_nothing_behind():
