@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
-use super::Grammar;
+use super::grammar::Grammar;
 use crate::kernels::MAX_ALTERNATIVES;
 use crate::{Error, Result};
 
 /// What an engine can take.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
+    /// Token ids are below this.
     pub vocabulary: usize,
+    /// The hidden size, which is the width of an embedding.
     pub width: usize,
+    /// The longest sequence, in tokens.
     pub context: usize,
+    /// The number of LoRA adapters.
     pub adapters: usize,
     /// How many sequences can run at once. The device may hold fewer than the options asked for.
     pub max_sequences: usize,
@@ -56,7 +60,7 @@ impl Prompt {
 pub struct Request {
     /// The start of the sequence.
     pub prompt: Prompt,
-    /// The most tokens to generate; the context is a limit too. With 0 the prompt is only read.
+    /// The most tokens to generate; the context is a limit too. With 0 there is only prefill.
     pub max_tokens: usize,
     /// Generation ends after any of these tokens.
     pub end_tokens: Vec<u32>,
@@ -139,7 +143,7 @@ impl Request {
     }
 }
 
-/// How a token is drawn from the logits. The default is greedy.
+/// How a token is sampled from the logits. The default is greedy.
 ///
 /// The steps apply in the order of transformers: biases, penalties, temperature, top-k, top-p, min-p.
 #[derive(Clone, Debug, PartialEq)]
@@ -155,13 +159,13 @@ pub struct Sampling {
     pub min_p: f32,
     /// Divides the positive and multiplies the negative logits of tokens in the prompt or the reply; 1 does nothing.
     pub repetition_penalty: f32,
-    /// Is taken off the logit of each token that the reply already has.
+    /// This is taken off the logit of each token that the reply already has.
     pub presence_penalty: f32,
-    /// Is taken off a token's logit once for each time that the reply has it.
+    /// This is taken off a token's logit once for each time that the reply has it.
     pub frequency_penalty: f32,
     /// Token ids, each with what is added to its logit: from -100 to 100.
     pub logit_bias: Vec<(u32, f32)>,
-    /// The same seed draws the same tokens from the same logits, however requests are batched.
+    /// The same seed samples the same tokens from the same logits, however requests are batched.
     pub seed: u64,
 }
 
@@ -215,9 +219,9 @@ impl Sampling {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// An end token or a stop string.
+    /// It reached an end token or a stop string.
     Stop,
-    /// `max_tokens`, or the end of the context.
+    /// It reached `max_tokens` or the end of the context.
     Length,
 }
 
@@ -225,9 +229,9 @@ pub enum FinishReason {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Logprobs {
-    /// That of the token at this position.
+    /// The log-probability of the token at this position.
     pub chosen: f32,
-    /// The likeliest tokens with theirs, the best first.
+    /// The likeliest tokens with their log-probabilities, the best first.
     pub likeliest: Vec<(u32, f32)>,
 }
 
@@ -238,39 +242,39 @@ pub enum Event {
     /// The logits that follow one position of the prompt.
     #[non_exhaustive]
     Logits {
-        /// Counted from 0.
+        /// The position in the prompt, counted from 0.
         position: usize,
-        /// `[vocabulary size]`
+        /// One logit for each token of the vocabulary.
         logits: Vec<f32>,
     },
     /// How likely one of the prompt's tokens was.
     #[non_exhaustive]
     PromptLogprobs {
-        /// Counted from 0.
+        /// The position in the prompt, counted from 0.
         position: usize,
-        /// With as many of the likeliest tokens as [`Request::logprobs`] says.
+        /// The token's log-probability, with as many of the likeliest tokens as [`Request::logprobs`] says.
         logprobs: Logprobs,
     },
     /// A generated token. An end token is reported too.
     #[non_exhaustive]
     Token {
-        /// Its id.
+        /// The token's id.
         id: u32,
-        /// If the request asks for them.
+        /// The token's log-probabilities, if the request asks for them.
         logprobs: Option<Logprobs>,
     },
     /// The request's last event.
     #[non_exhaustive]
     Finished {
-        /// Why it ended.
+        /// Why the request ended.
         reason: FinishReason,
-        /// How many of the prompt's tokens were still in the cache from an earlier request.
+        /// How many of the prompt's tokens came from the prefix cache.
         cached_tokens: usize,
     },
-    /// The last event of a request for which no token could be drawn. Other requests go on.
+    /// The last event of a request for which no token could be sampled. Other requests go on.
     #[non_exhaustive]
     Failed {
-        /// Why not.
+        /// Why no token could be sampled.
         message: String,
     },
 }

@@ -28,7 +28,7 @@ pub struct RandomAdapter {
 }
 
 impl RandomAdapter {
-    /// On `share` of the projections that can have one, with ranks from 1 to 5.
+    /// Makes an adapter on the fraction `share` of the projections that can have one, with ranks from 1 to 5.
     pub fn new(fixture: &Fixture, seed: u64, share: f32) -> Self {
         let (mut random, mut tensors, mut updates) = (Random::new(seed), Tensors::new(), Vec::new());
         for (module, weight, [rows, columns]) in fixture.spec().blueprint.weights.adaptable() {

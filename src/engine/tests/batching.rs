@@ -24,7 +24,7 @@ fn three_sequences_together_give_what_each_gives_alone() {
 }
 
 #[test]
-fn random_mixes_of_sequences_chunks_and_seats() {
+fn random_mixes_of_sequences_chunks_and_slots() {
     for fixture in Fixture::one_of_each_family() {
         let mut alone = fixture.load(&exact());
         for (seed, max_sequences) in [(0, 1), (1, 2), (2, 3)] {
@@ -36,14 +36,18 @@ fn random_mixes_of_sequences_chunks_and_seats() {
                 let prompt = [&fixture.ids[..shared], &random.tokens(added, engine.vocab_size())].concat();
                 let mut request = generate(&prompt, random.within(1..6));
                 request.prompt_logits = random.chance(0.5);
-                request.bookmarks.extend(random.chance(0.5).then_some(shared));
+                if random.chance(0.5) {
+                    request.bookmarks.push(shared);
+                }
                 requests.push((engine.submit(request.clone()).unwrap(), prompt, request));
                 let abandoned = random.chance(0.3).then(|| engine.submit(generate(&fixture.ids[..20], 50)).unwrap());
                 for _ in 0..random.within(0..6) {
                     engine.chunk = random.pick(&[1, 3, 7, 13, 33, 512]);
                     events.extend(block_on(engine.next_events()).unwrap());
                 }
-                abandoned.and_then(|id| engine.cancel(id));
+                if let Some(id) = abandoned {
+                    engine.cancel(id);
+                }
             }
             events.extend(remaining_events(&mut engine));
 
@@ -64,7 +68,9 @@ fn a_cached_prefix_is_reported_and_changes_no_answer() {
     for fixture in Fixture::one_of_each_family() {
         let spec = fixture.spec();
         let is_recurrent = spec.blueprint.state.bytes_per_slot() > 0;
-        recurrent_families.extend(is_recurrent.then_some(spec.model.family));
+        if is_recurrent {
+            recurrent_families.push(spec.model.family);
+        }
         let mut engine = fixture.load(&EngineOptions { max_sequences: 1, snapshot_bytes: 1 << 24, ..exact() });
         let start = &fixture.ids[..38];
         let first = complete(&mut engine, Request { bookmarks: vec![BOOKMARK], ..generate(start, 3) });
@@ -75,7 +81,7 @@ fn a_cached_prefix_is_reported_and_changes_no_answer() {
             edited[position] ^= 1;
             edited
         };
-        // The last token of a reply is drawn but never run.
+        // The last token of a reply is sampled but never run.
         let continued = [start, &first.tokens, &fixture.ids[50..54]].concat();
         for (prompt, shared, cached) in [
             (continued, 40, 40),

@@ -29,7 +29,7 @@ impl Fixture {
         entries("tests/fixtures").into_iter().filter(|path| path.is_dir()).map(Self::open)
     }
 
-    /// All of them, by family. Qwen is Llama with a few switches.
+    /// Groups all fixtures by family. Qwen is Llama with a few switches.
     pub fn families() -> impl Iterator<Item = Vec<Self>> {
         let mut families: BTreeMap<&str, Vec<Self>> = BTreeMap::new();
         for fixture in Self::all() {
@@ -39,7 +39,7 @@ impl Fixture {
         families.into_values()
     }
 
-    /// The same ones for every test, so that their variants are compiled once.
+    /// Picks the same fixtures for every test, so that their variants are compiled once.
     pub fn one_of_each_family() -> impl Iterator<Item = Self> {
         Self::families().filter_map(|mut family| family.pop())
     }
@@ -173,7 +173,7 @@ pub fn generate(ids: &[u32], max_tokens: usize) -> Request {
     Request::generate(Prompt::Ids(ids.to_vec()), max_tokens)
 }
 
-/// The logits at each position, from steps of `chunk` rows.
+/// Returns the logits at each position, from steps of `chunk` rows.
 pub fn logits(engine: &mut Engine, ids: &[u32], chunk: usize) -> Vec<Vec<f32>> {
     let usual_chunk = std::mem::replace(&mut engine.chunk, chunk);
     let logits = complete(engine, Request::logits(Prompt::Ids(ids.to_vec()))).logits;

@@ -7,7 +7,7 @@ use super::fixture::*;
 use crate::testing::entries;
 use crate::{Engine, EngineOptions, Event, FinishReason, Prompt, Request, Sampling};
 
-/// Rows of the embedding table. A head that drafts tokens may have a copy of it, under a longer name.
+/// Returns rows of the embedding table. A head that drafts tokens may have a copy of it, under a longer name.
 fn embeddings(fixture: &Fixture, engine: &Engine, ids: &[u32]) -> Vec<f32> {
     let files = entries(&fixture.folder).into_iter().filter(|file| file.extension() == Some("safetensors".as_ref()));
     let files: Vec<Vec<u8>> = files.map(|file| std::fs::read(file).unwrap()).collect();
@@ -107,7 +107,10 @@ fn log_probabilities_follow_from_the_logits() {
     for (_, event) in remaining_events(&mut engine) {
         match event {
             Event::PromptLogprobs { logprobs, .. } => found.push(logprobs),
-            Event::Token { id, logprobs } => found.extend(logprobs.inspect(|_| ids.push(id))),
+            Event::Token { id, logprobs: Some(logprobs) } => {
+                ids.push(id);
+                found.push(logprobs);
+            }
             _ => {}
         }
     }

@@ -6,14 +6,14 @@ use super::fixture::*;
 use crate::weights::{Share, message};
 use crate::{Engine, Gpu, GpuOptions, Quant, Result, inspect};
 
-/// What a fixture needs without its experts, and what those take.
+/// Returns the bytes that a fixture needs without its experts, and the bytes of the experts.
 fn needs(fixture: &Fixture) -> [u64; 2] {
     let (spec, found) = (fixture.spec(), block_on(inspect(&fixture.checkpoint(), &exact())).unwrap());
     let [experts, _] = spec.layout(Quant::None).unwrap().expert_bytes(&spec.blueprint.weights, &Share::ALL);
     [found.weight_bytes[0].1 + found.scratch_bytes + 256 * found.cache_bytes_per_token - experts, experts]
 }
 
-/// Also gives the memory that the device has in use.
+/// Returns the engine, and the memory that its device has in use.
 fn load_within(fixture: &Fixture, budget: u64) -> Result<(Engine, u64)> {
     let gpu = block_on(Gpu::open(&GpuOptions { memory: Some(budget), ..GpuOptions::default() }))?;
     let options = crate::EngineOptions { cache_tokens: Some(256), ..exact() };

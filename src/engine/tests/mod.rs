@@ -15,7 +15,7 @@ mod quantised;
 mod random_models;
 mod reference;
 mod refusals;
-mod rings;
 mod shader_variants;
+mod sliding_window_cache;
 mod split;
 mod windows;

@@ -28,7 +28,7 @@ fn check(fixture: &Fixture, quant: Quant, (path, caps): (&str, Caps)) {
     let expected = logits(&mut dequantised, &fixture.ids[..PREFILL.0], usize::MAX);
 
     // int8 serves only steps of few rows, and cooperative matrices only steps of many. A path with neither has the same
-    // products in both precisions, so it takes the stricter test.
+    // matmuls in both precisions, so it takes the stricter test.
     let (runs, limits) = match caps {
         Caps { packed_dot: true, .. } => (&[DECODE][..], Some(INT8_LIMITS)),
         Caps { cooperative: Some(_), .. } => (&[PREFILL][..], Some(F16_LIMITS)),
@@ -56,7 +56,9 @@ fn check(fixture: &Fixture, quant: Quant, (path, caps): (&str, Caps)) {
 fn check_every_other_path(quant: Quant, parity: usize) {
     for (number, family) in Fixture::families().enumerate() {
         let turns = paths().into_iter().zip(family.iter().cycle());
-        turns.skip((number + parity) % 2).step_by(2).for_each(|(path, fixture)| check(fixture, quant, path));
+        for (path, fixture) in turns.skip((number + parity) % 2).step_by(2) {
+            check(fixture, quant, path);
+        }
     }
 }
 

@@ -18,7 +18,7 @@ fn whole_in_chunks_and_token_by_token() {
     }
 }
 
-/// The last feed-forward network then runs on those rows alone.
+/// When only a few rows need logits, the last feed-forward network runs on those rows alone.
 #[test]
 fn for_the_last_few_rows_of_a_long_step() {
     for fixture in Fixture::all() {

@@ -59,7 +59,7 @@ fn every_kind_of_draft_leaves_a_split_models_replies_unchanged() {
 }
 
 #[test]
-fn a_draft_reads_the_same_taps_from_earlier_stages() {
+fn a_draft_reads_the_same_hidden_states_from_earlier_stages() {
     for fixture in WITH_DRAFTS[2..].iter().map(|name| Fixture::named(name)) {
         let folder = fixture.folder.join("draft");
         let prompt = if fixture.name == WITH_DRAFTS[3] {

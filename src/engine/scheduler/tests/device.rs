@@ -13,38 +13,38 @@ const RING: usize = WINDOW + MAX_ROWS;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    pub seats: usize,
+    pub sequences: usize,
     pub pages: usize,
     pub context: usize,
     pub outputs: usize,
-    pub fixed_state: bool,
-    pub rings: bool,
+    pub recurrent: bool,
+    pub windows: bool,
 }
 
 impl Limits {
-    pub fn seats(self) -> CacheManager {
-        let slots = self.fixed_state.then(|| StatePool::new(self.seats * STATES_PER_SEQUENCE));
+    pub fn cache_manager(self) -> CacheManager {
+        let states = self.recurrent.then(|| StatePool::new(self.sequences * STATES_PER_SEQUENCE));
         CacheManager::new(
-            self.seats,
+            self.sequences,
             PrefixCache::new(self.pages),
-            slots,
-            self.rings.then(|| SlidingWindowCache::new(self.seats, RING, self.context)),
+            states,
+            self.windows.then(|| SlidingWindowCache::new(self.sequences, RING, self.context)),
         )
     }
 }
 
 pub struct Device {
     pub limits: Limits,
-    /// Where a draft that is a whole model runs.
+    /// The device on which a draft model runs.
     pub draft: Option<Box<Self>>,
-    /// For each seat, the stream from which that draft made this step's first proposal.
-    draft_streams: BTreeMap<u32, u64>,
+    /// The hidden state from which the draft made this step's first draft token, by sequence slot.
+    draft_hidden_states: BTreeMap<u32, u64>,
     pages: Vec<[u64; PAGE_TOKENS]>,
-    /// The stream of the last position that went into each slot of fixed state.
-    slots: Vec<u64>,
-    /// For each seat, the latest streams.
+    /// The hidden state of the last position that went into each recurrent state.
+    states: Vec<u64>,
+    /// The latest hidden states of each sequence slot.
     rings: Vec<[u64; RING]>,
-    /// For each draw.
+    /// The grammar's mask for each of the next step's samples.
     pub masks: BTreeMap<u32, Vec<u32>>,
     pub recent: Vec<u32>,
     histories: Vec<History>,
@@ -55,62 +55,73 @@ impl Device {
         Self {
             limits,
             pages: vec![[0; PAGE_TOKENS]; limits.pages],
-            slots: vec![0; limits.seats * STATES_PER_SEQUENCE],
-            rings: vec![[0; RING]; limits.seats],
+            states: vec![0; limits.sequences * STATES_PER_SEQUENCE],
+            rings: vec![[0; RING]; limits.sequences],
             draft: None,
-            draft_streams: BTreeMap::new(),
+            draft_hidden_states: BTreeMap::new(),
             masks: BTreeMap::new(),
-            recent: vec![0; Sampler::recent_index(limits.seats as u32, 0)],
-            histories: vec![History::default(); limits.seats],
+            recent: vec![0; Sampler::recent_index(limits.sequences as u32, 0)],
+            histories: vec![History::default(); limits.sequences],
         }
     }
 
-    /// Gives the streams of the step's outputs.
+    /// Returns the hidden states of the step's outputs.
     pub fn forward(&mut self, batch: &ScheduledBatch) -> Vec<u64> {
-        self.draft_streams.clear();
-        batch.draft_steps.iter().for_each(|step| self.propose(step));
-        batch.host_tokens.iter().for_each(|host_tokens| {
-            self.recent[Sampler::recent_index(host_tokens.slot, host_tokens.position)] = host_tokens.token
-        });
+        self.draft_hidden_states.clear();
+        for step in &batch.draft_steps {
+            self.propose(step);
+        }
+        for token in &batch.host_tokens {
+            self.recent[Sampler::recent_index(token.slot, token.position)] = token.token;
+        }
         for sampler_init in &batch.sampler_inits {
             if let Some(history) = &sampler_init.history {
-                self.histories[sampler_init.slot as usize] = (history.prompt.clone(), history.completion.clone());
+                self.histories[sampler_init.slot as usize] =
+                    History { prompt: history.prompt.clone(), completion: history.completion.clone() };
             }
         }
         let embeddings = batch.embeddings.iter().map(|(row, values)| (*row, &values[0])).collect();
         let outputs = self.run(&batch.step, &batch.copies, &embeddings);
         for span in batch.step.spans.iter().filter(|span| span.adapter == 0) {
-            let drafted = self.draft_streams.get(&span.seat);
+            let drafted = self.draft_hidden_states.get(&span.seat);
             assert!(
-                drafted.is_none_or(|stream| *stream == outputs[span.first_row as usize]),
+                drafted.is_none_or(|hidden_state| *hidden_state == outputs[span.first_row as usize]),
                 "the draft read another text"
             );
         }
         outputs
     }
 
-    pub fn conclude(&mut self, batch: ScheduledBatch, outputs: Vec<u64>) -> StepOutput {
-        let mut drawn: Vec<u32> = Vec::new();
-        for (index, draw) in (0..).zip(&batch.step.draws) {
-            let place = Sampler::recent_index(draw.seat, draw.position as usize);
+    pub fn sample(&mut self, batch: ScheduledBatch, outputs: Vec<u64>) -> StepOutput {
+        let mut sampled: Vec<u32> = Vec::new();
+        for (index, params) in (0..).zip(&batch.step.draws) {
+            let place = Sampler::recent_index(params.seat, params.position as usize);
             let id = match self.masks.remove(&index) {
-                _ if draw.proposals_before > 0 && drawn.last() != Some(&self.proposed_before(draw)) => TOKEN_FED,
+                _ if params.proposals_before > 0 && sampled.last() != Some(&self.draft_token_before(params)) => {
+                    TOKEN_FED
+                }
                 Some(mask) => mask.first().map_or(TOKEN_NONE, |word| word.ilog2()),
-                None => self.token(draw, outputs[draw.output as usize]),
+                None => self.token(params, outputs[params.output as usize]),
             };
-            drawn.push(id);
+            sampled.push(id);
             if id != TOKEN_FED {
-                self.histories[draw.seat as usize].1.extend((draw.presence_penalty != 0.0).then_some(id));
-                self.recent[place] = if batch.is_verify_step() { self.recent[place] } else { id };
+                if params.presence_penalty != 0.0 {
+                    self.histories[params.seat as usize].completion.push(id);
+                }
+                if !batch.is_verify_step() {
+                    self.recent[place] = id;
+                }
             }
         }
         if batch.is_verify_step() {
-            batch.step.spans.iter().for_each(|span| self.rewind(span, &drawn, &outputs));
+            for span in &batch.step.spans {
+                self.roll_back(span, &sampled, &outputs);
+            }
         }
         let answers = batch.logprob_requests.iter().map(|it| {
             logprobs(
                 outputs[it.output as usize],
-                if it.token == TOKEN_FED { drawn[it.draw as usize] } else { it.token },
+                if it.token == TOKEN_FED { sampled[it.draw as usize] } else { it.token },
             )
         });
         StepOutput {
@@ -119,24 +130,25 @@ impl Device {
             sequences: batch.sequences,
             shape: batch.shape,
             seconds: Some(1.0 + 0.1 * batch.step.rows.len() as f64),
-            sampled: drawn,
+            sampled,
         }
     }
 
-    fn proposed_before(&self, draw: &Draw) -> u32 {
-        self.recent[Sampler::recent_index(draw.seat, draw.position as usize - 1)]
+    fn draft_token_before(&self, params: &Draw) -> u32 {
+        self.recent[Sampler::recent_index(params.seat, params.position as usize - 1)]
     }
 
-    fn token(&self, draw: &Draw, stream: u64) -> u32 {
-        let penalised = (draw.presence_penalty != 0.0).then_some(&self.histories[draw.seat as usize]);
-        token(stream, draw.seed[0].into(), draw.position as usize, penalised)
+    fn token(&self, params: &Draw, hidden_state: u64) -> u32 {
+        let penalised = (params.presence_penalty != 0.0).then_some(&self.histories[params.seat as usize]);
+        token(hidden_state, params.seed[0].into(), params.position as usize, penalised)
     }
 
-    fn rewind(&mut self, span: &Span, drawn: &[u32], outputs: &[u64]) {
+    fn roll_back(&mut self, span: &Span, sampled: &[u32], outputs: &[u64]) {
         let rows = (span.first_row..span.first_row + span.rows).map(|row| row as usize);
-        for (row, position) in rows.zip(span.position as usize + 1..).take_while(|(row, _)| drawn[*row] != TOKEN_FED) {
-            self.recent[Sampler::recent_index(span.seat, position)] = drawn[row];
-            self.slots[span.state_out as usize] = outputs[row];
+        for (row, position) in rows.zip(span.position as usize + 1..).take_while(|(row, _)| sampled[*row] != TOKEN_FED)
+        {
+            self.recent[Sampler::recent_index(span.seat, position)] = sampled[row];
+            self.states[span.state_out as usize] = outputs[row];
         }
     }
 
@@ -146,51 +158,67 @@ impl Device {
             draft.recent.clone_from(&self.recent);
             draft.run(step, copies, &BTreeMap::new())
         });
-        for draw in &step.draws {
-            let stream =
-                outputs.as_ref().map_or_else(|| self.peek(step, draw), |outputs| outputs[draw.output as usize]);
-            self.draft_streams.entry(draw.seat).or_insert(stream);
-            let token = if stream.is_multiple_of(4) { 0 } else { self.token(draw, stream) };
-            self.recent[Sampler::recent_index(draw.seat, draw.position as usize)] = token;
+        for params in &step.draws {
+            let hidden_state =
+                outputs.as_ref().map_or_else(|| self.peek(step, params), |outputs| outputs[params.output as usize]);
+            self.draft_hidden_states.entry(params.seat).or_insert(hidden_state);
+            let token = if hidden_state.is_multiple_of(4) { 0 } else { self.token(params, hidden_state) };
+            self.recent[Sampler::recent_index(params.seat, params.position as usize)] = token;
         }
     }
 
-    /// As a draft with its cache in the target's pages: reads those before the last token, and spoils the later ones.
-    fn peek(&mut self, step: &Step, draw: &Draw) -> u64 {
-        let span = step.spans[step.rows[step.outputs[draw.output as usize] as usize].span as usize];
+    /// Acts as a draft head: it reads the target's pages before the last token, and spoils the later positions.
+    fn peek(&mut self, step: &Step, params: &Draw) -> u64 {
+        let span = step.spans[step.rows[step.outputs[params.output as usize] as usize].span as usize];
         let page = |position: usize| step.pages[span.page_list as usize + position / PAGE_TOKENS] as usize;
         let (anchor, end) =
-            ((draw.position - draw.proposals_before - 1) as usize, (span.position + span.rows) as usize);
+            ((params.position - params.proposals_before - 1) as usize, (span.position + span.rows) as usize);
         assert!(end <= self.limits.context);
         for position in anchor..end {
             (self.pages[page(position)][position % PAGE_TOKENS], self.rings[span.seat as usize][position % RING]) =
                 (0, 0);
         }
-        let mut streams: Vec<u64> = (0..anchor).map(|at| self.pages[page(at)][at % PAGE_TOKENS]).collect();
-        for position in anchor..draw.position as usize {
-            streams.push(stream(self.recent[Sampler::recent_index(span.seat, position)], 0, &streams));
+        let mut hidden_states: Vec<u64> = (0..anchor).map(|at| self.pages[page(at)][at % PAGE_TOKENS]).collect();
+        for position in anchor..params.position as usize {
+            hidden_states.push(hidden_state(
+                self.recent[Sampler::recent_index(span.seat, position)],
+                0,
+                &hidden_states,
+            ));
         }
-        streams[streams.len() - 1]
+        hidden_states[hidden_states.len() - 1]
     }
 
     fn run(&mut self, step: &Step, copies: &Copies, embeddings: &BTreeMap<usize, &f32>) -> Vec<u64> {
         self.check_limits(step);
-        copies.pages.iter().for_each(|[from, to]| self.pages[*to as usize] = self.pages[*from as usize]);
-        copies.rings.iter().for_each(|[from, to]| self.rings[*to as usize] = self.rings[*from as usize]);
-        let streams: Vec<u64> = step.spans.iter().flat_map(|span| self.run_span(step, span, embeddings)).collect();
-        step.outputs.iter().map(|row| streams[*row as usize]).collect()
+        for &[from, to] in &copies.pages {
+            self.pages[to as usize] = self.pages[from as usize];
+        }
+        for &[from, to] in &copies.rings {
+            self.rings[to as usize] = self.rings[from as usize];
+        }
+        let hidden_states: Vec<u64> =
+            step.spans.iter().flat_map(|span| self.run_span(step, span, embeddings)).collect();
+        step.outputs.iter().map(|row| hidden_states[*row as usize]).collect()
     }
 
     fn run_span(&mut self, step: &Step, span: &Span, embeddings: &BTreeMap<usize, &f32>) -> Vec<u64> {
         let page = |position: usize| step.pages[span.page_list as usize + position / PAGE_TOKENS] as usize;
         let start = span.position as usize;
-        let mut streams: Vec<u64> = (0..start).map(|at| self.pages[page(at)][at % PAGE_TOKENS]).collect();
-        if self.limits.fixed_state && start > 0 {
-            assert_eq!(self.slots[span.state_in as usize], streams[start - 1], "the slot has another position's state");
+        let mut hidden_states: Vec<u64> = (0..start).map(|at| self.pages[page(at)][at % PAGE_TOKENS]).collect();
+        if self.limits.recurrent && start > 0 {
+            assert_eq!(
+                self.states[span.state_in as usize],
+                hidden_states[start - 1],
+                "the recurrent state is another position's"
+            );
         }
         let ring = &mut self.rings[step.pages[span.page_list as usize - 1] as usize];
         let mut window = start.saturating_sub(WINDOW)..start;
-        assert!(!self.limits.rings || window.all(|at| ring[at % RING] == streams[at]), "the ring has lost its window");
+        assert!(
+            !self.limits.windows || window.all(|at| ring[at % RING] == hidden_states[at]),
+            "the ring has lost its window"
+        );
         for (index, position) in (span.first_row as usize..).zip(start..start + span.rows as usize) {
             let row = step.rows[index];
             assert_eq!((row.position as usize, row.page_list), (position, span.page_list));
@@ -199,12 +227,12 @@ impl Device {
                 TOKEN_NONE => *embeddings[&index] as u32,
                 token => token,
             };
-            streams.push(stream(token, span.adapter, &streams));
-            ring[position % RING] = streams[position];
-            self.pages[page(position)][position % PAGE_TOKENS] = streams[position];
+            hidden_states.push(hidden_state(token, span.adapter, &hidden_states));
+            ring[position % RING] = hidden_states[position];
+            self.pages[page(position)][position % PAGE_TOKENS] = hidden_states[position];
         }
-        self.slots[span.state_out as usize] = streams[streams.len() - 1];
-        streams.split_off(start)
+        self.states[span.state_out as usize] = hidden_states[hidden_states.len() - 1];
+        hidden_states.split_off(start)
     }
 
     fn check_limits(&self, step: &Step) {
@@ -220,12 +248,12 @@ impl Device {
         let read = step.spans.iter().flat_map(|span| pages_of(span).0).collect::<BTreeSet<_>>();
         let written = step.spans.iter().flat_map(|span| pages_of(span).1);
         assert!(all_differ(written.chain(read).copied().collect()), "a page is written that another sequence uses");
-        assert!(all_differ(step.spans.iter().map(|span| span.seat).collect()), "a seat has two owners");
+        assert!(all_differ(step.spans.iter().map(|span| span.seat).collect()), "a sequence slot has two owners");
         let read =
             step.spans.iter().filter(|span| span.position > 0).map(|span| span.state_in).collect::<BTreeSet<_>>();
         assert!(
-            !self.limits.fixed_state || all_differ(step.spans.iter().map(|span| span.state_out).chain(read).collect())
+            !self.limits.recurrent || all_differ(step.spans.iter().map(|span| span.state_out).chain(read).collect())
         );
-        assert!(all_differ(step.draws.iter().map(|draw| draw.output).collect()), "a draw overwrites its logits");
+        assert!(all_differ(step.draws.iter().map(|params| params.output).collect()), "a sample overwrites its logits");
     }
 }

@@ -36,10 +36,10 @@ fn overtakers(limits: Limits, chunk: usize, shared: usize, prompt_logprobs: bool
 #[test]
 fn a_long_prompt_ages_and_does_not_starve() {
     // The cases have plenty of room, few slots, and so few pages that the long prompt needs nearly all of them.
-    for (seats, pages) in [(16, 200), (3, 200), (16, 36)] {
+    for (sequences, pages) in [(16, 200), (3, 200), (16, 36)] {
         for (chunk, shared, prompt_logprobs) in [(64, 0, false), (MAX_ROWS, 0, false), (7, 70, false), (64, 0, true)] {
-            for fixed_state in [false, true] {
-                let limits = Limits { seats, pages, context: 1024, outputs: 16, fixed_state, rings: false };
+            for recurrent in [false, true] {
+                let limits = Limits { sequences, pages, context: 1024, outputs: 16, recurrent, windows: false };
                 let count = overtakers(limits, chunk, shared, prompt_logprobs);
                 // Eight came before it, and later ones get about as many rows as it does.
                 assert!(count <= 8 + 3 * LONG / SHORT, "{count} went first with {limits:?}, chunks of {chunk}");

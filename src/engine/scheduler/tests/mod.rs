@@ -28,7 +28,7 @@ struct Simulation {
     device: Device,
     in_flight: VecDeque<StepOutput>,
     /// A step that waits for masks, with its outputs.
-    unsampled: Option<(ScheduledBatch, Vec<u64>)>,
+    awaiting_masks: Option<(ScheduledBatch, Vec<u64>)>,
     requests: Vec<Request>,
     events: Vec<(RequestId, Event)>,
     /// How many events each cancelled request had by then.
@@ -38,23 +38,23 @@ struct Simulation {
 impl Simulation {
     fn new(limits: Limits) -> Self {
         Self {
-            scheduler: Scheduler::new(limits.seats(), limits.outputs, None),
+            scheduler: Scheduler::new(limits.cache_manager(), limits.outputs, None),
             device: Device::new(limits),
             in_flight: VecDeque::new(),
             requests: Vec::new(),
             events: Vec::new(),
             cancelled: BTreeMap::new(),
-            unsampled: None,
+            awaiting_masks: None,
         }
     }
 
-    /// Without a gait, by prompt look-up.
-    fn speculate(&mut self, gait: Option<Gait>, pinned_length: Option<usize>) {
-        let (limits, is_model) = (self.device.limits, gait == Some(Gait::Model));
+    /// Turns speculation on. Without a method, drafts come from n-gram look-up.
+    fn speculate(&mut self, method: Option<Gait>, pinned_length: Option<usize>) {
+        let (limits, is_model) = (self.device.limits, method == Some(Gait::Model));
         self.device.draft = is_model.then(|| Box::new(Device::new(limits)));
         self.scheduler
             .speculator
-            .insert(Speculator::new(gait, is_model.then(|| limits.seats()), limits.context))
+            .insert(Speculator::new(method, is_model.then(|| limits.cache_manager()), limits.context))
             .restart(pinned_length);
     }
 
@@ -76,12 +76,12 @@ impl Simulation {
     /// Fills the queue, and then reads back up to `finished` steps.
     fn turn(&mut self, chunk: usize, finished: usize) {
         loop {
-            if let Some((batch, outputs)) = self.unsampled.take_if(|_| self.in_flight.is_empty()) {
+            if let Some((batch, outputs)) = self.awaiting_masks.take_if(|_| self.in_flight.is_empty()) {
                 let masks = self.scheduler.masks(&batch.sequences, &self.device.recent, &mut self.events);
                 self.device.masks = masks.into_iter().map(|mask| (mask.sample, mask.allowed)).collect();
-                self.in_flight.push_back(self.device.conclude(batch, outputs));
+                self.in_flight.push_back(self.device.sample(batch, outputs));
             }
-            let has_room = self.in_flight.len() < STEPS_AHEAD && self.unsampled.is_none();
+            let has_room = self.in_flight.len() < STEPS_AHEAD && self.awaiting_masks.is_none();
             let Some(batch) = has_room.then(|| self.scheduler.schedule(chunk)).flatten() else { break };
             let single_rows = batch.step.spans.iter().filter(|span| span.rows == 1).count();
             assert!(if batch.is_verify_step() {
@@ -95,14 +95,15 @@ impl Simulation {
                 "an earlier stage cannot know this token"
             );
             let outputs = self.device.forward(&batch);
-            match batch.needs_masks() {
-                true => self.unsampled = Some((batch, outputs)),
-                false => self.in_flight.push_back(self.device.conclude(batch, outputs)),
+            if batch.needs_masks() {
+                self.awaiting_masks = Some((batch, outputs));
+            } else {
+                self.in_flight.push_back(self.device.sample(batch, outputs));
             }
         }
         assert!(self.scheduler.is_idle() || !self.in_flight.is_empty(), "requests wait, and nothing runs");
-        for results in self.in_flight.drain(..finished.min(self.in_flight.len())) {
-            self.scheduler.update_from_output(results, &mut self.events);
+        for output in self.in_flight.drain(..finished.min(self.in_flight.len())) {
+            self.scheduler.update_from_output(output, &mut self.events);
         }
     }
 
@@ -127,7 +128,7 @@ impl Simulation {
         }
     }
 
-    /// A request's ids and its reply so far.
+    /// Returns a request's prompt and its completion so far.
     fn text(&self, id: RequestId) -> Vec<u32> {
         let Prompt::Ids(prompt) = &self.requests[id.0 as usize].prompt else { return Vec::new() };
         let reply = self
@@ -150,7 +151,7 @@ impl Simulation {
         }
         let occupancy = self.scheduler.occupancy();
         assert_eq!([occupancy.pages_in_use, occupancy.slots_in_use], [0, 0], "pages or slots have leaked");
-        assert_eq!(self.scheduler.cache.free_slot_count(), limits.seats, "sequence slots have leaked");
+        assert_eq!(self.scheduler.cache.free_slot_count(), limits.sequences, "sequence slots have leaked");
     }
 }
 
@@ -190,17 +191,24 @@ fn random_request(random: &mut Random, simulation: &Simulation) -> Request {
     request
 }
 
-/// Whether any request was preempted, any found its start cached, and proposals were both accepted and rejected.
-fn simulate(seed: u64, fixed_state: bool, rings: bool) -> [bool; 3] {
+/// What happened in a run, to show that the runs reach the cases that matter.
+struct Coverage {
+    had_preemption: bool,
+    had_cache_hit: bool,
+    /// Whether draft tokens were both accepted and rejected.
+    had_mixed_drafts: bool,
+}
+
+fn simulate(seed: u64, recurrent: bool, windows: bool) -> Coverage {
     let mut random = Random::new(seed);
-    let (seats, context) = (random.pick(&[1, 2, 3, 6]), random.pick(&[20usize, 64, 64, 97, 97, 150, 600]));
+    let (sequences, context) = (random.pick(&[1, 2, 3, 6]), random.pick(&[20usize, 64, 64, 97, 97, 150, 600]));
     let least_pages = context.div_ceil(PAGE_TOKENS);
-    let pages = random.pick(&[least_pages, least_pages + 1, seats * least_pages]);
+    let pages = random.pick(&[least_pages, least_pages + 1, sequences * least_pages]);
     let outputs = random.pick(&[2, 16, MAX_ROWS]);
-    let mut simulation = Simulation::new(Limits { seats, pages, context, outputs, fixed_state, rings });
+    let mut simulation = Simulation::new(Limits { sequences, pages, context, outputs, recurrent, windows });
     if outputs >= MAX_ROUND_ROWS && random.chance(0.6) {
-        let gait = random.pick(&[None, Some(Gait::Chain), Some(Gait::Block { rows: 9, mask: 0 }), Some(Gait::Model)]);
-        simulation.speculate(gait, random.pick(&[None, Some(2), Some(15)]));
+        let method = random.pick(&[None, Some(Gait::Chain), Some(Gait::Block { rows: 9, mask: 0 }), Some(Gait::Model)]);
+        simulation.speculate(method, random.pick(&[None, Some(2), Some(15)]));
     }
     simulation.scheduler.stages = random.pick(&[1, 1, 2, 3]);
     let chunks = [1, 3, 7, 32, 100, MAX_ROWS];
@@ -217,18 +225,26 @@ fn simulate(seed: u64, fixed_state: bool, rings: bool) -> [bool; 3] {
     simulation.finish(random.pick(&chunks));
     let reused = (0..simulation.requests.len()).any(|id| simulation.cached_tokens(RequestId(id as u64)) > 0);
     let Scheduler { preemptions, drafted, accepted, .. } = simulation.scheduler;
-    let seen = [preemptions > 0, reused, (1..drafted).contains(&accepted)];
+    let seen = Coverage {
+        had_preemption: preemptions > 0,
+        had_cache_hit: reused,
+        had_mixed_drafts: (1..drafted).contains(&accepted),
+    };
     simulation.check_outcome();
     seen
 }
 
-fn simulate_many(fixed_state: bool, rings: bool) {
+fn simulate_many(recurrent: bool, windows: bool) {
     let outcome = |seed| {
-        std::panic::catch_unwind(|| simulate(seed, fixed_state, rings)).unwrap_or_else(|_| panic!("seed {seed}"))
+        std::panic::catch_unwind(|| simulate(seed, recurrent, windows)).unwrap_or_else(|_| panic!("seed {seed}"))
     };
-    let outcomes: Vec<[bool; 3]> = (0..3000).map(outcome).collect();
-    for (index, what) in ["preemption", "reuse", "rounds"].into_iter().enumerate() {
-        let count = outcomes.iter().filter(|seen| seen[index]).count();
+    let outcomes: Vec<Coverage> = (0..3000).map(outcome).collect();
+    let runs_with = |happened: fn(&Coverage) -> bool| outcomes.iter().filter(|seen| happened(seen)).count();
+    for (count, what) in [
+        (runs_with(|seen| seen.had_preemption), "preemption"),
+        (runs_with(|seen| seen.had_cache_hit), "reuse"),
+        (runs_with(|seen| seen.had_mixed_drafts), "verify steps"),
+    ] {
         assert!(count > 100, "only {count} runs had {what}");
     }
 }
@@ -239,7 +255,7 @@ fn each_request_gets_what_it_would_get_alone() {
 }
 
 #[test]
-fn each_request_gets_what_it_would_get_alone_with_fixed_state() {
+fn each_request_gets_what_it_would_get_alone_with_recurrent_state() {
     simulate_many(true, false);
 }
 
@@ -251,11 +267,13 @@ fn each_request_gets_what_it_would_get_alone_with_windows() {
 
 #[test]
 fn a_short_prompt_and_a_running_reply_do_not_wait_for_a_long_prompt() {
-    let limits = Limits { seats: 3, pages: 200, context: 4096, outputs: 16, fixed_state: true, rings: false };
+    let limits = Limits { sequences: 3, pages: 200, context: 4096, outputs: 16, recurrent: true, windows: false };
     let (mut simulation, mut random) = (Simulation::new(limits), Random::new(0));
     let mut request = |length| Request::generate(Prompt::Ids(random.tokens(length, VOCABULARY)), 30);
     let [long, short] = [4000, 10].map(|length| simulation.submit(request(length)));
-    (0..30).for_each(|_| simulation.turn(64, 1));
+    for _ in 0..30 {
+        simulation.turn(64, 1);
+    }
     assert_eq!([long, short].map(|id| simulation.events_of(id).len()), [0, 31]);
 
     // A retry goes on from where the cancelled request had come to.
@@ -268,8 +286,14 @@ fn a_short_prompt_and_a_running_reply_do_not_wait_for_a_long_prompt() {
 
 #[test]
 fn a_full_house_fits_the_limits_of_a_step() {
-    let limits =
-        Limits { seats: MAX_SPANS, pages: 2 * MAX_SPANS, context: 64, outputs: 16, fixed_state: true, rings: false };
+    let limits = Limits {
+        sequences: MAX_SPANS,
+        pages: 2 * MAX_SPANS,
+        context: 64,
+        outputs: 16,
+        recurrent: true,
+        windows: false,
+    };
     let (mut simulation, mut random) = (Simulation::new(limits), Random::new(0));
     for _ in 0..2 * MAX_SPANS {
         simulation.submit(Request::generate(Prompt::Ids(random.tokens(40, VOCABULARY)), 20));
@@ -281,7 +305,7 @@ fn a_full_house_fits_the_limits_of_a_step() {
 #[test]
 fn a_match_ends_at_a_page_boundary_or_at_the_end_of_a_prompt_or_reply() {
     // The first request has 50 tokens with a bookmark at 40, and a reply of 5 whose last token is never run.
-    for (fixed_state, shared, expected) in [
+    for (recurrent, shared, expected) in [
         (false, 55, 54),
         (false, 52, 50),
         (false, 45, 32),
@@ -292,7 +316,7 @@ fn a_match_ends_at_a_page_boundary_or_at_the_end_of_a_prompt_or_reply() {
         (true, 31, 0),
     ] {
         let mut simulation =
-            Simulation::new(Limits { seats: 2, pages: 8, context: 128, outputs: 16, fixed_state, rings: false });
+            Simulation::new(Limits { sequences: 2, pages: 8, context: 128, outputs: 16, recurrent, windows: false });
         let prompt = Prompt::Ids(Random::new(0).tokens(50, VOCABULARY));
         let first = simulation.submit(Request { bookmarks: vec![40], ..Request::generate(prompt, 5) });
         simulation.finish(MAX_ROWS);
@@ -301,22 +325,22 @@ fn a_match_ends_at_a_page_boundary_or_at_the_end_of_a_prompt_or_reply() {
         ids.splice(shared.., [different; 3]);
         let second = simulation.submit(Request::generate(Prompt::Ids(ids), 5));
         simulation.finish(MAX_ROWS);
-        assert_eq!(simulation.cached_tokens(second), expected, "{shared} shared, fixed state: {fixed_state}");
+        assert_eq!(simulation.cached_tokens(second), expected, "{shared} shared, recurrent: {recurrent}");
         simulation.check_outcome();
     }
 }
 
 #[test]
-fn a_draw_that_finds_no_token_ends_its_request_and_no_other() {
+fn a_sample_that_finds_no_token_ends_its_request_and_no_other() {
     let mut simulation =
-        Simulation::new(Limits { seats: 2, pages: 2, context: 32, outputs: 16, fixed_state: false, rings: false });
+        Simulation::new(Limits { sequences: 2, pages: 2, context: 32, outputs: 16, recurrent: false, windows: false });
     let [failing, _] = [1, 2].map(|id| simulation.submit(Request::generate(Prompt::Ids(vec![id]), 5)));
     let Simulation { scheduler, device, events, .. } = &mut simulation;
     let batch = scheduler.schedule(MAX_ROWS).unwrap();
     let outputs = device.forward(&batch);
-    let mut results = device.conclude(batch, outputs);
-    results.sampled[0] = TOKEN_NONE;
-    scheduler.update_from_output(results, events);
+    let mut output = device.sample(batch, outputs);
+    output.sampled[0] = TOKEN_NONE;
+    scheduler.update_from_output(output, events);
     assert!(matches!(events.remove(0), (id, Event::Failed { .. }) if id == failing));
     simulation.cancelled.insert(failing, 0);
     simulation.finish(MAX_ROWS);

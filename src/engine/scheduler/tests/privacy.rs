@@ -4,9 +4,9 @@ use super::*;
 use crate::engine::cache::common_prefix_length;
 
 /// The four combinations of recurrent state and sliding windows.
-fn all_kinds_of_model(seats: usize, pages: usize) -> impl Iterator<Item = Limits> {
+fn all_kinds_of_model(sequences: usize, pages: usize) -> impl Iterator<Item = Limits> {
     let kinds = [(false, false), (true, false), (false, true), (true, true)].into_iter();
-    kinds.map(move |(fixed_state, rings)| Limits { seats, pages, context: 256, outputs: 16, fixed_state, rings })
+    kinds.map(move |(recurrent, windows)| Limits { sequences, pages, context: 256, outputs: 16, recurrent, windows })
 }
 
 fn generate(ids: &[u32], max_tokens: usize) -> Request {
@@ -63,7 +63,9 @@ fn a_right_guess_at_the_next_token_looks_like_a_wrong_one() {
                 let mut simulation = Simulation::new(limits);
                 // The other client is still running, so its rings outlast those of the guesses.
                 simulation.submit(Request { bookmarks: (1..60).collect(), ..generate(&secret, 150) });
-                (0..6).for_each(|_| simulation.turn(MAX_ROWS, 1));
+                for _ in 0..6 {
+                    simulation.turn(MAX_ROWS, 1);
+                }
                 let guessed = [&secret[..known], &[guess]].concat();
                 let extended = branch(&secret, known + 1).split_off(known + 1);
                 let extended = [&guessed[..], &extended].concat();
@@ -86,7 +88,7 @@ fn a_cancelled_prefill_continues_inside_a_page_only_for_the_whole_prompt() {
         let cancelled = simulation.submit(generate(&prompt, 1));
         simulation.turn(20, 1);
         simulation.cancel(cancelled);
-        assert_eq!(simulation.run(generate(&branch(&prompt, 45), 1)), if limits.fixed_state { 0 } else { 32 });
+        assert_eq!(simulation.run(generate(&branch(&prompt, 45), 1)), if limits.recurrent { 0 } else { 32 });
         assert_eq!(simulation.run(generate(&prompt, 1)), 40, "{limits:?}");
         simulation.check_outcome();
     }

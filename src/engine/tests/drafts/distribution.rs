@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::*;
 use crate::{Request, Sampling};
 
-/// The first is drawn in a plain step, and a round proposes the others.
+/// The first token is sampled in a plain step, and the others are drafted for a verify step.
 const TOKENS: usize = 3;
 const TOP_K: usize = 3;
 const REPLIES: u64 = 600;
@@ -32,7 +32,9 @@ impl Case {
         for _ in 0..TOKENS {
             let sequels = |(reply, chance): (Vec<u32>, f64)| {
                 let mut logits = logits(&mut self.engine, &[&self.prompt[..], &reply].concat(), 512).pop().unwrap();
-                self.sampling.logit_bias.iter().for_each(|(token, bias)| logits[*token as usize] += bias);
+                for (token, bias) in &self.sampling.logit_bias {
+                    logits[*token as usize] += bias;
+                }
                 let weight = |logit: f32| f64::from(logit / self.sampling.temperature).exp();
                 let mut weights: Vec<(u32, f64)> = (0..).zip(logits.into_iter().map(weight)).collect();
                 weights.sort_by(|one, other| other.1.total_cmp(&one.1));
@@ -60,8 +62,9 @@ impl Case {
             while !self.engine.is_idle() {
                 step(&mut self.engine, &mut events, tamper);
             }
-            ids.into_iter()
-                .for_each(|id| *counts.entry(Outcome::of(id, &events).tokens[..TOKENS].to_vec()).or_default() += 1.0);
+            for id in ids {
+                *counts.entry(Outcome::of(id, &events).tokens[..TOKENS].to_vec()).or_default() += 1.0;
+            }
         }
         let after = self.engine.occupancy();
         let [drafted, accepted] = [after.drafted - before.drafted, after.accepted - before.accepted];
@@ -78,11 +81,13 @@ impl Case {
 const BIASED: [u32; 4] = [5, 70, 130, 201];
 
 #[test]
-fn with_another_model_but_not_if_its_proposals_do_not_follow_their_stated_law() {
+fn with_another_model_but_not_if_its_tokens_do_not_follow_their_stated_distribution() {
     let mut case = Case::new("llama", model_draft("qwen2"), &[17, 4, 99], &BIASED);
     let sound = case.chi_square(|_, _| {});
     let broken = case.chi_square(|_, batch| {
-        batch.draft_steps.iter_mut().flat_map(|it| &mut it.step.draws).for_each(|draw| draw.seed = [1, 2]);
+        for params in batch.draft_steps.iter_mut().flat_map(|it| &mut it.step.draws) {
+            params.seed = [1, 2];
+        }
     });
     assert!(sound < CHI_SQUARE_LIMIT && broken > CHI_SQUARE_LIMIT, "{sound} with the rule, {broken} without");
 }

@@ -1,4 +1,4 @@
-//! Speculative decoding. These tests pin the length of rounds, which would otherwise follow the clock.
+//! Speculative decoding. These tests pin the length of drafts, which would otherwise follow the clock.
 
 mod distribution;
 pub mod reference;
@@ -33,8 +33,8 @@ pub fn pin(engine: &mut Engine, length: usize) {
     engine.scheduler.speculator.as_mut().unwrap().restart(Some(length));
 }
 
-/// Runs one step that `tamper` may change first. Under a grammar, a round also gives the sampler's recent tokens as
-/// they were with its proposals.
+/// Runs one step that `tamper` may change first. Under a grammar, a verify step also returns the sampler's recent
+/// tokens, which have its draft tokens.
 fn step(
     engine: &mut Engine,
     events: &mut Vec<(RequestId, Event)>,
@@ -52,8 +52,8 @@ fn step(
             scheduler.masks(sequences, recent, events)
         };
         runner.advance(masks).unwrap();
-        if let Some(results) = runner.collect().unwrap() {
-            scheduler.update_from_output(results, events);
+        if let Some(output) = runner.collect().unwrap() {
+            scheduler.update_from_output(output, events);
             return proposed;
         }
     }

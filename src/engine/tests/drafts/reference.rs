@@ -37,7 +37,7 @@ impl Matcher for Script {
     }
 }
 
-/// Submits a prompt and runs it up to its first token. Nothing else may run, so that its seat is the first.
+/// Submits a prompt and runs it up to its first token. Nothing else may run, so that its sequence slot is the first.
 fn start(engine: &mut Engine, prompt: &[u32], script: &[u32], max_tokens: usize) -> Vec<(RequestId, Event)> {
     engine
         .submit(Request { grammar: Some(Arc::new(Script(script.to_vec()))), ..generate(prompt, max_tokens) })
@@ -49,7 +49,7 @@ fn start(engine: &mut Engine, prompt: &[u32], script: &[u32], max_tokens: usize)
     events
 }
 
-/// Of the draft's last step, without the tokens that it rules out.
+/// Returns the logits of the draft's last step, without the tokens that it rules out.
 fn draft_logits(engine: &Engine, rows: usize) -> Vec<Vec<f32>> {
     let logits = &engine.runner.plans.draft_logits;
     let values: Vec<f32> = block_on(gpu().read(&logits.buffer, rows * logits.stride() as usize)).unwrap();
@@ -78,10 +78,10 @@ fn a_heads_first_proposal_has_the_reference_logits_all_along_a_reply() {
             (expected::<f32>(&fixture.folder, logits).unwrap(), expected::<u32>(&fixture.folder, "draft_tokens"));
         let mut events = start(&mut engine, &ids[..1], &ids[1..], 100);
         while events.len() < ids.len() - 1 {
-            let (row, mut seat) = (events.len() - 1, 0);
-            let recent = step(&mut engine, &mut events, |_, batch| seat = batch.step.spans[0].seat);
+            let (row, mut slot) = (events.len() - 1, 0);
+            let recent = step(&mut engine, &mut events, |_, batch| slot = batch.step.spans[0].seat);
             assert_same_logits(&draft_logits(&engine, 1), &rows[row..=row], &format!("{name}, row {row}"));
-            assert!(likeliest.iter().all(|tokens| tokens[0][row] == recent[Sampler::recent_index(seat, row + 2)]));
+            assert!(likeliest.iter().all(|tokens| tokens[0][row] == recent[Sampler::recent_index(slot, row + 2)]));
         }
     }
 }
@@ -119,8 +119,10 @@ fn a_heads_later_proposals_have_the_reference_logits_after_a_prompt_in_chunks() 
     }
 }
 
-fn proposals(recent: &[u32], anchor: usize) -> Vec<u32> {
-    (anchor + 1..anchor + MAX_ROUND_ROWS).map(|position| recent[Sampler::recent_index(0, position)]).collect()
+fn draft_tokens(recent: &[u32], last_position: usize) -> Vec<u32> {
+    (last_position + 1..last_position + MAX_ROUND_ROWS)
+        .map(|position| recent[Sampler::recent_index(0, position)])
+        .collect()
 }
 
 #[test]
@@ -136,12 +138,12 @@ fn dflash2_has_the_reference_logits_and_proposals() {
         let mut events = start(&mut engine, context, &rest[..1], 20);
         let recent = step(&mut engine, &mut events, |_, _| {});
         assert_same_logits(&draft_logits(&engine, 15), logits, &format!("after {length} tokens"));
-        assert_eq!(proposals(&recent, context.len()), walk, "after {length} tokens");
+        assert_eq!(draft_tokens(&recent, context.len()), walk, "after {length} tokens");
     }
 }
 
 #[test]
-fn dflash2_opens_with_the_recorded_rounds() {
+fn dflash2_opens_with_the_recorded_verify_steps() {
     let fixture = Fixture::named("ricursive-ripple");
     let [prompt, reply, accepted, walks] = ["prompt_ids", "greedy_ids", "accepted", "round_proposal"]
         .map(|name| expected::<u32>(&fixture.folder.join("draft"), name).unwrap());
@@ -150,7 +152,7 @@ fn dflash2_opens_with_the_recorded_rounds() {
     for (accepted, walk) in accepted[0].iter().zip(walks) {
         let before = events.len();
         let recent = step(&mut engine, &mut events, |_, _| {});
-        assert_eq!(proposals(&recent, prompt[0].len() + before - 1), walk);
+        assert_eq!(draft_tokens(&recent, prompt[0].len() + before - 1), walk);
         assert_eq!(events.len() - before, *accepted as usize + 1);
     }
     assert!(

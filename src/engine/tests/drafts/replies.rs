@@ -12,7 +12,9 @@ pub fn replies(engine: &mut Engine, ids: &[u32]) -> Vec<(u32, f32)> {
         Request { sampling, logprobs: Some(1), ..generate(prompt, max_tokens) }
     };
     let mut run = |requests: Vec<Request>| {
-        requests.into_iter().for_each(|request| _ = engine.submit(request).unwrap());
+        for request in requests {
+            engine.submit(request).unwrap();
+        }
         let mut events = remaining_events(engine);
         events.sort_by_key(|(id, _)| *id);
         let token = |(_, event)| match event {
@@ -49,18 +51,20 @@ pub fn assert_drafts_alike(engine: &mut Engine, ids: &[u32], expected: &[(u32, f
 
 #[test]
 fn in_every_family_with_look_up_and_with_another_model() {
-    Fixture::one_of_each_family().for_each(|fixture| assert_unchanged(&fixture, [Draft::Ngram, model_draft("llama")]));
+    for fixture in Fixture::one_of_each_family() {
+        assert_unchanged(&fixture, [Draft::Ngram, model_draft("llama")]);
+    }
 }
 
 #[test]
 fn with_a_familys_own_head() {
-    WITH_DRAFTS[..3]
-        .iter()
-        .map(|name| Fixture::named(name))
-        .for_each(|fixture| assert_unchanged(&fixture, [own_draft(&fixture)]));
+    for name in &WITH_DRAFTS[..3] {
+        let fixture = Fixture::named(name);
+        assert_unchanged(&fixture, [own_draft(&fixture)]);
+    }
 }
 
-/// Any fault in the draft's own pages, rings or fixed state would cost a proposal.
+/// Any fault in the draft's own pages, rings or recurrent state would cost a draft token.
 #[test]
 fn a_model_that_drafts_for_itself_is_always_right() {
     for name in ["nemotron-h-switches", "zaya-native", "ricursive-spellings"] {

@@ -75,7 +75,7 @@ fn a_prefix_is_reused_only_while_the_ring_holds_its_window() {
     complete(&mut engine, generate(&whole, 1));
     let oldest = furthest - MAX_ROWS;
     assert_eq!(branch(&mut engine, oldest, 1), oldest);
-    // The seat now ends just after `oldest`, but what its longer sequence overwrote is still lost.
+    // The slot now ends just after `oldest`, but what its longer sequence overwrote is still lost.
     assert_eq!(branch(&mut engine, oldest - 1, SAMPLE), 0);
 
     // Rings that have not wrapped have lost nothing.
