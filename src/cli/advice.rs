@@ -15,6 +15,7 @@ fn advice(error: &Error) -> Option<String> {
     match error {
         Error::Request(RequestError::ContextOverflow { .. }) => Some("shorten it or raise --context".into()),
         Error::DoesNotFit(refusal) => fitting_flags(&refusal.alternatives),
+        Error::OutOfMemory(_) => Some("try --quant q4 or a smaller --context".into()),
         _ => None,
     }
 }

@@ -1,13 +1,11 @@
 //! `warpweft inspect`
 
-use std::num::NonZeroUsize;
-
 use indicatif::HumanCount;
 use serde_json::json;
 
+use super::advice::with_advice;
 use super::{ModelArgs, print, print_json, size};
-use crate::engine::{Placed, Room, SMALLEST_DEFAULT_CONTEXT, place};
-use crate::kernels::PAGE_TOKENS;
+use crate::engine::{DeviceMemory, MemoryPlan, Placed, inspect_for, place};
 use crate::{Error, HubFiles, Inspection, Quant, Result};
 
 /// The memory that the model takes in one weight format.
@@ -15,7 +13,7 @@ use crate::{Error, HubFiles, Inspection, Quant, Result};
 struct Format {
     quant: String,
     weight_bytes: u64,
-    /// Weights, scratch and the cache of one whole context.
+    /// The weights, scratch and the KV cache of one whole context.
     total_bytes: u64,
     /// The longest context within the budget, if that is known; 0 if not even the weights fit.
     longest_context: Option<usize>,
@@ -24,31 +22,30 @@ struct Format {
 }
 
 pub async fn run(args: &ModelArgs, json: bool) -> Result<()> {
-    let (checkpoint, model) = args.preview().await?;
-    let rooms = rooms(args).await?;
-    let budget = Room::total_bytes(&rooms);
+    let (checkpoint, mut model) = args.preview().await?;
     let options = args.options_for_one(HubFiles::Text).await?;
-    let placement = match place(&checkpoint, &options, &rooms).await {
-        _ if rooms.is_empty() => Ok(Vec::new()),
-        Err(error @ (Error::DoesNotFit(_) | Error::OutOfMemory(_))) => Err(super::advice::with_advice(&error)),
-        outcome => Ok(outcome?),
-    };
-    let context = args.context_for(0, &model)?;
-    let least_context = args.context.map_or(SMALLEST_DEFAULT_CONTEXT.min(context), NonZeroUsize::get);
-    let page_bytes = (model.cache_bytes_per_token * PAGE_TOKENS as u64).max(1);
-    let format = |&(quant, weight_bytes): &(Quant, u64)| {
-        let fixed_bytes = weight_bytes + model.scratch_bytes;
-        let tokens_within = |budget: u64| budget.saturating_sub(fixed_bytes) / page_bytes * PAGE_TOKENS as u64;
-        let longest_context = budget.map(|budget| tokens_within(budget).min(model.max_context as u64) as usize);
-        Format {
-            quant: quant.to_string(),
-            weight_bytes,
-            total_bytes: fixed_bytes.saturating_add(model.cache_bytes_per_token.saturating_mul(context as u64)),
-            longest_context,
-            fits: longest_context.map(|longest| longest >= least_context),
+    let devices = device_memories(args).await?;
+    let budget = DeviceMemory::total_bytes(&devices);
+    let mut placement = Ok(Vec::new());
+    let mut is_beyond_limits = false;
+    if let Some(device) = devices.first() {
+        placement = unless_refused(place(&checkpoint, &options, &devices).await)?;
+        // A model that is beyond the device's limits keeps the figures of a usual GPU, and fits in no format.
+        match unless_refused(inspect_for(&checkpoint, &options, device.caps).await)? {
+            Ok(for_device) => model = for_device,
+            Err(_) => is_beyond_limits = true,
         }
+    }
+    let context = args.context_for(0, &model)?;
+    let usable_bytes = if is_beyond_limits { Some(0) } else { budget };
+    let format = |plan: &MemoryPlan| Format {
+        quant: plan.quant.to_string(),
+        weight_bytes: plan.weight_bytes,
+        total_bytes: plan.total_bytes(context),
+        longest_context: usable_bytes.map(|bytes| plan.longest_context(bytes)),
+        fits: usable_bytes.map(|bytes| plan.fits(bytes)),
     };
-    let formats: Vec<Format> = model.weight_bytes.iter().map(format).collect();
+    let formats: Vec<Format> = model.plans.iter().map(format).collect();
     if !json {
         return print(
             describe(checkpoint.name(), &model, context, budget, &formats)
@@ -75,37 +72,42 @@ pub async fn run(args: &ModelArgs, json: bool) -> Result<()> {
     }))
 }
 
-/// A model's size is worth knowing on a machine with no adapter too.
-async fn rooms(args: &ModelArgs) -> Result<Vec<Room>> {
+/// Turns a lack of memory into the words that explain it, which are part of the report and no failure.
+fn unless_refused<T>(outcome: Result<T>) -> Result<Result<T, String>> {
+    match outcome {
+        Ok(value) => Ok(Ok(value)),
+        Err(error @ (Error::DoesNotFit(_) | Error::OutOfMemory(_))) => Ok(Err(with_advice(&error))),
+        Err(error) => Err(error),
+    }
+}
+
+/// Returns the devices to plan for. There may be none, since a model's size is worth knowing without a GPU too.
+async fn device_memories(args: &ModelArgs) -> Result<Vec<DeviceMemory>> {
     match args.gpu_memory {
-        Some(bytes) => Ok(vec![Room::of_size(bytes); args.wanted_devices().await.len()]),
+        Some(bytes) => Ok(vec![DeviceMemory::of_size(bytes); args.wanted_devices().await.len()]),
         None if args.device.is_none() && crate::devices().await.is_empty() => Ok(Vec::new()),
-        None => Ok(args.gpus().await?.iter().map(Room::of).collect()),
+        None => Ok(args.gpus().await?.iter().map(DeviceMemory::of).collect()),
     }
 }
 
 fn describe_placement(quant: Quant, placement: &Result<Vec<Placed>, String>) -> String {
-    let line = |it: &Placed| {
-        let (last_layer, on_gpu) = (it.first_layer + it.layers - 1, size::show(it.gpu_weight_bytes));
-        let [kept, moved] = [it.gpu_expert_bytes, it.host_expert_bytes].map(size::show);
-        let experts = if it.host_expert_bytes > 0 {
-            format!(", with {kept} of experts; {moved} more in host memory")
-        } else {
-            String::new()
-        };
-        format!("layers {} to {last_layer} on {}: {on_gpu} of weights{experts}\n", it.first_layer, it.device)
+    let stages = match placement {
+        Ok(stages) => stages,
+        Err(reason) => return format!("\nwith --quant {quant}, {reason}\n"),
     };
-    match placement.as_deref() {
-        Ok([]) => String::new(),
-        Ok(placed @ [first, ..]) => {
-            format!(
-                "\nplacement with --quant {quant}, for {} tokens\n{}",
-                first.context,
-                placed.iter().map(line).collect::<String>()
-            )
+    let Some(first) = stages.first() else { return String::new() };
+    let mut text = format!("\nplacement with --quant {quant}, for {} tokens\n", first.context);
+    for stage in stages {
+        let (first_layer, last_layer) = (stage.first_layer, stage.first_layer + stage.layers - 1);
+        let weights = size::show(stage.gpu_weight_bytes);
+        text += &format!("layers {first_layer} to {last_layer} on {}: {weights} of weights", stage.device);
+        if stage.host_expert_bytes > 0 {
+            let (resident, in_host) = (size::show(stage.gpu_expert_bytes), size::show(stage.host_expert_bytes));
+            text += &format!(", with {resident} of experts; {in_host} more in host memory");
         }
-        Err(reason) => format!("\nwith --quant {quant}, {reason}\n"),
+        text.push('\n');
     }
+    text
 }
 
 fn describe(name: &str, model: &Inspection, context: usize, budget: Option<u64>, formats: &[Format]) -> String {

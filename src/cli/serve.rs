@@ -10,8 +10,7 @@ use pollster::block_on;
 
 use super::output::note;
 use super::{ModelArgs, job, size};
-use crate::engine::MemoryPlan;
-use crate::kernels::MAX_SPANS;
+use crate::engine::{MAX_SEQUENCES, MemoryPlan};
 use crate::server::{self, Access, Model};
 use crate::{Checkpoint, Engine, EngineOptions, Error, HubFiles, Result, inspect};
 
@@ -41,7 +40,7 @@ pub struct ServeArgs {
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
     /// Replies in one batch [default: 16, or what fits]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_SPANS as i64))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_SEQUENCES as i64))]
     max_sequences: Option<u32>,
     /// Replies that may wait besides; more get 429
     #[arg(long, value_name = "N", default_value_t = 256)]

@@ -19,7 +19,7 @@ impl From<&Error> for Problem {
             Error::DoesNotFit(_) | Error::OutOfMemory(_) => {
                 "Choose a smaller format or a shorter context, or close other programs."
             }
-            Error::Hub(_) => "Check the id and the connection, then try again. A download goes on where it stopped.",
+            Error::Hub(_) => "Check the id and the connection, then try again.",
             Error::Checkpoint(_) | Error::Config { .. } => "Check the model's files, or choose another model.",
             Error::Io { cause, .. } if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
                 "Free some space, for example by deleting a model under Models."
@@ -27,13 +27,7 @@ impl From<&Error> for Problem {
             Error::Io { .. } => "Check that it is there and that you may use it, then try again.",
             Error::Request(_) | Error::Template(_) => "",
         };
-        let message = error.to_string();
-        // After these, the message gives advice for the command line.
-        let cause = match error {
-            Error::OutOfMemory(_) => message.split("; ").next(),
-            _ => message.split("; run again").next(),
-        };
-        Self { cause: cause.unwrap_or_default().into(), advice }
+        Self { cause: error.to_string(), advice }
     }
 }
 

@@ -12,7 +12,7 @@ use crate::chat::{self, ReplyEvent, Settings};
 use crate::protocol::Update;
 use crate::runtime::speed::ReplyTimer;
 use crate::runtime::worker::{Job, Worker};
-use crate::{Error, FinishReason, Result, Sampling};
+use crate::{Error, FinishReason, RequestError, Result, Sampling};
 
 /// A reply that is being generated. Dropping it stops the model.
 pub struct Reply {
@@ -50,7 +50,12 @@ impl Reply {
     /// Adds what has come to `answer`, and says whether that was all.
     pub fn write_to(&mut self, answer: &mut Answer) -> bool {
         let Some(outcome) = self.task.poll(|update| record(update, answer)) else { return false };
-        answer.ending = outcome.unwrap_or_else(|error| Ending::Failed(error.to_string()));
+        answer.ending = outcome.unwrap_or_else(|error| match error {
+            Error::Request(RequestError::ContextOverflow { .. }) => {
+                Ending::Failed(format!("{error}; shorten the message, or load the model with a longer context"))
+            }
+            _ => Ending::Failed(error.to_string()),
+        });
         true
     }
 }

@@ -37,18 +37,20 @@ mod stages {
     pub use super::runner::StageConfig as Assignment;
 }
 pub use grammar::{Grammar, Matcher};
+#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
+pub use load::MemoryPlan;
+#[cfg(any(feature = "desktop", feature = "web"))]
+pub use load::SMALLEST_DEFAULT_CONTEXT;
 #[cfg(not(target_arch = "wasm32"))]
 pub use load::quantize;
 #[cfg(feature = "cli")]
-pub use load::{DeviceMemory, DeviceMemory as Room, Placed, place}; // RENAME
+pub use load::{DeviceMemory, Placed, inspect_for, place};
 pub use load::{Inspection, inspect};
-#[cfg(any(feature = "cli", feature = "web"))]
-pub use load::{MemoryPlan, SMALLEST_DEFAULT_CONTEXT, inspect_for};
 pub use options::{Draft, EngineOptions};
 pub use request::{Event, FinishReason, Limits, Logprobs, Prompt, Request, RequestId, Sampling};
 use runner::Runner;
 #[cfg(feature = "mpi")]
-pub use runner::{MicroBatch as Parcel, PipelineClient as Upstream, StageConfig as Assignment}; // RENAME
+pub use runner::{MicroBatch, PipelineClient, StageConfig};
 pub use scheduler::Occupancy;
 use scheduler::Scheduler;
 use sequence::Sequence;
@@ -61,6 +63,11 @@ pub use {
 
 use crate::Result;
 use crate::kernels::MAX_ROWS;
+#[cfg(feature = "cli")]
+pub(crate) use crate::{
+    gpu::KernelTime,
+    kernels::{MAX_ROWS as MAX_STEP_ROWS, MAX_SPANS as MAX_SEQUENCES, copy_bytes_per_second},
+};
 
 /// A model on a GPU, running any number of requests as one batch.
 ///

@@ -26,8 +26,9 @@ const LAYERS: &[&[&str]] = &[
     &["printable"],
 ];
 
-/// `warpweft serve` starts the server, which is the one import between two front ends.
-const ALLOWED_SIDEWAYS: (&str, &str) = ("cli", "server");
+/// `warpweft serve` and the desktop app's API switch start the server. Its modules are private, so they can use only
+/// its public entry. Those are the only imports between front ends.
+const SERVER_USERS: [&str; 2] = ["cli", "desktop"];
 
 fn layer_of(module: &str) -> Option<usize> {
     LAYERS.iter().position(|layer| layer.contains(&module))
@@ -49,7 +50,8 @@ fn layer_violations(imports: &Imports) -> BTreeSet<String> {
             violations.insert(format!("{file} imports the whole crate root"));
             continue;
         };
-        if from == to || (from.as_str(), to.as_str()) == ALLOWED_SIDEWAYS {
+        let starts_server = SERVER_USERS.contains(&from.as_str()) && to == "server";
+        if from == to || starts_server {
             continue;
         }
         let direction = match (layer_of(from), layer_of(to)) {

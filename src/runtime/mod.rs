@@ -4,8 +4,9 @@
 //! knows about HTTP, flags or widgets.
 
 #[cfg(any(feature = "desktop", feature = "web"))]
-#[allow(dead_code, reason = "each window uses part of it")]
 pub mod catalogue;
+#[cfg(any(feature = "desktop", feature = "web"))]
+pub mod fit;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 #[cfg(any(feature = "cli", feature = "desktop"))]

@@ -17,7 +17,7 @@ use mpi::{Rank, Tag, Threading};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{Assignment, LastStage, Parcel, Room, Stage, Transport, Upstream, pause};
+use crate::engine::{DeviceMemory, LastStage, MicroBatch, PipelineClient, Stage, StageConfig, Transport, pause};
 use crate::weights::fingerprint;
 use crate::{Checkpoint, Engine, EngineOptions, Error, Gpu, Progress, Result};
 
@@ -73,13 +73,13 @@ struct Handshake {
     checkpoint: String,
     /// A hash of the checkpoint and its LoRA adapters.
     fingerprint: u64,
-    memory: Room,
+    memory: DeviceMemory,
 }
 
 impl Handshake {
     async fn new(gpu: &Gpu, checkpoint: &Checkpoint, adapters: &[Checkpoint]) -> Result<Self> {
         let host = mpi::environment::processor_name().unwrap_or_default();
-        let mut memory = Room::of(gpu);
+        let mut memory = DeviceMemory::of(gpu);
         memory.name = format!("{} of rank {} on {host}", memory.name, world().rank());
         memory.adapter = memory.adapter.map(|device| format!("{host} {device}"));
         Ok(Self {
@@ -127,7 +127,7 @@ pub async fn load_root(
     for (rank, config) in other_ranks.clone().zip(&configs) {
         send(rank, STAGE_CONFIG, config);
     }
-    let engine = last_stage.load(gpu, Some(Upstream::new(Ring::default(), configs.len())), progress).await?;
+    let engine = last_stage.load(gpu, Some(PipelineClient::new(Ring::default(), configs.len())), progress).await?;
     for rank in other_ranks {
         receive::<()>(rank, READY)?;
     }
@@ -145,7 +145,7 @@ impl RankStage {
     /// Offers `gpu` to rank 0, and loads the layers that it is given.
     pub async fn load(gpu: Gpu, checkpoint: &Checkpoint, adapters: &[Checkpoint]) -> Result<Self> {
         send(ROOT, HANDSHAKE, &Handshake::new(&gpu, checkpoint, adapters).await?);
-        let config: Assignment = receive(ROOT, STAGE_CONFIG)?;
+        let config: StageConfig = receive(ROOT, STAGE_CONFIG)?;
         let layers = config.share.layers.clone();
         let stage = Stage::load(&gpu, checkpoint, adapters, config, &mut |_| {}).await?;
         Ok(Self { layers, stage, gpu })
@@ -212,18 +212,18 @@ impl Ring {
 }
 
 impl Transport for Ring {
-    fn send(&mut self, micro_batch: Parcel) -> Result<()> {
+    fn send(&mut self, micro_batch: MicroBatch) -> Result<()> {
         self.post(MICRO_BATCH, &encode(&micro_batch));
         self.post(TENSORS, &micro_batch.boundary);
         Ok(())
     }
 
-    fn receive(&mut self) -> Result<Option<Parcel>> {
+    fn receive(&mut self) -> Result<Option<MicroBatch>> {
         self.poll();
         if self.inbox.len() < 2 {
             return Ok(None);
         }
-        let mut micro_batch: Parcel = decode(&self.inbox.pop_front().unwrap_or_default())?;
+        let mut micro_batch: MicroBatch = decode(&self.inbox.pop_front().unwrap_or_default())?;
         micro_batch.boundary = self.inbox.pop_front().unwrap_or_default();
         Ok(Some(micro_batch))
     }

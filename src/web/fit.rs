@@ -6,10 +6,11 @@ use wasm_bindgen::prelude::*;
 use super::engine::one_at_a_time;
 use super::files::Files;
 use super::to_js;
-use crate::runtime::catalogue::{Fit, Format, entries};
+use crate::runtime::catalogue::entries;
+use crate::runtime::fit::{Fit, Format};
 use crate::{Inspection, Result};
 
-/// The suggested models. It reads no files.
+/// Lists the suggested models, and reads no files.
 #[wasm_bindgen]
 pub async fn catalogue(budget: Option<f64>) -> Result<JsValue> {
     let mut models = Vec::new();
@@ -24,25 +25,34 @@ pub async fn catalogue(budget: Option<f64>) -> Result<JsValue> {
             "inspection": inspection,
         }));
     }
-    Ok(to_js(models.into()))
+    Ok(to_js(models))
 }
 
-/// Reads the config and the tensors' headers.
+/// Says how a model fits `budget`, from its config and its tensors' headers.
 #[wasm_bindgen]
 pub async fn inspect(files: Files, budget: Option<f64>) -> Result<JsValue> {
     Ok(to_js(describe(&crate::inspect(&files.into_checkpoint(), &one_at_a_time()).await?, budget)))
 }
 
+/// Returns the `Inspection` of `types.d.ts`. Byte counts cross as doubles, so that no size is too large to convert.
 fn describe(model: &Inspection, budget: Option<f64>) -> Value {
     let Fit { formats, proposal } = Fit::new(model, budget.map(|bytes| bytes as u64));
-    let format = |it: &Format| json!({"quant": it.quant.to_string(), "weightBytes": it.weight_bytes, "longestContext": it.longest_context});
+    let context = proposal.map_or(model.max_context, |choice| choice.context);
+    let describe_format = |Format { memory, longest_context }: &Format| {
+        json!({
+            "quant": memory.quant.to_string(),
+            "weightBytes": memory.weight_bytes as f64,
+            "scratchBytes": memory.scratch_bytes(context) as f64,
+            "longestContext": longest_context,
+        })
+    };
     json!({
         "family": model.family,
-        "parameters": model.parameters,
+        "parameters": model.parameters as f64,
         "maxContext": model.max_context,
-        "cacheBytesPerToken": model.cache_bytes_per_token,
-        "scratchBytes": model.scratch_bytes,
-        "formats": formats.iter().map(format).collect::<Value>(),
-        "proposal": proposal.map(|it| json!({"quant": it.quant.to_string(), "context": it.context})),
+        "cacheBytesPerToken": model.cache_bytes_per_token as f64,
+        "scratchBytes": model.scratch_bytes as f64,
+        "formats": formats.iter().map(describe_format).collect::<Value>(),
+        "proposal": proposal.map(|choice| json!({"quant": choice.quant.to_string(), "context": choice.context})),
     })
 }

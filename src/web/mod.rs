@@ -11,7 +11,7 @@ use js_sys::Reflect;
 use serde::Serialize;
 use wasm_bindgen::prelude::*;
 
-use crate::Error;
+use crate::{Alternatives, Error, RequestError};
 
 /// Sends warnings to the console, and the message of a panic too, which would else only say "unreachable".
 #[wasm_bindgen(start)]
@@ -25,23 +25,41 @@ fn to_js(value: impl Serialize) -> JsValue {
     value.serialize(&serde_wasm_bindgen::Serializer::json_compatible()).unwrap_throw()
 }
 
-/// An `Error` with one of the `code`s that `types.d.ts` lists.
+/// JavaScript gets an `Error` with one of the `code`s that `types.d.ts` lists.
 impl From<Error> for JsValue {
     fn from(error: Error) -> Self {
-        let message = error.to_string();
         let code = match error {
             Error::DoesNotFit(_) | Error::OutOfMemory(_) => "out-of-memory",
-            // A browser reports a failed allocation later, as a fault of the device.
-            Error::Device(_) if message.to_lowercase().contains("out of memory") => "out-of-memory",
             Error::Device(_) => "device",
             Error::Hub(_) => "download",
             Error::Checkpoint(_) | Error::Config { .. } | Error::Io { .. } => "model",
-            Error::Request(crate::RequestError::ContextOverflow { .. }) => "too-long",
+            Error::Request(RequestError::ContextOverflow { .. }) => "too-long",
             Error::Request(_) | Error::Template(_) => "request",
         };
-        // The options have the names of the command line's flags.
-        let error = js_sys::Error::new(&message.replace("--quant", "quant").replace("--context", "context"));
+        let message = match advice(&error) {
+            Some(advice) => format!("{error}; {advice}"),
+            None => error.to_string(),
+        };
+        let error = js_sys::Error::new(&message);
         Reflect::set(&error, &"code".into(), &code.into()).unwrap_throw();
         error.into()
+    }
+}
+
+/// Returns the way out of `error`, in terms of the options of `loadModel`.
+fn advice(error: &Error) -> Option<String> {
+    match error {
+        Error::Request(RequestError::ContextOverflow { .. }) => Some("shorten it or raise context".into()),
+        Error::DoesNotFit(refusal) => fitting_options(&refusal.alternatives),
+        _ => None,
+    }
+}
+
+fn fitting_options(alternatives: &Alternatives) -> Option<String> {
+    match (&alternatives.format, alternatives.context) {
+        (Some(format), Some(context)) => Some(format!("quant {} would fit, as would context {context}", format.quant)),
+        (Some(format), None) => Some(format!("quant {} would fit", format.quant)),
+        (None, Some(context)) => Some(format!("context {context} would fit")),
+        (None, None) => alternatives.smallest_format.as_ref().map(|_| "no quant would fit".into()),
     }
 }

@@ -26,7 +26,7 @@ const MODEST_CONTEXT = 2048;
  * @param {(plan: Plan) => void} onAccepted
  */
 export function showPlan({ source, name, inspection, downloadBytes, fixedQuant }, gpuMemory, onAccepted) {
-  const { family, parameters, maxContext, cacheBytesPerToken, scratchBytes, proposal } = inspection;
+  const { family, parameters, maxContext, cacheBytesPerToken, proposal } = inspection;
   const formats = fixedQuant ? [{ ...inspection.formats[0], quant: fixedQuant }] : inspection.formats;
   const proposed = formats.find(({ quant }) => quant === proposal?.quant) ?? formats[formats.length - 1];
   const form = find("#plan", "form");
@@ -46,13 +46,16 @@ export function showPlan({ source, name, inspection, downloadBytes, fixedQuant }
   form.context.value = proposal?.context ?? Math.min(maxContext, MODEST_CONTEXT);
 
   const showTotal = () => {
-    const { weightBytes } = chosen();
-    const total = weightBytes + scratchBytes + cacheBytesPerToken * (form.context.valueAsNumber || 0);
+    const { weightBytes, scratchBytes, longestContext } = chosen();
+    const context = form.context.valueAsNumber || 0;
+    // The engine's memory plan says what fits. The sum is only for showing.
+    const fits = longestContext > 0 && context <= longestContext;
+    const total = weightBytes + scratchBytes + cacheBytesPerToken * context;
     Object.assign(find("#plan-meter", "meter"), { max: gpuMemory, high: 0.95 * gpuMemory, value: total });
-    const verdict = total > gpuMemory ? "more than" : "of";
+    const verdict = fits ? "of" : "too much for";
     const memory = `Takes ${bytes(total)} of GPU memory, ${verdict} the ${bytes(gpuMemory)} planned for`;
     find("#plan-total").textContent = `${memory}, and keeps ${bytes(weightBytes)} in this browser.`;
-    find("#plan-load").textContent = total > gpuMemory ? "Try anyway" : "Load";
+    find("#plan-load").textContent = fits ? "Load" : "Try anyway";
   };
   form.oninput = showTotal;
   showTotal();

@@ -13,8 +13,7 @@ use workload::{Phase, Workload};
 
 use super::output::parse_arguments;
 use super::{ModelArgs, exit_with, init_logger, job, print, print_json};
-use crate::gpu::KernelTime;
-use crate::kernels::{MAX_ROWS, MAX_SPANS, copy_bytes_per_second};
+use crate::engine::{KernelTime, MAX_SEQUENCES, MAX_STEP_ROWS, copy_bytes_per_second};
 use crate::{Checkpoint, Draft, Engine, EngineOptions, Gpu, HubFiles, Occupancy, Result};
 
 /// Timings are discarded for this long, since an idle GPU runs at a low clock.
@@ -44,13 +43,13 @@ struct BenchArgs {
     #[arg(long, value_name = "N", default_value_t = 0)]
     depth: u32,
     /// Sequences at once; more than one decode from depth + prompt
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_SPANS as i64))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_SEQUENCES as i64))]
     batch: u32,
     /// Timings to take the median of
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     repeat: u32,
     /// Also time steps of N rows of one sequence, with all their logits; with --draft, whole verify steps of N rows too
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_ROWS as i64))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_STEP_ROWS as i64))]
     verify: Option<u32>,
     /// Add the time and bandwidth of each kernel
     #[arg(long)]
@@ -132,7 +131,7 @@ async fn measure(args: &BenchArgs, draft_config: Option<String>) -> Result<Repor
     };
     if args.profile {
         report.prefill_profile =
-            profile(engine, Workload { tokens: prompt.min(MAX_ROWS), sequences: 1, ..prefill }).await?;
+            profile(engine, Workload { tokens: prompt.min(MAX_STEP_ROWS), sequences: 1, ..prefill }).await?;
         // Halfway through the reply, where the context is as long as it is on average.
         let halfway =
             Workload { depth: decode_depth + generate / 2, tokens: (generate / 2).min(PROFILED_TOKENS), ..decode };

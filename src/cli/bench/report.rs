@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::gpu::KernelTime;
+use crate::engine::KernelTime;
 use crate::runtime::size;
 
 /// The benchmark's figures. What was not measured is null in JSON.

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use crate::kernels::MAX_ROWS;
+use crate::engine::MAX_STEP_ROWS;
 use crate::{Engine, Error, Event, Prompt, Request, Result};
 
 #[derive(Clone, Copy, Debug)]
@@ -64,7 +64,7 @@ impl Workload {
     pub async fn run(self, engine: &mut Engine, round: usize) -> Result<()> {
         self.submit(engine, round)?;
         let cached = drain(engine).await?;
-        engine.set_chunk(MAX_ROWS);
+        engine.set_chunk(MAX_STEP_ROWS);
         match cached.into_iter().find(|cached| *cached < self.depth) {
             Some(cached) => Err(Error::OutOfMemory(format!("the cache kept only {cached} of {} tokens", self.depth))),
             None => Ok(()),

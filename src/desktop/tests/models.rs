@@ -139,7 +139,7 @@ fn a_model_may_be_given_as_people_paste_it() {
 
 #[test]
 fn advice_is_for_the_window_and_not_for_the_command_line() {
-    let memory = Problem::from(Error::OutOfMemory("the model needs 2 GB; --quant q4 would fit".into()));
+    let memory = Problem::from(Error::OutOfMemory("the model needs 2 GB".into()));
     assert!(memory.cause == "the model needs 2 GB" && memory.advice.contains("smaller format"));
     assert!(Problem::from(Error::io("a")(std::io::ErrorKind::StorageFull.into())).advice.contains("Free some space"));
 }

@@ -13,7 +13,8 @@ use crate::desktop::models::{StoredKind, StoredModel};
 use crate::desktop::problem::Problem;
 use crate::desktop::session::{Session, gpu_label};
 use crate::desktop::task::{Awaited, Task};
-use crate::runtime::catalogue::{self, Entry, Fit};
+use crate::runtime::catalogue::{self, Entry};
+use crate::runtime::fit::Fit;
 use crate::runtime::size;
 use crate::runtime::source::ModelSource;
 use crate::{Inspection, Result};
@@ -197,15 +198,12 @@ fn gpu(ui: &mut Ui, session: &mut Session) {
 }
 
 fn verdict(model: &Inspection, budget: Option<u64>, palette: &Palette) -> (String, Color32) {
-    let fit = Fit::new(model, budget);
-    let proposed =
-        fit.proposal.and_then(|choice| Some((choice, fit.formats.iter().find(|it| it.quant == choice.quant)?)));
-    match (proposed, budget) {
-        (Some((choice, _)), Some(_)) => (format!("Fits at {}", words::format(choice.quant)), palette.good),
-        (Some((choice, format)), None) => {
-            (format!("Needs {}", size::show_rounded(format.total_bytes(model, choice.context))), palette.weak)
+    let Some(choice) = Fit::new(model, budget).proposal else { return ("Too large for this GPU".into(), palette.bad) };
+    match model.plan(choice.quant) {
+        Some(memory) if budget.is_none() => {
+            (format!("Needs {}", size::show_rounded(memory.total_bytes(choice.context))), palette.weak)
         }
-        (None, _) => ("Too large for this GPU".into(), palette.bad),
+        _ => (format!("Fits at {}", words::format(choice.quant)), palette.good),
     }
 }
 

@@ -10,7 +10,7 @@ use crate::desktop::problem::Problem;
 use crate::desktop::session::Session;
 use crate::desktop::task::Awaited;
 use crate::engine::SMALLEST_DEFAULT_CONTEXT;
-use crate::runtime::catalogue::{Choice, Fit, Format};
+use crate::runtime::fit::{Choice, Fit, Format};
 use crate::runtime::size;
 use crate::runtime::source::ModelSource;
 use crate::{Inspection, Quant};
@@ -60,7 +60,7 @@ impl Proposal {
         };
         let fit = Fit::new(model, session.budget());
         let (Some(Choice { quant, context }), Some(_)) = (fit.proposal, session.gpu()) else {
-            widgets::problem(ui, &refusal(model, &fit, session), false);
+            widgets::problem(ui, &refusal(&fit, session), false);
             return None;
         };
         let plan =
@@ -69,15 +69,15 @@ impl Proposal {
         ui.add_space(4.0);
         ui.label(bold("Format"));
         for format in &fit.formats {
-            format_row(ui, format, plan, format.quant == quant);
+            format_row(ui, format, plan, format.memory.quant == quant);
         }
-        let format = fit.formats.iter().find(|format| format.quant == plan.quant)?;
+        let format = fit.formats.iter().find(|format| format.memory.quant == plan.quant)?;
         ui.add_space(4.0);
         context_slider(ui, &mut plan.context, format.longest_context);
         if plan.quant != Quant::None {
             ui.checkbox(
                 &mut plan.keeps_copy,
-                format!("Keep the quantised copy ({})", size::show_rounded(format.weight_bytes)),
+                format!("Keep the quantised copy ({})", size::show_rounded(format.memory.weight_bytes)),
             )
             .on_hover_text("It loads quickly, and the original can then be deleted");
         }
@@ -87,11 +87,11 @@ impl Proposal {
     }
 }
 
-fn refusal(model: &Inspection, fit: &Fit, session: &Session) -> Problem {
+fn refusal(fit: &Fit, session: &Session) -> Problem {
     let (Some(budget), Some(_)) = (session.budget(), session.gpu()) else {
         return Problem { cause: "No GPU was found.".into(), advice: "Install its driver, then start warpweft again." };
     };
-    let least = fit.formats.last().map_or(0, |format| format.total_bytes(model, SMALLEST_DEFAULT_CONTEXT));
+    let least = fit.formats.last().map_or(0, |format| format.memory.total_bytes(SMALLEST_DEFAULT_CONTEXT));
     Problem {
         cause: format!(
             "It needs over {}, and the GPU has {} free.",
@@ -105,17 +105,20 @@ fn refusal(model: &Inspection, fit: &Fit, session: &Session) -> Problem {
 fn format_row(ui: &mut Ui, format: &Format, plan: &mut Plan, is_proposed: bool) {
     let (fits, palette) = (format.longest_context > 0, Palette::of(ui));
     let radio = |ui: &mut Ui| {
-        if ui.add_enabled(fits, RadioButton::new(plan.quant == format.quant, words::format(format.quant))).clicked() {
-            plan.quant = format.quant;
+        if ui
+            .add_enabled(fits, RadioButton::new(plan.quant == format.memory.quant, words::format(format.memory.quant)))
+            .clicked()
+        {
+            plan.quant = format.memory.quant;
         }
-        ui.label(aside(match format.quant {
+        ui.label(aside(match format.memory.quant {
             Quant::None => "the weights as they are",
             Quant::Q8 => "answers almost as the original",
             Quant::Q4 => "smallest and fastest; a little less exact",
         }));
     };
     widgets::sides(ui, radio, |ui| {
-        ui.weak(size::show_rounded(format.weight_bytes));
+        ui.weak(size::show_rounded(format.memory.weight_bytes));
         if is_proposed {
             widgets::badge(ui, "Proposed", palette.good);
         } else if !fits {
@@ -133,7 +136,7 @@ fn context_slider(ui: &mut Ui, context: &mut usize, longest: usize) {
 }
 
 fn costs(ui: &mut Ui, model: &Inspection, format: &Format, plan: &Plan, session: &Session) {
-    let needed = size::show_rounded(format.total_bytes(model, plan.context));
+    let needed = size::show_rounded(format.memory.total_bytes(plan.context));
     ui.label(match session.budget() {
         Some(budget) => format!("Takes about {needed} of the GPU's {}.", size::show_rounded(budget)),
         None => format!("Takes about {needed}. The GPU does not say how much it has."),

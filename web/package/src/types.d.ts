@@ -177,8 +177,11 @@ export interface Inspection {
   /** A model takes its format's `weightBytes`, `scratchBytes`, and this much for each token of context. */
   cacheBytesPerToken: number;
   scratchBytes: number;
-  /** The largest first. `longestContext` is 0 if the format does not fit `gpuMemory`. */
-  formats: { quant: Quant; weightBytes: number; longestContext: number }[];
+  /**
+   * The largest first. A format loads within `gpuMemory` with any context up to `longestContext`, which is 0 if it does
+   * not fit. Its own `scratchBytes` are those with the proposed context.
+   */
+  formats: { quant: Quant; weightBytes: number; scratchBytes: number; longestContext: number }[];
   /** Null if nothing fits `gpuMemory`. */
   proposal: { quant: Quant; context: number } | null;
 }
