@@ -7,10 +7,10 @@ use super::seats::Copies;
 use super::stages::Assignment;
 use crate::gpu::{Caps, Commands, Gpu, Plan, Rehearsal};
 use crate::kernels::{
-    Bucket, CopyList, Crossing, Extent, MAX_ROUND_ROWS, PAGE_TOKENS, Recorder, Sampler, Step, Tensor, Workspace,
-    working_caps,
+    self, Bucket, CopyList, Extent, IntermediateTensor, MAX_ROUND_ROWS, MAX_ROWS, PAGE_TOKENS, PlanConfig, Recorder,
+    Sampler, Step, Tensor, Workspace, working_caps,
 };
-use crate::layers::{Drafter, Gait, Model, Pass, State, Stretch, Target};
+use crate::layers::{Drafter, Gait, LayerRange, Model, Pass, State, Target};
 use crate::weights::Weights;
 use crate::{Error, Result};
 
@@ -34,8 +34,8 @@ pub struct Plans {
     /// `[rows, width]`: the residual stream.
     pub stream: Tensor,
     /// What the device before this one gives it, and what it gives the next.
-    inbound: Vec<Crossing>,
-    pub outbound: Vec<Crossing>,
+    inbound: Vec<IntermediateTensor>,
+    pub outbound: Vec<IntermediateTensor>,
     /// `[outputs, vocabulary]`
     pub logits: Tensor,
     /// The same of the draft's last step.
@@ -56,12 +56,12 @@ impl Plans {
         let (Loaded { model, weights, state, draft }, caps) = (&loaded, working_caps(gpu, precision).await?);
         let longest_pages = sizes.context.div_ceil(PAGE_TOKENS);
         // Each sequence lists the pages that it shares with others, too.
-        let mut workspace = Workspace::new(gpu, sizes.seats * longest_pages)?;
-        workspace.longest_pages = longest_pages;
-        let stream = workspace.tensor("stream", model.ends.width)?;
-        let pass = &mut Pass { kernels: Recorder::new(&mut workspace, caps, precision, Bucket::Many), weights, state };
+        let mut workspace = Workspace::new(gpu, sizes.seats * longest_pages)?.with_max_sequence_pages(longest_pages);
+        let stream = Tensor::new(gpu, "the residual stream", MAX_ROWS, model.ends.width)?;
+        let recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::Many));
+        let pass = &mut Pass { recorder, weights, state };
         let [inbound, outbound] =
-            [share.layers.start, share.layers.end].map(|layer| model.boundary(pass, &stream, layer, taps));
+            [share.layers.start, share.layers.end].map(|layer| model.stage_inputs(pass, &stream, layer, taps));
         let has_head = share.layers.end == model.layers.len();
         let vocabulary = if has_head { model.ends.vocabulary } else { 0 };
         let draft_rows = if draft.is_some() { MAX_ROUND_ROWS } else { 0 };
@@ -98,16 +98,16 @@ impl Plans {
     /// Takes effect with the next submission.
     pub fn write_step(&self, step: &Step, copies: &Copies) {
         self.workspace.write_step(step);
-        self.page_copies.write(&self.workspace.gpu, &copies.pages);
-        self.ring_copies.write(&self.workspace.gpu, &copies.rings);
+        self.page_copies.write(self.workspace.gpu(), &copies.pages);
+        self.ring_copies.write(self.workspace.gpu(), &copies.rings);
     }
 
     /// So many rows of each inbound tensor, one tensor after the other. The first layers may do without.
     pub fn write_boundary(&self, rows: usize, mut bytes: &[u8]) -> Result<()> {
         let is_needed = !bytes.is_empty() || self.assignment.share.layers.start > 0;
-        for Crossing { buffer, row_bytes } in self.inbound.iter().filter(|_| is_needed) {
+        for IntermediateTensor { buffer, row_bytes } in self.inbound.iter().filter(|_| is_needed) {
             let own = bytes.split_off(..rows * row_bytes);
-            self.workspace.gpu.write(
+            self.workspace.gpu().write(
                 buffer,
                 0,
                 own.ok_or_else(|| Error::Device("an earlier stage sent too little".into()))?,
@@ -132,7 +132,7 @@ impl Plans {
     pub fn rehearse(&mut self, step: &Step) {
         let [.., job @ (part, extent)] = Part::of_layers(step, &Copies::default());
         self.rehearsed = self.compiled.get(&part).filter(|_| part.bucket() != Bucket::Many).map(|plan| {
-            let mut commands = self.workspace.gpu.commands();
+            let mut commands = self.workspace.gpu().commands();
             commands.run(plan, &extent);
             (job, commands.hold())
         });
@@ -162,41 +162,46 @@ impl Plans {
     pub fn record(&mut self, part: Part) -> Result<Recorder<'_>> {
         let Self { loaded: Loaded { model, weights, state, draft }, stream, logits, sampler, .. } = self;
         let Assignment { share, precision, has_rounds, taps, .. } = &self.assignment;
-        let mut kernels = Recorder::new(&mut self.workspace, self.caps, *precision, part.bucket());
-        kernels.with_adapters = part.course() == Course::Adapted;
-        kernels.may_rewind = *has_rounds && part.bucket() != Bucket::Many && !matches!(part, Part::Draft(_));
-        let mut pass = Pass { kernels, weights, state };
+        let config = PlanConfig {
+            with_lora: part.course() == Course::Adapted,
+            may_roll_back: *has_rounds && part.bucket() != Bucket::Many && !matches!(part, Part::Draft(_)),
+            ..PlanConfig::new(self.caps, *precision, part.bucket())
+        };
+        let mut pass = Pass { recorder: Recorder::new(&mut self.workspace, config), weights, state };
         let layers = share.layers.clone();
         // A draft that is not a model of its own reads every row after the last layer.
         let is_short =
             part.course() == Course::Short && draft.as_ref().is_none_or(|it| it.drafter.gait() == Gait::Model);
         match (part, &*draft) {
-            (Part::CopyPages, _) => pass.state.record_copies(&mut pass.kernels, false, &self.page_copies),
-            (Part::CopyRings, _) => pass.state.record_copies(&mut pass.kernels, true, &self.ring_copies),
+            (Part::CopyPages, _) => pass.state.record_page_copies(&mut pass.recorder, &self.page_copies)?,
+            (Part::CopyRings, _) => pass.state.record_ring_copies(&mut pass.recorder, &self.ring_copies)?,
             (Part::Body(..), _) => {
-                model.record_body(&mut pass, &sampler.recent, stream, Stretch { layers, taps, is_short })?
+                let range = LayerRange { layers, aux_layers: taps, defers_last_mlp: is_short };
+                model.record_layers(&mut pass, sampler, stream, range)?
             }
-            (Part::Head(..), _) if is_short => model.record_rest(&mut pass, stream, logits)?,
+            (Part::Head(..), _) if is_short => model.record_last_mlp_and_head(&mut pass, stream, logits)?,
             (Part::Head(..), _) => model.record_head(&mut pass, stream, logits)?,
-            (Part::Sample, _) => pass.kernels.sample(logits, sampler)?,
-            (Part::Accept, _) => pass.kernels.accept(logits, sampler),
-            (Part::Rewind(_), _) => model.record_rewind(&mut pass, layers)?,
-            (Part::Logprobs, _) => pass.kernels.logprobs(logits, sampler),
+            (Part::Sample, _) => kernels::sample(&mut pass.recorder, logits, sampler)?,
+            (Part::Accept, _) => kernels::rejection_sampling(&mut pass.recorder, logits, sampler)?,
+            (Part::Rewind(_), _) => pass.record_rollback()?,
+            (Part::Logprobs, _) => kernels::logprobs(&mut pass.recorder, logits, sampler)?,
             (Part::Draft(_), None) => {}
             (Part::Draft(part), Some(LoadedDraft { drafter, weights, state })) => {
-                let target = Target { ends: &model.ends, weights: pass.weights, stream, sampler };
+                let target = Target { ends: &model.ends, weights: pass.weights, residual: stream, sampler };
                 (pass.weights, pass.state) =
                     (weights.as_ref().unwrap_or(pass.weights), state.as_ref().unwrap_or(pass.state));
                 match part {
-                    DraftPart::CopyPages => pass.state.record_copies(&mut pass.kernels, false, &self.page_copies),
-                    DraftPart::CopyRings => pass.state.record_copies(&mut pass.kernels, true, &self.ring_copies),
-                    DraftPart::Follow(_) => drafter.record_follow(&mut pass, target)?,
-                    DraftPart::Body { is_first_step, .. } => drafter.record_body(&mut pass, target, is_first_step)?,
-                    DraftPart::Proposals(_) => drafter.record_proposals(&mut pass, target, &self.draft_logits)?,
+                    DraftPart::CopyPages => pass.state.record_page_copies(&mut pass.recorder, &self.page_copies)?,
+                    DraftPart::CopyRings => pass.state.record_ring_copies(&mut pass.recorder, &self.ring_copies)?,
+                    DraftPart::Follow(_) => drafter.record_extend(&mut pass, target)?,
+                    DraftPart::Body { is_first_step, .. } => {
+                        drafter.record_forward(&mut pass, target, is_first_step)?
+                    }
+                    DraftPart::Proposals(_) => drafter.record_sampling(&mut pass, target, &self.draft_logits)?,
                 }
             }
         }
-        Ok(pass.kernels)
+        Ok(pass.recorder)
     }
 }
 

@@ -3,7 +3,7 @@
 /// Rows of weights and of activations are padded with zeros to a multiple of this many values.
 pub const BLOCK: u32 = 32;
 
-/// How many neighbouring weights of a quantised row share one scale byte.
+/// So many neighbouring weights of a quantised row share one scale byte.
 pub const GROUP: u32 = 16;
 
 /// A packing of weights.
@@ -23,7 +23,7 @@ pub enum Format {
     Q4,
     /// A code is an E4M3 number, never NaN. There are no group scales.
     Fp8,
-    /// The codes of [`Fp8`](Self::Fp8). A group is `block_columns` weights, a multiple of [`GROUP`], and its scale is an
+    /// The codes are those of [`Fp8`](Self::Fp8). A group is `block_columns` weights, a multiple of [`GROUP`], and its scale is an
     /// f32 of magnitude under 2.
     BlockFp8 {
         block_columns: u32,
@@ -34,7 +34,7 @@ pub enum Format {
 }
 
 impl Format {
-    /// Bits of one weight's code, without its share of the scales.
+    /// Returns the bits of one weight's code, without its share of the scales.
     pub fn code_bits(self) -> u32 {
         match self {
             Self::F32 => 32,
@@ -49,17 +49,17 @@ impl Format {
         !matches!(self, Self::F32 | Self::F16 | Self::Bf16)
     }
 
-    /// Whether the decoder has a `byte_quad`, for int8 dot products.
+    /// Whether the decoder can give the codes as int8, for packed dot products.
     pub fn has_integer_codes(self) -> bool {
         matches!(self, Self::Q8 | Self::Q4 | Self::Nvfp4)
     }
 
-    /// Bytes of codes in one padded row.
+    /// Returns the bytes of codes in one padded row.
     pub fn code_bytes(self, columns: u32) -> u64 {
         u64::from(columns.next_multiple_of(BLOCK)) * u64::from(self.code_bits()) / 8
     }
 
-    /// Bytes of group scales in one padded row.
+    /// Returns the bytes of group scales in one padded row.
     pub fn group_scale_bytes(self, columns: u32) -> u64 {
         match self {
             Self::Q8 | Self::Q4 | Self::Nvfp4 => u64::from(columns.next_multiple_of(BLOCK) / GROUP),
@@ -68,7 +68,7 @@ impl Format {
         }
     }
 
-    /// All that one row takes on the GPU.
+    /// Returns all the bytes that one row takes on the GPU.
     pub fn row_bytes(self, columns: u32) -> u64 {
         self.code_bytes(columns) + self.group_scale_bytes(columns) + if self.is_quantised() { 4 } else { 0 }
     }

@@ -3,33 +3,34 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{BLOCK, Format, LowRank, PackedRows, sources};
+use super::{BLOCK, Format, Lora, PackedRows, sources};
 use crate::gpu::{Allocator, Buffer, Dispatch, Gpu, Plan, Variant, folded};
 use crate::{Error, Result};
 
+/// A matrix, or a stack of matrices of one shape, whose weights stay packed in their format.
 #[derive(Debug)]
 pub struct Matrix {
     pub format: Format,
-    /// How many matrices of this shape lie one below the other; 1 for a dense matrix.
+    /// The number of matrices in the stack, which is 1 for a dense matrix.
     pub experts: u32,
     /// The rows of one expert.
     pub rows: u32,
     pub columns: u32,
-    /// `[rows]` f32
+    /// The bias is an f32 for each row.
     pub bias: Option<Buffer>,
-    /// What adapters add: nothing, or one update; or, for a matrix that is taken apart by heads, one for each half.
-    pub updates: Vec<Arc<LowRank>>,
+    /// The LoRA updates: none or one, or for a `kv_b_proj` one for its keys' half and one for its values' half.
+    pub updates: Vec<Arc<Lora>>,
     pub(super) shards: Vec<Shard>,
 }
 
-/// As much of a matrix as fits one binding: whole experts, or consecutive rows of a dense matrix.
+/// A shard is as much of a matrix as fits one binding: whole experts, or consecutive rows of a dense matrix.
 #[derive(Debug)]
 pub(super) struct Shard {
     pub first_expert: u32,
     pub experts: u32,
-    /// Within an expert. It is even, so that paired rows stay together.
+    /// The first row within an expert. It is even, so that the rows of a gate and of what it gates stay together.
     pub first_row: u32,
-    /// Of each expert.
+    /// The number of rows that the shard has of each of its experts.
     pub rows: u32,
     codes: Buffer,
     group_scales: Option<Buffer>,
@@ -52,7 +53,8 @@ impl Matrix {
         Self::allocate_partly(allocator, label, format, [experts, experts], rows, columns)
     }
 
-    /// Of so many experts, only the first so many are in the device's own memory, and the others in the host's.
+    /// Allocates a stack in which only the resident experts, which are the first ones, are in device memory. The others
+    /// are in host memory.
     pub fn allocate_partly(
         allocator: impl Into<Allocator>,
         label: &str,
@@ -74,13 +76,13 @@ impl Matrix {
         }
         let resident_rows = residents * rows;
         let shard = |first: u32| {
-            let (end, allocate): (_, fn(&Allocator, &str, u64) -> _) = if first < resident_rows {
-                (resident_rows, Allocator::buffer)
-            } else {
-                (all_rows, Allocator::host_buffer)
-            };
+            let is_resident = first < resident_rows;
+            let end = if is_resident { resident_rows } else { all_rows };
             let held = shard_rows.min(end - first);
-            let buffer = |row_bytes: u64| allocate(allocator, label, u64::from(held) * row_bytes);
+            let buffer = |row_bytes: u64| {
+                let bytes = u64::from(held) * row_bytes;
+                if is_resident { allocator.buffer(label, bytes) } else { allocator.host_buffer(label, bytes) }
+            };
             let scales =
                 |row_bytes: u64| (format.is_quantised() && row_bytes > 0).then(|| buffer(row_bytes)).transpose();
             Ok(Shard {
@@ -99,12 +101,13 @@ impl Matrix {
         Ok(Self { format, experts, rows, columns, bias: None, updates: Vec::new(), shards })
     }
 
-    /// The rows of each shard, counted through all experts.
+    /// Returns the rows of each shard, counted through all experts.
     pub fn shard_rows(&self) -> impl Iterator<Item = Range<u32>> {
         self.shards.iter().map(Shard::span)
     }
 
-    /// `first_row` counts through all experts. It must be an even row of its shard: buffers are written in whole words.
+    /// Uploads consecutive rows. `first_row` counts through all experts, and must be an even row of its shard, because
+    /// buffers are written in whole words.
     pub fn write_rows(&self, gpu: &Gpu, first_row: u32, packed: &PackedRows) {
         let code_bytes = self.format.code_bytes(self.columns) as usize;
         let scale_bytes = self.format.group_scale_bytes(self.columns) as usize;
@@ -129,11 +132,11 @@ impl Matrix {
         }
     }
 
-    /// Fills the matrix with noise of about the size that keeps a product's output as large as its input.
+    /// Fills the matrix with noise of about the size that keeps a matmul's output as large as its input.
     pub fn randomise(&self, gpu: &Gpu, seed: u32) -> Result<()> {
         const E4M3_ONES: u32 = 0x3838_3838;
         let size = (self.columns as f32).powf(-0.5);
-        // Random mantissas and signs under one exponent; or random codes, made symmetric by their scales' signs.
+        // Floats get random mantissas and signs under one exponent. Random codes are made symmetric by their scales' signs.
         let (random_bits, fixed_bits, typical_code) = match self.format {
             Format::F32 => (0x807f_ffff, size.to_bits() & 0x7f80_0000, 1.0),
             Format::Bf16 => (0x807f_807f, (size.to_bits() >> 16 & 0x7f80) * 0x1_0001, 1.0),
@@ -141,7 +144,7 @@ impl Matrix {
             Format::Q8 => (u32::MAX, 0, 110.0),
             Format::Q4 => (u32::MAX, 0, 7.0),
             Format::Fp8 | Format::BlockFp8 { .. } => (0x8787_8787, E4M3_ONES, 1.4),
-            // Odd codes, none of which is a negative zero.
+            // The codes are odd, so that none is a negative zero.
             Format::Nvfp4 => (u32::MAX, 0x1111_1111, 5.0),
         };
         let (random_scale_bits, scales_of_one) = match self.format {
@@ -158,10 +161,10 @@ impl Matrix {
             ];
             for (buffer, random_bits, fixed_bits) in fills {
                 let Some(buffer) = buffer else { continue };
-                let quads = (buffer.bytes() / 16) as u32;
-                let recipe = gpu.buffer_with("noise", &[seed, shard.span().start, random_bits, fixed_bits, quads])?;
+                let vec4s = (buffer.bytes() / 16) as u32;
+                let recipe = gpu.buffer_with("noise", &[seed, shard.span().start, random_bits, fixed_bits, vec4s])?;
                 let dispatch =
-                    Dispatch::new(Variant::new("util/random_init"), move |_: &()| folded(quads.div_ceil(256)));
+                    Dispatch::new(Variant::new("util/random_init"), move |_: &()| folded(vec4s.div_ceil(256)));
                 dispatches.push(dispatch.bind("recipe", &recipe).bind("words", buffer));
             }
         }
@@ -171,12 +174,12 @@ impl Matrix {
         Ok(())
     }
 
-    /// What one expert takes.
+    /// Returns the bytes that one matrix of the stack takes.
     pub fn bytes(&self) -> u64 {
         u64::from(self.rows) * self.format.row_bytes(self.columns)
     }
 
-    /// How many 16-byte packs of codes a row has.
+    /// Returns how many 16-byte packs of codes a row has.
     pub(super) fn row_packs(&self) -> u32 {
         (self.format.code_bytes(self.columns) / 16) as u32
     }
@@ -211,7 +214,7 @@ impl Matrix {
 }
 
 impl Shard {
-    /// Its rows, counted through all experts.
+    /// Returns the shard's rows, counted through all experts.
     fn span(&self) -> Range<u32> {
         let start = self.first_expert * self.rows + self.first_row;
         start..start + self.experts * self.rows

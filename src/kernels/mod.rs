@@ -1,52 +1,90 @@
-//! The operations. Each has a module here, which picks a variant from the device's `Caps` and the shapes, and its WGSL
-//! in `shaders/`.
+//! The GPU operations. The folders here mirror those of `shaders/`.
+//!
+//! An operation is a function that takes a [`Recorder`], asserts the shapes of its arguments, chooses a kernel from the
+//! plan's [`PlanConfig`], and appends the dispatches. Nothing runs until the recorded plan is compiled and replayed.
+//! Activations pass between operations as [`Tensor`] and [`MatmulInput`] handles, and their memory belongs to the
+//! [`Workspace`]. `matmul/selection.rs` explains how kernels are chosen.
 
 mod attention;
 mod format;
+mod grid;
 mod matmul;
 mod matrix;
 mod mla;
 mod moe;
 mod norm;
+mod plan_config;
 mod recorder;
 mod sampling;
 mod self_check;
+mod shapes;
 mod sources;
 mod speculation;
 mod ssm;
 mod step;
+mod tensor;
 #[cfg(test)]
 mod tests;
 mod util;
 mod workspace;
 
-pub use attention::cca_conv::{ConvolutionBuffers, ConvolutionWeights, ConvolvedHeads, MAX_TAPS};
-pub use attention::rope_and_cache::{HeadEncoding, Heads, KvCache, MAX_HEAD_SIZE};
-pub use format::{BLOCK, Format, GROUP, PackedRows};
-pub use matmul::launch::Epilogue;
-pub use matmul::lora::LowRank;
-pub use matrix::Matrix;
-pub use mla::indexer::{INDEX_SCORE_BYTES, IndexInputs, IndexShape, MAX_INDEX_SIZE, MAX_TOP_K, Selection};
-pub use mla::latent_attention::{HeadMatrices, LatentShape, Latents, MAX_LATENT_SIZE, MAX_ROTARY_SIZE, Rope};
-pub use moe::routing::{
-    LinearRule, MAX_CHOSEN, MAX_EXPERTS, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MlpRouterWeights, MlpRule,
-    Routing, Scores,
+pub use attention::{
+    Causality, CcaBuffers, CcaShape, CcaWeights, Heads, KvCache, MAX_CONV_KERNEL, MAX_HEAD_SIZE, QUERIES, QkTransform,
+    Rope, cca_conv, flash_attention, rope_and_cache,
 };
-pub use norm::norm_quantize::{Operand, RmsNorm};
-pub use norm::post_norm_residual::{SandwichOutputs, SandwichWeights, StreamChange};
-pub use norm::residual_scale_norm::{MergeWeights, NormKind, Update};
-pub use recorder::{Bucket, Precision, Recorder};
-pub use sampling::sampler::{Answer, Inquiry, MAX_ALTERNATIVES, Sampler};
+pub use format::{BLOCK, Format, GROUP, PackedRows};
+pub use matmul::{Epilogue, Lora, MatmulInput, expert_matmul, matmul, router_matmul};
+pub use matrix::Matrix;
+pub use mla::{
+    Columns, INDEXER_SCORE_BYTES, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK,
+    MAX_ROPE_HEAD_DIM, MlaLayer, MlaShape, Selection, indexer, mla_attention, mla_cache_write,
+};
+pub use moe::{
+    MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MlpRouterBuffers, MlpRouterSpec,
+    MlpRouterWeights, RouterSpec, Routing, ScoringFunc, moe_combine, router_linear, router_mlp,
+};
+pub use norm::{
+    EmbeddingBlend, NormKind, NormOutputs, PostNormResidual, PostNormWeights, ResidualChange, ResidualScaleWeights,
+    RmsNorm, SublayerOutput, post_norm_residual, residual_scale_norm,
+};
+pub use plan_config::{Bucket, PlanConfig, Precision};
+pub use recorder::Recorder;
+pub use sampling::{LogprobRequest, LogprobResult, MAX_TOP_LOGPROBS, Sampler, logprobs, sample};
 pub use self_check::working_caps;
 #[cfg(test)]
 pub use sources::library;
-pub use speculation::block_draft::{BlockConvolution, MAX_CANDIDATES, Selector};
-pub use ssm::mamba2::{MAX_STATE_SIZE, MambaBuffers, MambaShape, MambaWeights};
-pub use step::{
-    Draw, Extent, MAX_ROUND_ROWS, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, Row, Span, Step, TOKEN_FED, TOKEN_NONE, ring_pages,
+pub use speculation::{
+    BlockConv, BlockConvSide, CandidateSelector, MAX_CANDIDATES, block_conv, block_draft_sampling, rejection_sampling,
+    scatter_logits,
 };
+pub use ssm::{MAX_STATE_SIZE, MambaBuffers, MambaShape, MambaWeights, mamba2, selective_scan};
+pub use step::{
+    DynamicDims, MAX_ROWS, MAX_SPANS, MAX_VERIFY_ROWS, PAGE_TOKENS, Row, SampleParams, Span, Step, TOKEN_NONE,
+    TOKEN_PLACEHOLDER, ring_pages,
+};
+pub use tensor::{IntermediateTensor, Tensor};
 #[cfg(feature = "cli")]
-pub use util::bandwidth::copy_bytes_per_second;
-pub use util::copy_blocks::CopyList;
-pub use util::copy_rows::{Splice, SplicedRows};
-pub use workspace::{Crossing, Tensor, Workspace};
+pub use util::copy_bytes_per_second;
+pub use util::{CopyList, EmbeddedToken, RowCopy, RowMapping, copy_blocks, copy_rows, embedding};
+pub use workspace::{Scratch, Workspace};
+
+pub use CcaShape as ConvolvedHeads; // RENAME
+pub use DynamicDims as Extent; // RENAME
+pub use IndexerShape as IndexShape; // RENAME
+pub use LogprobRequest as Inquiry; // RENAME
+pub use LogprobResult as Answer; // RENAME
+pub use Lora as LowRank; // RENAME
+pub use MAX_CONV_KERNEL as MAX_TAPS; // RENAME
+pub use MAX_EXPERTS_PER_TOKEN as MAX_CHOSEN; // RENAME
+pub use MAX_INDEX_HEAD_SIZE as MAX_INDEX_SIZE; // RENAME
+pub use MAX_INDEX_TOP_K as MAX_TOP_K; // RENAME
+pub use MAX_KV_LORA_RANK as MAX_LATENT_SIZE; // RENAME
+pub use MAX_ROPE_HEAD_DIM as MAX_ROTARY_SIZE; // RENAME
+pub use MAX_TOP_LOGPROBS as MAX_ALTERNATIVES; // RENAME
+pub use MAX_VERIFY_ROWS as MAX_ROUND_ROWS; // RENAME
+pub use MlaShape as LatentShape; // RENAME
+pub use MlpRouterSpec as MlpRule; // RENAME
+pub use RouterSpec as LinearRule; // RENAME
+pub use SampleParams as Draw; // RENAME
+pub use ScoringFunc as Scores; // RENAME
+pub use TOKEN_PLACEHOLDER as TOKEN_FED; // RENAME

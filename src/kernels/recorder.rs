@@ -1,172 +1,116 @@
-//! Collects the dispatches of one plan. Each operation's module adds a method to it.
+//! Collects the dispatches of one plan.
 
-use std::collections::{HashMap, HashSet};
-use std::str::FromStr;
+use std::collections::HashMap;
 
-use super::{Extent, LowRank, MAX_ROUND_ROWS, MAX_ROWS, Matrix, Routing, Tensor, Workspace, sources};
-use crate::gpu::{Caps, Dispatch, Plan, Variant};
-use crate::{Error, Result};
+use super::grid::{self, Axis};
+use super::{
+    Bucket, DynamicDims, MAX_ROWS, MAX_SPANS, MAX_VERIFY_ROWS, PlanConfig, Routing, Scratch, Tensor, Workspace, sources,
+};
+use crate::Result;
+use crate::gpu::{Dispatch, Plan};
 
-/// How much the kernels may round.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Precision {
-    /// The cache is f16, and products may take their inputs as f16 or int8. Sums stay in f32.
-    #[default]
-    Fast,
-    /// Activations and caches are f32.
-    Exact,
-}
-
-impl FromStr for Precision {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "fast" => Ok(Self::Fast),
-            "exact" => Ok(Self::Exact),
-            _ => Err(Error::request("the precision must be fast or exact")),
-        }
-    }
-}
-
-/// The steps that one plan serves, by their number of rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Bucket {
-    /// Up to 1, 2, 4, 8 or 16 rows. Memory sets the speed, so products work on all of them, used or not.
-    Few(u32),
-    /// Up to [`MAX_ROWS`].
-    Many,
-}
-
-impl Bucket {
-    pub const MOST_FEW: u32 = 16;
-
-    pub fn of(rows: u32) -> Self {
-        if rows <= Self::MOST_FEW { Self::Few(rows.next_power_of_two()) } else { Self::Many }
-    }
-
-    pub fn capacity(self) -> u32 {
-        match self {
-            Self::Few(rows) => rows,
-            Self::Many => MAX_ROWS as u32,
-        }
-    }
-}
-
+/// The list of a plan's dispatches, with the workspace that their scratch memory comes from. It knows no operation:
+/// each is a function that takes the recorder and appends to it.
 pub struct Recorder<'a> {
+    pub(super) config: PlanConfig,
     pub(super) workspace: &'a mut Workspace,
-    pub(super) caps: Caps,
-    pub(super) precision: Precision,
-    pub(super) bucket: Bucket,
-    /// The tensors, by name and width, whose last writer also wrote them as int8.
-    pub(super) with_bytes: HashSet<(&'static str, u32)>,
-    /// Whether any row may have an adapter. If none has, a plan leaves them out.
-    pub with_adapters: bool,
-    /// Whether rows attend up to their span's horizon, and not up to themselves.
-    pub to_horizon: bool,
-    /// Whether a step of this plan may have to be wound back.
-    pub may_rewind: bool,
-    /// By the number of matrices that each adapter has.
-    pub(super) adapter_routings: HashMap<u32, Routing>,
-    side_tensors: usize,
-    dispatches: Vec<Dispatch<Extent>>,
+    /// The routings of tokens to LoRAs that this plan has computed already, by the number of matrices of one LoRA.
+    pub(super) lora_routings: HashMap<u32, Routing>,
+    concurrent_tensors: usize,
+    dispatches: Vec<Dispatch<DynamicDims>>,
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(workspace: &'a mut Workspace, caps: Caps, precision: Precision, bucket: Bucket) -> Self {
-        let (with_bytes, with_adapters, to_horizon, may_rewind, adapter_routings, dispatches) = Default::default();
-        Self {
-            workspace,
-            caps,
-            precision,
-            bucket,
-            with_bytes,
-            with_adapters,
-            to_horizon,
-            may_rewind,
-            adapter_routings,
-            side_tensors: 0,
-            dispatches,
+    pub fn new(workspace: &'a mut Workspace, config: PlanConfig) -> Self {
+        Self { config, workspace, lora_routings: HashMap::new(), concurrent_tensors: 0, dispatches: Vec::new() }
+    }
+
+    /// Returns a scratch tensor with a row for each token of the largest step. All layers and plans share it.
+    pub fn tensor(&mut self, scratch: &'static Scratch, width: u32) -> Result<Tensor> {
+        self.tensor_with_rows(scratch, MAX_ROWS, width)
+    }
+
+    /// Returns a scratch tensor with a fixed number of rows.
+    pub fn tensor_with_rows(&mut self, scratch: &'static Scratch, rows: usize, width: u32) -> Result<Tensor> {
+        self.workspace.tensor(scratch, 0, rows, width)
+    }
+
+    /// Returns a scratch tensor with a row for each of a token's experts or heads.
+    pub fn expanded_tensor(&mut self, scratch: &'static Scratch, rows_per_token: u32, width: u32) -> Result<Tensor> {
+        let tensor = self.tensor_with_rows(scratch, MAX_ROWS * rows_per_token as usize, width)?;
+        Ok(Tensor { rows_per_token, ..tensor })
+    }
+
+    /// Returns a scratch tensor for a result that is not needed at once. In a small batch nothing else in the plan
+    /// uses this tensor, so the kernel that writes it needs no barrier and runs concurrently with earlier kernels.
+    pub fn concurrent_tensor(&mut self, scratch: &'static Scratch, width: u32) -> Result<Tensor> {
+        if self.config.is_large_batch() {
+            return self.tensor(scratch, width);
         }
+        self.concurrent_tensors += 1;
+        let tensor = self.workspace.tensor(scratch, self.concurrent_tensors, Bucket::MAX_SMALL as usize, width)?;
+        Ok(Tensor { is_concurrent: true, ..tensor })
     }
 
-    pub fn tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
-        self.workspace.tensor(name, width)
-    }
-
-    /// For a result that is not needed at once. In a step of few rows, no other layer has this tensor, so the kernel that
-    /// makes it can run beside earlier ones.
-    pub fn side_tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
-        if self.bucket == Bucket::Many {
-            return self.tensor(name, width);
-        }
-        self.side_tensors += 1;
-        let tensor = self.workspace.sized_tensor(name, self.side_tensors, Bucket::MOST_FEW as usize, width)?;
-        Ok(Tensor { is_aside: true, ..tensor })
-    }
-
-    /// For the input of a recurrence. If the step may be wound back, the layer that is `owner` has one of its own.
-    pub fn recurrence_input(&mut self, name: &'static str, owner: usize, width: u32) -> Result<Tensor> {
-        if self.may_rewind {
-            self.workspace.sized_tensor(name, owner, MAX_ROUND_ROWS, width)
+    /// Returns a scratch tensor for the input of a recurrence. A rollback reads that input again after all layers have
+    /// run, so in a plan that may be rolled back each `owner` gets a tensor of its own.
+    pub fn recurrence_input(&mut self, scratch: &'static Scratch, owner: usize, width: u32) -> Result<Tensor> {
+        if self.config.may_roll_back {
+            self.workspace.tensor(scratch, owner, MAX_VERIFY_ROWS, width)
         } else {
-            self.tensor(name, width)
+            self.tensor(scratch, width)
         }
     }
 
-    pub fn compile(self) -> Result<Plan<Extent>> {
-        Plan::compile(&self.workspace.gpu, sources::library, self.dispatches)
+    /// Appends a dispatch, and offers it the step's data. It fails if some step of the bucket would need a larger grid
+    /// than a device allows.
+    pub(super) fn push(&mut self, dispatch: Dispatch<DynamicDims>) -> Result<()> {
+        grid::check(&dispatch.label, self.largest_grid(&dispatch))?;
+        self.dispatches.push(dispatch.bind("batch", &self.workspace.step));
+        Ok(())
+    }
+
+    /// Appends a dispatch whose grid can be too long on `axis`, and folds it if it is. The shader must take its ids
+    /// from `unfold_group`, and tolerate a few ids past the end of that axis.
+    pub(super) fn push_foldable(&mut self, dispatch: Dispatch<DynamicDims>, axis: Axis) -> Result<()> {
+        let folds = grid::folds_needed(self.largest_grid(&dispatch), axis);
+        #[cfg(test)]
+        let folds = folds.max(self.workspace.least_grid_folds);
+        self.push(grid::fold(dispatch, axis, folds))
+    }
+
+    /// Returns the most workgroups that any step of the bucket needs on each axis.
+    fn largest_grid(&self, dispatch: &Dispatch<DynamicDims>) -> [u32; 3] {
+        let rows = self.config.bucket.capacity();
+        let mut largest = [0; 3];
+        // Grids grow with every dimension, except that some kernels serve only short contexts.
+        for most_pages in [1, self.workspace.max_sequence_pages as u32] {
+            let dims = DynamicDims { rows, spans: rows.min(MAX_SPANS as u32), longest_span: rows, most_pages };
+            let grid = dispatch.grid(&dims).unwrap_or_default();
+            largest = std::array::from_fn(|axis| largest[axis].max(grid[axis]));
+        }
+        largest
+    }
+
+    /// Compiles the kernels and binds their buffers. The workspace must be on a device.
+    pub fn compile(self) -> Result<Plan<DynamicDims>> {
+        Plan::compile(self.workspace.gpu(), sources::library, self.dispatches)
     }
 
     #[cfg(test)]
-    pub fn variants(&self) -> impl Iterator<Item = &Variant> {
+    pub fn dispatches(&self) -> &[Dispatch<DynamicDims>] {
+        &self.dispatches
+    }
+
+    #[cfg(test)]
+    pub fn variants(&self) -> impl Iterator<Item = &crate::gpu::Variant> {
         self.dispatches.iter().map(|dispatch| &dispatch.variant)
     }
 
+    /// Returns the variants of the dispatches that a step with these dimensions does not skip.
     #[cfg(test)]
-    pub fn running(&self, extent: Extent) -> impl Iterator<Item = &Variant> {
-        self.dispatches.iter().filter(move |dispatch| dispatch.grid(&extent).is_some()).map(|it| &it.variant)
-    }
-
-    /// What this plan has to add to products with `matrix`.
-    pub(super) fn update_of<'m>(&self, matrix: &'m Matrix) -> Option<&'m LowRank> {
-        matrix.updates.first().filter(|_| self.with_adapters).map(|update| &**update)
-    }
-
-    /// Every kernel may read the step.
-    pub(super) fn push(&mut self, dispatch: Dispatch<Extent>) {
-        self.dispatches.push(dispatch.bind("batch", &self.workspace.step));
-    }
-
-    /// A kernel that imports `lib/reduce`. A CPU gets small workgroups, since a barrier costs it dearly.
-    pub(super) fn reducing(&self, file: &'static str, threads: u32) -> (Variant, u32) {
-        let threads = if self.caps.software { threads.min(16) } else { threads };
-        (Variant::new(file).switch("SUBGROUPS", self.caps.subgroups).int("THREADS", threads), threads)
-    }
-
-    /// For a kernel whose few workgroups each have much to read.
-    pub(super) fn widest_workgroup(&self) -> u32 {
-        let fitting = self.caps.workgroup_threads.min(self.caps.workgroup_bytes / 48);
-        let wanted = if self.bucket == Bucket::Many { 256 } else { 1024 };
-        if self.caps.software { 16 } else { fitting.min(wanted) }
-    }
-
-    /// For a kernel that gives each row one workgroup: a thread for each quad, as far as that goes.
-    pub(super) fn threads_for_row(&self, tensor: &Tensor) -> u32 {
-        let turns = tensor.quads().div_ceil((self.widest_workgroup() & !31).max(32));
-        tensor.quads().div_ceil(turns).next_multiple_of(32)
-    }
-
-    /// A kernel with a workgroup for each row.
-    pub(super) fn per_row(variant: Variant) -> Dispatch<Extent> {
-        Dispatch::new(variant, |extent: &Extent| [extent.rows, 1, 1])
-    }
-
-    /// A kernel with a thread for each of `items` in each row.
-    pub(super) fn per_item(variant: Variant, items: u32) -> Dispatch<Extent> {
-        const THREADS: u32 = 64;
-        Dispatch::new(variant.int("THREADS", THREADS), move |extent: &Extent| [items.div_ceil(THREADS), extent.rows, 1])
+    pub fn running(&self, dims: DynamicDims) -> impl Iterator<Item = &crate::gpu::Variant> {
+        let running = self.dispatches.iter().filter(move |dispatch| dispatch.grid(&dims).is_some());
+        running.map(|dispatch| &dispatch.variant)
     }
 }

@@ -3,17 +3,19 @@
 use std::borrow::Cow;
 
 use super::{
-    Bucket, Epilogue, Extent, Format, GROUP, HeadEncoding, Heads, KvCache, Matrix, Operand, PackedRows, Precision,
-    Recorder, Row, Span, Step, Workspace,
+    Bucket, Causality, DynamicDims, Epilogue, Format, GROUP, Heads, KvCache, MAX_ROWS, MatmulInput, Matrix, PackedRows,
+    PlanConfig, Precision, QkTransform, Recorder, Row, Span, Step, Tensor, Workspace, flash_attention, matmul,
+    rope_and_cache,
 };
 use crate::gpu::{Caps, Gpu};
 use crate::{Error, Result};
 
-/// Enough for every subgroup of a cooperative tile to have a part.
+/// The matrix is large enough for every subgroup of a cooperative tile to have a part.
 const ROWS: usize = 128;
 const COLUMNS: usize = 1024;
+const LABEL: &str = "the self-check";
 
-/// The device's capabilities, without those that give wrong numbers or do not compile.
+/// Returns the device's capabilities, without those that give wrong numbers or do not compile.
 pub async fn working_caps(gpu: &Gpu, precision: Precision) -> Result<Caps> {
     gpu.check()?;
     let (mut caps, plain) = (gpu.caps(), gpu.caps().plain());
@@ -24,28 +26,31 @@ pub async fn working_caps(gpu: &Gpu, precision: Precision) -> Result<Caps> {
         false
     };
     if caps.subgroups {
-        caps.subgroups = passed("subgroups", check_product(gpu, Caps { subgroups: true, ..plain }, 1).await);
+        caps.subgroups = passed("subgroups", check_matmul(gpu, Caps { subgroups: true, ..plain }, 1).await);
     }
     if caps.packed_dot && precision == Precision::Fast {
-        caps.packed_dot = passed("int8 dot products", check_product(gpu, Caps { packed_dot: true, ..plain }, 2).await);
+        caps.packed_dot = passed("int8 dot products", check_matmul(gpu, Caps { packed_dot: true, ..plain }, 2).await);
     }
     if caps.cooperative.is_some() && precision == Precision::Fast {
         let trial = Caps { cooperative: caps.cooperative, ..plain };
-        let outcome = check_product(gpu, trial, ROWS).await.and(check_attention(gpu, trial).await);
-        caps.cooperative = caps.cooperative.filter(|_| passed("cooperative matrices", outcome));
+        let outcome = check_matmul(gpu, trial, ROWS).await.and(check_attention(gpu, trial).await);
+        if !passed("cooperative matrices", outcome) {
+            caps.cooperative = None;
+        }
     }
     Ok(caps)
 }
 
-/// From about `-period / 2` to `period / 2`, in no order that a wrong index would keep.
+/// Returns values from about `-period / 2` to `period / 2`, in no order that a wrong index would keep.
 fn wave(index: usize, period: usize) -> f32 {
     ((index % period).pow(2) % period) as f32 - (period / 2) as f32
 }
 
 fn expect_near(found: f32, expected: f32, tolerance: f32) -> Result<()> {
-    match (found - expected).abs() <= tolerance {
-        true => Ok(()),
-        false => Err(Error::Device(format!("a sum came out as {found}, not {expected}"))),
+    if (found - expected).abs() <= tolerance {
+        Ok(())
+    } else {
+        Err(Error::Device(format!("a sum came out as {found}, not {expected}")))
     }
 }
 
@@ -53,7 +58,7 @@ async fn check_attention(gpu: &Gpu, caps: Caps) -> Result<()> {
     const TOKENS: usize = 32;
     const SIZE: usize = 32;
     let heads = Heads { query: 2, kv: 1, size: SIZE as u32, window: None };
-    // For each token: two queries, a key and a value.
+    // Each token has two queries, a key and a value.
     let values: Vec<f32> = (0..TOKENS * 4 * SIZE).map(|index| wave(index, 251) / 128.0).collect();
     let head = |token: usize, head: usize| &values[(4 * token + head) * SIZE..][..SIZE];
     let step = Step {
@@ -64,13 +69,13 @@ async fn check_attention(gpu: &Gpu, caps: Caps) -> Result<()> {
     };
     let mut workspace = Workspace::new(gpu, 1)?;
     workspace.write_step(&step);
-    let pool = || gpu.buffer("the self-check", (2 * TOKENS * SIZE) as u64);
+    let pool = || gpu.buffer(LABEL, (2 * TOKENS * SIZE) as u64);
     let cache = KvCache { keys: &pool()?, values: &pool()? };
-    let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::Many);
-    let fused = recorder.tensor("input", 4 * heads.size)?;
-    gpu.write(&fused.buffer, 0, &values);
-    let queries = recorder.place_heads(&fused, None, heads, HeadEncoding::default(), cache)?;
-    let output = recorder.attend(&queries, heads, cache)?;
+    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::Many));
+    let qkv = Tensor::new(gpu, LABEL, MAX_ROWS, 4 * heads.size)?;
+    gpu.write(&qkv.buffer, 0, &values);
+    let queries = rope_and_cache(&mut recorder, &qkv, None, heads, QkTransform::default(), cache)?;
+    let output = flash_attention(&mut recorder, &queries, heads, cache, Causality::Causal)?.tensor;
     let mut commands = gpu.commands();
     commands.run(&recorder.compile()?, &step.extent());
     commands.submit();
@@ -87,13 +92,13 @@ async fn check_attention(gpu: &Gpu, caps: Caps) -> Result<()> {
     Ok(())
 }
 
-async fn check_product(gpu: &Gpu, caps: Caps, tokens: usize) -> Result<()> {
+async fn check_matmul(gpu: &Gpu, caps: Caps, tokens: usize) -> Result<()> {
     let codes: Vec<i8> = (0..ROWS * COLUMNS).map(|index| wave(index, 251) as i8).collect();
     // Each block reaches 127, so that every encoding holds these exactly.
     let inputs: Vec<f32> =
         (0..tokens * COLUMNS).map(|index| if index % 32 == 0 { 127.0 } else { wave(index, 241) }).collect();
 
-    let matrix = Matrix::allocate(gpu, "the self-check", Format::Q8, ROWS as u32, COLUMNS as u32)?;
+    let matrix = Matrix::allocate(gpu, LABEL, Format::Q8, ROWS as u32, COLUMNS as u32)?;
     let scale_of_one = 0x70;
     let packed = PackedRows {
         codes: Cow::Borrowed(bytemuck::cast_slice(&codes)),
@@ -103,12 +108,13 @@ async fn check_product(gpu: &Gpu, caps: Caps, tokens: usize) -> Result<()> {
     matrix.write_rows(gpu, 0, &packed);
     let mut workspace = Workspace::new(gpu, 1)?;
     workspace.write_step(&Step { outputs: (0..tokens as u32).collect(), ..Default::default() });
-    let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::of(tokens as u32));
-    let (input, output) = (recorder.tensor("input", COLUMNS as u32)?, recorder.tensor("output", ROWS as u32)?);
+    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::of(tokens as u32)));
+    let input = Tensor::new(gpu, LABEL, MAX_ROWS, COLUMNS as u32)?;
+    let output = Tensor::new(gpu, LABEL, MAX_ROWS, ROWS as u32)?;
     gpu.write(&input.buffer, 0, &inputs);
-    recorder.product(&matrix, &mut Operand::plain(&input).at_outputs(), Epilogue::Store, &output)?;
+    matmul(&mut recorder, &matrix, &mut MatmulInput::plain(&input).at_outputs(), Epilogue::Store, &output)?;
     let mut commands = gpu.commands();
-    commands.run(&recorder.compile()?, &Extent::of_rows(tokens));
+    commands.run(&recorder.compile()?, &DynamicDims::of_rows(tokens));
     commands.submit();
 
     let stride = output.stride() as usize;

@@ -3,24 +3,24 @@
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-/// The most rows of one step.
+/// A step has a row for each token that it computes, and at most so many.
 pub const MAX_ROWS: usize = 512;
-/// The most sequences of one step.
+/// A step has a span for each of its sequences, and at most so many.
 pub const MAX_SPANS: usize = 128;
-/// The most rows of a round: a step that verifies proposals. More would cost far more than one row does.
-pub const MAX_ROUND_ROWS: usize = 16;
-/// Positions in one page of the cache.
+/// A step that verifies draft tokens has at most so many rows. More would cost far more than one row does.
+pub const MAX_VERIFY_ROWS: usize = 16;
+/// One page (block) of the KV cache holds so many positions.
 pub const PAGE_TOKENS: usize = 32;
 
-/// The pages in which a sequence keeps a layer with this window: the positions that the longest step sees, wherever in a
-/// page they start.
+/// Returns the pages of the ring buffer in which a sequence keeps a sliding-window layer. They hold the positions that
+/// the longest step sees, wherever in a page those start.
 pub const fn ring_pages(window: u32) -> u32 {
     (window - 1).saturating_add(MAX_ROWS as u32).div_ceil(PAGE_TOKENS as u32) + 1
 }
 
-/// In place of a token: take the one that was drawn or proposed for this position, which the host may not have seen.
-pub const TOKEN_FED: u32 = u32::MAX;
-/// In place of a token: the row's embedding has been written by the host; or a draw found no finite logit.
+/// This id stands for the token that the GPU sampled or drafted for a position, which the host may not have seen yet.
+pub const TOKEN_PLACEHOLDER: u32 = u32::MAX;
+/// In a row, this id says that the host has written the embedding. In a sample, it says that no logit was finite.
 pub const TOKEN_NONE: u32 = u32::MAX - 1;
 
 /// One position of one sequence.
@@ -29,9 +29,9 @@ pub const TOKEN_NONE: u32 = u32::MAX - 1;
 pub struct Row {
     pub token: u32,
     pub position: u32,
-    /// Its index in [`Step::spans`].
+    /// The index of the row's span in [`Step::spans`].
     pub span: u32,
-    /// Where its sequence's pages start in [`Step::pages`].
+    /// The index in [`Step::pages`] at which the sequence's block table starts.
     pub page_list: u32,
 }
 
@@ -41,33 +41,35 @@ pub struct Row {
 pub struct Span {
     pub first_row: u32,
     pub rows: u32,
-    /// That of its first row.
+    /// The position of the span's first row.
     pub position: u32,
+    /// The index in [`Step::pages`] at which the sequence's block table starts.
     pub page_list: u32,
-    /// The sequence's place among those that the GPU knows.
+    /// The sequence slot, which indexes all that the GPU keeps for each sequence.
     pub seat: u32,
-    /// The slot of fixed state to start from. At position 0 it holds nothing, and must not be read.
+    /// The slot of recurrent state to start from. At position 0 it holds nothing, and must not be read.
     pub state_in: u32,
-    /// The slot to leave the state in; never one that the step reads.
+    /// The slot to leave the recurrent state in. It is never one that the step reads.
     pub state_out: u32,
-    /// Counted from 1; 0 for none.
+    /// The sequence's LoRA, counted from 1, or 0 for none.
     pub adapter: u32,
-    /// The last position that its rows see, in a draft's plan that is not causal.
+    /// The last position that the span's rows see where attention is not causal, as in some drafts.
     pub horizon: u32,
 }
 
-/// One token to sample. The settings are those of `Sampling`.
+/// Asks for one token to be sampled. The settings are those of `Sampling`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Draw {
-    /// Its index in [`Step::outputs`].
+pub struct SampleParams {
+    /// The index of the logits in [`Step::outputs`].
     pub output: u32,
-    /// Where its scores are kept: its own index or, for a proposal, [`MAX_ROUND_ROWS`] past the draw that verifies it.
+    /// The sampler's row for the scores. It is the sample's own index or, for a draft token, [`MAX_VERIFY_ROWS`] past
+    /// that of the sample that verifies it.
     pub slot: u32,
     pub seat: u32,
-    /// That of the token.
+    /// The position of the sampled token.
     pub position: u32,
-    /// How many of the positions just before it have proposals, which penalties have not counted yet.
+    /// So many positions just before this one have draft tokens, which the penalties have not counted yet.
     pub proposals_before: u32,
     pub seed: [u32; 2],
     pub temperature: f32,
@@ -80,20 +82,20 @@ pub struct Draw {
     pub flags: u32,
 }
 
-impl Draw {
-    /// The seat has a bias for each logit.
+impl SampleParams {
+    /// The sequence has a logit bias.
     pub const BIASED: u32 = 1;
-    /// The draw has a mask of the tokens that it may take.
+    /// The sample has a mask of the tokens that it may take.
     pub const MASKED: u32 = 2;
-    /// It is a draft's.
+    /// The sample is a draft token.
     pub const PROPOSES: u32 = 4;
-    /// It counts only if all proposals before it are accepted.
+    /// The sample counts only if all draft tokens before it are accepted.
     pub const VERIFIES: u32 = 8;
-    /// It makes or verifies a proposal that is left to chance, so its probabilities are needed.
+    /// The sample makes or verifies a random draft token, so rejection sampling needs its probabilities.
     pub const WEIGHED: u32 = 16;
 }
 
-/// A ragged batch. Only what layers read of it is serialised.
+/// A ragged batch. Only what the layers read of it is serialised, for earlier pipeline stages.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Step {
     pub rows: Vec<Row>,
@@ -102,25 +104,27 @@ pub struct Step {
     #[serde(skip)]
     pub outputs: Vec<u32>,
     #[serde(skip)]
-    pub draws: Vec<Draw>,
-    /// The most pages of a ring, which are those of the context. With 0, layers with windows are paged like others.
+    pub draws: Vec<SampleParams>,
+    /// No sliding-window ring has more pages than this, which is the number of pages of the context.
     pub longest_ring: u32,
-    /// For each sequence: its seat, which only rings need, and then its pages in the order of its positions.
+    /// The block tables: each sequence lists its sequence slot, which only sliding windows need, and then its pages in
+    /// the order of its positions.
     pub pages: Vec<u32>,
 }
 
-/// What the grids of a plan follow.
+/// The dimensions that change from step to step, and that the grids of a plan follow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Extent {
+pub struct DynamicDims {
     pub rows: u32,
     pub spans: u32,
+    /// The rows of the longest span.
     pub longest_span: u32,
     /// The pages of the longest sequence.
     pub most_pages: u32,
 }
 
-impl Extent {
-    /// For plans that know nothing of sequences.
+impl DynamicDims {
+    /// Returns the dimensions for a plan that knows nothing of sequences.
     pub fn of_rows(rows: usize) -> Self {
         Self { rows: rows as u32, ..Self::default() }
     }
@@ -144,18 +148,19 @@ impl Step {
         self.spans.push_mut(Span { first_row, rows, position, page_list, seat, ..Span::zeroed() })
     }
 
-    /// The size of a step whose sequences list so many pages in all.
+    /// Returns the size of a step whose sequences list so many pages in all.
     pub fn bytes(pages: usize) -> u64 {
         (size_of_val(&Self::default().words()[..]) + 4 * (MAX_SPANS + pages)) as u64
     }
 
+    /// Whether any sequence has a LoRA.
     pub fn is_adapted(&self) -> bool {
         self.spans.iter().any(|span| span.adapter > 0)
     }
 
-    pub fn extent(&self) -> Extent {
+    pub fn extent(&self) -> DynamicDims {
         let longest = |length: fn(&Span) -> u32| self.spans.iter().map(length).max().unwrap_or(0);
-        Extent {
+        DynamicDims {
             rows: self.rows.len() as u32,
             spans: self.spans.len() as u32,
             longest_span: longest(|span| span.rows),
@@ -163,7 +168,8 @@ impl Step {
         }
     }
 
-    /// Every list but the last has a fixed place, so that a kernel finds its entry with one load.
+    /// Lays the step out as the shaders read it. Every list but the last has a fixed place, so that a kernel finds its
+    /// entry with one load.
     pub fn words(&self) -> Vec<u32> {
         fn append<T: Pod>(words: &mut Vec<u32>, items: &[T], capacity: usize) {
             words.extend_from_slice(bytemuck::cast_slice(items));

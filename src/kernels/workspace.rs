@@ -1,124 +1,142 @@
-//! The memory that plans work in: the step's data, activations and small tables.
+//! The memory that plans work in: the step's data, scratch tensors and small constant tables.
+//!
+//! Steps run one after the other, and so do layers, so all layers of all plans share their scratch memory. Each use of
+//! it, such as the queries or the MLP's activations, is declared as a static [`Scratch`]. The workspace allocates one
+//! buffer for each declaration and shape, the first time that a plan asks for it.
+//!
+//! With a counting [`Allocator`] the same code runs without a GPU, and the count is then the exact scratch memory of
+//! the plans that have been recorded.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::{BLOCK, MAX_ROWS, Step};
+use super::matmul::{Encoded, Encoding};
+use super::mla::AbsorbedWeights;
+use super::{Step, Tensor};
 use crate::Result;
-use crate::gpu::{Buffer, Gpu};
+use crate::gpu::{Allocator, Buffer, Gpu};
 
-/// `[rows, stride]` f32 activations. The values between `width` and `stride` stay zero.
-#[derive(Clone, Debug)]
-pub struct Tensor {
-    pub name: &'static str,
-    pub width: u32,
-    /// Its rows for each row of the step: 1, or one for each chosen expert or for each head.
-    pub copies: u32,
-    /// Tells it from others of its name. Most are shared by all layers, and have 0.
-    pub owner: usize,
-    /// Whether it is made while other kernels run.
-    pub is_aside: bool,
-    pub buffer: Buffer,
+/// Declares one use of scratch memory. Only code that can name the static can reach the memory: two declarations never
+/// share a buffer, whatever their labels are.
+pub struct Scratch {
+    label: &'static str,
+    id: OnceLock<usize>,
 }
 
-impl Tensor {
-    pub fn new(gpu: &Gpu, name: &'static str, rows: usize, width: u32) -> Result<Self> {
-        let bytes = rows as u64 * u64::from(width.next_multiple_of(BLOCK)) * 4;
-        Ok(Self { name, width, copies: 1, owner: 0, is_aside: false, buffer: gpu.buffer(name, bytes)? })
+impl Scratch {
+    /// The label appears in error messages and in GPU debuggers.
+    pub const fn new(label: &'static str) -> Self {
+        Self { label, id: OnceLock::new() }
     }
 
-    pub fn stride(&self) -> u32 {
-        self.width.next_multiple_of(BLOCK)
-    }
-
-    pub fn quads(&self) -> u32 {
-        self.stride() / 4
-    }
-
-    /// How many it has room for, counting each copy.
-    pub fn rows(&self) -> u64 {
-        self.buffer.bytes() / (4 * u64::from(self.stride()))
-    }
-
-    /// Of all copies of one row of the step.
-    pub fn row_quads(&self) -> u32 {
-        self.copies * self.quads()
+    fn id(&'static self) -> usize {
+        static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
+        *self.id.get_or_init(|| NEXT_ID.fetch_add(1, Ordering::Relaxed))
     }
 }
 
-/// Something with a row for each of the step's, which one layer leaves for a later one, maybe on another device.
-#[derive(Clone, Debug)]
-pub struct Crossing {
-    pub buffer: Buffer,
-    pub row_bytes: usize,
+#[derive(PartialEq, Eq, Hash)]
+struct TensorKey {
+    scratch: usize,
+    instance: usize,
+    rows: usize,
+    width: u32,
 }
 
-impl From<Tensor> for Crossing {
-    fn from(tensor: Tensor) -> Self {
-        Self { row_bytes: 16 * tensor.row_quads() as usize, buffer: tensor.buffer }
-    }
+#[derive(PartialEq, Eq, Hash)]
+struct BufferKey {
+    scratch: usize,
+    instance: usize,
+    bytes: u64,
 }
 
-/// Buffers are shared by name, among layers and among plans: steps run one after the other, and so do layers.
+/// Owns the scratch memory of all plans of one model on one device.
 pub struct Workspace {
-    pub gpu: Gpu,
-    /// The most pages of one sequence.
-    pub longest_pages: usize,
+    pub(super) allocator: Allocator,
+    /// The most pages that one sequence may have.
+    pub(super) max_sequence_pages: usize,
+    /// The serialised [`Step`], which every kernel may read.
     pub(super) step: Buffer,
-    /// By name, owner, rows and width.
-    tensors: HashMap<(&'static str, usize, usize, u32), Tensor>,
-    scratch: HashMap<(String, u64), Buffer>,
+    tensors: HashMap<TensorKey, Tensor>,
+    buffers: HashMap<BufferKey, Buffer>,
     tables: HashMap<Vec<u32>, Buffer>,
+    /// The buffers for quantised copies of tensors, by the tensor's id. They say nothing of whether a copy is current.
+    pub(super) encodings: HashMap<(usize, Encoding), Encoded>,
+    /// The per-head matrices of each latent attention layer, beside the buffer of the `kv_b_proj` that they came from.
+    pub(super) absorbed_weights: Vec<(Buffer, AbsorbedWeights)>,
+    /// Tests fold grids that would fit, since grids that do not are slow to run.
+    #[cfg(test)]
+    pub(super) least_grid_folds: u32,
 }
 
 impl Workspace {
-    /// `pages` is the most that one step may list.
-    pub fn new(gpu: &Gpu, pages: usize) -> Result<Self> {
+    /// `pages` is the most that the block tables of one step may list together.
+    pub fn new(allocator: impl Into<Allocator>, pages: usize) -> Result<Self> {
+        let allocator = allocator.into();
         Ok(Self {
-            gpu: gpu.clone(),
-            longest_pages: pages,
-            step: gpu.buffer("the step", Step::bytes(pages))?,
+            step: allocator.buffer("the step", Step::bytes(pages))?,
+            allocator,
+            max_sequence_pages: pages,
             tensors: HashMap::new(),
-            scratch: HashMap::new(),
+            buffers: HashMap::new(),
             tables: HashMap::new(),
+            encodings: HashMap::new(),
+            absorbed_weights: Vec::new(),
+            #[cfg(test)]
+            least_grid_folds: 1,
         })
     }
 
-    /// Takes effect with the next submission.
+    /// Sets the most pages that one sequence may have. By default one sequence may have all of a step's.
+    pub fn with_max_sequence_pages(self, max_sequence_pages: usize) -> Self {
+        Self { max_sequence_pages, ..self }
+    }
+
+    /// Returns the device. A counting workspace has none, so its plans can be recorded but not compiled or run.
+    pub fn gpu(&self) -> &Gpu {
+        self.allocator.gpu().expect("a counting workspace only records plans")
+    }
+
+    /// Uploads a step's data, which takes effect with the next submission.
     pub fn write_step(&self, step: &Step) {
-        self.gpu.write(&self.step, 0, &step.words());
+        self.gpu().write(&self.step, 0, &step.words());
     }
 
-    /// Room for the activations of a whole step.
-    pub fn tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
-        self.copied_tensor(name, width, 1)
+    /// Returns a scratch tensor. Callers that must not share one pass different values of `instance`.
+    pub(super) fn tensor(
+        &mut self,
+        scratch: &'static Scratch,
+        instance: usize,
+        rows: usize,
+        width: u32,
+    ) -> Result<Tensor> {
+        let tensor = match self.tensors.entry(TensorKey { scratch: scratch.id(), instance, rows, width }) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Tensor::new(&self.allocator, scratch.label, rows, width)?),
+        };
+        Ok(tensor.clone())
     }
 
-    pub(super) fn copied_tensor(&mut self, name: &'static str, width: u32, copies: u32) -> Result<Tensor> {
-        Ok(Tensor { copies, ..self.sized_tensor(name, 0, MAX_ROWS * copies as usize, width)? })
+    /// Returns a scratch buffer for data other than rows of activations.
+    pub(super) fn buffer(&mut self, scratch: &'static Scratch, instance: usize, bytes: u64) -> Result<Buffer> {
+        let buffer = match self.buffers.entry(BufferKey { scratch: scratch.id(), instance, bytes }) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(self.allocator.buffer(scratch.label, bytes)?),
+        };
+        Ok(buffer.clone())
     }
 
-    /// Tensors of different owners are never shared.
-    pub(super) fn sized_tensor(&mut self, name: &'static str, owner: usize, rows: usize, width: u32) -> Result<Tensor> {
-        let key = (name, owner, rows, width);
-        if !self.tensors.contains_key(&key) {
-            self.tensors.insert(key, Tensor { owner, ..Tensor::new(&self.gpu, name, rows, width)? });
-        }
-        Ok(self.tensors[&key].clone())
-    }
-
-    pub(super) fn scratch(&mut self, name: &str, bytes: u64) -> Result<Buffer> {
-        let key = (name.to_owned(), bytes);
-        if !self.scratch.contains_key(&key) {
-            self.scratch.insert(key.clone(), self.gpu.buffer(name, bytes)?);
-        }
-        Ok(self.scratch[&key].clone())
-    }
-
-    /// A buffer that holds `words` for good.
+    /// Returns a constant buffer that holds `words`.
     pub(super) fn table(&mut self, words: Vec<u32>) -> Result<Buffer> {
-        if !self.tables.contains_key(&words) {
-            self.tables.insert(words.clone(), self.gpu.buffer_with("a table", &words)?);
-        }
-        Ok(self.tables[&words].clone())
+        let table = match self.tables.entry(words) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let table = self.allocator.buffer_with("a table", entry.key())?;
+                entry.insert(table)
+            }
+        };
+        Ok(table.clone())
     }
 }

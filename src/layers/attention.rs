@@ -1,16 +1,21 @@
-//! Grouped-query attention.
+//! Grouped-query attention (GQA).
 
-use super::{Blueprint, Layer, Norm, Pass, PoolId};
+use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass, PoolId};
 use crate::Result;
-use crate::kernels::{Epilogue, HeadEncoding, Heads, Operand, RmsNorm, Tensor};
+use crate::kernels::{
+    self, Causality, Epilogue, Heads, IntermediateTensor, NormOutputs, QkTransform, RmsNorm, Scratch, Tensor,
+};
 use crate::weights::{MatrixId, MatrixSpec, TensorId, VectorId};
 
-/// The modules within the layer's own.
+pub(super) static QKV: Scratch = Scratch::new("QKV projections");
+static VALUES: Scratch = Scratch::new("values");
+
+/// The names of the modules within an attention layer.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionNames {
-    /// One with the rows of all projections of the input, in place of `q_proj` and its like.
+    /// A checkpoint may store all projections of the input as this one module, in place of `q_proj` and its like.
     pub fused: Option<&'static str>,
-    /// For queries, and for keys.
+    /// The QK-norm's modules: that of the queries, and that of the keys.
     pub head_norms: [&'static str; 2],
     pub output: &'static str,
 }
@@ -19,15 +24,16 @@ impl AttentionNames {
     pub const USUAL: Self = Self { fused: None, head_norms: ["q_norm", "k_norm"], output: "o_proj" };
 }
 
+/// The settings of one attention layer.
 #[derive(Clone, Debug)]
 pub struct AttentionSpec {
     pub names: AttentionNames,
     pub heads: Heads,
-    /// For RoPE; empty if there is none.
+    /// RoPE's inverse frequencies. A layer without RoPE has none.
     pub frequencies: Vec<f64>,
     /// RoPE multiplies the rotated channels of queries and keys by this. It is 1 except under YaRN and LongRoPE.
     pub attention_factor: f32,
-    /// The epsilon of the norms of queries and keys, if there are such.
+    /// The epsilon of the QK-norm, if the layer has one.
     pub head_norms: Option<f32>,
     pub input_bias: bool,
     pub output_bias: bool,
@@ -35,12 +41,12 @@ pub struct AttentionSpec {
     pub gated: bool,
     /// Whether `v_proj` has an input of its own.
     pub values_apart: bool,
-    /// If it is not the output's.
+    /// The width of the layer's input, if it differs from the hidden size.
     pub input_width: Option<u32>,
 }
 
 impl AttentionSpec {
-    /// With no positions, norms, biases or gate.
+    /// Returns the settings of a layer with no RoPE, norms, biases or gate.
     pub fn plain(heads: Heads) -> Self {
         Self {
             names: AttentionNames::USUAL,
@@ -57,114 +63,142 @@ impl AttentionSpec {
     }
 }
 
-/// `o_proj(attention(x))`
+/// `o_proj(attention(x))`, without the norm before it and the residual connection around it.
 pub struct GroupedAttention {
-    /// Makes `[gates | queries | keys | values]`, as far as they come from `x`.
-    pub fused: MatrixId,
-    /// Makes the values, if they do not.
-    pub values: Option<MatrixId>,
-    output: MatrixId,
-    heads: Heads,
-    frequencies: Vec<f64>,
-    attention_factor: f32,
-    /// The gains of the queries' and the keys' norms, and their epsilon.
-    head_norms: Option<(VectorId, f32)>,
-    gated: bool,
+    /// This makes `[gates | queries | keys | values]`, as far as they come from `x`.
+    pub(super) qkv_proj: MatrixId,
+    /// This makes the values in a layer where they have an input of their own.
+    pub(super) v_proj: Option<MatrixId>,
+    o_proj: MatrixId,
+    /// The weight of the queries' norm, followed by that of the keys' norm.
+    qk_norm: Option<VectorId>,
+    spec: AttentionSpec,
     pools: [PoolId; 2],
 }
 
+/// What the first half of an attention layer leaves for the second.
+struct Projections {
+    qkv: Tensor,
+    queries: Tensor,
+}
+
 impl GroupedAttention {
-    /// The output is `width` wide. `input_gain` is that of the norm that `x` comes from, if it does.
+    /// `input_norm` is the weight of the norm that `x` comes from, if it comes from one.
     pub fn declare(
-        blueprint: &mut Blueprint,
+        builder: &mut ModelBuilder,
         module: &str,
-        width: u32,
-        input_gain: Option<TensorId>,
+        hidden_size: u32,
+        input_norm: Option<TensorId>,
         spec: AttentionSpec,
     ) -> Self {
-        let AttentionSpec { names, heads, frequencies, gated, values_apart, .. } = spec;
-        let (query_width, kv_width) = (heads.query * heads.size, heads.kv * heads.size);
-        let [gates, queries, keys, values] = [("g", query_width), ("q", query_width), ("k", kv_width), ("v", kv_width)]
-            .map(|(part, rows)| (format!("{module}.{part}_proj"), rows));
-        let (values, apart) = if values_apart { (None, Some(values)) } else { (Some(values), None) };
-        let parts = [gated.then_some(gates), Some(queries), Some(keys), values].into_iter().flatten();
-        let columns = spec.input_width.unwrap_or(width);
-        let fused = match names.fused {
-            Some(name) => MatrixSpec::single(format!("{module}.{name}"), parts.map(|(_, rows)| rows).sum(), columns),
+        let AttentionSpec { names, heads, .. } = spec;
+        let columns = spec.input_width.unwrap_or(hidden_size);
+        let projection = |letter: &str, rows: u32| (format!("{module}.{letter}_proj"), rows);
+        let mut parts = Vec::new();
+        if spec.gated {
+            parts.push(projection("g", heads.query_width()));
+        }
+        parts.push(projection("q", heads.query_width()));
+        parts.push(projection("k", heads.kv_width()));
+        let values = projection("v", heads.kv_width());
+        let mut v_proj = None;
+        if spec.values_apart {
+            v_proj = Some(MatrixSpec::stacked([values], columns).with_bias(spec.input_bias));
+            builder.note_side_tensors(heads.kv_width());
+        } else {
+            parts.push(values);
+        }
+        let qkv_proj = match names.fused {
+            Some(name) => {
+                MatrixSpec::single(format!("{module}.{name}"), parts.iter().map(|(_, rows)| rows).sum(), columns)
+            }
             None => MatrixSpec::stacked(parts, columns),
         };
-        let apart = apart.map(|values| MatrixSpec::stacked([values], columns).with_bias(spec.input_bias));
-        apart.iter().for_each(|_| blueprint.note_side_tensors(kv_width));
-        let output = MatrixSpec::single(format!("{module}.{}", names.output), width, query_width);
+        let o_proj = MatrixSpec::single(format!("{module}.{}", names.output), hidden_size, heads.query_width());
+
+        let mut qk_norm = None;
+        if spec.head_norms.is_some() {
+            let weights =
+                names.head_norms.map(|name| Norm::declare_weight(builder, &format!("{module}.{name}"), heads.size));
+            qk_norm = Some(builder.weights.derive(weights.to_vec(), |weights| weights.concat()));
+        }
         Self {
-            head_norms: spec.head_norms.map(|epsilon| {
-                let gain = |name| Norm::declare_gain(blueprint, &format!("{module}.{name}"), heads.size);
-                let gains = names.head_norms.map(gain).to_vec();
-                (blueprint.weights.derive(gains, |gains| gains.concat()), epsilon)
-            }),
-            fused: blueprint.weights.matrix(fused.with_bias(spec.input_bias).fed_by(input_gain)),
-            values: apart.map(|values| blueprint.weights.matrix(values)),
-            output: blueprint.weights.matrix(output.with_bias(spec.output_bias)),
-            heads,
-            frequencies,
-            attention_factor: spec.attention_factor,
-            gated,
-            pools: blueprint.state.kv_pools(heads),
+            qkv_proj: builder.weights.matrix(qkv_proj.with_bias(spec.input_bias).fed_by(input_norm)),
+            v_proj: v_proj.map(|v_proj| builder.weights.matrix(v_proj)),
+            o_proj: builder.weights.matrix(o_proj.with_bias(spec.output_bias)),
+            qk_norm,
+            pools: builder.state.kv_pools(heads),
+            spec,
         }
     }
 
-    /// Stores the result in `output`, or adds it. `value_input` is for a layer whose values are apart.
+    /// Stores the result in `output`, or adds it. Values that have an input of their own read `inputs.blended`.
     pub fn record(
         &self,
         pass: &mut Pass,
-        input: &mut Operand,
-        value_input: Option<Operand>,
+        inputs: &mut NormOutputs,
+        causality: Causality,
         epilogue: Epilogue,
         output: &Tensor,
     ) -> Result<()> {
-        let [fused, queries] = self.record_cache(pass, input, value_input)?;
-        let attended = pass.kernels.attend(&queries, self.heads, pass.state.kv_cache(self.pools))?;
-        let mut attended = if self.gated { Operand::gated(&attended, &fused) } else { Operand::plain(&attended) };
-        pass.kernels.product(&pass.weights[self.output], &mut attended, epilogue, output)
+        let Projections { qkv, queries } = self.record_projections(pass, inputs)?;
+        let cache = pass.state.kv_cache(self.pools);
+        let mut attended = kernels::flash_attention(&mut pass.recorder, &queries, self.spec.heads, cache, causality)?;
+        if self.spec.gated {
+            attended = attended.gated(&qkv);
+        }
+        pass.matmul(self.o_proj, &mut attended, epilogue, output)
     }
 
-    /// Writes the keys and values. Gives all projections of the input, and the finished queries.
-    pub fn record_cache(
-        &self,
-        pass: &mut Pass,
-        input: &mut Operand,
-        mut value_input: Option<Operand>,
-    ) -> Result<[Tensor; 2]> {
-        let fused = pass.project("fused heads", self.fused, input, Epilogue::Store)?;
-        let values = self.values.zip(value_input.as_mut());
-        let values = values.map(|(id, input)| pass.project_aside("values", id, input, Epilogue::Store)).transpose()?;
-        let norm = self.head_norms.map(|(gains, epsilon)| RmsNorm { gain: &pass.weights[gains], epsilon });
-        let encoding =
-            HeadEncoding { norm, frequencies: &self.frequencies, attention_factor: Some(self.attention_factor) };
+    /// Records only the projections and the KV cache write.
+    pub fn record_cache_write(&self, pass: &mut Pass, inputs: &mut NormOutputs) -> Result<()> {
+        self.record_projections(pass, inputs).map(drop)
+    }
+
+    fn record_projections(&self, pass: &mut Pass, inputs: &mut NormOutputs) -> Result<Projections> {
+        let qkv = pass.project(&QKV, self.qkv_proj, &mut inputs.normed, Epilogue::Store)?;
+        let mut values = None;
+        if let Some(v_proj) = self.v_proj {
+            let input = inputs.blended.as_mut().expect("a layer whose values are apart is given their input");
+            values = Some(pass.project_concurrently(&VALUES, v_proj, input, Epilogue::Store)?);
+        }
+        let qk_norm = self.qk_norm.zip(self.spec.head_norms);
+        let transform = QkTransform {
+            norm: qk_norm.map(|(weight, epsilon)| RmsNorm { weight: &pass.weights[weight], epsilon }),
+            frequencies: &self.spec.frequencies,
+            attention_factor: Some(self.spec.attention_factor),
+        };
         let cache = pass.state.kv_cache(self.pools);
-        let queries = pass.kernels.place_heads(&fused, values.as_ref(), self.heads, encoding, cache)?;
-        Ok([fused, queries])
+        let queries =
+            kernels::rope_and_cache(&mut pass.recorder, &qkv, values.as_ref(), self.spec.heads, transform, cache)?;
+        Ok(Projections { qkv, queries })
     }
 }
 
 /// `x += o_proj(attention(norm(x)))`
 pub struct Attention {
     norm: Norm,
-    network: GroupedAttention,
+    attention: GroupedAttention,
 }
 
 impl Attention {
-    pub fn declare(blueprint: &mut Blueprint, module: &str, norm: Norm, spec: AttentionSpec) -> Self {
-        Self { norm, network: GroupedAttention::declare(blueprint, module, norm.width, Some(norm.gain), spec) }
+    pub fn declare(builder: &mut ModelBuilder, module: &str, norm: Norm, spec: AttentionSpec) -> Self {
+        Self { norm, attention: GroupedAttention::declare(builder, module, norm.width, Some(norm.gain), spec) }
     }
 }
 
 impl Layer for Attention {
-    fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
-        self.network.record(pass, &mut self.norm.of(pass.weights, stream), None, Epilogue::Add, stream)
+    fn record(&self, pass: &mut Pass, hidden: &mut Hidden, mode: AttentionMode) -> Result<()> {
+        let inputs = &mut self.norm.of(pass.weights, &hidden.residual).into();
+        self.attention.record(pass, inputs, mode.causality(), Epilogue::Add, &hidden.residual)
     }
 
-    fn record_cache(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
-        self.network.record_cache(pass, &mut self.norm.of(pass.weights, stream), None).map(drop)
+    fn record_cache_write(&self, pass: &mut Pass, hidden: &mut Hidden) -> Result<()> {
+        let inputs = &mut self.norm.of(pass.weights, &hidden.residual).into();
+        self.attention.record_cache_write(pass, inputs)
+    }
+
+    fn stage_inputs(&self, _: &mut Pass) -> Result<Vec<IntermediateTensor>> {
+        Ok(Vec::new())
     }
 }

@@ -1,104 +1,140 @@
-//! Compressed convolutional attention: queries and keys are mixed over the last few tokens, and half of the values
-//! come a token late.
+//! Compressed convolutional attention (CCA): queries and keys are mixed over the last few tokens, and half of the values
+//! are delayed by one token.
 
-use super::{Blueprint, FixedId, Pass, PoolId};
+use std::sync::Arc;
+
+use super::attention::QKV;
+use super::{ModelBuilder, Pass, PoolId, Recurrence, RecurrentStateId, SUBLAYER_OUTPUT, UniformInit};
 use crate::Result;
-use crate::kernels::{ConvolutionBuffers, ConvolutionWeights, ConvolvedHeads, Epilogue, Operand, Tensor};
+use crate::kernels::{self, Causality, CcaBuffers, CcaShape, CcaWeights, Epilogue, MatmulInput, Tensor};
 use crate::weights::{MatrixId, MatrixSpec, TensorId, VectorId};
 
+/// The settings of one CCA layer.
 pub struct CcaSpec {
-    pub shape: ConvolvedHeads,
+    pub shape: CcaShape,
+    /// RoPE's inverse frequencies.
     pub frequencies: Vec<f64>,
+    /// Whether the projections have biases.
     pub bias: bool,
     /// Whether the temperature is stored as its logarithm, to be clamped.
     pub log_temperature: bool,
 }
 
+/// The names of one CCA layer's modules.
 pub struct CcaNames {
-    /// Queries, keys, values now and values late.
+    /// These project to the queries, the keys, the current values and the delayed values.
     pub projections: [String; 4],
     pub convolutions: [String; 2],
     pub temperature: String,
     pub output: String,
 }
 
+/// `o_proj(attention(convolve(x)))`, without the norm before it and the residual connection around it.
 pub struct Cca {
-    shape: ConvolvedHeads,
+    qkv_proj: MatrixId,
+    conv: Arc<Convolution>,
+    o_proj: MatrixId,
+}
+
+/// The part of the layer that has recurrent state.
+#[derive(Debug)]
+struct Convolution {
+    shape: CcaShape,
     frequencies: Vec<f64>,
-    fused: MatrixId,
     table: VectorId,
-    output: MatrixId,
-    state: FixedId,
+    state: RecurrentStateId,
     pools: [PoolId; 2],
 }
 
 impl Cca {
-    /// The input is `width` wide and comes from a norm with the gain `input_gain`.
+    /// `input_norm` is the weight of the norm that the input comes from.
     pub fn declare(
-        blueprint: &mut Blueprint,
+        builder: &mut ModelBuilder,
         names: CcaNames,
-        width: u32,
-        input_gain: TensorId,
+        hidden_size: u32,
+        input_norm: TensorId,
         spec: CcaSpec,
     ) -> Self {
-        let CcaSpec { shape, frequencies, bias, log_temperature } = spec;
-        let (heads, channels) = (shape.heads, shape.channels());
-        let kv_width = heads.kv * heads.size;
-        let rows = [heads.query * heads.size, kv_width, kv_width / 2, kv_width / 2];
-        let [query, key, now, late] =
-            [0, 1, 2, 3].map(|part| blueprint.bias(bias, format!("{}.bias", names.projections[part]), rows[part]));
-        let [first, second] = &names.convolutions;
-        let spread = (3.0 / (heads.size * shape.taps[1]) as f32).sqrt();
-        let parts = [
-            query,
-            key,
-            now,
-            late,
-            blueprint.small(format!("{first}.weight"), &[channels, 1, shape.taps[0]], [-1.0, 1.0]),
-            blueprint.small(format!("{second}.weight"), &[channels, heads.size, shape.taps[1]], [-spread, spread]),
-            blueprint.bias(true, format!("{first}.bias"), channels),
-            blueprint.bias(true, format!("{second}.bias"), channels),
-            blueprint.small(names.temperature, &[heads.kv], [1.0, 2.0]),
-        ];
-        let table =
-            blueprint.table(parts, move |[query, key, now, late, first, second, first_bias, second_bias, stored]| {
-                let temperature = |stored: f32| if log_temperature { stored.clamp(1e-7, 2.0).exp() } else { stored };
-                let weights = ConvolutionWeights {
-                    projection_bias: [query, key, now, late].concat(),
-                    weights: [first, second],
-                    biases: [first_bias, second_bias],
-                    temperatures: stored.into_iter().map(temperature).collect(),
-                };
-                weights.table()
-            });
-        let fused = MatrixSpec::stacked(names.projections.into_iter().zip(rows), width).fed_by(input_gain);
+        let heads = spec.shape.heads;
+        let rows = [heads.query_width(), heads.kv_width(), heads.kv_width() / 2, heads.kv_width() / 2];
+        let table = declare_table(builder, &names, rows, &spec);
+        let qkv_proj = MatrixSpec::stacked(names.projections.into_iter().zip(rows), hidden_size).fed_by(input_norm);
+        let o_proj = MatrixSpec::single(names.output, hidden_size, heads.query_width()).with_bias(spec.bias);
+        let CcaSpec { shape, frequencies, .. } = spec;
+        let pools = builder.state.kv_pools(heads);
         Self {
-            shape,
-            frequencies,
-            fused: blueprint.weights.matrix(fused),
-            table,
-            output: blueprint.weights.matrix(MatrixSpec::single(names.output, width, rows[0]).with_bias(bias)),
-            state: blueprint.state.fixed(shape.state_values()),
-            pools: blueprint.state.kv_pools(heads),
+            qkv_proj: builder.weights.matrix(qkv_proj),
+            conv: builder.state.recurrent([shape.state_values()], |[state]| Convolution {
+                shape,
+                frequencies,
+                table,
+                state,
+                pools,
+            }),
+            o_proj: builder.weights.matrix(o_proj),
         }
     }
 
-    pub fn record(&self, pass: &mut Pass, input: &Tensor) -> Result<Tensor> {
-        let projected = self.projected(pass)?;
-        pass.kernels.product(&pass.weights[self.fused], &mut Operand::plain(input), Epilogue::Store, &projected)?;
-        let queries = self.record_convolution(pass)?;
-        let attended = pass.kernels.attend(&queries, self.shape.heads, pass.state.kv_cache(self.pools))?;
-        pass.project("update", self.output, &mut Operand::plain(&attended), Epilogue::Store)
+    /// Records the layer, and returns its output.
+    pub fn record(&self, pass: &mut Pass, input: &mut MatmulInput, causality: Causality) -> Result<Tensor> {
+        let qkv = self.conv.input(pass)?;
+        pass.matmul(self.qkv_proj, input, Epilogue::Store, &qkv)?;
+        let queries = self.conv.record(pass, &qkv)?;
+        let (heads, cache) = (self.conv.shape.heads, pass.state.kv_cache(self.conv.pools));
+        let mut attended = kernels::flash_attention(&mut pass.recorder, &queries, heads, cache, causality)?;
+        pass.project(&SUBLAYER_OUTPUT, self.o_proj, &mut attended, Epilogue::Store)
+    }
+}
+
+/// Declares the small weights. `rows` are those of the four projections.
+fn declare_table(builder: &mut ModelBuilder, names: &CcaNames, rows: [u32; 4], spec: &CcaSpec) -> VectorId {
+    let (heads, channels, [first_size, second_size]) = (spec.shape.heads, spec.shape.channels(), spec.shape.taps);
+    let [query, key, current, delayed] = std::array::from_fn(|part| {
+        builder.optional_bias(spec.bias, format!("{}.bias", names.projections[part]), rows[part])
+    });
+    let [first, second] = &names.convolutions;
+    let unit_variance = UniformInit::around_zero((3.0 / (heads.size * second_size) as f32).sqrt());
+    let parts = [
+        query,
+        key,
+        current,
+        delayed,
+        builder.small_param(format!("{first}.weight"), &[channels, 1, first_size], UniformInit::around_zero(1.0)),
+        builder.small_param(format!("{second}.weight"), &[channels, heads.size, second_size], unit_variance),
+        builder.bias(format!("{first}.bias"), channels),
+        builder.bias(format!("{second}.bias"), channels),
+        builder.small_param(names.temperature.clone(), &[heads.kv], UniformInit { low: 1.0, high: 2.0 }),
+    ];
+    let log_temperature = spec.log_temperature;
+    builder.table(parts, move |[query, key, current, delayed, first, second, first_bias, second_bias, stored]| {
+        let temperature = |stored: f32| if log_temperature { stored.clamp(1e-7, 2.0).exp() } else { stored };
+        let weights = CcaWeights {
+            projection_bias: [query, key, current, delayed].concat(),
+            weights: [first, second],
+            biases: [first_bias, second_bias],
+            temperatures: stored.into_iter().map(temperature).collect(),
+        };
+        weights.table()
+    })
+}
+
+impl Convolution {
+    /// Returns the tensor for the projections, which a rollback reads again.
+    fn input(&self, pass: &mut Pass) -> Result<Tensor> {
+        self.state.input(pass, &QKV, self.shape.channels() + self.shape.heads.kv_width())
     }
 
-    /// From the projections of the input to the state, the cache and the queries.
-    pub fn record_convolution(&self, pass: &mut Pass) -> Result<Tensor> {
-        let (projected, cache) = (self.projected(pass)?, pass.state.kv_cache(self.pools));
-        let buffers = ConvolutionBuffers { table: &pass.weights[self.table], state: &pass.state[self.state], cache };
-        pass.kernels.convolve_heads(&projected, self.shape, &self.frequencies, buffers)
+    /// Writes the recurrent state and the KV cache, and returns the queries.
+    fn record(&self, pass: &mut Pass, qkv: &Tensor) -> Result<Tensor> {
+        let cache = pass.state.kv_cache(self.pools);
+        let buffers = CcaBuffers { table: &pass.weights[self.table], state: &pass.state[self.state], cache };
+        kernels::cca_conv(&mut pass.recorder, qkv, self.shape, &self.frequencies, buffers)
     }
+}
 
-    fn projected(&self, pass: &mut Pass) -> Result<Tensor> {
-        pass.kernels.recurrence_input("fused heads", self.state.0, pass.weights[self.fused].rows)
+impl Recurrence for Convolution {
+    fn record_rollback(&self, pass: &mut Pass) -> Result<()> {
+        let qkv = self.input(pass)?;
+        self.record(pass, &qkv).map(drop)
     }
 }

@@ -1,96 +1,95 @@
-//! A draft as the engine sees it: something that proposes the next few tokens, for its target to verify in one step.
+//! A draft as the engine sees it: something that guesses the next few tokens, for its target to verify in one step.
 
-use super::{Ends, Norm, Pass};
+use super::shared_tensors::SavedHiddenState;
+use super::{EmbeddingAndHead, Norm, Pass};
 use crate::Result;
-use crate::kernels::{Matrix, Sampler, Splice, SplicedRows, Tensor};
+use crate::kernels::{self, EmbeddedToken, Matrix, RowCopy, RowMapping, Sampler, Scratch, Tensor};
 use crate::weights::Weights;
 
-/// The steps in which a draft makes its proposals. `n` is the position of the last token, which the target has not run.
+/// The hidden states that a draft's first layer starts from.
+pub static DRAFT_INPUT: Scratch = Scratch::new("the draft's input");
+/// A draft's logits over its own vocabulary, before they are scattered over the target's.
+pub static DRAFT_LOGITS: Scratch = Scratch::new("the draft's own logits");
+static NEXT_EMBEDDING: Scratch = Scratch::new("next token's embedding");
+static CONCATENATED: Scratch = Scratch::new("embedding and hidden state");
+
+/// The steps in which a draft makes its tokens. `n` is the position of the last token, which the target has not run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gait {
-    /// A step of one row for each proposal, from position `n − 1` on. A row reads the token after its own position. The
-    /// draft's cache is in the target's pages.
+pub enum DraftMethod {
+    /// An autoregressive head (MTP, EAGLE) takes a step of one row for each draft token, from position `n − 1` on. A row
+    /// reads the token after its own position. The head's KV cache is in the target's pages.
     Chain,
-    /// One step of so many rows from `n` on: the last token, and then masks. Its cache is in the target's pages.
+    /// A block draft takes one step of so many rows from `n` on: the last token, and then mask tokens. Its KV cache is in
+    /// the target's pages.
     Block { rows: u32, mask: u32 },
-    /// As any model generates, with a cache of its own.
+    /// A draft model generates as any model does, with a cache of its own.
     Model,
 }
 
-/// What a draft may borrow.
+/// What a draft may borrow from its target.
 #[derive(Clone, Copy)]
 pub struct Target<'a> {
-    pub ends: &'a Ends,
+    pub ends: &'a EmbeddingAndHead,
     pub weights: &'a Weights,
-    /// After the last layer.
-    pub stream: &'a Tensor,
+    /// The residual stream after the target's last layer.
+    pub residual: &'a Tensor,
     pub sampler: &'a Sampler,
 }
 
-/// In each method, `pass` has the draft's own weights and state.
+/// A draft. In each method, `pass` has the draft's own weights and state.
 pub trait Drafter: Send + Sync {
-    fn gait(&self) -> Gait;
+    fn gait(&self) -> DraftMethod;
 
-    /// The target's layers whose input it reads, side by side in [`tapped`].
-    fn taps(&self) -> &[usize] {
-        &[]
-    }
+    /// Returns the target's layers whose inputs the draft reads, as [`AuxHiddenStates`](super::AuxHiddenStates).
+    fn taps(&self) -> &[usize];
 
-    /// Fills its cache from the step that the target has just run.
-    fn record_follow(&self, _pass: &mut Pass, _target: Target) -> Result<()> {
-        Ok(())
-    }
+    /// Records the draft extend, which fills the draft's cache from the step that the target has just run.
+    fn record_extend(&self, pass: &mut Pass, target: Target) -> Result<()>;
 
-    /// One of its own steps, up to the [`draft_stream`].
-    fn record_body(&self, pass: &mut Pass, target: Target, is_first_step: bool) -> Result<()>;
+    /// Records one of the draft's own steps, up to its [`DraftResidual`](super::DraftResidual).
+    fn record_forward(&self, pass: &mut Pass, target: Target, is_first_step: bool) -> Result<()>;
 
-    /// From there to the logits of that step's outputs, and to its draws.
-    fn record_proposals(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()>;
+    /// Records the way from there to the logits of that step's outputs, and to its draft tokens.
+    fn record_sampling(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()>;
 }
 
-pub fn tapped(pass: &mut Pass, taps: &[usize], target_width: u32) -> Result<Tensor> {
-    pass.kernels.tensor("taps", taps.len() as u32 * target_width)
-}
-
-pub fn draft_stream(pass: &mut Pass, width: u32) -> Result<Tensor> {
-    pass.kernels.tensor("draft stream", width)
-}
-
-/// Keeps each sequence's last row, through a norm if there is one, as the feature of its chain's next step.
-pub fn hand_on(pass: &mut Pass, rows: &Tensor, norm: Option<Norm>) -> Result<()> {
-    let kept = pass.kernels.seat_tensor("next features", rows.width)?;
+/// Keeps each sequence's last row of `hidden`, through a norm if there is one, for its next draft step.
+pub fn save_hidden_state(pass: &mut Pass, hidden: &Tensor, norm: Option<Norm>) -> Result<()> {
+    let saved = SavedHiddenState { width: hidden.width }.tensor(pass)?;
     let norm = norm.map(|norm| norm.loaded(pass.weights));
-    pass.kernels.splice(rows, Splice { norm, rows: SplicedRows::ToSeats, first_column: 0 }, &kept);
-    Ok(())
+    let copy = RowCopy { norm, rows: RowMapping::ToSequenceSlots, first_column: 0 };
+    kernels::copy_rows(&mut pass.recorder, hidden, copy, &saved)
 }
 
-/// What was [handed on](hand_on) to the rows of this step.
-pub fn handed_on(pass: &mut Pass, width: u32) -> Result<Tensor> {
-    let (kept, features) = (pass.kernels.seat_tensor("next features", width)?, features(pass, width)?);
-    pass.kernels.splice(&kept, Splice { rows: SplicedRows::FromSeats, ..Splice::default() }, &features);
-    Ok(features)
+/// Returns for each row the hidden state that was [saved](save_hidden_state) for its sequence.
+pub fn load_hidden_state(pass: &mut Pass, width: u32) -> Result<Tensor> {
+    let saved = SavedHiddenState { width }.tensor(pass)?;
+    let hidden = pass.recorder.tensor(&DRAFT_INPUT, width)?;
+    let copy = RowCopy { rows: RowMapping::FromSequenceSlots, ..RowCopy::default() };
+    kernels::copy_rows(&mut pass.recorder, &saved, copy, &hidden)?;
+    Ok(hidden)
 }
 
-pub fn features(pass: &mut Pass, width: u32) -> Result<Tensor> {
-    pass.kernels.tensor("features", width)
-}
-
-/// How a row of a chain starts: `[norm(embedding of the next token) | norm(feature)]`.
-pub struct Pairing {
-    pub norms: [Norm; 2],
+/// Makes the input of an autoregressive head: `[norm(embedding of the next token) | norm(hidden state)]`.
+pub struct EmbeddingConcat {
+    pub embedding_norm: Norm,
+    pub hidden_norm: Norm,
     /// Whether position 0 has zeros for an embedding.
-    pub blank_start: bool,
+    pub zero_at_start: bool,
 }
 
-impl Pairing {
-    pub fn record(&self, pass: &mut Pass, target: Target, table: &Matrix, features: &Tensor) -> Result<Tensor> {
-        let width = features.width;
-        let (embedded, pair) = (pass.kernels.tensor("next embedding", width)?, pass.kernels.tensor("pair", 2 * width)?);
-        let [first, second] = self.norms.map(|norm| Some(norm.loaded(pass.weights)));
-        let rows = if self.blank_start { SplicedRows::BlankStart } else { SplicedRows::Same };
-        pass.kernels.embed_next(table, &target.sampler.recent, &embedded);
-        pass.kernels.splice(&embedded, Splice { norm: first, rows, first_column: 0 }, &pair);
-        pass.kernels.splice(features, Splice { norm: second, rows: SplicedRows::Same, first_column: width }, &pair);
-        Ok(pair)
+impl EmbeddingConcat {
+    pub fn record(&self, pass: &mut Pass, table: &Matrix, sampler: &Sampler, hidden: &Tensor) -> Result<Tensor> {
+        let (recorder, width) = (&mut pass.recorder, hidden.width);
+        let embedded = recorder.tensor(&NEXT_EMBEDDING, width)?;
+        kernels::embedding(recorder, table, EmbeddedToken::Next, sampler, &embedded)?;
+
+        let output = recorder.tensor(&CONCATENATED, 2 * width)?;
+        let rows = if self.zero_at_start { RowMapping::ZeroAtStart } else { RowMapping::Same };
+        let first_half = RowCopy { norm: Some(self.embedding_norm.loaded(pass.weights)), rows, first_column: 0 };
+        kernels::copy_rows(recorder, &embedded, first_half, &output)?;
+        let norm = Some(self.hidden_norm.loaded(pass.weights));
+        kernels::copy_rows(recorder, hidden, RowCopy { norm, rows: RowMapping::Same, first_column: width }, &output)?;
+        Ok(output)
     }
 }

@@ -1,73 +1,123 @@
-//! Mamba-2.
+//! A Mamba-2 layer.
 
-use super::{Blueprint, FixedId, Layer, Norm, Pass};
+use std::sync::Arc;
+
+use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass, Recurrence, RecurrentStateId, UniformInit};
 use crate::Result;
-use crate::kernels::{Epilogue, MambaBuffers, MambaShape, MambaWeights, Tensor};
+use crate::kernels::{self, Epilogue, IntermediateTensor, MambaBuffers, MambaShape, MambaWeights, Scratch, Tensor};
 use crate::weights::{MatrixId, MatrixSpec, VectorId};
 
+static PROJECTED: Scratch = Scratch::new("Mamba input");
+
+/// The settings of one Mamba-2 layer.
 pub struct MambaSpec {
     pub shape: MambaShape,
     pub projection_bias: bool,
     pub convolution_bias: bool,
 }
 
-/// `x += out_proj(scan(convolve(in_proj(norm(x)))))`
+/// `x += out_proj(gated_norm(scan(convolve(in_proj(norm(x))))))`
 pub struct Mamba {
     norm: Norm,
+    in_proj: MatrixId,
+    scan: Arc<Scan>,
+    gated_norm: Norm,
+    out_proj: MatrixId,
+}
+
+/// The part of the layer that has recurrent state: the convolution and the selective scan.
+#[derive(Debug)]
+struct Scan {
     shape: MambaShape,
-    input: MatrixId,
     table: VectorId,
-    inner_norm: Norm,
-    output: MatrixId,
-    state: [FixedId; 2],
+    conv_state: RecurrentStateId,
+    ssm_state: RecurrentStateId,
 }
 
 impl Mamba {
-    pub fn declare(blueprint: &mut Blueprint, module: &str, norm: Norm, spec: &MambaSpec) -> Self {
+    pub fn declare(builder: &mut ModelBuilder, module: &str, norm: Norm, spec: &MambaSpec) -> Self {
         let shape = spec.shape;
         let name = |part: &str| format!("{module}.{part}");
         let parts = [
-            blueprint.small(name("conv1d.weight"), &[shape.channels(), 1, shape.taps], [-0.8, 0.8]),
-            blueprint.bias(spec.convolution_bias, name("conv1d.bias"), shape.channels()),
-            blueprint.small(name("dt_bias"), &[shape.heads], [-5.0, -2.0]),
-            blueprint.small(name("A_log"), &[shape.heads], [0.0, 2.5]),
-            blueprint.small(name("D"), &[shape.heads], [0.5, 1.5]),
+            builder.small_param(
+                name("conv1d.weight"),
+                &[shape.conv_dim(), 1, shape.taps],
+                UniformInit::around_zero(0.8),
+            ),
+            builder.optional_bias(spec.convolution_bias, name("conv1d.bias"), shape.conv_dim()),
+            builder.small_param(name("dt_bias"), &[shape.heads], UniformInit { low: -5.0, high: -2.0 }),
+            builder.small_param(name("A_log"), &[shape.heads], UniformInit { low: 0.0, high: 2.5 }),
+            builder.small_param(name("D"), &[shape.heads], UniformInit { low: 0.5, high: 1.5 }),
         ];
-        let table = blueprint.table(parts, |[taps, convolution_bias, step_bias, log_rate, skip_gain]| {
-            MambaWeights { taps, convolution_bias, step_bias, log_rate, skip_gain }.table()
+        let table = builder.table(parts, |[conv_weight, conv_bias, dt_bias, a_log, d]| {
+            MambaWeights { conv_weight, conv_bias, dt_bias, a_log, d }.table()
         });
-        let inner_norm = Norm::declare(blueprint, &name("norm"), shape.inner(), norm.epsilon);
-        let input = MatrixSpec::single(name("in_proj"), shape.inner() + shape.channels() + shape.heads, norm.width);
-        let output = MatrixSpec::single(name("out_proj"), norm.width, shape.inner());
-        let [input, output] = [input.fed_by(norm.gain), output.fed_by(inner_norm.gain)]
-            .map(|matrix| blueprint.weights.matrix(matrix.with_bias(spec.projection_bias)));
-        let state = shape.state_values().map(|values| blueprint.state.fixed(values));
-        Self { norm, shape, input, table, inner_norm, output, state }
+        let gated_norm = Norm::declare(builder, &name("norm"), shape.intermediate_size(), norm.epsilon);
+        let in_proj = MatrixSpec::single(name("in_proj"), shape.projection_size(), norm.width).fed_by(norm.gain);
+        let out_proj =
+            MatrixSpec::single(name("out_proj"), norm.width, shape.intermediate_size()).fed_by(gated_norm.gain);
+        Self {
+            norm,
+            in_proj: builder.weights.matrix(in_proj.with_bias(spec.projection_bias)),
+            scan: builder.state.recurrent(shape.state_values(), |[conv_state, ssm_state]| Scan {
+                shape,
+                table,
+                conv_state,
+                ssm_state,
+            }),
+            gated_norm,
+            out_proj: builder.weights.matrix(out_proj.with_bias(spec.projection_bias)),
+        }
     }
 
-    fn projected(&self, pass: &mut Pass) -> Result<Tensor> {
-        pass.kernels.recurrence_input("mamba input", self.state[0].0, pass.weights[self.input].rows)
+    fn record_in_proj(&self, pass: &mut Pass, residual: &Tensor) -> Result<Tensor> {
+        let projected = self.scan.input(pass)?;
+        pass.matmul(self.in_proj, &mut self.norm.of(pass.weights, residual), Epilogue::Store, &projected)?;
+        Ok(projected)
+    }
+}
+
+impl Layer for Mamba {
+    fn record(&self, pass: &mut Pass, hidden: &mut Hidden, _: AttentionMode) -> Result<()> {
+        let projected = self.record_in_proj(pass, &hidden.residual)?;
+        let (buffers, norm) = (self.scan.buffers(pass), self.gated_norm.loaded(pass.weights));
+        let mut output = kernels::mamba2(&mut pass.recorder, &projected, self.scan.shape, buffers, norm)?;
+        pass.matmul(self.out_proj, &mut output, Epilogue::Add, &hidden.residual)
+    }
+
+    fn record_cache_write(&self, pass: &mut Pass, hidden: &mut Hidden) -> Result<()> {
+        let projected = self.record_in_proj(pass, &hidden.residual)?;
+        self.scan.record_state_update(pass, &projected)
+    }
+
+    fn stage_inputs(&self, _: &mut Pass) -> Result<Vec<IntermediateTensor>> {
+        Ok(Vec::new())
+    }
+}
+
+impl Scan {
+    /// Returns the tensor for the input projection, which a rollback reads again.
+    fn input(&self, pass: &mut Pass) -> Result<Tensor> {
+        self.conv_state.input(pass, &PROJECTED, self.shape.projection_size())
     }
 
     fn buffers<'a>(&self, pass: &Pass<'a>) -> MambaBuffers<'a> {
         MambaBuffers {
             table: &pass.weights[self.table],
-            state: self.state.map(|id| &pass.state[id]),
-            norm: self.inner_norm.loaded(pass.weights),
+            conv_state: &pass.state[self.conv_state],
+            ssm_state: &pass.state[self.ssm_state],
         }
+    }
+
+    fn record_state_update(&self, pass: &mut Pass, projected: &Tensor) -> Result<()> {
+        let buffers = self.buffers(pass);
+        kernels::selective_scan(&mut pass.recorder, projected, self.shape, buffers).map(drop)
     }
 }
 
-impl Layer for Mamba {
-    fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
-        let (input, projected) = (&mut self.norm.of(pass.weights, stream), self.projected(pass)?);
-        pass.kernels.product(&pass.weights[self.input], input, Epilogue::Store, &projected)?;
-        let mixed = pass.kernels.mamba(&projected, self.shape, self.buffers(pass))?;
-        pass.add_product(self.output, &mixed, stream)
-    }
-
-    fn record_rewind(&self, pass: &mut Pass) -> Result<()> {
-        let projected = self.projected(pass)?;
-        pass.kernels.mamba_scan(&projected, self.shape, &self.buffers(pass)).map(drop)
+impl Recurrence for Scan {
+    fn record_rollback(&self, pass: &mut Pass) -> Result<()> {
+        let projected = self.input(pass)?;
+        self.record_state_update(pass, &projected)
     }
 }

@@ -1,32 +1,40 @@
-//! Feed-forward networks.
+//! Feed-forward networks (MLPs).
 
-use super::{Blueprint, Layer, Norm, Pass};
+use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass};
 use crate::Result;
-use crate::kernels::{Epilogue, Operand, Routing, Tensor};
+use crate::kernels::{self, Epilogue, IntermediateTensor, MatmulInput, Routing, Scratch, Tensor};
 use crate::weights::{MatrixId, MatrixSpec, TensorId};
 
-/// `down(activation(up(x)))`, for one network or for a stack of experts.
+static ACTIVATIONS: Scratch = Scratch::new("MLP activations");
+static CONCURRENT_OUTPUT: Scratch = Scratch::new("shared expert output");
+static EXPERT_ACTIVATIONS: Scratch = Scratch::new("expert activations");
+static EXPERT_OUTPUTS: Scratch = Scratch::new("expert outputs");
+
+/// Describes `down(activation(up(x)))`, for one network or for a stack of experts.
 pub struct FeedForwardSpec {
+    /// With a gated activation, this has the rows of the gate too.
     pub up: MatrixSpec,
     pub activation: Epilogue,
     pub down: MatrixSpec,
 }
 
 impl FeedForwardSpec {
-    /// `down_proj(silu(gate_proj(x)) ⊙ up_proj(x))`
-    pub fn gated(module: &str, width: u32, inner: u32) -> Self {
+    /// Describes `down_proj(silu(gate_proj(x)) ⊙ up_proj(x))`.
+    pub fn gated(module: &str, hidden_size: u32, intermediate_size: u32) -> Self {
         let name = |part| format!("{module}.{part}_proj");
-        let up = MatrixSpec::paired([name("gate"), name("up")], inner, width);
-        Self { up, activation: Epilogue::SwiGlu, down: MatrixSpec::single(name("down"), width, inner) }
+        Self {
+            up: MatrixSpec::paired([name("gate"), name("up")], intermediate_size, hidden_size),
+            activation: Epilogue::SwiGlu,
+            down: MatrixSpec::single(name("down"), hidden_size, intermediate_size),
+        }
     }
 
-    /// `down_proj(relu(up_proj(x))²)`
-    pub fn squared(module: &str, width: u32, inner: u32) -> Self {
-        let up = MatrixSpec::single(format!("{module}.up_proj"), inner, width);
+    /// Describes `down_proj(relu(up_proj(x))²)`.
+    pub fn squared(module: &str, hidden_size: u32, intermediate_size: u32) -> Self {
         Self {
-            up,
+            up: MatrixSpec::single(format!("{module}.up_proj"), intermediate_size, hidden_size),
             activation: Epilogue::ReluSquared,
-            down: MatrixSpec::single(format!("{module}.down_proj"), width, inner),
+            down: MatrixSpec::single(format!("{module}.down_proj"), hidden_size, intermediate_size),
         }
     }
 
@@ -40,47 +48,55 @@ impl FeedForwardSpec {
         Self { up: self.up.with_bias(bias), down: self.down.with_bias(bias), ..self }
     }
 
-    pub fn fed_by(self, gain: TensorId) -> Self {
-        Self { up: self.up.fed_by(gain), ..self }
+    /// Names the weight of the norm that the input comes from, which tells the quantiser which columns matter most.
+    pub fn fed_by(self, input_norm: TensorId) -> Self {
+        Self { up: self.up.fed_by(input_norm), ..self }
     }
 
-    pub fn declare(self, blueprint: &mut Blueprint) -> FeedForward {
-        let [up, down] = [self.up, self.down].map(|spec| blueprint.weights.matrix(spec));
-        FeedForward { up, activation: self.activation, down }
+    pub fn declare(self, builder: &mut ModelBuilder) -> FeedForward {
+        FeedForward {
+            up: builder.weights.matrix(self.up),
+            activation: self.activation,
+            down: builder.weights.matrix(self.down),
+        }
     }
 }
 
+/// A network or a stack of experts, without the norm before it and the residual connection around it.
 pub struct FeedForward {
-    pub up: MatrixId,
+    pub(super) up: MatrixId,
     activation: Epilogue,
     down: MatrixId,
 }
 
 impl FeedForward {
-    /// `stream += network(input)`
-    pub fn add_to(&self, pass: &mut Pass, input: &mut Operand, stream: &Tensor) -> Result<()> {
-        self.record(pass, input, Epilogue::Add, stream)
-    }
-
     /// Stores `network(input)` in `output`, or adds it.
-    pub fn record(&self, pass: &mut Pass, input: &mut Operand, epilogue: Epilogue, output: &Tensor) -> Result<()> {
-        let inner = pass.project("inner", self.up, input, self.activation)?;
-        pass.kernels.product(&pass.weights[self.down], &mut Operand::plain(&inner), epilogue, output)
+    pub fn record(&self, pass: &mut Pass, input: &mut MatmulInput, epilogue: Epilogue, output: &Tensor) -> Result<()> {
+        let activations = pass.project(&ACTIVATIONS, self.up, input, self.activation)?;
+        pass.matmul(self.down, &mut MatmulInput::plain(&activations), epilogue, output)
     }
 
-    /// `network(input)`, made while the kernels that were recorded before it run.
-    pub fn on_the_side(&self, pass: &mut Pass, input: &mut Operand) -> Result<Tensor> {
-        let inner = pass.project_aside("inner", self.up, input, self.activation)?;
-        pass.project_aside("side output", self.down, &mut Operand::plain(&inner), Epilogue::Store)
+    /// Returns `network(input)`, computed concurrently with the kernels that were recorded before it.
+    pub fn record_concurrently(&self, pass: &mut Pass, input: &mut MatmulInput) -> Result<Tensor> {
+        let activations = pass.project_concurrently(&ACTIVATIONS, self.up, input, self.activation)?;
+        pass.project_concurrently(&CONCURRENT_OUTPUT, self.down, &mut MatmulInput::plain(&activations), Epilogue::Store)
     }
 
-    /// The output of each chosen expert.
-    pub fn of_experts(&self, pass: &mut Pass, routing: &Routing, input: &mut Operand) -> Result<Tensor> {
-        let (up, down) = (&pass.weights[self.up], &pass.weights[self.down]);
-        let inner = pass.kernels.choice_tensor("experts' inner", self.activation.output_width(up), routing)?;
-        let outputs = pass.kernels.choice_tensor("experts' outputs", down.rows, routing)?;
-        pass.kernels.expert_product(up, routing, input, self.activation, &inner)?;
-        pass.kernels.expert_product(down, routing, &mut Operand::plain(&inner), Epilogue::Store, &outputs)?;
+    /// Returns the output of each of a token's top-k experts.
+    pub fn record_experts(&self, pass: &mut Pass, routing: &Routing, input: &mut MatmulInput) -> Result<Tensor> {
+        let (up, down, recorder) = (&pass.weights[self.up], &pass.weights[self.down], &mut pass.recorder);
+        let activations =
+            recorder.expanded_tensor(&EXPERT_ACTIVATIONS, routing.top_k, self.activation.output_width(up))?;
+        let outputs = recorder.expanded_tensor(&EXPERT_OUTPUTS, routing.top_k, down.rows)?;
+        kernels::expert_matmul(recorder, up, routing, input, self.activation, &activations)?;
+        kernels::expert_matmul(
+            recorder,
+            down,
+            routing,
+            &mut MatmulInput::plain(&activations),
+            Epilogue::Store,
+            &outputs,
+        )?;
         Ok(outputs)
     }
 }
@@ -92,13 +108,23 @@ pub struct Mlp {
 }
 
 impl Mlp {
-    pub fn declare(blueprint: &mut Blueprint, norm: Norm, spec: FeedForwardSpec) -> Self {
-        Self { norm, network: spec.fed_by(norm.gain).declare(blueprint) }
+    pub fn declare(builder: &mut ModelBuilder, norm: Norm, spec: FeedForwardSpec) -> Self {
+        Self { norm, network: spec.fed_by(norm.gain).declare(builder) }
     }
 }
 
 impl Layer for Mlp {
-    fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
-        self.network.add_to(pass, &mut self.norm.of(pass.weights, stream), stream)
+    fn record(&self, pass: &mut Pass, hidden: &mut Hidden, _: AttentionMode) -> Result<()> {
+        let residual = &hidden.residual;
+        self.network.record(pass, &mut self.norm.of(pass.weights, residual), Epilogue::Add, residual)
+    }
+
+    /// An MLP has no cache.
+    fn record_cache_write(&self, _: &mut Pass, _: &mut Hidden) -> Result<()> {
+        Ok(())
+    }
+
+    fn stage_inputs(&self, _: &mut Pass) -> Result<Vec<IntermediateTensor>> {
+        Ok(Vec::new())
     }
 }

@@ -1,60 +1,82 @@
-//! A router that is a small MLP, with a state that passes from block to block.
+//! A MoE router that is a small MLP, with a state that passes from layer to layer.
 
-use super::{Blueprint, Pass, Small};
+use super::shared_tensors::RouterState;
+use super::{ModelBuilder, Pass, SmallParam, UniformInit};
 use crate::Result;
-use crate::kernels::{MlpRouterWeights, MlpRule, Operand, Routing, Tensor};
+use crate::kernels::{
+    self, IntermediateTensor, MatmulInput, MlpRouterBuffers, MlpRouterSpec, MlpRouterWeights, Routing, Scratch,
+};
 use crate::weights::{MatrixId, MatrixSpec, VectorId};
 
+static INPUT: Scratch = Scratch::new("router input");
+
+/// The names of one router's modules and tensors.
 pub struct MlpRouterNames {
+    /// This module projects the hidden states to the router's width.
     pub down: String,
+    /// This tensor scales the previous layer's state.
     pub memory_gain: String,
     pub norm: String,
-    /// Two hidden layers and the output.
+    /// These modules are the two hidden layers and the output layer.
     pub layers: [String; 3],
+    /// This tensor is the bias that balances the experts' load.
     pub balance: String,
 }
 
+/// A declared MLP router.
 pub struct MlpRouter {
-    rule: MlpRule,
+    spec: MlpRouterSpec,
     down: MatrixId,
     layers: MatrixId,
     table: VectorId,
+    state: RouterState,
 }
 
 impl MlpRouter {
-    pub fn declare(blueprint: &mut Blueprint, names: MlpRouterNames, input_width: u32, rule: MlpRule) -> Self {
-        let width = rule.width;
+    pub fn declare(builder: &mut ModelBuilder, names: MlpRouterNames, hidden_size: u32, spec: MlpRouterSpec) -> Self {
+        let width = spec.width;
         let [first, second, _] = &names.layers;
         // With random weights no token skips the experts, so that a benchmark does all the work.
-        let balance: Vec<f32> = (0..rule.classes).map(|class| if class < rule.experts { 0.0 } else { -1.0 }).collect();
+        let never_skip: Vec<f32> =
+            (0..spec.classes).map(|class| if class < spec.experts { 0.0 } else { -1.0 }).collect();
         let parts = [
-            blueprint.bias(true, format!("{first}.bias"), width),
-            blueprint.bias(true, format!("{second}.bias"), width),
-            blueprint.small(format!("{}.weight", names.norm), &[width], [0.8, 1.2]),
-            blueprint.small(names.balance, &[rule.classes], balance),
-            if rule.remembers {
-                blueprint.small(names.memory_gain, &[width], [-0.5, 0.5])
+            builder.bias(format!("{first}.bias"), width),
+            builder.bias(format!("{second}.bias"), width),
+            builder.small_param(format!("{}.weight", names.norm), &[width], UniformInit::NORM_WEIGHT),
+            builder.small_param(names.balance, &[spec.classes], never_skip),
+            if spec.remembers {
+                builder.small_param(names.memory_gain, &[width], UniformInit::around_zero(0.5))
             } else {
-                Small::Filled(width, 0.0)
+                SmallParam::zeros(width)
             },
         ];
-        let table = blueprint.table(parts, |[first_bias, second_bias, norm_gain, balance, memory_gain]| {
-            MlpRouterWeights { norm_gain, memory_gain, hidden_biases: [first_bias, second_bias], balance }.table()
+        let table = builder.table(parts, |[first_bias, second_bias, norm_weight, balancing_bias, state_scale]| {
+            MlpRouterWeights { norm_weight, state_scale, hidden_biases: [first_bias, second_bias], balancing_bias }
+                .table()
         });
-        let layers = names.layers.into_iter().zip([width, width, rule.classes]);
+        let layers = names.layers.into_iter().zip([width, width, spec.classes]);
         let layers = MatrixSpec::stacked(layers, width).unquantised().adapted_as(None);
-        let down = MatrixSpec::single(names.down, width, input_width).with_bias(true).unquantised();
-        Self { rule, down: blueprint.weights.matrix(down), layers: blueprint.weights.matrix(layers), table }
+        let down = MatrixSpec::single(names.down, width, hidden_size).with_bias(true).unquantised();
+        Self {
+            spec,
+            down: builder.weights.matrix(down),
+            layers: builder.weights.matrix(layers),
+            table,
+            state: RouterState { width },
+        }
     }
 
-    /// The state that it takes from the block before, if it takes any.
-    pub fn memory(&self, pass: &mut Pass) -> Result<Option<Tensor>> {
-        self.rule.remembers.then(|| pass.kernels.router_memory(self.rule)).transpose()
+    /// Returns the state that the router takes from the previous layer, if it takes any.
+    pub fn stage_input(&self, pass: &mut Pass) -> Result<Option<IntermediateTensor>> {
+        if self.spec.remembers { Ok(Some(self.state.tensor(pass)?.into())) } else { Ok(None) }
     }
 
-    pub fn record(&self, pass: &mut Pass, input: &mut Operand) -> Result<Routing> {
-        let reduced = pass.kernels.tensor("router input", self.rule.width)?;
-        pass.kernels.router_product(&pass.weights[self.down], input, &reduced)?;
-        pass.kernels.route_mlp(&reduced, &pass.weights[self.layers], &pass.weights[self.table], self.rule)
+    /// Chooses each token's experts.
+    pub fn record(&self, pass: &mut Pass, input: &mut MatmulInput) -> Result<Routing> {
+        let projected = pass.recorder.tensor(&INPUT, self.spec.width)?;
+        kernels::router_matmul(&mut pass.recorder, &pass.weights[self.down], input, &projected)?;
+        let state = &self.state.tensor(pass)?;
+        let buffers = MlpRouterBuffers { layers: &pass.weights[self.layers], table: &pass.weights[self.table], state };
+        kernels::router_mlp(&mut pass.recorder, &projected, self.spec, buffers)
     }
 }

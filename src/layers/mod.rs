@@ -1,32 +1,53 @@
-//! What families share. A layer is made in two moves: `declare` lists its tensors and state in a [`Blueprint`], and
-//! `record` writes its dispatches once those exist.
+//! The layers that model families share.
+//!
+//! A layer is made in two steps. `declare` lists its weights and its state in a [`ModelBuilder`], before anything is
+//! loaded. `record` appends its dispatches to a [`Pass`], once for each plan.
 
 mod attention;
 mod block;
-mod blueprint;
+mod builder;
 mod cca;
 mod draft;
-mod experts;
-mod latent_attention;
+mod layer;
 mod mamba;
+mod mla;
 mod mlp;
 mod mlp_router;
 mod model;
+mod moe;
 mod norm;
+mod pass;
 mod sandwich;
+mod scaled_residual;
+mod shared_tensors;
 mod state;
 
 pub use attention::{Attention, AttentionNames, AttentionSpec, GroupedAttention};
 pub use block::Block;
-pub use blueprint::{Blueprint, Small};
+pub use builder::{ModelBuilder, SmallParam, UniformInit};
 pub use cca::{Cca, CcaNames, CcaSpec};
-pub use draft::{Drafter, Gait, Pairing, Target, draft_stream, features, hand_on, handed_on, tapped};
-pub use experts::{Experts, ExpertsSpec};
-pub use latent_attention::{LatentAttention, LatentSpec, Sparsity};
+pub use draft::{
+    DRAFT_INPUT, DRAFT_LOGITS, DraftMethod, Drafter, EmbeddingConcat, Target, load_hidden_state, save_hidden_state,
+};
+pub use layer::{AttentionMode, Hidden, Layer};
 pub use mamba::{Mamba, MambaSpec};
+pub use mla::{Mla, MlaSpec, Sparsity};
 pub use mlp::{FeedForward, FeedForwardSpec, Mlp};
 pub use mlp_router::{MlpRouter, MlpRouterNames};
-pub use model::{Ends, EndsSpec, HeadInput, Layer, Model, Pass, Stretch};
+pub use model::{EmbeddingAndHead, EmbeddingAndHeadSpec, HeadInput, LayerRange, Model};
+pub use moe::{Moe, MoeLayerSpec};
 pub use norm::Norm;
-pub use sandwich::{Intake, Sandwich};
-pub use state::{Capacity, FixedId, PoolId, State, StateSpec};
+pub use pass::{Pass, SUBLAYER_OUTPUT};
+pub use sandwich::{SandwichBlockSpec, SandwichStack};
+pub use scaled_residual::{ScaledResidual, ScaledResidualNames};
+pub use shared_tensors::{AuxHiddenStates, DraftResidual, NormedHidden};
+pub use state::{Capacity, PoolId, Recurrence, RecurrentStateId, State, StateSpec};
+
+pub use DraftMethod as Gait; // RENAME
+pub use EmbeddingAndHead as Ends; // RENAME
+pub use EmbeddingAndHeadSpec as EndsSpec; // RENAME
+pub use Mla as LatentAttention; // RENAME
+pub use MlaSpec as LatentSpec; // RENAME
+pub use ModelBuilder as Blueprint; // RENAME
+pub use Moe as Experts; // RENAME
+pub use MoeLayerSpec as ExpertsSpec; // RENAME

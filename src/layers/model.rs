@@ -1,98 +1,39 @@
-//! A model as the engine sees it: an embedding, layers that change the residual stream, and a head.
+//! A model as the engine sees it: an embedding, layers that change the residual stream, and an LM head.
 
 use std::ops::Range;
 
-use super::{Block, Blueprint, Norm, State, tapped};
+use super::{AttentionMode, AuxHiddenStates, Block, Hidden, Layer, ModelBuilder, Norm, NormedHidden, Pass};
 use crate::Result;
-use crate::gpu::Buffer;
-use crate::kernels::{Crossing, Epilogue, Operand, Recorder, Splice, SplicedRows, Tensor};
-use crate::weights::{MatrixId, MatrixSpec, TensorId, Weights};
+use crate::kernels::{
+    self, Bucket, EmbeddedToken, Epilogue, IntermediateTensor, MatmulInput, RowCopy, RowMapping, Sampler, Scratch,
+    Tensor,
+};
+use crate::weights::{MatrixId, MatrixSpec, TensorId};
 
-/// One plan being recorded, with what its dispatches may bind.
-pub struct Pass<'a> {
-    pub kernels: Recorder<'a>,
-    pub weights: &'a Weights,
-    pub state: &'a State,
-}
+static OUTPUT_RESIDUAL: Scratch = Scratch::new("the residual stream of the outputs");
 
-impl Pass<'_> {
-    /// A product into the tensor called `name`.
-    pub fn project(
-        &mut self,
-        name: &'static str,
-        id: MatrixId,
-        input: &mut Operand,
-        epilogue: Epilogue,
-    ) -> Result<Tensor> {
-        let matrix = &self.weights[id];
-        let output = self.kernels.tensor(name, epilogue.output_width(matrix))?;
-        self.kernels.product(matrix, input, epilogue, &output)?;
-        Ok(output)
-    }
-
-    /// The same, while the kernels that were recorded before it run.
-    pub fn project_aside(
-        &mut self,
-        name: &'static str,
-        id: MatrixId,
-        input: &mut Operand,
-        epilogue: Epilogue,
-    ) -> Result<Tensor> {
-        let matrix = &self.weights[id];
-        let output = self.kernels.side_tensor(name, epilogue.output_width(matrix))?;
-        self.kernels.product(matrix, input, epilogue, &output)?;
-        Ok(output)
-    }
-
-    /// `stream += matrix · input`
-    pub fn add_product(&mut self, id: MatrixId, input: &Tensor, stream: &Tensor) -> Result<()> {
-        self.kernels.product(&self.weights[id], &mut Operand::plain(input), Epilogue::Add, stream)
-    }
-}
-
-pub trait Layer: Send + Sync {
-    /// Records what the layer does to the residual stream.
-    fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()>;
-
-    /// What it and later layers take from earlier ones, besides the stream.
-    fn crossings(&self, _pass: &mut Pass, _stream: &Tensor) -> Result<Vec<Crossing>> {
-        Ok(Vec::new())
-    }
-
-    /// Records at least what it writes to its cache, where the stream after it is of no use.
-    fn record_cache(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
-        self.record(pass, stream)
-    }
-
-    /// Writes its fixed state again, from the inputs that it kept, for a step whose spans have been cut short.
-    fn record_rewind(&self, _pass: &mut Pass) -> Result<()> {
-        Ok(())
-    }
-
-    fn as_block(&self) -> Option<&Block> {
-        None
-    }
-}
-
-/// What the head reads.
+/// What the LM head reads.
 pub enum HeadInput {
-    /// The stream, through a norm.
+    /// The head reads the residual stream through this final norm.
     Stream(Norm),
-    /// The tensor of this name, which the last layer has normalised with this gain.
-    Normed(&'static str, TensorId),
+    /// The last layer has applied the final norm already, and left the result in `tensor`.
+    Normed { tensor: NormedHidden, norm_weight: TensorId },
 }
 
-pub struct EndsSpec {
+/// The settings of a model's embedding and LM head.
+pub struct EmbeddingAndHeadSpec {
+    /// The name of the embedding's module.
     pub embedding: &'static str,
     pub vocabulary: u32,
     pub input: HeadInput,
     /// A tied head is the embedding, whether or not the checkpoint also has a copy of it.
     pub tied: bool,
+    /// Whether the head has a bias.
     pub bias: bool,
 }
 
 /// The two ends of a model, where tokens become vectors and vectors become logits.
-pub struct Ends {
+pub struct EmbeddingAndHead {
     pub vocabulary: u32,
     pub width: u32,
     pub embedding: MatrixId,
@@ -100,127 +41,140 @@ pub struct Ends {
     pub head: MatrixId,
 }
 
-impl Ends {
-    pub fn declare(blueprint: &mut Blueprint, width: u32, spec: EndsSpec) -> Self {
-        let EndsSpec { embedding, vocabulary, input, tied, bias } = spec;
-        let (HeadInput::Stream(Norm { gain, .. }) | HeadInput::Normed(_, gain)) = input;
+impl EmbeddingAndHead {
+    /// The head belongs to the layer that the builder is in, which must be the last.
+    pub fn declare(builder: &mut ModelBuilder, width: u32, spec: EmbeddingAndHeadSpec) -> Self {
+        let EmbeddingAndHeadSpec { embedding, vocabulary, input, tied, bias } = spec;
+        let norm_weight = match input {
+            HeadInput::Stream(norm) => norm.gain,
+            HeadInput::Normed { norm_weight, .. } => norm_weight,
+        };
         let table = |module: &str| MatrixSpec::single(module.into(), vocabulary, width);
-        let head = table(if tied { embedding } else { "lm_head" }).fed_by(gain).adapted_as(Some("lm_head"));
-        let head = blueprint.weights.matrix(if bias { head.with_bias_from("lm_head".into()) } else { head });
+        let head = table(if tied { embedding } else { "lm_head" }).fed_by(norm_weight).adapted_as(Some("lm_head"));
+        let head = builder.weights.matrix(if bias { head.with_bias_from("lm_head".into()) } else { head });
         let embedding = if tied {
-            blueprint.weights.skip(|name| name == "lm_head.weight");
+            builder.weights.skip(|name| name == "lm_head.weight");
             head
         } else {
-            blueprint.weights.matrix(table(embedding).adapted_as(None))
+            builder.weights.matrix(table(embedding).adapted_as(None))
         };
-        blueprint.weights.set_readers(embedding, [0, if tied { blueprint.weights.layer } else { 0 }]);
+        builder.weights.set_readers(embedding, [0, if tied { builder.weights.layer } else { 0 }]);
         Self { vocabulary, width, embedding, input, head }
     }
 
-    /// For a draft, which runs beside the head.
-    pub fn lend_embedding(&self, blueprint: &mut Blueprint) {
-        blueprint.weights.set_readers(self.embedding, [0, blueprint.weights.layer]);
+    /// Has the embedding loaded on the last device too, for a draft, which runs beside the head.
+    pub fn lend_embedding(&self, builder: &mut ModelBuilder) {
+        builder.weights.set_readers(self.embedding, [0, builder.weights.layer]);
     }
 
-    /// Unless the last layer applies it.
+    /// Returns the final norm, unless the last layer applies it.
     pub fn final_norm(&self) -> Option<Norm> {
         if let HeadInput::Stream(norm) = self.input { Some(norm) } else { None }
     }
 }
 
+/// A declared model. It holds the ids of its weights and state, and none of their memory.
 pub struct Model {
     pub family: &'static str,
-    /// The longest sequence that it was trained for.
+    /// The longest sequence that the model was trained for.
     pub max_context: u32,
-    pub ends: Ends,
-    /// As the config counts them.
+    pub ends: EmbeddingAndHead,
+    /// The layers are numbered as the config numbers them.
     pub layers: Vec<Box<dyn Layer>>,
 }
 
-/// Some of a model's layers.
-pub struct Stretch<'a> {
+/// The layers that one plan runs.
+pub struct LayerRange<'a> {
     pub layers: Range<usize>,
-    /// The layers whose input is kept for a draft.
-    pub taps: &'a [usize],
-    /// Whether to leave what it can of the model's last layer to [`Model::record_rest`].
-    pub is_short: bool,
+    /// The inputs of these layers are kept for a draft, as its [`AuxHiddenStates`].
+    pub aux_layers: &'a [usize],
+    /// Whether the model's last MLP is left to [`Model::record_last_mlp_and_head`], which runs it on the outputs alone.
+    pub defers_last_mlp: bool,
 }
 
 impl Model {
-    /// From the step's tokens, or from what crosses into the first of the layers, to the stream after the last.
-    pub fn record_body(
+    /// Records a range of layers. If it is the first, it starts from the step's tokens, and else from the
+    /// [`stage_inputs`](Self::stage_inputs).
+    pub fn record_layers(
         &self,
         pass: &mut Pass,
-        recent_tokens: &Buffer,
-        stream: &Tensor,
-        stretch: Stretch,
+        sampler: &Sampler,
+        residual: &Tensor,
+        range: LayerRange,
     ) -> Result<()> {
-        let Stretch { layers, taps, is_short } = stretch;
+        let LayerRange { layers, aux_layers, defers_last_mlp } = range;
         if layers.start == 0 {
-            pass.kernels.embed(&pass.weights[self.ends.embedding], recent_tokens, stream);
-            record_taps(pass, stream, taps, 0)?;
+            let table = &pass.weights[self.ends.embedding];
+            kernels::embedding(&mut pass.recorder, table, EmbeddedToken::Own, sampler, residual)?;
+            keep_aux_hidden_state(pass, residual, aux_layers, 0)?;
         }
+        let hidden = &mut Hidden::new(residual);
         for index in layers {
-            match self.last_block().filter(|_| is_short && index + 1 == self.layers.len()) {
-                Some(block) => block.attention.record(pass, stream)?,
-                None => self.layers[index].record(pass, stream)?,
+            let is_last = index + 1 == self.layers.len();
+            match self.deferrable_block() {
+                Some((block, _)) if defers_last_mlp && is_last => {
+                    block.attention.record(pass, hidden, AttentionMode::Causal)?
+                }
+                _ => self.layers[index].record(pass, hidden, AttentionMode::Causal)?,
             }
-            record_taps(pass, stream, taps, index + 1)?;
+            keep_aux_hidden_state(pass, residual, aux_layers, index + 1)?;
         }
         Ok(())
     }
 
-    pub fn record_rewind(&self, pass: &mut Pass, layers: Range<usize>) -> Result<()> {
-        self.layers[layers].iter().try_for_each(|layer| layer.record_rewind(pass))
-    }
-
-    /// What the layers from this one on need of those before it.
-    pub fn boundary(&self, pass: &mut Pass, stream: &Tensor, layer: usize, taps: &[usize]) -> Result<Vec<Crossing>> {
-        let mut crossings = vec![stream.clone().into()];
-        if let Some(next) = self.layers.get(layer).filter(|_| layer > 0) {
-            crossings.extend(next.crossings(pass, stream)?);
-            if taps.iter().any(|tap| *tap <= layer) {
-                crossings.push(tapped(pass, taps, stream.width)?.into());
+    /// Returns what the layers from `layer` on need of those before it, in the order in which stages send it.
+    pub fn stage_inputs(
+        &self,
+        pass: &mut Pass,
+        residual: &Tensor,
+        layer: usize,
+        aux_layers: &[usize],
+    ) -> Result<Vec<IntermediateTensor>> {
+        let mut inputs = vec![residual.clone().into()];
+        if layer > 0 && layer < self.layers.len() {
+            inputs.extend(self.layers[layer].stage_inputs(pass)?);
+            if aux_layers.iter().any(|aux_layer| *aux_layer <= layer) {
+                inputs.push(AuxHiddenStates::of(aux_layers, residual.width).tensor(pass)?.into());
             }
         }
-        Ok(crossings)
+        Ok(inputs)
     }
 
-    /// From the stream to the logits of the step's outputs.
-    pub fn record_head(&self, pass: &mut Pass, stream: &Tensor, logits: &Tensor) -> Result<()> {
-        let normed;
+    /// Records the logits of the step's outputs.
+    pub fn record_head(&self, pass: &mut Pass, residual: &Tensor, logits: &Tensor) -> Result<()> {
         let input = match self.ends.input {
-            HeadInput::Stream(norm) => norm.of(pass.weights, stream),
-            HeadInput::Normed(name, _) => {
-                normed = pass.kernels.tensor(name, stream.width)?;
-                Operand::plain(&normed)
-            }
+            HeadInput::Stream(norm) => norm.of(pass.weights, residual),
+            HeadInput::Normed { tensor, .. } => MatmulInput::plain(&tensor.tensor(pass)?),
         };
-        pass.kernels.product(&pass.weights[self.ends.head], &mut input.at_outputs(), Epilogue::Store, logits)
+        pass.matmul(self.ends.head, &mut input.at_outputs(), Epilogue::Store, logits)
     }
 
-    /// The same from where a short stretch ends. The step must have few outputs.
-    pub fn record_rest(&self, pass: &mut Pass, stream: &Tensor, logits: &Tensor) -> Result<()> {
-        let Some((block, norm)) = self.last_block().zip(self.ends.final_norm()) else {
-            return self.record_head(pass, stream, logits);
+    /// Records the logits after layers that deferred the last MLP. The plan's bucket must be a small one.
+    pub fn record_last_mlp_and_head(&self, pass: &mut Pass, residual: &Tensor, logits: &Tensor) -> Result<()> {
+        let Some((block, final_norm)) = self.deferrable_block() else {
+            return self.record_head(pass, residual, logits);
         };
-        let outputs = &pass.kernels.few_rows_tensor("outputs' stream", stream.width)?;
-        pass.kernels.splice(stream, Splice { rows: SplicedRows::FromOutputs, ..Splice::default() }, outputs);
-        block.feed_forward.record(pass, outputs)?;
-        let input = &mut norm.of(pass.weights, outputs);
-        pass.kernels.product(&pass.weights[self.ends.head], input, Epilogue::Store, logits)
+        let outputs = &pass.recorder.tensor_with_rows(&OUTPUT_RESIDUAL, Bucket::MAX_SMALL as usize, residual.width)?;
+        let gather = RowCopy { rows: RowMapping::FromOutputs, ..RowCopy::default() };
+        kernels::copy_rows(&mut pass.recorder, residual, gather, outputs)?;
+        block.feed_forward.record(pass, &mut Hidden::new(outputs), AttentionMode::Causal)?;
+        pass.matmul(self.ends.head, &mut final_norm.of(pass.weights, outputs), Epilogue::Store, logits)
     }
 
-    /// If the last layer is a block, and leaves the final norm to the head.
-    fn last_block(&self) -> Option<&Block> {
-        self.layers.last()?.as_block().filter(|_| self.ends.final_norm().is_some())
+    /// Returns the last layer and the final norm, if that layer is a block and leaves the norm to the head.
+    fn deferrable_block(&self) -> Option<(&Block, Norm)> {
+        Some((self.layers.last()?.as_block()?, self.ends.final_norm()?))
     }
 }
 
-fn record_taps(pass: &mut Pass, stream: &Tensor, taps: &[usize], layer: usize) -> Result<()> {
-    for (place, _) in (0..).zip(taps).filter(|(_, tap)| **tap == layer) {
-        let tapped = tapped(pass, taps, stream.width)?;
-        pass.kernels.splice(stream, Splice { first_column: place * stream.width, ..Splice::default() }, &tapped);
+/// Copies the residual stream, as the input of `layer`, to each place that it has among the aux hidden states.
+fn keep_aux_hidden_state(pass: &mut Pass, residual: &Tensor, aux_layers: &[usize], layer: usize) -> Result<()> {
+    for (place, aux_layer) in aux_layers.iter().enumerate() {
+        if *aux_layer == layer {
+            let aux = AuxHiddenStates::of(aux_layers, residual.width).tensor(pass)?;
+            let copy = RowCopy { first_column: place as u32 * residual.width, ..RowCopy::default() };
+            kernels::copy_rows(&mut pass.recorder, residual, copy, &aux)?;
+        }
     }
     Ok(())
 }

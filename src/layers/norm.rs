@@ -1,11 +1,13 @@
-//! RMS normalisation. It has no dispatch of its own: it joins whatever reads its result.
+//! RMS normalisation. It has no dispatch of its own: it is fused into whatever reads its result.
 
-use super::Blueprint;
-use crate::kernels::{Operand, RmsNorm, Tensor};
+use super::{ModelBuilder, UniformInit};
+use crate::kernels::{MatmulInput, RmsNorm, Tensor};
 use crate::weights::{TensorId, VectorId, Weights};
 
+/// A declared RMS norm.
 #[derive(Clone, Copy, Debug)]
 pub struct Norm {
+    /// The norm's weight on the host. It tells the quantiser which columns of the next matrix matter most.
     pub gain: TensorId,
     vector: VectorId,
     pub width: u32,
@@ -13,22 +15,24 @@ pub struct Norm {
 }
 
 impl Norm {
-    pub fn declare(blueprint: &mut Blueprint, module: &str, width: u32, epsilon: f32) -> Self {
-        let gain = Self::declare_gain(blueprint, module, width);
-        Self { gain, vector: blueprint.weights.upload(gain), width, epsilon }
+    pub fn declare(builder: &mut ModelBuilder, module: &str, width: u32, epsilon: f32) -> Self {
+        let gain = Self::declare_weight(builder, module, width);
+        Self { gain, vector: builder.weights.upload(gain), width, epsilon }
     }
 
-    /// For a norm whose gain goes into a kernel's table.
-    pub fn declare_gain(blueprint: &mut Blueprint, module: &str, width: u32) -> TensorId {
-        blueprint.weights.tensor(format!("{module}.weight"), &[width], [0.8, 1.2])
+    /// Declares only the weight, for a norm that is a part of another kernel's table.
+    pub fn declare_weight(builder: &mut ModelBuilder, module: &str, width: u32) -> TensorId {
+        builder.weights.tensor(format!("{module}.weight"), &[width], UniformInit::NORM_WEIGHT)
     }
 
+    /// Returns the norm as the kernels take it.
     pub fn loaded<'a>(&self, weights: &'a Weights) -> RmsNorm<'a> {
-        RmsNorm { gain: &weights[self.vector], epsilon: self.epsilon }
+        RmsNorm { weight: &weights[self.vector], epsilon: self.epsilon }
     }
 
-    /// The normalised tensor, as the input of products.
-    pub fn of<'a>(&self, weights: &'a Weights, tensor: &'a Tensor) -> Operand<'a> {
-        Operand::normed(tensor, self.loaded(weights))
+    /// Returns the norm of `tensor`, as the input of matmuls.
+    pub fn of(&self, weights: &Weights, tensor: &Tensor) -> MatmulInput {
+        assert_eq!(tensor.width, self.width, "`{}` is as wide as its norm", tensor.label);
+        MatmulInput::normed(tensor, self.loaded(weights))
     }
 }

@@ -1,31 +1,55 @@
-//! The state of sequences: paged, which grows with a sequence; rings of pages, which hold a window of it; and fixed.
+//! The state of sequences. Layers declare it, and the engine owns it and says which parts are whose.
+//!
+//! There are three kinds. The paged KV cache grows with a sequence. A sliding-window layer keeps a ring of pages for
+//! each sequence slot. Recurrent state has a fixed size, and lives in slots.
 
+use std::fmt::Debug;
 use std::ops::{Index, Range};
+use std::sync::Arc;
 
+use super::Pass;
 use crate::Result;
-use crate::gpu::{Buffer, Gpu};
-use crate::kernels::{CopyList, Heads, KvCache, PAGE_TOKENS, Precision, Recorder, ring_pages};
+use crate::gpu::{Allocator, Buffer};
+use crate::kernels::{self, CopyList, Heads, KvCache, PAGE_TOKENS, Precision, Recorder, Scratch, Tensor, ring_pages};
 
 /// Names a pool of pages.
 #[derive(Clone, Copy, Debug)]
 pub struct PoolId(usize);
 
-/// Names a buffer of slots.
+/// Names a buffer of recurrent state, which has a row for each slot.
 #[derive(Clone, Copy, Debug)]
-pub struct FixedId(pub(super) usize);
+pub struct RecurrentStateId(usize);
+
+impl RecurrentStateId {
+    /// Returns the tensor for the inputs that update this state. In a verify step it keeps them until the rollback.
+    pub fn input(self, pass: &mut Pass, scratch: &'static Scratch, width: u32) -> Result<Tensor> {
+        pass.recorder.recurrence_input(scratch, self.0, width)
+    }
+}
+
+/// The part of a layer that updates recurrent state.
+///
+/// A verify step runs draft tokens that may be rejected. The KV cache can simply overwrite those later, but recurrent
+/// state has absorbed them. Such state can therefore only be declared [together with](StateSpec::recurrent) the code that
+/// rolls it back, and the rollback plan is recorded from the state's list, whatever layers wrap the recurrence.
+pub trait Recurrence: Debug + Send + Sync {
+    /// Writes the state again from the slot that the step read and from the [inputs](RecurrentStateId::input) that it
+    /// kept. The step's spans have been cut to their accepted tokens by then.
+    fn record_rollback(&self, pass: &mut Pass) -> Result<()>;
+}
 
 #[derive(Clone, Copy, Debug)]
-struct Pool {
+struct PoolSpec {
     layer: usize,
-    values_a_token: u32,
-    /// In a layer with a window: the pages that each seat has to itself, unless the context is shorter.
+    values_per_token: u32,
+    /// In a sliding-window layer, each sequence slot has so many pages to itself, unless the context is shorter.
     ring_pages: Option<u32>,
 }
 
-impl Pool {
+impl PoolSpec {
     fn page_bytes(&self, precision: Precision) -> u64 {
         let value_bytes = if precision == Precision::Exact { 4 } else { 2 };
-        u64::from(self.values_a_token) * value_bytes * PAGE_TOKENS as u64
+        u64::from(self.values_per_token) * value_bytes * PAGE_TOKENS as u64
     }
 
     fn ring_bytes(&self, precision: Precision, context_pages: u64) -> Option<u64> {
@@ -33,124 +57,167 @@ impl Pool {
     }
 }
 
-/// How much state there is to be.
+#[derive(Clone, Copy, Debug)]
+struct RecurrentSpec {
+    layer: usize,
+    /// The f32 values of one slot.
+    values: u64,
+}
+
+#[derive(Clone, Debug)]
+struct Rollback {
+    layer: usize,
+    recurrence: Arc<dyn Recurrence>,
+}
+
+/// How much state to allocate.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
+    /// The pages of the paged KV cache, for all sequences together.
     pub pages: u64,
+    /// The pages of the longest sequence.
     pub context_pages: u64,
+    /// The number of sequence slots.
     pub seats: u64,
+    /// The number of slots of recurrent state.
     pub slots: u64,
 }
 
-/// All pools but rings share one numbering of pages, and all fixed buffers one numbering of slots.
+/// The state that a model's layers have declared. All paged pools share one numbering of pages, and all recurrent
+/// buffers share one numbering of slots.
 #[derive(Clone, Debug, Default)]
 pub struct StateSpec {
-    /// That of what is declared next.
+    /// What is declared next belongs to this layer.
     pub(super) layer: usize,
-    pools: Vec<Pool>,
-    /// For each fixed buffer: its layer, and the f32 values of a slot.
-    fixed: Vec<(usize, u64)>,
+    pools: Vec<PoolSpec>,
+    recurrent: Vec<RecurrentSpec>,
+    rollbacks: Vec<Rollback>,
 }
 
 impl StateSpec {
-    pub fn pool(&mut self, values_a_token: u32) -> PoolId {
-        self.pools.push(Pool { layer: self.layer, values_a_token, ring_pages: None });
+    /// Declares a paged pool.
+    pub fn pool(&mut self, values_per_token: u32) -> PoolId {
+        self.add_pool(values_per_token, None)
+    }
+
+    /// Declares the pools of the keys and of the values. They are rings if the heads have a sliding window.
+    pub fn kv_pools(&mut self, heads: Heads) -> [PoolId; 2] {
+        std::array::from_fn(|_| self.add_pool(heads.kv_width(), heads.window.map(ring_pages)))
+    }
+
+    fn add_pool(&mut self, values_per_token: u32, ring_pages: Option<u32>) -> PoolId {
+        self.pools.push(PoolSpec { layer: self.layer, values_per_token, ring_pages });
         PoolId(self.pools.len() - 1)
     }
 
-    /// For keys and for values. They are rings if the heads have a window.
-    pub fn kv_pools(&mut self, heads: Heads) -> [PoolId; 2] {
-        [heads.kv * heads.size; 2].map(|values_a_token| {
-            let id = self.pool(values_a_token);
-            self.pools[id.0].ring_pages = heads.window.map(ring_pages);
-            id
-        })
+    /// Declares buffers of recurrent state with so many f32 values in a slot. `make` gets their ids, and returns the
+    /// recurrence that uses them and rolls them back.
+    pub fn recurrent<const N: usize, R: Recurrence + 'static>(
+        &mut self,
+        slot_values: [u64; N],
+        make: impl FnOnce([RecurrentStateId; N]) -> R,
+    ) -> Arc<R> {
+        let ids = slot_values.map(|values| {
+            self.recurrent.push(RecurrentSpec { layer: self.layer, values });
+            RecurrentStateId(self.recurrent.len() - 1)
+        });
+        let recurrence = Arc::new(make(ids));
+        self.rollbacks.push(Rollback { layer: self.layer, recurrence: recurrence.clone() });
+        recurrence
     }
 
-    pub fn fixed(&mut self, values: u64) -> FixedId {
-        self.fixed.push((self.layer, values));
-        FixedId(self.fixed.len() - 1)
-    }
-
-    /// What the two take together, if they have as many pages and slots.
+    /// Returns what two models take together if they have as many pages and slots. The result is only for sizing, since
+    /// the ids of `other` do not index it.
     pub fn joined(mut self, other: Self) -> Self {
         self.pools.extend(other.pools);
-        self.fixed.extend(other.fixed);
+        self.recurrent.extend(other.recurrent);
         self
     }
 
-    /// The same, with nothing in the state of other layers.
+    /// Returns the state of a range of layers. That of the other layers keeps its ids, and is empty.
     pub fn within(&self, layers: &Range<usize>) -> Self {
         let mut spec = self.clone();
-        spec.pools.iter_mut().filter(|pool| !layers.contains(&pool.layer)).for_each(|pool| pool.values_a_token = 0);
-        spec.fixed.iter_mut().filter(|(layer, _)| !layers.contains(layer)).for_each(|(_, values)| *values = 0);
+        for pool in &mut spec.pools {
+            if !layers.contains(&pool.layer) {
+                pool.values_per_token = 0;
+            }
+        }
+        for buffer in &mut spec.recurrent {
+            if !layers.contains(&buffer.layer) {
+                buffer.values = 0;
+            }
+        }
+        spec.rollbacks.retain(|rollback| layers.contains(&rollback.layer));
         spec
     }
 
+    /// Returns what one token takes in the paged KV cache.
     pub fn bytes_per_token(&self, precision: Precision) -> u64 {
         self.page_bytes(precision).sum::<u64>() / PAGE_TOKENS as u64
     }
 
-    /// The rings of one seat.
+    /// Returns the size of each sliding-window ring of one sequence slot.
     pub fn ring_bytes(&self, precision: Precision, context_pages: u64) -> impl Iterator<Item = u64> {
         self.pools.iter().filter_map(move |pool| pool.ring_bytes(precision, context_pages))
     }
 
-    /// How many positions a seat takes before one of its rings wraps, if it has any.
+    /// Returns how many positions a sequence takes before one of its rings wraps, if it has any.
     pub fn shortest_ring(&self) -> Option<usize> {
         self.pools.iter().filter_map(|pool| pool.ring_pages).min().map(|pages| pages as usize * PAGE_TOKENS)
     }
 
+    /// Returns what one slot of recurrent state takes in all layers together.
     pub fn bytes_per_slot(&self) -> u64 {
         self.slot_bytes().sum()
     }
 
-    /// Each pool is one binding.
+    /// Returns the most pages that a device can have, given that each pool is one binding.
     pub fn most_pages(&self, precision: Precision, binding_bytes: u64) -> u64 {
         binding_bytes.checked_div(self.page_bytes(precision).max().unwrap_or(0)).unwrap_or(u64::MAX)
     }
 
-    /// Each fixed buffer is one binding.
+    /// Returns the most slots that a device can have, given that each recurrent buffer is one binding.
     pub fn most_slots(&self, binding_bytes: u64) -> u64 {
         binding_bytes.checked_div(self.slot_bytes().max().unwrap_or(0)).unwrap_or(u64::MAX)
     }
 
-    pub fn allocate(&self, gpu: &Gpu, precision: Precision, capacity: Capacity) -> Result<State> {
-        let pool = |pool: &Pool| {
-            let ring_bytes = pool.ring_bytes(precision, capacity.context_pages);
-            let (unit_bytes, units) =
-                ring_bytes.map_or((pool.page_bytes(precision), capacity.pages), |bytes| (bytes, capacity.seats));
-            let buffer = gpu.buffer("the cache", unit_bytes * units)?;
-            Ok(Cache { buffer, unit_bytes, is_rings: ring_bytes.is_some() })
-        };
-        let fixed = |bytes: u64| gpu.buffer("the recurrent state", bytes * capacity.slots);
-        Ok(State {
-            pools: self.pools.iter().map(pool).collect::<Result<_>>()?,
-            fixed: self.slot_bytes().map(fixed).collect::<Result<_>>()?,
-        })
+    pub fn allocate(&self, allocator: impl Into<Allocator>, precision: Precision, capacity: Capacity) -> Result<State> {
+        let allocator = allocator.into();
+        let mut pools = Vec::new();
+        for pool in &self.pools {
+            let (block_bytes, blocks) = match pool.ring_bytes(precision, capacity.context_pages) {
+                Some(ring_bytes) => (ring_bytes, capacity.seats),
+                None => (pool.page_bytes(precision), capacity.pages),
+            };
+            let buffer = allocator.buffer("the cache", block_bytes * blocks)?;
+            pools.push(Pool { buffer, block_bytes, has_rings: pool.ring_pages.is_some() });
+        }
+        let recurrent = self.slot_bytes().map(|bytes| allocator.buffer("the recurrent state", bytes * capacity.slots));
+        Ok(State { pools, recurrent: recurrent.collect::<Result<_>>()?, rollbacks: self.rollbacks.clone() })
     }
 
     fn slot_bytes(&self) -> impl Iterator<Item = u64> {
-        self.fixed.iter().map(|(_, values)| 4 * values)
+        self.recurrent.iter().map(|buffer| 4 * buffer.values)
     }
 
-    /// Of each pool that is not a ring.
+    /// Returns the size of a page in each paged pool.
     fn page_bytes(&self, precision: Precision) -> impl Iterator<Item = u64> {
         self.pools.iter().filter(|pool| pool.ring_pages.is_none()).map(move |pool| pool.page_bytes(precision))
     }
 }
 
-/// The engine says which pages and slots are whose.
+/// The allocated state of the layers on one device.
 pub struct State {
-    pools: Vec<Cache>,
-    fixed: Vec<Buffer>,
+    pools: Vec<Pool>,
+    recurrent: Vec<Buffer>,
+    rollbacks: Vec<Rollback>,
 }
 
-struct Cache {
+struct Pool {
     buffer: Buffer,
-    /// Of a page, or of one seat's ring.
-    unit_bytes: u64,
-    is_rings: bool,
+    /// The size of what is copied at once: a page, or the ring of one sequence slot.
+    block_bytes: u64,
+    has_rings: bool,
 }
 
 impl State {
@@ -158,12 +225,27 @@ impl State {
         KvCache { keys: &self[keys], values: &self[values] }
     }
 
-    /// Copies whole rings in every pool of those, or else pages in every other pool.
-    pub fn record_copies(&self, kernels: &mut Recorder, of_rings: bool, list: &CopyList) {
-        for pool in self.pools.iter().filter(|pool| pool.is_rings == of_rings && pool.unit_bytes > 0) {
-            kernels.copy_within(&pool.buffer, pool.unit_bytes, list);
-        }
+    /// Records the listed copies of pages, in every paged pool.
+    pub fn record_page_copies(&self, recorder: &mut Recorder, list: &CopyList) -> Result<()> {
+        record_copies(recorder, self.pools.iter().filter(|pool| !pool.has_rings), list)
     }
+
+    /// Records the listed copies of whole rings, in every sliding-window pool.
+    pub fn record_ring_copies(&self, recorder: &mut Recorder, list: &CopyList) -> Result<()> {
+        record_copies(recorder, self.pools.iter().filter(|pool| pool.has_rings), list)
+    }
+
+    pub(super) fn recurrences(&self) -> impl Iterator<Item = &dyn Recurrence> {
+        self.rollbacks.iter().map(|rollback| &*rollback.recurrence)
+    }
+}
+
+fn record_copies<'a>(recorder: &mut Recorder, pools: impl Iterator<Item = &'a Pool>, list: &CopyList) -> Result<()> {
+    // The pools of layers on other devices are empty.
+    for pool in pools.filter(|pool| pool.block_bytes > 0) {
+        kernels::copy_blocks(recorder, &pool.buffer, pool.block_bytes, list)?;
+    }
+    Ok(())
 }
 
 impl Index<PoolId> for State {
@@ -174,10 +256,10 @@ impl Index<PoolId> for State {
     }
 }
 
-impl Index<FixedId> for State {
+impl Index<RecurrentStateId> for State {
     type Output = Buffer;
 
-    fn index(&self, id: FixedId) -> &Buffer {
-        &self.fixed[id.0]
+    fn index(&self, id: RecurrentStateId) -> &Buffer {
+        &self.recurrent[id.0]
     }
 }

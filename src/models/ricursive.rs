@@ -1,7 +1,5 @@
 //! Ricursive: gated attention and a clamped MLP, each between two RMS norms. Values are made from a blend of the
 //! layer's input and the token's embedding. Sliding layers have RoPE; full ones have no positions.
-//!
-//! A norm of an output shares its dispatch with the norm of the next input, so a block ends with the next one's first.
 
 use serde::Deserialize;
 use serde_json::json;
@@ -12,10 +10,10 @@ use super::common::{
 };
 use crate::Result;
 use crate::config::{Config, Positive, Size};
-use crate::kernels::{Crossing, Epilogue, Heads, SandwichOutputs, StreamChange, Tensor};
+use crate::kernels::{Epilogue, Heads};
 use crate::layers::{
-    AttentionSpec, Blueprint, Ends, EndsSpec, FeedForward, FeedForwardSpec, GroupedAttention, HeadInput, Intake, Layer,
-    Model, Norm, Pass, Sandwich,
+    AttentionSpec, EmbeddingAndHead, EmbeddingAndHeadSpec, FeedForwardSpec, Model, ModelBuilder, SandwichBlockSpec,
+    SandwichStack,
 };
 
 pub const RICURSIVE: Family = Family {
@@ -51,45 +49,11 @@ fn with_defaults(config: &Config) -> Result<Config> {
     }
 }
 
-struct Block {
-    /// In the first block, which has no block before it to record `before_attention`.
-    embedding_scale: Option<f32>,
-    before_attention: Sandwich,
-    attention: GroupedAttention,
-    before_mlp: Sandwich,
-    mlp: FeedForward,
-    after_mlp: Sandwich,
-}
-
-impl Layer for Block {
-    fn record(&self, pass: &mut Pass, stream: &Tensor) -> Result<()> {
-        let update = &pass.kernels.tensor("update", stream.width)?;
-        if let Some(scale) = self.embedding_scale {
-            self.before_attention.record(pass, StreamChange::Scale(scale), stream)?;
-        }
-        let inputs = self.before_attention.outputs(pass)?;
-        let (mut normed, blended) = inputs.operands();
-        self.attention.record(pass, &mut normed, blended, Epilogue::Store, update)?;
-        self.before_mlp.record(pass, StreamChange::Update(update), stream)?;
-
-        let inputs = self.before_mlp.outputs(pass)?;
-        let (mut normed, _) = inputs.operands();
-        self.mlp.record(pass, &mut normed, Epilogue::Store, update)?;
-        self.after_mlp.record(pass, StreamChange::Update(update), stream)
-    }
-
-    fn crossings(&self, pass: &mut Pass, _: &Tensor) -> Result<Vec<Crossing>> {
-        let inputs = self.before_attention.outputs(pass)?;
-        pass.kernels.sandwich_crossings(inputs)
-    }
-}
-
-fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> Result<Model> {
     expect_one_of(config, "hidden_act", &["silu"])?;
     let decoder: DecoderConfig = config.read()?;
     let keys: RicursiveConfig = config.read()?;
-    let (width, inner) = (decoder.hidden_size.get(), keys.intermediate_size.get());
-    let epsilon = decoder.rms_norm_eps.get();
+    let (hidden_size, intermediate_size) = (decoder.hidden_size.get(), keys.intermediate_size.get());
     let embedding_scale = keys.embed_scale.map_or(1.0, Positive::get) as f32;
     let activation = match keys.ffn_activation_clamp {
         Some(limit) => Epilogue::ClampedSwiGlu(limit.get() as f32),
@@ -97,55 +61,32 @@ fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Re
     };
     let specs = attention_specs(config, &decoder, &keys)?;
 
-    let gain = |blueprint: &mut Blueprint, module: &str| Norm::declare_gain(blueprint, module, width);
-    let sandwich =
-        |blueprint: &mut Blueprint, update_gain, next| Sandwich::declare(blueprint, width, epsilon, update_gain, next);
-    // The joint before each layer's attention and before the head, and what lies between them.
-    let (mut joints, mut middles, mut update_gain) = (Vec::new(), Vec::new(), None);
-    for (index, spec) in specs.into_iter().enumerate().take(layer_limit) {
-        blueprint.enter_layer(index);
+    let mut stack = SandwichStack::new(hidden_size, decoder.rms_norm_eps.get(), embedding_scale);
+    for (index, attention) in specs.into_iter().enumerate().take(layer_limit) {
         let name = |module: &str| format!("model.layers.{index}.{module}");
-        let [input, post_attention, pre_mlp, post_mlp] =
-            ["input", "post_attention", "pre_feedforward", "post_feedforward"]
-                .map(|norm| gain(blueprint, &name(&format!("{norm}_layernorm"))));
-
-        let attention = GroupedAttention::declare(blueprint, &name("self_attn"), width, Some(input), spec);
-        let logit =
-            |blueprint: &mut Blueprint| blueprint.weights.tensor(name("self_attn.value_res_lambda"), &[1], [-1.0, 1.0]);
-        let blend = attention.values.map(|values| (values, logit(blueprint)));
-        blueprint.enter_layer(index.saturating_sub(1));
-        joints.push(sandwich(blueprint, update_gain, Intake { gain: input, reader: Some(attention.fused), blend }));
-        blueprint.enter_layer(index);
-
-        let mlp = FeedForwardSpec { activation, ..FeedForwardSpec::gated(&name("mlp"), width, inner) };
-        let mlp = mlp.fed_by(pre_mlp).declare(blueprint);
-        let intake = Intake { gain: pre_mlp, reader: Some(mlp.up), blend: None };
-        middles.push((attention, sandwich(blueprint, Some(post_attention), intake), mlp));
-        update_gain = Some(post_mlp);
-    }
-    let final_gain = gain(blueprint, "model.norm");
-    joints.push(sandwich(blueprint, update_gain, Intake { gain: final_gain, reader: None, blend: None }));
-    let block = |(index, (attention, before_mlp, mlp)): (usize, _)| -> Box<dyn Layer> {
-        Box::new(Block {
-            embedding_scale: (index == 0).then_some(embedding_scale),
-            before_attention: joints[index].clone(),
+        let block = SandwichBlockSpec {
+            input_norm: name("input_layernorm"),
+            attention_module: name("self_attn"),
             attention,
-            before_mlp,
-            mlp,
-            after_mlp: joints[index + 1].clone(),
-        })
-    };
-    let layers = middles.into_iter().enumerate().map(block).collect();
+            value_blend_logit: name("self_attn.value_res_lambda"),
+            post_attention_norm: name("post_attention_layernorm"),
+            pre_mlp_norm: name("pre_feedforward_layernorm"),
+            mlp: FeedForwardSpec { activation, ..FeedForwardSpec::gated(&name("mlp"), hidden_size, intermediate_size) },
+            post_mlp_norm: name("post_feedforward_layernorm"),
+        };
+        stack.push(builder, block);
+    }
+    let (layers, head_input) = stack.finish(builder, "model.norm");
 
-    let ends = EndsSpec {
+    let ends = EmbeddingAndHeadSpec {
         embedding: "model.embed_tokens",
         vocabulary: decoder.vocab_size.get(),
-        input: HeadInput::Normed(SandwichOutputs::NORMED, final_gain),
+        input: head_input,
         tied: decoder.tie_word_embeddings,
         bias: false,
     };
     let max_context = decoder.max_position_embeddings.get();
-    Ok(Model { family: "Ricursive", max_context, ends: Ends::declare(blueprint, width, ends), layers })
+    Ok(Model { family: "Ricursive", max_context, ends: EmbeddingAndHead::declare(builder, hidden_size, ends), layers })
 }
 
 /// Reads the attention of each layer.

@@ -17,9 +17,9 @@ use super::random_models::{abridged_checkpoint, random_checkpoint};
 use crate::engine::part::{Course, Part};
 use crate::gpu::{Caps, Target, Variant};
 use crate::kernels::{
-    Bucket, Heads, KvCache, MAX_CHOSEN, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_INDEX_SIZE, MAX_LATENT_SIZE,
-    MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MAX_ROTARY_SIZE, MAX_STATE_SIZE, MAX_TAPS, MAX_TOP_K, Recorder,
-    Workspace, library,
+    Bucket, Causality, Heads, KvCache, MAX_CHOSEN, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_INDEX_SIZE, MAX_LATENT_SIZE,
+    MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MAX_ROTARY_SIZE, MAX_STATE_SIZE, MAX_TAPS, MAX_TOP_K, PlanConfig,
+    QUERIES, Recorder, Workspace, flash_attention, library,
 };
 use crate::testing::{buckets, entries, gpu, released_configs};
 use crate::{Checkpoint, EngineOptions, Precision, Quant};
@@ -120,10 +120,11 @@ impl Collection {
         let pool = gpu().buffer("a pool", 16).unwrap();
         for size in (4..=MAX_HEAD_SIZE).step_by(4) {
             let mut workspace = Workspace::new(gpu(), 1).unwrap();
-            let mut recorder = Recorder::new(&mut workspace, PORTABLE, Precision::Exact, Bucket::Many);
-            let queries = recorder.tensor("queries", size).unwrap();
+            let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(PORTABLE, Precision::Exact, Bucket::Many));
+            let queries = recorder.tensor(&QUERIES, size).unwrap();
             let heads = Heads { query: 1, kv: 1, size, window: None };
-            recorder.attend(&queries, heads, KvCache { keys: &pool, values: &pool }).unwrap();
+            flash_attention(&mut recorder, &queries, heads, KvCache { keys: &pool, values: &pool }, Causality::Causal)
+                .unwrap();
             self.add(PORTABLE, recorder.variants());
         }
     }

@@ -1,42 +1,55 @@
-//! The front half of compressed convolutional attention (CCA).
+//! The front half of compressed convolutional attention (CCA): from the projections to the queries and the KV cache.
 
+use super::rope::frequency_table;
+use super::{Heads, KvCache, QUERIES};
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch, Variant};
-use crate::kernels::util::tables::transposed;
-use crate::kernels::{Bucket, Extent, Heads, KvCache, Recorder, Tensor};
+use crate::kernels::shapes::{Shape, assert_holds};
+use crate::kernels::util::transposed;
+use crate::kernels::{DynamicDims, Recorder, Tensor};
 
-pub const MAX_TAPS: u32 = 8;
+/// The most positions that a causal convolution may span.
+pub const MAX_CONV_KERNEL: u32 = 8;
 
+/// The shape of one CCA layer.
 #[derive(Clone, Copy, Debug)]
-pub struct ConvolvedHeads {
-    /// The values' width is a multiple of 8, so that each half is whole quads.
+pub struct CcaShape {
+    /// The values' width is a multiple of 8, so that each half is whole vec4s.
     pub heads: Heads,
-    /// Of the convolution within a channel, and of the one within a head.
+    /// The kernel sizes of the depthwise convolution, and of the convolution within each head.
     pub taps: [u32; 2],
 }
 
-impl ConvolvedHeads {
-    /// The channels of all queries and keys.
+impl CcaShape {
+    /// Returns the channels that are convolved: those of all queries and keys.
     pub fn channels(self) -> u32 {
-        (self.heads.query + self.heads.kv) * self.heads.size
+        self.heads.query_width() + self.heads.kv_width()
     }
 
+    /// Returns the f32 values of one sequence's recurrent state: the convolutions' history and the delayed values.
     pub fn state_values(self) -> u64 {
-        u64::from((self.taps[0] + self.taps[1] - 2) * self.channels() + self.heads.kv * self.heads.size / 2)
+        u64::from((self.taps[0] + self.taps[1] - 2) * self.channels() + self.heads.kv_width() / 2)
+    }
+
+    fn table_values(self) -> u32 {
+        let per_channel = 3 + self.taps[0] + self.heads.size * self.taps[1];
+        self.channels() * per_channel + self.heads.kv_width() + self.heads.kv
     }
 }
 
-pub struct ConvolutionWeights {
-    /// Of the fused projection. The kernel adds it, since it is also the first token's late value.
+/// The small weights of one CCA layer.
+pub struct CcaWeights {
+    /// The bias of the fused projection. This kernel adds it, since it is also the first token's delayed value.
     pub projection_bias: Vec<f32>,
-    /// `[channels, taps]` and `[channels, head size, taps]`
+    /// The convolutions' weights are `[channels, kernel size]` and `[channels, head size, kernel size]`.
     pub weights: [Vec<f32>; 2],
     pub biases: [Vec<f32>; 2],
-    /// `[KV heads]`
+    /// Each KV head's key is multiplied by its temperature.
     pub temperatures: Vec<f32>,
 }
 
-impl ConvolutionWeights {
+impl CcaWeights {
+    /// Lays the weights out as the shader's `table`.
     pub fn table(self) -> Vec<f32> {
         let channels = self.biases[0].len();
         let weights = self.weights.map(|weights| transposed(&weights, weights.len() / channels));
@@ -44,49 +57,54 @@ impl ConvolutionWeights {
     }
 }
 
-/// One layer's buffers.
-pub struct ConvolutionBuffers<'a> {
+/// One CCA layer's buffers.
+pub struct CcaBuffers<'a> {
     pub table: &'a Buffer,
-    /// `[slots, state_values]`
+    /// The recurrent state is `[slots, state_values]`.
     pub state: &'a Buffer,
     pub cache: KvCache<'a>,
 }
 
-impl Recorder<'_> {
-    /// From `[queries | keys | values now | values late]`: writes keys and values to the cache, and returns the queries.
-    pub fn convolve_heads(
-        &mut self,
-        fused: &Tensor,
-        shape: ConvolvedHeads,
-        frequencies: &[f64],
-        buffers: ConvolutionBuffers,
-    ) -> Result<Tensor> {
-        let ConvolvedHeads { heads, taps } = shape;
-        let queries = self.tensor("queries", heads.query * heads.size)?;
-        let quads = heads.size / 4;
-        // The rows of a tile share each load of the weights, and take workgroup memory twice over.
-        let tile = if self.bucket == Bucket::Many { (1024 / heads.size).min(8) } else { 1 };
-        let slices = (1..=self.widest_workgroup() / quads).filter(|slices| quads.is_multiple_of(*slices)).max();
-        let variant = self
-            .on_heads(Variant::new("attention/cca_conv"), heads, &queries)
-            .switch("ROTARY", !frequencies.is_empty())
-            .int("ROTARY_PAIRS", frequencies.len() as u32)
-            .int("INPUT_QUADS", fused.quads())
-            .int("FIRST_TAPS", taps[0])
-            .int("SECOND_TAPS", taps[1])
-            .int("TILE", tile)
-            .int("SLICES", slices.unwrap_or(1));
-        let grid =
-            move |extent: &Extent| [heads.query + heads.kv + 1, extent.longest_span.div_ceil(tile), extent.spans];
-        let dispatch = Dispatch::new(variant, grid)
-            .bind("input", &fused.buffer)
-            .bind("table", buffers.table)
-            .bind("state", buffers.state)
-            .bind("frequencies", &self.frequency_table(frequencies)?)
-            .bind("queries", &queries.buffer)
-            .bind("keys", buffers.cache.keys)
-            .bind("values", buffers.cache.values);
-        self.push(dispatch);
-        Ok(queries)
-    }
+/// Takes rows of `[queries | keys | current values | delayed values]`, writes the recurrent state and the KV cache, and
+/// returns the queries.
+pub fn cca_conv(
+    recorder: &mut Recorder,
+    qkv: &Tensor,
+    shape: CcaShape,
+    frequencies: &[f64],
+    buffers: CcaBuffers,
+) -> Result<Tensor> {
+    let (config, heads) = (recorder.config, shape.heads);
+    assert!(shape.taps.iter().all(|size| (1..=MAX_CONV_KERNEL).contains(size)), "{shape:?}");
+    assert!(heads.kv_width().is_multiple_of(8) && 2 * frequencies.len() as u32 <= heads.size, "{shape:?}");
+    qkv.assert_shape(Shape::tokens(config.bucket, shape.channels() + heads.kv_width()));
+    assert_holds(buffers.table, shape.table_values(), "a CCA layer's table");
+    assert_holds(buffers.state, shape.state_values(), "a CCA layer's state");
+
+    let queries = recorder.tensor(&QUERIES, heads.query_width())?;
+    let head_vec4s = heads.size / 4;
+    // The rows of a tile share each load of the weights, and take workgroup memory twice over.
+    let tile = if config.is_large_batch() { (1024 / heads.size).min(8) } else { 1 };
+    let slices = (1..=config.widest_workgroup() / head_vec4s).rfind(|slices| head_vec4s.is_multiple_of(*slices));
+    let variant = heads
+        .specialise(config, Variant::new("attention/cca_conv"), &queries)
+        .switch("ROTARY", !frequencies.is_empty())
+        .int("ROTARY_PAIRS", frequencies.len() as u32)
+        .int("INPUT_QUADS", qkv.vec4s())
+        .int("FIRST_TAPS", shape.taps[0])
+        .int("SECOND_TAPS", shape.taps[1])
+        .int("TILE", tile)
+        .int("SLICES", slices.unwrap_or(1));
+    // Each query head and key head has a workgroup, and one more writes the values.
+    let grid = move |dims: &DynamicDims| [heads.query + heads.kv + 1, dims.longest_span.div_ceil(tile), dims.spans];
+    let dispatch = Dispatch::new(variant, grid)
+        .bind("input", &qkv.buffer)
+        .bind("table", buffers.table)
+        .bind("state", buffers.state)
+        .bind("frequencies", &frequency_table(recorder, frequencies)?)
+        .bind("queries", &queries.buffer)
+        .bind("keys", buffers.cache.keys)
+        .bind("values", buffers.cache.values);
+    recorder.push(dispatch)?;
+    Ok(queries)
 }

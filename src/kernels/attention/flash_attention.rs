@@ -1,205 +1,272 @@
-//! Attention over the paged cache: the choice of kernel, and how the work is cut.
+//! Flash attention over the paged KV cache: the choice of kernel, and how its work is cut.
+//!
+//! A large batch has queries enough to fill the device, so a workgroup takes a tile of them through the whole context.
+//! A small batch has not, so the context is split among workgroups (split-KV, or flash-decoding), and `split_kv_reduce`
+//! joins their partial results. For a short context that second dispatch costs more than splitting saves, and
+//! `single_pass_decode` does all in one. The context's length is not known when a plan is recorded, so the plan has both
+//! ways, and each step gives one of them an empty grid.
 
+use super::{Heads, KvCache, MAX_HEAD_SIZE};
 use crate::Result;
 use crate::gpu::{Cooperative, Dispatch, Variant};
-use crate::kernels::matmul::tiling::on_fragments;
-use crate::kernels::mla::indexer::Selection;
-use crate::kernels::{BLOCK, Bucket, Extent, Heads, KvCache, PAGE_TOKENS, Recorder, Tensor};
+use crate::kernels::grid::Axis;
+use crate::kernels::matmul::with_int8_output;
+use crate::kernels::plan_config::coopmat_variant;
+use crate::kernels::shapes::{Shape, assert_holds};
+use crate::kernels::{
+    BLOCK, Bucket, DynamicDims, MatmulInput, PAGE_TOKENS, PlanConfig, Recorder, Scratch, Selection, Tensor,
+};
 
-/// What one subgroup's registers hold of a query and of its sum of values.
-const TEAM_CHANNELS: u32 = 144;
-/// Beyond this, splitting a context saves more time than joining the splits takes.
-const MOST_SHORT_PAGES: u32 = 20;
-/// In `single_pass_decode` every head of every row reads the keys for itself, so more of those allow fewer pages.
-const SHORT_PAGES_OF_ALL_HEADS: u32 = 2560;
+/// One warp's registers hold so many channels of a query and of its sum of values.
+const WARP_CHANNELS: u32 = 144;
+/// Beyond so many pages, splitting a context saves more time than joining the splits takes.
+const MAX_SINGLE_PASS_PAGES: u32 = 20;
+/// In `single_pass_decode` every head of every token reads the keys for itself, so more of those allow fewer pages.
+const SINGLE_PASS_PAGES_OF_ALL_HEADS: u32 = 2560;
+
+static OUTPUT: Scratch = Scratch::new("attention output");
+static PARTIAL_OUTPUTS: Scratch = Scratch::new("split-KV partial outputs");
+static PARTIAL_SOFTMAXES: Scratch = Scratch::new("split-KV partial softmaxes");
+
+/// Which positions of its sequence a token attends to, within any sliding window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Causality {
+    /// A token sees the positions up to its own.
+    Causal,
+    /// All tokens of a span see the positions up to the limit that the span states. Only drafts do this.
+    NonCausal,
+}
 
 /// Attention in its most general form.
-pub(in crate::kernels) struct Attending<'a> {
-    /// `heads.size` is that of queries and keys.
+pub(in crate::kernels) struct Attention<'a> {
+    /// The head size is that of queries and keys.
     pub heads: Heads,
     pub cache: KvCache<'a>,
-    /// If the keys' first channels are the values: how many.
+    /// In latent attention, the values are so many first channels of the keys.
     pub values_in_keys: Option<u32>,
+    /// The scores are multiplied by this before the softmax.
     pub scale: f32,
+    pub causality: Causality,
+    /// In sparse attention, each token attends to these positions alone.
     pub selection: Option<&'a Selection>,
+    /// The queries and the output have the heads side by side, or a row for each head.
     pub queries: &'a Tensor,
     pub output: &'a Tensor,
 }
 
-impl Attending<'_> {
-    fn group(&self) -> u32 {
-        self.heads.query / self.heads.kv
+/// Computes `softmax(q·k / sqrt(head size)) · v` over the positions that each token sees.
+pub fn flash_attention(
+    recorder: &mut Recorder,
+    queries: &Tensor,
+    heads: Heads,
+    cache: KvCache,
+    causality: Causality,
+) -> Result<MatmulInput> {
+    assert!(heads.size <= MAX_HEAD_SIZE, "{heads:?}");
+    let output = &recorder.tensor(&OUTPUT, heads.query_width())?;
+    let scale = (heads.size as f32).powf(-0.5);
+    let op = Attention { heads, cache, values_in_keys: None, scale, causality, selection: None, queries, output };
+    record_attention(recorder, &op)
+}
+
+/// Records the kernels for short and for long contexts, and returns the output.
+pub(in crate::kernels) fn record_attention(recorder: &mut Recorder, op: &Attention) -> Result<MatmulInput> {
+    op.assert_shapes(recorder.config.bucket);
+    let single_pass_pages = op.single_pass_pages(recorder.config);
+    if single_pass_pages > 0 {
+        record_single_pass(recorder, op, single_pass_pages)?;
+    }
+    // The single pass always writes an int8 copy, so the output has one whenever the other way writes one too.
+    record_flash(recorder, op, single_pass_pages)
+}
+
+fn record_single_pass(recorder: &mut Recorder, op: &Attention, max_pages: u32) -> Result<()> {
+    let (config, heads) = (recorder.config, op.heads);
+    // Large workgroups end sooner, as long as a large GPU can run them all at once.
+    let max_threads = if config.bucket.capacity() * heads.query <= 256 { 512 } else { 256 };
+    let threads = 1 << config.widest_workgroup().clamp(128, max_threads).ilog2();
+    let work = Work { queries_per_token: heads.group(), kv_splits: 1 };
+    let variant = op
+        .specialise(config, Variant::new("attention/single_pass_decode"), work)
+        .switch("SUBGROUPS", true)
+        .int("THREADS", threads)
+        .int("TEAM_QUADS", heads.size / 4)
+        .int("TEAM_BITS", (heads.size / 4).ilog2());
+    let grid = move |dims: &DynamicDims| {
+        let spans = if dims.most_pages <= max_pages { dims.spans } else { 0 };
+        [heads.kv, dims.longest_span * heads.group(), spans]
+    };
+    let (dispatch, _) = with_int8_output(recorder, op.bind(Dispatch::new(variant, grid)), op.output)?;
+    recorder.push(dispatch)
+}
+
+/// Records flash attention for contexts of more than `skipped_pages`.
+fn record_flash(recorder: &mut Recorder, op: &Attention, skipped_pages: u32) -> Result<MatmulInput> {
+    let (config, heads, output) = (recorder.config, op.heads, op.output);
+    let FlashKernel { variant, tile } = coopmat_kernel(config, op).unwrap_or_else(|| portable_kernel(config, op));
+    // A workgroup keeps to one token if tokens have keys of their own, or are too few to be worth sharing any.
+    let one_token_a_tile = op.selection.is_some() || !config.is_large_batch();
+    let queries_per_token = if one_token_a_tile { heads.group().next_multiple_of(tile) } else { heads.group() };
+    let kv_splits = match config.bucket {
+        Bucket::Few(tokens) => kv_splits(config, tokens * heads.kv * queries_per_token / tile),
+        Bucket::Many => 1,
+    };
+    let work = Work { queries_per_token, kv_splits };
+    let if_long = move |dims: &DynamicDims, count| if dims.most_pages > skipped_pages { count } else { 0 };
+    let grid = move |dims: &DynamicDims| {
+        let heads_and_splits = (heads.kv - 1) * kv_splits + kv_splits.min(dims.most_pages);
+        [heads_and_splits, (dims.longest_span * queries_per_token).div_ceil(tile), if_long(dims, dims.spans)]
+    };
+    let flash = op.bind(Dispatch::new(op.specialise(config, variant, work).switch("SPLIT", kv_splits > 1), grid));
+    if kv_splits == 1 {
+        recorder.push_foldable(flash, Axis::Y)?;
+        return Ok(MatmulInput::plain(output));
     }
 
+    let partials = u64::from(config.bucket.capacity() * heads.query * kv_splits);
+    let partial_outputs = recorder.workspace.buffer(&PARTIAL_OUTPUTS, 0, partials * u64::from(op.value_size()) * 4)?;
+    let partial_softmaxes = recorder.workspace.buffer(&PARTIAL_SOFTMAXES, 0, partials * 8)?;
+    let bind_partials = |dispatch: Dispatch<DynamicDims>| {
+        dispatch.bind("shares", &partial_outputs).bind("softmaxes", &partial_softmaxes)
+    };
+    recorder.push_foldable(bind_partials(flash), Axis::Y)?;
+
+    // The threads of the reduction form groups, each of which reads some of the splits.
+    let thread_groups = kv_splits.next_power_of_two().min(16);
+    let group_vec4s = (64 / thread_groups).max(BLOCK / 4);
+    let variant = op
+        .specialise(config, Variant::new("attention/split_kv_reduce"), work)
+        .int("THREADS", thread_groups * group_vec4s)
+        .int("TEAM_QUADS", group_vec4s);
+    let workgroups = output.token_vec4s().div_ceil(group_vec4s);
+    let reduce = Dispatch::new(variant, move |dims: &DynamicDims| [workgroups, if_long(dims, dims.rows), 1]);
+    let (reduce, result) = with_int8_output(recorder, op.bind(reduce), output)?;
+    recorder.push(bind_partials(reduce))?;
+    Ok(result)
+}
+
+/// How the queries and the context are cut.
+#[derive(Clone, Copy)]
+struct Work {
+    /// The query heads of one KV head, rounded up to a tile if tiles keep to one token.
+    queries_per_token: u32,
+    kv_splits: u32,
+}
+
+impl Attention<'_> {
     fn value_size(&self) -> u32 {
         self.values_in_keys.unwrap_or(self.heads.size)
     }
 
-    fn bind(&self, dispatch: Dispatch<Extent>) -> Dispatch<Extent> {
+    fn assert_shapes(&self, bucket: Bucket) {
+        let heads = self.heads;
+        if self.values_in_keys.is_none() {
+            self.queries.assert_shape(Shape::tokens(bucket, heads.query_width()));
+            self.output.assert_shape(Shape::tokens(bucket, heads.query_width()));
+        } else {
+            assert_eq!(self.queries.stride(), heads.size, "a query is as long as a cached key");
+            self.queries.assert_shape(Shape::tokens(bucket, self.value_size()).rows_per_token(heads.query).or_wider());
+            self.output.assert_shape(Shape::tokens(bucket, self.value_size()).rows_per_token(heads.query));
+        }
+        if let Some(selection) = self.selection {
+            assert_eq!(heads.kv, 1, "a selection lists slots of a cache with one KV head");
+            assert_holds(&selection.slots, selection.top_k, "a selection");
+        }
+    }
+
+    /// Returns the most pages of a context that `single_pass_decode` takes, or 0 where it does not apply.
+    fn single_pass_pages(&self, config: PlanConfig) -> u32 {
+        let Bucket::Few(tokens) = config.bucket else { return 0 };
+        let size = self.heads.size;
+        let is_plain = self.selection.is_none() && self.values_in_keys.is_none();
+        // A workgroup writes whole blocks, and a subgroup has whole heads.
+        let fits = size >= BLOCK && size.is_power_of_two() && size / 4 <= config.caps.least_subgroup_threads;
+        if !is_plain || !fits || !config.caps.subgroups {
+            return 0;
+        }
+        (SINGLE_PASS_PAGES_OF_ALL_HEADS / (tokens * self.heads.query)).min(MAX_SINGLE_PASS_PAGES)
+    }
+
+    /// Sets the constants of a kernel that imports `lib/attention`.
+    fn specialise(&self, config: PlanConfig, variant: Variant, work: Work) -> Variant {
+        let (output, value_vec4s) = (self.output, self.value_size() / 4);
+        self.heads
+            .specialise(config, variant, self.queries)
+            .switch("HORIZON", self.causality == Causality::NonCausal)
+            .switch("SELECTED", self.selection.is_some())
+            .float("SCALE", std::f32::consts::LOG2_E * self.scale)
+            .int("TOP_K", self.selection.map_or(0, |selection| selection.top_k))
+            .int("SPLITS", work.kv_splits)
+            .int("ROW_QUERIES", work.queries_per_token)
+            .int("VALUE_QUADS", value_vec4s)
+            .int("OUTPUT_QUADS", output.token_vec4s())
+            .int("OUTPUT_HEAD_QUADS", if output.rows_per_token > 1 { output.vec4s() } else { value_vec4s })
+    }
+
+    fn bind(&self, dispatch: Dispatch<DynamicDims>) -> Dispatch<DynamicDims> {
         dispatch
             .bind("queries", &self.queries.buffer)
             .bind("keys", self.cache.keys)
             .bind("values", self.cache.values)
-            .bind("selected", self.selection.map(|selection| &selection.places))
+            .bind("selected", self.selection.map(|selection| &selection.slots))
             .bind("output", &self.output.buffer)
     }
 }
 
-impl Recorder<'_> {
-    /// `softmax(q·k / sqrt(head size)) · v` over the positions that each row sees.
-    pub fn attend(&mut self, queries: &Tensor, heads: Heads, cache: KvCache) -> Result<Tensor> {
-        let output = self.tensor("attended", queries.width)?;
-        let scale = (heads.size as f32).powf(-0.5);
-        self.attend_to(&Attending {
-            heads,
-            cache,
-            values_in_keys: None,
-            scale,
-            selection: None,
-            queries,
-            output: &output,
-        })?;
-        Ok(output)
-    }
+/// A flash attention kernel, and the number of queries that one of its workgroups takes.
+struct FlashKernel {
+    variant: Variant,
+    tile: u32,
+}
 
-    /// Records both ways to attend, if both apply. The longest context of each step decides which one runs.
-    pub(in crate::kernels) fn attend_to(&mut self, job: &Attending) -> Result<()> {
-        let short_pages = self.short_pages(job);
-        if short_pages > 0 {
-            self.attend_short(job, short_pages)?;
-        }
-        self.attend_long(job, short_pages)
-    }
+fn portable_kernel(config: PlanConfig, op: &Attention) -> FlashKernel {
+    // Eight queries of 256 channels, with their scores, just exceed the workgroup memory that every device has.
+    let max_tile = if op.heads.size < 256 { 8 } else { 4 };
+    let group = op.heads.group();
+    let tiles_span_tokens = config.is_large_batch() && op.selection.is_none();
+    let tile = if tiles_span_tokens { max_tile } else { group.div_ceil(group.div_ceil(max_tile)) };
+    let key_groups = 1 << (16 * PAGE_TOKENS as u32 / op.value_size()).min(PAGE_TOKENS as u32).ilog2();
+    let variant = Variant::new("attention/flash_attention").int("QUERIES", tile).int("KEY_TEAMS", key_groups);
+    FlashKernel { variant, tile }
+}
 
-    /// Up to how many pages a context is short. It is 0 where `single_pass_decode` does not apply.
-    fn short_pages(&self, job: &Attending) -> u32 {
-        let Bucket::Few(rows) = self.bucket else { return 0 };
-        let size = job.heads.size;
-        let is_plain = job.selection.is_none() && job.values_in_keys.is_none() && job.output.copies == 1;
-        // A workgroup writes whole blocks, and a subgroup has whole heads.
-        let fits = size >= BLOCK && size.is_power_of_two() && size / 4 <= self.caps.least_subgroup_threads;
-        if !is_plain || !fits || !self.caps.subgroups {
-            return 0;
-        }
-        (SHORT_PAGES_OF_ALL_HEADS / (rows * job.heads.query)).min(MOST_SHORT_PAGES)
+/// Uses cooperative matrices if the heads are whole fragments and there are queries enough to fill some.
+fn coopmat_kernel(config: PlanConfig, op: &Attention) -> Option<FlashKernel> {
+    let coopmat = config.coopmat()?;
+    let Cooperative { side, subgroup_threads, .. } = coopmat;
+    let (size, group, is_large_batch) = (op.heads.size, op.heads.group(), config.is_large_batch());
+    let staged_size = if op.values_in_keys.is_some() { size } else { 2 * size };
+    if staged_size > 4 * WARP_CHANNELS || (!is_large_batch && group < side / 2 + 1) {
+        return None;
     }
+    // With few queries, the warps share the channels of a head instead.
+    let candidates = if is_large_batch { [1, 2, 4] } else { [4, 2, 1] };
+    let channel_warps = candidates.into_iter().find(|warps| {
+        size <= warps * WARP_CHANNELS
+            && size.is_multiple_of(warps * side)
+            && op.value_size().is_multiple_of(warps * side)
+    })?;
+    let query_warps = if is_large_batch && channel_warps == 1 {
+        4
+    } else if is_large_batch || group >= 2 * side {
+        2
+    } else {
+        1
+    };
+    // Many queries keep many scores in workgroup memory, and then fewer workgroups run at once.
+    let max_narrow_size = if is_large_batch { 128 } else { 256 };
+    let is_narrow = staged_size <= max_narrow_size && channel_warps * query_warps <= 4;
+    let variant = coopmat_variant("attention/flash_attention_coopmat", coopmat)
+        .switch("VALUES_IN_KEYS", op.values_in_keys.is_some())
+        .int("KEYS", if is_narrow { 32 } else { 16 })
+        .int("QUERY_TEAMS", query_warps)
+        .int("CHANNEL_TEAMS", channel_warps)
+        .int("THREADS", query_warps * channel_warps * subgroup_threads.max(side));
+    Some(FlashKernel { variant, tile: query_warps * side })
+}
 
-    fn attend_short(&mut self, job: &Attending, short_pages: u32) -> Result<()> {
-        let (heads, group) = (job.heads, job.group());
-        // Large workgroups end sooner, as long as a large GPU can run them all at once.
-        let most_threads = if self.bucket.capacity() * heads.query <= 256 { 512 } else { 256 };
-        let threads = 1 << self.widest_workgroup().clamp(128, most_threads).ilog2();
-        let variant = (self.on_job(Variant::new("attention/single_pass_decode"), job, group, 1))
-            .switch("SUBGROUPS", true)
-            .int("THREADS", threads)
-            .int("TEAM_QUADS", heads.size / 4)
-            .int("TEAM_BITS", (heads.size / 4).ilog2());
-        let grid = move |extent: &Extent| {
-            [heads.kv, extent.longest_span * group, if extent.most_pages <= short_pages { extent.spans } else { 0 }]
-        };
-        let attend = self.also_as_bytes(job.bind(Dispatch::new(variant, grid)), job.output)?;
-        self.push(attend);
-        Ok(())
-    }
-
-    fn attend_long(&mut self, job: &Attending, short_pages: u32) -> Result<()> {
-        let (heads, output) = (job.heads, job.output);
-        let (kernel, tile) = self.on_matrices(job).unwrap_or_else(|| self.on_floats(job));
-        // A workgroup keeps to one row if rows have keys of their own, or are too few to be worth sharing any.
-        let rows_apart = job.selection.is_some() || self.bucket != Bucket::Many;
-        let row_queries = if rows_apart { job.group().next_multiple_of(tile) } else { job.group() };
-        let splits = match self.bucket {
-            Bucket::Few(rows) => self.splits(rows * heads.kv * row_queries / tile),
-            Bucket::Many => 1,
-        };
-        let if_long = move |extent: &Extent, count| if extent.most_pages > short_pages { count } else { 0 };
-        let grid = move |extent: &Extent| {
-            let shares = (heads.kv - 1) * splits + splits.min(extent.most_pages);
-            [shares, (extent.longest_span * row_queries).div_ceil(tile), if_long(extent, extent.spans)]
-        };
-        let kernel = self.on_job(kernel, job, row_queries, splits).switch("SPLIT", splits > 1);
-        let attend = job.bind(Dispatch::new(kernel, grid));
-        if splits == 1 {
-            self.forget_bytes(output);
-            self.push(attend);
-            return Ok(());
-        }
-        let teams = splits.next_power_of_two().min(16);
-        let team_quads = (64 / teams).max(BLOCK / 4);
-        let threads = teams * team_quads;
-        let combine = self.on_job(Variant::new("attention/split_kv_reduce"), job, row_queries, splits);
-        let groups = output.row_quads().div_ceil(team_quads);
-        let grid = move |extent: &Extent| [groups, if_long(extent, extent.rows), 1];
-        let combine = job.bind(Dispatch::new(combine.int("THREADS", threads).int("TEAM_QUADS", team_quads), grid));
-
-        let count = u64::from(self.bucket.capacity() * heads.query * splits);
-        let shares = self.workspace.scratch("attention shares", count * u64::from(job.value_size()) * 4)?;
-        let softmaxes = self.workspace.scratch("attention softmaxes", count * 8)?;
-        for dispatch in [attend, self.also_as_bytes(combine, output)?] {
-            self.push(dispatch.bind("shares", &shares).bind("softmaxes", &softmaxes));
-        }
-        Ok(())
-    }
-
-    /// For a kernel that imports `lib/attention`.
-    fn on_job(&self, variant: Variant, job: &Attending, row_queries: u32, splits: u32) -> Variant {
-        let (output, value_quads) = (job.output, job.value_size() / 4);
-        self.on_heads(variant, job.heads, job.queries)
-            .switch("HORIZON", self.to_horizon)
-            .switch("SELECTED", job.selection.is_some())
-            .float("SCALE", std::f32::consts::LOG2_E * job.scale)
-            .int("TOP_K", job.selection.map_or(0, |selection| selection.top_k))
-            .int("SPLITS", splits)
-            .int("ROW_QUERIES", row_queries)
-            .int("VALUE_QUADS", value_quads)
-            .int("OUTPUT_QUADS", output.row_quads())
-            .int("OUTPUT_HEAD_QUADS", if output.copies > 1 { output.quads() } else { value_quads })
-    }
-
-    /// The portable kernel, and how many queries its workgroup has.
-    fn on_floats(&self, job: &Attending) -> (Variant, u32) {
-        // Eight queries of 256 channels, with their scores, just exceed the workgroup memory that every device has.
-        let most = if job.heads.size < 256 { 8 } else { 4 };
-        let fills_up = self.bucket == Bucket::Many && job.selection.is_none();
-        let tile = if fills_up { most } else { job.group().div_ceil(job.group().div_ceil(most)) };
-        let key_teams = 1 << (16 * PAGE_TOKENS as u32 / job.value_size()).min(PAGE_TOKENS as u32).ilog2();
-        (Variant::new("attention/flash_attention").int("QUERIES", tile).int("KEY_TEAMS", key_teams), tile)
-    }
-
-    /// The cooperative kernel, if the heads are whole fragments and there are queries enough to fill some.
-    fn on_matrices(&self, job: &Attending) -> Option<(Variant, u32)> {
-        let cooperative = self.cooperative()?;
-        let Cooperative { side, subgroup_threads, .. } = cooperative;
-        let (size, many) = (job.heads.size, self.bucket == Bucket::Many);
-        let staged_size = if job.values_in_keys.is_some() { size } else { 2 * size };
-        if staged_size > 4 * TEAM_CHANNELS || (!many && job.group() < side / 2 + 1) {
-            return None;
-        }
-        // With few queries, the subgroups share a head instead.
-        let team_counts = if many { [1, 2, 4] } else { [4, 2, 1] };
-        let channel_teams = team_counts.into_iter().find(|teams| {
-            size <= teams * TEAM_CHANNELS
-                && [size, job.value_size()].iter().all(|size| size.is_multiple_of(teams * side))
-        })?;
-        let query_teams = match (many, channel_teams) {
-            (true, 1) => 4,
-            _ if many || job.group() >= 2 * side => 2,
-            _ => 1,
-        };
-        // Many queries keep many scores in workgroup memory, and then fewer workgroups run at once.
-        let narrow = staged_size <= if many { 128 } else { 256 } && channel_teams * query_teams <= 4;
-        let variant = on_fragments("attention/flash_attention_coopmat", cooperative)
-            .switch("VALUES_IN_KEYS", job.values_in_keys.is_some())
-            .int("KEYS", if narrow { 32 } else { 16 })
-            .int("QUERY_TEAMS", query_teams)
-            .int("CHANNEL_TEAMS", channel_teams)
-            .int("THREADS", query_teams * channel_teams * subgroup_threads.max(side));
-        Some((variant, query_teams * side))
-    }
-
-    /// Into how many parts to cut the context, so that there are workgroups enough to fill the device.
-    fn splits(&self, workgroups: u32) -> u32 {
-        let wanted = if self.caps.software { 8 } else { 512 };
-        (wanted / workgroups).clamp(1, 64)
-    }
+/// Returns into how many parts to cut the context, so that there are workgroups enough to fill the device.
+fn kv_splits(config: PlanConfig, workgroups: u32) -> u32 {
+    let wanted = if config.caps.software { 8 } else { 512 };
+    (wanted / workgroups).clamp(1, 64)
 }

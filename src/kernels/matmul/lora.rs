@@ -1,70 +1,86 @@
-//! What LoRA adapters add to a product. They run as experts do: each row meets only the matrices of its own adapter.
+//! What LoRAs add to a matmul. They run as experts do: each token meets only the matrices of its own LoRA.
 
+use super::launch::{Batching, Matmul, expert_matmul, record_base, split_k_reduce};
+use super::selection::{self, Kernel};
+use super::{Epilogue, MatmulInput};
 use crate::Result;
 use crate::gpu::Variant;
-use crate::kernels::matmul::launch::{Job, Placement};
-use crate::kernels::matmul::tiling::Tiling;
-use crate::kernels::{Epilogue, Matrix, Operand, Recorder, Routing};
+use crate::kernels::grid::per_item;
+use crate::kernels::moe::{RoutingKind, RoutingShape, route};
+use crate::kernels::{Matrix, Recorder, Routing, Scratch};
 
-/// `up · down · x`. Each is a stack: for one adapter after the other, a matrix for each of the adapted one's experts.
+static LOW_RANK: Scratch = Scratch::new("LoRA A outputs");
+static SUMS_BEFORE_ACTIVATION: Scratch = Scratch::new("sums before the activation");
+
+/// The update `B · A · x` of all loaded LoRAs to one matrix. Both are stacks: for one LoRA after the other, they have a
+/// matrix for each expert of the base matrix.
 #[derive(Debug)]
-pub struct LowRank {
+pub struct Lora {
+    /// Each A is `[rank, columns]`.
     pub down: Matrix,
-    /// With the adapter's scale.
+    /// Each B is `[rows, rank]`, and has been multiplied by the LoRA's scale.
     pub up: Matrix,
 }
 
-impl Recorder<'_> {
-    pub(in crate::kernels) fn adapted(
-        &mut self,
-        job: Job,
-        update: &LowRank,
-        input: &mut Operand,
-        tiling: Tiling,
-    ) -> Result<()> {
-        let routing = &self.adapter_routing(&job, update.down.experts, input.is_at_outputs())?;
-        let reduced = &self.choice_tensor("low rank", update.down.rows, routing)?;
-        self.expert_product(&update.down, routing, input, Epilogue::Store, reduced)?;
+/// Records `epilogue(W · x + B · A · x)`.
+pub(super) fn record_with_lora(
+    recorder: &mut Recorder,
+    op: Matmul,
+    lora: &Lora,
+    input: &mut MatmulInput,
+    kernel: Kernel,
+) -> Result<()> {
+    let lora_shape = (lora.up.experts, lora.up.rows, lora.up.columns);
+    assert_eq!(lora_shape, (lora.down.experts, op.matrix.rows, lora.down.rows), "B fits A and the base matrix");
 
-        let is_linear = matches!(job.epilogue, Epilogue::Store | Epilogue::Add);
-        let sums = match is_linear {
-            true => job.output.clone(),
-            false => self.choice_tensor("adapted sums", job.matrix.rows, routing)?,
-        };
-        let epilogue = if is_linear { job.epilogue } else { Epilogue::Store };
-        self.multiply(Job { epilogue, output: &sums, ..job }, input, tiling)?;
+    let routing = &route_to_loras(recorder, op, lora.down.experts, input.gathers_outputs)?;
+    let low_rank = &recorder.expanded_tensor(&LOW_RANK, routing.top_k, lora.down.rows)?;
+    expert_matmul(recorder, &lora.down, routing, input, Epilogue::Store, low_rank)?;
 
-        let reduced = &mut Operand::plain(reduced);
-        let (placement, tiling) = (Placement::Experts(routing), self.expert_tiling(&update.up, routing, reduced));
-        let addition = Job { matrix: &update.up, placement, epilogue: Epilogue::Add, output: &sums };
-        self.multiply(addition, reduced, tiling)?;
-        if !is_linear {
-            self.finish(&sums, 1, job.epilogue, job.output);
-        }
-        Ok(())
+    // An activation has to wait until the update has been added.
+    let (sums, base_epilogue) = if op.epilogue.is_linear() {
+        (op.output.clone(), op.epilogue)
+    } else {
+        (recorder.expanded_tensor(&SUMS_BEFORE_ACTIVATION, routing.top_k, op.matrix.rows)?, Epilogue::Store)
+    };
+    record_base(recorder, Matmul { epilogue: base_epilogue, output: &sums, ..op }, input, kernel)?;
+
+    let low_rank = &mut MatmulInput::plain(low_rank);
+    let update =
+        Matmul { matrix: &lora.up, batching: Batching::Experts(routing), epilogue: Epilogue::Add, output: &sums };
+    let kernel = selection::for_experts(recorder.config, &lora.up, low_rank.state(), routing.top_k);
+    record_base(recorder, update, low_rank, kernel)?;
+    if !op.epilogue.is_linear() {
+        split_k_reduce(recorder, &sums, 1, op.epilogue, op.output)?;
     }
+    Ok(())
+}
 
-    /// `stack` is the number of matrices of all adapters.
-    fn adapter_routing(&mut self, job: &Job, stack: u32, at_outputs: bool) -> Result<Routing> {
-        let experts = job.matrix.experts;
-        let routed = if let Placement::Experts(routing) = job.placement { Some(routing) } else { None };
-        // Without a router, the choices are the same in every layer.
-        if let Some(known) = self.adapter_routings.get(&experts).filter(|_| routed.is_none()) {
-            return Ok(known.clone());
-        }
-        let chosen = routed.map_or(experts, |routing| routing.chosen);
-        let variant = Variant::new("matmul/lora_route")
-            .switch("ROUTED", routed.is_some())
-            .switch("OUTPUT_ROWS", at_outputs)
-            .int("ADAPTERS", stack / experts)
-            .int("EXPERTS", experts)
-            .int("CHOSEN", chosen);
-        let chooser = Self::per_item(variant, chosen).bind("routed", routed.map(|routing| &routing.choices));
-        let name = if routed.is_some() { "routed adapters".into() } else { format!("adapters of {experts}") };
-        let routing = self.route(&name, chooser, [stack, chosen], at_outputs)?;
-        if routed.is_none() {
-            self.adapter_routings.insert(experts, routing.clone());
-        }
-        Ok(routing)
+/// Routes each token to its LoRA's matrices. `stack` is the number of matrices of all LoRAs together.
+fn route_to_loras(recorder: &mut Recorder, op: Matmul, stack: u32, at_outputs: bool) -> Result<Routing> {
+    let matrices = op.matrix.experts;
+    assert!(stack.is_multiple_of(matrices), "each LoRA has a matrix for each of the base matrix's");
+    let base_routing = if let Batching::Experts(routing) = op.batching { Some(routing) } else { None };
+    // Without a router, the routing is the same in every layer.
+    if base_routing.is_none()
+        && let Some(known) = recorder.lora_routings.get(&matrices)
+    {
+        return Ok(known.clone());
     }
+    let (kind, top_k) = match base_routing {
+        Some(routing) => (RoutingKind::LoraOfExperts, routing.top_k),
+        None => (RoutingKind::Lora { matrices }, matrices),
+    };
+    let variant = Variant::new("matmul/lora_route")
+        .switch("ROUTED", base_routing.is_some())
+        .switch("OUTPUT_ROWS", at_outputs)
+        .int("ADAPTERS", stack / matrices)
+        .int("EXPERTS", matrices)
+        .int("CHOSEN", top_k);
+    let router = per_item(variant, top_k).bind("routed", base_routing.map(|routing| &routing.top_k_ids));
+    let routing = route(recorder, router, RoutingShape { kind, experts: stack, top_k, at_outputs })?;
+    if base_routing.is_none() {
+        recorder.lora_routings.insert(matrices, routing.clone());
+    }
+    Ok(routing)
 }

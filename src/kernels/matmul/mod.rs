@@ -1,5 +1,18 @@
-//! Matrix multiplication: GEMV, GEMM and LoRA.
+//! Matrix multiplication of packed weights and activations: GEMV, GEMM and LoRA.
+//!
+//! `launch` has the operations, `selection` chooses their kernels and tiles, and `input` brings activations into the
+//! encoding that the chosen kernel reads.
 
-pub(super) mod launch;
-pub(super) mod lora;
-pub(super) mod tiling;
+mod epilogue;
+mod input;
+mod launch;
+mod lora;
+mod selection;
+
+pub use epilogue::Epilogue;
+pub use input::MatmulInput;
+pub(super) use input::{Encoded, Encoding, Transform, with_int8_output};
+pub(super) use launch::head_matmul;
+pub use launch::{expert_matmul, matmul, router_matmul};
+pub use lora::Lora;
+pub(super) use selection::{expert_tile_tokens, preferred_encoding};

@@ -1,4 +1,13 @@
 //! Multi-head latent attention (MLA), and the indexer of sparse attention.
 
-pub(super) mod indexer;
-pub(super) mod latent_attention;
+mod absorb;
+mod indexer;
+mod latent_attention;
+
+pub(super) use absorb::AbsorbedWeights;
+pub use indexer::{
+    Columns, INDEXER_SCORE_BYTES, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, Selection, indexer,
+};
+#[cfg(test)]
+pub(super) use indexer::{ScoreBuffer, indexer_top_k};
+pub use latent_attention::{MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM, MlaLayer, MlaShape, mla_attention, mla_cache_write};

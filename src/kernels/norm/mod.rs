@@ -1,5 +1,12 @@
-//! Norms, fused with residual connections and activation quantisation.
+//! Norms, fused with residual connections and with the quantisation of activations.
 
-pub(super) mod norm_quantize;
-pub(super) mod post_norm_residual;
-pub(super) mod residual_scale_norm;
+mod norm_quantize;
+mod post_norm_residual;
+mod residual_scale_norm;
+
+pub use norm_quantize::RmsNorm;
+pub(super) use norm_quantize::norm_quantize;
+pub use post_norm_residual::{
+    EmbeddingBlend, NormOutputs, PostNormResidual, PostNormWeights, ResidualChange, post_norm_residual,
+};
+pub use residual_scale_norm::{NormKind, ResidualScaleWeights, SublayerOutput, residual_scale_norm};

@@ -1,105 +1,130 @@
-//! A residual connection between two RMS norms, fused with the encoding of the next products' inputs.
+//! A residual connection between two RMS norms, fused with the quantisation of the next matmuls' inputs.
 
 use crate::Result;
 use crate::gpu::Buffer;
-use crate::kernels::norm::norm_quantize::Encoding;
-use crate::kernels::util::tables::padded;
-use crate::kernels::{BLOCK, Crossing, Matrix, Operand, Recorder, Tensor};
+use crate::kernels::grid::per_row;
+use crate::kernels::matmul::{Encoded, Encoding, preferred_encoding};
+use crate::kernels::shapes::{Shape, assert_holds};
+use crate::kernels::util::padded;
+use crate::kernels::{BLOCK, MatmulInput, Matrix, PlanConfig, Recorder, Tensor};
 
-/// `stream += update_gain ⊙ norm(update)`, then `normed = gain ⊙ norm(stream)` and
-/// `blended = share · normed + (1 − share) · embedding`
-pub struct SandwichWeights {
-    pub update_gain: Vec<f32>,
-    pub gain: Vec<f32>,
-    pub share: f32,
+/// The small weights of [`post_norm_residual`].
+pub struct PostNormWeights {
+    /// The weight of the norm of the sublayer's output.
+    pub post_norm: Vec<f32>,
+    /// The weight of the norm of the next sublayer's input.
+    pub next_norm: Vec<f32>,
+    /// The share of the normalised residual in its blend with the embedding.
+    pub blend_share: f32,
 }
 
-impl SandwichWeights {
+impl PostNormWeights {
+    /// Lays the weights out as the shader's `table`.
     pub fn table(self) -> Vec<f32> {
-        let stride = self.gain.len().next_multiple_of(BLOCK as usize);
-        [padded(self.update_gain, stride), padded(self.gain, stride), vec![self.share]].concat()
+        let stride = self.next_norm.len().next_multiple_of(BLOCK as usize);
+        [padded(self.post_norm, stride), padded(self.next_norm, stride), vec![self.blend_share]].concat()
     }
 }
 
+/// What happens to the residual before it is normalised.
 #[derive(Clone, Copy)]
-pub enum StreamChange<'a> {
-    /// For a model's first: scales the stream, and keeps it as the embedding to blend with.
+pub enum ResidualChange<'a> {
+    /// At the start of a model, the residual is scaled, and kept as the embedding that later layers blend with.
     Scale(f32),
-    /// Adds this, normalised.
-    Update(&'a Tensor),
+    /// A sublayer's output is normalised and added.
+    AddNormed(&'a Tensor),
 }
 
-/// Where a sandwich leaves its results.
-pub struct SandwichOutputs {
-    normed: Tensor,
-    blended: Option<Tensor>,
-    /// If not floats, they are only in the tensors' encodings.
-    encoding: Encoding,
+/// The tensors of a second output, which blends the normalised residual with the token's embedding.
+#[derive(Clone, Copy)]
+pub struct EmbeddingBlend<'a> {
+    pub embedding: &'a Tensor,
+    pub blended: &'a Tensor,
 }
 
-impl SandwichOutputs {
-    /// The tensor that has `normed`, if no reader was named.
-    pub const NORMED: &str = "normed";
+/// The arguments of [`post_norm_residual`].
+pub struct PostNormResidual<'a> {
+    pub table: &'a Buffer,
+    pub epsilon: f32,
+    pub change: ResidualChange<'a>,
+    pub residual: &'a Tensor,
+    pub normed: &'a Tensor,
+    pub blend: Option<EmbeddingBlend<'a>>,
+    /// The dense matrices that will read the outputs. If they all prefer one encoding, the outputs are written in that
+    /// alone. If they do not, or there are none, the output tensors themselves are written.
+    pub readers: &'a [&'a Matrix],
+}
 
-    /// `normed` and `blended`, as the inputs of their readers.
-    pub fn operands(&self) -> (Operand<'_>, Option<Operand<'_>>) {
-        let operand = |tensor| Operand::already_encoded(tensor, self.encoding);
-        (operand(&self.normed), self.blended.as_ref().map(operand))
+/// The results of a sublayer's input norm, as the inputs of its first matmuls.
+pub struct NormOutputs {
+    pub normed: MatmulInput,
+    /// The blend of `normed` with the token's embedding, in a model that has one.
+    pub blended: Option<MatmulInput>,
+}
+
+impl From<MatmulInput> for NormOutputs {
+    fn from(normed: MatmulInput) -> Self {
+        Self { normed, blended: None }
     }
 }
 
-impl Recorder<'_> {
-    /// `readers` are the dense matrices that will meet `normed` and `blended`. Without any, the outputs are floats.
-    pub fn sandwich_outputs(&mut self, width: u32, blends: bool, readers: &[&Matrix]) -> Result<SandwichOutputs> {
-        let normed = self.tensor(SandwichOutputs::NORMED, width)?;
-        let blended = blends.then(|| self.tensor("blended", width)).transpose()?;
-        let as_bytes = Operand::already_encoded(&normed, Encoding::Bytes);
-        let wanted = |matrix: &&Matrix| match self.update_of(matrix) {
-            Some(_) => Encoding::Floats,
-            None => self.dense_tiling(matrix, &as_bytes).encoding,
-        };
-        let agreed = readers.iter().map(wanted).reduce(|one, other| if one == other { one } else { Encoding::Floats });
-        Ok(SandwichOutputs { normed, blended, encoding: agreed.unwrap_or(Encoding::Floats) })
+/// Computes `residual += post_norm(output)`, then `normed = next_norm(residual)` and
+/// `blended = share · normed + (1 − share) · embedding`.
+pub fn post_norm_residual(recorder: &mut Recorder, op: PostNormResidual) -> Result<NormOutputs> {
+    let PostNormResidual { table, epsilon, change, residual, normed, blend, readers } = op;
+    let config = recorder.config;
+    let (scale, added) = match change {
+        ResidualChange::Scale(scale) => (scale, None),
+        ResidualChange::AddNormed(output) => (1.0, Some(output)),
+    };
+    let shape = Shape::tokens(config.bucket, residual.width);
+    let tensors = [Some(residual), Some(normed), added, blend.map(|it| it.embedding), blend.map(|it| it.blended)];
+    for tensor in tensors.into_iter().flatten() {
+        tensor.assert_shape(shape);
     }
+    assert_holds(table, 2 * residual.stride() + 1, "the table of two norms");
 
-    /// All that a later sandwich, and the readers of these outputs in floats, need besides the stream.
-    pub fn sandwich_crossings(&mut self, outputs: SandwichOutputs) -> Result<Vec<Crossing>> {
-        let embedding = outputs.blended.as_ref().map(|blended| self.tensor("embedding", blended.width)).transpose()?;
-        Ok([Some(outputs.normed), outputs.blended, embedding].into_iter().flatten().map(Crossing::from).collect())
+    let encoding = common_encoding(config, readers);
+    let mut destination = |tensor: &Tensor| match encoding {
+        Encoding::F32 => Ok(Encoded::in_place(tensor)),
+        _ => Encoded::allocate(recorder, tensor, encoding),
+    };
+    let variant = config
+        .reduction("norm/post_norm_residual", config.threads_for_row(residual.vec4s()))
+        .switch("UPDATE", added.is_some())
+        .switch("BLEND", blend.is_some())
+        .switch("BYTES", encoding == Encoding::Int8)
+        .switch("HALVES", matches!(encoding, Encoding::F16 | Encoding::F16Tiles))
+        .switch("TILES", encoding == Encoding::F16Tiles)
+        .float("EPSILON", epsilon)
+        .float("SCALE", scale)
+        .int("WIDTH", residual.width)
+        .int("QUADS", residual.vec4s());
+    let encoded = destination(normed)?;
+    let mut dispatch = per_row(variant)
+        .bind("table", table)
+        .bind("update", added.map(|added| &added.buffer))
+        .bind("stream", &residual.buffer)
+        .bind("normed", &encoded.values)
+        .bind("normed_scales", &encoded.scales);
+    let mut outputs = NormOutputs::from(MatmulInput::encoded_only(normed, encoded));
+    if let Some(EmbeddingBlend { embedding, blended }) = blend {
+        let encoded = destination(blended)?;
+        dispatch = dispatch
+            .bind("embedding", &embedding.buffer)
+            .bind("blended", &encoded.values)
+            .bind("blended_scales", &encoded.scales);
+        outputs.blended = Some(MatmulInput::encoded_only(blended, encoded));
     }
+    recorder.push(dispatch)?;
+    Ok(outputs)
+}
 
-    pub fn sandwich(
-        &mut self,
-        table: &Buffer,
-        epsilon: f32,
-        change: StreamChange,
-        stream: &Tensor,
-        outputs: &SandwichOutputs,
-    ) -> Result<()> {
-        let (scale, update) = match change {
-            StreamChange::Scale(scale) => (scale, None),
-            StreamChange::Update(update) => (1.0, Some(&update.buffer)),
-        };
-        let (variant, _) = self.reducing("norm/post_norm_residual", self.threads_for_row(stream));
-        let variant = variant
-            .switch("UPDATE", update.is_some())
-            .switch("BLEND", outputs.blended.is_some())
-            .switch("BYTES", outputs.encoding == Encoding::Bytes)
-            .switch("HALVES", matches!(outputs.encoding, Encoding::Halves | Encoding::HalfTiles))
-            .switch("TILES", outputs.encoding == Encoding::HalfTiles)
-            .float("EPSILON", epsilon)
-            .float("SCALE", scale)
-            .int("WIDTH", stream.width)
-            .int("QUADS", stream.quads());
-        let dispatch =
-            Self::per_row(variant).bind("table", table).bind("update", update).bind("stream", &stream.buffer);
-        let (mut normed, blended) = outputs.operands();
-        let mut dispatch = self.encoded(&mut normed, outputs.encoding)?.bind_as(dispatch, ["normed", "normed_scales"]);
-        if let Some(mut blended) = blended {
-            dispatch = self.encoded(&mut blended, outputs.encoding)?.bind_as(dispatch, ["blended", "blended_scales"]);
-            dispatch = dispatch.bind("embedding", &self.tensor("embedding", stream.width)?.buffer);
-        }
-        self.push(dispatch);
-        Ok(())
+/// Returns the encoding that all readers prefer, or else f32, from which each can make its own.
+fn common_encoding(config: PlanConfig, readers: &[&Matrix]) -> Encoding {
+    let mut preferred = readers.iter().map(|matrix| preferred_encoding(config, matrix));
+    match preferred.next() {
+        Some(first) if preferred.all(|other| other == first) => first,
+        _ => Encoding::F32,
     }
 }

@@ -1,3 +1,8 @@
-//! Sampling and log-probabilities.
+//! Sampling and log-probabilities, on the GPU.
 
-pub(super) mod sampler;
+mod sample;
+mod sampler;
+
+pub(super) use sample::logits_variant;
+pub use sample::{logprobs, sample};
+pub use sampler::{LogprobRequest, LogprobResult, MAX_TOP_LOGPROBS, Sampler};

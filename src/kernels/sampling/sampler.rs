@@ -1,165 +1,155 @@
-//! Sampling and log-probabilities, and what they keep of each sequence.
+//! What sampling keeps on the GPU for each sequence, and how the host writes it.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::Result;
-use crate::gpu::{Buffer, Dispatch, Gpu, Variant};
-use crate::kernels::{BLOCK, Extent, MAX_ROUND_ROWS, MAX_ROWS, MAX_SPANS, Recorder, Tensor};
+use crate::gpu::{Allocator, Buffer, Gpu};
+use crate::kernels::{BLOCK, MAX_ROWS, MAX_VERIFY_ROWS, Tensor};
 
+/// This bit of a token's count says that the token is in the prompt.
 const IN_PROMPT: u32 = 1 << 31;
-/// As in `shaders/lib/step.wgsl`; more than the tokens of a round.
+/// The sampler keeps so many of each sequence's latest tokens, as in `shaders/lib/step.wgsl`. They are more than one
+/// verify step has.
 const RECENT_TOKENS: usize = 32;
 
-/// The most of the likeliest tokens that can be reported at a position.
-pub const MAX_ALTERNATIVES: usize = 20;
+/// The most tokens whose log-probabilities can be reported at one position.
+pub const MAX_TOP_LOGPROBS: usize = 20;
 
-/// Asks how likely a token is. `shaders/sampling/logprobs.wgsl` has the same struct, and the next.
+/// Asks for the log-probability of one token. `shaders/sampling/logprobs.wgsl` has the same struct.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Inquiry {
-    /// Its index in the step's outputs.
+pub struct LogprobRequest {
+    /// The index of the logits among the step's outputs.
     pub output: u32,
-    /// `TOKEN_FED` stands for the one that the step's `draw` gave.
+    /// The token, or `TOKEN_PLACEHOLDER` for one that this step samples.
     pub token: u32,
+    /// The index of that sample among the step's.
     pub draw: u32,
+    /// How many of the most likely tokens to report as well.
     pub alternatives: u32,
 }
 
+/// Answers a [`LogprobRequest`]. `shaders/sampling/logprobs.wgsl` has the same struct.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Answer {
+pub struct LogprobResult {
+    /// The log-probability of the token that was asked about.
     pub chosen: f32,
-    /// The likeliest first.
-    pub tokens: [u32; MAX_ALTERNATIVES],
-    pub logprobs: [f32; MAX_ALTERNATIVES],
+    /// The most likely tokens, in descending order.
+    pub tokens: [u32; MAX_TOP_LOGPROBS],
+    pub logprobs: [f32; MAX_TOP_LOGPROBS],
 }
 
+/// The buffers of the sampling kernels. `stride` is the vocabulary, rounded up to a whole block.
 pub struct Sampler {
-    /// `[seats, RECENT_TOKENS]`: what was drawn or proposed for each sequence's latest positions.
+    /// `[sequences, RECENT_TOKENS]`: the tokens that were sampled or drafted for each sequence's latest positions. The
+    /// next step reads its input from here, so it need not wait for the host.
     pub recent: Buffer,
-    /// `[draws]`: the tokens of the last step.
+    /// `[samples]`: the tokens that the last step sampled.
     pub drawn: Buffer,
-    /// One for each inquiry of the last step.
+    /// This has a result for each logprob request of the last step.
     pub answers: Buffer,
-    inquiries: Buffer,
-    /// `[seats, stride]`: for penalties, how often each token is in the reply, and whether it is [`IN_PROMPT`].
-    pub(in crate::kernels) seen: Buffer,
-    /// `[seats, stride]`: what is added to the logits.
-    biases: Buffer,
-    /// `[draws, stride]` bits: the tokens that a grammar allows.
-    masks: Buffer,
-    /// `[slots, stride]`: the logits after all of that, and the temperature.
+    pub(super) logprob_requests: Buffer,
+    /// `[sequences, stride]`: for the penalties, how often each token is in the completion, and [`IN_PROMPT`].
+    pub(in crate::kernels) token_counts: Buffer,
+    /// `[sequences, stride]`: what is added to the logits.
+    pub(super) logit_biases: Buffer,
+    /// `[score rows, stride]` bits: the tokens that a grammar allows.
+    pub(super) token_masks: Buffer,
+    /// `[score rows, stride]`: the logits after penalties, biases, masks and the temperature.
     pub(in crate::kernels) scores: Buffer,
-    /// `[slots]`: what turns those scores into probabilities.
-    pub(in crate::kernels) laws: Buffer,
+    /// `[score rows]`: what turns those scores into the distribution that top-k, top-p and min-p leave.
+    pub(in crate::kernels) truncations: Buffer,
     stride: usize,
 }
 
 impl Sampler {
-    /// What each seat takes for each token of the vocabulary, rounded up.
+    /// Each sequence takes at most so many bytes for each token of the vocabulary.
     pub const TOKEN_BYTES: u64 = 13;
 
-    /// The scores that are kept at a time: of one draw for each seat, or of a round and its proposals.
-    pub fn slots(seats: usize, with_rounds: bool) -> usize {
-        if with_rounds { seats.max(2 * MAX_ROUND_ROWS) } else { seats }
+    /// Returns how many rows of scores are kept at a time: one for each sequence or, with speculation, at least those
+    /// of a verify step and of its draft tokens.
+    pub fn slots(sequences: usize, with_speculation: bool) -> usize {
+        if with_speculation { sequences.max(2 * MAX_VERIFY_ROWS) } else { sequences }
     }
 
-    pub fn new(gpu: &Gpu, seats: usize, slots: usize, vocabulary: u32) -> Result<Self> {
-        let stride = vocabulary.next_multiple_of(BLOCK) as usize;
-        let buffer = |label, bytes: usize| gpu.buffer(label, bytes as u64);
+    pub fn new(allocator: impl Into<Allocator>, sequences: usize, score_rows: usize, vocab_size: u32) -> Result<Self> {
+        let allocator = allocator.into();
+        let stride = vocab_size.next_multiple_of(BLOCK) as usize;
+        // The sizes are multiplied as u64, because they can pass a 32-bit usize before a binding refuses them.
+        let buffer = |label, rows: usize, row_bytes: usize| allocator.buffer(label, rows as u64 * row_bytes as u64);
         Ok(Self {
-            recent: buffer("recent tokens", 4 * seats * RECENT_TOKENS)?,
-            drawn: buffer("drawn tokens", 4 * slots)?,
-            answers: buffer("log-probabilities", MAX_ROWS * size_of::<Answer>())?,
-            inquiries: buffer("inquiries", MAX_ROWS * size_of::<Inquiry>())?,
-            seen: buffer("the token counts of all sequences", 4 * seats * stride)?,
-            biases: buffer("the logit biases of all sequences", 4 * seats * stride)?,
-            masks: buffer("the masks of all sequences", slots * stride / 8)?,
-            scores: buffer("the scores of all sequences", 4 * slots * stride)?,
-            laws: buffer("the laws of all draws", 12 * slots)?,
+            recent: buffer("recent tokens", sequences, 4 * RECENT_TOKENS)?,
+            drawn: buffer("sampled tokens", score_rows, 4)?,
+            answers: buffer("log-probabilities", MAX_ROWS, size_of::<LogprobResult>())?,
+            logprob_requests: buffer("logprob requests", MAX_ROWS, size_of::<LogprobRequest>())?,
+            token_counts: buffer("the token counts of all sequences", sequences, 4 * stride)?,
+            logit_biases: buffer("the logit biases of all sequences", sequences, 4 * stride)?,
+            token_masks: buffer("the masks of all sequences", score_rows, stride / 8)?,
+            scores: buffer("the scores of all sequences", score_rows, 4 * stride)?,
+            truncations: buffer("truncated distributions", score_rows, 12)?,
             stride,
         })
     }
 
-    /// Tells the penalties what a sequence has so far. Later draws count themselves.
-    pub fn remember(&self, gpu: &Gpu, seat: u32, prompt: &[u32], reply: &[u32]) {
-        let mut seen = vec![0; self.stride];
-        for token in prompt.iter().filter(|token| (**token as usize) < self.stride) {
-            seen[*token as usize] = IN_PROMPT;
+    /// Tells the penalties which tokens a sequence has so far. The GPU counts later samples itself.
+    pub fn remember(&self, gpu: &Gpu, sequence_slot: u32, prompt: &[u32], completion: &[u32]) {
+        let mut counts = vec![0; self.stride];
+        for token in prompt {
+            // A prompt of embeddings has no real token ids.
+            if let Some(count) = counts.get_mut(*token as usize) {
+                *count = IN_PROMPT;
+            }
         }
-        for token in reply {
-            seen[*token as usize] += 1;
+        for token in completion {
+            counts[*token as usize] += 1;
         }
-        write_row(gpu, &self.seen, seat, &seen);
+        write_row(gpu, &self.token_counts, sequence_slot, &counts);
     }
 
-    /// For the seat's draws that are `BIASED`.
-    pub fn bias(&self, gpu: &Gpu, seat: u32, logit_bias: &[(u32, f32)]) {
-        if !logit_bias.is_empty() {
-            let mut biases = vec![0.0; self.stride];
-            logit_bias.iter().for_each(|(token, bias)| biases[*token as usize] += bias);
-            write_row(gpu, &self.biases, seat, &biases);
+    /// Sets the logit bias for those of a sequence's samples that are flagged `BIASED`.
+    pub fn bias(&self, gpu: &Gpu, sequence_slot: u32, logit_bias: &[(u32, f32)]) {
+        if logit_bias.is_empty() {
+            return;
         }
+        let mut biases = vec![0.0; self.stride];
+        for (token, bias) in logit_bias {
+            biases[*token as usize] += bias;
+        }
+        write_row(gpu, &self.logit_biases, sequence_slot, &biases);
     }
 
-    /// Says which token a sequence has, or is proposed to have, at a position.
-    pub fn tell(&self, gpu: &Gpu, seat: u32, position: usize, token: u32) {
-        gpu.write(&self.recent, 4 * Self::recent_index(seat, position) as u64, &[token]);
+    /// Supplies the token, or the draft token, that a sequence has at a position.
+    pub fn tell(&self, gpu: &Gpu, sequence_slot: u32, position: usize, token: u32) {
+        gpu.write(&self.recent, 4 * Self::recent_index(sequence_slot, position) as u64, &[token]);
     }
 
-    pub fn recent_index(seat: u32, position: usize) -> usize {
-        seat as usize * RECENT_TOKENS + position % RECENT_TOKENS
+    /// Returns where the recent tokens have that of a position.
+    pub fn recent_index(sequence_slot: u32, position: usize) -> usize {
+        sequence_slot as usize * RECENT_TOKENS + position % RECENT_TOKENS
     }
 
-    /// For one of the step's draws that is `MASKED`.
-    pub fn mask(&self, gpu: &Gpu, draw: u32, mut allowed: Vec<u32>) {
+    /// Sets the bits of the tokens that one of the step's samples may take, if it is flagged `MASKED`.
+    pub fn mask(&self, gpu: &Gpu, sample: u32, mut allowed: Vec<u32>) {
         allowed.resize(self.stride / 32, 0);
-        write_row(gpu, &self.masks, draw, &allowed);
+        write_row(gpu, &self.token_masks, sample, &allowed);
     }
 
-    pub fn inquire(&self, gpu: &Gpu, inquiries: &[Inquiry]) {
-        if !inquiries.is_empty() {
-            gpu.write(&self.inquiries, 0, inquiries);
+    /// Uploads the requests that the next `logprobs` answers.
+    pub fn inquire(&self, gpu: &Gpu, requests: &[LogprobRequest]) {
+        if !requests.is_empty() {
+            gpu.write(&self.logprob_requests, 0, requests);
         }
+    }
+
+    /// Asserts that the sampler's rows are as long as those of `logits`.
+    #[track_caller]
+    pub(super) fn assert_fits(&self, logits: &Tensor) {
+        assert_eq!(logits.stride() as usize, self.stride, "the sampler was made for another vocabulary");
+        assert_eq!(logits.rows_per_token, 1, "a token has one row of logits");
     }
 }
 
 fn write_row<T: Pod>(gpu: &Gpu, buffer: &Buffer, index: u32, row: &[T]) {
     gpu.write(buffer, u64::from(index) * size_of_val(row) as u64, row);
-}
-
-impl Recorder<'_> {
-    /// Makes the step's draws, which count as the extent's rows.
-    pub fn sample(&mut self, logits: &Tensor, sampler: &Sampler) -> Result<()> {
-        let [(scan, threads), (pick, _)] =
-            ["sampling/process_logits", "sampling/sample_token"].map(|file| self.on_logits(file, logits));
-        let chunk_count = logits.quads().div_ceil(threads);
-        let chunks = self.workspace.scratch("sampling chunks", 16 * u64::from(chunk_count) * MAX_SPANS as u64)?;
-        let scan = Dispatch::new(scan, move |extent: &Extent| [chunk_count, extent.rows, 1])
-            .bind("logits", &logits.buffer)
-            .bind("biases", &sampler.biases)
-            .bind("masks", &sampler.masks);
-        let pick = Self::per_row(pick).bind("drawn", &sampler.drawn).bind("laws", &sampler.laws);
-        for dispatch in [scan, pick] {
-            let dispatch = dispatch.bind("all_scores", &sampler.scores).bind("chunks", &chunks);
-            self.push(dispatch.bind("seen", &sampler.seen).bind("recent", &sampler.recent));
-        }
-        Ok(())
-    }
-
-    /// Answers the inquiries, which count as the extent's rows.
-    pub fn logprobs(&mut self, logits: &Tensor, sampler: &Sampler) {
-        let (variant, _) = self.on_logits("sampling/logprobs", logits);
-        let dispatch = Self::per_row(variant.int("MAX_ALTERNATIVES", MAX_ALTERNATIVES as u32))
-            .bind("logits", &logits.buffer)
-            .bind("inquiries", &sampler.inquiries)
-            .bind("drawn", &sampler.drawn)
-            .bind("answers", &sampler.answers);
-        self.push(dispatch);
-    }
-
-    pub(in crate::kernels) fn on_logits(&self, file: &'static str, logits: &Tensor) -> (Variant, u32) {
-        let (variant, threads) = self.reducing(file, 256);
-        (variant.int("QUADS", logits.quads()).int("VOCABULARY", logits.width), threads)
-    }
 }

@@ -1,65 +1,111 @@
-//! What only a draft that proposes a whole block at once needs: its convolutions and its selector.
+//! The operations of a draft that makes a whole block of tokens at once: its convolutions and its candidate selector.
 
 use crate::Result;
 use crate::gpu::{Buffer, Variant};
-use crate::kernels::{Epilogue, MAX_ROUND_ROWS, Recorder, Sampler, Tensor};
+use crate::kernels::grid::{per_item, per_row};
+use crate::kernels::sampling::logits_variant;
+use crate::kernels::shapes::{Shape, assert_holds};
+use crate::kernels::{MAX_VERIFY_ROWS, Recorder, Sampler, Scratch, Tensor};
 
-/// Their scores have to fit workgroup memory.
+/// The scores of a position's candidates have to fit workgroup memory.
 pub const MAX_CANDIDATES: u32 = 256;
 
-/// The two convolutions around a half-layer.
+static CANDIDATES: Scratch = Scratch::new("draft candidates");
+
+/// The two dynamic convolutions along the block that surround a sublayer.
 #[derive(Clone, Copy)]
-pub struct BlockConvolution<'a> {
-    pub taps: u32,
-    /// Divides the width.
+pub struct BlockConv<'a> {
+    pub kernel_size: u32,
+    /// So many channels share a dynamic coefficient. It divides the width.
     pub group_size: u32,
-    /// `[2 sides, taps, width]`
-    pub base: &'a Buffer,
-    /// `[2 sides, taps, groups]` for each row.
-    pub changes: &'a Tensor,
+    /// The learned coefficients are `[2 sides, kernel_size, width]`.
+    pub base_kernel: &'a Buffer,
+    /// Each token adds `[2 sides, kernel_size, groups]` coefficients of its own to those.
+    pub dynamic_kernel: &'a Tensor,
 }
 
-pub struct Selector<'a> {
-    pub candidates: u32,
-    /// `[rank]` for each output; the rank is a multiple of 4.
+/// Which of a sublayer's two convolutions to run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum BlockConvSide {
+    /// The convolution of the sublayer's input stores its result.
+    Input,
+    /// The convolution of the sublayer's output adds its result to the residual.
+    Output,
+}
+
+/// Convolves the rows of each span.
+pub fn block_conv(
+    recorder: &mut Recorder,
+    input: &Tensor,
+    conv: BlockConv,
+    side: BlockConvSide,
+    output: &Tensor,
+) -> Result<()> {
+    let (bucket, width) = (recorder.config.bucket, input.width);
+    assert!(width.is_multiple_of(conv.group_size), "groups of {} do not divide {width}", conv.group_size);
+    input.assert_shape(Shape::tokens(bucket, width));
+    output.assert_shape(Shape::tokens(bucket, width));
+    output.assert_distinct(input);
+    conv.dynamic_kernel.assert_shape(Shape::tokens(bucket, 2 * conv.kernel_size * (width / conv.group_size)));
+    assert_holds(conv.base_kernel, 2 * conv.kernel_size * width, "a block convolution's base kernel");
+
+    let variant = Variant::new("speculation/block_conv")
+        .switch("ADD", side == BlockConvSide::Output)
+        .int("SIDE", u32::from(side == BlockConvSide::Output))
+        .int("TAPS", conv.kernel_size)
+        .int("GROUP_SIZE", conv.group_size)
+        .int("WIDTH", width)
+        .int("STRIDE", input.stride())
+        .int("CHANGE_STRIDE", conv.dynamic_kernel.stride());
+    let dispatch = per_item(variant, width)
+        .bind("base", conv.base_kernel)
+        .bind("changes", &conv.dynamic_kernel.buffer)
+        .bind("input", &input.buffer)
+        .bind("output", &output.buffer);
+    recorder.push(dispatch)
+}
+
+/// Raises the logits of a position's top-k candidates by how well each follows the token before.
+pub struct CandidateSelector<'a> {
+    pub top_k: u32,
+    /// The hidden state of each output, projected to `[rank]`. The rank is a multiple of 4.
     pub projected: &'a Tensor,
-    /// `[vocabulary, rank]` each: for the token before, and for the candidate.
-    pub codebooks: [&'a Buffer; 2],
+    /// The codebook for the token before is `[vocabulary, rank]`.
+    pub predecessor_codebook: &'a Buffer,
+    /// The codebook for the candidate is `[vocabulary, rank]`.
+    pub successor_codebook: &'a Buffer,
 }
 
-impl Recorder<'_> {
-    /// The convolution before a half-layer stores its result, and the one after it adds.
-    pub fn convolve_block(&mut self, input: &Tensor, kernel: BlockConvolution, epilogue: Epilogue, output: &Tensor) {
-        let variant = Variant::new("speculation/block_conv")
-            .switch("ADD", epilogue == Epilogue::Add)
-            .int("SIDE", u32::from(epilogue == Epilogue::Add))
-            .int("TAPS", kernel.taps)
-            .int("GROUP_SIZE", kernel.group_size)
-            .int("WIDTH", input.width)
-            .int("STRIDE", input.stride())
-            .int("CHANGE_STRIDE", kernel.changes.stride());
-        let dispatch =
-            Self::per_item(variant, input.width).bind("base", kernel.base).bind("changes", &kernel.changes.buffer);
-        self.push(dispatch.bind("input", &input.buffer).bind("output", &output.buffer));
+/// Samples the draft tokens of each block, one after the other. The plan is run with the number of samples as its rows.
+/// A sequence's samples are for consecutive rows, and follow the row with its last token.
+pub fn block_draft_sampling(
+    recorder: &mut Recorder,
+    logits: &Tensor,
+    selector: CandidateSelector,
+    sampler: &Sampler,
+) -> Result<()> {
+    let CandidateSelector { top_k, projected, predecessor_codebook, successor_codebook } = selector;
+    let (config, rank) = (recorder.config, projected.width);
+    assert!(top_k <= MAX_CANDIDATES.min(logits.width) && rank.is_multiple_of(4), "{top_k} candidates of rank {rank}");
+    projected.assert_shape(Shape::outputs(config.bucket, rank));
+    for codebook in [predecessor_codebook, successor_codebook] {
+        assert_holds(codebook, u64::from(logits.width) * u64::from(rank), "a selector's codebook");
     }
 
-    /// Makes the step's draws, which count as the extent's rows. A sequence's are for consecutive rows, and follow the
-    /// row with its last token.
-    pub fn walk(&mut self, logits: &Tensor, selector: Selector, sampler: &Sampler) -> Result<()> {
-        let Selector { candidates: count, projected, codebooks } = selector;
-        let candidates = self.workspace.scratch("candidates", 8 * MAX_ROUND_ROWS as u64 * u64::from(count))?;
-        let [list, walk] = ["speculation/draft_top_k", "speculation/block_draft_sampling"]
-            .map(|file| self.on_logits(file, logits).0.int("CANDIDATES", count));
-        let list = Self::per_row(list).bind("logits", &logits.buffer);
-        let walk = Self::per_row(walk.int("RANK_QUADS", projected.width / 4).int("PROJECTED_QUADS", projected.quads()))
-            .bind("projected", &projected.buffer)
-            .bind("predecessors", codebooks[0])
-            .bind("successors", codebooks[1])
-            .bind("laws", &sampler.laws)
-            .bind("recent", &sampler.recent);
-        for dispatch in [list, walk] {
-            self.push(dispatch.bind("candidates", &candidates).bind("all_scores", &sampler.scores));
-        }
-        Ok(())
+    let candidates = recorder.workspace.buffer(&CANDIDATES, 0, 8 * MAX_VERIFY_ROWS as u64 * u64::from(top_k))?;
+    let variant_of = |file| logits_variant(config, file, logits, sampler).int("CANDIDATES", top_k);
+    let find_candidates = per_row(variant_of("speculation/draft_top_k")).bind("logits", &logits.buffer);
+    let variant = variant_of("speculation/block_draft_sampling")
+        .int("RANK_QUADS", rank / 4)
+        .int("PROJECTED_QUADS", projected.vec4s());
+    let sample = per_row(variant)
+        .bind("projected", &projected.buffer)
+        .bind("predecessors", predecessor_codebook)
+        .bind("successors", successor_codebook)
+        .bind("laws", &sampler.truncations)
+        .bind("recent", &sampler.recent);
+    for dispatch in [find_candidates, sample] {
+        recorder.push(dispatch.bind("candidates", &candidates).bind("all_scores", &sampler.scores))?;
     }
+    Ok(())
 }

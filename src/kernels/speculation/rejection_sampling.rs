@@ -1,20 +1,24 @@
-//! The end of a round: which proposals stand.
+//! The end of a verify step: which draft tokens are accepted.
 
+use crate::Result;
 use crate::gpu::Dispatch;
-use crate::kernels::{Extent, Recorder, Sampler, Tensor};
+use crate::kernels::grid::per_row;
+use crate::kernels::sampling::logits_variant;
+use crate::kernels::{DynamicDims, Recorder, Sampler, Tensor};
 
-impl Recorder<'_> {
-    /// Follows the round's [`sample`](Self::sample). Draws that do not count become `TOKEN_FED`, and each of the step's
-    /// spans is cut to the rows that are kept.
-    pub fn accept(&mut self, logits: &Tensor, sampler: &Sampler) {
-        let [(judge, _), (accept, _)] =
-            ["speculation/rejection_sampling", "speculation/accept_tokens"].map(|file| self.on_logits(file, logits));
-        let judge = Self::per_row(judge).bind("all_scores", &sampler.scores).bind("laws", &sampler.laws);
-        let accept = Dispatch::new(accept, |extent: &Extent| [extent.spans, 1, 1])
-            .bind("verified", &self.workspace.step)
-            .bind("seen", &sampler.seen);
-        for dispatch in [judge, accept] {
-            self.push(dispatch.bind("recent", &sampler.recent).bind("drawn", &sampler.drawn));
-        }
+/// Accepts or rejects the draft tokens, after the verify step's [`sample`](crate::kernels::sample). Samples after a
+/// rejection become `TOKEN_PLACEHOLDER`. Each span of the step is cut to its accepted rows on the GPU, so the rollback
+/// of recurrent state need not wait for the host.
+pub fn rejection_sampling(recorder: &mut Recorder, logits: &Tensor, sampler: &Sampler) -> Result<()> {
+    let variant_of = |file| logits_variant(recorder.config, file, logits, sampler);
+    let reject = per_row(variant_of("speculation/rejection_sampling"))
+        .bind("all_scores", &sampler.scores)
+        .bind("laws", &sampler.truncations);
+    let accept = Dispatch::new(variant_of("speculation/accept_tokens"), |dims: &DynamicDims| [dims.spans, 1, 1])
+        .bind("verified", &recorder.workspace.step)
+        .bind("seen", &sampler.token_counts);
+    for dispatch in [reject, accept] {
+        recorder.push(dispatch.bind("recent", &sampler.recent).bind("drawn", &sampler.drawn))?;
     }
+    Ok(())
 }

@@ -1,132 +1,180 @@
-//! Mamba-2, between its two projections.
+//! Mamba-2 between its two projections: the causal convolution, the selective scan and the gated RMS norm.
+//!
+//! Dao and Gu, "Transformers are SSMs" (2024). A large batch takes the chunked scan. A small one updates the state
+//! token by token, with the convolution in the same dispatch.
 
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch, Variant};
-use crate::kernels::util::tables::transposed;
-use crate::kernels::{BLOCK, Bucket, Extent, MAX_ROWS, Recorder, RmsNorm, Tensor};
+use crate::kernels::grid::per_item;
+use crate::kernels::matmul::with_int8_output;
+use crate::kernels::shapes::{Shape, assert_holds};
+use crate::kernels::util::transposed;
+use crate::kernels::{BLOCK, DynamicDims, MAX_ROWS, MatmulInput, Recorder, RmsNorm, Scratch, Tensor};
 
-/// `selective_scan` keeps a slice of the state in workgroup memory, and `selective_state_update` in registers.
+/// `selective_scan` keeps a slice of the state in workgroup memory, and `selective_state_update` keeps one in registers.
 pub const MAX_STATE_SIZE: u32 = 256;
-/// As in `shaders/lib/mamba.wgsl`.
+/// The tokens of one chunk of the scan, as in `shaders/lib/mamba.wgsl`.
 const CHUNK: u32 = 32;
 
+static OUTPUT: Scratch = Scratch::new("Mamba output");
+static CONVOLVED: Scratch = Scratch::new("Mamba x, B and C");
+static CHUNK_CB: Scratch = Scratch::new("Mamba C·Bᵀ");
+
+/// The shape of one Mamba-2 layer.
 #[derive(Clone, Copy, Debug)]
 pub struct MambaShape {
     pub heads: u32,
-    /// A multiple of 4.
+    /// The channels of a head, a multiple of 4.
     pub head_size: u32,
-    /// A multiple of 4, up to [`MAX_STATE_SIZE`].
+    /// The state of one channel: a multiple of 4, up to [`MAX_STATE_SIZE`].
     pub state_size: u32,
-    /// Divides `heads`.
+    /// The number of groups that have a B and a C of their own. It divides `heads`.
     pub groups: u32,
+    /// The kernel size of the causal convolution.
     pub taps: u32,
 }
 
 impl MambaShape {
-    pub fn inner(self) -> u32 {
+    /// Returns the channels of all heads together.
+    pub fn intermediate_size(self) -> u32 {
         self.heads * self.head_size
     }
 
-    /// Those that are convolved: x, B and C.
-    pub fn channels(self) -> u32 {
-        self.inner() + 2 * self.groups * self.state_size
+    /// Returns the channels that are convolved: x, B and C.
+    pub fn conv_dim(self) -> u32 {
+        self.intermediate_size() + 2 * self.groups * self.state_size
     }
 
-    /// The channels of a workgroup of the scan, whose state takes up to 8 KiB of its memory.
-    fn slice(self) -> u32 {
-        if self.state_size <= 128 { 16 } else { 8 }
+    /// Returns the width of the input projection, `[gate | x, B and C | dt]`.
+    pub fn projection_size(self) -> u32 {
+        self.intermediate_size() + self.conv_dim() + self.heads
     }
 
-    /// Of the convolution's history, and of the recurrence.
+    /// Returns the f32 values of one sequence's convolution state, and of its SSM state.
     pub fn state_values(self) -> [u64; 2] {
-        [(self.taps - 1).max(1) * self.channels(), self.inner() * self.state_size].map(u64::from)
+        [(self.taps - 1).max(1) * self.conv_dim(), self.intermediate_size() * self.state_size].map(u64::from)
     }
 }
 
+/// The small weights of one Mamba-2 layer.
 pub struct MambaWeights {
-    /// `[channels, taps]`
-    pub taps: Vec<f32>,
-    pub convolution_bias: Vec<f32>,
-    /// `[heads]` each: `dt_bias`, `A_log` and `D`.
-    pub step_bias: Vec<f32>,
-    pub log_rate: Vec<f32>,
-    pub skip_gain: Vec<f32>,
+    /// The convolution's weights are `[conv_dim, kernel size]`.
+    pub conv_weight: Vec<f32>,
+    pub conv_bias: Vec<f32>,
+    /// `dt_bias`, `A_log` and `D` each have a value for each head.
+    pub dt_bias: Vec<f32>,
+    pub a_log: Vec<f32>,
+    pub d: Vec<f32>,
 }
 
 impl MambaWeights {
+    /// Lays the weights out as the shaders' `table`.
     pub fn table(self) -> Vec<f32> {
-        let taps = transposed(&self.taps, self.taps.len() / self.convolution_bias.len());
-        let rate = self.log_rate.iter().map(|log| log.exp().min(f32::MAX)).collect();
-        [taps, self.convolution_bias, self.step_bias, rate, self.skip_gain].concat()
+        let conv_weight = transposed(&self.conv_weight, self.conv_weight.len() / self.conv_bias.len());
+        let minus_a = self.a_log.iter().map(|log| log.exp().min(f32::MAX)).collect();
+        [conv_weight, self.conv_bias, self.dt_bias, minus_a, self.d].concat()
     }
 }
 
-/// One layer's buffers.
+/// One Mamba-2 layer's buffers. Each state has a row for each slot.
+#[derive(Clone, Copy)]
 pub struct MambaBuffers<'a> {
     pub table: &'a Buffer,
-    /// `[slots, state_values]` each.
-    pub state: [&'a Buffer; 2],
-    pub norm: RmsNorm<'a>,
+    pub conv_state: &'a Buffer,
+    pub ssm_state: &'a Buffer,
 }
 
-impl Recorder<'_> {
-    /// From `[gate | channels | step sizes]` to the gated and normalised output.
-    pub fn mamba(&mut self, input: &Tensor, shape: MambaShape, buffers: MambaBuffers) -> Result<Tensor> {
-        let output = self.mamba_scan(input, shape, &buffers)?;
-        let group_quads = shape.inner() / shape.groups / 4;
-        let (gate, _) = self.reducing("ssm/gated_rms_norm", group_quads.next_multiple_of(32).min(256));
-        let gate = gate.float("EPSILON", buffers.norm.epsilon).int("GROUP_QUADS", group_quads);
-        let per_group = move |extent: &Extent| [shape.groups, extent.rows, 1];
-        let mut gate = Dispatch::new(gate, per_group).bind("gain", buffers.norm.gain);
-        if (4 * group_quads).is_multiple_of(BLOCK) {
-            gate = self.also_as_bytes(gate, &output)?;
-        } else {
-            self.forget_bytes(&output);
+/// Takes the input projection to the gated and normalised output, and writes the recurrent state.
+pub fn mamba2(
+    recorder: &mut Recorder,
+    input: &Tensor,
+    shape: MambaShape,
+    buffers: MambaBuffers,
+    norm: RmsNorm,
+) -> Result<MatmulInput> {
+    assert_holds(norm.weight, shape.intermediate_size(), "a Mamba layer's norm");
+    let output = &selective_scan(recorder, input, shape, buffers)?;
+
+    let group_vec4s = shape.intermediate_size() / shape.groups / 4;
+    let variant = recorder
+        .config
+        .reduction("ssm/gated_rms_norm", group_vec4s.next_multiple_of(32).min(256))
+        .float("EPSILON", norm.epsilon)
+        .int("GROUP_QUADS", group_vec4s);
+    let dispatch =
+        Dispatch::new(variant, move |dims: &DynamicDims| [shape.groups, dims.rows, 1]).bind("gain", norm.weight);
+    // A workgroup has one group, and can quantise it only if it is whole blocks.
+    let (dispatch, result) = if (4 * group_vec4s).is_multiple_of(BLOCK) {
+        with_int8_output(recorder, dispatch, output)?
+    } else {
+        (dispatch, MatmulInput::plain(output))
+    };
+    recorder.push(Bindings { input, output, shape, buffers }.bind(dispatch))?;
+    Ok(result)
+}
+
+/// Records the convolution and the recurrence, which are all that changes the state. It returns the ungated output.
+pub fn selective_scan(
+    recorder: &mut Recorder,
+    input: &Tensor,
+    shape: MambaShape,
+    buffers: MambaBuffers,
+) -> Result<Tensor> {
+    let config = recorder.config;
+    assert!(shape.head_size.is_multiple_of(4) && shape.heads.is_multiple_of(shape.groups), "{shape:?}");
+    assert!(shape.state_size.is_multiple_of(4) && shape.state_size <= MAX_STATE_SIZE, "{shape:?}");
+    input.assert_shape(Shape::tokens(config.bucket, shape.projection_size()));
+    assert_holds(buffers.table, (shape.taps + 1) * shape.conv_dim() + 3 * shape.heads, "a Mamba layer's table");
+    let [conv_values, ssm_values] = shape.state_values();
+    assert_holds(buffers.conv_state, conv_values, "a Mamba layer's convolution state");
+    assert_holds(buffers.ssm_state, ssm_values, "a Mamba layer's SSM state");
+
+    let output = recorder.tensor(&OUTPUT, shape.intermediate_size())?;
+    let bindings = Bindings { input, output: &output, shape, buffers };
+    // A workgroup has `slice` channels of one head of one sequence.
+    let per_slice = |variant: Variant, slice: u32| {
+        let grid = move |dims: &DynamicDims| [shape.head_size.div_ceil(slice), shape.heads, dims.spans];
+        Dispatch::new(variant.int("SLICE", slice), grid)
+    };
+    if config.is_large_batch() {
+        let convolved = recorder.tensor(&CONVOLVED, shape.conv_dim())?;
+        let chunk_cb =
+            recorder.workspace.buffer(&CHUNK_CB, 0, MAX_ROWS as u64 * u64::from(4 * shape.groups * CHUNK))?;
+        let variant_of = |file| Variant::new(file).int("CHANNEL_QUADS", convolved.vec4s());
+        // The state of a slice takes up to 8 KiB of workgroup memory.
+        let slice = if shape.state_size <= 128 { 16 } else { 8 };
+        let stages = [
+            per_item(variant_of("ssm/causal_conv1d"), shape.conv_dim()),
+            per_item(variant_of("ssm/chunk_cb"), shape.groups * CHUNK),
+            per_slice(variant_of("ssm/selective_scan"), slice),
+        ];
+        for stage in stages {
+            recorder.push(bindings.bind(stage).bind("channels", &convolved.buffer).bind("overlaps", &chunk_cb))?;
         }
-        self.push_mamba(gate, [input, &output], shape, &buffers);
-        Ok(output)
+    } else {
+        const SLICE: u32 = 16;
+        let lanes = if config.caps.software { 4 } else { 16 };
+        // If the device allows, each channel that a workgroup convolves has a thread too.
+        let threads = (2 * shape.state_size + SLICE).min(config.widest_workgroup()).max(SLICE * lanes);
+        let variant = Variant::new("ssm/selective_state_update").int("LANES", lanes).int("THREADS", threads);
+        recorder.push(bindings.bind(per_slice(variant, SLICE)))?;
     }
+    Ok(output)
+}
 
-    /// The convolution and the recurrence, which are all that changes the state.
-    pub fn mamba_scan(&mut self, input: &Tensor, shape: MambaShape, buffers: &MambaBuffers) -> Result<Tensor> {
-        let output = self.tensor("mamba output", shape.inner())?;
-        let per_slice = |variant: Variant, slice: u32| {
-            let grid = move |extent: &Extent| [shape.head_size.div_ceil(slice), shape.heads, extent.spans];
-            Dispatch::new(variant.int("SLICE", slice), grid)
-        };
-        let dispatches = if self.bucket == Bucket::Many {
-            let channels = self.tensor("mamba channels", shape.channels())?;
-            let overlaps =
-                self.workspace.scratch("mamba overlaps", MAX_ROWS as u64 * u64::from(4 * shape.groups * CHUNK))?;
-            let variant = |file| Variant::new(file).int("CHANNEL_QUADS", channels.quads());
-            let stages = [
-                Self::per_item(variant("ssm/causal_conv1d"), shape.channels()),
-                Self::per_item(variant("ssm/chunk_cb"), shape.groups * CHUNK),
-                per_slice(variant("ssm/selective_scan"), shape.slice()),
-            ];
-            stages.map(|stage| stage.bind("channels", &channels.buffer).bind("overlaps", &overlaps)).into()
-        } else {
-            let (slice, lanes) = (16, if self.caps.software { 4 } else { 16 });
-            // If the device allows, each channel that a workgroup convolves has a thread too.
-            let threads = (2 * shape.state_size + slice).min(self.widest_workgroup()).max(slice * lanes);
-            vec![per_slice(
-                Variant::new("ssm/selective_state_update").int("LANES", lanes).int("THREADS", threads),
-                slice,
-            )]
-        };
-        dispatches.into_iter().for_each(|dispatch| self.push_mamba(dispatch, [input, &output], shape, buffers));
-        Ok(output)
-    }
+/// What every kernel that imports `lib/mamba` takes.
+struct Bindings<'a> {
+    input: &'a Tensor,
+    output: &'a Tensor,
+    shape: MambaShape,
+    buffers: MambaBuffers<'a>,
+}
 
-    /// For a kernel that imports `lib/mamba`.
-    fn push_mamba(
-        &mut self,
-        mut dispatch: Dispatch<Extent>,
-        [input, output]: [&Tensor; 2],
-        shape: MambaShape,
-        buffers: &MambaBuffers,
-    ) {
-        dispatch.variant = (dispatch.variant)
+impl Bindings<'_> {
+    fn bind(&self, mut dispatch: Dispatch<DynamicDims>) -> Dispatch<DynamicDims> {
+        let Self { input, output, shape, buffers } = *self;
+        dispatch.variant = dispatch
+            .variant
             .int("HEADS", shape.heads)
             .int("HEAD_SIZE", shape.head_size)
             .int("STATE_SIZE", shape.state_size)
@@ -134,8 +182,12 @@ impl Recorder<'_> {
             .int("TAPS", shape.taps)
             .int("INPUT_STRIDE", input.stride())
             .int("OUTPUT_STRIDE", output.stride());
-        let [history, states] = buffers.state;
-        let dispatch = dispatch.bind("history", history).bind("states", states).bind("state_quads", states);
-        self.push(dispatch.bind("input", &input.buffer).bind("table", buffers.table).bind("output", &output.buffer));
+        dispatch
+            .bind("history", buffers.conv_state)
+            .bind("states", buffers.ssm_state)
+            .bind("state_quads", buffers.ssm_state)
+            .bind("input", &input.buffer)
+            .bind("table", buffers.table)
+            .bind("output", &output.buffer)
     }
 }

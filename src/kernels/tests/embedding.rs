@@ -1,7 +1,9 @@
 //! The embedding look-up.
 
 use super::harness::*;
-use crate::kernels::{Bucket, Precision, Recorder, Sampler, Step, TOKEN_FED, TOKEN_NONE, Workspace};
+use crate::kernels::{
+    self, Bucket, EmbeddedToken, PlanConfig, Precision, Recorder, Sampler, Step, TOKEN_NONE, TOKEN_PLACEHOLDER,
+};
 use crate::testing::{Random, gpu, widened};
 
 #[test]
@@ -12,18 +14,18 @@ fn rows_come_from_any_shard_from_the_last_draw_or_from_the_host() {
         let (table, rows) = random_matrix(&mut random, format, [37, WIDTH], Some(20));
         let mut step = Step::default();
         add_span(&mut step, 0, &[0, 36, 19, 20, TOKEN_NONE], &[]);
-        add_span(&mut step, 9, &[TOKEN_FED], &[]);
+        add_span(&mut step, 9, &[TOKEN_PLACEHOLDER], &[]);
         step.spans[1].seat = 2;
         let sampler = Sampler::new(gpu(), 3, 3, 37).unwrap();
         sampler.tell(gpu(), 2, 9, 25);
         let from_host = random.rows(step.rows.len(), WIDTH, 1.0);
 
-        let mut workspace = Workspace::new(gpu(), 1).unwrap();
+        let mut workspace = new_workspace(1);
         workspace.write_step(&step);
-        let mut recorder = Recorder::new(&mut workspace, gpu().caps(), Precision::Fast, Bucket::of(6));
-        let output = recorder.tensor("output", WIDTH).unwrap();
+        let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(gpu().caps(), Precision::Fast, Bucket::of(6)));
+        let output = tensor("output", WIDTH);
         write_rows(&output, &from_host);
-        recorder.embed(&table, &sampler.recent, &output);
+        kernels::embedding(&mut recorder, &table, EmbeddedToken::Own, &sampler, &output).unwrap();
         run(&recorder.compile().unwrap(), step.extent());
 
         let expected = [&rows[0], &rows[36], &rows[19], &rows[20], &from_host[4], &rows[25]].map(|row| widened(row));

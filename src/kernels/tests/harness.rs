@@ -1,10 +1,13 @@
 //! Gets values to the kernels and back.
 
+use std::cell::Cell;
+
 use pollster::block_on;
 
 use crate::gpu::{Buffer, Caps, Plan};
 use crate::kernels::{
-    BLOCK, Extent, Format, Heads, KvCache, Matrix, PAGE_TOKENS, Precision, Rope, Row, Span, Step, Tensor,
+    BLOCK, DynamicDims, Format, Heads, KvCache, MAX_ROWS, Matrix, PAGE_TOKENS, Precision, Rope, Routing, Row, Span,
+    Step, Tensor, Workspace,
 };
 use crate::testing::{Random, gpu, relative_error};
 use crate::weights::{dequantise, quantise};
@@ -29,7 +32,7 @@ pub const F16_LIMIT: f64 = 2e-3;
 /// Steps of 1/127 of a block's peak are 0.4% of uniform values and 0.6% of gained ones; a gate can triple that.
 pub const INT8_LIMIT: f64 = 2e-2;
 
-pub fn product_limit(caps: Caps, format: Format, precision: Precision) -> f64 {
+pub fn matmul_limit(caps: Caps, format: Format, precision: Precision) -> f64 {
     match precision {
         Precision::Fast if caps.packed_dot && format.has_integer_codes() => INT8_LIMIT,
         Precision::Fast if caps.cooperative.is_some() => F16_LIMIT,
@@ -51,7 +54,33 @@ pub fn assert_close(found: &[Vec<f32>], expected: &[Vec<f64>], limit: f64, case:
     }
 }
 
-pub fn run(plan: &Plan<Extent>, extent: Extent) {
+thread_local! {
+    static LEAST_GRID_FOLDS: Cell<u32> = const { Cell::new(1) };
+}
+
+pub fn new_workspace(pages: usize) -> Workspace {
+    let mut workspace = Workspace::new(gpu(), pages).unwrap();
+    workspace.least_grid_folds = LEAST_GRID_FOLDS.get();
+    workspace
+}
+
+/// Runs `check` with every foldable grid folded, as if its shapes were too large for one axis.
+pub fn with_folded_grids(check: impl FnOnce()) {
+    LEAST_GRID_FOLDS.set(4);
+    check();
+    LEAST_GRID_FOLDS.set(1);
+}
+
+pub fn tensor(label: &'static str, width: u32) -> Tensor {
+    Tensor::new(gpu(), label, MAX_ROWS, width).unwrap()
+}
+
+pub fn tensor_per_expert(label: &'static str, width: u32, routing: &Routing) -> Tensor {
+    let tensor = Tensor::new(gpu(), label, MAX_ROWS * routing.top_k as usize, width).unwrap();
+    Tensor { rows_per_token: routing.top_k, ..tensor }
+}
+
+pub fn run(plan: &Plan<DynamicDims>, extent: DynamicDims) {
     let mut commands = gpu().commands();
     commands.run(plan, &extent);
     commands.submit();
@@ -67,7 +96,7 @@ pub fn read_rows(tensor: &Tensor, rows: usize) -> Vec<Vec<f32>> {
     let (width, stride) = (tensor.width as usize, tensor.stride() as usize);
     let values: Vec<f32> = block_on(gpu().read(&tensor.buffer, rows * stride)).unwrap();
     let padding_is_zero = values.chunks(stride).flat_map(|row| &row[width..]).all(|value| *value == 0.0);
-    assert!(padding_is_zero, "the padding of `{}` was written", tensor.name);
+    assert!(padding_is_zero, "the padding of `{}` was written", tensor.label);
     values.chunks(stride).map(|row| row[..width].to_vec()).collect()
 }
 

@@ -2,8 +2,10 @@
 
 use super::harness::*;
 use crate::gpu::Caps;
-use crate::kernels::{Bucket, Epilogue, Extent, Format, Operand, Precision, Recorder, RmsNorm, Step, Workspace};
-use crate::testing::{Random, buckets, gpu, paths, widened};
+use crate::kernels::{
+    self, Bucket, DynamicDims, Epilogue, Format, MatmulInput, PlanConfig, Precision, Recorder, RmsNorm, Step,
+};
+use crate::testing::{Random, buckets, paths, widened};
 
 const EPILOGUES: [Epilogue; 5] =
     [Epilogue::Store, Epilogue::Add, Epilogue::SwiGlu, Epilogue::ClampedSwiGlu(1.0), Epilogue::ReluSquared];
@@ -48,7 +50,7 @@ impl Case {
             assert_close(
                 &found,
                 &expected,
-                product_limit(caps, self.format, self.precision),
+                matmul_limit(caps, self.format, self.precision),
                 &format!("{path}: {self:?}"),
             );
         }
@@ -67,18 +69,19 @@ impl Case {
         let mut sources = if self.gathered { random.shuffled(inputs.len()) } else { (0..self.tokens as u32).collect() };
         sources.truncate(self.tokens);
 
-        let mut workspace = Workspace::new(gpu(), 1).unwrap();
+        let mut workspace = new_workspace(1);
         workspace.write_step(&Step { outputs: sources.clone(), ..Step::default() });
-        let mut recorder = Recorder::new(&mut workspace, caps, self.precision, Bucket::of(self.tokens as u32));
-        let input = recorder.tensor("input", self.columns).unwrap();
-        let output = recorder.tensor("output", self.outputs).unwrap();
+        let mut recorder =
+            Recorder::new(&mut workspace, PlanConfig::new(caps, self.precision, Bucket::of(self.tokens as u32)));
+        let input = tensor("input", self.columns);
+        let output = tensor("output", self.outputs);
         write_rows(&input, &inputs);
         write_rows(&output, &earlier);
-        let norm = RmsNorm { gain: &vector(&gain), epsilon: EPSILON };
-        let operand = if self.norm { Operand::normed(&input, norm) } else { Operand::plain(&input) };
+        let norm = RmsNorm { weight: &vector(&gain), epsilon: EPSILON };
+        let operand = if self.norm { MatmulInput::normed(&input, norm) } else { MatmulInput::plain(&input) };
         let mut operand = if self.gathered { operand.at_outputs() } else { operand };
-        recorder.product(&matrix, &mut operand, self.epilogue, &output).unwrap();
-        run(&recorder.compile().unwrap(), Extent::of_rows(self.tokens));
+        kernels::matmul(&mut recorder, &matrix, &mut operand, self.epilogue, &output).unwrap();
+        run(&recorder.compile().unwrap(), DynamicDims::of_rows(self.tokens));
 
         let expected = sources.iter().zip(&earlier).map(|(source, earlier)| {
             let input = widened(&inputs[*source as usize]);
@@ -201,4 +204,9 @@ fn exact_precision_rounds_no_input_on_any_path() {
     for tokens in [8, 20] {
         Case { tokens, norm: true, precision: Precision::Exact, ..USUAL }.check();
     }
+}
+
+#[test]
+fn folded_grids_give_the_same_results() {
+    with_folded_grids(|| Case { tokens: 21, outputs: 301, norm: true, ..USUAL }.check());
 }

@@ -2,11 +2,13 @@
 
 mod attention;
 mod embedding;
+mod grids;
 mod harness;
 mod matmul;
 mod mla;
 mod moe;
 mod norm;
+mod recording;
 mod recurrent_state;
 mod sampling;
 mod self_check;

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use pollster::block_on;
 
-use super::harness::{run, write_rows};
+use super::harness::{new_workspace, run, tensor, with_folded_grids, write_rows};
 use crate::gpu::{Caps, Plan};
 use crate::kernels::{
-    Answer, Bucket, Draw, Extent, Inquiry, MAX_SPANS, Precision, Recorder, Sampler, Step, TOKEN_FED, TOKEN_NONE,
-    Tensor, Workspace,
+    self, Bucket, DynamicDims, LogprobRequest, LogprobResult, MAX_SPANS, PlanConfig, Precision, Recorder, SampleParams,
+    Sampler, Step, TOKEN_NONE, TOKEN_PLACEHOLDER, Tensor, Workspace,
 };
 use crate::testing::{Random, gpu, paths_without_products};
 
@@ -17,7 +17,7 @@ const VOCABULARY: usize = 1101;
 /// The likeliest tokens, best first.
 const CONTENDERS: [usize; 16] = [700, 1100, 0, 63, 64, 1023, 1024, 5, 6, 7, 311, 1099, 512, 90, 801, 402];
 
-const PLAIN: Draw = Draw {
+const PLAIN: SampleParams = SampleParams {
     output: 0,
     slot: 0,
     seat: 0,
@@ -33,14 +33,14 @@ const PLAIN: Draw = Draw {
     frequency_penalty: 0.0,
     flags: 0,
 };
-const GREEDY: Draw = Draw { temperature: 0.0, ..PLAIN };
+const GREEDY: SampleParams = SampleParams { temperature: 0.0, ..PLAIN };
 
 struct Rig {
     path: &'static str,
     workspace: Workspace,
     logits: Tensor,
     sampler: Sampler,
-    plan: Plan<Extent>,
+    plan: Plan<DynamicDims>,
 }
 
 impl Rig {
@@ -49,27 +49,27 @@ impl Rig {
     }
 
     fn new(path: &'static str, caps: Caps) -> Self {
-        let mut workspace = Workspace::new(gpu(), 1).unwrap();
-        let logits = workspace.tensor("logits", VOCABULARY as u32).unwrap();
+        let mut workspace = new_workspace(1);
+        let logits = tensor("logits", VOCABULARY as u32);
         let sampler = Sampler::new(gpu(), MAX_SPANS, MAX_SPANS, VOCABULARY as u32).unwrap();
-        let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::Many);
-        recorder.sample(&logits, &sampler).unwrap();
+        let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::Many));
+        kernels::sample(&mut recorder, &logits, &sampler).unwrap();
         Self { plan: recorder.compile().unwrap(), path, workspace, logits, sampler }
     }
 
-    fn step(&self, logits: &[Vec<f32>], draws: &[Draw]) -> Vec<u32> {
+    fn step(&self, logits: &[Vec<f32>], draws: &[SampleParams]) -> Vec<u32> {
         write_rows(&self.logits, logits);
-        let in_slots = draws.iter().zip(0..).map(|(draw, slot)| Draw { slot, ..*draw });
+        let in_slots = draws.iter().zip(0..).map(|(draw, slot)| SampleParams { slot, ..*draw });
         self.workspace.write_step(&Step { draws: in_slots.collect(), ..Step::default() });
-        run(&self.plan, Extent::of_rows(draws.len()));
+        run(&self.plan, DynamicDims::of_rows(draws.len()));
         block_on(gpu().read(&self.sampler.drawn, draws.len())).unwrap()
     }
 
     /// Any number of draws from the same logits. Each gets an output and a seat of its own.
-    fn draw(&self, logits: &[f32], draws: impl IntoIterator<Item = Draw>) -> Vec<u32> {
+    fn draw(&self, logits: &[f32], draws: impl IntoIterator<Item = SampleParams>) -> Vec<u32> {
         let places = (0..MAX_SPANS as u32).cycle();
-        let draws: Vec<Draw> =
-            draws.into_iter().zip(places).map(|(draw, seat)| Draw { output: seat, seat, ..draw }).collect();
+        let draws: Vec<SampleParams> =
+            draws.into_iter().zip(places).map(|(draw, seat)| SampleParams { output: seat, seat, ..draw }).collect();
         draws.chunks(MAX_SPANS).flat_map(|draws| self.step(&vec![logits.to_vec(); draws.len()], draws)).collect()
     }
 }
@@ -83,12 +83,12 @@ fn logits() -> Vec<f32> {
     logits
 }
 
-fn seeded(draw: Draw, count: u32) -> impl Iterator<Item = Draw> {
-    (0..count).map(move |seed| Draw { seed: [seed, 0], ..draw })
+fn seeded(draw: SampleParams, count: u32) -> impl Iterator<Item = SampleParams> {
+    (0..count).map(move |seed| SampleParams { seed: [seed, 0], ..draw })
 }
 
 /// The tokens that pass the filters, with their probabilities, likeliest first.
-fn twin(logits: &[f32], draw: Draw) -> Vec<(u32, f64)> {
+fn twin(logits: &[f32], draw: SampleParams) -> Vec<(u32, f64)> {
     let mut kept: Vec<(u32, f64)> = (0..).zip(logits.iter().map(|it| f64::from(it / draw.temperature).exp())).collect();
     let mass = |kept: &[(u32, f64)]| kept.iter().map(|(_, weight)| weight).sum::<f64>();
     kept.sort_by(|one, other| other.1.total_cmp(&one.1));
@@ -111,7 +111,7 @@ fn greedy_takes_the_lowest_of_the_best_tokens() {
         logits
     };
     let rows = [&[1100][..], &[1030, 70, 900], &[10, 9], &[0, 1100]].map(with_best);
-    let draws = [(3, 1), (0, 0), (1, 3), (2, 2)].map(|(output, seat)| Draw { output, seat, ..GREEDY });
+    let draws = [(3, 1), (0, 0), (1, 3), (2, 2)].map(|(output, seat)| SampleParams { output, seat, ..GREEDY });
     for rig in Rig::on_every_path() {
         assert_eq!(rig.step(&rows, &draws), [0, 1100, 70, 9], "{}", rig.path);
         let recent: Vec<u32> = block_on(gpu().read(&rig.sampler.recent, Sampler::recent_index(4, 0))).unwrap();
@@ -123,17 +123,17 @@ fn greedy_takes_the_lowest_of_the_best_tokens() {
 fn filters_keep_exactly_their_tokens() {
     const DRAWS: u32 = 256;
     let cases = [
-        (Draw { top_k: 7, ..PLAIN }, 7),
-        (Draw { top_p: 0.5, ..PLAIN }, 7),
-        (Draw { min_p: 0.6, ..PLAIN }, 8),
-        (Draw { top_p: 0.0, ..PLAIN }, 1),
-        (Draw { min_p: 1.0, ..PLAIN }, 1),
-        (Draw { top_k: 5000, min_p: 0.8, ..PLAIN }, 4),
+        (SampleParams { top_k: 7, ..PLAIN }, 7),
+        (SampleParams { top_p: 0.5, ..PLAIN }, 7),
+        (SampleParams { min_p: 0.6, ..PLAIN }, 8),
+        (SampleParams { top_p: 0.0, ..PLAIN }, 1),
+        (SampleParams { min_p: 1.0, ..PLAIN }, 1),
+        (SampleParams { top_k: 5000, min_p: 0.8, ..PLAIN }, 4),
         // In each of these, the other order would keep another number.
-        (Draw { top_k: 10, top_p: 0.6, ..PLAIN }, 6),
-        (Draw { top_p: 0.5, min_p: 0.6, ..PLAIN }, 7),
-        (Draw { temperature: 0.5, top_p: 0.5, ..PLAIN }, 5),
-        (Draw { temperature: 0.5, top_k: 12, top_p: 0.9, min_p: 0.45, ..PLAIN }, 6),
+        (SampleParams { top_k: 10, top_p: 0.6, ..PLAIN }, 6),
+        (SampleParams { top_p: 0.5, min_p: 0.6, ..PLAIN }, 7),
+        (SampleParams { temperature: 0.5, top_p: 0.5, ..PLAIN }, 5),
+        (SampleParams { temperature: 0.5, top_k: 12, top_p: 0.9, min_p: 0.45, ..PLAIN }, 6),
     ];
     let logits = logits();
     for rig in Rig::on_every_path() {
@@ -152,11 +152,11 @@ fn draws_follow_the_softmax_over_seeds_and_over_positions() {
     const DRAWS: u32 = 4096;
     /// With 16 degrees of freedom or fewer, chance exceeds this at most once in 1,000 times.
     const CHI_SQUARE_LIMIT: f64 = 39.25;
-    type Vary = fn(u32) -> Draw;
+    type Vary = fn(u32) -> SampleParams;
     let cases: [Vary; 3] = [
-        |count| Draw { seed: [count, 0], temperature: 1.2, ..PLAIN },
-        |count| Draw { position: count, temperature: 0.8, ..PLAIN },
-        |count| Draw { seed: [7, count], temperature: 0.5, top_k: 16, ..PLAIN },
+        |count| SampleParams { seed: [count, 0], temperature: 1.2, ..PLAIN },
+        |count| SampleParams { position: count, temperature: 0.8, ..PLAIN },
+        |count| SampleParams { seed: [7, count], temperature: 0.5, top_k: 16, ..PLAIN },
     ];
     let logits = logits();
     let bin = |token: u32| CONTENDERS.iter().position(|it| *it == token as usize).unwrap_or(CONTENDERS.len());
@@ -179,7 +179,8 @@ fn draws_follow_the_softmax_over_seeds_and_over_positions() {
 #[test]
 fn a_seed_draws_the_same_token_in_any_batch_and_on_any_path() {
     let logits = logits();
-    let draws: Vec<Draw> = seeded(PLAIN, 12).chain(seeded(Draw { top_k: 9, top_p: 0.8, ..PLAIN }, 12)).collect();
+    let draws: Vec<SampleParams> =
+        seeded(PLAIN, 12).chain(seeded(SampleParams { top_k: 9, top_p: 0.8, ..PLAIN }, 12)).collect();
     let rig = Rig::new("alone", gpu().caps());
     let alone: Vec<u32> = draws.iter().map(|draw| rig.draw(&logits, [*draw])[0]).collect();
     assert!(alone.iter().collect::<BTreeSet<_>>().len() > 4);
@@ -194,10 +195,10 @@ fn a_seed_draws_the_same_token_in_any_batch_and_on_any_path() {
 fn penalties_count_the_prompt_the_reply_and_each_new_draw() {
     // No two scores tie with these, so rounding decides nothing.
     let draws = [
-        Draw { repetition_penalty: 1.303, ..GREEDY },
-        Draw { presence_penalty: 0.453, ..GREEDY },
-        Draw { frequency_penalty: 0.163, ..GREEDY },
-        Draw { repetition_penalty: 1.11, presence_penalty: -0.1, frequency_penalty: 0.237, ..GREEDY },
+        SampleParams { repetition_penalty: 1.303, ..GREEDY },
+        SampleParams { presence_penalty: 0.453, ..GREEDY },
+        SampleParams { frequency_penalty: 0.163, ..GREEDY },
+        SampleParams { repetition_penalty: 1.11, presence_penalty: -0.1, frequency_penalty: 0.237, ..GREEDY },
     ];
     // The repetition penalty treats the two signs differently.
     let signed = [0.0, 4.0].map(|shift| logits().iter().map(|logit| logit + shift).collect::<Vec<f32>>());
@@ -214,7 +215,7 @@ fn penalties_count_the_prompt_the_reply_and_each_new_draw() {
                     logit - draw.presence_penalty * f32::from(count > 0) - draw.frequency_penalty * count as f32
                 };
                 let best = (0..VOCABULARY as u32).max_by(|one, other| score(one).total_cmp(&score(other))).unwrap();
-                let found = rig.step(std::slice::from_ref(logits), &[Draw { seat, ..*draw }]);
+                let found = rig.step(std::slice::from_ref(logits), &[SampleParams { seat, ..*draw }]);
                 assert_eq!(found, [best], "{}: {draw:?} after {reply:?}", rig.path);
                 reply.push(best);
             }
@@ -224,7 +225,7 @@ fn penalties_count_the_prompt_the_reply_and_each_new_draw() {
 
 #[test]
 fn logits_that_are_all_nan_draw_no_token() {
-    let draws = [GREEDY, PLAIN, Draw { top_k: 3, top_p: 0.5, min_p: 0.1, presence_penalty: 1.0, ..PLAIN }];
+    let draws = [GREEDY, PLAIN, SampleParams { top_k: 3, top_p: 0.5, min_p: 0.1, presence_penalty: 1.0, ..PLAIN }];
     for rig in Rig::on_every_path() {
         assert_eq!(rig.draw(&[f32::NAN; VOCABULARY], draws), [TOKEN_NONE; 3], "{}", rig.path);
     }
@@ -232,7 +233,8 @@ fn logits_that_are_all_nan_draw_no_token() {
 
 #[test]
 fn biases_and_masks_apply_to_the_draws_that_ask_for_them() {
-    let flagged = [0, Draw::BIASED, Draw::MASKED, Draw::BIASED | Draw::MASKED].map(|flags| Draw { flags, ..GREEDY });
+    let flagged = [0, SampleParams::BIASED, SampleParams::MASKED, SampleParams::BIASED | SampleParams::MASKED]
+        .map(|flags| SampleParams { flags, ..GREEDY });
     let mut mask = vec![0; 33];
     [5, 33, 1024].into_iter().for_each(|token| mask[token / 32] |= 1 << (token % 32));
     for rig in Rig::on_every_path() {
@@ -241,7 +243,7 @@ fn biases_and_masks_apply_to_the_draws_that_ask_for_them() {
             rig.sampler.mask(gpu(), seat, mask.clone());
         }
         assert_eq!(rig.draw(&logits(), flagged), [700, 1100, 1024, 5], "{}", rig.path);
-        let hot = Draw { flags: Draw::MASKED, temperature: 50.0, top_k: 20, ..PLAIN };
+        let hot = SampleParams { flags: SampleParams::MASKED, temperature: 50.0, top_k: 20, ..PLAIN };
         let found: BTreeSet<u32> = rig.draw(&logits(), seeded(hot, 64)).into_iter().collect();
         assert_eq!(found, [5, 33, 1024].into(), "{}", rig.path);
     }
@@ -254,16 +256,25 @@ fn log_probabilities_are_the_log_softmax_of_the_raw_logits() {
     let is_right = |token: u32, found: f32| (f64::from(logits[token as usize] - found) - total).abs() < 1e-4;
     for (path, caps) in paths_without_products() {
         let mut rig = Rig::new(path, caps);
-        rig.draw(&logits, [GREEDY, Draw { repetition_penalty: 2.0, ..GREEDY }]);
-        let inquiries =
-            [(17, 16), (TOKEN_FED, 0)].map(|(token, alternatives)| Inquiry { output: 1, token, draw: 1, alternatives });
+        rig.draw(&logits, [GREEDY, SampleParams { repetition_penalty: 2.0, ..GREEDY }]);
+        let inquiries = [(17, 16), (TOKEN_PLACEHOLDER, 0)].map(|(token, alternatives)| LogprobRequest {
+            output: 1,
+            token,
+            draw: 1,
+            alternatives,
+        });
         rig.sampler.inquire(gpu(), &inquiries);
-        let mut recorder = Recorder::new(&mut rig.workspace, caps, Precision::Fast, Bucket::Many);
-        recorder.logprobs(&rig.logits, &rig.sampler);
-        run(&recorder.compile().unwrap(), Extent::of_rows(2));
-        let answers: Vec<Answer> = block_on(gpu().read(&rig.sampler.answers, 2)).unwrap();
+        let mut recorder = Recorder::new(&mut rig.workspace, PlanConfig::new(caps, Precision::Fast, Bucket::Many));
+        kernels::logprobs(&mut recorder, &rig.logits, &rig.sampler).unwrap();
+        run(&recorder.compile().unwrap(), DynamicDims::of_rows(2));
+        let answers: Vec<LogprobResult> = block_on(gpu().read(&rig.sampler.answers, 2)).unwrap();
         assert!(is_right(17, answers[0].chosen) && is_right(700, answers[1].chosen), "{path}: {answers:?}");
         assert_eq!(answers[0].tokens[..16], CONTENDERS.map(|token| token as u32), "{path}");
         assert!((0..16).all(|rank| is_right(answers[0].tokens[rank], answers[0].logprobs[rank])), "{path}");
     }
+}
+
+#[test]
+fn folded_grids_give_the_same_results() {
+    with_folded_grids(greedy_takes_the_lowest_of_the_best_tokens);
 }

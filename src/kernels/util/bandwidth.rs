@@ -1,4 +1,4 @@
-//! How fast the device's memory is: the ceiling for decoding.
+//! Measures the device's memory bandwidth, which is the ceiling for decoding.
 
 use web_time::Instant;
 
@@ -6,9 +6,9 @@ use crate::Result;
 use crate::gpu::{Dispatch, Gpu, Plan, Variant, folded};
 use crate::kernels::sources;
 
-/// Bytes read plus bytes written in a second, at best, by a kernel that only copies.
+/// Returns the most bytes that a kernel which only copies reads and writes in a second.
 pub async fn copy_bytes_per_second(gpu: &Gpu) -> Result<f64> {
-    // Far more than any cache holds, if there is room for that.
+    // The copy is far larger than any cache, if there is room for that.
     let room = gpu.free_bytes().map_or(u64::MAX, |free| (free / 4).max(1 << 20));
     let bytes = gpu.caps().binding_bytes.min(room).min(1 << 29) & !15;
     let copies = if gpu.caps().software { 1 } else { 16 };
@@ -21,7 +21,9 @@ pub async fn copy_bytes_per_second(gpu: &Gpu) -> Result<f64> {
     for _ in 0..4 {
         let start = Instant::now();
         let mut commands = gpu.commands();
-        (0..copies).for_each(|_| commands.run(&plan, &()));
+        for _ in 0..copies {
+            commands.run(&plan, &());
+        }
         commands.submit().wait(gpu).await?;
         quickest = quickest.min(start.elapsed().as_secs_f64());
     }

@@ -1,68 +1,64 @@
-//! Copies between tensors of different shapes: some rows of one, into some columns of another.
+//! Gathers or copies rows of one tensor into some columns of another, through a norm if there is one.
 
 use crate::Result;
-use crate::gpu::{Buffer, Dispatch, Variant};
-use crate::kernels::{Bucket, Extent, MAX_SPANS, Recorder, RmsNorm, Tensor};
+use crate::gpu::Dispatch;
+use crate::kernels::shapes::{Shape, assert_holds};
+use crate::kernels::{DynamicDims, MAX_SPANS, Recorder, RmsNorm, Tensor};
 
 /// Which row of the input goes to which row of the output.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum SplicedRows {
+pub enum RowMapping {
+    /// Each row goes to the same row.
     #[default]
     Same,
-    /// The same, but position 0 becomes zeros.
-    BlankStart,
-    /// Each span's last row goes to its seat's.
-    ToSeats,
-    /// Each row comes from its seat's.
-    FromSeats,
-    /// The rows that the step lists as its outputs, one after the other.
+    /// Each row goes to the same row, but a row at position 0 becomes zeros.
+    ZeroAtStart,
+    /// The last row of each span goes to the row of its sequence slot.
+    ToSequenceSlots,
+    /// Each row comes from the row of its sequence slot.
+    FromSequenceSlots,
+    /// The rows that the step lists as its outputs are gathered, one after the other.
     FromOutputs,
 }
 
+/// The options of [`copy_rows`]. The default is a plain copy.
 #[derive(Clone, Copy, Default)]
-pub struct Splice<'a> {
+pub struct RowCopy<'a> {
     pub norm: Option<RmsNorm<'a>>,
-    pub rows: SplicedRows,
-    /// Of the output.
+    pub rows: RowMapping,
+    /// The column of the output at which the copy starts.
     pub first_column: u32,
 }
 
-impl Recorder<'_> {
-    /// A tensor with a row for each seat, which lasts from one step to the next.
-    pub fn seat_tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
-        self.workspace.sized_tensor(name, 0, MAX_SPANS, width)
+pub fn copy_rows(recorder: &mut Recorder, input: &Tensor, copy: RowCopy, output: &Tensor) -> Result<()> {
+    let (config, RowCopy { norm, rows, first_column }) = (recorder.config, copy);
+    let row_count = |by_sequence_slot| if by_sequence_slot { MAX_SPANS as u32 } else { config.bucket.capacity() };
+    input.assert_shape(Shape::rows(row_count(rows == RowMapping::FromSequenceSlots), input.width));
+    output.assert_shape(
+        Shape::rows(row_count(rows == RowMapping::ToSequenceSlots), first_column + input.width).or_wider(),
+    );
+    output.assert_distinct(input);
+    if let Some(norm) = norm {
+        assert_holds(norm.weight, input.width, "a norm's weight");
     }
 
-    pub fn splice(&mut self, input: &Tensor, Splice { norm, rows, first_column }: Splice, output: &Tensor) {
-        let (variant, _) = self.reducing("util/copy_rows", self.threads_for_row(input));
-        let variant = variant
-            .switch("NORM", norm.is_some())
-            .switch("BLANK_START", rows == SplicedRows::BlankStart)
-            .switch("TO_SEATS", rows == SplicedRows::ToSeats)
-            .switch("FROM_SEATS", rows == SplicedRows::FromSeats)
-            .switch("FROM_OUTPUTS", rows == SplicedRows::FromOutputs)
-            .float("EPSILON", norm.map_or(0.0, |norm| norm.epsilon))
-            .int("WIDTH", input.width)
-            .int("FIRST_COLUMN", first_column)
-            .int("INPUT_STRIDE", input.stride())
-            .int("OUTPUT_STRIDE", output.stride());
-        let grid = move |extent: &Extent| [if rows == SplicedRows::ToSeats { extent.spans } else { extent.rows }, 1, 1];
-        let dispatch = Dispatch::new(variant, grid).bind("gain", norm.map(|norm| norm.gain));
-        self.push(dispatch.bind("input", &input.buffer).bind("output", &output.buffer));
-    }
-
-    /// Gives each token the logit in the column of `input` that `sources` names, or no chance if that is −1.
-    pub fn spread(&mut self, input: &Tensor, sources: &Buffer, logits: &Tensor) {
-        let variant = Variant::new("speculation/scatter_logits")
-            .int("VOCABULARY", logits.width)
-            .int("INPUT_STRIDE", input.stride())
-            .int("OUTPUT_STRIDE", logits.stride());
-        let dispatch = Self::per_item(variant, logits.width).bind("sources", sources);
-        self.push(dispatch.bind("input", &input.buffer).bind("output", &logits.buffer));
-    }
-
-    /// Room for a step of few rows, such as a round.
-    pub fn few_rows_tensor(&mut self, name: &'static str, width: u32) -> Result<Tensor> {
-        self.workspace.sized_tensor(name, 0, Bucket::MOST_FEW as usize, width)
-    }
+    let variant = config
+        .reduction("util/copy_rows", config.threads_for_row(input.vec4s()))
+        .switch("NORM", norm.is_some())
+        .switch("BLANK_START", rows == RowMapping::ZeroAtStart)
+        .switch("TO_SEATS", rows == RowMapping::ToSequenceSlots)
+        .switch("FROM_SEATS", rows == RowMapping::FromSequenceSlots)
+        .switch("FROM_OUTPUTS", rows == RowMapping::FromOutputs)
+        .float("EPSILON", norm.map_or(0.0, |norm| norm.epsilon))
+        .int("WIDTH", input.width)
+        .int("FIRST_COLUMN", first_column)
+        .int("INPUT_STRIDE", input.stride())
+        .int("OUTPUT_STRIDE", output.stride());
+    let grid =
+        move |dims: &DynamicDims| [if rows == RowMapping::ToSequenceSlots { dims.spans } else { dims.rows }, 1, 1];
+    let dispatch = Dispatch::new(variant, grid)
+        .bind("gain", norm.map(|norm| norm.weight))
+        .bind("input", &input.buffer)
+        .bind("output", &output.buffer);
+    recorder.push(dispatch)
 }

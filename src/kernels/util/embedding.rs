@@ -1,24 +1,36 @@
 //! The embedding look-up.
 
-use crate::gpu::{Buffer, Variant};
-use crate::kernels::{Matrix, Recorder, Tensor};
+use crate::Result;
+use crate::gpu::Variant;
+use crate::kernels::grid::per_item;
+use crate::kernels::shapes::Shape;
+use crate::kernels::{Matrix, Recorder, Sampler, Tensor};
 
-impl Recorder<'_> {
-    /// `output[row] = table[token]`. `recent` is the sampler's, for tokens that were drawn on the GPU.
-    pub fn embed(&mut self, table: &Matrix, recent: &Buffer, output: &Tensor) {
-        self.look_up(Variant::new("util/embedding"), table, recent, output);
-    }
+/// Which token a row gets the embedding of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum EmbeddedToken {
+    Own,
+    /// A draft head reads the token at the next position. The sampler must have the one after a span's last row.
+    Next,
+}
 
-    /// The same for the token at the next position. That of a span's last row has to be in `recent`.
-    pub fn embed_next(&mut self, table: &Matrix, recent: &Buffer, output: &Tensor) {
-        self.look_up(Variant::new("util/embedding").switch("NEXT", true), table, recent, output);
+/// Computes `output[row] = table[token]`. Tokens that the host has not seen yet come from the sampler.
+pub fn embedding(
+    recorder: &mut Recorder,
+    table: &Matrix,
+    token: EmbeddedToken,
+    sampler: &Sampler,
+    output: &Tensor,
+) -> Result<()> {
+    assert_eq!(table.experts, 1, "an embedding is one matrix");
+    output.assert_shape(Shape::tokens(recorder.config.bucket, table.columns));
+    for shard in &table.shards {
+        let variant = table
+            .specialise(Variant::new("util/embedding"), shard)
+            .switch("NEXT", token == EmbeddedToken::Next)
+            .int("WIDTH", table.columns);
+        let dispatch = shard.bind(per_item(variant, table.row_packs()));
+        recorder.push(dispatch.bind("recent", &sampler.recent).bind("output", &output.buffer))?;
     }
-
-    fn look_up(&mut self, variant: Variant, table: &Matrix, recent: &Buffer, output: &Tensor) {
-        for shard in &table.shards {
-            let variant = table.specialise(variant.clone(), shard).int("WIDTH", table.columns);
-            let dispatch = shard.bind(Self::per_item(variant, table.row_packs()));
-            self.push(dispatch.bind("recent", recent).bind("output", &output.buffer));
-        }
-    }
+    Ok(())
 }

@@ -1,8 +1,15 @@
 //! The embedding look-up, copies and other small operations.
 
 #[cfg(feature = "cli")]
-pub(super) mod bandwidth;
-pub(super) mod copy_blocks;
-pub(super) mod copy_rows;
-pub(super) mod embedding;
-pub(super) mod tables;
+mod bandwidth;
+mod copy_blocks;
+mod copy_rows;
+mod embedding;
+mod tables;
+
+#[cfg(feature = "cli")]
+pub use bandwidth::copy_bytes_per_second;
+pub use copy_blocks::{CopyList, copy_blocks};
+pub use copy_rows::{RowCopy, RowMapping, copy_rows};
+pub use embedding::{EmbeddedToken, embedding};
+pub(super) use tables::{padded, transposed};

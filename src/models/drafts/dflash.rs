@@ -1,18 +1,19 @@
 //! DFlash2: a few layers that fill in a whole block of masked tokens at once. They never run over the context, whose
-//! keys and values come from the target's stream. Each half-layer lies between two convolutions along the block.
+//! keys and values come from the target's hidden states. Each sublayer lies between two convolutions along the block.
 
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{expect_neutral, expect_size, taps};
+use super::{LayerSide, aux_layers, expect_neutral, expect_size};
 use crate::Result;
 use crate::config::{Config, Epsilon, Size};
 use crate::kernels::{
-    BlockConvolution, Epilogue, Heads, MAX_CANDIDATES, MAX_ROUND_ROWS, Operand, Selector, Splice, Tensor,
+    self, BlockConv, BlockConvSide, CandidateSelector, Causality, EmbeddedToken, Epilogue, Heads, MAX_CANDIDATES,
+    MAX_VERIFY_ROWS, MatmulInput, RowCopy, Scratch, Tensor,
 };
 use crate::layers::{
-    AttentionSpec, Blueprint, Drafter, FeedForward, FeedForwardSpec, Gait, GroupedAttention, Model, Norm, Pass, Target,
-    draft_stream, features, tapped,
+    AttentionSpec, AuxHiddenStates, DRAFT_INPUT, DraftMethod, DraftResidual, Drafter, FeedForward, FeedForwardSpec,
+    GroupedAttention, Model, ModelBuilder, Norm, NormedHidden, Pass, SUBLAYER_OUTPUT, Target, UniformInit,
 };
 use crate::models::common::{
     HeadsConfig, LayerType, MAX_LAYERS, RopeConfig, SILU, expect_flag, expect_one_of, windows_by_layer_type,
@@ -21,64 +22,92 @@ use crate::weights::{MatrixId, MatrixSpec, VectorId};
 
 const MAX_RANK: u32 = 4096;
 
+static CONVOLVED_INPUT: Scratch = Scratch::new("convolved sublayer input");
+static DYNAMIC_KERNEL: Scratch = Scratch::new("dynamic convolution kernel");
+static SELECTOR_INPUT: Scratch = Scratch::new("candidate selector input");
+
 pub struct DFlash {
-    gait: Gait,
-    taps: Vec<usize>,
-    fuse: MatrixId,
-    context_norm: Norm,
+    method: DraftMethod,
+    aux_layers: Vec<usize>,
+    aux_hidden_states: AuxHiddenStates,
+    /// This projects the aux hidden states to the context that all layers make their keys and values from.
+    fc: MatrixId,
+    hidden_norm: Norm,
+    residual: DraftResidual,
     layers: Vec<Block>,
     final_norm: Norm,
-    candidates: u32,
-    projection: MatrixId,
-    codebooks: [VectorId; 2],
+    selector: Selector,
 }
 
 struct Block {
-    is_causal: bool,
-    attention: (Wrapping, GroupedAttention),
-    mlp: (Wrapping, FeedForward),
+    causality: Causality,
+    attention_conv: ConvWrapper,
+    attention: GroupedAttention,
+    mlp_conv: ConvWrapper,
+    mlp: FeedForward,
 }
 
-/// `x += convolve(half_layer(convolve(norm(x))))`
-struct Wrapping {
+/// The weights of a [`CandidateSelector`].
+struct Selector {
+    top_k: u32,
+    hidden_projection: MatrixId,
+    predecessor_codebook: VectorId,
+    successor_codebook: VectorId,
+}
+
+/// `x += convolve(sublayer(convolve(norm(x))))`
+struct ConvWrapper {
     norm: Norm,
-    taps: u32,
+    kernel_size: u32,
     group_size: u32,
-    base: VectorId,
-    changes: MatrixId,
+    base_kernel: VectorId,
+    kernel_projection: MatrixId,
 }
 
-impl Wrapping {
-    fn declare(blueprint: &mut Blueprint, module: &str, norm: Norm, [taps, group_size]: [u32; 2]) -> Self {
-        let base = blueprint.weights.tensor(format!("{module}.base_kernel"), &[2, taps, norm.width], [0.0, 0.5]);
-        let rows = 2 * taps * (norm.width / group_size);
-        let changes = MatrixSpec::single(format!("{module}.kernel_projection"), rows, norm.width).fed_by(norm.gain);
+impl ConvWrapper {
+    fn declare(builder: &mut ModelBuilder, module: &str, norm: Norm, block: &BlockConfig) -> Self {
+        let (kernel_size, group_size) = (block.conv_kernel_size.get(), block.conv_group_size.get());
+        let random_init = UniformInit { low: 0.0, high: 0.5 };
+        let base_kernel =
+            builder.weights.tensor(format!("{module}.base_kernel"), &[2, kernel_size, norm.width], random_init);
+        let rows = 2 * kernel_size * (norm.width / group_size);
+        let projection = MatrixSpec::single(format!("{module}.kernel_projection"), rows, norm.width).fed_by(norm.gain);
         Self {
             norm,
-            taps,
+            kernel_size,
             group_size,
-            base: blueprint.weights.upload(base),
-            changes: blueprint.weights.matrix(changes),
+            base_kernel: builder.weights.upload(base_kernel),
+            kernel_projection: builder.weights.matrix(projection),
         }
     }
 
+    /// `sublayer` is given its input, and the tensor to store its output in.
     fn record(
         &self,
         pass: &mut Pass,
-        stream: &Tensor,
-        half_layer: impl FnOnce(&mut Pass, &mut Operand, &Tensor) -> Result<()>,
+        residual: &Tensor,
+        sublayer: impl FnOnce(&mut Pass, MatmulInput, &Tensor) -> Result<()>,
     ) -> Result<()> {
-        let [normed, input, update] =
-            ["normed", "convolved", "update"].map(|name| pass.kernels.tensor(name, stream.width));
-        let (normed, input, update) = (&normed?, &input?, &update?);
-        pass.kernels.splice(stream, Splice { norm: Some(self.norm.loaded(pass.weights)), ..Splice::default() }, normed);
-        let changes = &pass.project("kernel changes", self.changes, &mut Operand::plain(normed), Epilogue::Store)?;
-        let kernel =
-            BlockConvolution { taps: self.taps, group_size: self.group_size, base: &pass.weights[self.base], changes };
-        pass.kernels.convolve_block(normed, kernel, Epilogue::Store, input);
-        half_layer(pass, &mut Operand::plain(input), update)?;
-        pass.kernels.convolve_block(update, kernel, Epilogue::Add, stream);
-        Ok(())
+        // The target's LM head has run by now, so the draft can reuse this memory.
+        let normed = &NormedHidden { width: residual.width }.tensor(pass)?;
+        let norm = Some(self.norm.loaded(pass.weights));
+        kernels::copy_rows(&mut pass.recorder, residual, RowCopy { norm, ..RowCopy::default() }, normed)?;
+        let conv = BlockConv {
+            kernel_size: self.kernel_size,
+            group_size: self.group_size,
+            base_kernel: &pass.weights[self.base_kernel],
+            dynamic_kernel: &pass.project(
+                &DYNAMIC_KERNEL,
+                self.kernel_projection,
+                &mut MatmulInput::plain(normed),
+                Epilogue::Store,
+            )?,
+        };
+        let input = &pass.recorder.tensor(&CONVOLVED_INPUT, residual.width)?;
+        let output = &pass.recorder.tensor(&SUBLAYER_OUTPUT, residual.width)?;
+        kernels::block_conv(&mut pass.recorder, normed, conv, BlockConvSide::Input, input)?;
+        sublayer(pass, MatmulInput::plain(input), output)?;
+        kernels::block_conv(&mut pass.recorder, output, conv, BlockConvSide::Output, residual)
     }
 }
 
@@ -107,13 +136,13 @@ struct BlockConfig {
     target_layer_ids: Vec<u32>,
     block_size: Option<Size>,
     mask_token_id: u32,
-    conv_kernel_size: Size<{ MAX_ROUND_ROWS as u32 }>,
+    conv_kernel_size: Size<{ MAX_VERIFY_ROWS as u32 }>,
     conv_group_size: Size,
     selector_rank: Size<MAX_RANK, 4>,
     selector_top_k: Size<MAX_CANDIDATES>,
 }
 
-pub fn declare(config: &Config, blueprint: &mut Blueprint, target: &Model) -> Result<DFlash> {
+pub fn declare(config: &Config, builder: &mut ModelBuilder, target: &Model) -> Result<DFlash> {
     let config = &config.with_defaults(json!({ "head_dim": 128, "rms_norm_eps": 1e-6 }));
     let (width, vocabulary) = (target.ends.width, target.ends.vocabulary);
     let own = config.section("dflash_config")?.ok_or_else(|| config.refuse("dflash_config", "is missing"))?;
@@ -122,77 +151,80 @@ pub fn declare(config: &Config, blueprint: &mut Blueprint, target: &Model) -> Re
     expect_size(config, "vocab_size", Some(keys.vocab_size), vocabulary)?;
     expect_size(config, "draft_vocab_size", keys.draft_vocab_size, vocabulary)?;
     expect_size(config, "num_target_layers", keys.num_target_layers, target.layers.len() as u32)?;
-    [config, &own].into_iter().try_for_each(refuse_other_dialects)?;
-    let taps = taps(&own, "target_layer_ids", &block.target_layer_ids, 1, target)?;
-    let convolution = convolution(&own, &block, width)?;
-    let (rank, candidates) = (block.selector_rank.get(), block.selector_top_k.get());
-    if candidates > vocabulary {
-        return Err(own.refuse("selector_top_k", format!("is {candidates}; it must be at most {vocabulary}")));
+    refuse_other_variants(config)?;
+    refuse_other_variants(&own)?;
+    let aux_layers = aux_layers(&own, "target_layer_ids", &block.target_layer_ids, LayerSide::Output, target)?;
+    let group_size = block.conv_group_size.get();
+    if !width.is_multiple_of(group_size) {
+        return Err(own.refuse("conv_group_size", format!("is {group_size}, which does not divide the width {width}")));
     }
-    let (epsilon, inner) = (keys.rms_norm_eps.get(), keys.intermediate_size.get());
+    let (rank, top_k) = (block.selector_rank.get(), block.selector_top_k.get());
+    if top_k > vocabulary {
+        return Err(own.refuse("selector_top_k", format!("is {top_k}; it must be at most {vocabulary}")));
+    }
 
-    let norm = |blueprint: &mut Blueprint, module: &str| Norm::declare(blueprint, module, width, epsilon);
+    let norm =
+        |builder: &mut ModelBuilder, module: &str| Norm::declare(builder, module, width, keys.rms_norm_eps.get());
     let mut layers = Vec::new();
     for (index, spec) in attention_specs(config, &keys)?.into_iter().enumerate() {
         let name = |module: &str| format!("layers.{index}.{module}");
-        let [around_attention, around_mlp] =
-            [("attention_conv", "input"), ("mlp_conv", "post_attention")].map(|(own, before)| {
-                let norm = norm(blueprint, &name(&format!("{before}_layernorm")));
-                Wrapping::declare(blueprint, &name(own), norm, convolution)
-            });
+        let input_norm = norm(builder, &name("input_layernorm"));
+        let attention_conv = ConvWrapper::declare(builder, &name("attention_conv"), input_norm, &block);
+        let mlp_norm = norm(builder, &name("post_attention_layernorm"));
+        let mlp_conv = ConvWrapper::declare(builder, &name("mlp_conv"), mlp_norm, &block);
+        let is_causal = keys.is_causal.unwrap_or(spec.heads.window.is_some());
         layers.push(Block {
-            is_causal: keys.is_causal.unwrap_or(spec.heads.window.is_some()),
-            attention: (around_attention, GroupedAttention::declare(blueprint, &name("self_attn"), width, None, spec)),
-            mlp: (around_mlp, FeedForwardSpec::gated(&name("mlp"), width, inner).declare(blueprint)),
+            causality: if is_causal { Causality::Causal } else { Causality::NonCausal },
+            attention_conv,
+            attention: GroupedAttention::declare(builder, &name("self_attn"), width, None, spec),
+            mlp_conv,
+            mlp: FeedForwardSpec::gated(&name("mlp"), width, keys.intermediate_size.get()).declare(builder),
         });
     }
-    let codebooks = ["predecessor", "successor"].map(|role| {
-        let codebook =
-            blueprint.weights.tensor(format!("candidate_selector.{role}_codebook"), &[vocabulary, rank], [-0.1, 0.1]);
-        blueprint.weights.upload(codebook)
+    let [predecessor_codebook, successor_codebook] = ["predecessor", "successor"].map(|role| {
+        let name = format!("candidate_selector.{role}_codebook");
+        let codebook = builder.weights.tensor(name, &[vocabulary, rank], UniformInit::around_zero(0.1));
+        builder.weights.upload(codebook)
     });
+    let aux_hidden_states = AuxHiddenStates::of(&aux_layers, width);
+    let hidden_projection = MatrixSpec::single("candidate_selector.hidden_projection".into(), rank, width);
     Ok(DFlash {
-        gait: gait(&own, &block, vocabulary)?,
-        fuse: blueprint.weights.matrix(MatrixSpec::single("fc".into(), width, taps.len() as u32 * width)),
-        taps,
-        context_norm: norm(blueprint, "hidden_norm"),
+        method: draft_method(&own, &block, vocabulary)?,
+        aux_layers,
+        aux_hidden_states,
+        fc: builder.weights.matrix(MatrixSpec::single("fc".into(), width, aux_hidden_states.width)),
+        hidden_norm: norm(builder, "hidden_norm"),
+        residual: DraftResidual { width },
         layers,
-        final_norm: norm(blueprint, "norm"),
-        candidates,
-        projection: blueprint.weights.matrix(MatrixSpec::single(
-            "candidate_selector.hidden_projection".into(),
-            rank,
-            width,
-        )),
-        codebooks,
+        final_norm: norm(builder, "norm"),
+        selector: Selector {
+            top_k,
+            hidden_projection: builder.weights.matrix(hidden_projection),
+            predecessor_codebook,
+            successor_codebook,
+        },
     })
 }
 
-fn refuse_other_dialects(config: &Config) -> Result<()> {
+fn refuse_other_variants(config: &Config) -> Result<()> {
     expect_one_of(config, "hidden_act", SILU)?;
     expect_one_of(config, "block_norm", &["pre"])?;
     expect_neutral(config, "output_multiplier", 1.0)?;
     expect_neutral(config, "input_embedding_scale", 1.0)?;
     expect_neutral(config, "final_logit_softcapping", 0.0)?;
-    ["use_swa", "causal", "attention_bias"].into_iter().try_for_each(|key| expect_flag(config, key, false))
+    for key in ["use_swa", "causal", "attention_bias"] {
+        expect_flag(config, key, false)?;
+    }
+    Ok(())
 }
 
-/// A block may be shorter than the draft was trained for.
-fn gait(own: &Config, block: &BlockConfig, vocabulary: u32) -> Result<Gait> {
+/// Reads the block's size and mask token. A block may be shorter than the draft was trained for.
+fn draft_method(own: &Config, block: &BlockConfig, vocabulary: u32) -> Result<DraftMethod> {
     match (block.block_size.map_or(16, Size::get), block.mask_token_id) {
         (1, _) => Err(own.refuse("block_size", "is 1, which leaves no room for a proposal")),
-        (rows, mask) if mask < vocabulary => Ok(Gait::Block { rows: rows.min(MAX_ROUND_ROWS as u32), mask }),
+        (rows, mask) if mask < vocabulary => Ok(DraftMethod::Block { rows: rows.min(MAX_VERIFY_ROWS as u32), mask }),
         (_, mask) => Err(own.refuse("mask_token_id", format!("is {mask}, and the target has {vocabulary} tokens"))),
     }
-}
-
-/// The number of taps, and the channels in a group.
-fn convolution(own: &Config, block: &BlockConfig, width: u32) -> Result<[u32; 2]> {
-    let group_size = block.conv_group_size.get();
-    if !width.is_multiple_of(group_size) {
-        return Err(own.refuse("conv_group_size", format!("is {group_size}, which does not divide the width {width}")));
-    }
-    Ok([block.conv_kernel_size.get(), group_size])
 }
 
 fn attention_specs(config: &Config, keys: &DFlashConfig) -> Result<Vec<AttentionSpec>> {
@@ -214,40 +246,49 @@ fn attention_specs(config: &Config, keys: &DFlashConfig) -> Result<Vec<Attention
 }
 
 impl Drafter for DFlash {
-    fn gait(&self) -> Gait {
-        self.gait
+    fn gait(&self) -> DraftMethod {
+        self.method
     }
 
     fn taps(&self) -> &[usize] {
-        &self.taps
+        &self.aux_layers
     }
 
-    fn record_follow(&self, pass: &mut Pass, target: Target) -> Result<()> {
-        let (taps, features) = (tapped(pass, &self.taps, target.ends.width)?, features(pass, target.ends.width)?);
-        pass.kernels.product(&pass.weights[self.fuse], &mut Operand::plain(&taps), Epilogue::Store, &features)?;
-        let context = &mut self.context_norm.of(pass.weights, &features);
-        self.layers.iter().try_for_each(|layer| layer.attention.1.record_cache(pass, context, None).map(drop))
-    }
-
-    fn record_body(&self, pass: &mut Pass, target: Target, _: bool) -> Result<()> {
-        let stream = &draft_stream(pass, target.ends.width)?;
-        pass.kernels.embed(&target.weights[target.ends.embedding], &target.sampler.recent, stream);
-        for Block { is_causal, attention: (around_attention, attention), mlp: (around_mlp, mlp) } in &self.layers {
-            pass.kernels.to_horizon = !is_causal;
-            around_attention.record(pass, stream, |pass, input, update| {
-                attention.record(pass, input, None, Epilogue::Store, update)
-            })?;
-            around_mlp.record(pass, stream, |pass, input, update| mlp.record(pass, input, Epilogue::Store, update))?;
+    fn record_extend(&self, pass: &mut Pass, _: Target) -> Result<()> {
+        let aux = self.aux_hidden_states.tensor(pass)?;
+        let projected = pass.project(&DRAFT_INPUT, self.fc, &mut MatmulInput::plain(&aux), Epilogue::Store)?;
+        let context = &mut self.hidden_norm.of(pass.weights, &projected).into();
+        for layer in &self.layers {
+            layer.attention.record_cache_write(pass, context)?;
         }
         Ok(())
     }
 
-    fn record_proposals(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
-        let stream = draft_stream(pass, target.ends.width)?;
-        let input = &mut self.final_norm.of(pass.weights, &stream).at_outputs();
-        pass.kernels.product(&target.weights[target.ends.head], input, Epilogue::Store, logits)?;
-        let projected = &pass.project("selector input", self.projection, input, Epilogue::Store)?;
-        let codebooks = self.codebooks.map(|codebook| &pass.weights[codebook]);
-        pass.kernels.walk(logits, Selector { candidates: self.candidates, projected, codebooks }, target.sampler)
+    fn record_forward(&self, pass: &mut Pass, target: Target, _: bool) -> Result<()> {
+        let residual = &self.residual.tensor(pass)?;
+        let table = &target.weights[target.ends.embedding];
+        kernels::embedding(&mut pass.recorder, table, EmbeddedToken::Own, target.sampler, residual)?;
+        for layer in &self.layers {
+            layer.attention_conv.record(pass, residual, |pass, input, output| {
+                layer.attention.record(pass, &mut input.into(), layer.causality, Epilogue::Store, output)
+            })?;
+            layer.mlp_conv.record(pass, residual, |pass, mut input, output| {
+                layer.mlp.record(pass, &mut input, Epilogue::Store, output)
+            })?;
+        }
+        Ok(())
+    }
+
+    fn record_sampling(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
+        let residual = self.residual.tensor(pass)?;
+        let input = &mut self.final_norm.of(pass.weights, &residual).at_outputs();
+        kernels::matmul(&mut pass.recorder, &target.weights[target.ends.head], input, Epilogue::Store, logits)?;
+        let selector = CandidateSelector {
+            top_k: self.selector.top_k,
+            projected: &pass.project(&SELECTOR_INPUT, self.selector.hidden_projection, input, Epilogue::Store)?,
+            predecessor_codebook: &pass.weights[self.selector.predecessor_codebook],
+            successor_codebook: &pass.weights[self.selector.successor_codebook],
+        };
+        kernels::block_draft_sampling(&mut pass.recorder, logits, selector, target.sampler)
     }
 }

@@ -1,33 +1,37 @@
-//! EAGLE3: one Llama layer, fed with the target's stream from three depths, and a head over a smaller vocabulary.
+//! EAGLE3: one Llama layer, fed with the target's hidden states from three depths, and a head over a smaller vocabulary.
 //!
 //! Li et al., "EAGLE-3: Scaling up Inference Acceleration of Large Language Models via Training-Time Test" (2025).
 
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Files, expect_neutral, expect_size, taps};
+use super::{Files, LayerSide, aux_layers, expect_neutral, expect_size};
 use crate::config::{Config, Epsilon, Size};
-use crate::kernels::{Epilogue, Operand, Splice, Tensor};
+use crate::kernels::{self, Causality, Epilogue, MAX_VERIFY_ROWS, MatmulInput, NormOutputs, RowCopy, Tensor};
 use crate::layers::{
-    AttentionSpec, Blueprint, Drafter, FeedForwardSpec, Gait, GroupedAttention, Layer, Mlp, Model, Norm, Pairing, Pass,
-    Target, draft_stream, features, hand_on, handed_on, tapped,
+    AttentionMode, AttentionSpec, AuxHiddenStates, DRAFT_INPUT, DRAFT_LOGITS, DraftMethod, DraftResidual, Drafter,
+    EmbeddingConcat, FeedForwardSpec, GroupedAttention, Hidden, Layer, Mlp, Model, ModelBuilder, Norm, Pass, Target,
+    load_hidden_state, save_hidden_state,
 };
 use crate::models::common::{HeadsConfig, RopeConfig, SILU, expect_flag, expect_one_of};
 use crate::weights::{MatrixId, MatrixSpec, VectorId};
 use crate::{Error, Result};
 
 pub struct Eagle3 {
-    taps: Vec<usize>,
-    fuse: MatrixId,
-    /// Unless it borrows the target's.
+    aux_layers: Vec<usize>,
+    aux_hidden_states: AuxHiddenStates,
+    /// This projects the aux hidden states to the draft's hidden size.
+    fc: MatrixId,
+    /// A draft without an embedding of its own borrows the target's.
     embedding: Option<MatrixId>,
-    pairing: Pairing,
+    concat: EmbeddingConcat,
+    residual: DraftResidual,
     norm_before_residual: bool,
     attention: GroupedAttention,
     mlp: Mlp,
     final_norm: Norm,
     head: MatrixId,
-    /// For each of the target's tokens, its row in the head.
+    /// This gives each of the target's tokens its row in the head.
     head_rows: VectorId,
 }
 
@@ -46,9 +50,9 @@ struct Eagle3Config {
     norm_before_residual: bool,
 }
 
-pub async fn declare(files: Files<'_>, blueprint: &mut Blueprint, target: &Model) -> Result<Eagle3> {
+pub async fn declare(files: Files<'_>, builder: &mut ModelBuilder, target: &Model) -> Result<Eagle3> {
     let config = &files.config.with_defaults(json!({ "rms_norm_eps": 1e-6 }));
-    refuse_other_dialects(config)?;
+    refuse_other_variants(config)?;
     let keys: Eagle3Config = config.read()?;
     let (width, vocabulary) = (keys.hidden_size.get(), target.ends.vocabulary);
     match keys.target_hidden_size {
@@ -61,7 +65,8 @@ pub async fn declare(files: Files<'_>, blueprint: &mut Blueprint, target: &Model
         return Err(config.refuse("draft_vocab_size", format!("is {own_vocabulary}; it must be at most {vocabulary}")));
     }
     let head_rows = head_rows(files, own_vocabulary, vocabulary).await?;
-    let taps = read_taps(config, target)?;
+    let aux_layers = read_aux_layers(config, target)?;
+    let aux_hidden_states = AuxHiddenStates::of(&aux_layers, target.ends.width);
     let epsilon = keys.rms_norm_eps.get();
     let heads = HeadsConfig::read(config)?;
     let rope = RopeConfig::read(config)?.whole_head(heads.size)?;
@@ -72,32 +77,34 @@ pub async fn declare(files: Files<'_>, blueprint: &mut Blueprint, target: &Model
         ..AttentionSpec::plain(heads)
     };
 
-    blueprint.weights.respell(|name| Some(format!("midlayer.{}", name.strip_prefix("layers.0.")?)));
-    blueprint.weights.skip(|name| ["d2t", "t2d"].contains(&name) || name.ends_with("rotary_emb.inv_freq"));
-    let is_table = |name: &str| blueprint.weights.respelled(name).starts_with("embed_tokens.");
+    builder.weights.respell(|name| Some(format!("midlayer.{}", name.strip_prefix("layers.0.")?)));
+    builder.weights.skip(|name| ["d2t", "t2d"].contains(&name) || name.ends_with("rotary_emb.inv_freq"));
+    let is_table = |name: &str| builder.weights.respelled(name).starts_with("embed_tokens.");
     let has_table = files.tensors.is_some_and(|index| index.tensors().any(|tensor| is_table(&tensor.name)));
     let table =
         (has_table || width != target.ends.width).then(|| MatrixSpec::single("embed_tokens".into(), vocabulary, width));
-    let [first, second, before_mlp, final_norm] =
+    let [embedding_norm, hidden_norm, mlp_norm, final_norm] =
         ["midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm", "norm"]
-            .map(|module| Norm::declare(blueprint, module, width, epsilon));
+            .map(|module| Norm::declare(builder, module, width, epsilon));
     let mlp = FeedForwardSpec::gated("midlayer.mlp", width, keys.intermediate_size.get());
     let head = MatrixSpec::single("lm_head".into(), own_vocabulary, width).fed_by(final_norm.gain);
     Ok(Eagle3 {
-        fuse: blueprint.weights.matrix(MatrixSpec::single("fc".into(), width, taps.len() as u32 * target.ends.width)),
-        taps,
-        embedding: table.map(|table| blueprint.weights.matrix(table)),
-        pairing: Pairing { norms: [first, second], blank_start: false },
+        fc: builder.weights.matrix(MatrixSpec::single("fc".into(), width, aux_hidden_states.width)),
+        aux_layers,
+        aux_hidden_states,
+        embedding: table.map(|table| builder.weights.matrix(table)),
+        concat: EmbeddingConcat { embedding_norm, hidden_norm, zero_at_start: false },
+        residual: DraftResidual { width },
         norm_before_residual: keys.norm_before_residual,
-        attention: GroupedAttention::declare(blueprint, "midlayer.self_attn", width, None, spec),
-        mlp: Mlp::declare(blueprint, before_mlp, mlp),
+        attention: GroupedAttention::declare(builder, "midlayer.self_attn", width, None, spec),
+        mlp: Mlp::declare(builder, mlp_norm, mlp),
         final_norm,
-        head: blueprint.weights.matrix(head),
-        head_rows: blueprint.table([], move |[]| head_rows.clone()),
+        head: builder.weights.matrix(head),
+        head_rows: builder.table([], move |[]| head_rows.clone()),
     })
 }
 
-fn refuse_other_dialects(config: &Config) -> Result<()> {
+fn refuse_other_variants(config: &Config) -> Result<()> {
     expect_one_of(config, "hidden_act", SILU)?;
     expect_neutral(config, "num_hidden_layers", 1.0)?;
     expect_neutral(config, "logit_scale", 1.0)?;
@@ -107,18 +114,19 @@ fn refuse_other_dialects(config: &Config) -> Result<()> {
     config.section("eagle_config")?.map_or(Ok(()), |section| expect_flag(&section, "use_aux_hidden_state", true))
 }
 
-fn read_taps(config: &Config, target: &Model) -> Result<Vec<usize>> {
+fn read_aux_layers(config: &Config, target: &Model) -> Result<Vec<usize>> {
     const KEY: &str = "eagle_aux_hidden_state_layer_ids";
     let layers = target.layers.len() as u32;
-    let mut taps = taps(config, KEY, &config.or(KEY, vec![2, layers / 2, layers.saturating_sub(3)])?, 0, target)?;
-    taps.sort_unstable();
-    if taps.windows(2).any(|pair| pair[0] == pair[1]) {
-        return Err(config.refuse(KEY, format!("comes to {taps:?}, which repeats a layer")));
+    let listed = config.or(KEY, vec![2, layers / 2, layers.saturating_sub(3)])?;
+    let mut aux_layers = aux_layers(config, KEY, &listed, LayerSide::Input, target)?;
+    aux_layers.sort_unstable();
+    if aux_layers.windows(2).any(|pair| pair[0] == pair[1]) {
+        return Err(config.refuse(KEY, format!("comes to {aux_layers:?}, which repeats a layer")));
     }
-    Ok(taps)
+    Ok(aux_layers)
 }
 
-/// Row `i` of the head stands for the token `i + d2t[i]`. A token with no row gets −1.
+/// Returns each token's row in the head, or −1 if it has none. Row `i` stands for the token `i + d2t[i]`.
 async fn head_rows(files: Files<'_>, rows: u32, vocabulary: u32) -> Result<Vec<f32>> {
     let refuse = |problem: String| Error::Checkpoint(format!("the tensor `d2t` {problem}"));
     let offsets = match files.tensors {
@@ -144,45 +152,52 @@ async fn head_rows(files: Files<'_>, rows: u32, vocabulary: u32) -> Result<Vec<f
 }
 
 impl Eagle3 {
-    fn pair(&self, pass: &mut Pass, target: Target, features: &Tensor) -> Result<Tensor> {
-        let table = self.embedding.map_or(&target.weights[target.ends.embedding], |own| &pass.weights[own]);
-        self.pairing.record(pass, target, table, features)
+    /// Joins hidden states with the embeddings of the next tokens, into the input of the attention.
+    fn record_input(&self, pass: &mut Pass, target: Target, previous: &Tensor) -> Result<NormOutputs> {
+        let table = match self.embedding {
+            Some(own) => &pass.weights[own],
+            None => &target.weights[target.ends.embedding],
+        };
+        let joined = self.concat.record(pass, table, target.sampler, previous)?;
+        Ok(MatmulInput::plain(&joined).into())
     }
 }
 
 impl Drafter for Eagle3 {
-    fn gait(&self) -> Gait {
-        Gait::Chain
+    fn gait(&self) -> DraftMethod {
+        DraftMethod::Chain
     }
 
     fn taps(&self) -> &[usize] {
-        &self.taps
+        &self.aux_layers
     }
 
-    fn record_follow(&self, pass: &mut Pass, target: Target) -> Result<()> {
-        let (taps, features) = (tapped(pass, &self.taps, target.ends.width)?, features(pass, self.final_norm.width)?);
-        pass.kernels.product(&pass.weights[self.fuse], &mut Operand::plain(&taps), Epilogue::Store, &features)?;
-        hand_on(pass, &features, None)?;
-        let pair = self.pair(pass, target, &features)?;
-        self.attention.record_cache(pass, &mut Operand::plain(&pair), None).map(drop)
+    fn record_extend(&self, pass: &mut Pass, target: Target) -> Result<()> {
+        let aux = self.aux_hidden_states.tensor(pass)?;
+        let projected = pass.project(&DRAFT_INPUT, self.fc, &mut MatmulInput::plain(&aux), Epilogue::Store)?;
+        save_hidden_state(pass, &projected, None)?;
+        let inputs = &mut self.record_input(pass, target, &projected)?;
+        self.attention.record_cache_write(pass, inputs)
     }
 
-    fn record_body(&self, pass: &mut Pass, target: Target, _: bool) -> Result<()> {
-        let (features, stream) = (handed_on(pass, self.final_norm.width)?, draft_stream(pass, self.final_norm.width)?);
-        let pair = self.pair(pass, target, &features)?;
-        let norm = self.norm_before_residual.then(|| self.pairing.norms[1].loaded(pass.weights));
-        pass.kernels.splice(&features, Splice { norm, ..Splice::default() }, &stream);
-        self.attention.record(pass, &mut Operand::plain(&pair), None, Epilogue::Add, &stream)?;
-        self.mlp.record(pass, &stream)?;
-        hand_on(pass, &stream, None)
+    fn record_forward(&self, pass: &mut Pass, target: Target, _: bool) -> Result<()> {
+        let previous = load_hidden_state(pass, self.residual.width)?;
+        let inputs = &mut self.record_input(pass, target, &previous)?;
+        let residual = &self.residual.tensor(pass)?;
+        let norm = self.norm_before_residual.then(|| self.concat.hidden_norm.loaded(pass.weights));
+        kernels::copy_rows(&mut pass.recorder, &previous, RowCopy { norm, ..RowCopy::default() }, residual)?;
+        self.attention.record(pass, inputs, Causality::Causal, Epilogue::Add, residual)?;
+        self.mlp.record(pass, &mut Hidden::new(residual), AttentionMode::Causal)?;
+        save_hidden_state(pass, residual, None)
     }
 
-    fn record_proposals(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
-        let (stream, head) = (draft_stream(pass, self.final_norm.width)?, &pass.weights[self.head]);
-        let own_logits = pass.kernels.few_rows_tensor("own logits", head.rows)?;
-        let input = &mut self.final_norm.of(pass.weights, &stream).at_outputs();
-        pass.kernels.product(head, input, Epilogue::Store, &own_logits)?;
-        pass.kernels.spread(&own_logits, &pass.weights[self.head_rows], logits);
-        pass.kernels.sample(logits, target.sampler)
+    fn record_sampling(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
+        let residual = self.residual.tensor(pass)?;
+        let own_logits =
+            pass.recorder.tensor_with_rows(&DRAFT_LOGITS, MAX_VERIFY_ROWS, pass.weights[self.head].rows)?;
+        let input = &mut self.final_norm.of(pass.weights, &residual).at_outputs();
+        pass.matmul(self.head, input, Epilogue::Store, &own_logits)?;
+        kernels::scatter_logits(&mut pass.recorder, &own_logits, &pass.weights[self.head_rows], logits)?;
+        kernels::sample(&mut pass.recorder, logits, target.sampler)
     }
 }

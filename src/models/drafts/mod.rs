@@ -1,4 +1,4 @@
-//! The drafts. A checkpoint's own head is declared by its family; any other is told by its config.
+//! The drafts. A checkpoint's own head is declared by its family; any other is recognised by its config.
 
 mod dflash;
 mod eagle3;
@@ -9,7 +9,7 @@ pub(super) use mtp::{Mtp, MtpParts};
 
 use crate::Result;
 use crate::config::{Config, Size};
-use crate::layers::{Blueprint, Drafter, Model};
+use crate::layers::{Drafter, Model, ModelBuilder};
 use crate::weights::{Checkpoint, TensorIndex};
 
 /// A checkpoint with its config and, if it has weights, their index.
@@ -20,14 +20,15 @@ pub struct Files<'a> {
     pub tensors: Option<&'a TensorIndex>,
 }
 
-/// Declares the draft in `files` for a model. One that keeps its cache in the target's pages adds that to `shared`.
+/// Declares the draft in `files` for a model. A draft that keeps its KV cache in the target's pages adds that cache to
+/// `shared`, which is the target's builder.
 pub async fn declare_draft(
     files: Files<'_>,
     (target, target_checkpoint): (&Model, &Checkpoint),
-    shared: &mut Blueprint,
-) -> Result<(Box<dyn Drafter>, Blueprint)> {
+    shared: &mut ModelBuilder,
+) -> Result<(Box<dyn Drafter>, ModelBuilder)> {
     let architecture = files.config.or("architectures", Vec::<String>::new())?.into_iter().next().unwrap_or_default();
-    let mut own = Blueprint::default();
+    let mut own = ModelBuilder::default();
     own.state = shared.state.clone();
     own.weights.respell(|name| name.strip_prefix("model.").map(String::from));
     let drafter: Box<dyn Drafter> = match architecture.as_str() {
@@ -58,15 +59,29 @@ fn expect_neutral(config: &Config, key: &str, neutral: f64) -> Result<()> {
     }
 }
 
-/// `listed` are the layers as `key` counts them, and `shift` makes each the layer whose input is read.
-fn taps(config: &Config, key: &str, listed: &[u32], shift: usize, target: &Model) -> Result<Vec<usize>> {
+/// What a config's list of target layers refers to.
+#[derive(Clone, Copy)]
+enum LayerSide {
+    Input,
+    Output,
+}
+
+/// Checks the layers that `key` lists, and returns the layers whose inputs are those aux hidden states.
+fn aux_layers(config: &Config, key: &str, listed: &[u32], side: LayerSide, target: &Model) -> Result<Vec<usize>> {
     let layers = target.layers.len();
     if listed.is_empty() || listed.len() > layers + 1 {
         return Err(config.refuse(key, format!("has {} entries, and the target has {layers} layers", listed.len())));
     }
-    let tap = |layer: &u32| match *layer as usize + shift {
-        tap if tap <= layers => Ok(tap),
-        _ => Err(config.refuse(key, format!("has {layer}, but the target has only {layers} layers"))),
-    };
-    listed.iter().map(tap).collect()
+    let mut aux_layers = Vec::new();
+    for &layer in listed {
+        let input_of = match side {
+            LayerSide::Input => layer as usize,
+            LayerSide::Output => (layer as usize).saturating_add(1),
+        };
+        if input_of > layers {
+            return Err(config.refuse(key, format!("has {layer}, but the target has only {layers} layers")));
+        }
+        aux_layers.push(input_of);
+    }
+    Ok(aux_layers)
 }

@@ -1,78 +1,98 @@
-//! Multi-token prediction: a few more layers of the model's own kind, between its last norm and its head.
+//! Multi-token prediction (MTP): a few more layers of the model's own kind, between its final norm and its LM head.
 
 use crate::Result;
-use crate::kernels::{Epilogue, Operand, Splice, Tensor};
+use crate::kernels::{self, Epilogue, MatmulInput, RowCopy, Tensor};
 use crate::layers::{
-    Blueprint, Drafter, Gait, Layer, Norm, Pairing, Pass, Target, draft_stream, features, hand_on, handed_on,
+    AttentionMode, DRAFT_INPUT, DraftMethod, DraftResidual, Drafter, EmbeddingConcat, Hidden, Layer, ModelBuilder,
+    Norm, Pass, Target, load_hidden_state, save_hidden_state,
 };
 use crate::weights::{MatrixId, MatrixSpec};
 
-/// What a family says of its head.
+/// The parts of an MTP head that its family declares.
 pub struct MtpParts {
-    /// The module with `enorm`, `hnorm` and `eh_proj`.
+    /// The name of the module with `enorm`, `hnorm` and `eh_proj`.
     pub module: String,
     pub layers: Vec<Box<dyn Layer>>,
-    /// How many of them have to run, the last only in part, to fill the cache.
+    /// So many of the layers have to run, the last only in part, to fill the KV cache.
     pub caching_layers: usize,
     pub final_norm: Norm,
     /// Whether position 0 has zeros for an embedding.
     pub blank_start: bool,
-    /// Whether a chain's later rows attend to just what its first row chose.
+    /// Whether later draft steps attend to just what the first step's indexer selected.
     pub shares_selection: bool,
 }
 
 pub struct Mtp {
-    pairing: Pairing,
-    join: MatrixId,
+    concat: EmbeddingConcat,
+    eh_proj: MatrixId,
+    residual: DraftResidual,
     parts: MtpParts,
 }
 
 impl Mtp {
-    pub fn declare(blueprint: &mut Blueprint, parts: MtpParts) -> Self {
+    pub fn declare(builder: &mut ModelBuilder, parts: MtpParts) -> Self {
         let (module, Norm { width, epsilon, .. }) = (&parts.module, parts.final_norm);
-        let norms =
-            ["enorm", "hnorm"].map(|name| Norm::declare(blueprint, &format!("{module}.{name}"), width, epsilon));
-        let join = blueprint.weights.matrix(MatrixSpec::single(format!("{module}.eh_proj"), width, 2 * width));
-        Self { pairing: Pairing { norms, blank_start: parts.blank_start }, join, parts }
+        let concat = EmbeddingConcat {
+            embedding_norm: Norm::declare(builder, &format!("{module}.enorm"), width, epsilon),
+            hidden_norm: Norm::declare(builder, &format!("{module}.hnorm"), width, epsilon),
+            zero_at_start: parts.blank_start,
+        };
+        let eh_proj = builder.weights.matrix(MatrixSpec::single(format!("{module}.eh_proj"), width, 2 * width));
+        Self { concat, eh_proj, residual: DraftResidual { width }, parts }
     }
 
-    /// The stream before the first layer.
-    fn start(&self, pass: &mut Pass, target: Target, features: &Tensor) -> Result<Tensor> {
-        let pair = self.pairing.record(pass, target, &target.weights[target.ends.embedding], features)?;
-        let stream = draft_stream(pass, features.width)?;
-        pass.kernels.product(&pass.weights[self.join], &mut Operand::plain(&pair), Epilogue::Store, &stream)?;
-        Ok(stream)
+    /// Joins hidden states with the embeddings of the next tokens, into the input of the first layer.
+    fn record_input(&self, pass: &mut Pass, target: Target, previous: &Tensor) -> Result<Hidden> {
+        let joined = self.concat.record(pass, &target.weights[target.ends.embedding], target.sampler, previous)?;
+        let residual = self.residual.tensor(pass)?;
+        pass.matmul(self.eh_proj, &mut MatmulInput::plain(&joined), Epilogue::Store, &residual)?;
+        Ok(Hidden::new(&residual))
     }
 }
 
 impl Drafter for Mtp {
-    fn gait(&self) -> Gait {
-        Gait::Chain
+    fn gait(&self) -> DraftMethod {
+        DraftMethod::Chain
     }
 
-    fn record_follow(&self, pass: &mut Pass, target: Target) -> Result<()> {
-        let features = features(pass, target.ends.width)?;
+    fn taps(&self) -> &[usize] {
+        &[]
+    }
+
+    fn record_extend(&self, pass: &mut Pass, target: Target) -> Result<()> {
+        let target_output = pass.recorder.tensor(&DRAFT_INPUT, target.ends.width)?;
         let norm = target.ends.final_norm().map(|norm| norm.loaded(target.weights));
-        pass.kernels.splice(target.stream, Splice { norm, ..Splice::default() }, &features);
-        hand_on(pass, &features, None)?;
+        kernels::copy_rows(
+            &mut pass.recorder,
+            target.residual,
+            RowCopy { norm, ..RowCopy::default() },
+            &target_output,
+        )?;
+        save_hidden_state(pass, &target_output, None)?;
+
         let Some((last, earlier)) = self.parts.layers[..self.parts.caching_layers].split_last() else { return Ok(()) };
-        let stream = self.start(pass, target, &features)?;
-        earlier.iter().try_for_each(|layer| layer.record(pass, &stream))?;
-        last.record_cache(pass, &stream)
+        let hidden = &mut self.record_input(pass, target, &target_output)?;
+        for layer in earlier {
+            layer.record(pass, hidden, AttentionMode::Causal)?;
+        }
+        last.record_cache_write(pass, hidden)
     }
 
-    fn record_body(&self, pass: &mut Pass, target: Target, is_first_step: bool) -> Result<()> {
-        pass.kernels.to_horizon = self.parts.shares_selection && !is_first_step;
-        let features = handed_on(pass, target.ends.width)?;
-        let stream = self.start(pass, target, &features)?;
-        self.parts.layers.iter().try_for_each(|layer| layer.record(pass, &stream))?;
-        hand_on(pass, &stream, Some(self.parts.final_norm))
+    fn record_forward(&self, pass: &mut Pass, target: Target, is_first_step: bool) -> Result<()> {
+        let reuses_selection = self.parts.shares_selection && !is_first_step;
+        let mode = if reuses_selection { AttentionMode::ReuseSelection } else { AttentionMode::Causal };
+        let previous = load_hidden_state(pass, target.ends.width)?;
+        let hidden = &mut self.record_input(pass, target, &previous)?;
+        for layer in &self.parts.layers {
+            layer.record(pass, hidden, mode)?;
+        }
+        save_hidden_state(pass, &hidden.residual, Some(self.parts.final_norm))
     }
 
-    fn record_proposals(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
-        let stream = draft_stream(pass, target.ends.width)?;
-        let input = &mut self.parts.final_norm.of(pass.weights, &stream).at_outputs();
-        pass.kernels.product(&target.weights[target.ends.head], input, Epilogue::Store, logits)?;
-        pass.kernels.sample(logits, target.sampler)
+    fn record_sampling(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
+        let residual = self.residual.tensor(pass)?;
+        let input = &mut self.parts.final_norm.of(pass.weights, &residual).at_outputs();
+        kernels::matmul(&mut pass.recorder, &target.weights[target.ends.head], input, Epilogue::Store, logits)?;
+        kernels::sample(&mut pass.recorder, logits, target.sampler)
     }
 }

@@ -4,14 +4,15 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Files;
-use crate::kernels::Tensor;
-use crate::layers::{Blueprint, Drafter, Gait, Model, Pass, Stretch, Target, draft_stream};
+use crate::kernels::{self, MAX_VERIFY_ROWS, Tensor};
+use crate::layers::{DRAFT_LOGITS, DraftMethod, DraftResidual, Drafter, LayerRange, Model, ModelBuilder, Pass, Target};
 use crate::weights::{Checkpoint, VectorId};
 use crate::{Error, Result, models};
 
 struct SmallerModel {
     model: Model,
-    /// If the two pad their vocabularies differently: for each of the target's tokens, its row in the draft's head.
+    residual: DraftResidual,
+    /// If the two pad their vocabularies differently, this gives each of the target's tokens its row in the draft's head.
     head_rows: Option<VectorId>,
 }
 
@@ -19,8 +20,8 @@ pub async fn declare(
     files: Files<'_>,
     target: &Model,
     target_checkpoint: &Checkpoint,
-) -> Result<(Box<dyn Drafter>, Blueprint)> {
-    let (model, mut blueprint) = models::declare(files.config, files.checkpoint.layer_limit())?;
+) -> Result<(Box<dyn Drafter>, ModelBuilder)> {
+    let (model, mut builder) = models::declare(files.config, files.checkpoint.layer_limit())?;
     let (own, wanted) = (model.ends.vocabulary, target.ends.vocabulary);
     let same_tokens = (tokens(files.checkpoint).await?.zip(tokens(target_checkpoint).await?)).map(|(a, b)| a == b);
     if !same_tokens.unwrap_or(own == wanted) {
@@ -31,11 +32,13 @@ pub async fn declare(
         });
     }
     let head_rows = move |[]: [_; 0]| (0..wanted).map(|token| if token < own { token as f32 } else { -1.0 }).collect();
-    let head_rows = (own != wanted).then(|| blueprint.table([], head_rows));
-    Ok((Box::new(SmallerModel { model, head_rows }), blueprint))
+    let head_rows = (own != wanted).then(|| builder.table([], head_rows));
+    let residual = DraftResidual { width: model.ends.width };
+    Ok((Box::new(SmallerModel { model, residual, head_rows }), builder))
 }
 
-/// The table of a checkpoint's tokenizer, if it has one. Added tokens may differ: they cost a proposal at worst.
+/// Returns the vocabulary of a checkpoint's tokenizer, if it has one. Added tokens are left out, since a difference in
+/// those costs a rejected draft token at worst.
 async fn tokens(checkpoint: &Checkpoint) -> Result<Option<Value>> {
     #[derive(Deserialize)]
     struct Tokenizer {
@@ -55,30 +58,35 @@ async fn tokens(checkpoint: &Checkpoint) -> Result<Option<Value>> {
 }
 
 impl Drafter for SmallerModel {
-    fn gait(&self) -> Gait {
-        Gait::Model
+    fn gait(&self) -> DraftMethod {
+        DraftMethod::Model
     }
 
-    fn record_body(&self, pass: &mut Pass, target: Target, _: bool) -> Result<()> {
-        let stream = draft_stream(pass, self.model.ends.width)?;
-        self.model.record_body(
-            pass,
-            &target.sampler.recent,
-            &stream,
-            Stretch { layers: 0..self.model.layers.len(), taps: &[], is_short: false },
-        )
+    fn taps(&self) -> &[usize] {
+        &[]
     }
 
-    fn record_proposals(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
-        let stream = draft_stream(pass, self.model.ends.width)?;
-        match self.head_rows {
-            None => self.model.record_head(pass, &stream, logits)?,
-            Some(head_rows) => {
-                let own_logits = pass.kernels.few_rows_tensor("own logits", self.model.ends.vocabulary)?;
-                self.model.record_head(pass, &stream, &own_logits)?;
-                pass.kernels.spread(&own_logits, &pass.weights[head_rows], logits);
-            }
+    /// A draft model fills its cache with steps of its own.
+    fn record_extend(&self, _: &mut Pass, _: Target) -> Result<()> {
+        Ok(())
+    }
+
+    fn record_forward(&self, pass: &mut Pass, target: Target, _: bool) -> Result<()> {
+        let residual = self.residual.tensor(pass)?;
+        let all_layers = LayerRange { layers: 0..self.model.layers.len(), aux_layers: &[], defers_last_mlp: false };
+        self.model.record_layers(pass, target.sampler, &residual, all_layers)
+    }
+
+    fn record_sampling(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
+        let residual = self.residual.tensor(pass)?;
+        if let Some(head_rows) = self.head_rows {
+            let own_logits =
+                pass.recorder.tensor_with_rows(&DRAFT_LOGITS, MAX_VERIFY_ROWS, self.model.ends.vocabulary)?;
+            self.model.record_head(pass, &residual, &own_logits)?;
+            kernels::scatter_logits(&mut pass.recorder, &own_logits, &pass.weights[head_rows], logits)?;
+        } else {
+            self.model.record_head(pass, &residual, logits)?;
         }
-        pass.kernels.sample(logits, target.sampler)
+        kernels::sample(&mut pass.recorder, logits, target.sampler)
     }
 }

@@ -1,7 +1,10 @@
 //! FP8 and NVFP4 checkpoints, against the definitions of those formats.
 
 use super::*;
-use crate::kernels::{Bucket, Epilogue, Extent, Matrix, Operand, Precision, Recorder, Step, Workspace};
+use crate::kernels::{
+    Bucket, Epilogue, Extent, MAX_ROWS, MatmulInput, Matrix, PlanConfig, Precision, Recorder, Step, Tensor, Workspace,
+    matmul,
+};
 use crate::weights::schemes::modelopt::DESCRIPTION_FILE;
 
 /// Enough for each column to meet every code, and every scale.
@@ -102,10 +105,10 @@ fn weights_by_products(gpu: &Gpu, matrix: &Matrix, precision: Precision, tokens:
     let (rows, columns) = (matrix.rows as usize, matrix.columns as usize);
     let mut workspace = Workspace::new(gpu, 1).unwrap();
     workspace.write_step(&Step { outputs: (0..tokens as u32).collect(), ..Default::default() });
-    let mut recorder = Recorder::new(&mut workspace, gpu.caps(), precision, Bucket::of(tokens as u32));
-    let (input, output) =
-        (recorder.tensor("in", matrix.columns).unwrap(), recorder.tensor("out", matrix.rows).unwrap());
-    recorder.product(matrix, &mut Operand::plain(&input).at_outputs(), Epilogue::Store, &output).unwrap();
+    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(gpu.caps(), precision, Bucket::of(tokens as u32)));
+    let input = Tensor::new(gpu, "in", MAX_ROWS, matrix.columns).unwrap();
+    let output = Tensor::new(gpu, "out", MAX_ROWS, matrix.rows).unwrap();
+    matmul(&mut recorder, matrix, &mut MatmulInput::plain(&input).at_outputs(), Epilogue::Store, &output).unwrap();
     let plan = recorder.compile().unwrap();
     let [input_stride, output_stride] = [&input, &output].map(|tensor| tensor.stride() as usize);
     let mut weights = vec![0.0; rows * columns];

@@ -3,18 +3,11 @@
 use crate::kernels::tests::attention::rope_and_cache::{cached_rows, rotated};
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::recurrent_state::{convolved, course, stale_slots};
-use crate::kernels::{
-    Bucket, ConvolutionBuffers, ConvolutionWeights, ConvolvedHeads, Heads, Precision, Recorder, Workspace,
-};
-use crate::testing::{Random, gpu, paths_without_products};
+use crate::kernels::{self, Bucket, CcaBuffers, CcaShape, CcaWeights, Heads, PlanConfig, Precision, Recorder};
+use crate::testing::{Random, paths_without_products};
 
 /// The queries, the keys and the values of each position.
-fn twin(
-    shape: ConvolvedHeads,
-    weights: &ConvolutionWeights,
-    frequencies: &[f64],
-    inputs: &[Vec<f32>],
-) -> Vec<[Vec<f64>; 3]> {
+fn twin(shape: CcaShape, weights: &CcaWeights, frequencies: &[f64], inputs: &[Vec<f32>]) -> Vec<[Vec<f64>; 3]> {
     let Heads { query, kv, size, .. } = shape.heads;
     let [query, kv, size, channels, first_taps, second_taps] =
         [query, kv, size, shape.channels(), shape.taps[0], shape.taps[1]].map(|count| count as usize);
@@ -58,11 +51,11 @@ fn twin(
 
 fn check([query, kv, size]: [u32; 3], taps: [u32; 2], turning_pairs: i32, precision: Precision) {
     let heads = Heads { query, kv, size, window: None };
-    let shape = ConvolvedHeads { heads, taps };
+    let shape = CcaShape { heads, taps };
     let (channels, width) = (shape.channels(), shape.channels() + kv * size);
     let frequencies: Vec<f64> = (0..turning_pairs).map(|pair| 0.7f64.powi(pair)).collect();
     let mut random = Random::new(10);
-    let weights = ConvolutionWeights {
+    let weights = CcaWeights {
         projection_bias: random.values(width as usize, 0.5),
         weights: [(taps[0], 1.0), (size * taps[1], 0.2)]
             .map(|(each, size)| random.values((channels * each) as usize, size)),
@@ -80,13 +73,14 @@ fn check([query, kv, size]: [u32; 3], taps: [u32; 2], turning_pairs: i32, precis
         for (number, (stage, expected)) in stages.iter().zip(&expected).enumerate() {
             let step = &stage.step;
             let pools = StalePools::new(heads, step.pages.len(), precision);
-            let mut workspace = Workspace::new(gpu(), step.pages.len()).unwrap();
+            let mut workspace = new_workspace(step.pages.len());
             workspace.write_step(step);
-            let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::of(step.rows.len() as u32));
-            let fused = recorder.tensor("fused", width).unwrap();
+            let mut recorder =
+                Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::of(step.rows.len() as u32)));
+            let fused = tensor("fused", width);
             write_rows(&fused, &stage.inputs());
-            let buffers = ConvolutionBuffers { table, state, cache: pools.cache() };
-            let queries = recorder.convolve_heads(&fused, shape, &frequencies, buffers).unwrap();
+            let buffers = CcaBuffers { table, state, cache: pools.cache() };
+            let queries = kernels::cca_conv(&mut recorder, &fused, shape, &frequencies, buffers).unwrap();
             run(&recorder.compile().unwrap(), step.extent());
 
             let queries = read_rows(&queries, step.rows.len());

@@ -3,8 +3,8 @@
 use crate::gpu::Caps;
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW, PAGES, Sequences};
-use crate::kernels::{Bucket, HeadEncoding, Heads, MAX_HEAD_SIZE, Precision, Recorder, Workspace};
-use crate::testing::{gpu, paths, widened};
+use crate::kernels::{self, Bucket, Causality, Heads, MAX_HEAD_SIZE, PlanConfig, Precision, QkTransform, Recorder};
+use crate::testing::{paths, widened};
 
 /// What the last of `fused`, which are rows of `[queries | keys | values]`, gets from all of them.
 fn twin(heads: Heads, fused: &[Vec<f32>]) -> Vec<f64> {
@@ -22,20 +22,22 @@ fn twin(heads: Heads, fused: &[Vec<f32>]) -> Vec<f64> {
 fn found(caps: Caps, heads: Heads, precision: Precision, sequences: &Sequences) -> Vec<Vec<f32>> {
     let Sequences { earlier, added, .. } = sequences;
     let pools = StalePools::new(heads, PAGES, precision);
-    let mut workspace = Workspace::new(gpu(), PAGES).unwrap();
-    let fused = workspace.tensor("fused", (heads.query + 2 * heads.kv) * heads.size).unwrap();
+    let mut workspace = new_workspace(PAGES);
+    let fused = tensor("fused", (heads.query + 2 * heads.kv) * heads.size);
 
     workspace.write_step(&earlier.step);
     write_rows(&fused, &earlier.inputs);
-    let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::Many);
-    recorder.place_heads(&fused, None, heads, HeadEncoding::default(), pools.cache()).unwrap();
+    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::Many));
+    kernels::rope_and_cache(&mut recorder, &fused, None, heads, QkTransform::default(), pools.cache()).unwrap();
     run(&recorder.compile().unwrap(), earlier.step.extent());
 
     workspace.write_step(&added.step);
     write_rows(&fused, &added.inputs);
-    let mut recorder = Recorder::new(&mut workspace, caps, precision, sequences.bucket());
-    let queries = recorder.place_heads(&fused, None, heads, HeadEncoding::default(), pools.cache()).unwrap();
-    let attended = recorder.attend(&queries, heads, pools.cache()).unwrap();
+    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, sequences.bucket()));
+    let queries =
+        kernels::rope_and_cache(&mut recorder, &fused, None, heads, QkTransform::default(), pools.cache()).unwrap();
+    let attended =
+        kernels::flash_attention(&mut recorder, &queries, heads, pools.cache(), Causality::Causal).unwrap().tensor;
     run(&recorder.compile().unwrap(), added.step.extent());
     read_rows(&attended, added.inputs.len())
 }
@@ -101,4 +103,9 @@ fn scores_whose_exponentials_overflow() {
     for batch in [ONE_LATE_ROW, MANY_ROWS] {
         check(Heads { query: 2, kv: 2, size: 20, window: None }, Precision::Exact, batch, 16.0);
     }
+}
+
+#[test]
+fn folded_grids_give_the_same_results() {
+    with_folded_grids(|| check(Heads { query: 6, kv: 2, size: 16, window: None }, Precision::Fast, MANY_ROWS, 2.0));
 }

@@ -4,7 +4,9 @@ use pollster::block_on;
 
 use crate::gpu::Buffer;
 use crate::kernels::tests::harness::*;
-use crate::kernels::{Bucket, HeadEncoding, Heads, PAGE_TOKENS, Precision, Recorder, RmsNorm, Rope, Step, Workspace};
+use crate::kernels::{
+    self, Bucket, Heads, PAGE_TOKENS, PlanConfig, Precision, QkTransform, Recorder, RmsNorm, Rope, Step,
+};
 use crate::testing::{Random, gpu, paths_without_products, widened};
 
 const EPSILON: f32 = 0.05;
@@ -47,7 +49,7 @@ fn check(size: u32, norm: bool, turning_pairs: u32, precision: Precision) {
     let width = (query_width + 2 * kv_width) as u32;
     let inputs = random.rows(step.rows.len(), width, 1.0);
     let gains = random.rows(2, size, 2.0);
-    let both_gains = RmsNorm { gain: &vector(&gains.concat()), epsilon: EPSILON };
+    let both_gains = RmsNorm { weight: &vector(&gains.concat()), epsilon: EPSILON };
     let expected = |start: usize, width: usize, gain: Option<&[f32]>| -> Vec<Vec<f64>> {
         let encoded = |head: Vec<f64>, position| match gain {
             Some(gain) if norm => rotated(&rms_norm(&head, gain, EPSILON), position, &frequencies),
@@ -65,14 +67,15 @@ fn check(size: u32, norm: bool, turning_pairs: u32, precision: Precision) {
 
     for (path, caps) in paths_without_products() {
         let pools = StalePools::new(heads, PAGES, precision);
-        let mut workspace = Workspace::new(gpu(), step.pages.len()).unwrap();
+        let mut workspace = new_workspace(step.pages.len());
         workspace.write_step(&step);
-        let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::of(step.rows.len() as u32));
-        let fused = recorder.tensor("fused", width).unwrap();
+        let mut recorder =
+            Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::of(step.rows.len() as u32)));
+        let fused = tensor("fused", width);
         write_rows(&fused, &inputs);
         let encoding =
-            HeadEncoding { norm: norm.then_some(both_gains), frequencies: &frequencies, attention_factor: None };
-        let queries = recorder.place_heads(&fused, None, heads, encoding, pools.cache()).unwrap();
+            QkTransform { norm: norm.then_some(both_gains), frequencies: &frequencies, attention_factor: None };
+        let queries = kernels::rope_and_cache(&mut recorder, &fused, None, heads, encoding, pools.cache()).unwrap();
         run(&recorder.compile().unwrap(), step.extent());
 
         let case = |part| format!("{path}: {part} of size {size}, {precision:?}");

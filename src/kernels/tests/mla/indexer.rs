@@ -2,12 +2,13 @@
 
 use pollster::block_on;
 
-use crate::gpu::{Buffer, Caps, Dispatch, Variant};
+use crate::gpu::{Buffer, Caps};
+use crate::kernels::mla::{ScoreBuffer, indexer_top_k};
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW, PAGES, Sequences, places};
 use crate::kernels::{
-    Bucket, INDEX_SCORE_BYTES, IndexInputs, IndexShape, MAX_INDEX_SIZE, MAX_ROWS, PAGE_TOKENS, Precision, Recorder,
-    Selection, Step, Workspace,
+    self, Bucket, Columns, INDEXER_SCORE_BYTES, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, PAGE_TOKENS,
+    PlanConfig, Precision, Recorder, Selection, Step, Workspace,
 };
 use crate::testing::{Random, gpu, paths_without_products, widened};
 
@@ -15,17 +16,18 @@ use crate::testing::{Random, gpu, paths_without_products, widened};
 const ROTARY: u32 = 8;
 const KEY_EPSILON: f32 = 1e-6;
 
-/// `[MAX_ROWS, pitch]`, and the pitch. The context must be short enough for all rows to have one turn.
+/// Returns `[MAX_ROWS, pitch]` scores, and the pitch. The context must be short enough for all rows to be one chunk.
 fn score_buffer(workspace: &mut Workspace) -> (Buffer, usize) {
-    let pitch = workspace.longest_pages * PAGE_TOKENS;
-    (workspace.scratch("index scores", (4 * MAX_ROWS * pitch) as u64).unwrap(), pitch)
+    let config = PlanConfig::new(gpu().caps(), Precision::Fast, Bucket::Many);
+    let scores = ScoreBuffer::new(&mut Recorder::new(workspace, config)).unwrap();
+    (scores.buffer, scores.pitch as usize)
 }
 
 /// `scores` has one for each position that a row sees.
 #[track_caller]
 fn assert_selects(selection: &Selection, step: &Step, scores: &[Vec<f64>], case: &str) {
     let top_k = selection.top_k as usize;
-    let found: Vec<u32> = block_on(gpu().read(&selection.places, scores.len() * top_k)).unwrap();
+    let found: Vec<u32> = block_on(gpu().read(&selection.slots, scores.len() * top_k)).unwrap();
     for (row, (found, scores)) in found.chunks(top_k).zip(scores).enumerate() {
         let mut chosen = best(scores, top_k.min(scores.len()));
         chosen.sort_unstable();
@@ -63,8 +65,8 @@ fn the_top_k_is_that_of_a_stable_sort() {
             scores.push(awkward_scores(&mut random, count));
         }
         for (path, caps) in paths_without_products() {
-            let mut workspace = Workspace::new(gpu(), step.pages.len()).unwrap();
-            workspace.longest_pages = PAGES;
+            let mut workspace = new_workspace(step.pages.len());
+            workspace.max_sequence_pages = PAGES;
             workspace.write_step(&step);
             let (buffer, pitch) = score_buffer(&mut workspace);
             // What an earlier step has left past a row's position would win.
@@ -72,15 +74,12 @@ fn the_top_k_is_that_of_a_stable_sort() {
                 scores.iter().flat_map(|row| row.iter().chain([&f32::INFINITY].into_iter().cycle()).take(pitch));
             gpu().write(&buffer, 0, &filled.copied().collect::<Vec<f32>>());
 
-            let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::of(rows));
-            let spare = [(); 2].map(|()| vector(&[0.0]));
-            let no_scoring = |_| {
-                Dispatch::new(Variant::new("util/random_init"), |_| [0; 3])
-                    .bind("recipe", &spare[0])
-                    .bind("words", &spare[1])
-            };
-            recorder.select(top_k as u32, no_scoring).unwrap();
-            let selection = recorder.selection(top_k as u32).unwrap();
+            let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::of(rows)));
+            let score_buffer = ScoreBuffer::new(&mut recorder).unwrap();
+            let selection = Selection::latest(&mut recorder, top_k as u32).unwrap();
+            for chunk in score_buffer.chunks(rows) {
+                indexer_top_k(&mut recorder, &score_buffer, chunk, &selection).unwrap();
+            }
             run(&recorder.compile().unwrap(), step.extent());
             let scores: Vec<_> = scores.iter().map(|row| widened(row)).collect();
             assert_selects(&selection, &step, &scores, &format!("{path}: the top {top_k}"));
@@ -90,20 +89,20 @@ fn the_top_k_is_that_of_a_stable_sort() {
 
 /// An indexer whose input is `[weights | queries | key]`, and the scores that it should give.
 struct Indexer {
-    shape: IndexShape,
+    shape: IndexerShape,
     sequences: Sequences,
     /// The key's gain and bias.
     table: Vec<f32>,
 }
 
 impl Indexer {
-    fn new(shape: IndexShape, batch: Batch) -> Self {
+    fn new(shape: IndexerShape, batch: Batch) -> Self {
         let sequences = Sequences::new(batch, Self::columns(shape)[2], 1.0);
         Self { shape, sequences, table: Random::new(11).values(2 * shape.size as usize, 1.0) }
     }
 
     /// Where the queries start, where the key starts, and where it ends.
-    fn columns(shape: IndexShape) -> [u32; 3] {
+    fn columns(shape: IndexerShape) -> [u32; 3] {
         [0, shape.heads, shape.heads + 1].map(|heads| shape.heads.next_multiple_of(4) + heads * shape.size)
     }
 
@@ -131,16 +130,20 @@ impl Indexer {
     fn run(&self, workspace: &mut Workspace, caps: Caps, precision: Precision) -> Selection {
         let [first_query, first_key, width] = Self::columns(self.shape);
         let (pool, table) = (&stale_pool(self.shape.size, PAGES, precision), &vector(&self.table));
-        let fused = &workspace.tensor("fused", width).unwrap();
+        let fused = &tensor("fused", width);
         let steps = [(&self.sequences.earlier, Bucket::Many), (&self.sequences.added, self.sequences.bucket())];
         let [_, selection] = steps.map(|(rows, bucket)| {
             workspace.write_step(&rows.step);
             write_rows(fused, &rows.inputs);
-            let mut recorder = Recorder::new(workspace, caps, precision, bucket);
-            let inputs =
-                IndexInputs { queries: (fused, first_query), key: (fused, first_key), weights: fused, table, pool };
-            recorder.index(inputs, self.shape, &rope(ROTARY)).unwrap();
-            let selection = recorder.selection(self.shape.top_k).unwrap();
+            let mut recorder = Recorder::new(workspace, PlanConfig::new(caps, precision, bucket));
+            let inputs = IndexerInputs {
+                queries: Columns { tensor: fused, first: first_query },
+                key: Columns { tensor: fused, first: first_key },
+                head_weights: fused,
+                key_norm: table,
+                pool,
+            };
+            let selection = kernels::indexer(&mut recorder, inputs, self.shape, &rope(ROTARY)).unwrap();
             run(&recorder.compile().unwrap(), rows.step.extent());
             selection
         });
@@ -151,7 +154,7 @@ impl Indexer {
         let expected = self.twin();
         for (path, caps) in paths_without_products() {
             let case = format!("{path}: {:?}, {precision:?}, {:?}", self.shape, self.sequences.bucket());
-            let mut workspace = Workspace::new(gpu(), PAGES).unwrap();
+            let mut workspace = new_workspace(PAGES);
             let selection = self.run(&mut workspace, caps, precision);
             let (buffer, pitch) = score_buffer(&mut workspace);
             let all: Vec<f32> = block_on(gpu().read(&buffer, expected.len() * pitch)).unwrap();
@@ -170,7 +173,7 @@ impl Indexer {
 }
 
 /// Its last bundle of heads and its last stride of channels are short.
-const RAGGED: IndexShape = IndexShape { heads: 19, size: 20, top_k: 32, neighbours_turn: false };
+const RAGGED: IndexerShape = IndexerShape { heads: 19, size: 20, top_k: 32, neighbours_turn: false };
 
 #[test]
 fn scores_with_ragged_sizes_and_halves_that_turn() {
@@ -179,13 +182,13 @@ fn scores_with_ragged_sizes_and_halves_that_turn() {
 
 #[test]
 fn scores_with_the_sizes_of_released_models_and_neighbours_that_turn() {
-    let shape = IndexShape { heads: 32, size: 128, top_k: 32, neighbours_turn: true };
+    let shape = IndexerShape { heads: 32, size: 128, top_k: 32, neighbours_turn: true };
     [ONE_LATE_ROW, MANY_ROWS].into_iter().for_each(|batch| Indexer::new(shape, batch).check(Precision::Fast));
 }
 
 #[test]
 fn scores_of_the_largest_heads() {
-    Indexer::new(IndexShape { heads: 9, size: MAX_INDEX_SIZE, ..RAGGED }, ONE_LATE_ROW).check(Precision::Exact);
+    Indexer::new(IndexerShape { heads: 9, size: MAX_INDEX_HEAD_SIZE, ..RAGGED }, ONE_LATE_ROW).check(Precision::Exact);
 }
 
 #[test]
@@ -193,9 +196,14 @@ fn rows_take_turns_in_a_long_context() {
     const TURN_ROWS: usize = 24;
     let indexer = Indexer::new(RAGGED, MANY_ROWS);
     for (path, caps) in paths_without_products() {
-        let mut workspace = Workspace::new(gpu(), PAGES).unwrap();
-        workspace.longest_pages = INDEX_SCORE_BYTES as usize / 4 / TURN_ROWS / PAGE_TOKENS;
+        let mut workspace = new_workspace(PAGES);
+        workspace.max_sequence_pages = INDEXER_SCORE_BYTES as usize / 4 / TURN_ROWS / PAGE_TOKENS;
         let selection = indexer.run(&mut workspace, caps, Precision::Exact);
         assert_selects(&selection, &indexer.sequences.added.step, &indexer.twin(), path);
     }
+}
+
+#[test]
+fn folded_grids_give_the_same_results() {
+    with_folded_grids(|| Indexer::new(RAGGED, FEW_ROWS).check(Precision::Exact));
 }

@@ -4,21 +4,21 @@ use crate::gpu::Caps;
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW, PAGES, Sequences, places};
 use crate::kernels::{
-    Bucket, Format, LatentShape, Latents, MAX_LATENT_SIZE, MAX_ROTARY_SIZE, PAGE_TOKENS, Precision, Recorder, RmsNorm,
-    Selection, Workspace,
+    self, Bucket, Causality, Format, MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM, MlaLayer, MlaShape, PAGE_TOKENS, PlanConfig,
+    Precision, Recorder, RmsNorm, Selection,
 };
 use crate::testing::{Random, gpu, paths, widened};
 
 const EPSILON: f32 = 0.05;
 
 /// No size is a whole block, or a whole fragment.
-const RAGGED: LatentShape = LatentShape { heads: 3, query_rank: 0, latent: 20, plain: 12, rotary: 8, value: 28 };
+const RAGGED: MlaShape = MlaShape { heads: 3, query_rank: 0, latent: 20, plain: 12, rotary: 8, value: 28 };
 /// With heads enough for cooperative matrices even in a step of one row.
-const ROUND: LatentShape = LatentShape { heads: 10, query_rank: 484, latent: 64, plain: 32, rotary: 16, value: 16 };
+const ROUND: MlaShape = MlaShape { heads: 10, query_rank: 484, latent: 64, plain: 32, rotary: 16, value: 16 };
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
-    shape: LatentShape,
+    shape: MlaShape,
     top_k: Option<u32>,
     format: Format,
     shard_rows: Option<u32>,
@@ -34,7 +34,7 @@ struct Head {
 }
 
 /// `input` is `[queries | … | latent | rotary key]`. Its start stands for the queries' latent as well.
-fn expanded(shape: LatentShape, expansion: &[Vec<f32>], gain: &[f32], input: &[f32], position: u32) -> Vec<Head> {
+fn expanded(shape: MlaShape, expansion: &[Vec<f32>], gain: &[f32], input: &[f32], position: u32) -> Vec<Head> {
     let (plain, rope) = (shape.plain as usize, rope(shape.rotary));
     let turned = |channels: &[f32]| turned(&widened(channels), position, &rope, true);
     let (latent, rotary_key) = input[shape.latent_start() as usize..].split_at(shape.latent as usize);
@@ -82,29 +82,30 @@ impl Case {
             listed.resize((row + 1) * self.top_k.unwrap_or(0) as usize, unused_place(&step.pages));
         }
         let selection =
-            self.top_k.map(|top_k| Selection { top_k, places: gpu().buffer_with("places", &listed).unwrap() });
+            self.top_k.map(|top_k| Selection { top_k, slots: gpu().buffer_with("places", &listed).unwrap() });
         let query_latents = sequences.added.inputs.iter().map(|input| widened(&input[..query_gain.len()]));
         let query_latents: Vec<_> = query_latents.map(|latent| rms_norm(&latent, &query_gain, EPSILON)).collect();
 
-        let norm = RmsNorm { gain: &vector(&gain), epsilon: EPSILON };
+        let norm = RmsNorm { weight: &vector(&gain), epsilon: EPSILON };
         let query_gain = (shape.query_rank > 0).then(|| vector(&query_gain));
-        let query_norm = query_gain.as_ref().map(|gain| RmsNorm { gain, epsilon: EPSILON });
+        let query_norm = query_gain.as_ref().map(|gain| RmsNorm { weight: gain, epsilon: EPSILON });
         let found = |caps: Caps| {
-            let layer = Latents { shape, rope, pool: &stale_pool(shape.cached_values(), PAGES, precision) };
-            let mut workspace = Workspace::new(gpu(), PAGES).unwrap();
-            let fused = &workspace.tensor("fused", width).unwrap();
+            let layer = MlaLayer { shape, rope, pool: &stale_pool(shape.cached_values(), PAGES, precision) };
+            let mut workspace = new_workspace(PAGES);
+            let fused = &tensor("fused", width);
             workspace.write_step(&sequences.earlier.step);
             write_rows(fused, &sequences.earlier.inputs);
-            let mut recorder = Recorder::new(&mut workspace, caps, precision, Bucket::Many);
-            recorder.place_latent(fused, layer, norm, query_norm).unwrap();
+            let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::Many));
+            kernels::mla_cache_write(&mut recorder, fused, layer, norm, query_norm).unwrap();
             run(&recorder.compile().unwrap(), sequences.earlier.step.extent());
 
             workspace.write_step(step);
             write_rows(fused, &sequences.added.inputs);
-            let mut recorder = Recorder::new(&mut workspace, caps, precision, sequences.bucket());
-            let matrices = recorder.unfold_heads(&matrix, shape).unwrap();
-            let query_latent = recorder.place_latent(fused, layer, norm, query_norm).unwrap();
-            let attended = recorder.attend_latent(fused, layer, &matrices, selection.as_ref()).unwrap();
+            let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, sequences.bucket()));
+            let query_latent = kernels::mla_cache_write(&mut recorder, fused, layer, norm, query_norm).unwrap();
+            let attended =
+                kernels::mla_attention(&mut recorder, fused, layer, &matrix, selection.as_ref(), Causality::Causal)
+                    .unwrap();
             run(&recorder.compile().unwrap(), step.extent());
             (read_rows(&attended, step.rows.len()), query_latent.map(|latent| read_rows(&latent, step.rows.len())))
         };
@@ -156,12 +157,12 @@ fn shards_and_scale_blocks_may_end_within_a_head() {
 
 #[test]
 fn the_latents_of_released_models() {
-    let shape = LatentShape { query_rank: 0, latent: 512, rotary: 64, ..ROUND };
+    let shape = MlaShape { query_rank: 0, latent: 512, rotary: 64, ..ROUND };
     Case { shape, top_k: Some(70), ..DENSE }.check(ONE_LATE_ROW, Precision::Fast);
 }
 
 #[test]
 fn the_largest_latents() {
-    let shape = LatentShape { latent: MAX_LATENT_SIZE, rotary: MAX_ROTARY_SIZE, ..RAGGED };
+    let shape = MlaShape { latent: MAX_KV_LORA_RANK, rotary: MAX_ROPE_HEAD_DIM, ..RAGGED };
     Case { shape, ..DENSE }.check(ONE_LATE_ROW, Precision::Exact);
 }

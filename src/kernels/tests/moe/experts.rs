@@ -4,8 +4,10 @@ use crate::gpu::Caps;
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::matmul::twin;
 use crate::kernels::tests::moe::top_k_ids::{CHOSEN, EXPERTS, SKIP, mixture, routing, skewed_choices, stale_outputs};
-use crate::kernels::{Bucket, Epilogue, Format, MAX_ROWS, Operand, Precision, Recorder, RmsNorm, Step, Workspace};
-use crate::testing::{Random, gpu, paths, widened};
+use crate::kernels::{
+    self, Bucket, Epilogue, Format, MAX_ROWS, MatmulInput, PlanConfig, Precision, Recorder, RmsNorm, Step,
+};
+use crate::testing::{Random, paths, widened};
 
 const OUTPUTS: u32 = 71;
 const COLUMNS: u32 = 75;
@@ -59,27 +61,33 @@ impl Case {
 
         let mut step = Step::default();
         add_span(&mut step, 0, &vec![0; self.tokens], &[]);
-        let mut workspace = Workspace::new(gpu(), 1).unwrap();
+        let mut workspace = new_workspace(1);
         workspace.write_step(&step);
-        let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::of(self.tokens as u32));
+        let mut recorder =
+            Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::of(self.tokens as u32)));
         let routing = &routing(&mut recorder, &choices);
-        let input = match self.own_inputs {
-            true => recorder.choice_tensor("input", COLUMNS, routing).unwrap(),
-            false => recorder.tensor("input", COLUMNS).unwrap(),
-        };
-        let outputs = recorder.choice_tensor("outputs", OUTPUTS, routing).unwrap();
-        let mixed = recorder.tensor("mixed", OUTPUTS).unwrap();
+        let input =
+            if self.own_inputs { tensor_per_expert("input", COLUMNS, routing) } else { tensor("input", COLUMNS) };
+        let outputs = tensor_per_expert("outputs", OUTPUTS, routing);
+        let mixed = tensor("mixed", OUTPUTS);
         write_rows(&input, &inputs);
         write_rows(&outputs, &stale_outputs(&mut random, &choices, OUTPUTS));
         write_rows(&mixed, &earlier);
-        let shared = recorder.side_tensor("shared", OUTPUTS).unwrap();
+        let shared = tensor("shared", OUTPUTS);
         write_rows(&shared, &earlier);
         // Without a norm, so small a product would never take int8.
-        let norm = RmsNorm { gain: &vector(&gain), epsilon: EPSILON };
-        recorder
-            .expert_product(&matrix, routing, &mut Operand::normed(&input, norm), self.activation, &outputs)
+        let norm = RmsNorm { weight: &vector(&gain), epsilon: EPSILON };
+        kernels::expert_matmul(
+            &mut recorder,
+            &matrix,
+            routing,
+            &mut MatmulInput::normed(&input, norm),
+            self.activation,
+            &outputs,
+        )
+        .unwrap();
+        kernels::moe_combine(&mut recorder, routing, &outputs, self.has_shared.then_some(&shared), self.mixing, &mixed)
             .unwrap();
-        recorder.mix(routing, &outputs, self.has_shared.then_some(&shared), self.mixing, &mixed);
         run(&recorder.compile().unwrap(), step.extent());
 
         let outputs = read_rows(&outputs, choices.len());
@@ -90,7 +98,7 @@ impl Case {
             (outputs[index].clone(), twin(own_weights, &zeros, &input, self.activation, &[]))
         });
         let (found, expected): (Vec<_>, Vec<_>) = computed.unzip();
-        assert_close(&found, &expected, product_limit(caps, self.format, Precision::Fast), case);
+        assert_close(&found, &expected, matmul_limit(caps, self.format, Precision::Fast), case);
 
         let kept = f64::from(self.mixing == Epilogue::Add) + f64::from(self.has_shared);
         let expected = earlier.iter().enumerate().map(|(row, earlier)| {

@@ -6,8 +6,8 @@ use crate::gpu::Caps;
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::moe::top_k_ids::Choice;
 use crate::kernels::{
-    Bucket, Extent, Format, LinearRule, Matrix, MlpRouterWeights, MlpRule, Precision, Recorder, Routing, Scores,
-    Tensor, Workspace,
+    self, Bucket, DynamicDims, Format, Matrix, MlpRouterBuffers, MlpRouterSpec, MlpRouterWeights, PlanConfig,
+    Precision, Recorder, RouterSpec, Routing, ScoringFunc, Tensor, Workspace,
 };
 use crate::testing::{Random, gpu, paths_without_products, widened};
 use crate::weights::quantise;
@@ -24,12 +24,12 @@ fn assert_routes(
     expected: &[Chosen],
     route: impl Fn(&mut Recorder, &Tensor) -> Routing,
 ) {
-    let mut recorder = Recorder::new(workspace, caps, Precision::Fast, Bucket::of(ROWS as u32));
-    let input = recorder.tensor("input", inputs[0].len() as u32).unwrap();
+    let mut recorder = Recorder::new(workspace, PlanConfig::new(caps, Precision::Fast, Bucket::of(ROWS as u32)));
+    let input = tensor("input", inputs[0].len() as u32);
     write_rows(&input, inputs);
     let routing = route(&mut recorder, &input);
-    run(&recorder.compile().unwrap(), Extent::of_rows(ROWS));
-    let choices: Vec<Choice> = pollster::block_on(gpu().read(&routing.choices, ROWS * expected[0].len())).unwrap();
+    run(&recorder.compile().unwrap(), DynamicDims::of_rows(ROWS));
+    let choices: Vec<Choice> = pollster::block_on(gpu().read(&routing.top_k_ids, ROWS * expected[0].len())).unwrap();
     for (row, (found, expected)) in choices.chunks(expected[0].len()).zip(expected).enumerate() {
         let (experts, weights): (Vec<_>, Vec<_>) = found.iter().map(|it| (it.expert as usize, it.weight)).unzip();
         let (expected_experts, expected_weights): (Vec<_>, Vec<_>) = expected.iter().copied().unzip();
@@ -38,8 +38,8 @@ fn assert_routes(
     }
 }
 
-const GROUPED: LinearRule = LinearRule {
-    scores: Scores::Sigmoid,
+const GROUPED: RouterSpec = RouterSpec {
+    scores: ScoringFunc::Sigmoid,
     experts: 12,
     chosen: 3,
     groups: 4,
@@ -47,16 +47,16 @@ const GROUPED: LinearRule = LinearRule {
     renormalise: false,
     scale: 2.5,
 };
-const UNGROUPED: LinearRule =
-    LinearRule { experts: 300, chosen: 22, groups: 1, kept_groups: 1, renormalise: true, ..GROUPED };
+const UNGROUPED: RouterSpec =
+    RouterSpec { experts: 300, chosen: 22, groups: 1, kept_groups: 1, renormalise: true, ..GROUPED };
 
-fn check_linear(rule: LinearRule, logits: &[Vec<f32>], bias: Option<&[f32]>) {
+fn check_linear(rule: RouterSpec, logits: &[Vec<f32>], bias: Option<&[f32]>) {
     let [experts, chosen, groups, kept_groups] =
         [rule.experts, rule.chosen, rule.groups, rule.kept_groups].map(|count| count as usize);
     let twin = |logits: &Vec<f32>| {
         let scores: Vec<f64> = match rule.scores {
-            Scores::Sigmoid => widened(logits).into_iter().map(sigmoid).collect(),
-            Scores::Softmax => softmax(&widened(logits)),
+            ScoringFunc::Sigmoid => widened(logits).into_iter().map(sigmoid).collect(),
+            ScoringFunc::Softmax => softmax(&widened(logits)),
         };
         let (mut merits, size) = (bias.map_or_else(|| scores.clone(), |bias| plus(&scores, bias)), experts / groups);
         let counted = if bias.is_some() { 2 } else { 1 };
@@ -69,16 +69,17 @@ fn check_linear(rule: LinearRule, logits: &[Vec<f32>], bias: Option<&[f32]>) {
         experts.into_iter().map(|expert| (expert, scores[expert] / total * f64::from(rule.scale))).collect()
     };
     let (expected, bias): (Vec<Chosen>, _) = (logits.iter().map(twin).collect(), bias.map(vector));
-    let route = |recorder: &mut Recorder, input: &Tensor| recorder.route_linear(input, bias.as_ref(), rule).unwrap();
+    let route =
+        |recorder: &mut Recorder, input: &Tensor| kernels::router_linear(recorder, input, bias.as_ref(), rule).unwrap();
     for path in paths_without_products() {
-        assert_routes(&mut Workspace::new(gpu(), 1).unwrap(), path, logits, &expected, route);
+        assert_routes(&mut new_workspace(1), path, logits, &expected, route);
     }
 }
 
 #[test]
 fn the_linear_router_chooses_with_its_bias_and_weighs_without() {
     let mut random = Random::new(6);
-    for rule in [UNGROUPED, GROUPED, LinearRule { scores: Scores::Softmax, ..GROUPED }] {
+    for rule in [UNGROUPED, GROUPED, RouterSpec { scores: ScoringFunc::Softmax, ..GROUPED }] {
         let logits = random.rows(ROWS, rule.experts, 3.0);
         check_linear(rule, &logits, Some(&random.values(rule.experts as usize, 0.5)));
     }
@@ -93,7 +94,7 @@ fn without_a_bias_a_group_is_worth_its_best_expert() {
 fn a_softmax_is_over_all_experts_even_if_their_exponentials_overflow() {
     let mut logits = Random::new(6).rows(ROWS, UNGROUPED.experts, 3.0);
     logits.iter_mut().flatten().for_each(|logit| *logit += 200.0);
-    check_linear(LinearRule { scores: Scores::Softmax, renormalise: false, ..UNGROUPED }, &logits, None);
+    check_linear(RouterSpec { scores: ScoringFunc::Softmax, renormalise: false, ..UNGROUPED }, &logits, None);
 }
 
 /// With every merit below zero, an expert whose group is dropped must still lose.
@@ -112,30 +113,30 @@ fn gelu(value: f64) -> f64 {
 }
 
 /// `layers` is both hidden layers and the output, one below the other.
-fn mlp_twin(layers: &[f32], weights: &MlpRouterWeights, rule: MlpRule, state: &[f64]) -> Chosen {
+fn mlp_twin(layers: &[f32], weights: &MlpRouterWeights, rule: MlpRouterSpec, state: &[f64]) -> Chosen {
     let mut rows = layers.chunks(state.len());
-    let mut hidden = rms_norm(state, &weights.norm_gain, rule.epsilon);
+    let mut hidden = rms_norm(state, &weights.norm_weight, rule.epsilon);
     for bias in &weights.hidden_biases {
         let sums: Vec<f64> = rows.by_ref().take(bias.len()).map(|row| dot(row, &hidden)).collect();
         hidden = plus(&sums, bias).into_iter().map(gelu).collect();
     }
     let chances = softmax(&rows.map(|row| dot(row, &hidden)).collect::<Vec<_>>());
-    let chosen = best(&plus(&chances, &weights.balance), rule.chosen as usize);
+    let chosen = best(&plus(&chances, &weights.balancing_bias), rule.chosen as usize);
     chosen.into_iter().map(|class| (class, chances[class])).collect()
 }
 
 /// Every merit is below zero. The first two classes always tie, and they and the last one often win.
-fn mlp_weights(random: &mut Random, rule: MlpRule) -> (Vec<f32>, MlpRouterWeights) {
+fn mlp_weights(random: &mut Random, rule: MlpRouterSpec) -> (Vec<f32>, MlpRouterWeights) {
     let (width, classes) = (rule.width as usize, rule.classes as usize);
     let mut layers = random.values((2 * width + classes) * width, (6.0 / width as f32).sqrt());
     layers[2 * width * width..][..2 * width].fill(0.0);
-    let mut balance = vec![-2.0; classes];
-    [0, 1, classes - 1].into_iter().for_each(|class| balance[class] = -1.8);
+    let mut balancing_bias = vec![-2.0; classes];
+    [0, 1, classes - 1].into_iter().for_each(|class| balancing_bias[class] = -1.8);
     let weights = MlpRouterWeights {
-        norm_gain: random.values(width, 2.0),
-        memory_gain: random.values(width, 1.0),
+        norm_weight: random.values(width, 2.0),
+        state_scale: random.values(width, 1.0),
         hidden_biases: [(); 2].map(|()| random.values(width, 0.5)),
-        balance,
+        balancing_bias,
     };
     (layers, weights)
 }
@@ -145,10 +146,10 @@ fn check_mlp(experts: u32, classes: u32, chosen: u32, width: u32) -> Vec<usize> 
     let mut random = Random::new(8);
     let mut states = vec![vec![0.0; width as usize]; ROWS];
     let blocks = [false, true].map(|remembers| {
-        let rule = MlpRule { experts, classes, chosen, width, epsilon: 0.05, remembers };
+        let rule = MlpRouterSpec { experts, classes, chosen, width, epsilon: 0.05, remembers };
         let ((layers, weights), inputs) = (mlp_weights(&mut random, rule), random.rows(ROWS, width, 1.0));
         for (state, input) in states.iter_mut().zip(&inputs) {
-            let remembered = state.iter().zip(&weights.memory_gain).map(|(state, gain)| state * f64::from(*gain));
+            let remembered = state.iter().zip(&weights.state_scale).map(|(state, gain)| state * f64::from(*gain));
             *state = plus(&remembered.collect::<Vec<_>>(), input);
         }
         let expected: Vec<Chosen> = states.iter().map(|state| mlp_twin(&layers, &weights, rule, state)).collect();
@@ -156,12 +157,14 @@ fn check_mlp(experts: u32, classes: u32, chosen: u32, width: u32) -> Vec<usize> 
         matrix.write_rows(gpu(), 0, &quantise(Format::F32, width, &layers));
         (rule, matrix, vector(&weights.table()), inputs, expected)
     });
-    // The paths share a workspace, so a first block finds there what a second one has left.
-    let mut workspace = Workspace::new(gpu(), 1).unwrap();
+    let state = &tensor("router state", width);
+    // The paths share the state, so a first block finds there what a second one has left.
+    let mut workspace = new_workspace(1);
     for path in paths_without_products() {
         for (rule, layers, table, inputs, expected) in &blocks {
-            let route =
-                |recorder: &mut Recorder, input: &Tensor| recorder.route_mlp(input, layers, table, *rule).unwrap();
+            let route = |recorder: &mut Recorder, input: &Tensor| {
+                kernels::router_mlp(recorder, input, *rule, MlpRouterBuffers { layers, table, state }).unwrap()
+            };
             assert_routes(&mut workspace, path, inputs, expected, route);
         }
     }

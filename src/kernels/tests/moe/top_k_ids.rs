@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::kernels::moe::{RoutingShape, moe_align};
 use crate::kernels::{MAX_ROWS, Recorder, Routing};
 use crate::testing::{Random, gpu};
 
@@ -34,8 +35,8 @@ pub fn skewed_choices(random: &mut Random, rows: usize) -> Vec<Choice> {
 pub fn routing(recorder: &mut Recorder, choices: &[Choice]) -> Routing {
     let mut choices = choices.to_vec();
     choices.resize(MAX_ROWS * CHOSEN, Choice { expert: 0, weight: f32::NAN });
-    let routing = Routing::new(gpu().buffer_with("choices", &choices).unwrap(), EXPERTS, CHOSEN as u32);
-    recorder.sorted("experts", routing, false).unwrap()
+    let top_k_ids = gpu().buffer_with("top-k ids", &choices).unwrap();
+    moe_align(recorder, top_k_ids, RoutingShape::of_experts(EXPERTS, CHOSEN as u32)).unwrap()
 }
 
 /// What the experts might give for `choices`. No kernel writes the row of one that skips, so that may hold anything.

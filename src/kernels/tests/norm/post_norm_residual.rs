@@ -1,8 +1,11 @@
 //! The residual connection between two norms, and what its readers make of the encodings that it leaves.
 
 use crate::kernels::tests::harness::*;
-use crate::kernels::{Bucket, Epilogue, Extent, Format, Precision, Recorder, SandwichWeights, StreamChange, Workspace};
-use crate::testing::{Random, gpu, paths, widened};
+use crate::kernels::{
+    self, Bucket, DynamicDims, EmbeddingBlend, Epilogue, Format, NormOutputs, PlanConfig, PostNormResidual,
+    PostNormWeights, Precision, Recorder, ResidualChange,
+};
+use crate::testing::{Random, paths, widened};
 
 const WIDTH: u32 = 203;
 const OUTPUTS: u32 = 40;
@@ -27,31 +30,42 @@ fn check(rows: usize, scale: f32) {
         let [normed, blended] = [normed, blended].map(|input| weights.iter().map(|row| dot(row, &input)).collect());
         expected.iter_mut().zip([stream, normed, blended]).for_each(|(rows, row)| rows.push(row));
     }
-    let table = vector(&SandwichWeights { update_gain, gain, share: SHARE }.table());
+    let table = vector(&PostNormWeights { post_norm: update_gain, next_norm: gain, blend_share: SHARE }.table());
 
     for (path, caps) in paths() {
-        let mut workspace = Workspace::new(gpu(), 1).unwrap();
-        let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::of(rows as u32));
-        let [stream, update] = ["stream", "update"].map(|name| recorder.tensor(name, WIDTH).unwrap());
+        let mut workspace = new_workspace(1);
+        let mut recorder =
+            Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::of(rows as u32)));
+        let [stream, update] = ["stream", "update"].map(|name| tensor(name, WIDTH));
         write_rows(&stream, &tokens);
         write_rows(&update, &updates);
-        let outputs = recorder.sandwich_outputs(WIDTH, true, &[&matrix, &matrix]).unwrap();
-        for change in [StreamChange::Scale(scale), StreamChange::Update(&update)] {
-            recorder.sandwich(&table, EPSILON, change, &stream, &outputs).unwrap();
-        }
-        let (normed, blended) = outputs.operands();
+        let [normed, blended, embedding] = &["normed", "blended", "embedding"].map(|name| tensor(name, WIDTH));
+        let [_, NormOutputs { normed, blended }] = [ResidualChange::Scale(scale), ResidualChange::AddNormed(&update)]
+            .map(|change| {
+                let blend = Some(EmbeddingBlend { embedding, blended });
+                let op = PostNormResidual {
+                    table: &table,
+                    epsilon: EPSILON,
+                    change,
+                    residual: &stream,
+                    normed,
+                    blend,
+                    readers: &[&matrix, &matrix],
+                };
+                kernels::post_norm_residual(&mut recorder, op).unwrap()
+            });
         let products = [("of normed", normed), ("of blended", blended.unwrap())].map(|(name, mut input)| {
-            let product = recorder.tensor(name, OUTPUTS).unwrap();
-            recorder.product(&matrix, &mut input, Epilogue::Store, &product).unwrap();
+            let product = tensor(name, OUTPUTS);
+            kernels::matmul(&mut recorder, &matrix, &mut input, Epilogue::Store, &product).unwrap();
             product
         });
         assert!(recorder.variants().all(|variant| variant.file != "norm/norm_quantize"), "{path}");
-        run(&recorder.compile().unwrap(), Extent::of_rows(rows));
+        run(&recorder.compile().unwrap(), DynamicDims::of_rows(rows));
 
         assert_close(&read_rows(&stream, rows), &expected[0], F32_LIMIT, &format!("{path}: the stream"));
         for (product, expected) in products.iter().zip(&expected[1..]) {
-            let limit = product_limit(caps, matrix.format, Precision::Fast);
-            assert_close(&read_rows(product, rows), expected, limit, &format!("{path}: the product {}", product.name));
+            let limit = matmul_limit(caps, matrix.format, Precision::Fast);
+            assert_close(&read_rows(product, rows), expected, limit, &format!("{path}: the product {}", product.label));
         }
     }
 }

@@ -2,8 +2,10 @@
 
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::moe::top_k_ids::{mixture, routing, skewed_choices, stale_outputs};
-use crate::kernels::{Bucket, Extent, MergeWeights, NormKind, Precision, Recorder, Update, Workspace};
-use crate::testing::{Random, gpu, paths_without_products, widened};
+use crate::kernels::{
+    self, Bucket, DynamicDims, NormKind, PlanConfig, Precision, Recorder, ResidualScaleWeights, SublayerOutput,
+};
+use crate::testing::{Random, paths_without_products, widened};
 
 const ROWS: usize = 5;
 const EPSILON: f32 = 0.05;
@@ -37,26 +39,38 @@ fn check(width: u32, centred: bool, source: Source) {
         (stream, normed.iter().zip(&bias).map(|(value, bias)| value + f64::from(*bias)).collect())
     };
     let (expected_stream, expected_normed): (Vec<_>, Vec<_>) = (0..ROWS).map(twin).unzip();
-    let table = vector(&MergeWeights { kept, added, shift, gain, bias }.table());
+    let table = vector(
+        &ResidualScaleWeights { residual_scale: kept, output_scale: added, shift, norm_weight: gain, norm_bias: bias }
+            .table(),
+    );
 
     for (path, caps) in paths_without_products() {
-        let mut workspace = Workspace::new(gpu(), 1).unwrap();
-        let mut recorder = Recorder::new(&mut workspace, caps, Precision::Fast, Bucket::of(ROWS as u32));
+        let mut workspace = new_workspace(1);
+        let mut recorder =
+            Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::of(ROWS as u32)));
         let routing = &routing(&mut recorder, &choices);
-        let [stream, rows, normed] = ["stream", "update", "normed"].map(|name| recorder.tensor(name, width).unwrap());
-        let of_experts = recorder.choice_tensor("outputs", width, routing).unwrap();
+        let [stream, rows, normed] = ["stream", "update", "normed"].map(|name| tensor(name, width));
+        let of_experts = tensor_per_expert("outputs", width, routing);
         for (tensor, values) in [(&stream, &streams), (&rows, &updates), (&normed, &inputs), (&of_experts, &outputs)] {
             write_rows(tensor, values);
         }
         let update = match source {
-            Source::Nothing => Update::None,
-            Source::Rows => Update::Rows(&rows),
+            Source::Nothing => SublayerOutput::None,
+            Source::Rows => SublayerOutput::Rows(&rows),
             Source::Mixture { skip_passes_input } => {
-                Update::Mixture { routing, outputs: &of_experts, skip_passes_input }
+                SublayerOutput::Experts { routing, outputs: &of_experts, skip_passes_input }
             }
         };
-        recorder.merge(&table, NormKind { centred, epsilon: EPSILON }, update, &stream, &normed).unwrap();
-        run(&recorder.compile().unwrap(), Extent::of_rows(ROWS));
+        kernels::residual_scale_norm(
+            &mut recorder,
+            &table,
+            NormKind { centred, epsilon: EPSILON },
+            update,
+            &stream,
+            &normed,
+        )
+        .unwrap();
+        run(&recorder.compile().unwrap(), DynamicDims::of_rows(ROWS));
 
         let case = |part| format!("{path}: {part} after {source:?}");
         assert_close(&read_rows(&stream, ROWS), &expected_stream, F32_LIMIT, &case("the stream"));

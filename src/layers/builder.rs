@@ -1,4 +1,4 @@
-//! What a model needs in memory: its weights, and the state of its sequences.
+//! Collects what a model needs in memory: its weights, and the state of its sequences.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -7,53 +7,92 @@ use super::{FeedForwardSpec, StateSpec};
 use crate::kernels::{Bucket, MAX_ROWS, Precision};
 use crate::weights::{Manifest, TensorId, Typical, VectorId};
 
+/// Layers declare themselves here. Nothing is read or allocated yet.
 #[derive(Debug, Default)]
-pub struct Blueprint {
+pub struct ModelBuilder {
     pub weights: Manifest,
     pub state: StateSpec,
     /// Scratch that no matrix's shape tells of: what it is for, and its bytes. Layers that need the same share it.
     scratch: BTreeSet<(&'static str, u64)>,
     /// The layers that keep a copy of their own of some weights, and of how many.
     copied_weights: Vec<(usize, u64)>,
-    /// Layers, and the widths of their side tensors.
+    /// Layers, and the widths of their concurrent tensors.
     side_widths: Vec<(usize, u64)>,
 }
 
-/// A part of a kernel's table.
+/// In a model with random weights, a small parameter's values are drawn uniformly from this range.
 #[derive(Clone, Copy, Debug)]
-pub enum Small {
-    Stored(TensorId),
-    /// So many of one value, for a tensor that this model does without.
-    Filled(u32, f32),
+pub struct UniformInit {
+    pub low: f32,
+    pub high: f32,
 }
 
-impl Blueprint {
+impl UniformInit {
+    pub const NORM_WEIGHT: Self = Self { low: 0.8, high: 1.2 };
+    pub const BIAS: Self = Self::around_zero(0.02);
+
+    pub const fn around_zero(bound: f32) -> Self {
+        Self { low: -bound, high: bound }
+    }
+}
+
+impl From<UniformInit> for Typical {
+    fn from(init: UniformInit) -> Self {
+        [init.low, init.high].into()
+    }
+}
+
+/// A small parameter, which becomes a part of a kernel's table.
+#[derive(Clone, Copy, Debug)]
+pub enum SmallParam {
+    Stored(TensorId),
+    /// A constant stands in for a tensor that this model does without.
+    Constant {
+        length: u32,
+        value: f32,
+    },
+}
+
+impl SmallParam {
+    pub fn zeros(length: u32) -> Self {
+        Self::Constant { length, value: 0.0 }
+    }
+}
+
+impl ModelBuilder {
     /// What is declared from now on belongs to this layer, and goes to the device that has it.
     pub fn enter_layer(&mut self, index: usize) {
-        (self.weights.layer, self.state.layer) = (index, index);
+        self.weights.layer = index;
+        self.state.layer = index;
     }
 
-    pub fn small(&mut self, name: String, shape: &[u32], typical: impl Into<Typical>) -> Small {
-        Small::Stored(self.weights.tensor(name, shape, typical))
+    /// Declares a small parameter that the checkpoint stores.
+    pub fn small_param(&mut self, name: String, shape: &[u32], random_init: impl Into<Typical>) -> SmallParam {
+        SmallParam::Stored(self.weights.tensor(name, shape, random_init))
     }
 
-    /// Zeros, unless it is `present`.
-    pub fn bias(&mut self, present: bool, name: String, length: u32) -> Small {
-        if present { self.small(name, &[length], [-0.02, 0.02]) } else { Small::Filled(length, 0.0) }
+    /// Declares a bias that the checkpoint stores.
+    pub fn bias(&mut self, name: String, length: u32) -> SmallParam {
+        self.small_param(name, &[length], UniformInit::BIAS)
     }
 
-    /// A GPU vector that `build` makes from the parts' values while the model loads.
+    /// Declares a bias if the model has one, and else zeros.
+    pub fn optional_bias(&mut self, is_present: bool, name: String, length: u32) -> SmallParam {
+        if is_present { self.bias(name, length) } else { SmallParam::zeros(length) }
+    }
+
+    /// Declares a GPU vector that `build` makes from the parts' values while the model loads.
     pub fn table<const N: usize>(
         &mut self,
-        parts: [Small; N],
+        parts: [SmallParam; N],
         build: impl Fn([Vec<f32>; N]) -> Vec<f32> + Send + Sync + 'static,
     ) -> VectorId {
-        let stored = parts.iter().filter_map(|part| if let Small::Stored(id) = part { Some(*id) } else { None });
+        let stored = parts.iter().filter_map(|part| if let SmallParam::Stored(id) = part { Some(*id) } else { None });
         self.weights.derive(stored.collect(), move |values| {
             let mut values = values.into_iter();
             build(parts.map(|part| match part {
-                Small::Stored(_) => values.next().unwrap_or_default(),
-                Small::Filled(length, value) => vec![value; length as usize],
+                SmallParam::Stored(_) => values.next().unwrap_or_default(),
+                SmallParam::Constant { length, value } => vec![value; length as usize],
             }))
         })
     }
@@ -73,7 +112,7 @@ impl Blueprint {
         self.copied_weights.push((self.weights.layer, weights));
     }
 
-    /// A layer will [project aside](super::Pass::project_aside), into tensors that are so wide together.
+    /// A layer will project concurrently, into tensors that are so wide together.
     pub fn note_side_tensors(&mut self, width: u32) {
         self.side_widths.push((self.weights.layer, width.into()));
     }
@@ -87,7 +126,7 @@ impl Blueprint {
             notes.iter().filter(|(layer, _)| layers.contains(layer)).map(|(_, count)| count).sum()
         };
         let copies = of_layers(&self.copied_weights) * if precision == Precision::Exact { 4 } else { 2 };
-        let values = MAX_ROWS as u64 * widths + u64::from(Bucket::MOST_FEW) * of_layers(&self.side_widths);
+        let values = MAX_ROWS as u64 * widths + u64::from(Bucket::MAX_SMALL) * of_layers(&self.side_widths);
         8 * values + self.scratch.iter().map(|(_, bytes)| bytes).sum::<u64>() + copies
     }
 }

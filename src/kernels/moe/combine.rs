@@ -1,0 +1,45 @@
+//! The weighted sum of the outputs of a token's experts.
+
+use super::Routing;
+use crate::Result;
+use crate::gpu::{Dispatch, Variant};
+use crate::kernels::grid::per_item;
+use crate::kernels::shapes::Shape;
+use crate::kernels::{DynamicDims, Epilogue, Recorder, Tensor};
+
+/// Computes `Σ weight · expert output + shared output` for each token, and stores it in `output` or adds it.
+pub fn moe_combine(
+    recorder: &mut Recorder,
+    routing: &Routing,
+    expert_outputs: &Tensor,
+    shared_output: Option<&Tensor>,
+    epilogue: Epilogue,
+    output: &Tensor,
+) -> Result<()> {
+    assert!(epilogue.is_linear(), "the combine applies no activation");
+    let shape = Shape::tokens(recorder.config.bucket, output.width);
+    output.assert_shape(shape);
+    expert_outputs.assert_shape(shape.rows_per_token(routing.top_k));
+    if let Some(shared_output) = shared_output {
+        shared_output.assert_shape(shape);
+    }
+
+    let variant = Variant::new("moe/moe_combine")
+        .switch("ADD", epilogue == Epilogue::Add)
+        .switch("SHARED", shared_output.is_some())
+        .int("QUADS", output.vec4s());
+    let dispatch = bind_expert_outputs(per_item(variant, output.vec4s()), routing, expert_outputs)
+        .bind("shared_output", shared_output.map(|shared| &shared.buffer))
+        .bind("output", &output.buffer);
+    recorder.push(dispatch)
+}
+
+/// Completes the dispatch of a kernel that imports `lib/moe_sum`.
+pub(in crate::kernels) fn bind_expert_outputs(
+    mut dispatch: Dispatch<DynamicDims>,
+    routing: &Routing,
+    expert_outputs: &Tensor,
+) -> Dispatch<DynamicDims> {
+    dispatch.variant = dispatch.variant.int("CHOSEN", routing.top_k).int("EXPERTS", routing.experts);
+    routing.bind(dispatch).bind("expert_outputs", &expert_outputs.buffer)
+}

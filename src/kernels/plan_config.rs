@@ -1,0 +1,130 @@
+//! What a plan is recorded for. With the shapes of its operations, this decides every kernel that it uses.
+
+use std::str::FromStr;
+
+use super::MAX_ROWS;
+use crate::gpu::{Caps, Cooperative, Variant};
+use crate::{Error, Result};
+
+/// How much the kernels may round.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Precision {
+    /// The KV cache is f16, and matmuls may take their inputs as f16 or int8. Sums stay in f32.
+    #[default]
+    Fast,
+    /// Activations and caches are f32.
+    Exact,
+}
+
+impl FromStr for Precision {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "fast" => Ok(Self::Fast),
+            "exact" => Ok(Self::Exact),
+            _ => Err(Error::request("the precision must be fast or exact")),
+        }
+    }
+}
+
+/// A batch bucket: the steps that one plan serves, by their number of tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Bucket {
+    /// Up to 1, 2, 4, 8 or 16 tokens, as in decoding. Memory bandwidth sets the speed, so matmuls compute all of these
+    /// rows, used or not.
+    Few(u32),
+    /// Up to [`MAX_ROWS`] tokens, as in prefill.
+    Many,
+}
+
+impl Bucket {
+    /// The capacity of the largest of the small buckets.
+    pub const MAX_SMALL: u32 = 16;
+    pub const MOST_FEW: u32 = Self::MAX_SMALL; // RENAME
+
+    /// Returns the smallest bucket that holds so many tokens.
+    pub fn of(tokens: u32) -> Self {
+        if tokens <= Self::MAX_SMALL { Self::Few(tokens.next_power_of_two()) } else { Self::Many }
+    }
+
+    /// Returns the most tokens that a step in this bucket has.
+    pub fn capacity(self) -> u32 {
+        match self {
+            Self::Few(tokens) => tokens,
+            Self::Many => MAX_ROWS as u32,
+        }
+    }
+}
+
+/// The settings of one plan. They are fixed before its first operation is recorded.
+#[derive(Clone, Copy, Debug)]
+pub struct PlanConfig {
+    pub caps: Caps,
+    pub precision: Precision,
+    pub bucket: Bucket,
+    /// Whether any token may have a LoRA. If none may, the plan leaves the LoRA matmuls out.
+    pub with_lora: bool,
+    /// Whether a step may verify draft tokens, so that recurrent state may have to be rolled back afterwards.
+    pub may_roll_back: bool,
+}
+
+impl PlanConfig {
+    /// Returns the settings of a plan with no LoRA and no rollback.
+    pub fn new(caps: Caps, precision: Precision, bucket: Bucket) -> Self {
+        Self { caps, precision, bucket, with_lora: false, may_roll_back: false }
+    }
+
+    pub(super) fn is_exact(self) -> bool {
+        self.precision == Precision::Exact
+    }
+
+    pub(super) fn is_large_batch(self) -> bool {
+        self.bucket == Bucket::Many
+    }
+
+    /// Returns the device's cooperative matrices, if the precision allows their f16 inputs.
+    pub(super) fn coopmat(self) -> Option<Cooperative> {
+        if self.is_exact() { None } else { self.caps.cooperative }
+    }
+
+    /// Whether a matmul with integer weights may take its input as int8.
+    pub(super) fn allows_int8(self) -> bool {
+        !self.is_exact() && self.caps.packed_dot && !self.is_large_batch()
+    }
+
+    /// Returns how many threads a reduction gets that could use `wanted`. A CPU gets few, since its barriers are slow.
+    pub(super) fn reduction_threads(self, wanted: u32) -> u32 {
+        if self.caps.software { wanted.min(16) } else { wanted }
+    }
+
+    /// Starts the variant of a kernel that imports `lib/reduce`, with [`reduction_threads`](Self::reduction_threads).
+    pub(super) fn reduction(self, file: &'static str, wanted_threads: u32) -> Variant {
+        Variant::new(file)
+            .switch("SUBGROUPS", self.caps.subgroups)
+            .int("THREADS", self.reduction_threads(wanted_threads))
+    }
+
+    /// Returns the workgroup size for a kernel whose few workgroups each have much to read.
+    pub(super) fn widest_workgroup(self) -> u32 {
+        if self.caps.software {
+            return 16;
+        }
+        let fitting = self.caps.workgroup_threads.min(self.caps.workgroup_bytes / 48);
+        fitting.min(if self.is_large_batch() { 256 } else { 1024 })
+    }
+
+    /// Returns the workgroup size for a kernel that gives each row one workgroup: a thread for each vec4 if that fits,
+    /// and else the size that needs the fewest iterations.
+    pub(super) fn threads_for_row(self, row_vec4s: u32) -> u32 {
+        let iterations = row_vec4s.div_ceil((self.widest_workgroup() & !31).max(32));
+        row_vec4s.div_ceil(iterations).next_multiple_of(32)
+    }
+}
+
+/// Starts the variant of a kernel that imports `lib/coopmat`.
+pub(super) fn coopmat_variant(file: &'static str, coopmat: Cooperative) -> Variant {
+    Variant::new(file).switch("SIDE_16", coopmat.side == 16).switch("QUAD_STAGING", coopmat.quad_pointers)
+}
