@@ -6,7 +6,7 @@
 // whose second half is shifted: it comes from the token before.
 
 import constants::{
-    FIRST_TAPS, HEADS, HEAD_QUADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS, ROTARY_PAIRS, SECOND_TAPS, SLICES, TILE,
+    FIRST_KERNEL, HEADS, HEAD_VEC4S, INPUT_VEC4S, KV_HEADS, QUERY_VEC4S, ROTARY_PAIRS, SECOND_KERNEL, SLICES, TILE,
 };
 import package::lib::kv_cache::{KvVec4, encode_kv, kv_offset};
 import package::lib::math::sum_of;
@@ -14,38 +14,38 @@ import package::lib::rope::{rope_coefficients, rope_partner};
 import package::lib::step::{Span, batch};
 
 // A row of the input holds the queries, the keys, the unshifted values and the values to be shifted.
-@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_QUADS]
+@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_VEC4S]
 @group(0) @binding(2) var<storage> table: array<vec4<f32>>; // the layer's small parameters; see the offsets below
 @group(0) @binding(3) var<storage, read_write> state: array<vec4<f32>>; // [state slots, STATE_VEC4S]
-@group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_QUADS]
-@group(0) @binding(5) var<storage, read_write> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_QUADS]
+@group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_VEC4S]
+@group(0) @binding(5) var<storage, read_write> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_VEC4S]
 @group(0) @binding(6) var<storage, read_write> values: array<KvVec4>; // shaped as the keys
 
-const THREADS = SLICES * HEAD_QUADS;
+const THREADS = SLICES * HEAD_VEC4S;
 const GROUP_HEADS = HEADS / KV_HEADS;
-const QK_VEC4S = (HEADS + KV_HEADS) * HEAD_QUADS;
-const VALUE_QUADS = KV_HEADS * HEAD_QUADS;
-const SHIFTED_VEC4S = VALUE_QUADS / 2;
+const QK_VEC4S = (HEADS + KV_HEADS) * HEAD_VEC4S;
+const VALUE_VEC4S = KV_HEADS * HEAD_VEC4S;
+const SHIFTED_VEC4S = VALUE_VEC4S / 2;
 // A state slot holds the last CONV_STATE_ROWS rows of projected queries and keys, and the last row's values to be
 // shifted.
-const CONV_STATE_ROWS = FIRST_TAPS + SECOND_TAPS - 2;
+const CONV_STATE_ROWS = FIRST_KERNEL + SECOND_KERNEL - 2;
 const STATE_VEC4S = CONV_STATE_ROWS * QK_VEC4S + SHIFTED_VEC4S;
 
 // The offsets in `table`, as the host lays it out. FIRST is the depthwise convolution, and SECOND the grouped one.
-const PROJECTION_BIAS = 0u; // [QK_VEC4S + VALUE_QUADS]
-const FIRST_BIAS = QK_VEC4S + VALUE_QUADS;
+const PROJECTION_BIAS = 0u; // [QK_VEC4S + VALUE_VEC4S]
+const FIRST_BIAS = QK_VEC4S + VALUE_VEC4S;
 const SECOND_BIAS = FIRST_BIAS + QK_VEC4S;
-const FIRST_WEIGHTS = SECOND_BIAS + QK_VEC4S; // [FIRST_TAPS, QK_VEC4S]
-const SECOND_WEIGHTS = FIRST_WEIGHTS + FIRST_TAPS * QK_VEC4S; // [head size, SECOND_TAPS, QK_VEC4S]
-const TEMPERATURES = SECOND_WEIGHTS + 4 * HEAD_QUADS * SECOND_TAPS * QK_VEC4S; // [KV_HEADS] floats
+const FIRST_WEIGHTS = SECOND_BIAS + QK_VEC4S; // [FIRST_KERNEL, QK_VEC4S]
+const SECOND_WEIGHTS = FIRST_WEIGHTS + FIRST_KERNEL * QK_VEC4S; // [head size, SECOND_KERNEL, QK_VEC4S]
+const TEMPERATURES = SECOND_WEIGHTS + 4 * HEAD_VEC4S * SECOND_KERNEL * QK_VEC4S; // [KV_HEADS] floats
 
-var<workgroup> sh_depthwise: array<array<vec4<f32>, HEAD_QUADS>, TILE + SECOND_TAPS - 1>;
+var<workgroup> sh_depthwise: array<array<vec4<f32>, HEAD_VEC4S>, TILE + SECOND_KERNEL - 1>;
 var<workgroup> sh_parts: array<vec4<f32>, THREADS>;
-var<workgroup> sh_heads: array<array<vec4<f32>, HEAD_QUADS>, TILE>;
+var<workgroup> sh_heads: array<array<vec4<f32>, HEAD_VEC4S>, TILE>;
 
 // Returns one vec4 of the projection, with its bias. `row` is clamped to the span's last one.
 fn projected(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
-    return input[(span.first_row + min(row, span.rows - 1)) * INPUT_QUADS + vec4_idx]
+    return input[(span.first_row + min(row, span.rows - 1)) * INPUT_VEC4S + vec4_idx]
         + table[PROJECTION_BIAS + vec4_idx];
 }
 
@@ -67,10 +67,10 @@ fn value(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
 }
 
 fn write_values(span: Span, first: u32, thread: u32) {
-    for (var item = thread; item < min(TILE, span.rows - first) * VALUE_QUADS; item += THREADS) {
-        let row = first + item / VALUE_QUADS;
-        let vec4_idx = item % VALUE_QUADS;
-        let offset = kv_offset(span.page_list, span.position + row, vec4_idx / HEAD_QUADS) + vec4_idx % HEAD_QUADS;
+    for (var item = thread; item < min(TILE, span.rows - first) * VALUE_VEC4S; item += THREADS) {
+        let row = first + item / VALUE_VEC4S;
+        let vec4_idx = item % VALUE_VEC4S;
+        let offset = kv_offset(span.block_table, span.position + row, vec4_idx / HEAD_VEC4S) + vec4_idx % HEAD_VEC4S;
         values[offset] = encode_kv(value(span, row, vec4_idx));
     }
 }
@@ -92,14 +92,14 @@ fn qk_mean(span: Span, row: u32, head: u32, vec4_idx: u32) -> vec4<f32> {
     var others = vec4(0.0);
     @unroll for (var member = 0u; member < GROUP_HEADS; member++) {
         let other = select((head - HEADS) * GROUP_HEADS + member, HEADS + head / GROUP_HEADS, is_query);
-        others += projected(span, row, other * HEAD_QUADS + vec4_idx) / f32(GROUP_HEADS);
+        others += projected(span, row, other * HEAD_VEC4S + vec4_idx) / f32(GROUP_HEADS);
     }
-    return 0.5 * (others + projected(span, row, head * HEAD_QUADS + vec4_idx));
+    return 0.5 * (others + projected(span, row, head * HEAD_VEC4S + vec4_idx));
 }
 
 fn depthwise_conv(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
     var sum = table[FIRST_BIAS + vec4_idx];
-    @unroll for (var k = 0u; k < FIRST_TAPS; k++) {
+    @unroll for (var k = 0u; k < FIRST_KERNEL; k++) {
         sum += table[FIRST_WEIGHTS + k * QK_VEC4S + vec4_idx] * conv_input(span, row + k, vec4_idx);
     }
     return sum;
@@ -107,11 +107,11 @@ fn depthwise_conv(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
 
 // Returns, for each position of the kernel, the 4 × 4 weights from vec4 `source` of a head to vec4 `channels` of all
 // heads.
-fn grouped_conv_weights(source: u32, channels: u32) -> array<mat4x4<f32>, SECOND_TAPS> {
-    var weights: array<mat4x4<f32>, SECOND_TAPS>;
-    @unroll for (var k = 0u; k < SECOND_TAPS; k++) {
+fn grouped_conv_weights(source: u32, channels: u32) -> array<mat4x4<f32>, SECOND_KERNEL> {
+    var weights: array<mat4x4<f32>, SECOND_KERNEL>;
+    @unroll for (var k = 0u; k < SECOND_KERNEL; k++) {
         @unroll for (var lane = 0u; lane < 4; lane++) {
-            weights[k][lane] = table[SECOND_WEIGHTS + ((4 * source + lane) * SECOND_TAPS + k) * QK_VEC4S + channels];
+            weights[k][lane] = table[SECOND_WEIGHTS + ((4 * source + lane) * SECOND_KERNEL + k) * QK_VEC4S + channels];
         }
     }
     return weights;
@@ -128,8 +128,8 @@ fn load_epilogue(span: Span, row: u32, head: u32, vec4_idx: u32) -> Epilogue {
     let position = span.position + min(row, span.rows - 1);
     let kv_head = max(head, HEADS) - HEADS;
     var epilogue: Epilogue;
-    let query_start = (span.first_row + row) * QUERY_QUADS + head * HEAD_QUADS;
-    epilogue.offset = select(kv_offset(span.page_list, position, kv_head), query_start, head < HEADS) + vec4_idx;
+    let query_start = (span.first_row + row) * QUERY_VEC4S + head * HEAD_VEC4S;
+    epilogue.offset = select(kv_offset(span.block_table, position, kv_head), query_start, head < HEADS) + vec4_idx;
     epilogue.temperature = select(table[TEMPERATURES + kv_head / 4][kv_head % 4], 1.0, head < HEADS);
     @if(ROTARY) @unroll for (var lane = 0u; lane < 4; lane++) {
         epilogue.rotations[lane] = rope_coefficients(4 * vec4_idx + lane, position);
@@ -140,15 +140,15 @@ fn load_epilogue(span: Span, row: u32, head: u32, vec4_idx: u32) -> Epilogue {
 // Returns one vec4 of the head in `sh_heads[row]`, after the norm and RoPE.
 fn norm_and_rope(row: u32, vec4_idx: u32, epilogue: Epilogue) -> vec4<f32> {
     var squares = vec4(0.0);
-    @unroll for (var other = 0u; other < HEAD_QUADS; other++) {
+    @unroll for (var other = 0u; other < HEAD_VEC4S; other++) {
         squares += sh_heads[row][other] * sh_heads[row][other];
     }
     var result = sh_heads[row][vec4_idx];
     @if(ROTARY) @unroll for (var lane = 0u; lane < 4; lane++) {
-        let other = min(rope_partner(4 * vec4_idx + lane), 4 * HEAD_QUADS - 1);
+        let other = min(rope_partner(4 * vec4_idx + lane), 4 * HEAD_VEC4S - 1);
         result[lane] = dot(epilogue.rotations[lane], vec2(result[lane], sh_heads[row][other / 4][other % 4]));
     }
-    return result * (epilogue.temperature * sqrt(f32(4 * HEAD_QUADS) / (sum_of(squares) + 1e-12)));
+    return result * (epilogue.temperature * sqrt(f32(4 * HEAD_VEC4S) / (sum_of(squares) + 1e-12)));
 }
 
 @compute @workgroup_size(THREADS)
@@ -167,13 +167,13 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         return;
     }
 
-    let vec4_idx = thread % HEAD_QUADS;
-    let slice = thread / HEAD_QUADS;
-    let channels = head * HEAD_QUADS + vec4_idx;
+    let vec4_idx = thread % HEAD_VEC4S;
+    let slice = thread / HEAD_VEC4S;
+    let channels = head * HEAD_VEC4S + vec4_idx;
     // The grouped convolution's weights are the largest read, so their first loads are issued at once.
     var weights = grouped_conv_weights(slice, channels);
     // Different slices of threads compute the depthwise convolution and the means, and load the epilogues.
-    for (var task = SLICES - 1 - slice; task < 2 * TILE + SECOND_TAPS - 1; task += SLICES) {
+    for (var task = SLICES - 1 - slice; task < 2 * TILE + SECOND_KERNEL - 1; task += SLICES) {
         if task < TILE {
             sh_heads[task][vec4_idx] = table[SECOND_BIAS + channels] + qk_mean(span, first + task, head, vec4_idx);
         } else {
@@ -188,14 +188,14 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 
     // Each slice of threads takes a part of the grouped convolution's input channels.
     var parts: array<vec4<f32>, TILE>;
-    for (var source = slice; source < HEAD_QUADS; source += SLICES) {
-        @unroll for (var k = 0u; k < SECOND_TAPS; k++) {
+    for (var source = slice; source < HEAD_VEC4S; source += SLICES) {
+        @unroll for (var k = 0u; k < SECOND_KERNEL; k++) {
             @unroll for (var row = 0u; row < TILE; row++) {
                 parts[row] += weights[k] * sh_depthwise[row + k][source];
             }
         }
-        if SLICES < HEAD_QUADS {
-            weights = grouped_conv_weights(min(source + SLICES, HEAD_QUADS - 1), channels);
+        if SLICES < HEAD_VEC4S {
+            weights = grouped_conv_weights(min(source + SLICES, HEAD_VEC4S - 1), channels);
         }
     }
     @unroll for (var row = 0u; row < TILE; row++) {
@@ -204,7 +204,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         if slice == 0 {
             var sum = sh_heads[row][vec4_idx];
             @unroll for (var other = 0u; other < SLICES; other++) {
-                sum += sh_parts[other * HEAD_QUADS + vec4_idx];
+                sum += sh_parts[other * HEAD_VEC4S + vec4_idx];
             }
             sh_heads[row][vec4_idx] = sum;
         }

@@ -1,7 +1,7 @@
 // Flash attention over the paged KV cache, with no optional feature: softmax(Q·Kᵀ·scale)·V by an online softmax, after
 // Dao et al., "FlashAttention" (2022). A workgroup takes QUERIES queries through their keys, one page at a time.
 
-import constants::{HEAD_QUADS, KEY_TEAMS, QUERIES, SCALE, SPLITS, VALUE_QUADS};
+import constants::{HEAD_VEC4S, KEY_GROUPS, QUERIES, SCALE, SPLITS, VALUE_VEC4S};
 import package::lib::attention::{
     SoftmaxState, Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, write_output,
 };
@@ -11,8 +11,8 @@ import package::lib::math::NEG_INF;
 import package::lib::prefetch::opaque_true;
 import package::lib::step::{PAGE_TOKENS, batch};
 
-@group(0) @binding(2) var<storage> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_QUADS]
-// shaped as the keys; only a head's first VALUE_QUADS are read
+@group(0) @binding(2) var<storage> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_VEC4S]
+// shaped as the keys; only a head's first VALUE_VEC4S are read
 @group(0) @binding(3) var<storage> values: array<KvVec4>;
 
 // A page takes three phases, and each divides the work in its own way:
@@ -20,11 +20,11 @@ import package::lib::step::{PAGE_TOKENS, batch};
 //   softmax   a thread has one key and every fourth query
 //   P·V       a thread has one vec4 of channels and GROUP_KEYS keys
 const THREADS = 4 * PAGE_TOKENS;
-const KEY_ITERS = (HEAD_QUADS + 3) / 4;
+const KEY_ITERS = (HEAD_VEC4S + 3) / 4;
 const QUERY_ITERS = (QUERIES + 3) / 4;
-const GROUP_KEYS = PAGE_TOKENS / KEY_TEAMS;
+const GROUP_KEYS = PAGE_TOKENS / KEY_GROUPS;
 
-var<workgroup> sh_queries: array<array<vec4<f32>, HEAD_QUADS>, QUERIES>;
+var<workgroup> sh_queries: array<array<vec4<f32>, HEAD_VEC4S>, QUERIES>;
 var<workgroup> sh_partial_scores: array<array<f32, THREADS>, 4 * QUERY_ITERS>;
 var<workgroup> sh_scores: array<array<f32, PAGE_TOKENS>, 4 * QUERY_ITERS>;
 var<workgroup> sh_probs: array<array<f32, 4 * QUERY_ITERS>, PAGE_TOKENS>;
@@ -37,14 +37,14 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_inde
     if is_empty(task) {
         return;
     }
-    @unroll for (var iter = 0u; iter < (QUERIES * HEAD_QUADS + THREADS - 1) / THREADS; iter++) {
-        let item = min(iter * THREADS + thread, QUERIES * HEAD_QUADS - 1);
-        sh_queries[item / HEAD_QUADS][item % HEAD_QUADS] =
-            load_query(task, item / HEAD_QUADS, item % HEAD_QUADS) * SCALE;
+    @unroll for (var iter = 0u; iter < (QUERIES * HEAD_VEC4S + THREADS - 1) / THREADS; iter++) {
+        let item = min(iter * THREADS + thread, QUERIES * HEAD_VEC4S - 1);
+        sh_queries[item / HEAD_VEC4S][item % HEAD_VEC4S] =
+            load_query(task, item / HEAD_VEC4S, item % HEAD_VEC4S) * SCALE;
     }
 
     let key = thread % PAGE_TOKENS;
-    let group_key = min(thread / VALUE_QUADS, KEY_TEAMS - 1) * GROUP_KEYS;
+    let group_key = min(thread / VALUE_VEC4S, KEY_GROUPS - 1) * GROUP_KEYS;
     var running: array<SoftmaxState, QUERY_ITERS>; // `exp_sum` covers only this thread's keys
     @unroll for (var iter = 0u; iter < QUERY_ITERS; iter++) {
         running[iter].max_score = NEG_INF;
@@ -57,10 +57,10 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_inde
         if opaque_true((start - task.first_page_start) / PAGE_TOKENS, arrayLength(&keys)) {
             let page = key_range(task, start);
             @unroll for (var iter = 0u; iter < KEY_ITERS; iter++) {
-                own_keys[iter] = keys[key_offset(page, thread / 4) + min(4 * iter + thread % 4, HEAD_QUADS - 1)];
+                own_keys[iter] = keys[key_offset(page, thread / 4) + min(4 * iter + thread % 4, HEAD_VEC4S - 1)];
             }
             @unroll for (var iter = 0u; iter < GROUP_KEYS; iter++) {
-                own_values[iter] = values[key_offset(page, group_key + iter) + thread % VALUE_QUADS];
+                own_values[iter] = values[key_offset(page, group_key + iter) + thread % VALUE_VEC4S];
             }
         }
         workgroupBarrier();
@@ -69,7 +69,7 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_inde
         var partial_scores = array<f32, QUERIES>();
         @unroll for (var iter = 0u; iter < KEY_ITERS; iter++) {
             let vec4_idx = 4 * iter + thread % 4;
-            if HEAD_QUADS % 4 == 0 || vec4_idx < HEAD_QUADS {
+            if HEAD_VEC4S % 4 == 0 || vec4_idx < HEAD_VEC4S {
                 let channels = decode_kv(own_keys[iter]);
                 @unroll for (var query = 0u; query < QUERIES; query++) {
                     partial_scores[query] += dot(sh_queries[query][vec4_idx], channels);
@@ -122,17 +122,17 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_inde
         sh_rescale[4 * iter + thread / PAGE_TOKENS] = running[iter].max_score;
     }
     // The queries are no longer needed, so the key groups add up their accumulators in that memory.
-    for (var key_group = 0u; key_group < KEY_TEAMS; key_group++) {
-        if thread / VALUE_QUADS == key_group {
+    for (var key_group = 0u; key_group < KEY_GROUPS; key_group++) {
+        if thread / VALUE_VEC4S == key_group {
             @unroll for (var query = 0u; query < QUERIES; query++) {
-                let sum = &sh_queries[query][thread % VALUE_QUADS];
+                let sum = &sh_queries[query][thread % VALUE_VEC4S];
                 *sum = select(*sum, vec4(0.0), key_group == 0) + acc[query];
             }
         }
         workgroupBarrier();
     }
-    for (var item = thread; item < QUERIES * VALUE_QUADS; item += THREADS) {
-        write_query(task, item / VALUE_QUADS, item % VALUE_QUADS);
+    for (var item = thread; item < QUERIES * VALUE_VEC4S; item += THREADS) {
+        write_query(task, item / VALUE_VEC4S, item % VALUE_VEC4S);
     }
 }
 

@@ -1,11 +1,11 @@
 // Flash attention on cooperative matrices (tensor cores), KEYS keys at a time. Each warp (subgroup) keeps FRAGMENT_SIZE
-// queries and their accumulators as fragments. A head too wide for that is split over CHANNEL_TEAMS warps, whose
+// queries and their accumulators as fragments. A head too wide for that is split over CHANNEL_WARPS warps, whose
 // partial scores are then added. With VALUES_IN_KEYS (MLA), the values are the keys' first channels.
 //
 // Fragments can be rescaled only through memory, so rescaling is lazy. A query's probabilities are relative to a score
 // that was once its maximum, and the workgroup rescales only when a score exceeds that by RESCALE_THRESHOLD.
 
-import constants::{CHANNEL_TEAMS, HEAD_QUADS, KEYS, QUERY_TEAMS, SCALE, SPLITS, THREADS, VALUE_QUADS};
+import constants::{CHANNEL_WARPS, HEAD_VEC4S, KEYS, QUERY_WARPS, SCALE, SPLITS, THREADS, VALUE_VEC4S};
 import package::lib::attention::{
     SoftmaxState, Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, queries, write_output,
 };
@@ -22,19 +22,19 @@ enable wgpu_cooperative_matrix;
 // naga takes every loop for divergent, and reports cooperative operations in one under this rule.
 diagnostic(off, derivative_uniformity);
 
-@group(0) @binding(2) var<storage> keys: array<Half8>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_QUADS / 2]
+@group(0) @binding(2) var<storage> keys: array<Half8>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_VEC4S / 2]
 @group(0) @binding(3) var<storage> values: array<Half8>; // shaped as the keys
 
-const QUERIES = QUERY_TEAMS * FRAGMENT_SIZE;
+const QUERIES = QUERY_WARPS * FRAGMENT_SIZE;
 // One warp holds this many fragments of its queries, and of their accumulators.
-const KEY_FRAGMENTS = 4 * HEAD_QUADS / FRAGMENT_SIZE / CHANNEL_TEAMS;
-const VALUE_FRAGMENTS = 4 * VALUE_QUADS / FRAGMENT_SIZE / CHANNEL_TEAMS;
-const HALF8S = KEYS * HEAD_QUADS / 2;
+const KEY_FRAGMENTS = 4 * HEAD_VEC4S / FRAGMENT_SIZE / CHANNEL_WARPS;
+const VALUE_FRAGMENTS = 4 * VALUE_VEC4S / FRAGMENT_SIZE / CHANNEL_WARPS;
+const HALF8S = KEYS * HEAD_VEC4S / 2;
 const THREAD_HALF8S = (HALF8S + THREADS - 1) / THREADS;
 // In the softmax, LANES threads share a query.
 const LANES = THREADS / QUERIES;
 const LANE_KEYS = (KEYS + LANES - 1) / LANES;
-const HEAD_PITCH = (4 * HEAD_QUADS + 8) / ELEMENT_SIZE;
+const HEAD_PITCH = (4 * HEAD_VEC4S + 8) / ELEMENT_SIZE;
 const SCORE_PITCH = QUERIES + 4;
 const PROB_PITCH = QUERIES + 8;
 const RESCALE_THRESHOLD = 8.0;
@@ -45,7 +45,7 @@ const STAGED = FIRST_VALUE + KEYS;
 const LOAD_BATCH = 2 * THREAD_HALF8S;
 
 var<workgroup> sh_heads: array<Element, STAGED * HEAD_PITCH>; // the queries at first; then keys and values
-var<workgroup> sh_scores: array<f32, CHANNEL_TEAMS * KEYS * SCORE_PITCH>; // [warp, key or channel, query]
+var<workgroup> sh_scores: array<f32, CHANNEL_WARPS * KEYS * SCORE_PITCH>; // [warp, key or channel, query]
 var<workgroup> sh_probs: array<f16, KEYS * PROB_PITCH>; // [key, query]
 var<workgroup> sh_exp_sums: array<f32, THREADS>;
 var<workgroup> sh_rescaled_at: array<atomic<u32>, 4>; // only the first is used; the others keep the size at 16 bytes
@@ -57,7 +57,7 @@ fn fetch(task: Task, start: u32, thread: u32) {
     let keys_in_page = key_range(task, start);
     @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
         let item = 2 * min(iter * THREADS + thread, HALF8S - 1);
-        let source = (key_offset(keys_in_page, item / HEAD_QUADS) + item % HEAD_QUADS) / 2;
+        let source = (key_offset(keys_in_page, item / HEAD_VEC4S) + item % HEAD_VEC4S) / 2;
         next_keys[iter] = keys[source];
         @if(!VALUES_IN_KEYS) next_values[iter] = values[source];
     }
@@ -66,19 +66,19 @@ fn fetch(task: Task, start: u32, thread: u32) {
 // Stores one vec4 in `sh_heads`. `item` counts vec4s through the staged heads.
 fn stage(item: u32, channels: vec4<f16>) {
     @unroll for (var element = 0u; element < VEC4_ELEMENTS; element++) {
-        sh_heads[item / HEAD_QUADS * HEAD_PITCH + item % HEAD_QUADS * VEC4_ELEMENTS + element] =
+        sh_heads[item / HEAD_VEC4S * HEAD_PITCH + item % HEAD_VEC4S * VEC4_ELEMENTS + element] =
             element_of(channels, element);
     }
 }
 
 fn stage_queries(task: Task, first: u32, thread: u32) {
-    const ITEMS = min(STAGED, QUERIES) * HEAD_QUADS;
+    const ITEMS = min(STAGED, QUERIES) * HEAD_VEC4S;
     for (var first_item = thread; first_item < ITEMS; first_item += LOAD_BATCH * THREADS) {
         var loaded: array<vec4<f32>, LOAD_BATCH>;
-        if opaque_true(first_item / HEAD_QUADS, arrayLength(&queries)) {
+        if opaque_true(first_item / HEAD_VEC4S, arrayLength(&queries)) {
             @unroll for (var iter = 0u; iter < LOAD_BATCH; iter++) {
                 let item = min(first_item + iter * THREADS, ITEMS - 1);
-                loaded[iter] = load_query(task, first + item / HEAD_QUADS, item % HEAD_QUADS);
+                loaded[iter] = load_query(task, first + item / HEAD_VEC4S, item % HEAD_VEC4S);
             }
         }
         @unroll for (var iter = 0u; iter < LOAD_BATCH; iter++) {
@@ -90,7 +90,7 @@ fn stage_queries(task: Task, first: u32, thread: u32) {
 
 fn stage_half8(item: u32, half8: Half8) {
     @unroll for (var element = 0u; element < 2 * VEC4_ELEMENTS; element++) {
-        let offset = item / (HEAD_QUADS / 2) * HEAD_PITCH + item % (HEAD_QUADS / 2) * 2 * VEC4_ELEMENTS + element;
+        let offset = item / (HEAD_VEC4S / 2) * HEAD_PITCH + item % (HEAD_VEC4S / 2) * 2 * VEC4_ELEMENTS + element;
         sh_heads[offset] = element_of(vec4_of(half8, element / VEC4_ELEMENTS), element % VEC4_ELEMENTS);
     }
 }
@@ -108,7 +108,7 @@ fn stage_keys(thread: u32) {
 fn reduce_scores(query: u32, lane: u32) {
     for (var key = lane; key < KEYS; key += LANES) {
         var score = 0.0;
-        @unroll for (var warp = 0u; warp < CHANNEL_TEAMS; warp++) {
+        @unroll for (var warp = 0u; warp < CHANNEL_WARPS; warp++) {
             score += sh_scores[(warp * KEYS + key) * SCORE_PITCH + query];
         }
         sh_scores[key * SCORE_PITCH + query] = score;
@@ -167,8 +167,8 @@ fn main(
     if is_empty(task) {
         return;
     }
-    let warp_query = subgroup % QUERY_TEAMS * FRAGMENT_SIZE;
-    let channel_warp = subgroup / QUERY_TEAMS % CHANNEL_TEAMS;
+    let warp_query = subgroup % QUERY_WARPS * FRAGMENT_SIZE;
+    let channel_warp = subgroup / QUERY_WARPS % CHANNEL_WARPS;
     let key_channels = channel_warp * KEY_FRAGMENTS * FRAGMENT_SIZE / ELEMENT_SIZE;
     let value_channels = channel_warp * VALUE_FRAGMENTS * FRAGMENT_SIZE / ELEMENT_SIZE;
     let own_scores = channel_warp * KEYS * SCORE_PITCH + warp_query;
@@ -212,7 +212,7 @@ fn main(
             coopStore(scores, &sh_scores[own_scores + key_fragment * FRAGMENT_SIZE * SCORE_PITCH], SCORE_PITCH);
         }
         workgroupBarrier();
-        if CHANNEL_TEAMS > 1 {
+        if CHANNEL_WARPS > 1 {
             reduce_scores(query, lane);
             workgroupBarrier();
         }
@@ -224,7 +224,7 @@ fn main(
             @unroll for (var fragment = 0u; fragment < VALUE_FRAGMENTS; fragment++) {
                 coopStore(acc[fragment], &sh_scores[own_scores], SCORE_PITCH);
                 workgroupBarrier();
-                for (var channel = lane; channel < CHANNEL_TEAMS * FRAGMENT_SIZE; channel += LANES) {
+                for (var channel = lane; channel < CHANNEL_WARPS * FRAGMENT_SIZE; channel += LANES) {
                     sh_scores[(channel / FRAGMENT_SIZE * KEYS + channel % FRAGMENT_SIZE) * SCORE_PITCH + query] *=
                         rescale;
                 }
@@ -271,7 +271,7 @@ fn reduce_softmax(thread: u32, own: SoftmaxState, wanted_query: u32) -> SoftmaxS
 
 // Writes out the accumulator fragments that the warps have stored in `sh_scores`, one each.
 fn write_fragment(task: Task, fragment: u32, query: u32, lane: u32, softmax: SoftmaxState) {
-    for (var channel = 4 * lane; channel < CHANNEL_TEAMS * FRAGMENT_SIZE; channel += 4 * LANES) {
+    for (var channel = 4 * lane; channel < CHANNEL_WARPS * FRAGMENT_SIZE; channel += 4 * LANES) {
         var acc: vec4<f32>;
         @unroll for (var next = 0u; next < 4; next++) {
             acc[next] =

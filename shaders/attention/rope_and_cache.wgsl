@@ -3,24 +3,24 @@
 // computes one vec4.
 
 import constants::{
-    AMPLITUDE, EPSILON, FIRST_QUAD, FIRST_VALUE_QUAD, HEADS, HEAD_QUADS, INPUT_QUADS, KV_HEADS, QUERY_QUADS,
-    ROTARY_PAIRS, THREADS, VALUE_INPUT_QUADS,
+    ATTENTION_FACTOR, EPSILON, FIRST_VALUE_VEC4, FIRST_VEC4, HEADS, HEAD_VEC4S, INPUT_VEC4S, KV_HEADS, QUERY_VEC4S,
+    ROTARY_PAIRS, THREADS, VALUE_INPUT_VEC4S,
 };
 import package::lib::kv_cache::{KvVec4, encode_kv, kv_offset};
 import package::lib::rope::{rope, rope_partner};
 import package::lib::step::batch;
 
-@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_QUADS]: queries and keys, from FIRST_QUAD
-// The values start at FIRST_VALUE_QUAD of each row.
-@group(0) @binding(2) var<storage> value_input: array<vec4<f32>>; // [rows, VALUE_INPUT_QUADS]
-@group(0) @binding(3) var<storage> gains: array<f32>; // [2, head size]: the weights of q_norm and k_norm
-@group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_QUADS]
-@group(0) @binding(5) var<storage, read_write> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_QUADS]
+@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_VEC4S]: queries and keys, from FIRST_VEC4
+// The values start at FIRST_VALUE_VEC4 of each row.
+@group(0) @binding(2) var<storage> value_input: array<vec4<f32>>; // [rows, VALUE_INPUT_VEC4S]
+@group(0) @binding(3) var<storage> norm_weights: array<f32>; // [2, head size]: the weights of q_norm and k_norm
+@group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_VEC4S]
+@group(0) @binding(5) var<storage, read_write> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_VEC4S]
 @group(0) @binding(6) var<storage, read_write> values: array<KvVec4>; // shaped as the keys
 
 fn weighted_channel(source: u32, head: u32, channel: u32) -> f32 {
     let value = input[source + channel / 4][channel % 4];
-    @if(NORM) return value * gains[select(4 * HEAD_QUADS, 0, head < HEADS) + channel];
+    @if(NORM) return value * norm_weights[select(4 * HEAD_VEC4S, 0, head < HEADS) + channel];
     @else return value;
 }
 
@@ -30,16 +30,16 @@ fn norm_and_rope(source: u32, head: u32, vec4_idx: u32, position: u32) -> vec4<f
         let channel = 4 * vec4_idx + lane;
         result[lane] = weighted_channel(source, head, channel);
         @if(ROTARY) if channel < 2 * ROTARY_PAIRS {
-            result[lane] = AMPLITUDE
+            result[lane] = ATTENTION_FACTOR
                 * rope(channel, position, result[lane], weighted_channel(source, head, rope_partner(channel)));
         }
     }
     @if(NORM) {
         var squares = 0.0;
-        for (var other = source; other < source + HEAD_QUADS; other++) {
+        for (var other = source; other < source + HEAD_VEC4S; other++) {
             squares += dot(input[other], input[other]);
         }
-        result *= inverseSqrt(squares / f32(4 * HEAD_QUADS) + EPSILON);
+        result *= inverseSqrt(squares / f32(4 * HEAD_VEC4S) + EPSILON);
     }
     return result;
 }
@@ -47,18 +47,18 @@ fn norm_and_rope(source: u32, head: u32, vec4_idx: u32, position: u32) -> vec4<f
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let row = batch.rows[id.y];
-    let head = id.x / HEAD_QUADS;
-    let vec4_idx = id.x % HEAD_QUADS;
+    let head = id.x / HEAD_VEC4S;
+    let vec4_idx = id.x % HEAD_VEC4S;
     if head < HEADS + KV_HEADS {
-        let result = norm_and_rope(id.y * INPUT_QUADS + FIRST_QUAD + head * HEAD_QUADS, head, vec4_idx, row.position);
+        let result = norm_and_rope(id.y * INPUT_VEC4S + FIRST_VEC4 + head * HEAD_VEC4S, head, vec4_idx, row.position);
         if head < HEADS {
-            queries[id.y * QUERY_QUADS + id.x] = result;
+            queries[id.y * QUERY_VEC4S + id.x] = result;
         } else {
-            keys[kv_offset(row.page_list, row.position, head - HEADS) + vec4_idx] = encode_kv(result);
+            keys[kv_offset(row.block_table, row.position, head - HEADS) + vec4_idx] = encode_kv(result);
         }
     } else if head < HEADS + 2 * KV_HEADS {
         let kv_head = head - HEADS - KV_HEADS;
-        let channels = value_input[id.y * VALUE_INPUT_QUADS + FIRST_VALUE_QUAD + kv_head * HEAD_QUADS + vec4_idx];
-        values[kv_offset(row.page_list, row.position, kv_head) + vec4_idx] = encode_kv(channels);
+        let channels = value_input[id.y * VALUE_INPUT_VEC4S + FIRST_VALUE_VEC4 + kv_head * HEAD_VEC4S + vec4_idx];
+        values[kv_offset(row.block_table, row.position, kv_head) + vec4_idx] = encode_kv(channels);
     }
 }

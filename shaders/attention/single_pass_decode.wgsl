@@ -4,7 +4,7 @@
 // A workgroup computes one head of one row. A thread group lies within a subgroup, has one thread for each vec4 of the
 // head, and takes GROUP_KEYS keys at a time.
 
-import constants::{OUTPUT_QUADS, SCALE, TEAM_BITS, TEAM_QUADS, THREADS};
+import constants::{OUTPUT_VEC4S, SCALE, THREADS, THREAD_GROUP_BITS, THREAD_GROUP_SIZE};
 import package::lib::attention::{
     Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, row_and_head,
 };
@@ -15,7 +15,7 @@ import package::lib::prefetch::opaque_true;
 import package::lib::reduce::Thread;
 import package::lib::step::{PAGE_TOKENS, batch};
 
-@group(0) @binding(2) var<storage> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_QUADS]
+@group(0) @binding(2) var<storage> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_VEC4S]
 @group(0) @binding(3) var<storage> values: array<KvVec4>; // shaped as the keys
 
 // This number must divide PAGE_TOKENS.
@@ -24,7 +24,7 @@ const GROUP_KEYS = 8u;
 // Sums a value over the thread group, by a butterfly of shuffles.
 fn head_sum(part: f32) -> f32 {
     var sum = part;
-    @unroll for (var bit = 0u; bit < TEAM_BITS; bit++) {
+    @unroll for (var bit = 0u; bit < THREAD_GROUP_BITS; bit++) {
         sum += subgroupShuffleXor(sum, 1u << bit);
     }
     return sum;
@@ -63,17 +63,17 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, own: Thread) {
         return;
     }
     let thread = own.subgroup * own.lanes + own.lane;
-    let vec4_idx = thread % TEAM_QUADS;
+    let vec4_idx = thread % THREAD_GROUP_SIZE;
     let query = load_query(task, 0, vec4_idx) * SCALE;
     var partial = EMPTY_PARTIAL;
     for (
-        var start = task.first_page_start + thread / TEAM_QUADS * GROUP_KEYS;
+        var start = task.first_page_start + thread / THREAD_GROUP_SIZE * GROUP_KEYS;
         start <= task.last_key;
         start += THREAD_GROUPS * GROUP_KEYS
     ) {
         partial = merge_partials(partial, attend_to_keys(start, task, query, vec4_idx));
     }
     let row_head = row_and_head(task, 0);
-    let offset = (task.span.first_row + row_head.x) * OUTPUT_QUADS + row_head.y * TEAM_QUADS + vec4_idx;
+    let offset = (task.span.first_row + row_head.x) * OUTPUT_VEC4S + row_head.y * THREAD_GROUP_SIZE + vec4_idx;
     merge_and_write(thread, partial, (task.last_key - task.first_page_start) / GROUP_KEYS + 1, offset, true);
 }

@@ -1,20 +1,20 @@
 // What the attention kernels share: how queries and keys are numbered, the attention mask, and where results go.
 //
-// A row attends to the positions of its sequence. With SELECTED (sparse attention) it attends to the entries of its
-// list of up to TOP_K positions instead. With SPLIT (split-KV, or flash decoding) SPLITS workgroups share a query's
+// A row attends to the positions of its sequence. With SPARSE (sparse attention) it attends to the entries of its
+// list of up to TOP_K positions instead. With SPLIT_KV (split-KV, or flash decoding) SPLITS workgroups share a query's
 // keys, and each writes a partial result for `split_kv_reduce`.
 
 import constants::{
-    HEADS, HEAD_QUADS, KV_HEADS, OUTPUT_HEAD_QUADS, OUTPUT_QUADS, QUERY_QUADS, ROW_QUERIES, SPLITS, TOP_K, VALUE_QUADS,
+    HEADS, HEAD_VEC4S, KV_HEADS, OUTPUT_HEAD_VEC4S, OUTPUT_VEC4S, QUERY_VEC4S, ROW_QUERIES, SPLITS, TOP_K, VALUE_VEC4S,
     WINDOW,
 };
 import package::lib::kv_cache::kv_offset;
 import package::lib::step::{MAX_ROWS, PAGE_TOKENS, Span};
 
-@group(0) @binding(1) var<storage> queries: array<vec4<f32>>; // [rows, QUERY_QUADS]
-@group(0) @binding(4) var<storage, read_write> output: array<vec4<f32>>; // [rows, OUTPUT_QUADS]
-@group(0) @binding(5) var<storage, read_write> shares: array<vec4<f32>>; // [rows, HEADS, SPLITS, VALUE_QUADS]
-@group(0) @binding(6) var<storage, read_write> softmaxes: array<SoftmaxState>; // [rows, HEADS, SPLITS]
+@group(0) @binding(1) var<storage> queries: array<vec4<f32>>; // [rows, QUERY_VEC4S]
+@group(0) @binding(4) var<storage, read_write> output: array<vec4<f32>>; // [rows, OUTPUT_VEC4S]
+@group(0) @binding(5) var<storage, read_write> partials: array<vec4<f32>>; // [rows, HEADS, SPLITS, VALUE_VEC4S]
+@group(0) @binding(6) var<storage, read_write> softmax_states: array<SoftmaxState>; // [rows, HEADS, SPLITS]
 @group(0) @binding(7) var<storage> selected: array<u32>; // [rows, TOP_K]: token indices into the KV cache
 
 // Grouped-query attention: this many query heads read one KV head.
@@ -31,12 +31,12 @@ fn first_key(position: u32) -> u32 {
     return position - min(position, WINDOW - 1);
 }
 
-// Returns the last key that a query sees. Attention is causal unless HORIZON is set; then a query sees up to its span's
-// limit, and a sliding window reaches as far ahead as it reaches back.
+// Returns the last key that a query sees. Attention is causal unless NON_CAUSAL is set; then a query sees up to its
+// span's limit, and a sliding window reaches as far ahead as it reaches back.
 fn last_key(span: Span, position: u32) -> u32 {
-    @if(HORIZON) let last = min(span.horizon, position + min(WINDOW - 1, MAX_ROWS));
+    @if(NON_CAUSAL) let last = min(span.non_causal_limit, position + min(WINDOW - 1, MAX_ROWS));
     @else let last = position;
-    @if(SELECTED) return min(last, TOP_K - 1);
+    @if(SPARSE) return min(last, TOP_K - 1);
     @else return last;
 }
 
@@ -75,7 +75,7 @@ fn row_and_head(task: Task, query: u32) -> vec2<u32> {
 
 fn load_query(task: Task, query: u32, vec4_idx: u32) -> vec4<f32> {
     let row_head = row_and_head(task, query);
-    return queries[(task.span.first_row + row_head.x) * QUERY_QUADS + row_head.y * HEAD_QUADS + vec4_idx];
+    return queries[(task.span.first_row + row_head.x) * QUERY_VEC4S + row_head.y * HEAD_VEC4S + vec4_idx];
 }
 
 // The attention mask. A key before the window wraps around in the subtraction, so one comparison tests both ends.
@@ -86,21 +86,21 @@ fn is_visible(task: Task, query: u32, key: u32) -> bool {
 
 // The keys from some position to the end of its page.
 struct KeyRange {
-    first: u32, // the offset of the first key in the cache or, with SELECTED, in `selected`
+    first: u32, // the offset of the first key in the cache or, with SPARSE, in `selected`
     last: u32, // the task's last key, counted from the first of this range
 }
 
 fn key_range(task: Task, start: u32) -> KeyRange {
-    @if(SELECTED) return KeyRange((task.span.first_row + task.first_query / ROW_QUERIES) * TOP_K + start,
+    @if(SPARSE) return KeyRange((task.span.first_row + task.first_query / ROW_QUERIES) * TOP_K + start,
         task.last_key - start);
-    @else return KeyRange(kv_offset(task.span.page_list, start, task.kv_head), task.last_key - start);
+    @else return KeyRange(kv_offset(task.span.block_table, start, task.kv_head), task.last_key - start);
 }
 
 // Returns the offset in the cache, in vec4s, of one key of a range. Later keys may not have been written yet, so `key`
 // is clamped to the task's last one.
 fn key_offset(keys_in_page: KeyRange, key: u32) -> u32 {
-    @if(SELECTED) return selected[keys_in_page.first + min(key, keys_in_page.last)] * HEAD_QUADS;
-    @else return keys_in_page.first + min(key, keys_in_page.last) * HEAD_QUADS;
+    @if(SPARSE) return selected[keys_in_page.first + min(key, keys_in_page.last)] * HEAD_VEC4S;
+    @else return keys_in_page.first + min(key, keys_in_page.last) * HEAD_VEC4S;
 }
 
 // Returns the index of a partial result. Split `s` covers the pages whose number is `s` modulo SPLITS.
@@ -108,19 +108,19 @@ fn partial_index(row: u32, head: u32, split: u32) -> u32 {
     return (row * HEADS + head) * SPLITS + split;
 }
 
-// Writes one vec4 of a query's weighted sum of values: as a partial result with SPLIT, and otherwise normalised.
+// Writes one vec4 of a query's weighted sum of values: as a partial result with SPLIT_KV, and otherwise normalised.
 fn write_output(task: Task, query: u32, vec4_idx: u32, acc: vec4<f32>, softmax: SoftmaxState) {
     let row_head = row_and_head(task, query);
     let row = task.span.first_row + row_head.x;
     if task.first_query + query <= task.last_query {
-        @if(SPLIT) {
-            shares[partial_index(row, row_head.y, task.split) * VALUE_QUADS + vec4_idx] = acc;
+        @if(SPLIT_KV) {
+            partials[partial_index(row, row_head.y, task.split) * VALUE_VEC4S + vec4_idx] = acc;
             if vec4_idx == 0 {
-                softmaxes[partial_index(row, row_head.y, task.split)] = softmax;
+                softmax_states[partial_index(row, row_head.y, task.split)] = softmax;
             }
         }
         @else {
-            output[row * OUTPUT_QUADS + row_head.y * OUTPUT_HEAD_QUADS + vec4_idx] = acc / softmax.exp_sum;
+            output[row * OUTPUT_VEC4S + row_head.y * OUTPUT_HEAD_VEC4S + vec4_idx] = acc / softmax.exp_sum;
         }
     }
 }

@@ -1,9 +1,9 @@
 // Merges partial attention results, each of which covers some of a query's keys, by rescaling them to a common maximum.
 //
-// A workgroup's THREADS form thread groups of TEAM_QUADS neighbouring threads. Every thread group holds a partial
-// result for the same vec4s of the output.
+// A workgroup's THREADS form thread groups of THREAD_GROUP_SIZE neighbouring threads. Every thread group holds a
+// partial result for the same vec4s of the output.
 
-import constants::{TEAM_QUADS, THREADS};
+import constants::{THREADS, THREAD_GROUP_SIZE};
 import package::lib::attention::{SoftmaxState, output};
 import package::lib::int8_output::store_int8;
 import package::lib::math::NEG_INF;
@@ -14,7 +14,7 @@ struct Partial {
     softmax: SoftmaxState,
 }
 
-const THREAD_GROUPS = THREADS / TEAM_QUADS;
+const THREAD_GROUPS = THREADS / THREAD_GROUP_SIZE;
 const EMPTY_PARTIAL = Partial(vec4(0.0), SoftmaxState(NEG_INF, 0.0));
 
 var<workgroup> sh_acc: array<vec4<f32>, THREADS>;
@@ -33,19 +33,19 @@ fn merge_and_write(thread: u32, own: Partial, used_groups: u32, offset: u32, ins
     sh_acc[thread] = own.acc;
     sh_softmaxes[thread] = own.softmax;
     workgroupBarrier();
-    let writes = thread < TEAM_QUADS && inside;
+    let writes = thread < THREAD_GROUP_SIZE && inside;
     var result = vec4(0.0);
     if writes {
         var merged = own;
         for (
-            var other = thread + TEAM_QUADS;
-            other < min(used_groups, THREAD_GROUPS) * TEAM_QUADS;
-            other += TEAM_QUADS
+            var other = thread + THREAD_GROUP_SIZE;
+            other < min(used_groups, THREAD_GROUPS) * THREAD_GROUP_SIZE;
+            other += THREAD_GROUP_SIZE
         ) {
             merged = merge_partials(merged, Partial(sh_acc[other], sh_softmaxes[other]));
         }
         result = merged.acc / max(merged.softmax.exp_sum, MIN_ABSMAX);
         output[offset] = result;
     }
-    @if(BYTES) store_int8(thread, offset, result, writes);
+    @if(INT8) store_int8(thread, offset, result, writes);
 }

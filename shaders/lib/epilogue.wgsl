@@ -1,6 +1,6 @@
 // The epilogue of a matmul: the row scale, the bias, the residual add (ADD) and the activation (SWIGLU, RELU_SQUARED).
 
-import constants::{FIRST_WEIGHT_ROW, LIMIT, WEIGHT_ROWS};
+import constants::{FIRST_WEIGHT_ROW, SWIGLU_LIMIT, WEIGHT_ROWS};
 import package::lib::math::silu;
 import package::lib::matmul_tile::{Tile, output_start};
 import package::lib::pack::row_scale;
@@ -55,6 +55,6 @@ fn apply_epilogue(epilogue: Epilogue, products: vec2<f32>) {
 }
 
 fn swiglu(gate: f32, up: f32) -> f32 {
-    @if(CLAMP) return silu(min(gate, LIMIT)) * clamp(up, -LIMIT, LIMIT);
+    @if(CLAMP) return silu(min(gate, SWIGLU_LIMIT)) * clamp(up, -SWIGLU_LIMIT, SWIGLU_LIMIT);
     @else return silu(gate) * up;
 }

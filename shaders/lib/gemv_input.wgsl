@@ -1,17 +1,17 @@
-// The activations of a GEMV, and their dot product with a pack of weights. They are f32 or, with BYTES, int8. With NORM
+// The activations of a GEMV, and their dot product with a pack of weights. They are f32 or, with INT8, int8. With NORM
 // there is one token, and its values are multiplied by the RMS norm's weight as they are loaded.
 
 import package::format::{INT8_FACTOR, PACK_VEC4S, decode_f32, decode_int8};
-import package::lib::pack::{GROUP_QUADS, Pack};
+import package::lib::pack::{GROUP_VEC4S, Pack};
 
-@group(0) @binding(4) var<storage> floats: array<vec4<f32>>; // [tokens, ROW_VEC4S]
-@group(0) @binding(5) var<storage> bytes: array<vec4<u32>>; // [tokens, ROW_VEC4S / 4]
+@group(0) @binding(4) var<storage> f32_values: array<vec4<f32>>; // [tokens, ROW_VEC4S]
+@group(0) @binding(5) var<storage> int8_values: array<vec4<u32>>; // [tokens, ROW_VEC4S / 4]
 @group(0) @binding(8) var<storage> scales: array<f32>; // [tokens, ROW_VEC4S / 8]
-@group(0) @binding(9) var<storage> gain: array<vec4<f32>>; // [ROW_VEC4S]
+@group(0) @binding(9) var<storage> norm_weight: array<vec4<f32>>; // [ROW_VEC4S]
 
 // A word here is 16 bytes of activations: 16 values in int8, or 4 in f32.
-@if(BYTES) const PACK_WORDS = PACK_VEC4S / GROUP_QUADS;
-@if(!BYTES) const PACK_WORDS = PACK_VEC4S;
+@if(INT8) const PACK_WORDS = PACK_VEC4S / GROUP_VEC4S;
+@if(!INT8) const PACK_WORDS = PACK_VEC4S;
 
 // The activations of one token that one pack of weights is multiplied with.
 struct PackInput {
@@ -22,32 +22,33 @@ struct PackInput {
 fn load_pack_input(first_vec4: u32) -> PackInput {
     var inputs: PackInput;
     @unroll for (var word = 0u; word < PACK_WORDS; word++) {
-        @if(BYTES) inputs.words[word] = bytes[first_vec4 / 4 + word];
-        @elif(NORM) inputs.words[word] = bitcast<vec4<u32>>(floats[first_vec4 + word] * gain[first_vec4 + word]);
-        @else inputs.words[word] = bitcast<vec4<u32>>(floats[first_vec4 + word]);
+        @if(INT8) inputs.words[word] = int8_values[first_vec4 / 4 + word];
+        @elif(NORM) inputs.words[word] =
+            bitcast<vec4<u32>>(f32_values[first_vec4 + word] * norm_weight[first_vec4 + word]);
+        @else inputs.words[word] = bitcast<vec4<u32>>(f32_values[first_vec4 + word]);
     }
-    @if(BYTES) inputs.scale = scales[first_vec4 / 8];
+    @if(INT8) inputs.scale = scales[first_vec4 / 8];
     return inputs;
 }
 
-@if(BYTES)
+@if(INT8)
 fn pack_dot(pack: Pack, inputs: PackInput) -> f32 {
     var sum = 0.0;
     @unroll for (var group = 0u; group < PACK_WORDS; group++) {
         var int_sum = 0;
-        @unroll for (var vec4_idx = 0u; vec4_idx < GROUP_QUADS; vec4_idx++) {
-            int_sum += dot4I8Packed(decode_int8(pack, group * GROUP_QUADS + vec4_idx), inputs.words[group][vec4_idx]);
+        @unroll for (var vec4_idx = 0u; vec4_idx < GROUP_VEC4S; vec4_idx++) {
+            int_sum += dot4I8Packed(decode_int8(pack, group * GROUP_VEC4S + vec4_idx), inputs.words[group][vec4_idx]);
         }
         sum += f32(int_sum) * pack.scales[group];
     }
     return sum * (inputs.scale / INT8_FACTOR);
 }
 
-@if(!BYTES)
+@if(!INT8)
 fn pack_dot(pack: Pack, inputs: PackInput) -> f32 {
     var sums = vec2(0.0);
     @unroll for (var vec4_idx = 0u; vec4_idx < PACK_VEC4S; vec4_idx++) {
-        sums[vec4_idx / GROUP_QUADS] += dot(decode_f32(pack, vec4_idx), bitcast<vec4<f32>>(inputs.words[vec4_idx]));
+        sums[vec4_idx / GROUP_VEC4S] += dot(decode_f32(pack, vec4_idx), bitcast<vec4<f32>>(inputs.words[vec4_idx]));
     }
     return dot(sums, pack.scales);
 }
@@ -56,7 +57,7 @@ fn pack_dot(pack: Pack, inputs: PackInput) -> f32 {
 fn pack_sum_of_squares(first_vec4: u32) -> f32 {
     var sum = 0.0;
     @unroll for (var vec4_idx = 0u; vec4_idx < PACK_VEC4S; vec4_idx++) {
-        sum += dot(floats[first_vec4 + vec4_idx], floats[first_vec4 + vec4_idx]);
+        sum += dot(f32_values[first_vec4 + vec4_idx], f32_values[first_vec4 + vec4_idx]);
     }
     return sum;
 }

@@ -3,13 +3,13 @@
 // The noise depends only on the seed, the position and the token, and so not on the batch. An argmax over a subset of
 // the tokens samples from just that subset, which is how top-k, top-p and min-p are applied.
 
-import constants::{QUADS, THREADS, VOCABULARY};
+import constants::{THREADS, VEC4S, VOCABULARY};
 import package::lib::math::NEG_INF;
 import package::lib::random::hash;
-import package::lib::step::{Draw, TOKEN_NONE};
+import package::lib::step::{SampleParams, TOKEN_NONE};
 
 // The vocabulary is cut into chunks of one vec4 for each thread.
-const CHUNKS = (QUADS + THREADS - 1) / THREADS;
+const CHUNKS = (VEC4S + THREADS - 1) / THREADS;
 // In a token's count for the penalties, this bit says that the prompt has the token. The other bits count its uses in
 // the completion.
 const IN_PROMPT = 0x80000000u;
@@ -36,16 +36,16 @@ fn tokens_of(vec4_idx: u32) -> vec4<u32> {
     return 4 * vec4_idx + vec4(0u, 1u, 2u, 3u);
 }
 
-fn is_penalised(params: Draw) -> bool {
+fn is_penalised(params: SampleParams) -> bool {
     return params.repetition_penalty != 1.0 || params.presence_penalty != 0.0 || params.frequency_penalty != 0.0;
 }
 
 // Returns a uniform number from 0 to 1 for each of four tokens.
-fn uniform_noise(params: Draw, vec4_idx: u32) -> vec4<f32> {
+fn uniform_noise(params: SampleParams, vec4_idx: u32) -> vec4<f32> {
     return (vec4<f32>(hash(vec4(vec4_idx, params.position, params.seed_low, params.seed_high))) + 0.5) / 4294967296.0;
 }
 
-fn gumbel_noise(params: Draw, vec4_idx: u32) -> vec4<f32> {
+fn gumbel_noise(params: SampleParams, vec4_idx: u32) -> vec4<f32> {
     let u = uniform_noise(params, vec4_idx);
     // This is the series of −log(1 − u). Small values of u give the largest noise, and there `log` is too coarse.
     let series = u * (1.0 + u * (0.5 + u * (1.0 / 3 + u * 0.25)));
@@ -73,7 +73,7 @@ fn vec4_next_best(previous: Candidate, vec4_idx: u32, perturbed: vec4<f32>) -> C
 }
 
 // Returns the Gumbel-max of four tokens or, at temperature 0, their argmax. Excluded tokens have the score NEG_INF.
-fn vec4_gumbel_max(params: Draw, vec4_idx: u32, scores: vec4<f32>) -> Candidate {
+fn vec4_gumbel_max(params: SampleParams, vec4_idx: u32, scores: vec4<f32>) -> Candidate {
     var perturbed = scores;
     if params.temperature > 0.0 {
         perturbed += gumbel_noise(params, vec4_idx);

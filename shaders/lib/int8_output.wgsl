@@ -4,7 +4,7 @@ import constants::THREADS;
 import package::lib::math::max_of;
 import package::lib::quantize::{BLOCK_VEC4S, MIN_ABSMAX, int8_scale, quantize_int8};
 
-@group(0) @binding(14) var<storage, read_write> bytes: array<u32>; // [vec4s of the tensor]
+@group(0) @binding(14) var<storage, read_write> int8_values: array<u32>; // [vec4s of the tensor]
 @group(0) @binding(15) var<storage, read_write> scales: array<f32>; // [vec4s of the tensor / BLOCK_VEC4S]
 
 var<workgroup> sh_absmax: array<f32, THREADS>;
@@ -26,7 +26,7 @@ fn block_absmax(thread: u32, values: vec4<f32>) -> f32 {
 fn store_int8(thread: u32, vec4_idx: u32, values: vec4<f32>, inside: bool) {
     let absmax = block_absmax(thread, values);
     if inside {
-        bytes[vec4_idx] = quantize_int8(values, absmax);
+        int8_values[vec4_idx] = quantize_int8(values, absmax);
         scales[vec4_idx / BLOCK_VEC4S] = int8_scale(absmax);
     }
 }

@@ -2,14 +2,14 @@
 //
 // The recurrence of one head is S ← exp(Δ·A)·S + Δ·x·Bᵀ, with the output y = S·C + D·x.
 
-import constants::{GROUPS, HEADS, HEAD_SIZE, INPUT_STRIDE, STATE_SIZE, TAPS};
+import constants::{CONV_KERNEL, GROUPS, HEADS, HEAD_SIZE, INPUT_STRIDE, STATE_SIZE};
 import package::lib::math::silu;
 import package::lib::step::Span;
 
 @group(0) @binding(1) var<storage> input: array<f32>; // [rows, INPUT_STRIDE]: the gate z, then x, B, C and dt
 @group(0) @binding(2) var<storage> table: array<f32>; // the layer's small parameters; see the offsets below
-@group(0) @binding(3) var<storage, read_write> history: array<f32>; // [state slots, TAPS − 1, CHANNELS]
-@group(0) @binding(4) var<storage, read_write> states: array<f32>; // [state slots, HEADS, HEAD_SIZE, STATE_SIZE]
+@group(0) @binding(3) var<storage, read_write> conv_state: array<f32>; // [state slots, CONV_KERNEL − 1, CHANNELS]
+@group(0) @binding(4) var<storage, read_write> ssm_state: array<f32>; // [state slots, HEADS, HEAD_SIZE, STATE_SIZE]
 
 // The channels of the convolution are x, then B, then C.
 const INNER = HEADS * HEAD_SIZE;
@@ -17,9 +17,9 @@ const CHANNELS = INNER + 2 * GROUPS * STATE_SIZE;
 // The chunked scan takes this many tokens at a time.
 const CHUNK = 32u;
 
-// The offsets in `table`, as the host lays it out. The convolution's weights, [TAPS, CHANNELS], come first. Its bias
-// has one value for each channel; dt_bias, −A = exp(A_log) and D each have one for each head.
-const CONV_BIAS_OFFSET = TAPS * CHANNELS;
+// The offsets in `table`, as the host lays it out. The convolution's weights, [CONV_KERNEL, CHANNELS], come first. Its
+// bias has one value for each channel; dt_bias, −A = exp(A_log) and D each have one for each head.
+const CONV_BIAS_OFFSET = CONV_KERNEL * CHANNELS;
 const DT_BIAS_OFFSET = CONV_BIAS_OFFSET + CHANNELS;
 const NEG_A_OFFSET = DT_BIAS_OFFSET + HEADS;
 const D_OFFSET = NEG_A_OFFSET + HEADS;
@@ -42,28 +42,30 @@ fn state_index(slot: u32, head: u32, p: u32, n: u32) -> u32 {
 }
 
 fn initial_state(span: Span, head: u32, p: u32, n: u32) -> f32 {
-    return select(states[state_index(span.state_in, head, p, n)], 0.0, span.position == 0);
+    return select(ssm_state[state_index(span.state_in, head, p, n)], 0.0, span.position == 0);
 }
 
-// Returns one input of the convolution. Rows count from the start of the convolution state, which holds the TAPS − 1
-// rows before the span. Both buffers are read, since a branch would make each load wait for the one before.
+// Returns one input of the convolution. Rows count from the start of the convolution state, which holds the CONV_KERNEL
+// − 1 rows before the span. Both buffers are read, since a branch would make each load wait for the one before.
 fn conv_input(span: Span, row: u32, channel: u32) -> f32 {
-    let from_input = input[(span.first_row + max(row, TAPS - 1) - (TAPS - 1)) * INPUT_STRIDE + INNER + channel];
-    let from_state = history[(span.state_in * (TAPS - 1) + select(0, row, row < TAPS - 1)) * CHANNELS + channel];
-    return select(select(from_state, 0.0, span.position == 0), from_input, row >= TAPS - 1);
+    let from_input =
+        input[(span.first_row + max(row, CONV_KERNEL - 1) - (CONV_KERNEL - 1)) * INPUT_STRIDE + INNER + channel];
+    let from_state =
+        conv_state[(span.state_in * (CONV_KERNEL - 1) + select(0, row, row < CONV_KERNEL - 1)) * CHANNELS + channel];
+    return select(select(from_state, 0.0, span.position == 0), from_input, row >= CONV_KERNEL - 1);
 }
 
 // All that the convolution reads for one channel of one row.
 struct ConvWindow {
     bias: f32,
-    weights: array<f32, TAPS>,
-    values: array<f32, TAPS>,
+    weights: array<f32, CONV_KERNEL>,
+    values: array<f32, CONV_KERNEL>,
 }
 
 fn load_conv_window(span: Span, row: u32, channel: u32) -> ConvWindow {
     var window: ConvWindow;
     window.bias = table[CONV_BIAS_OFFSET + channel];
-    @unroll for (var k = 0u; k < TAPS; k++) {
+    @unroll for (var k = 0u; k < CONV_KERNEL; k++) {
         window.weights[k] = table[k * CHANNELS + channel];
         window.values[k] = conv_input(span, row + k, channel);
     }
@@ -72,20 +74,20 @@ fn load_conv_window(span: Span, row: u32, channel: u32) -> ConvWindow {
 
 fn conv_silu(window: ConvWindow) -> f32 {
     var sum = window.bias;
-    @unroll for (var k = 0u; k < TAPS; k++) {
+    @unroll for (var k = 0u; k < CONV_KERNEL; k++) {
         sum += window.weights[k] * window.values[k];
     }
     return silu(sum);
 }
 
-// Stores a channel's last TAPS − 1 inputs, as the convolution state for the next step.
+// Stores a channel's last CONV_KERNEL − 1 inputs, as the convolution state for the next step.
 fn save_conv_state(span: Span, channel: u32) {
-    var last: array<f32, TAPS>;
-    @unroll for (var row = 0u; row < TAPS - 1; row++) {
+    var last: array<f32, CONV_KERNEL>;
+    @unroll for (var row = 0u; row < CONV_KERNEL - 1; row++) {
         last[row] = conv_input(span, span.rows + row, channel);
     }
-    @unroll for (var row = 0u; row < TAPS - 1; row++) {
-        history[(span.state_out * (TAPS - 1) + row) * CHANNELS + channel] = last[row];
+    @unroll for (var row = 0u; row < CONV_KERNEL - 1; row++) {
+        conv_state[(span.state_out * (CONV_KERNEL - 1) + row) * CHANNELS + channel] = last[row];
     }
 }
 

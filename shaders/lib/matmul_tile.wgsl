@@ -4,13 +4,14 @@
 //   one expert          with EXPERTS, for one MoE assignment or, with SORTED, for a tile that `moe_align` made
 
 import constants::{
-    FIRST_EXPERT, HEADS, INPUT_SHARE, OUTPUT_HEAD_STRIDE, OUTPUT_STRIDE, SHARD_EXPERTS, TILE_TOKENS, WEIGHT_ROWS,
+    ASSIGNMENTS_PER_INPUT, FIRST_EXPERT, HEADS, OUTPUT_HEAD_STRIDE, OUTPUT_STRIDE, SHARD_EXPERTS, TILE_TOKENS,
+    WEIGHT_ROWS,
 };
 import package::lib::moe_routing::{Assignment, ExpertTile};
 
-@group(0) @binding(10) var<storage> choices: array<Assignment>; // [rows, experts for each row]
-@group(0) @binding(11) var<storage> runs: array<ExpertTile>; // [tiles], from `moe_align`
-@group(0) @binding(12) var<storage> order: array<u32>; // [assignments]: their indices, sorted by expert
+@group(0) @binding(10) var<storage> assignments: array<Assignment>; // [rows, experts for each row]
+@group(0) @binding(11) var<storage> expert_tiles: array<ExpertTile>; // [tiles], from `moe_align`
+@group(0) @binding(12) var<storage> sorted_assignments: array<u32>; // [assignments]: their indices, sorted by expert
 
 struct Tile {
     first: u32, // the tile's first token or assignment
@@ -20,8 +21,8 @@ struct Tile {
 }
 
 fn tile_at(index: u32) -> Tile {
-    @if(SORTED) return tile_in_shard(runs[index]);
-    @elif(EXPERTS) return tile_in_shard(ExpertTile(choices[index].expert, index, 1));
+    @if(SORTED) return tile_in_shard(expert_tiles[index]);
+    @elif(EXPERTS) return tile_in_shard(ExpertTile(assignments[index].expert, index, 1));
     @elif(BY_HEAD) return tile_in_shard(ExpertTile(index % HEADS, index / HEADS * TILE_TOKENS, TILE_TOKENS));
     @else return Tile(index * TILE_TOKENS, TILE_TOKENS, 0, 0);
 }
@@ -33,7 +34,7 @@ fn tile_in_shard(group: ExpertTile) -> Tile {
 
 // Returns the output row of one of a tile's tokens. With SORTED, `token` is clamped to the tile's last one.
 fn output_row(tile: Tile, token: u32) -> u32 {
-    @if(SORTED) return order[tile.first + min(token, tile.tokens - 1)];
+    @if(SORTED) return sorted_assignments[tile.first + min(token, tile.tokens - 1)];
     @else return tile.first + token;
 }
 
@@ -43,9 +44,9 @@ fn output_start(tile: Tile, token: u32) -> u32 {
     @else return row / HEADS * OUTPUT_STRIDE + row % HEADS * OUTPUT_HEAD_STRIDE;
 }
 
-// Returns the input row of one of a tile's tokens. INPUT_SHARE consecutive assignments read the same row.
+// Returns the input row of one of a tile's tokens. ASSIGNMENTS_PER_INPUT consecutive assignments read the same row.
 fn input_row(tile: Tile, token: u32) -> u32 {
-    @if(EXPERTS) return output_row(tile, token) / INPUT_SHARE;
+    @if(EXPERTS) return output_row(tile, token) / ASSIGNMENTS_PER_INPUT;
     @elif(BY_HEAD) return output_row(tile, token) * HEADS + tile.expert;
     @else return output_row(tile, token);
 }

@@ -1,5 +1,5 @@
 // The result of MoE routing. An assignment sends one row to one of its top-k experts. The assignment's index, `row *
-// CHOSEN + rank`, is also the row of that expert's output.
+// EXPERTS_PER_TOKEN + rank`, is also the row of that expert's output.
 
 struct Assignment {
     expert: u32, // one past the last expert means that the row skips the experts

@@ -13,7 +13,7 @@
 @group(0) @binding(3) var<storage> row_scales: array<f32>; // [WEIGHT_ROWS]
 
 // A quantisation group is 16 weights.
-const GROUP_QUADS = 4u;
+const GROUP_VEC4S = 4u;
 
 struct Pack {
     words: vec4<u32>,

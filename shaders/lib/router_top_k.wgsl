@@ -1,11 +1,11 @@
 // The top-k of an MoE router. Each expert's thread counts the experts that beat it, which needs no barriers.
 
-import constants::CLASSES;
+import constants::ROUTER_LOGITS;
 
 // The padding to whole vec4s keeps the workgroup variables after the scores aligned.
-const PADDED_CLASSES = (CLASSES + 3) / 4 * 4;
+const PADDED_LOGITS = (ROUTER_LOGITS + 3) / 4 * 4;
 
-var<workgroup> sh_biased_scores: array<f32, PADDED_CLASSES>;
+var<workgroup> sh_biased_scores: array<f32, PADDED_LOGITS>;
 
 // Returns an expert's rank, which is 0 for the best. A tie goes to the lower index. With constant bounds a driver would
 // unroll the loops, and fetching that much code takes four times as long as running them.
@@ -15,7 +15,7 @@ fn rank(own: u32) -> u32 {
     for (var earlier = 0u; earlier < own; earlier++) {
         ahead += u32(sh_biased_scores[earlier] >= score);
     }
-    for (var later = own + 1; later < CLASSES; later++) {
+    for (var later = own + 1; later < ROUTER_LOGITS; later++) {
         ahead += u32(sh_biased_scores[later] > score);
     }
     return ahead;

@@ -4,36 +4,36 @@
 const MAX_ROWS = 512u;
 const MAX_SPANS = 128u;
 const PAGE_TOKENS = 32u;
-const MAX_ROUND_ROWS = 16u;
+const MAX_VERIFY_ROWS = 16u;
 const RECENT_TOKENS = 32u;
-const TOKEN_FED = 0xffffffffu;
+const TOKEN_PLACEHOLDER = 0xffffffffu;
 const TOKEN_NONE = 0xfffffffeu;
 
 struct Row {
     token: u32,
     position: u32,
     span: u32,
-    page_list: u32,
+    block_table: u32,
 }
 
 struct Span {
     first_row: u32,
     rows: u32,
     position: u32,
-    page_list: u32,
-    seat: u32,
+    block_table: u32,
+    sequence_slot: u32,
     state_in: u32,
     state_out: u32,
     adapter: u32,
-    horizon: u32,
+    non_causal_limit: u32,
 }
 
-struct Draw {
+struct SampleParams {
     output: u32,
-    slot: u32,
-    seat: u32,
+    score_row: u32,
+    sequence_slot: u32,
     position: u32,
-    proposals_before: u32,
+    drafts_before: u32,
     seed_low: u32,
     seed_high: u32,
     temperature: f32,
@@ -46,39 +46,39 @@ struct Draw {
     flags: u32,
 }
 
-const DRAW_BIASED = 1u;
-const DRAW_MASKED = 2u;
-const DRAW_PROPOSES = 4u;
-const DRAW_VERIFIES = 8u;
-const DRAW_WEIGHED = 16u;
+const SAMPLE_BIASED = 1u;
+const SAMPLE_MASKED = 2u;
+const SAMPLE_PROPOSES = 4u;
+const SAMPLE_VERIFIES = 8u;
+const SAMPLE_WEIGHED = 16u;
 
 struct Step {
     rows: array<Row, MAX_ROWS>,
     spans: array<Span, MAX_SPANS>,
     outputs: array<u32, MAX_ROWS>,
-    draws: array<Draw, MAX_SPANS>,
+    samples: array<SampleParams, MAX_SPANS>,
     row_count: u32,
     output_count: u32,
     longest_ring: u32,
-    pages: array<u32>,
+    block_tables: array<u32>,
 }
 
 @group(0) @binding(0) var<storage> batch: Step;
 
 // Returns the index of a position in the ring buffer that holds each sequence's latest sampled and draft tokens.
-fn recent_index(seat: u32, position: u32) -> u32 {
-    return seat * RECENT_TOKENS + position % RECENT_TOKENS;
+fn recent_index(sequence_slot: u32, position: u32) -> u32 {
+    return sequence_slot * RECENT_TOKENS + position % RECENT_TOKENS;
 }
 
 // Looks a position up in its sequence's block table. Returns the start of its page in the KV cache, in tokens.
-fn page_start(page_list: u32, position: u32) -> u32 {
-    return batch.pages[page_list + position / PAGE_TOKENS] * PAGE_TOKENS;
+fn page_start(block_table: u32, position: u32) -> u32 {
+    return batch.block_tables[block_table + position / PAGE_TOKENS] * PAGE_TOKENS;
 }
 
 // Does what `page_start` does for a sliding-window layer, in which each sequence slot has a ring of pages. A ring that
 // was shortened to the context's length never wraps.
-fn ring_page_start(page_list: u32, position: u32, window: u32) -> u32 {
+fn ring_page_start(block_table: u32, position: u32, window: u32) -> u32 {
     let ring_pages = (window - 1 + MAX_ROWS + PAGE_TOKENS - 1) / PAGE_TOKENS + 1;
-    let seat = batch.pages[page_list - 1];
-    return (seat * min(ring_pages, batch.longest_ring) + position / PAGE_TOKENS % ring_pages) * PAGE_TOKENS;
+    let sequence_slot = batch.block_tables[block_table - 1];
+    return (sequence_slot * min(ring_pages, batch.longest_ring) + position / PAGE_TOKENS % ring_pages) * PAGE_TOKENS;
 }

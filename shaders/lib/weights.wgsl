@@ -3,7 +3,7 @@
 import constants::{COLUMNS, WEIGHT_ROWS};
 import package::format::{PACK_VEC4S, decode_f32, pack_scales, scale_word};
 @if(PLAIN_CODES) import package::format::decode_f16;
-import package::lib::pack::{GROUP_QUADS, Pack, codes};
+import package::lib::pack::{GROUP_VEC4S, Pack, codes};
 
 const ROW_VEC4S = COLUMNS / 4;
 const ROW_PACKS = ROW_VEC4S / PACK_VEC4S;
@@ -37,11 +37,11 @@ fn load_pack(expert_row: u32, row: u32, pack: u32) -> Pack {
 
 // Returns four weights, with their group's scale but without their row's.
 fn dequantize(pack: Pack, vec4_idx: u32) -> vec4<f32> {
-    return decode_f32(pack, vec4_idx) * pack.scales[vec4_idx / GROUP_QUADS];
+    return decode_f32(pack, vec4_idx) * pack.scales[vec4_idx / GROUP_VEC4S];
 }
 
 // Does what `dequantize` does, in f16. The order is `xzyw`, which takes the fewest instructions to decode.
 fn dequantize_f16(pack: Pack, vec4_idx: u32) -> vec4<f16> {
-    @if(PLAIN_CODES) return decode_f16(pack, vec4_idx) * f16(pack.scales[vec4_idx / GROUP_QUADS]);
+    @if(PLAIN_CODES) return decode_f16(pack, vec4_idx) * f16(pack.scales[vec4_idx / GROUP_VEC4S]);
     @else return vec4<f16>(dequantize(pack, vec4_idx).xzyw);
 }

@@ -1,16 +1,14 @@
 // GEMM on cooperative matrices (tensor cores): a weight matrix times many tokens. M runs along the tokens, N along the
 // weight rows and K along the columns. A warp is one subgroup.
 //
-// A workgroup stages DEPTH columns of its tokens and of its dequantised weight rows in f16, and prefetches the next
-// stage into registers meanwhile. Each of its TOKEN_TEAMS × ROW_TEAMS warps accumulates TOKEN_FRAGMENTS × ROW_FRAGMENTS
-// fragments. A small tile has DEPTH_TEAMS times as many warps, which split K between them.
+// A workgroup stages TILE_K columns of its tokens and of its dequantised weight rows in f16, and prefetches the next
+// stage into registers meanwhile. Each of its WARPS_M × WARPS_N warps accumulates FRAGMENTS_M × FRAGMENTS_N
+// fragments. A small tile has WARPS_K times as many warps, which split K between them.
 //
 // Short loads waste memory bandwidth, so a row's packs are fetched for STAGES stages at once. The order of the columns
 // does not matter to a sum, so a stage takes one slice of each pack, which gives every thread work in every stage.
 
-import constants::{
-    DEPTH, DEPTH_TEAMS, ROW_FRAGMENTS, ROW_TEAMS, STAGES, THREADS, TILE_TOKENS, TOKEN_FRAGMENTS, TOKEN_TEAMS,
-};
+import constants::{FRAGMENTS_M, FRAGMENTS_N, STAGES, THREADS, TILE_K, TILE_TOKENS, WARPS_K, WARPS_M, WARPS_N};
 import package::format::PACK_VEC4S;
 import package::lib::coopmat::{
     ELEMENT_SIZE, Element, FRAGMENT_SIZE, FragmentA, FragmentB, FragmentC, Half8, VEC4_ELEMENTS, element_of, vec4_of,
@@ -25,14 +23,14 @@ enable wgpu_cooperative_matrix;
 // naga takes every loop for divergent, and reports cooperative operations in one under this rule.
 diagnostic(off, derivative_uniformity);
 
-@group(0) @binding(4) var<storage> halves: array<Half8>; // [tokens, ROW_VEC4S / 2], each vec4 in the order `xzyw`
+@group(0) @binding(4) var<storage> f16_values: array<Half8>; // [tokens, ROW_VEC4S / 2], each vec4 in the order `xzyw`
 @group(0) @binding(5) var<storage> scales: array<f32>; // [tokens]
 
-const WARPS_MN = TOKEN_TEAMS * ROW_TEAMS;
-const TILE_ROWS = ROW_TEAMS * ROW_FRAGMENTS * FRAGMENT_SIZE;
+const WARPS_MN = WARPS_M * WARPS_N;
+const TILE_ROWS = WARPS_N * FRAGMENTS_N * FRAGMENT_SIZE;
 // The padding spreads a fragment's rows over the banks of workgroup memory.
-const PITCH = (DEPTH + 8) / ELEMENT_SIZE;
-const STAGE_VEC4S = DEPTH / 4;
+const PITCH = (TILE_K + 8) / ELEMENT_SIZE;
+const STAGE_VEC4S = TILE_K / 4;
 const SLICE_VEC4S = PACK_VEC4S / STAGES;
 const FETCH_PACKS = STAGE_VEC4S / SLICE_VEC4S;
 const STAGE_HALF8S = STAGE_VEC4S / 2;
@@ -46,7 +44,7 @@ const THREAD_PAIRS = (SUMS / 2 + THREADS - 1) / THREADS;
 
 var<workgroup> sh_inputs: array<Element, TILE_TOKENS * PITCH>;
 var<workgroup> sh_weights: array<Element, TILE_ROWS * PITCH>;
-var<workgroup> sh_sums: array<f32, DEPTH_TEAMS * SUMS>;
+var<workgroup> sh_sums: array<f32, WARPS_K * SUMS>;
 var<workgroup> sh_scales: array<f32, TILE_TOKENS + TILE_ROWS>; // the tokens' scales, then the weight rows'
 
 // These registers hold this thread's part of the next stage, and the offsets of its input rows.
@@ -89,7 +87,7 @@ fn fetch_inputs(first_pack: u32, stage_index: u32, thread: u32) {
     let pack = min(first_pack + own_vec4(thread) / SLICE_VEC4S, ROW_PACKS - 1);
     let vec4_idx = pack * PACK_VEC4S + stage_index * SLICE_VEC4S + own_vec4(thread) % SLICE_VEC4S;
     @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
-        next_inputs[iter] = halves[input_starts[iter] + vec4_idx / 2];
+        next_inputs[iter] = f16_values[input_starts[iter] + vec4_idx / 2];
     }
 }
 
@@ -124,7 +122,7 @@ fn stage(first_pack: u32, stage_index: u32, thread: u32) {
 
 // Returns the token and the weight row, within the tile, at which one of a warp's fragments starts.
 fn fragment_origin(warp: u32, token_fragment: u32, row_fragment: u32) -> vec2<u32> {
-    let first = vec2(warp / ROW_TEAMS * TOKEN_FRAGMENTS, warp % ROW_TEAMS * ROW_FRAGMENTS);
+    let first = vec2(warp / WARPS_N * FRAGMENTS_M, warp % WARPS_N * FRAGMENTS_N);
     return (first + vec2(token_fragment, row_fragment)) * FRAGMENT_SIZE;
 }
 
@@ -137,7 +135,7 @@ fn sum_origin(offset: u32, token_fragment: u32, row_fragment: u32) -> vec2<u32> 
 // Returns two neighbouring sums, reduced over the warps that split K.
 fn stored_pair(offset: u32) -> vec2<f32> {
     var pair = vec2(sh_sums[offset], sh_sums[offset + 1]);
-    @unroll for (var warp_k = 1u; warp_k < DEPTH_TEAMS; warp_k++) {
+    @unroll for (var warp_k = 1u; warp_k < WARPS_K; warp_k++) {
         pair += vec2(sh_sums[warp_k * SUMS + offset], sh_sums[warp_k * SUMS + offset + 1]);
     }
     return pair;
@@ -157,7 +155,7 @@ fn main(
     let first_row = group.y * TILE_ROWS;
     // A driver may choose smaller subgroups than the largest, and so make more of them. The extra ones repeat work.
     let warp = subgroup % WARPS_MN;
-    let warp_k = subgroup / WARPS_MN % DEPTH_TEAMS;
+    let warp_k = subgroup / WARPS_MN % WARPS_K;
 
     fetch_packs(tile, first_row, 0, thread);
     @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
@@ -165,7 +163,7 @@ fn main(
         input_starts[iter] = input_row(tile, token) * (ROW_VEC4S / 2);
     }
     fetch_inputs(0, 0, thread);
-    var sums: array<array<FragmentC, ROW_FRAGMENTS>, TOKEN_FRAGMENTS>;
+    var sums: array<array<FragmentC, FRAGMENTS_N>, FRAGMENTS_M>;
     for (var first_pack = 0u; first_pack < row_packs(); first_pack += FETCH_PACKS) {
         @unroll for (var stage_index = 0u; stage_index < STAGES; stage_index++) {
             stage(first_pack, stage_index, thread);
@@ -178,17 +176,17 @@ fn main(
                 }
                 fetch_inputs(next_first, (stage_index + 1) % STAGES, thread);
             }
-            @unroll for (var k_step = 0u; k_step < DEPTH / FRAGMENT_SIZE / DEPTH_TEAMS; k_step++) {
-                let column = (k_step * DEPTH_TEAMS + warp_k) * FRAGMENT_SIZE / ELEMENT_SIZE;
-                var weights: array<FragmentB, ROW_FRAGMENTS>;
-                @unroll for (var n = 0u; n < ROW_FRAGMENTS; n++) {
+            @unroll for (var k_step = 0u; k_step < TILE_K / FRAGMENT_SIZE / WARPS_K; k_step++) {
+                let column = (k_step * WARPS_K + warp_k) * FRAGMENT_SIZE / ELEMENT_SIZE;
+                var weights: array<FragmentB, FRAGMENTS_N>;
+                @unroll for (var n = 0u; n < FRAGMENTS_N; n++) {
                     weights[n] =
                         coopLoad<FragmentB>(&sh_weights[fragment_origin(warp, 0, n).y * PITCH + column], PITCH);
                 }
-                @unroll for (var m = 0u; m < TOKEN_FRAGMENTS; m++) {
+                @unroll for (var m = 0u; m < FRAGMENTS_M; m++) {
                     let inputs =
                         coopLoadT<FragmentA>(&sh_inputs[fragment_origin(warp, m, 0).x * PITCH + column], PITCH);
-                    @unroll for (var n = 0u; n < ROW_FRAGMENTS; n++) {
+                    @unroll for (var n = 0u; n < FRAGMENTS_N; n++) {
                         sums[m][n] = coopMultiplyAdd(inputs, weights[n], sums[m][n]);
                     }
                 }
@@ -204,8 +202,8 @@ fn main(
         sh_scales[item] = select(of_row, of_token, item < TILE_TOKENS);
     }
     // A fragment's elements can be reached only through memory.
-    @unroll for (var m = 0u; m < TOKEN_FRAGMENTS; m++) {
-        @unroll for (var n = 0u; n < ROW_FRAGMENTS; n++) {
+    @unroll for (var m = 0u; m < FRAGMENTS_M; m++) {
+        @unroll for (var n = 0u; n < FRAGMENTS_N; n++) {
             var epilogues: array<Epilogue, THREAD_PAIRS>;
             @unroll for (var iter = 0u; iter < THREAD_PAIRS; iter++) {
                 let at = sum_origin(2 * (iter * THREADS + thread) % SUMS, m, n);

@@ -23,7 +23,7 @@ enable wgpu_cooperative_matrix;
 // naga takes every loop for divergent, and reports cooperative operations in one under this rule.
 diagnostic(off, derivative_uniformity);
 
-@group(0) @binding(4) var<storage> halves: array<vec4<f16>>; // [chunks, 8, 16 tokens, 4], zero past the last column
+@group(0) @binding(4) var<storage> f16_values: array<vec4<f16>>; // [chunks, 8, 16 tokens, 4], zero past the last column
 @group(0) @binding(5) var<storage> scales: array<f32>; // [tokens]
 
 const STRIPS = 2u;
@@ -98,7 +98,7 @@ fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32, @builtin
             let source = ((first_pack / CHUNK_PACKS + warp) * CHUNK_TILES + tile) * 16 * CHUNK_PACKS;
             @unroll for (var part = 0u; part < PARTS * PARTS; part++) {
                 inputs[tile][part] =
-                    coopLoadT<FragmentA>(&halves[source + fragment_offset(part, CHUNK_PACKS, 4)], CHUNK_PACKS);
+                    coopLoadT<FragmentA>(&f16_values[source + fragment_offset(part, CHUNK_PACKS, 4)], CHUNK_PACKS);
             }
         }
         let strip_packs = next_packs;

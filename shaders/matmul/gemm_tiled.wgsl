@@ -8,7 +8,7 @@ import package::lib::grid::unfold_group;
 import package::lib::matmul_tile::{input_row, tile_at};
 import package::lib::weights::{ROW_VEC4S, dequantize, load_pack};
 
-@group(0) @binding(4) var<storage> floats: array<vec4<f32>>; // [tokens, ROW_VEC4S]
+@group(0) @binding(4) var<storage> f32_values: array<vec4<f32>>; // [tokens, ROW_VEC4S]
 
 const THREADS = 128u;
 const TILE = 64u;
@@ -44,7 +44,7 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_inde
         for (var item = thread; item < TILE * STAGE_VEC4S; item += THREADS) {
             let token = item / STAGE_VEC4S;
             let vec4_idx = item % STAGE_VEC4S;
-            sh_inputs[token][vec4_idx] = floats[input_row(tile, token) * ROW_VEC4S + first_vec4 + vec4_idx];
+            sh_inputs[token][vec4_idx] = f32_values[input_row(tile, token) * ROW_VEC4S + first_vec4 + vec4_idx];
         }
         workgroupBarrier();
         for (var vec4_idx = 0u; vec4_idx < STAGE_VEC4S; vec4_idx++) {

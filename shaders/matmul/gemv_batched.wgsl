@@ -2,10 +2,10 @@
 // longer than reading the weights. So a workgroup stages each activation once in workgroup memory, and all its rows
 // share it.
 //
-// A workgroup has LINES thread groups, one below the other. Each is LANES threads that stride side by side along
-// THREAD_ROWS weight rows.
+// A workgroup has THREAD_GROUPS thread groups, one below the other. Each is LANES threads that stride side by side
+// along THREAD_ROWS weight rows.
 
-import constants::{LANES, LINES, THREAD_ROWS, TILE_TOKENS};
+import constants::{LANES, THREAD_GROUPS, THREAD_ROWS, TILE_TOKENS};
 import package::format::PACK_VEC4S;
 import package::lib::epilogue::{apply_epilogue, bias_of, load_epilogue, scale_of};
 import package::lib::gemv_input::{PACK_WORDS, PackInput, load_pack_input, pack_dot};
@@ -15,10 +15,10 @@ import package::lib::pack::Pack;
 import package::lib::prefetch::opaque_true;
 import package::lib::weights::{ROW_PACKS, ROW_VEC4S, RawPack, decode_scales, fetch_pack, row_packs};
 
-const THREADS = LINES * LANES;
-const TILE_ROWS = LINES * THREAD_ROWS;
+const THREADS = THREAD_GROUPS * LANES;
+const TILE_ROWS = THREAD_GROUPS * THREAD_ROWS;
 // Each thread group stages the activations of this many tokens.
-const LINE_TOKENS = (TILE_TOKENS + LINES - 1) / LINES;
+const GROUP_TOKENS = (TILE_TOKENS + THREAD_GROUPS - 1) / THREAD_GROUPS;
 // In the final reduction, a 16-byte word holds a thread's sums for two tokens and two rows. Each round reduces four
 // words of every thread.
 const ROUNDS = (TILE_TOKENS * THREAD_ROWS + 15) / 16;
@@ -34,17 +34,17 @@ var<workgroup> sh_scales: array<array<f32, LANES>, TILE_TOKENS>;
 
 // These registers hold what was prefetched for the next iteration.
 var<private> next_packs: array<RawPack, THREAD_ROWS>;
-var<private> next_inputs: array<PackInput, LINE_TOKENS>;
+var<private> next_inputs: array<PackInput, GROUP_TOKENS>;
 
 // Where thread groups outnumber tokens, the spare groups stage the last token again, which is quicker than a branch.
 fn staged_token(group_index: u32, iter: u32) -> u32 {
-    return min(iter * LINES + group_index, TILE_TOKENS - 1);
+    return min(iter * THREAD_GROUPS + group_index, TILE_TOKENS - 1);
 }
 
 // Prefetches one pack of each of this thread's rows, with its activations. `column` is clamped to the last pack.
 fn fetch(tile: Tile, first_row: u32, group_index: u32, column: u32) {
     let pack = min(column, ROW_PACKS - 1);
-    @unroll for (var iter = 0u; iter < LINE_TOKENS; iter++) {
+    @unroll for (var iter = 0u; iter < GROUP_TOKENS; iter++) {
         next_inputs[iter] =
             load_pack_input(input_row(tile, staged_token(group_index, iter)) * ROW_VEC4S + pack * PACK_VEC4S);
     }
@@ -54,12 +54,12 @@ fn fetch(tile: Tile, first_row: u32, group_index: u32, column: u32) {
 }
 
 fn stage(group_index: u32, lane: u32) {
-    @unroll for (var iter = 0u; iter < LINE_TOKENS; iter++) {
+    @unroll for (var iter = 0u; iter < GROUP_TOKENS; iter++) {
         let token = staged_token(group_index, iter);
         @unroll for (var word = 0u; word < PACK_WORDS; word++) {
             sh_words[(token * PACK_WORDS + word) * LANES + lane] = next_inputs[iter].words[word];
         }
-        @if(BYTES) sh_scales[token][lane] = next_inputs[iter].scale;
+        @if(INT8) sh_scales[token][lane] = next_inputs[iter].scale;
     }
 }
 
@@ -68,7 +68,7 @@ fn staged(token: u32, lane: u32) -> PackInput {
     @unroll for (var word = 0u; word < PACK_WORDS; word++) {
         inputs.words[word] = sh_words[(token * PACK_WORDS + word) * LANES + lane];
     }
-    @if(BYTES) inputs.scale = sh_scales[token][lane];
+    @if(INT8) inputs.scale = sh_scales[token][lane];
     return inputs;
 }
 

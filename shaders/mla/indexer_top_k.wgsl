@@ -106,7 +106,7 @@ fn radix_pass(pass_row: u32, row: Row, thread: u32, threshold: Threshold, shift:
 }
 
 fn cache_index(row: Row, position: u32) -> u32 {
-    return page_start(row.page_list, position) + position % PAGE_TOKENS;
+    return page_start(row.block_table, position) + position % PAGE_TOKENS;
 }
 
 @compute @workgroup_size(THREADS)

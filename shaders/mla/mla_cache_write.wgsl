@@ -3,7 +3,7 @@
 // workgroup handles one row.
 
 import constants::{
-    AMPLITUDE, EPSILON, FIRST_LATENT_QUAD, HEAD_QUADS, INPUT_QUADS, LATENT_QUADS, OUTPUT_QUADS, RANK_QUADS,
+    ATTENTION_FACTOR, EPSILON, FIRST_LATENT_VEC4, HEAD_VEC4S, INPUT_VEC4S, LATENT_VEC4S, OUTPUT_VEC4S, RANK_VEC4S,
     ROTARY_PAIRS, THREADS,
 };
 import package::lib::kv_cache::{KvVec4, encode_kv, kv_offset};
@@ -11,11 +11,11 @@ import package::lib::reduce::{Thread, workgroup_sum};
 import package::lib::rope::rope_interleaved;
 import package::lib::step::batch;
 
-@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_QUADS]
-@group(0) @binding(2) var<storage> latent_gain: array<vec4<f32>>; // [LATENT_QUADS]
-@group(0) @binding(3) var<storage> query_gain: array<vec4<f32>>; // [RANK_QUADS]
-@group(0) @binding(4) var<storage, read_write> keys: array<KvVec4>; // [pages, PAGE_TOKENS, HEAD_QUADS]
-@group(0) @binding(5) var<storage, read_write> output: array<vec4<f32>>; // [rows, OUTPUT_QUADS]
+@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_VEC4S]
+@group(0) @binding(2) var<storage> kv_norm_weight: array<vec4<f32>>; // [LATENT_VEC4S]
+@group(0) @binding(3) var<storage> q_norm_weight: array<vec4<f32>>; // [RANK_VEC4S]
+@group(0) @binding(4) var<storage, read_write> keys: array<KvVec4>; // [pages, PAGE_TOKENS, HEAD_VEC4S]
+@group(0) @binding(5) var<storage, read_write> output: array<vec4<f32>>; // [rows, OUTPUT_VEC4S]
 
 fn norm_factor(thread: Thread, first: u32, vec4s: u32) -> f32 {
     var squares = 0.0;
@@ -28,22 +28,23 @@ fn norm_factor(thread: Thread, first: u32, vec4s: u32) -> f32 {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
     let row = batch.rows[id.x];
-    let latent = id.x * INPUT_QUADS + FIRST_LATENT_QUAD;
-    let factor = norm_factor(thread, latent, LATENT_QUADS);
-    for (var vec4_idx = thread.index; vec4_idx < HEAD_QUADS; vec4_idx += THREADS) {
+    let latent = id.x * INPUT_VEC4S + FIRST_LATENT_VEC4;
+    let factor = norm_factor(thread, latent, LATENT_VEC4S);
+    for (var vec4_idx = thread.index; vec4_idx < HEAD_VEC4S; vec4_idx += THREADS) {
         var channels = vec4(0.0);
-        if vec4_idx < LATENT_QUADS {
-            channels = input[latent + vec4_idx] * factor * latent_gain[vec4_idx];
-        } else if vec4_idx < LATENT_QUADS + ROTARY_PAIRS / 2 {
-            channels = AMPLITUDE * rope_interleaved(vec4_idx - LATENT_QUADS, row.position, input[latent + vec4_idx]);
+        if vec4_idx < LATENT_VEC4S {
+            channels = input[latent + vec4_idx] * factor * kv_norm_weight[vec4_idx];
+        } else if vec4_idx < LATENT_VEC4S + ROTARY_PAIRS / 2 {
+            channels =
+                ATTENTION_FACTOR * rope_interleaved(vec4_idx - LATENT_VEC4S, row.position, input[latent + vec4_idx]);
         }
-        keys[kv_offset(row.page_list, row.position, 0) + vec4_idx] = encode_kv(channels);
+        keys[kv_offset(row.block_table, row.position, 0) + vec4_idx] = encode_kv(channels);
     }
     @if(QUERY_RANK) {
-        let query_factor = norm_factor(thread, id.x * INPUT_QUADS, RANK_QUADS);
-        for (var vec4_idx = thread.index; vec4_idx < RANK_QUADS; vec4_idx += THREADS) {
-            output[id.x * OUTPUT_QUADS + vec4_idx] =
-                input[id.x * INPUT_QUADS + vec4_idx] * query_factor * query_gain[vec4_idx];
+        let query_factor = norm_factor(thread, id.x * INPUT_VEC4S, RANK_VEC4S);
+        for (var vec4_idx = thread.index; vec4_idx < RANK_VEC4S; vec4_idx += THREADS) {
+            output[id.x * OUTPUT_VEC4S + vec4_idx] =
+                input[id.x * INPUT_VEC4S + vec4_idx] * query_factor * q_norm_weight[vec4_idx];
         }
     }
 }

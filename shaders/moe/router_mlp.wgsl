@@ -1,36 +1,36 @@
 // An MoE router that is a small MLP, with a router state that passes from layer to layer. A workgroup takes one row
 // from the router's input to its top-k assignments:
-//   state = input (+ state weight ⊙ the previous layer's state, with REMEMBERS)
+//   state = input (+ state weight ⊙ the previous layer's state, with HAS_ROUTER_STATE)
 //   probs = softmax(W3 · gelu(W2 · gelu(W1 · rms_norm(state) + b1) + b2))
 
-import constants::{CHOSEN, CLASSES, EPSILON, LANES, QUADS, THREADS};
+import constants::{EPSILON, EXPERTS_PER_TOKEN, LANES, ROUTER_LOGITS, THREADS, VEC4S};
 import package::format::{PACK_VEC4S, decode_f32};
 import package::lib::math::{NEG_INF, sum_of};
 import package::lib::moe_routing::Assignment;
 import package::lib::pack::Pack;
-import package::lib::router_top_k::{PADDED_CLASSES, rank, sh_biased_scores};
+import package::lib::router_top_k::{PADDED_LOGITS, rank, sh_biased_scores};
 import package::lib::weights::{ROW_PACKS, ROW_VEC4S, load_pack};
 
 @group(0) @binding(4) var<storage> input: array<vec4<f32>>; // [rows, ROW_VEC4S]
 @group(0) @binding(5) var<storage> table: array<vec4<f32>>; // the router's small parameters; see the offsets below
-@group(0) @binding(6) var<storage, read_write> memory: array<vec4<f32>>; // [rows, ROW_VEC4S]
-@group(0) @binding(7) var<storage, read_write> choices: array<Assignment>; // [rows, CHOSEN]
+@group(0) @binding(6) var<storage, read_write> router_state: array<vec4<f32>>; // [rows, ROW_VEC4S]
+@group(0) @binding(7) var<storage, read_write> assignments: array<Assignment>; // [rows, EXPERTS_PER_TOKEN]
 
 // The offsets in `table`, as the host lays it out. The weight matrix is W1, W2 and W3, one below the other.
 const NORM_WEIGHT = 0u;
-const STATE_WEIGHT = QUADS;
-const BIASES = 2 * QUADS; // b1, b2, and then the load-balancing bias
-const WIDTH = 4 * QUADS;
-const ALL_ROWS = 2 * WIDTH + CLASSES;
+const STATE_WEIGHT = VEC4S;
+const BIASES = 2 * VEC4S; // b1, b2, and then the load-balancing bias
+const WIDTH = 4 * VEC4S;
+const ALL_ROWS = 2 * WIDTH + ROUTER_LOGITS;
 // LANES threads share a row of the matrix, and then one thread reduces their sums.
 const ITER_ROWS = THREADS / LANES;
 const LANE_PACKS = (ROW_PACKS + LANES - 1) / LANES;
 
 // Each layer of the MLP reads one of these vectors and writes the other. Both are zero past WIDTH.
 var<workgroup> sh_vectors: array<array<f32, 4 * ROW_VEC4S>, 2>;
-var<workgroup> sh_squares: array<f32, QUADS>;
+var<workgroup> sh_squares: array<f32, VEC4S>;
 var<workgroup> sh_parts: array<array<f32, ITER_ROWS>, LANES>;
-var<workgroup> sh_logits: array<f32, PADDED_CLASSES>;
+var<workgroup> sh_logits: array<f32, PADDED_LOGITS>;
 
 // These registers hold the next iteration's loads: this thread's part of a row, and the bias of the row that it
 // reduces.
@@ -83,11 +83,11 @@ fn gelu(x: f32) -> f32 {
 
 fn update_router_state(row: u32, vec4_idx: u32) {
     var weighted = vec4(0.0);
-    if vec4_idx < QUADS {
+    if vec4_idx < VEC4S {
         var state = input[row * ROW_VEC4S + vec4_idx];
-        @if(REMEMBERS) state += table[STATE_WEIGHT + vec4_idx] * memory[row * ROW_VEC4S + vec4_idx];
+        @if(HAS_ROUTER_STATE) state += table[STATE_WEIGHT + vec4_idx] * router_state[row * ROW_VEC4S + vec4_idx];
         weighted = state * table[NORM_WEIGHT + vec4_idx];
-        memory[row * ROW_VEC4S + vec4_idx] = state;
+        router_state[row * ROW_VEC4S + vec4_idx] = state;
         sh_squares[vec4_idx] = dot(state, state);
     }
     @unroll for (var lane = 0u; lane < 4; lane++) {
@@ -98,7 +98,7 @@ fn update_router_state(row: u32, vec4_idx: u32) {
 
 fn norm_factor() -> f32 {
     var squares = 0.0;
-    @unroll for (var vec4_idx = 0u; vec4_idx < QUADS; vec4_idx++) {
+    @unroll for (var vec4_idx = 0u; vec4_idx < VEC4S; vec4_idx++) {
         squares += sh_squares[vec4_idx];
     }
     return inverseSqrt(squares / f32(WIDTH) + EPSILON);
@@ -107,10 +107,10 @@ fn norm_factor() -> f32 {
 fn softmax_of(own: u32) -> f32 {
     var best = NEG_INF;
     var total = 0.0;
-    @unroll for (var other = 0u; other < CLASSES; other++) {
+    @unroll for (var other = 0u; other < ROUTER_LOGITS; other++) {
         best = max(best, sh_logits[other]);
     }
-    @unroll for (var other = 0u; other < CLASSES; other++) {
+    @unroll for (var other = 0u; other < ROUTER_LOGITS; other++) {
         total += exp(sh_logits[other] - best);
     }
     return exp(sh_logits[own] - best) / total;
@@ -128,7 +128,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         factor = norm_factor();
     }
     for (var layer = 0u; layer < 3; layer++) {
-        let rows = select(WIDTH, CLASSES, layer == 2);
+        let rows = select(WIDTH, ROUTER_LOGITS, layer == 2);
         for (var first = 0u; first < rows; first += ITER_ROWS) {
             if first + thread / LANES < rows {
                 sh_parts[thread % LANES][thread / LANES] = partial_dot(layer % 2, thread % LANES);
@@ -152,15 +152,15 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     }
 
     var prob = 0.0;
-    if thread < CLASSES {
+    if thread < ROUTER_LOGITS {
         prob = softmax_of(thread);
         sh_biased_scores[thread] += prob;
     }
     workgroupBarrier();
-    if thread < CLASSES {
+    if thread < ROUTER_LOGITS {
         let expert_rank = rank(thread);
-        if expert_rank < CHOSEN {
-            choices[id.x * CHOSEN + expert_rank] = Assignment(thread, prob);
+        if expert_rank < EXPERTS_PER_TOKEN {
+            assignments[id.x * EXPERTS_PER_TOKEN + expert_rank] = Assignment(thread, prob);
         }
     }
 }

@@ -1,9 +1,9 @@
 // Prepares a matmul's input: an optional RMS norm (NORM) or sigmoid gate (GATE), and then the activations in f32
-// (FLOATS), f16 (HALVES) or int8 (BYTES). With OUTPUT_ROWS it gathers the rows that need logits.
+// (F32), f16 (F16) or int8 (INT8). With OUTPUT_ROWS it gathers the rows that need logits.
 //
 // SLICES workgroups share a row. Each computes the whole row's statistics, which is quicker than another dispatch.
 
-import constants::{BUNDLE, EPSILON, GATE_QUADS, QUADS, SLICES, THREADS, WIDTH};
+import constants::{EPSILON, GATE_VEC4S, SLICES, THREADS, UNROLL, VEC4S, WIDTH};
 import package::lib::grid::unfold_group;
 import package::lib::int8_output::{scales, store_int8};
 import package::lib::math::{max_of, sigmoid};
@@ -11,19 +11,19 @@ import package::lib::quantize::{MIN_ABSMAX, f16_scale, quantize_f16, quantized_o
 import package::lib::reduce::{Thread, workgroup_sum_and_max};
 import package::lib::step::batch;
 
-@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, QUADS]
-@group(0) @binding(2) var<storage> gain: array<vec4<f32>>; // [QUADS]
-@group(0) @binding(3) var<storage, read_write> floats: array<vec4<f32>>; // [rows, QUADS]
-@group(0) @binding(4) var<storage, read_write> halves: array<vec2<u32>>; // [rows, QUADS], each in the order `xzyw`
-@group(0) @binding(7) var<storage> gates: array<vec4<f32>>; // [rows, GATE_QUADS]; the first QUADS are read
+@group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, VEC4S]
+@group(0) @binding(2) var<storage> norm_weight: array<vec4<f32>>; // [VEC4S]
+@group(0) @binding(3) var<storage, read_write> f32_values: array<vec4<f32>>; // [rows, VEC4S]
+@group(0) @binding(4) var<storage, read_write> f16_values: array<vec2<u32>>; // [rows, VEC4S], each in the order `xzyw`
+@group(0) @binding(7) var<storage> gates: array<vec4<f32>>; // [rows, GATE_VEC4S]; the first VEC4S are read
 
 fn gate(source: u32, vec4_idx: u32) -> vec4<f32> {
-    let logits = gates[source / QUADS * GATE_QUADS + vec4_idx];
+    let logits = gates[source / VEC4S * GATE_VEC4S + vec4_idx];
     return vec4(sigmoid(logits.x), sigmoid(logits.y), sigmoid(logits.z), sigmoid(logits.w));
 }
 
 fn weighted(source: u32, vec4_idx: u32) -> vec4<f32> {
-    @if(NORM) return input[source + vec4_idx] * gain[vec4_idx];
+    @if(NORM) return input[source + vec4_idx] * norm_weight[vec4_idx];
     @elif(GATE) return input[source + vec4_idx] * gate(source, vec4_idx);
     @else return input[source + vec4_idx];
 }
@@ -32,20 +32,20 @@ fn weighted(source: u32, vec4_idx: u32) -> vec4<f32> {
 fn main(@builtin(workgroup_id) folded: vec3<u32>, thread: Thread) {
     let group = unfold_group(folded);
     let row = group.y;
-    var source = row * QUADS;
+    var source = row * VEC4S;
     @if(OUTPUT_ROWS) {
-        source = batch.outputs[row] * QUADS;
+        source = batch.outputs[row] * VEC4S;
     }
 
     var factor = 1.0;
     var row_absmax = MIN_ABSMAX;
-    @if(NORM || HALVES) {
+    @if(NORM || F16) {
         var squares = 0.0;
-        for (var first = thread.index; first < QUADS; first += BUNDLE * THREADS) {
-            @unroll for (var iter = 0u; iter < BUNDLE; iter++) {
-                let vec4_idx = min(first + iter * THREADS, QUADS - 1);
+        for (var first = thread.index; first < VEC4S; first += UNROLL * THREADS) {
+            @unroll for (var iter = 0u; iter < UNROLL; iter++) {
+                let vec4_idx = min(first + iter * THREADS, VEC4S - 1);
                 squares += select(0.0, dot(input[source + vec4_idx], input[source + vec4_idx]),
-                    first + iter * THREADS < QUADS);
+                    first + iter * THREADS < VEC4S);
                 row_absmax = max(row_absmax, max_of(abs(weighted(source, vec4_idx))));
             }
         }
@@ -56,16 +56,16 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, thread: Thread) {
         }
     }
 
-    for (var first = group.x * THREADS; first < QUADS; first += SLICES * THREADS) {
+    for (var first = group.x * THREADS; first < VEC4S; first += SLICES * THREADS) {
         let vec4_idx = first + thread.index;
-        let values = weighted(source, min(vec4_idx, QUADS - 1));
-        if vec4_idx < QUADS {
-            @if(FLOATS) floats[row * QUADS + vec4_idx] = values * factor;
-            @if(HALVES) halves[quantized_offset(row, vec4_idx, QUADS)] = quantize_f16(values, row_absmax);
+        let values = weighted(source, min(vec4_idx, VEC4S - 1));
+        if vec4_idx < VEC4S {
+            @if(F32) f32_values[row * VEC4S + vec4_idx] = values * factor;
+            @if(F16) f16_values[quantized_offset(row, vec4_idx, VEC4S)] = quantize_f16(values, row_absmax);
         }
-        @if(BYTES) store_int8(thread.index, row * QUADS + vec4_idx, values * factor, vec4_idx < QUADS);
+        @if(INT8) store_int8(thread.index, row * VEC4S + vec4_idx, values * factor, vec4_idx < VEC4S);
     }
-    @if(HALVES) if thread.index == 0 {
+    @if(F16) if thread.index == 0 {
         scales[row] = factor * f16_scale(row_absmax);
     }
 }

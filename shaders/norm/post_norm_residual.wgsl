@@ -1,12 +1,12 @@
 // A residual connection between two RMS norms (a sandwich norm). It also quantises the next matmuls' inputs to f16
-// (HALVES) or int8 (BYTES), or leaves them in f32. A workgroup handles one row:
+// (F16) or int8 (INT8), or leaves them in f32. A workgroup handles one row:
 //   residual += post-norm weight ⊙ rms_norm(update)
 //   normed    = pre-norm weight ⊙ rms_norm(residual)
 //   blended   = mix(embedding, normed, blend factor), with BLEND
 //
 // A model's first dispatch has no UPDATE. It multiplies the residual by SCALE instead, and saves that as the embedding.
 
-import constants::{EPSILON, QUADS, SCALE, THREADS, WIDTH};
+import constants::{EPSILON, SCALE, THREADS, VEC4S, WIDTH};
 import package::lib::int8_output::block_absmax;
 import package::lib::math::max_of;
 import package::lib::prefetch::opaque_true;
@@ -15,24 +15,24 @@ import package::lib::quantize::{
 };
 import package::lib::reduce::{SumAndMax, Thread, workgroup_sum_and_max};
 
-@if(BYTES) alias Values = u32;
-@if(HALVES) alias Values = vec2<u32>;
-@if(!BYTES && !HALVES) alias Values = vec4<f32>;
+@if(INT8) alias Values = u32;
+@if(F16) alias Values = vec2<u32>;
+@if(!INT8 && !F16) alias Values = vec4<f32>;
 
 // The table holds the post-norm weight, the pre-norm weight and then the blend factor.
-@group(0) @binding(1) var<storage> table: array<vec4<f32>>; // [2 * QUADS + 1]
-@group(0) @binding(2) var<storage> update: array<vec4<f32>>; // [rows, QUADS]
-@group(0) @binding(3) var<storage, read_write> stream: array<vec4<f32>>; // [rows, QUADS]
-@group(0) @binding(4) var<storage, read_write> embedding: array<vec4<f32>>; // [rows, QUADS]
-@group(0) @binding(5) var<storage, read_write> normed: array<Values>; // [rows, QUADS]
+@group(0) @binding(1) var<storage> table: array<vec4<f32>>; // [2 * VEC4S + 1]
+@group(0) @binding(2) var<storage> update: array<vec4<f32>>; // [rows, VEC4S]
+@group(0) @binding(3) var<storage, read_write> residual: array<vec4<f32>>; // [rows, VEC4S]
+@group(0) @binding(4) var<storage, read_write> embedding: array<vec4<f32>>; // [rows, VEC4S]
+@group(0) @binding(5) var<storage, read_write> normed: array<Values>; // [rows, VEC4S]
 @group(0) @binding(6) var<storage, read_write> normed_scales: array<f32>; // [blocks or rows]
-@group(0) @binding(7) var<storage, read_write> blended: array<Values>; // [rows, QUADS]
+@group(0) @binding(7) var<storage, read_write> blended: array<Values>; // [rows, VEC4S]
 @group(0) @binding(8) var<storage, read_write> blended_scales: array<f32>; // [blocks or rows]
 
-const ITERS = (QUADS + THREADS - 1) / THREADS;
+const ITERS = (VEC4S + THREADS - 1) / THREADS;
 // This many vec4s share a quantisation scale.
-@if(BYTES) const SCALED_VEC4S = BLOCK_VEC4S;
-@if(!BYTES) const SCALED_VEC4S = QUADS;
+@if(INT8) const SCALED_VEC4S = BLOCK_VEC4S;
+@if(!INT8) const SCALED_VEC4S = VEC4S;
 
 struct Loaded {
     residual: vec4<f32>,
@@ -48,7 +48,7 @@ struct Quantized {
 
 // Adds one more vec4 to the sum of squares of one vector and to the absmax of another.
 fn accumulate(so_far: SumAndMax, vec4_idx: u32, for_squares: vec4<f32>, for_absmax: vec4<f32>) -> SumAndMax {
-    return SumAndMax(so_far.sum + select(0.0, dot(for_squares, for_squares), vec4_idx < QUADS),
+    return SumAndMax(so_far.sum + select(0.0, dot(for_squares, for_squares), vec4_idx < VEC4S),
         max(so_far.max, max_of(abs(for_absmax))));
 }
 
@@ -58,9 +58,9 @@ fn norm_factor(squares: f32) -> f32 {
 
 // Quantises one vec4. `row_absmax` may be an upper bound. Every thread must call this.
 fn quantize(thread: Thread, values: vec4<f32>, row_absmax: f32) -> Quantized {
-    @if(BYTES) let absmax = block_absmax(thread.index, values);
-    @if(BYTES) return Quantized(quantize_int8(values, absmax), int8_scale(absmax));
-    @elif(HALVES) return Quantized(quantize_f16(values, row_absmax), f16_scale(row_absmax));
+    @if(INT8) let absmax = block_absmax(thread.index, values);
+    @if(INT8) return Quantized(quantize_int8(values, absmax), int8_scale(absmax));
+    @elif(F16) return Quantized(quantize_f16(values, row_absmax), f16_scale(row_absmax));
     @else return Quantized(values, 1.0);
 }
 
@@ -68,35 +68,35 @@ fn quantize(thread: Thread, values: vec4<f32>, row_absmax: f32) -> Quantized {
 fn write_outputs(thread: Thread, row: u32, vec4_idx: u32, own: Loaded, factor: f32, absmaxes: vec2<f32>) {
     let values = own.residual * factor * own.weight;
     let own_normed = quantize(thread, values, absmaxes.y);
-    @if(BLEND) let blend_factor = table[2 * QUADS].x;
+    @if(BLEND) let blend_factor = table[2 * VEC4S].x;
     @if(BLEND) let own_blended = quantize(thread, mix(own.embedding, values, blend_factor),
         mix(absmaxes.x, absmaxes.y, blend_factor) + MIN_ABSMAX);
-    if vec4_idx >= QUADS {
+    if vec4_idx >= VEC4S {
         return;
     }
-    stream[row * QUADS + vec4_idx] = own.residual;
-    @if(BLEND && !UPDATE) embedding[row * QUADS + vec4_idx] = own.embedding;
-    normed[quantized_offset(row, vec4_idx, QUADS)] = own_normed.values;
-    @if(BLEND) blended[quantized_offset(row, vec4_idx, QUADS)] = own_blended.values;
-    @if(BYTES || HALVES) if vec4_idx % SCALED_VEC4S == 0 {
-        normed_scales[(row * QUADS + vec4_idx) / SCALED_VEC4S] = own_normed.scale;
-        @if(BLEND) blended_scales[(row * QUADS + vec4_idx) / SCALED_VEC4S] = own_blended.scale;
+    residual[row * VEC4S + vec4_idx] = own.residual;
+    @if(BLEND && !UPDATE) embedding[row * VEC4S + vec4_idx] = own.embedding;
+    normed[quantized_offset(row, vec4_idx, VEC4S)] = own_normed.values;
+    @if(BLEND) blended[quantized_offset(row, vec4_idx, VEC4S)] = own_blended.values;
+    @if(INT8 || F16) if vec4_idx % SCALED_VEC4S == 0 {
+        normed_scales[(row * VEC4S + vec4_idx) / SCALED_VEC4S] = own_normed.scale;
+        @if(BLEND) blended_scales[(row * VEC4S + vec4_idx) / SCALED_VEC4S] = own_blended.scale;
     }
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
-    let start = id.x * QUADS;
+    let start = id.x * VEC4S;
     // Everything is read before the first barrier, so that the loads overlap.
     var own: array<Loaded, ITERS>;
     var before = SumAndMax();
-    if opaque_true(start, arrayLength(&stream)) {
+    if opaque_true(start, arrayLength(&residual)) {
         @unroll for (var iter = 0u; iter < ITERS; iter++) {
-            let vec4_idx = min(iter * THREADS + thread.index, QUADS - 1);
-            let scaled_residual = stream[start + vec4_idx] * SCALE;
+            let vec4_idx = min(iter * THREADS + thread.index, VEC4S - 1);
+            let scaled_residual = residual[start + vec4_idx] * SCALE;
             @if(UPDATE) let added = update[start + vec4_idx];
             @if(!UPDATE) let added = vec4(0.0);
-            own[iter] = Loaded(scaled_residual, added * table[vec4_idx], table[QUADS + vec4_idx], scaled_residual);
+            own[iter] = Loaded(scaled_residual, added * table[vec4_idx], table[VEC4S + vec4_idx], scaled_residual);
             @if(BLEND && UPDATE) own[iter].embedding = embedding[start + vec4_idx];
             before = accumulate(before, iter * THREADS + thread.index, added, own[iter].embedding);
         }

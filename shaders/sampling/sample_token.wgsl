@@ -3,21 +3,23 @@
 // It takes the best of the chunks' Gumbel-max samples. If the filters might exclude that token, it finds their
 // threshold by radix select, and takes the Gumbel-max again over the tokens that remain.
 
-import constants::{QUADS, THREADS};
+import constants::{THREADS, VEC4S};
 import package::lib::gumbel_max::{
     CHUNKS, ChunkStats, NO_CANDIDATE, argmax_of, is_penalised, vec4_gumbel_max, workgroup_argmax,
 };
 import package::lib::math::NEG_INF;
 import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
-import package::lib::step::{DRAW_PROPOSES, DRAW_VERIFIES, DRAW_WEIGHED, Draw, TOKEN_NONE, batch, recent_index};
+import package::lib::step::{
+    SAMPLE_PROPOSES, SAMPLE_VERIFIES, SAMPLE_WEIGHED, SampleParams, TOKEN_NONE, batch, recent_index,
+};
 import package::lib::truncation::{GAP_UNITS_PER_NAT, MAX_GAP, Truncation, quantized_gaps};
 
-@group(0) @binding(1) var<storage> all_scores: array<vec4<f32>>; // [score rows, QUADS]
+@group(0) @binding(1) var<storage> all_scores: array<vec4<f32>>; // [score rows, VEC4S]
 @group(0) @binding(2) var<storage> chunks: array<ChunkStats>; // [samples, CHUNKS]
-@group(0) @binding(3) var<storage, read_write> seen: array<u32>; // [sequence slots, 4 * QUADS]
-@group(0) @binding(4) var<storage, read_write> recent: array<u32>; // [sequence slots, RECENT_TOKENS]
-@group(0) @binding(5) var<storage, read_write> drawn: array<u32>; // [samples]
-@group(0) @binding(6) var<storage, read_write> laws: array<Truncation>; // [score rows]
+@group(0) @binding(3) var<storage, read_write> token_counts: array<u32>; // [sequence slots, 4 * VEC4S]
+@group(0) @binding(4) var<storage, read_write> recent_tokens: array<u32>; // [sequence slots, RECENT_TOKENS]
+@group(0) @binding(5) var<storage, read_write> sampled_tokens: array<u32>; // [samples]
+@group(0) @binding(6) var<storage, read_write> truncations: array<Truncation>; // [score rows]
 
 // Probability mass is in fixed point, so that atomics can add it. This value stands for 1.
 const TOTAL_MASS = 2147483648.0;
@@ -58,7 +60,7 @@ fn mass_within(row: ScoreRow, thread: u32, max_gap: u32, max_mass: f32) -> u32 {
     workgroupBarrier();
     atomicStore(&sh_mass, 0u);
     workgroupBarrier();
-    for (var vec4_idx = thread; vec4_idx < QUADS; vec4_idx += THREADS) {
+    for (var vec4_idx = thread; vec4_idx < VEC4S; vec4_idx += THREADS) {
         if chunk_has_kept_token(row, vec4_idx, max_gap) {
             atomicAdd(&sh_mass, dot(masses(row, kept_scores(row, vec4_idx, max_gap), max_mass), vec4(1u)));
         }
@@ -78,7 +80,7 @@ fn radix_select(row: ScoreRow, thread: u32, goal: u32, max_mass: f32) -> u32 {
             atomicStore(&sh_bins[bin], 0u);
         }
         workgroupBarrier();
-        for (var vec4_idx = thread; vec4_idx < QUADS; vec4_idx += THREADS) {
+        for (var vec4_idx = thread; vec4_idx < VEC4S; vec4_idx += THREADS) {
             if chunk_has_kept_token(row, vec4_idx, max_gap) {
                 let scores = all_scores[row.first_vec4 + vec4_idx];
                 let bins = gaps(row, scores) >> vec4(shift);
@@ -115,7 +117,7 @@ fn max_mass_of(row: ScoreRow, thread: Thread) -> f32 {
     return TOTAL_MASS / workgroup_sum(thread, own_mass);
 }
 
-fn truncation_threshold(params: Draw, row: ScoreRow, thread: u32, max_mass: f32) -> u32 {
+fn truncation_threshold(params: SampleParams, row: ScoreRow, thread: u32, max_mass: f32) -> u32 {
     var max_gap = MAX_GAP;
     if params.top_k > 0 {
         max_gap = radix_select(row, thread, params.top_k, 0.0);
@@ -135,18 +137,18 @@ fn truncation_threshold(params: Draw, row: ScoreRow, thread: u32, max_mass: f32)
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
-    let params = batch.draws[group.x];
+    let params = batch.samples[group.x];
     var own_best = NEG_INF;
     var own_sample = NO_CANDIDATE;
     for (var chunk = thread.index; chunk < CHUNKS; chunk += THREADS) {
         own_best = max(own_best, chunks[group.x * CHUNKS + chunk].max_score);
         own_sample = argmax_of(own_sample, chunks[group.x * CHUNKS + chunk].sampled);
     }
-    let row = ScoreRow(params.slot * QUADS, group.x * CHUNKS, workgroup_max(thread, own_best));
+    let row = ScoreRow(params.score_row * VEC4S, group.x * CHUNKS, workgroup_max(thread, own_best));
     var token = workgroup_argmax(thread.index, own_sample).token;
 
     let is_filtered = params.top_k > 0 || params.top_p < 1.0 || params.min_p > 0.0;
-    let needs_probs = (params.flags & DRAW_WEIGHED) != 0;
+    let needs_probs = (params.flags & SAMPLE_WEIGHED) != 0;
     var truncation = Truncation(row.max_score, MAX_GAP, 0.0);
     if token != TOKEN_NONE && (is_filtered || needs_probs) {
         // The most likely token passes every filter, and most often it is the sample.
@@ -162,7 +164,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
         }
         if may_be_excluded {
             own_sample = NO_CANDIDATE;
-            for (var vec4_idx = thread.index; vec4_idx < QUADS; vec4_idx += THREADS) {
+            for (var vec4_idx = thread.index; vec4_idx < VEC4S; vec4_idx += THREADS) {
                 if chunk_has_kept_token(row, vec4_idx, truncation.max_gap) {
                     own_sample = argmax_of(own_sample,
                         vec4_gumbel_max(params, vec4_idx, kept_scores(row, vec4_idx, truncation.max_gap)));
@@ -173,15 +175,15 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, thread: Thread) {
     }
 
     if thread.index == 0 {
-        drawn[group.x] = token;
-        laws[params.slot] = truncation;
-        if (params.flags & DRAW_PROPOSES) != 0 {
+        sampled_tokens[group.x] = token;
+        truncations[params.score_row] = truncation;
+        if (params.flags & SAMPLE_PROPOSES) != 0 {
             // A draft model that finds no token must not fail the request, so it proposes token 0.
-            recent[recent_index(params.seat, params.position)] = select(token, 0, token == TOKEN_NONE);
-        } else if (params.flags & DRAW_VERIFIES) == 0 {
-            recent[recent_index(params.seat, params.position)] = token;
+            recent_tokens[recent_index(params.sequence_slot, params.position)] = select(token, 0, token == TOKEN_NONE);
+        } else if (params.flags & SAMPLE_VERIFIES) == 0 {
+            recent_tokens[recent_index(params.sequence_slot, params.position)] = token;
             if token != TOKEN_NONE && is_penalised(params) {
-                seen[params.seat * 4 * QUADS + token] += 1;
+                token_counts[params.sequence_slot * 4 * VEC4S + token] += 1;
             }
         }
     }

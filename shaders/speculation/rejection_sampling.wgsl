@@ -5,27 +5,28 @@
 //
 // For a draft token that was chosen deterministically, the target's own sample already has the right distribution.
 
-import constants::{QUADS, THREADS};
+import constants::{THREADS, VEC4S};
 import package::lib::gumbel_max::{NO_CANDIDATE, argmax_of, uniform_noise, vec4_gumbel_max, workgroup_argmax};
 import package::lib::math::NEG_INF;
-import package::lib::step::{DRAW_WEIGHED, Draw, MAX_ROUND_ROWS, TOKEN_NONE, batch, recent_index};
+import package::lib::step::{MAX_VERIFY_ROWS, SAMPLE_WEIGHED, SampleParams, TOKEN_NONE, batch, recent_index};
 import package::lib::truncation::{Truncation, probabilities};
 
-@group(0) @binding(1) var<storage> all_scores: array<vec4<f32>>; // [score rows, QUADS]
-@group(0) @binding(2) var<storage> laws: array<Truncation>; // [score rows]
-@group(0) @binding(3) var<storage> recent: array<u32>; // [sequence slots, RECENT_TOKENS]
-@group(0) @binding(4) var<storage, read_write> drawn: array<u32>; // [samples]
+@group(0) @binding(1) var<storage> all_scores: array<vec4<f32>>; // [score rows, VEC4S]
+@group(0) @binding(2) var<storage> truncations: array<Truncation>; // [score rows]
+@group(0) @binding(3) var<storage> recent_tokens: array<u32>; // [sequence slots, RECENT_TOKENS]
+@group(0) @binding(4) var<storage, read_write> sampled_tokens: array<u32>; // [samples]
 
 fn probabilities_in(slot: u32, vec4_idx: u32) -> vec4<f32> {
-    return probabilities(laws[slot], all_scores[slot * QUADS + vec4_idx]);
+    return probabilities(truncations[slot], all_scores[slot * VEC4S + vec4_idx]);
 }
 
 // Samples from max(p − q, 0). Every thread must call this.
-fn sample_residual(params: Draw, thread: u32) -> u32 {
+fn sample_residual(params: SampleParams, thread: u32) -> u32 {
     var own = NO_CANDIDATE;
-    for (var vec4_idx = thread; vec4_idx < QUADS; vec4_idx += THREADS) {
+    for (var vec4_idx = thread; vec4_idx < VEC4S; vec4_idx += THREADS) {
         let residual =
-            probabilities_in(params.slot, vec4_idx) - probabilities_in(params.slot + MAX_ROUND_ROWS, vec4_idx);
+            probabilities_in(params.score_row, vec4_idx)
+                - probabilities_in(params.score_row + MAX_VERIFY_ROWS, vec4_idx);
         if any(residual > vec4(0.0)) {
             own = argmax_of(own,
                 vec4_gumbel_max(params, vec4_idx, select(vec4(NEG_INF), log(residual), residual > vec4(0.0))));
@@ -36,21 +37,22 @@ fn sample_residual(params: Draw, thread: u32) -> u32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let params = batch.draws[group.x];
-    let both_known = laws[params.slot].max_prob > 0.0 && laws[params.slot + MAX_ROUND_ROWS].max_prob > 0.0;
-    if (params.flags & DRAW_WEIGHED) == 0 || !both_known {
+    let params = batch.samples[group.x];
+    let both_known =
+        truncations[params.score_row].max_prob > 0.0 && truncations[params.score_row + MAX_VERIFY_ROWS].max_prob > 0.0;
+    if (params.flags & SAMPLE_WEIGHED) == 0 || !both_known {
         return;
     }
-    let draft_token = recent[recent_index(params.seat, params.position)];
-    let p = probabilities_in(params.slot, draft_token / 4)[draft_token % 4];
-    let q = probabilities_in(params.slot + MAX_ROUND_ROWS, draft_token / 4)[draft_token % 4];
+    let draft_token = recent_tokens[recent_index(params.sequence_slot, params.position)];
+    let p = probabilities_in(params.score_row, draft_token / 4)[draft_token % 4];
+    let q = probabilities_in(params.score_row + MAX_VERIFY_ROWS, draft_token / 4)[draft_token % 4];
     var token = draft_token;
-    // Index QUADS lies past the vocabulary, so this random number is independent of every token's noise.
-    if uniform_noise(params, QUADS).x * q >= p {
+    // Index VEC4S lies past the vocabulary, so this random number is independent of every token's noise.
+    if uniform_noise(params, VEC4S).x * q >= p {
         token = sample_residual(params, thread);
     }
     // Where p and q differ only by rounding, the residual may be empty. The target's own sample then stands.
     if thread == 0 && token != TOKEN_NONE {
-        drawn[group.x] = token;
+        sampled_tokens[group.x] = token;
     }
 }

@@ -1,16 +1,16 @@
 // Mamba-2's gated RMS norm: output = weight ⊙ rms_norm(output ⊙ silu(z)), normalised in groups of channels. A workgroup
 // handles one group of one row.
 
-import constants::{EPSILON, GROUP_QUADS, INPUT_STRIDE, OUTPUT_STRIDE, THREADS};
+import constants::{EPSILON, GROUP_VEC4S, INPUT_STRIDE, OUTPUT_STRIDE, THREADS};
 import package::lib::int8_output::store_int8;
 import package::lib::math::silu;
 import package::lib::reduce::{Thread, workgroup_sum};
 
 @group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_STRIDE / 4], starting with the gate z
-@group(0) @binding(2) var<storage> gain: array<vec4<f32>>; // [groups, GROUP_QUADS]
+@group(0) @binding(2) var<storage> norm_weight: array<vec4<f32>>; // [groups, GROUP_VEC4S]
 @group(0) @binding(3) var<storage, read_write> output: array<vec4<f32>>; // [rows, OUTPUT_STRIDE / 4], in place
 
-const ITERS = (GROUP_QUADS + THREADS - 1) / THREADS;
+const ITERS = (GROUP_VEC4S + THREADS - 1) / THREADS;
 
 fn gate_with_silu(row: u32, vec4_idx: u32) -> vec4<f32> {
     let gate = input[row * (INPUT_STRIDE / 4) + vec4_idx];
@@ -23,18 +23,18 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
     var squares = 0.0;
     @unroll for (var iter = 0u; iter < ITERS; iter++) {
         let within = iter * THREADS + thread.index;
-        let vec4_idx = id.x * GROUP_QUADS + min(within, GROUP_QUADS - 1);
+        let vec4_idx = id.x * GROUP_VEC4S + min(within, GROUP_VEC4S - 1);
         let values = gate_with_silu(id.y, vec4_idx);
-        squares += select(0.0, dot(values, values), within < GROUP_QUADS);
-        own[iter] = values * gain[vec4_idx];
+        squares += select(0.0, dot(values, values), within < GROUP_VEC4S);
+        own[iter] = values * norm_weight[vec4_idx];
     }
-    let factor = inverseSqrt(workgroup_sum(thread, squares) / f32(4 * GROUP_QUADS) + EPSILON);
+    let factor = inverseSqrt(workgroup_sum(thread, squares) / f32(4 * GROUP_VEC4S) + EPSILON);
     @unroll for (var iter = 0u; iter < ITERS; iter++) {
         let within = iter * THREADS + thread.index;
-        let offset = id.y * (OUTPUT_STRIDE / 4) + id.x * GROUP_QUADS + within;
-        if within < GROUP_QUADS {
+        let offset = id.y * (OUTPUT_STRIDE / 4) + id.x * GROUP_VEC4S + within;
+        if within < GROUP_VEC4S {
             output[offset] = own[iter] * factor;
         }
-        @if(BYTES) store_int8(thread.index, offset, own[iter] * factor, within < GROUP_QUADS);
+        @if(INT8) store_int8(thread.index, offset, own[iter] * factor, within < GROUP_VEC4S);
     }
 }

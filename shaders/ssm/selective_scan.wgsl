@@ -5,14 +5,14 @@
 // The decay from token s to token t is a product of factors below 1, built up from t backwards. Unlike a difference of
 // cumulative sums of logarithms, it can neither overflow nor cancel.
 
-import constants::{CHANNEL_QUADS, GROUPS, HEAD_SIZE, OUTPUT_STRIDE, SLICE, STATE_SIZE};
+import constants::{CHANNEL_VEC4S, GROUPS, HEAD_SIZE, OUTPUT_STRIDE, SLICE, STATE_SIZE};
 import package::lib::mamba::{
-    CHUNK, D_OFFSET, b_offset, c_offset, group_of, initial_state, load_time_step, state_index, states, table,
+    CHUNK, D_OFFSET, b_offset, c_offset, group_of, initial_state, load_time_step, ssm_state, state_index, table,
 };
 import package::lib::step::batch;
 
-@group(0) @binding(5) var<storage> channels: array<vec4<f32>>; // [rows, CHANNEL_QUADS]
-@group(0) @binding(6) var<storage> overlaps: array<vec4<f32>>; // [rows, GROUPS, CHUNK / 4]
+@group(0) @binding(5) var<storage> channels: array<vec4<f32>>; // [rows, CHANNEL_VEC4S]
+@group(0) @binding(6) var<storage> chunk_cb: array<vec4<f32>>; // [rows, GROUPS, CHUNK / 4]
 @group(0) @binding(7) var<storage, read_write> output: array<vec4<f32>>; // [rows, OUTPUT_STRIDE / 4]
 
 const SLICE_VEC4S = SLICE / 4;
@@ -27,7 +27,7 @@ fn chunk_output(row: u32, group: u32, token: u32, vec4_idx: u32) -> vec4<f32> {
     var sum = vec4(0.0);
     var decay = 1.0;
     for (var back = 1u; back <= CHUNK / 4; back++) {
-        let cb = overlaps[(row * GROUPS + group + 1) * (CHUNK / 4) - back];
+        let cb = chunk_cb[(row * GROUPS + group + 1) * (CHUNK / 4) - back];
         @unroll for (var lane = 0u; lane < 4; lane++) {
             let source = CHUNK + 3 - 4 * back - lane;
             if source <= token {
@@ -40,7 +40,7 @@ fn chunk_output(row: u32, group: u32, token: u32, vec4_idx: u32) -> vec4<f32> {
     for (var n = 0u; n < STATE_SIZE; n += 4) {
         let state = mat4x4(sh_state[vec4_idx][n], sh_state[vec4_idx][n + 1], sh_state[vec4_idx][n + 2],
             sh_state[vec4_idx][n + 3]);
-        from_state += state * channels[row * CHANNEL_QUADS + (c_offset(group) + n) / 4];
+        from_state += state * channels[row * CHANNEL_VEC4S + (c_offset(group) + n) / 4];
     }
     return sum + decay * from_state;
 }
@@ -51,7 +51,7 @@ fn advance_state(first_row: u32, last_row: u32, group: u32, n: u32) {
     var decay = 1.0;
     for (var back = 1u; back <= CHUNK; back++) {
         let source = CHUNK - back;
-        let b = channels[min(first_row + source, last_row) * CHANNEL_QUADS + (b_offset(group) + n) / 4][n % 4];
+        let b = channels[min(first_row + source, last_row) * CHANNEL_VEC4S + (b_offset(group) + n) / 4][n % 4];
         @unroll for (var vec4_idx = 0u; vec4_idx < SLICE_VEC4S; vec4_idx++) {
             added[vec4_idx] += b * decay * sh_inputs[source][vec4_idx];
         }
@@ -81,7 +81,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let last_row = span.first_row + span.rows - 1;
     for (var first_row = span.first_row; first_row <= last_row; first_row += CHUNK) {
         let row = min(first_row + token, last_row);
-        let x = channels[row * CHANNEL_QUADS + channel_vec4];
+        let x = channels[row * CHANNEL_VEC4S + channel_vec4];
         // A short chunk is padded with tokens that leave the state as it is.
         let inside = first_row + token <= last_row;
         let time_step = load_time_step(row, head);
@@ -101,7 +101,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 
     for (var item = thread; item < min(SLICE, HEAD_SIZE - first) * STATE_SIZE; item += THREADS) {
         let p = item / STATE_SIZE;
-        states[state_index(span.state_out, head, first + p, item % STATE_SIZE)] =
+        ssm_state[state_index(span.state_out, head, first + p, item % STATE_SIZE)] =
             sh_state[p / 4][item % STATE_SIZE][p % 4];
     }
 }

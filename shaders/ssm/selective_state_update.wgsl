@@ -12,7 +12,7 @@ import package::lib::step::batch;
 
 // This is the SSM state of `lib/mamba.wgsl`, read as vec4s.
 // [state slots, HEADS, HEAD_SIZE, STATE_VEC4S]
-@group(0) @binding(4) var<storage, read_write> state_quads: array<vec4<f32>>;
+@group(0) @binding(4) var<storage, read_write> ssm_state_vec4s: array<vec4<f32>>;
 @group(0) @binding(5) var<storage, read_write> output: array<f32>; // [rows, OUTPUT_STRIDE]
 
 const STATE_VEC4S = STATE_SIZE / 4;
@@ -46,7 +46,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     var state: array<vec4<f32>, ITERS>;
     @unroll for (var iter = 0u; iter < ITERS; iter++) {
         let vec4_idx = min(iter * LANES + thread % LANES, STATE_VEC4S - 1);
-        state[iter] = state_quads[state_index(span.state_in, head, first + own, 0) / 4 + vec4_idx];
+        state[iter] = ssm_state_vec4s[state_index(span.state_in, head, first + own, 0) / 4 + vec4_idx];
     }
     for (var row = 0u; row < span.rows; row++) {
         var time_step: TimeStep;
@@ -84,7 +84,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     @unroll for (var iter = 0u; iter < ITERS; iter++) {
         let vec4_idx = iter * LANES + thread % LANES;
         if has_channel && vec4_idx < STATE_VEC4S {
-            state_quads[state_index(span.state_out, head, first + own, 0) / 4 + vec4_idx] = state[iter];
+            ssm_state_vec4s[state_index(span.state_out, head, first + own, 0) / 4 + vec4_idx] = state[iter];
         }
     }
     // Only the first workgroup of a group saves the convolution state of the group's B and C.

@@ -4,22 +4,24 @@
 import constants::{FIRST_WEIGHT_ROW, THREADS, WEIGHT_ROWS, WIDTH};
 import package::format::PACK_VEC4S;
 import package::lib::pack::row_scale;
-import package::lib::step::{TOKEN_FED, batch, recent_index};
+import package::lib::step::{TOKEN_PLACEHOLDER, batch, recent_index};
 import package::lib::weights::{ROW_PACKS, ROW_VEC4S, dequantize, load_pack};
 
-@group(0) @binding(4) var<storage> recent: array<u32>; // [sequence slots, RECENT_TOKENS]
+@group(0) @binding(4) var<storage> recent_tokens: array<u32>; // [sequence slots, RECENT_TOKENS]
 @group(0) @binding(5) var<storage, read_write> output: array<vec4<f32>>; // [rows, ROW_VEC4S]
 
-// Returns the token to embed. In place of TOKEN_FED it takes the token that the GPU sampled for that position.
+// Returns the token to embed. In place of TOKEN_PLACEHOLDER it takes the token that the GPU sampled for that position.
 fn token_of(row: u32) -> u32 {
     let own = batch.rows[row];
     let span = batch.spans[own.span];
     @if(NEXT) {
         let is_last = row + 1 >= span.first_row + span.rows;
-        let token = select(batch.rows[row + u32(!is_last)].token, TOKEN_FED, is_last);
-        return select(token, recent[recent_index(span.seat, own.position + 1)], token == TOKEN_FED);
+        let token = select(batch.rows[row + u32(!is_last)].token, TOKEN_PLACEHOLDER, is_last);
+        return select(token, recent_tokens[recent_index(span.sequence_slot, own.position + 1)],
+            token == TOKEN_PLACEHOLDER);
     }
-    @else return select(own.token, recent[recent_index(span.seat, own.position)], own.token == TOKEN_FED);
+    @else return select(own.token, recent_tokens[recent_index(span.sequence_slot, own.position)],
+        own.token == TOKEN_PLACEHOLDER);
 }
 
 @compute @workgroup_size(THREADS)

@@ -11,14 +11,14 @@ struct InitParams {
     vec4s: u32,
 }
 
-@group(0) @binding(0) var<storage> recipe: InitParams; // one for the whole dispatch
-@group(0) @binding(1) var<storage, read_write> words: array<vec4<u32>>; // [recipe.vec4s]
+@group(0) @binding(0) var<storage> params: InitParams; // one for the whole dispatch
+@group(0) @binding(1) var<storage, read_write> words: array<vec4<u32>>; // [params.vec4s]
 
 @compute @workgroup_size(256)
 fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32) {
     let vec4_idx = linear_workgroup_id(grid) * 256 + thread;
-    if vec4_idx < recipe.vec4s {
-        let noise = hash(vec4(vec4_idx, recipe.seed, recipe.stream, recipe.random_bits));
-        words[vec4_idx] = (noise & vec4(recipe.random_bits)) | vec4(recipe.fixed_bits);
+    if vec4_idx < params.vec4s {
+        let noise = hash(vec4(vec4_idx, params.seed, params.stream, params.random_bits));
+        words[vec4_idx] = (noise & vec4(params.random_bits)) | vec4(params.fixed_bits);
     }
 }

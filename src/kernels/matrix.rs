@@ -165,7 +165,7 @@ impl Matrix {
                 let recipe = gpu.buffer_with("noise", &[seed, shard.span().start, random_bits, fixed_bits, vec4s])?;
                 let dispatch =
                     Dispatch::new(Variant::new("util/random_init"), move |_: &()| folded(vec4s.div_ceil(256)));
-                dispatches.push(dispatch.bind("recipe", &recipe).bind("words", buffer));
+                dispatches.push(dispatch.bind("params", &recipe).bind("words", buffer));
             }
         }
         let mut commands = gpu.commands();

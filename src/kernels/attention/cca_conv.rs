@@ -90,9 +90,9 @@ pub fn cca_conv(
         .specialise(config, Variant::new("attention/cca_conv"), &queries)
         .switch("ROTARY", !frequencies.is_empty())
         .int("ROTARY_PAIRS", frequencies.len() as u32)
-        .int("INPUT_QUADS", qkv.vec4s())
-        .int("FIRST_TAPS", shape.taps[0])
-        .int("SECOND_TAPS", shape.taps[1])
+        .int("INPUT_VEC4S", qkv.vec4s())
+        .int("FIRST_KERNEL", shape.taps[0])
+        .int("SECOND_KERNEL", shape.taps[1])
         .int("TILE", tile)
         .int("SLICES", slices.unwrap_or(1));
     // Each query head and key head has a workgroup, and one more writes the values.

@@ -90,8 +90,8 @@ fn record_single_pass(recorder: &mut Recorder, op: &Attention, max_pages: u32) -
         .specialise(config, Variant::new("attention/single_pass_decode"), work)
         .switch("SUBGROUPS", true)
         .int("THREADS", threads)
-        .int("TEAM_QUADS", heads.size / 4)
-        .int("TEAM_BITS", (heads.size / 4).ilog2());
+        .int("THREAD_GROUP_SIZE", heads.size / 4)
+        .int("THREAD_GROUP_BITS", (heads.size / 4).ilog2());
     let grid = move |dims: &DynamicDims| {
         let spans = if dims.most_pages <= max_pages { dims.spans } else { 0 };
         [heads.kv, dims.longest_span * heads.group(), spans]
@@ -117,7 +117,7 @@ fn record_flash(recorder: &mut Recorder, op: &Attention, skipped_pages: u32) -> 
         let heads_and_splits = (heads.kv - 1) * kv_splits + kv_splits.min(dims.most_pages);
         [heads_and_splits, (dims.longest_span * queries_per_token).div_ceil(tile), if_long(dims, dims.spans)]
     };
-    let flash = op.bind(Dispatch::new(op.specialise(config, variant, work).switch("SPLIT", kv_splits > 1), grid));
+    let flash = op.bind(Dispatch::new(op.specialise(config, variant, work).switch("SPLIT_KV", kv_splits > 1), grid));
     if kv_splits == 1 {
         recorder.push_foldable(flash, Axis::Y)?;
         return Ok(MatmulInput::plain(output));
@@ -127,7 +127,7 @@ fn record_flash(recorder: &mut Recorder, op: &Attention, skipped_pages: u32) -> 
     let partial_outputs = recorder.workspace.buffer(&PARTIAL_OUTPUTS, 0, partials * u64::from(op.value_size()) * 4)?;
     let partial_softmaxes = recorder.workspace.buffer(&PARTIAL_SOFTMAXES, 0, partials * 8)?;
     let bind_partials = |dispatch: Dispatch<DynamicDims>| {
-        dispatch.bind("shares", &partial_outputs).bind("softmaxes", &partial_softmaxes)
+        dispatch.bind("partials", &partial_outputs).bind("softmax_states", &partial_softmaxes)
     };
     recorder.push_foldable(bind_partials(flash), Axis::Y)?;
 
@@ -137,7 +137,7 @@ fn record_flash(recorder: &mut Recorder, op: &Attention, skipped_pages: u32) -> 
     let variant = op
         .specialise(config, Variant::new("attention/split_kv_reduce"), work)
         .int("THREADS", thread_groups * group_vec4s)
-        .int("TEAM_QUADS", group_vec4s);
+        .int("THREAD_GROUP_SIZE", group_vec4s);
     let workgroups = output.token_vec4s().div_ceil(group_vec4s);
     let reduce = Dispatch::new(variant, move |dims: &DynamicDims| [workgroups, if_long(dims, dims.rows), 1]);
     let (reduce, result) = with_int8_output(recorder, op.bind(reduce), output)?;
@@ -192,15 +192,15 @@ impl Attention<'_> {
         let (output, value_vec4s) = (self.output, self.value_size() / 4);
         self.heads
             .specialise(config, variant, self.queries)
-            .switch("HORIZON", self.causality == Causality::NonCausal)
-            .switch("SELECTED", self.selection.is_some())
+            .switch("NON_CAUSAL", self.causality == Causality::NonCausal)
+            .switch("SPARSE", self.selection.is_some())
             .float("SCALE", std::f32::consts::LOG2_E * self.scale)
             .int("TOP_K", self.selection.map_or(0, |selection| selection.top_k))
             .int("SPLITS", work.kv_splits)
             .int("ROW_QUERIES", work.queries_per_token)
-            .int("VALUE_QUADS", value_vec4s)
-            .int("OUTPUT_QUADS", output.token_vec4s())
-            .int("OUTPUT_HEAD_QUADS", if output.rows_per_token > 1 { output.vec4s() } else { value_vec4s })
+            .int("VALUE_VEC4S", value_vec4s)
+            .int("OUTPUT_VEC4S", output.token_vec4s())
+            .int("OUTPUT_HEAD_VEC4S", if output.rows_per_token > 1 { output.vec4s() } else { value_vec4s })
     }
 
     fn bind(&self, dispatch: Dispatch<DynamicDims>) -> Dispatch<DynamicDims> {
@@ -226,7 +226,7 @@ fn portable_kernel(config: PlanConfig, op: &Attention) -> FlashKernel {
     let tiles_span_tokens = config.is_large_batch() && op.selection.is_none();
     let tile = if tiles_span_tokens { max_tile } else { group.div_ceil(group.div_ceil(max_tile)) };
     let key_groups = 1 << (16 * PAGE_TOKENS as u32 / op.value_size()).min(PAGE_TOKENS as u32).ilog2();
-    let variant = Variant::new("attention/flash_attention").int("QUERIES", tile).int("KEY_TEAMS", key_groups);
+    let variant = Variant::new("attention/flash_attention").int("QUERIES", tile).int("KEY_GROUPS", key_groups);
     FlashKernel { variant, tile }
 }
 
@@ -259,8 +259,8 @@ fn coopmat_kernel(config: PlanConfig, op: &Attention) -> Option<FlashKernel> {
     let variant = coopmat_variant("attention/flash_attention_coopmat", coopmat)
         .switch("VALUES_IN_KEYS", op.values_in_keys.is_some())
         .int("KEYS", if is_narrow { 32 } else { 16 })
-        .int("QUERY_TEAMS", query_warps)
-        .int("CHANNEL_TEAMS", channel_warps)
+        .int("QUERY_WARPS", query_warps)
+        .int("CHANNEL_WARPS", channel_warps)
         .int("THREADS", query_warps * channel_warps * subgroup_threads.max(side));
     Some(FlashKernel { variant, tile: query_warps * side })
 }

@@ -50,8 +50,8 @@ impl Heads {
             .int("WINDOW", self.window.unwrap_or(u32::MAX))
             .int("HEADS", self.query)
             .int("KV_HEADS", self.kv)
-            .int("HEAD_QUADS", self.size / 4)
-            .int("QUERY_QUADS", queries.token_vec4s())
+            .int("HEAD_VEC4S", self.size / 4)
+            .int("QUERY_VEC4S", queries.token_vec4s())
     }
 }
 

@@ -29,7 +29,8 @@ impl Rope {
         recorder: &mut Recorder,
         mut dispatch: Dispatch<DynamicDims>,
     ) -> Result<Dispatch<DynamicDims>> {
-        dispatch.variant = dispatch.variant.float("AMPLITUDE", self.amplitude).int("ROTARY_PAIRS", self.channels() / 2);
+        dispatch.variant =
+            dispatch.variant.float("ATTENTION_FACTOR", self.amplitude).int("ROTARY_PAIRS", self.channels() / 2);
         Ok(dispatch.bind("frequencies", &frequency_table(recorder, &self.frequencies)?))
     }
 }

@@ -41,6 +41,6 @@ impl Epilogue {
             .switch("SWIGLU", self.is_gated())
             .switch("CLAMP", limit.is_some())
             .switch("RELU_SQUARED", self == Self::ReluSquared)
-            .float("LIMIT", limit.unwrap_or(0.0))
+            .float("SWIGLU_LIMIT", limit.unwrap_or(0.0))
     }
 }

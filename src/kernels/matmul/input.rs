@@ -63,9 +63,9 @@ impl Encoded {
     /// Binds the buffers under the names that the matmul kernels and their producers give this encoding.
     pub fn bind(&self, dispatch: Dispatch<DynamicDims>) -> Dispatch<DynamicDims> {
         let (values, scales) = match self.encoding {
-            Encoding::F32 | Encoding::F32BeforeNorm => ("floats", "gain"),
-            Encoding::F16 | Encoding::F16Tiles => ("halves", "scales"),
-            Encoding::Int8 => ("bytes", "scales"),
+            Encoding::F32 | Encoding::F32BeforeNorm => ("f32_values", "norm_weight"),
+            Encoding::F16 | Encoding::F16Tiles => ("f16_values", "scales"),
+            Encoding::Int8 => ("int8_values", "scales"),
         };
         dispatch.bind(values, &self.values).bind(scales, &self.scales)
     }
@@ -192,7 +192,7 @@ pub(in crate::kernels) fn with_int8_output(
     let mut input = MatmulInput::plain(result);
     if recorder.config.allows_int8() {
         let copy = Encoded::allocate(recorder, result, Encoding::Int8)?;
-        producer.variant = producer.variant.switch("BYTES", true);
+        producer.variant = producer.variant.switch("INT8", true);
         producer = copy.bind(producer);
         input.copies.push(copy);
     }

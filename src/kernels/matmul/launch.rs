@@ -175,7 +175,7 @@ fn record_shards(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, k
         .switch("EXPERTS", routing.is_some())
         .switch("SORTED", routing.is_some() && grid_order == GridOrder::TokensFirst)
         .switch("BY_HEAD", matches!(batching, Batching::Heads))
-        .int("INPUT_SHARE", experts_per_input_row)
+        .int("ASSIGNMENTS_PER_INPUT", experts_per_input_row)
         .int("TILE_TOKENS", tile_tokens)
         .int("HEADS", heads)
         .int("OUTPUT_HEAD_STRIDE", if output.rows_per_token > 1 { output.stride() } else { matrix.rows })

@@ -76,7 +76,7 @@ fn route_to_loras(recorder: &mut Recorder, op: Matmul, stack: u32, at_outputs: b
         .switch("OUTPUT_ROWS", at_outputs)
         .int("ADAPTERS", stack / matrices)
         .int("EXPERTS", matrices)
-        .int("CHOSEN", top_k);
+        .int("EXPERTS_PER_TOKEN", top_k);
     let router = per_item(variant, top_k).bind("routed", base_routing.map(|routing| &routing.top_k_ids));
     let routing = route(recorder, router, RoutingShape { kind, experts: stack, top_k, at_outputs })?;
     if base_routing.is_none() {

@@ -144,10 +144,8 @@ fn gemv(config: PlanConfig, matrix: &Matrix, tokens: u32, encoding: Encoding) ->
     let threads = config.reduction_threads(packs.div_ceil(iterations).next_multiple_of(32));
     // A thread applies the epilogue to two sums at most.
     let tile_rows = (max_sums.min(2 * threads) / tokens).min(max_rows);
-    let variant = config
-        .reduction("matmul/gemv", threads)
-        .switch("BYTES", encoding == Encoding::Int8)
-        .int("TILE_ROWS", tile_rows);
+    let variant =
+        config.reduction("matmul/gemv", threads).switch("INT8", encoding == Encoding::Int8).int("TILE_ROWS", tile_rows);
     Kernel { variant, encoding, tile_tokens: tokens, tile_rows, k_splits: 1, grid_order: GridOrder::WeightRowsFirst }
 }
 
@@ -177,9 +175,9 @@ fn gemv_batched(config: PlanConfig, matrix: &Matrix, tokens: u32, encoding: Enco
     // More rows share each staged input, but a low matrix then has too few workgroups to keep memory busy.
     let thread_rows = if is_int8 && tile_tokens <= 4 && matrix.rows < 16384 { 2 } else { 4 };
     let variant = Variant::new("matmul/gemv_batched")
-        .switch("BYTES", is_int8)
+        .switch("INT8", is_int8)
         .int("LANES", LANES)
-        .int("LINES", LINES)
+        .int("THREAD_GROUPS", LINES)
         .int("THREAD_ROWS", thread_rows);
     let tile_rows = LINES * thread_rows;
     Some(Kernel { variant, encoding, tile_tokens, tile_rows, k_splits: 1, grid_order: GridOrder::WeightRowsFirst })
@@ -284,13 +282,13 @@ impl CoopmatTile {
         let Self { warps, fragments, depth, depth_warps, .. } = self;
         let variant = coopmat_variant("matmul/gemm_coopmat", coopmat)
             .int("THREADS", warps.tokens * warps.rows * depth_warps * coopmat.subgroup_threads)
-            .int("DEPTH", depth)
-            .int("DEPTH_TEAMS", depth_warps)
+            .int("TILE_K", depth)
+            .int("WARPS_K", depth_warps)
             .int("STAGES", self.stages_per_fetch(matrix))
-            .int("TOKEN_TEAMS", warps.tokens)
-            .int("ROW_TEAMS", warps.rows)
-            .int("TOKEN_FRAGMENTS", fragments.tokens)
-            .int("ROW_FRAGMENTS", fragments.rows);
+            .int("WARPS_M", warps.tokens)
+            .int("WARPS_N", warps.rows)
+            .int("FRAGMENTS_M", fragments.tokens)
+            .int("FRAGMENTS_N", fragments.rows);
         Kernel {
             variant,
             encoding: Encoding::F16,

@@ -84,15 +84,15 @@ pub fn indexer(recorder: &mut Recorder, inputs: IndexerInputs, shape: IndexerSha
         Variant::new(file)
             .switch("EXACT", config.is_exact())
             .int("INDEX_HEADS", shape.heads)
-            .int("INDEX_QUADS", shape.size / 4)
+            .int("INDEX_VEC4S", shape.size / 4)
     };
     let variant = variant_of("mla/indexer_cache_write")
-        .switch("NEIGHBOURS_TURN", shape.neighbours_turn)
-        .int("QUERY_INPUT_QUADS", inputs.queries.tensor.vec4s())
-        .int("FIRST_QUERY_QUAD", inputs.queries.first / 4)
-        .int("KEY_INPUT_QUADS", inputs.key.tensor.vec4s())
-        .int("FIRST_KEY_QUAD", inputs.key.first / 4)
-        .int("OUTPUT_QUADS", queries.vec4s());
+        .switch("INTERLEAVED", shape.neighbours_turn)
+        .int("QUERY_INPUT_VEC4S", inputs.queries.tensor.vec4s())
+        .int("FIRST_QUERY_VEC4", inputs.queries.first / 4)
+        .int("KEY_INPUT_VEC4S", inputs.key.tensor.vec4s())
+        .int("FIRST_KEY_VEC4", inputs.key.first / 4)
+        .int("OUTPUT_VEC4S", queries.vec4s());
     let cache_write = rope
         .bind(recorder, per_item(variant, (shape.heads + 1) * shape.size / 4))?
         .bind("query_input", &inputs.queries.tensor.buffer)
@@ -107,8 +107,8 @@ pub fn indexer(recorder: &mut Recorder, inputs: IndexerInputs, shape: IndexerSha
     let variant = variant_of("mla/indexer_score")
         .int("THREADS", threads)
         .int("THREAD_KEYS", THREAD_KEYS)
-        .int("BUNDLE", shape.heads.min(16).min(2048 / shape.size))
-        .int("QUERY_QUADS", queries.vec4s())
+        .int("UNROLL", shape.heads.min(16).min(2048 / shape.size))
+        .int("QUERY_VEC4S", queries.vec4s())
         .int("WEIGHT_STRIDE", inputs.head_weights.stride());
     let scores = ScoreBuffer::new(recorder)?;
     let selection = Selection::latest(recorder, shape.top_k)?;

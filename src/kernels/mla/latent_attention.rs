@@ -111,17 +111,17 @@ pub fn mla_cache_write(
         .specialise(config, config.reduction("mla/mla_cache_write", 256), projected)
         .switch("QUERY_RANK", query_latent.is_some())
         .float("EPSILON", kv_norm.epsilon)
-        .int("INPUT_QUADS", projected.vec4s())
-        .int("FIRST_LATENT_QUAD", shape.latent_start() / 4)
-        .int("LATENT_QUADS", shape.latent / 4)
-        .int("RANK_QUADS", shape.query_rank / 4)
-        .int("OUTPUT_QUADS", query_latent.as_ref().map_or(0, Tensor::vec4s));
+        .int("INPUT_VEC4S", projected.vec4s())
+        .int("FIRST_LATENT_VEC4", shape.latent_start() / 4)
+        .int("LATENT_VEC4S", shape.latent / 4)
+        .int("RANK_VEC4S", shape.query_rank / 4)
+        .int("OUTPUT_VEC4S", query_latent.as_ref().map_or(0, Tensor::vec4s));
     let dispatch = layer
         .rope
         .bind(recorder, per_row(variant))?
         .bind("input", &projected.buffer)
-        .bind("latent_gain", kv_norm.weight)
-        .bind("query_gain", query_norm.map(|norm| norm.weight))
+        .bind("kv_norm_weight", kv_norm.weight)
+        .bind("q_norm_weight", query_norm.map(|norm| norm.weight))
         .bind("keys", layer.pool)
         .bind("output", query_latent.as_ref().map(|latent| &latent.buffer));
     recorder.push(dispatch)?;
@@ -148,10 +148,10 @@ pub fn mla_attention(
     let variant = shape
         .cached_heads()
         .specialise(config, Variant::new("mla/split_q"), absorbed)
-        .int("INPUT_QUADS", queries.vec4s())
-        .int("PLAIN_QUADS", shape.plain / 4)
-        .int("LATENT_QUADS", shape.latent / 4)
-        .int("OUTPUT_QUADS", nope.vec4s());
+        .int("INPUT_VEC4S", queries.vec4s())
+        .int("NOPE_VEC4S", shape.plain / 4)
+        .int("LATENT_VEC4S", shape.latent / 4)
+        .int("OUTPUT_VEC4S", nope.vec4s());
     let split = layer
         .rope
         .bind(recorder, per_item(variant, shape.query_width() / 4))?

@@ -27,7 +27,7 @@ pub fn moe_combine(
     let variant = Variant::new("moe/moe_combine")
         .switch("ADD", epilogue == Epilogue::Add)
         .switch("SHARED", shared_output.is_some())
-        .int("QUADS", output.vec4s());
+        .int("VEC4S", output.vec4s());
     let dispatch = bind_expert_outputs(per_item(variant, output.vec4s()), routing, expert_outputs)
         .bind("shared_output", shared_output.map(|shared| &shared.buffer))
         .bind("output", &output.buffer);
@@ -40,6 +40,6 @@ pub(in crate::kernels) fn bind_expert_outputs(
     routing: &Routing,
     expert_outputs: &Tensor,
 ) -> Dispatch<DynamicDims> {
-    dispatch.variant = dispatch.variant.int("CHOSEN", routing.top_k).int("EXPERTS", routing.experts);
+    dispatch.variant = dispatch.variant.int("EXPERTS_PER_TOKEN", routing.top_k).int("EXPERTS", routing.experts);
     routing.bind(dispatch).bind("expert_outputs", &expert_outputs.buffer)
 }

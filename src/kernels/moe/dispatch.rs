@@ -95,9 +95,9 @@ impl Routing {
     }
 
     pub(in crate::kernels) fn bind(&self, dispatch: Dispatch<DynamicDims>) -> Dispatch<DynamicDims> {
-        let dispatch = dispatch.bind("choices", &self.top_k_ids);
+        let dispatch = dispatch.bind("assignments", &self.top_k_ids);
         match &self.sorted {
-            Some(sorted) => dispatch.bind("runs", &sorted.tiles).bind("order", &sorted.ids),
+            Some(sorted) => dispatch.bind("expert_tiles", &sorted.tiles).bind("sorted_assignments", &sorted.ids),
             None => dispatch,
         }
     }
@@ -111,7 +111,7 @@ pub(in crate::kernels) fn route(
 ) -> Result<Routing> {
     let bytes = 8 * MAX_ROWS as u64 * u64::from(shape.top_k);
     let top_k_ids = recorder.workspace.buffer(&TOP_K_IDS, shape.kind.scratch_instance(), bytes)?;
-    recorder.push(router.bind("choices", &top_k_ids))?;
+    recorder.push(router.bind("assignments", &top_k_ids))?;
     moe_align(recorder, top_k_ids, shape)
 }
 
@@ -138,7 +138,7 @@ pub(in crate::kernels) fn moe_align(
     let variant = config
         .reduction("moe/moe_align", 256)
         .switch("OUTPUT_ROWS", at_outputs)
-        .int("CHOSEN", top_k)
+        .int("EXPERTS_PER_TOKEN", top_k)
         .int("EXPERTS", experts)
         .int("TILE_TOKENS", tile_tokens);
     recorder.push(routing.bind(Dispatch::new(variant, |_| [1; 3])))?;

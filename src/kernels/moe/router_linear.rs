@@ -57,8 +57,8 @@ pub fn router_linear(
         .switch("BIAS", bias.is_some())
         .switch("RENORMALISE", router.renormalise)
         .float("SCALE", router.scale)
-        .int("CLASSES", router.experts)
-        .int("CHOSEN", router.chosen)
+        .int("ROUTER_LOGITS", router.experts)
+        .int("EXPERTS_PER_TOKEN", router.chosen)
         .int("GROUPS", router.groups)
         .int("KEPT_GROUPS", router.kept_groups)
         .int("INPUT_STRIDE", logits.stride());

@@ -78,14 +78,17 @@ pub fn router_mlp(
     let variant = layers
         .specialise(Variant::new("moe/router_mlp"), shard)
         .switch("SUBGROUPS", config.caps.subgroups)
-        .switch("REMEMBERS", router.remembers)
+        .switch("HAS_ROUTER_STATE", router.remembers)
         .float("EPSILON", router.epsilon)
         .int("THREADS", threads)
         .int("LANES", lanes)
-        .int("CLASSES", router.classes)
-        .int("CHOSEN", router.chosen)
-        .int("QUADS", router.width / 4);
-    let dispatch =
-        shard.bind(per_row(variant)).bind("input", &input.buffer).bind("table", table).bind("memory", &state.buffer);
+        .int("ROUTER_LOGITS", router.classes)
+        .int("EXPERTS_PER_TOKEN", router.chosen)
+        .int("VEC4S", router.width / 4);
+    let dispatch = shard
+        .bind(per_row(variant))
+        .bind("input", &input.buffer)
+        .bind("table", table)
+        .bind("router_state", &state.buffer);
     route(recorder, dispatch, RoutingShape::of_experts(router.experts, router.chosen))
 }

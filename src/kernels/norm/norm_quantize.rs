@@ -42,21 +42,21 @@ pub(in crate::kernels) fn norm_quantize(
         .switch("NORM", norm.is_some())
         .switch("GATE", gates.is_some())
         .switch("OUTPUT_ROWS", input.gathers_outputs)
-        .switch("FLOATS", writes(Encoding::F32))
-        .switch("HALVES", writes_f16)
+        .switch("F32", writes(Encoding::F32))
+        .switch("F16", writes_f16)
         .switch("TILES", writes(Encoding::F16Tiles))
-        .switch("BYTES", writes(Encoding::Int8))
-        .int("BUNDLE", iterations.min(4))
+        .switch("INT8", writes(Encoding::Int8))
+        .int("UNROLL", iterations.min(4))
         .float("EPSILON", norm.map_or(0.0, |norm| norm.epsilon))
         .int("WIDTH", tensor.width)
-        .int("QUADS", tensor.vec4s())
-        .int("GATE_QUADS", gates.map_or(0, |gates| gates.vec4s()))
+        .int("VEC4S", tensor.vec4s())
+        .int("GATE_VEC4S", gates.map_or(0, |gates| gates.vec4s()))
         .int("SLICES", slices);
     let rows_per_token = tensor.rows_per_token;
     let mut dispatch = Dispatch::new(variant, move |dims: &DynamicDims| [slices, dims.rows * rows_per_token, 1])
         .bind("input", &tensor.buffer)
         .bind("gates", gates.map(|gates| &gates.buffer))
-        .bind("gain", norm.map(|norm| norm.weight));
+        .bind("norm_weight", norm.map(|norm| norm.weight));
     for copy in copies {
         dispatch = copy.bind(dispatch);
     }

@@ -93,18 +93,18 @@ pub fn post_norm_residual(recorder: &mut Recorder, op: PostNormResidual) -> Resu
         .reduction("norm/post_norm_residual", config.threads_for_row(residual.vec4s()))
         .switch("UPDATE", added.is_some())
         .switch("BLEND", blend.is_some())
-        .switch("BYTES", encoding == Encoding::Int8)
-        .switch("HALVES", matches!(encoding, Encoding::F16 | Encoding::F16Tiles))
+        .switch("INT8", encoding == Encoding::Int8)
+        .switch("F16", matches!(encoding, Encoding::F16 | Encoding::F16Tiles))
         .switch("TILES", encoding == Encoding::F16Tiles)
         .float("EPSILON", epsilon)
         .float("SCALE", scale)
         .int("WIDTH", residual.width)
-        .int("QUADS", residual.vec4s());
+        .int("VEC4S", residual.vec4s());
     let encoded = destination(normed)?;
     let mut dispatch = per_row(variant)
         .bind("table", table)
         .bind("update", added.map(|added| &added.buffer))
-        .bind("stream", &residual.buffer)
+        .bind("residual", &residual.buffer)
         .bind("normed", &encoded.values)
         .bind("normed_scales", &encoded.scales);
     let mut outputs = NormOutputs::from(MatmulInput::encoded_only(normed, encoded));

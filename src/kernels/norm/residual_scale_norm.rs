@@ -67,10 +67,10 @@ pub fn residual_scale_norm(
 
     let variant = config
         .reduction("norm/residual_scale_norm", config.threads_for_row(residual.vec4s()))
-        .switch("CENTRED", norm.centred)
+        .switch("LAYER_NORM", norm.centred)
         .float("EPSILON", norm.epsilon)
         .int("WIDTH", residual.width)
-        .int("QUADS", residual.vec4s());
+        .int("VEC4S", residual.vec4s());
     let dispatch = match output {
         SublayerOutput::None => per_row(variant),
         SublayerOutput::Rows(rows) => {
@@ -79,11 +79,11 @@ pub fn residual_scale_norm(
         }
         SublayerOutput::Experts { routing, outputs, skip_passes_input } => {
             outputs.assert_shape(shape.rows_per_token(routing.top_k));
-            let variant = variant.switch("MIXTURE", true).switch("SKIP_PASSES_INPUT", skip_passes_input);
+            let variant = variant.switch("MOE_COMBINE", true).switch("SKIP_PASSES_INPUT", skip_passes_input);
             bind_expert_outputs(per_row(variant), routing, outputs)
         }
     };
     let (dispatch, result) = with_int8_output(recorder, dispatch, normed)?;
-    recorder.push(dispatch.bind("table", table).bind("stream", &residual.buffer).bind("normed", &normed.buffer))?;
+    recorder.push(dispatch.bind("table", table).bind("residual", &residual.buffer).bind("normed", &normed.buffer))?;
     Ok(result)
 }

@@ -20,8 +20,8 @@ pub fn sample(recorder: &mut Recorder, logits: &Tensor, sampler: &Sampler) -> Re
         dispatch
             .bind("all_scores", &sampler.scores)
             .bind("chunks", &chunks)
-            .bind("seen", &sampler.token_counts)
-            .bind("recent", &sampler.recent)
+            .bind("token_counts", &sampler.token_counts)
+            .bind("recent_tokens", &sampler.recent)
     };
 
     let variant = logits_variant(config, "sampling/process_logits", logits, sampler);
@@ -32,20 +32,20 @@ pub fn sample(recorder: &mut Recorder, logits: &Tensor, sampler: &Sampler) -> Re
     recorder.push_foldable(bind_shared(process), Axis::X)?;
 
     let pick = per_row(logits_variant(config, "sampling/sample_token", logits, sampler))
-        .bind("drawn", &sampler.drawn)
-        .bind("laws", &sampler.truncations);
+        .bind("sampled_tokens", &sampler.drawn)
+        .bind("truncations", &sampler.truncations);
     recorder.push(bind_shared(pick))
 }
 
 /// Answers the sampler's logprob requests. The plan is run with their number as its rows.
 pub fn logprobs(recorder: &mut Recorder, logits: &Tensor, sampler: &Sampler) -> Result<()> {
     let variant = logits_variant(recorder.config, "sampling/logprobs", logits, sampler)
-        .int("MAX_ALTERNATIVES", MAX_TOP_LOGPROBS as u32);
+        .int("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS as u32);
     let dispatch = per_row(variant)
         .bind("logits", &logits.buffer)
-        .bind("inquiries", &sampler.logprob_requests)
-        .bind("drawn", &sampler.drawn)
-        .bind("answers", &sampler.answers);
+        .bind("requests", &sampler.logprob_requests)
+        .bind("sampled_tokens", &sampler.drawn)
+        .bind("results", &sampler.answers);
     recorder.push(dispatch)
 }
 
@@ -58,5 +58,5 @@ pub(in crate::kernels) fn logits_variant(
     sampler: &Sampler,
 ) -> Variant {
     sampler.assert_fits(logits);
-    config.reduction(file, THREADS).int("QUADS", logits.vec4s()).int("VOCABULARY", logits.width)
+    config.reduction(file, THREADS).int("VEC4S", logits.vec4s()).int("VOCABULARY", logits.width)
 }

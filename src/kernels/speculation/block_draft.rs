@@ -52,14 +52,14 @@ pub fn block_conv(
     let variant = Variant::new("speculation/block_conv")
         .switch("ADD", side == BlockConvSide::Output)
         .int("SIDE", u32::from(side == BlockConvSide::Output))
-        .int("TAPS", conv.kernel_size)
+        .int("CONV_KERNEL", conv.kernel_size)
         .int("GROUP_SIZE", conv.group_size)
         .int("WIDTH", width)
         .int("STRIDE", input.stride())
-        .int("CHANGE_STRIDE", conv.dynamic_kernel.stride());
+        .int("DELTA_STRIDE", conv.dynamic_kernel.stride());
     let dispatch = per_item(variant, width)
         .bind("base", conv.base_kernel)
-        .bind("changes", &conv.dynamic_kernel.buffer)
+        .bind("deltas", &conv.dynamic_kernel.buffer)
         .bind("input", &input.buffer)
         .bind("output", &output.buffer);
     recorder.push(dispatch)
@@ -96,14 +96,14 @@ pub fn block_draft_sampling(
     let variant_of = |file| logits_variant(config, file, logits, sampler).int("CANDIDATES", top_k);
     let find_candidates = per_row(variant_of("speculation/draft_top_k")).bind("logits", &logits.buffer);
     let variant = variant_of("speculation/block_draft_sampling")
-        .int("RANK_QUADS", rank / 4)
-        .int("PROJECTED_QUADS", projected.vec4s());
+        .int("RANK_VEC4S", rank / 4)
+        .int("PROJECTED_VEC4S", projected.vec4s());
     let sample = per_row(variant)
         .bind("projected", &projected.buffer)
         .bind("predecessors", predecessor_codebook)
         .bind("successors", successor_codebook)
-        .bind("laws", &sampler.truncations)
-        .bind("recent", &sampler.recent);
+        .bind("truncations", &sampler.truncations)
+        .bind("recent_tokens", &sampler.recent);
     for dispatch in [find_candidates, sample] {
         recorder.push(dispatch.bind("candidates", &candidates).bind("all_scores", &sampler.scores))?;
     }

@@ -13,12 +13,12 @@ pub fn rejection_sampling(recorder: &mut Recorder, logits: &Tensor, sampler: &Sa
     let variant_of = |file| logits_variant(recorder.config, file, logits, sampler);
     let reject = per_row(variant_of("speculation/rejection_sampling"))
         .bind("all_scores", &sampler.scores)
-        .bind("laws", &sampler.truncations);
+        .bind("truncations", &sampler.truncations);
     let accept = Dispatch::new(variant_of("speculation/accept_tokens"), |dims: &DynamicDims| [dims.spans, 1, 1])
         .bind("verified", &recorder.workspace.step)
-        .bind("seen", &sampler.token_counts);
+        .bind("token_counts", &sampler.token_counts);
     for dispatch in [reject, accept] {
-        recorder.push(dispatch.bind("recent", &sampler.recent).bind("drawn", &sampler.drawn))?;
+        recorder.push(dispatch.bind("recent_tokens", &sampler.recent).bind("sampled_tokens", &sampler.drawn))?;
     }
     Ok(())
 }

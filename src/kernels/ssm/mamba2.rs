@@ -100,9 +100,9 @@ pub fn mamba2(
         .config
         .reduction("ssm/gated_rms_norm", group_vec4s.next_multiple_of(32).min(256))
         .float("EPSILON", norm.epsilon)
-        .int("GROUP_QUADS", group_vec4s);
+        .int("GROUP_VEC4S", group_vec4s);
     let dispatch =
-        Dispatch::new(variant, move |dims: &DynamicDims| [shape.groups, dims.rows, 1]).bind("gain", norm.weight);
+        Dispatch::new(variant, move |dims: &DynamicDims| [shape.groups, dims.rows, 1]).bind("norm_weight", norm.weight);
     // A workgroup has one group, and can quantise it only if it is whole blocks.
     let (dispatch, result) = if (4 * group_vec4s).is_multiple_of(BLOCK) {
         with_int8_output(recorder, dispatch, output)?
@@ -140,7 +140,7 @@ pub fn selective_scan(
         let convolved = recorder.tensor(&CONVOLVED, shape.conv_dim())?;
         let chunk_cb =
             recorder.workspace.buffer(&CHUNK_CB, 0, MAX_ROWS as u64 * u64::from(4 * shape.groups * CHUNK))?;
-        let variant_of = |file| Variant::new(file).int("CHANNEL_QUADS", convolved.vec4s());
+        let variant_of = |file| Variant::new(file).int("CHANNEL_VEC4S", convolved.vec4s());
         // The state of a slice takes up to 8 KiB of workgroup memory.
         let slice = if shape.state_size <= 128 { 16 } else { 8 };
         let stages = [
@@ -149,7 +149,7 @@ pub fn selective_scan(
             per_slice(variant_of("ssm/selective_scan"), slice),
         ];
         for stage in stages {
-            recorder.push(bindings.bind(stage).bind("channels", &convolved.buffer).bind("overlaps", &chunk_cb))?;
+            recorder.push(bindings.bind(stage).bind("channels", &convolved.buffer).bind("chunk_cb", &chunk_cb))?;
         }
     } else {
         const SLICE: u32 = 16;
@@ -179,13 +179,13 @@ impl Bindings<'_> {
             .int("HEAD_SIZE", shape.head_size)
             .int("STATE_SIZE", shape.state_size)
             .int("GROUPS", shape.groups)
-            .int("TAPS", shape.taps)
+            .int("CONV_KERNEL", shape.taps)
             .int("INPUT_STRIDE", input.stride())
             .int("OUTPUT_STRIDE", output.stride());
         dispatch
-            .bind("history", buffers.conv_state)
-            .bind("states", buffers.ssm_state)
-            .bind("state_quads", buffers.ssm_state)
+            .bind("conv_state", buffers.conv_state)
+            .bind("ssm_state", buffers.ssm_state)
+            .bind("ssm_state_vec4s", buffers.ssm_state)
             .bind("input", &input.buffer)
             .bind("table", buffers.table)
             .bind("output", &output.buffer)

@@ -71,7 +71,7 @@ fn only_the_handle_that_a_producer_returns_reads_its_int8_copy() {
         let reads_int8 = [attended, fresh].map(|mut input| {
             let output = recorder.tensor(&FIRST, 32).unwrap();
             kernels::matmul(recorder, &matrix(allocator, 32, 64), &mut input, Epilogue::Store, &output).unwrap();
-            recorder.variants().last().unwrap().kind().contains("-bytes")
+            recorder.variants().last().unwrap().kind().contains("-int8")
         });
         assert_eq!(reads_int8, [true, false]);
     });

@@ -24,7 +24,7 @@ impl CopyList {
 pub fn copy_blocks(recorder: &mut Recorder, pool: &Buffer, block_bytes: u64, list: &CopyList) -> Result<()> {
     assert!(block_bytes.is_multiple_of(16), "a block of {block_bytes} bytes is not whole vec4s");
     let vec4s = (block_bytes / 16) as u32;
-    let variant = Variant::new("util/copy_blocks").int("QUADS", vec4s);
+    let variant = Variant::new("util/copy_blocks").int("VEC4S", vec4s);
     let dispatch = Dispatch::new(variant, move |_: &DynamicDims| folded(vec4s.div_ceil(256)));
     recorder.push(dispatch.bind("list", &list.0).bind("pool", pool))
 }

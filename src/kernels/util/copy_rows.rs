@@ -45,9 +45,9 @@ pub fn copy_rows(recorder: &mut Recorder, input: &Tensor, copy: RowCopy, output:
     let variant = config
         .reduction("util/copy_rows", config.threads_for_row(input.vec4s()))
         .switch("NORM", norm.is_some())
-        .switch("BLANK_START", rows == RowMapping::ZeroAtStart)
-        .switch("TO_SEATS", rows == RowMapping::ToSequenceSlots)
-        .switch("FROM_SEATS", rows == RowMapping::FromSequenceSlots)
+        .switch("ZERO_AT_START", rows == RowMapping::ZeroAtStart)
+        .switch("TO_SLOTS", rows == RowMapping::ToSequenceSlots)
+        .switch("FROM_SLOTS", rows == RowMapping::FromSequenceSlots)
         .switch("FROM_OUTPUTS", rows == RowMapping::FromOutputs)
         .float("EPSILON", norm.map_or(0.0, |norm| norm.epsilon))
         .int("WIDTH", input.width)
@@ -57,7 +57,7 @@ pub fn copy_rows(recorder: &mut Recorder, input: &Tensor, copy: RowCopy, output:
     let grid =
         move |dims: &DynamicDims| [if rows == RowMapping::ToSequenceSlots { dims.spans } else { dims.rows }, 1, 1];
     let dispatch = Dispatch::new(variant, grid)
-        .bind("gain", norm.map(|norm| norm.weight))
+        .bind("norm_weight", norm.map(|norm| norm.weight))
         .bind("input", &input.buffer)
         .bind("output", &output.buffer);
     recorder.push(dispatch)
