@@ -60,22 +60,32 @@ pub async fn run(args: &LogitsArgs, json: bool) -> Result<()> {
 /// Fails if `--out` is the prompt's file or one in a model's folder, by whatever path or link. Earlier logits may be
 /// kept in that folder, and may be replaced.
 fn refuse_to_replace_an_input(args: &LogitsArgs) -> Result<()> {
-    let Ok(out) = args.out.canonicalize() else { return Ok(()) };
     let mut inputs = vec![args.ids.clone()];
     for folder in args.model.folders() {
-        inputs.extend(fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()));
+        inputs.extend(fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path()));
+        // Even where there is no such file, a new one would be loaded in place of the model's shards.
+        inputs.push(folder.join("model.safetensors"));
     }
-    let is_input = inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == out));
-    if is_input && out.is_file() && !holds_only_logits(&out) {
+    let Some(out) = real_path(&args.out) else { return Ok(()) };
+    if inputs.iter().any(|input| real_path(input).as_ref() == Some(&out)) && !is_replaceable(&out) {
         let path = args.out.display();
         return Err(Error::request(format!("{path} is the prompt or one of the model's files; give another --out")));
     }
     Ok(())
 }
 
-/// Whether the file is empty, or has a header as [`safetensors_header`] writes it.
-fn holds_only_logits(path: &Path) -> bool {
+/// Returns the one name of the file at `path`, which need not exist, without any link or `..` in it.
+fn real_path(path: &Path) -> Option<PathBuf> {
+    let path = atomic::follow_links(path).ok()?;
+    path.canonicalize().ok().or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))
+}
+
+/// Whether the file is a device or a pipe, is empty, or has a header as [`safetensors_header`] writes it.
+fn is_replaceable(path: &Path) -> bool {
     const LONGEST_HEADER_BYTES: u64 = 256;
+    if path.exists() && !path.is_file() {
+        return true;
+    }
     let mut start = Vec::new();
     if File::open(path).and_then(|file| file.take(LONGEST_HEADER_BYTES).read_to_end(&mut start)).is_err() {
         return false;

@@ -16,6 +16,11 @@ fn logits_never_replace_an_input() {
         scratch.warpweft(LOGITS).arg(out).fails_with(&["give another --out"]);
         assert!(scratch.read(out) == before);
     }
+    #[cfg(unix)]
+    {
+        std::os::unix::fs::symlink("model/model.safetensors", scratch.path("link")).unwrap();
+        scratch.warpweft(LOGITS).arg("link").fails_with(&["give another --out"]);
+    }
 }
 
 #[test]
@@ -47,4 +52,25 @@ fn a_usage_error_passes_no_control_character_on() {
         let [_, stderr] = call.arg("--quant=\u{1b}]0;a\u{7}\u{9b}\r").env("CLICOLOR_FORCE", "1").exits(2);
         assert!(stderr.contains("--quant") && !stderr.contains(['\u{1b}', '\u{7}', '\u{9b}', '\r']), "{stderr:?}");
     }
+}
+
+#[cfg(unix)]
+#[test]
+fn an_interrupt_leaves_no_draft() {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+
+    let scratch = Scratch::new();
+    fs::create_dir(scratch.path("place")).unwrap();
+    // The draft is made before the model is loaded, which leaves time for the signal.
+    let mut child = scratch.warpweft("logits --model model --ids ids.json --out place/out").spawn();
+    while fs::read_dir(scratch.path("place")).unwrap().count() == 0 {
+        assert!(child.try_wait().unwrap().is_none_or(|status| status.success()));
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    assert!(Command::new("sh").arg("-c").arg(format!("kill -INT {}", child.id())).status().unwrap().success());
+    let was_interrupted = child.wait().unwrap().signal() == Some(2);
+    let left: Vec<_> = fs::read_dir(scratch.path("place")).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+    // On a busy machine the command may have finished first.
+    assert!((left.is_empty() && was_interrupted) || left == ["out"], "{left:?}");
 }

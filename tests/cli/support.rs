@@ -37,7 +37,7 @@ impl Scratch {
         fs::write(self.path(name), contents).unwrap();
     }
 
-    /// `line` is split at spaces.
+    /// Prepares a call of `warpweft`. `line` is split at spaces.
     pub fn warpweft(&self, line: &str) -> Call {
         self.call(env!("CARGO_BIN_EXE_warpweft"), line)
     }
@@ -69,7 +69,7 @@ impl Call {
         self
     }
 
-    /// For a real model, whose kernels take longer to run than to compile.
+    /// Names a real model, whose kernels take longer to run than to compile.
     pub fn with_model(self, model: &str) -> Self {
         self.arg("--model").arg(model).fully_compiled()
     }
@@ -87,7 +87,12 @@ impl Call {
         self
     }
 
-    /// The stdout and stderr of a program that exits with `code`.
+    #[cfg(unix)]
+    pub fn spawn(mut self) -> std::process::Child {
+        self.0.spawn().unwrap()
+    }
+
+    /// Returns the stdout and stderr of a program that exits with `code`.
     #[track_caller]
     pub fn exits(mut self, code: i32) -> [String; 2] {
         let Output { status, stdout, stderr } = self.0.output().unwrap();

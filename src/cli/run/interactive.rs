@@ -9,6 +9,7 @@ use rustyline::{Config, DefaultEditor};
 use super::printer::{Printer, dim};
 use super::{RunArgs, stream_reply};
 use crate::chat::{Chat, Conversation, Message, ReplyStream, Role, Settings};
+use crate::cli::advice::with_advice;
 use crate::cli::output::note;
 use crate::{Engine, Error, Result};
 
@@ -44,7 +45,9 @@ pub async fn chat(args: &RunArgs) -> Result<()> {
                 note("This is a new conversation.");
             }
             _ => match session.answer(&line).await {
-                Err(error @ (Error::Request(_) | Error::Template(_))) => note(format_args!("error: {error}")),
+                Err(error @ (Error::Request(_) | Error::Template(_))) => {
+                    note(format_args!("error: {}", with_advice(&error)))
+                }
                 other => other?,
             },
         }

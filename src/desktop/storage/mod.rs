@@ -34,7 +34,7 @@ impl DataFolder {
         for folder in [&conversations, &models] {
             fs::create_dir_all(folder).map_err(Error::io(folder))?;
         }
-        let file = File::create(&lock).map_err(Error::io(&lock))?;
+        let file = File::options().create(true).truncate(false).write(true).open(&lock).map_err(Error::io(&lock))?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => Err(Error::request(format!(
                 "another warpweft window is using {}; switch to it, or give this one its own --data DIR",

@@ -14,6 +14,7 @@ use crate::error::Error;
 use crate::printable::printable;
 
 const MAX_REDIRECTS: u32 = 8;
+const FAIL_FAST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The hub's own addresses, which get the token too when a mirror redirects to them.
 const HUB_URLS: [&str; 2] = ["https://huggingface.co", "https://hf.co"];
@@ -60,6 +61,7 @@ pub struct Client<'a> {
     pub id: &'a ModelId,
     pub retries: RetryPolicy<'a>,
     settings: &'a Settings,
+    etag_timeout: Duration,
     agent: Agent,
 }
 
@@ -72,11 +74,13 @@ impl<'a> Client<'a> {
             .http_status_as_error(false)
             .user_agent(concat!("warpweft/", env!("CARGO_PKG_VERSION")));
         let retries = RetryPolicy { is_enabled: true, unit: settings.retry_unit, on_rate_limit };
-        Self { id, retries, settings, agent: config.build().into() }
+        Self { id, retries, settings, etag_timeout: settings.etag_timeout, agent: config.build().into() }
     }
 
-    pub fn disable_retries(&mut self) {
+    /// Makes each request be tried only once and briefly, for when the cache will do without an answer.
+    pub fn fail_fast(&mut self) {
         self.retries.is_enabled = false;
+        self.etag_timeout = self.etag_timeout.min(FAIL_FAST_TIMEOUT);
     }
 
     /// Returns the commit of the main branch, if that has `file`.
@@ -204,7 +208,7 @@ impl<'a> Client<'a> {
         let request = request.body(()).map_err(|_| self.not_a_hub(file))?;
 
         let is_head = method == Method::HEAD;
-        let timeout = Some(if is_head { self.settings.etag_timeout } else { self.settings.download_timeout });
+        let timeout = Some(if is_head { self.etag_timeout } else { self.settings.download_timeout });
         let request = self
             .agent
             .configure_request(request)

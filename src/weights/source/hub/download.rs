@@ -63,7 +63,8 @@ impl Download<'_> {
         let mut output = File::options().create(true).truncate(false).write(true).open(partial).map_err(disk_error)?;
         // What an earlier run left may be damaged, so a resumed file gets a second try from its start.
         let is_resumed = output.seek(SeekFrom::End(0)).map_err(disk_error)? > 0;
-        for _ in 0..if is_resumed { 2 } else { 1 } {
+        let tries = if is_resumed { 2 } else { 1 };
+        for _ in 0..tries {
             self.fill(&mut output)?;
             if matches(partial, self.remote).map_err(disk_error)? {
                 return Ok(output.sync_all().map_err(disk_error)?);

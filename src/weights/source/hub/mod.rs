@@ -112,7 +112,7 @@ impl Hub {
         // Another client cached the model without asking for every optional file. Most of those do not exist, so they
         // are not worth waiting for unless the tokenizer is among them.
         if cached.has("tokenizer.json") {
-            client.disable_retries();
+            client.fail_fast();
         }
         if let Err(failure) = fetch::fetch(&client, cache, files, progress) {
             log::warn!("using the files of {id} that are cached: {failure}");
