@@ -224,6 +224,11 @@ impl Config {
     pub fn set(&mut self, key: &str, value: Value) {
         Arc::make_mut(&mut self.own.entries).insert(key.into(), value);
     }
+
+    #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
+    pub fn remove(&mut self, key: &str) {
+        Arc::make_mut(&mut self.own.entries).shift_remove(key);
+    }
 }
 
 impl From<Config> for Value {

@@ -23,12 +23,20 @@ use registry::Family;
 
 use crate::config::Config;
 use crate::layers::{Blueprint, Drafter, Model};
-use crate::weights::{Checkpoint, Manifest, TensorIndex};
+use crate::weights::{Checkpoint, Manifest, TensorIndex, resolve_tied_head};
 use crate::{Error, Result};
 
-/// Reads a checkpoint's config and, if it was opened with its weights, the index of its tensors.
+/// Reads a checkpoint's config and, if it was opened with its weights, the index of its tensors. The two are made to
+/// agree on whether the LM head is tied to the embedding.
 pub async fn read_checkpoint(checkpoint: &Checkpoint) -> Result<(Config, Option<TensorIndex>)> {
-    Ok((checkpoint.config().await?, checkpoint.tensors().await?))
+    let mut config = checkpoint.config().await?;
+    // A draft that is no model of its own has no family, and no tie.
+    let manifest = if Family::of(&config).is_ok() { Some(declare(&config, Some(1))?.1.weights) } else { None };
+    let mut tensors = checkpoint.tensors().await?;
+    if let (Some(manifest), Some(tensors)) = (&manifest, &mut tensors) {
+        resolve_tied_head(checkpoint, manifest, &mut config, tensors).await?;
+    }
+    Ok((config, tensors))
 }
 
 /// Declares the model that `config` describes, or only its first `layer_limit` layers.

@@ -130,12 +130,27 @@ fn declare_moe(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -
     let attention = read_grouped_attention(config, &mut decoder)?;
     let moe = read_moe(config, &keys, "expert_bias")?;
     let dense = MlpSpec::Dense { intermediate_size: keys.intermediate_size.get(), bias: false };
+    blueprint.weights.respell(released_moe_name);
     decoder.declare(blueprint, layer_limit, |blueprint, index| {
         let mlp = if index >= keys.first_k_dense_replace { MlpSpec::Moe(&moe) } else { dense };
         Ok(decoder.block(blueprint, index, mlp, |blueprint, layer, norm| {
             Box::new(Attention::declare(blueprint, &format!("{layer}.attention"), norm, attention.clone()))
         }))
     })
+}
+
+/// Turns the names that transformers gives to SarvamMoE's modules, and so to its LoRA adapters, into the release's.
+fn released_moe_name(name: &str) -> Option<String> {
+    let released = |component| match component {
+        "embed_tokens" => "word_embeddings",
+        "self_attn" => "attention",
+        "o_proj" => "dense",
+        "q_norm" => "query_layernorm",
+        "k_norm" => "key_layernorm",
+        "e_score_correction_bias" => "expert_bias",
+        other => other,
+    };
+    Some(name.split('.').map(released).collect::<Vec<_>>().join("."))
 }
 
 /// Reads SarvamMoE's attention, and gives `decoder` the context length that its RoPE allows.

@@ -4,12 +4,13 @@ use std::fmt;
 use std::ops::Range;
 #[cfg(not(target_arch = "wasm32"))]
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::config::{CONFIG_FILE, Config};
 use crate::error::{Error, Result};
 use crate::printable::printable;
-use crate::weights::container::index::{LFS_ADVICE, LFS_POINTER, Tensor, TensorIndex};
+use crate::weights::container::index::{LFS_ADVICE, LFS_POINTER, Tensor, TensorIndex, weight_file_candidates};
+use crate::weights::lora;
 use crate::weights::schemes::modelopt::{DESCRIPTION_FILE, adopt_description};
 #[cfg(not(target_arch = "wasm32"))]
 use crate::weights::source::folder::Folder;
@@ -51,6 +52,8 @@ pub struct Checkpoint {
     name: Arc<str>,
     source: Arc<dyn Source>,
     contents: Contents,
+    /// This remembers whether the stored LM head equals the embedding, which takes reading both to find out.
+    pub(super) head_equals_embedding: Arc<OnceLock<bool>>,
 }
 
 /// What a checkpoint takes from its source.
@@ -102,7 +105,7 @@ impl Checkpoint {
 impl Checkpoint {
     #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
     pub(super) fn new(name: impl fmt::Display, source: impl Source + 'static, contents: Contents) -> Self {
-        Self { name: printable(name).into(), source: Arc::new(source), contents }
+        Self { name: printable(name).into(), source: Arc::new(source), contents, head_equals_embedding: Arc::default() }
     }
 
     /// The path or the hub id that it was opened with.
@@ -119,17 +122,38 @@ impl Checkpoint {
         matches!(self.contents, Contents::Random { .. })
     }
 
+    /// Reads `config.json`, with what `hf_quant_config.json` adds to it.
     pub(crate) async fn config(&self) -> Result<Config> {
-        let (bytes, absence) = match &self.contents {
-            Contents::Random { config_file, .. } => (read_small(&*self.source, config_file).await?, "does not exist"),
-            _ => (self.file(CONFIG_FILE).await?, "has no config.json; only the Hugging Face layout is read, not GGUF"),
+        let bytes = match &self.contents {
+            Contents::Random { config_file, .. } => read_small(&*self.source, config_file).await?,
+            _ => self.file(CONFIG_FILE).await?,
         };
-        let bytes = bytes.ok_or_else(|| Error::Checkpoint(format!("{} {absence}", self.name)))?;
+        let Some(bytes) = bytes else {
+            return Err(Error::Checkpoint(format!("{} {}", self.name, self.why_no_config().await?)));
+        };
         let mut config = Config::parse(CONFIG_FILE, bytes)?;
-        if let Some(description) = self.file(DESCRIPTION_FILE).await? {
-            adopt_description(&mut config, &description)?;
-        }
+        adopt_description(&mut config, self.file(DESCRIPTION_FILE).await?.as_deref())?;
         Ok(config)
+    }
+
+    /// Returns the rest of a sentence about a checkpoint without `config.json`.
+    async fn why_no_config(&self) -> Result<String> {
+        if self.is_random() {
+            return Ok("does not exist".into());
+        }
+        let Some(adapter_config) = self.file(lora::CONFIG_FILE).await? else {
+            return Ok("has no config.json; only the Hugging Face layout is read, not GGUF".into());
+        };
+        let base = Config::parse(lora::CONFIG_FILE, adapter_config)?.get::<String>("base_model_name_or_path")?;
+        let base = base.map_or("its base model".into(), printable);
+        Ok(format!(
+            "has no config.json: it is a LoRA adapter ({}); load {base} with it as an adapter",
+            lora::CONFIG_FILE
+        ))
+    }
+
+    pub(super) async fn has_file(&self, name: &str) -> Result<bool> {
+        Ok(!self.is_random() && self.source.length(name).await?.is_some())
     }
 
     /// The whole of a small file, such as the tokenizer's, if the checkpoint has it.
@@ -139,10 +163,11 @@ impl Checkpoint {
 
     /// The names, shapes and places of the tensors. `None` if it is random, or was fetched without its weights.
     pub(crate) async fn tensors(&self) -> Result<Option<TensorIndex>> {
-        match self.contents {
-            Contents::Everything => TensorIndex::read(&*self.source, &self.name).await.map(Some),
-            _ => Ok(None),
+        if !matches!(self.contents, Contents::Everything) {
+            return Ok(None);
         }
+        let candidates = weight_file_candidates(self.file(CONFIG_FILE).await?.as_deref())?;
+        TensorIndex::read(&*self.source, &self.name, &candidates).await.map(Some)
     }
 
     pub(super) async fn tensors_in(&self, file: &str) -> Result<Option<TensorIndex>> {
@@ -152,6 +177,12 @@ impl Checkpoint {
     /// The bytes `range` of a tensor, counted from its start.
     pub(super) async fn read(&self, tensor: &Tensor, range: Range<u64>) -> Result<Bytes> {
         self.source.read(&tensor.file, tensor.bytes.start + range.start..tensor.bytes.start + range.end).await
+    }
+
+    /// Reads some `rows` of a tensor that has `all_rows`.
+    pub(super) async fn read_rows(&self, tensor: &Tensor, all_rows: u64, rows: &Range<u64>) -> Result<Bytes> {
+        let row_bytes = tensor.byte_count() / all_rows;
+        self.read(tensor, rows.start * row_bytes..rows.end * row_bytes).await
     }
 }
 

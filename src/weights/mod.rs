@@ -1,7 +1,7 @@
 //! From a checkpoint's files to packed weights on the GPU.
 //!
 //! A family lists its tensors in a [`Manifest`]. A [`Layout`] finds them in a [`Checkpoint`] and picks their formats.
-//! [`Weights::load`] then reads, converts and uploads them in pieces.
+//! [`Weights::load`] then reads, converts and uploads them in chunks.
 
 mod checkpoint;
 mod container;
@@ -26,8 +26,9 @@ pub(crate) use load::layout::Layout;
 pub(crate) use load::partition::Share;
 #[cfg(test)]
 pub(crate) use load::random_init::uniform;
+pub(crate) use load::tied_head::resolve_tied_head;
 pub(crate) use load::upload::Weights;
-pub(crate) use lora::stacks::{Adapters, BaseModel};
+pub(crate) use lora::{BaseModel, LoraAdapters};
 pub use schemes::quant::Quant;
 #[cfg(any(feature = "cli", feature = "desktop"))]
 pub(crate) use source::hub::Hub;
@@ -40,6 +41,8 @@ pub(crate) use spec::matrix::{HeadSplit, MatrixSpec};
 #[cfg(test)]
 pub(crate) use testing::{DEQUANTISING, MATRIX_BINDING_BYTES, dequantise, message, quantise, seeded};
 
+#[allow(unused_imports)]
+pub(crate) use self::LoraAdapters as Adapters; // RENAME
 #[allow(unused_imports)]
 pub(crate) use crate::config::{self, Config}; // RENAME
 #[allow(unused_imports)]

@@ -92,9 +92,9 @@ pub async fn dequantise_if_asked(gpu: &Gpu, matrix: &mut Matrix, reader: &Matrix
     let Matrix { format, experts, rows, columns, .. } = *matrix;
     if DEQUANTISING.get() {
         *matrix = Matrix::allocate_experts(gpu, "a dequantised matrix", Format::F32, experts, rows, columns)?;
-        for piece in matrix.shard_rows().flat_map(|shard| reader.pieces(shard.start.into()..shard.end.into())) {
-            let values = dequantise(format, columns, &reader.rows(piece.clone()).await?.packed());
-            matrix.write_rows(gpu, piece.start as u32, &quantise(Format::F32, columns, &values));
+        for chunk in matrix.shard_rows().flat_map(|shard| reader.chunks(shard.start.into()..shard.end.into())) {
+            let values = dequantise(format, columns, &reader.rows(chunk.clone()).await?.packed());
+            matrix.write_rows(gpu, chunk.start as u32, &quantise(Format::F32, columns, &values));
         }
     }
     Ok(())

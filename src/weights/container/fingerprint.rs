@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::error::Result;
 use crate::weights::checkpoint::Checkpoint;
 use crate::weights::container::index::{Tensor, TensorIndex};
-use crate::weights::lora::adapter::{CONFIG_FILE, WEIGHTS_FILE};
+use crate::weights::lora::{CONFIG_FILE, WEIGHTS_FILE};
 
 const SAMPLED_TENSORS: usize = 2048;
 const SAMPLED_BYTES: u64 = 32 << 20;

@@ -12,15 +12,19 @@ use safetensors::Dtype;
 use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::config::{CONFIG_FILE, Config};
 use crate::error::{Error, Result};
 use crate::printable::printable;
 use crate::weights::checkpoint::read_small;
+use crate::weights::lora;
 use crate::weights::source::Source;
 
 /// The weights of a checkpoint that is not sharded.
 pub const WEIGHTS_FILE: &str = "model.safetensors";
 /// The list of a sharded checkpoint's files.
 pub const SHARD_LIST_FILE: &str = "model.safetensors.index.json";
+/// This key of config.json may name another file in place of those two.
+pub const WEIGHTS_KEY: &str = "transformers_weights";
 
 /// How the file starts that a clone without Git LFS has in place of a large one.
 pub const LFS_POINTER: &[u8] = b"version https://git-lfs";
@@ -60,34 +64,63 @@ pub struct HeaderEntry {
 pub struct TensorIndex(BTreeMap<String, Tensor>);
 
 impl TensorIndex {
-    pub(in crate::weights) async fn read(source: &dyn Source, checkpoint_name: &str) -> Result<Self> {
-        if let Some(index) = Self::of_file(source, WEIGHTS_FILE).await? {
-            return Ok(index);
+    /// Reads the first of the `candidates` that exists, as [`weight_file_candidates`] lists them.
+    pub(in crate::weights) async fn read(
+        source: &dyn Source,
+        checkpoint_name: &str,
+        candidates: &[String],
+    ) -> Result<Self> {
+        for file in candidates {
+            if !is_shard_list(file) {
+                if let Some(index) = Self::of_file(source, file).await? {
+                    return Ok(index);
+                }
+            } else if let Some(list) = read_small(source, file).await? {
+                return Self::of_shards(source, &ShardList::parse(file, &list)?).await;
+            }
         }
+        Err(no_weights(checkpoint_name, candidates, &source.names().await?))
+    }
+
+    /// Reads the tensors of one file, if it is there.
+    pub(in crate::weights) async fn of_file(source: &dyn Source, file: &str) -> Result<Option<Self>> {
+        let Some(length) = source.length(file).await? else { return Ok(None) };
+        let opening = source.read(file, 0..length.min(LFS_POINTER.len() as u64)).await?;
+        let data_start = data_start(&opening, length).map_err(|problem| damaged(file, problem))?;
+        let header = source.read(file, 8..data_start).await?;
+        let tensors =
+            parse_header(&header, file.into(), data_start..length).map_err(|problem| damaged(file, problem))?;
         let mut index = Self::default();
-        let Some(list) = read_small(source, SHARD_LIST_FILE).await? else {
-            return Err(no_weights(checkpoint_name, &source.names().await?));
-        };
-        let list = ShardList::parse(&list)?;
-        for file in list.files() {
-            index.add_file(source, file).await?;
+        for tensor in tensors {
+            if let Some(earlier) = index.0.insert(tensor.name.clone(), tensor) {
+                return Err(damaged(file, format!("repeats the tensor `{}`", earlier.name)));
+            }
         }
-        for (name, file) in &list.weight_map {
-            if index.get(name).is_none_or(|tensor| *tensor.file != **file) {
-                return Err(damaged(file, format!("lacks `{name}`, which {SHARD_LIST_FILE} places there")));
+        Ok(Some(index))
+    }
+
+    /// Like transformers, this takes from the list only which files to read, and reads them in alphabetical order. A
+    /// tensor in two files is the later one's there, so it is ambiguous unless the list says the same.
+    async fn of_shards(source: &dyn Source, list: &ShardList) -> Result<Self> {
+        let mut index = Self::default();
+        for file in list.files() {
+            let shard = Self::of_file(source, file).await?;
+            let shard = shard.ok_or_else(|| damaged(file, "is missing, although the shards' index lists it".into()))?;
+            for (name, tensor) in shard.0 {
+                let is_listed_here = list.weight_map.get(&name).is_some_and(|listed| listed == file);
+                if let Some(earlier) = index.0.insert(name, tensor).filter(|_| !is_listed_here) {
+                    return Err(damaged(file, format!("repeats the tensor `{}` of {}", earlier.name, earlier.file)));
+                }
             }
         }
         Ok(index)
     }
 
-    /// The tensors of one file, if it is there.
-    pub(in crate::weights) async fn of_file(source: &dyn Source, file: &str) -> Result<Option<Self>> {
-        if source.length(file).await?.is_none() {
-            return Ok(None);
+    /// Gives a tensor another name.
+    pub(in crate::weights) fn rename(&mut self, old: &str, new: String) {
+        if let Some(tensor) = self.0.remove(old) {
+            self.0.insert(new.clone(), Tensor { name: new, ..tensor });
         }
-        let mut index = Self::default();
-        index.add_file(source, file).await?;
-        Ok(Some(index))
     }
 
     pub fn get(&self, name: &str) -> Option<&Tensor> {
@@ -97,22 +130,6 @@ impl TensorIndex {
     /// In the alphabetical order of their names.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.0.values()
-    }
-
-    async fn add_file(&mut self, source: &dyn Source, file: &str) -> Result<()> {
-        let length = source.length(file).await?;
-        let length = length.ok_or_else(|| damaged(file, format!("is missing, although {SHARD_LIST_FILE} lists it")))?;
-        let opening = source.read(file, 0..length.min(LFS_POINTER.len() as u64)).await?;
-        let data_start = data_start(&opening, length).map_err(|problem| damaged(file, problem))?;
-        let header = source.read(file, 8..data_start).await?;
-        for tensor in
-            parse_header(&header, file.into(), data_start..length).map_err(|problem| damaged(file, problem))?
-        {
-            if let Some(earlier) = self.0.insert(tensor.name.clone(), tensor) {
-                return Err(damaged(file, format!("repeats the tensor `{}` of {}", earlier.name, earlier.file)));
-            }
-        }
-        Ok(())
     }
 }
 
@@ -124,16 +141,12 @@ pub struct ShardList {
 }
 
 impl ShardList {
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let refuse = |problem| damaged(SHARD_LIST_FILE, problem);
-        let list: Self = serde_json::from_slice(bytes).map_err(|cause| refuse(format!("is damaged: {cause}")))?;
-        // These characters mean the same in a path on every system and in a URL.
-        let is_plain = |file: &str| {
-            file.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && file.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
-        };
-        if let Some(file) = list.weight_map.values().find(|file| !is_plain(file)) {
-            return Err(refuse(format!("lists `{file}`, which is not a plain file name within the folder")));
+    /// Parses the contents of the file `name`.
+    pub fn parse(name: &str, bytes: &[u8]) -> Result<Self> {
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let list: Self = serde_json::from_slice(text).map_err(|cause| damaged(name, format!("is damaged: {cause}")))?;
+        if let Some(file) = list.weight_map.values().find(|file| !is_plain_name(file)) {
+            return Err(damaged(name, format!("lists `{file}`, which is not a plain file name within the folder")));
         }
         Ok(list)
     }
@@ -143,15 +156,49 @@ impl ShardList {
     }
 }
 
-/// The error for a checkpoint that has the files `names`, of which none holds weights that can be read.
-pub fn no_weights(checkpoint_name: &str, names: &[String]) -> Error {
+/// Lists the files that may hold a checkpoint's weights or list its shards, in transformers' order of preference.
+/// `config` is the contents of config.json, whose `transformers_weights` may name another file.
+pub fn weight_file_candidates(config: Option<&[u8]>) -> Result<Vec<String>> {
+    if let Some(config) = config {
+        let config = Config::parse(CONFIG_FILE, config)?;
+        if let Some(file) = config.get::<String>(WEIGHTS_KEY)? {
+            if !is_plain_name(&file) || !(file.ends_with(".safetensors") || is_shard_list(&file)) {
+                let problem = format!("is {file:?}; it must name a safetensors file or index within the folder");
+                return Err(config.refuse(WEIGHTS_KEY, problem));
+            }
+            return Ok(vec![file]);
+        }
+    }
+    Ok(vec![WEIGHTS_FILE.into(), SHARD_LIST_FILE.into()])
+}
+
+pub fn is_shard_list(file: &str) -> bool {
+    file.ends_with(".safetensors.index.json")
+}
+
+/// Whether `file` has only characters that mean the same in a path on every system and in a URL.
+fn is_plain_name(file: &str) -> bool {
+    file.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && file.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}
+
+/// Makes the error for a checkpoint that has the files `names`, but none of the `candidates`.
+pub fn no_weights(checkpoint_name: &str, candidates: &[String], names: &[String]) -> Error {
+    if let [file] = candidates {
+        return Error::Checkpoint(format!("{checkpoint_name} has no {file}, which `{WEIGHTS_KEY}` names"));
+    }
     let has = |ending| names.iter().any(|name| name.ends_with(ending));
-    let advice = if has(".gguf") {
-        "GGUF is not supported, so get the model's safetensors release"
+    let is_variant = |name: &&String| name.starts_with("model.") && name.contains(".safetensors");
+    let advice = if let Some(variant) = names.iter().filter(is_variant).max() {
+        format!("{} is a variant, so give it or its index the plain name", printable(variant))
+    } else if has(lora::WEIGHTS_FILE) {
+        "it is a LoRA adapter, so load its base model with it as an adapter".into()
+    } else if has(".gguf") {
+        "GGUF is not supported, so get the model's safetensors release".into()
     } else if has(".bin") || has(".pth") {
-        "PyTorch's pickled files are not supported, so convert them to safetensors"
+        "PyTorch's pickled files are not supported, so convert them to safetensors".into()
     } else {
-        "only safetensors weights under those names are read"
+        "only safetensors weights under those names are read".into()
     };
     Error::Checkpoint(format!("{checkpoint_name} has neither {WEIGHTS_FILE} nor {SHARD_LIST_FILE}; {advice}"))
 }
@@ -307,7 +354,6 @@ mod tests {
             (r#""a": "/one""#, "not a plain file name"),
             (r#""a": "C:one""#, "not a plain file name"),
             (r#""a": "three""#, "three is missing"),
-            (r#""b": "one""#, "one lacks `b`"),
             (r#""a": "one", "b": "two""#, "two repeats the tensor `a` of one"),
         ];
         for (map, expected) in cases {
@@ -318,7 +364,40 @@ mod tests {
     }
 
     #[test]
+    fn prefers_the_named_file_then_the_single_file_then_the_shards() {
+        let (one, two, three) = (file(&[("a", 1, 0)], 4), file(&[("b", 1, 0)], 4), file(&[("c", 1, 0)], 4));
+        let found = |config: &str| {
+            let list = br#"{"weight_map": {"b": "2.safetensors"}}"#;
+            let index = index(&[
+                (CONFIG_FILE, config.as_bytes()),
+                (WEIGHTS_FILE, &one),
+                (SHARD_LIST_FILE, list),
+                ("other.safetensors.index.json", list),
+                ("2.safetensors", &two),
+                ("3.safetensors", &three),
+            ]);
+            index.map(|index| index.0.into_keys().collect::<String>())
+        };
+        let naming = |file: &str| found(&format!(r#"{{"{WEIGHTS_KEY}": "{file}"}}"#));
+        assert_eq!(found("{}").unwrap(), "a");
+        assert_eq!(naming("3.safetensors").unwrap(), "c");
+        assert_eq!(naming("other.safetensors.index.json").unwrap(), "b");
+        for file in ["../3.safetensors", "absent.safetensors", "weights.bin"] {
+            assert!(message(naming(file)).contains(WEIGHTS_KEY), "{file}");
+        }
+    }
+
+    #[test]
+    fn a_stale_list_of_shards_only_has_to_name_the_files() {
+        let list = br#"{"weight_map": {"a": "two", "b": "two", "gone": "one"}}"#;
+        let (one, two) = (file(&[("a", 1, 0), ("b", 1, 4)], 8), file(&[("a", 1, 0)], 4));
+        let index = index(&[(SHARD_LIST_FILE, list), ("one", &one), ("two", &two)]).unwrap();
+        assert_eq!(index.tensors().map(|tensor| &*tensor.file).collect::<Vec<_>>(), ["two", "one"]);
+    }
+
+    #[test]
     fn names_weights_in_other_formats() {
+        assert!(message(index(&[("model.fp16.safetensors", b"")])).contains("model.fp16.safetensors is a variant"));
         assert!(message(index(&[("model-q4.gguf", b"")])).contains("GGUF"));
         assert!(message(index(&[("pytorch_model.bin", b"")])).contains("PyTorch"));
         assert!(message(index(&[])).contains("has neither"));

@@ -14,7 +14,7 @@ use crate::weights::checkpoint::Checkpoint;
 use crate::weights::container::index::WEIGHTS_FILE;
 use crate::weights::export::tensor_list::{Provenance, byte_count, header, outline};
 use crate::weights::load::layout::Layout;
-use crate::weights::load::reader::{MatrixReader, Piece};
+use crate::weights::load::reader::{Chunk, MatrixReader};
 use crate::weights::schemes::modelopt::DESCRIPTION_FILE;
 use crate::weights::source::{Bytes, Pending, Source};
 use crate::weights::spec::manifest::Manifest;
@@ -48,7 +48,7 @@ struct Converted {
     /// Each with its bytes in the one file of weights, in that order.
     tensors: Vec<(Range<u64>, Provenance)>,
     /// A loader reads the three planes of the same rows in turn.
-    latest: Mutex<Option<(Rows, Arc<Piece>)>>,
+    latest: Mutex<Option<(Rows, Arc<Chunk>)>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -99,17 +99,17 @@ impl Converted {
                 let row_bytes = (place.end - place.start) / self.manifest.matrices[matrix].modules[module].rows();
                 let rows = start / row_bytes..end.div_ceil(row_bytes);
                 let skipped = rows.start * row_bytes;
-                let piece = self.piece(Rows { matrix, module, rows }).await?;
-                Ok(copy(piece.planes()[plane], start - skipped..end - skipped))
+                let chunk = self.chunk(Rows { matrix, module, rows }).await?;
+                Ok(copy(chunk.planes()[plane], start - skipped..end - skipped))
             }
         }
     }
 
-    async fn piece(&self, wanted: Rows) -> Result<Arc<Piece>> {
+    async fn chunk(&self, wanted: Rows) -> Result<Arc<Chunk>> {
         let latest = || self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         let remembered = latest().take().filter(|(rows, _)| *rows == wanted);
-        let piece = match remembered {
-            Some((_, piece)) => piece,
+        let chunk = match remembered {
+            Some((_, chunk)) => chunk,
             None => {
                 let Rows { matrix, module, rows } = wanted.clone();
                 let (spec, format) = (&self.manifest.matrices[matrix], self.layout.formats[matrix]);
@@ -117,8 +117,8 @@ impl Converted {
                 Arc::new(reader.module_rows(module, rows).await?)
             }
         };
-        *latest() = Some((wanted, piece.clone()));
-        Ok(piece)
+        *latest() = Some((wanted, chunk.clone()));
+        Ok(chunk)
     }
 }
 

@@ -75,9 +75,9 @@ async fn write_weights(
         let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
         for (module_index, module) in spec.modules.iter().enumerate() {
             let tensors = packed_tensors(module, spec.columns, format);
-            for rows in reader.pieces(0..module.rows()) {
-                let piece = reader.module_rows(module_index, rows).await?;
-                tensors.iter().zip(piece.planes()).try_for_each(|((name, ..), bytes)| append(name, bytes))?;
+            for rows in reader.chunks(0..module.rows()) {
+                let chunk = reader.module_rows(module_index, rows).await?;
+                tensors.iter().zip(chunk.planes()).try_for_each(|((name, ..), bytes)| append(name, bytes))?;
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Writes safetensors files whose tensors arrive in pieces and in any order.
+//! Writes safetensors files whose tensors arrive in chunks and in any order.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};

@@ -1,5 +1,6 @@
 //! Matches a manifest with a checkpoint: where each weight is stored, and which format it gets on the GPU.
 
+use super::finder;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::kernels::{BLOCK, Format};
@@ -32,14 +33,14 @@ impl Layout {
             (stored, wanted) if stored == wanted => stored,
             (stored, wanted) => {
                 return Err(Error::request(format!(
-                    "the checkpoint is already quantised to {stored}; leave out --quant, or make {wanted} from the \
+                    "the checkpoint is already quantised to {stored}; load it as it is, or make {wanted} from the \
                      original model"
                 )));
             }
         };
         let block = ScaleBlock::of(config)?;
         let description = Description::of(config, manifest)?;
-        let stored = index.map(|index| Stored::find(manifest, index, stored_quant.format(), block)).transpose()?;
+        let stored = index.map(|index| finder::find(manifest, index, stored_quant.format(), block)).transpose()?;
         let declared = if stored.is_some() { Format::F32 } else { declared_float(config)?.format() };
         let format = |(index, spec): (usize, &MatrixSpec)| {
             let format = match &stored {

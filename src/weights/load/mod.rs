@@ -1,8 +1,10 @@
 //! Matches a manifest with a checkpoint, and streams the weights to the GPU.
 
+mod finder;
 pub mod layout;
 pub mod partition;
 pub mod random_init;
 pub mod reader;
 pub mod stored;
+pub mod tied_head;
 pub mod upload;

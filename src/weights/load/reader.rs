@@ -1,4 +1,4 @@
-//! Reads a matrix in pieces, in the format that it has on the GPU.
+//! Reads a matrix in chunks, in the format that it has on the GPU.
 
 use std::ops::Range;
 
@@ -13,17 +13,17 @@ use crate::weights::schemes::quantiser::Quantiser;
 use crate::weights::source::Bytes;
 use crate::weights::spec::matrix::MatrixSpec;
 
-/// A piece of this many weights takes at most 8 MiB.
-const WEIGHTS_PER_PIECE: u32 = if cfg!(test) { 1 << 10 } else { 2 << 20 };
+/// A chunk of this many weights takes at most 8 MiB.
+const WEIGHTS_PER_CHUNK: u32 = if cfg!(test) { 1 << 10 } else { 2 << 20 };
 
 /// Consecutive rows. Where they are stored as the GPU wants them, the codes are not copied.
-pub struct Piece {
+pub struct Chunk {
     codes: Bytes,
     group_scales: Vec<u8>,
     row_scales: Vec<f32>,
 }
 
-impl Piece {
+impl Chunk {
     pub fn packed(&self) -> PackedRows<'_> {
         let (group_scales, row_scales) = (self.group_scales.clone(), self.row_scales.clone());
         PackedRows { codes: self.codes[..].into(), group_scales, row_scales }
@@ -38,12 +38,13 @@ impl Piece {
         Self { codes, group_scales: Vec::new(), row_scales: Vec::new() }
     }
 
-    /// [`weave`]s each plane.
-    fn woven(mut pieces: Vec<Self>, runs: usize) -> Self {
-        if pieces.len() == 1 {
-            return pieces.remove(0);
+    /// [`interleave`]s each plane.
+    fn interleaved(mut chunks: Vec<Self>, runs: usize) -> Self {
+        if chunks.len() == 1 {
+            return chunks.remove(0);
         }
-        let plane = |plane: usize| weave(&pieces.iter().map(|piece| piece.planes()[plane]).collect::<Vec<_>>(), runs);
+        let plane =
+            |plane: usize| interleave(&chunks.iter().map(|chunk| chunk.planes()[plane]).collect::<Vec<_>>(), runs);
         Self { codes: Box::new(plane(0)), group_scales: plane(1), row_scales: Float::F32.widen(&plane(2)) }
     }
 }
@@ -74,30 +75,30 @@ impl<'a> MatrixReader<'a> {
         Ok(Self { checkpoint, spec, stored: &stored.matrices[index], format, quantiser })
     }
 
-    /// Cuts `rows` into pieces that start an even number of rows after its first. As far as that allows, pieces end
+    /// Cuts `rows` into chunks that start an even number of rows after its first. As far as that allows, chunks end
     /// where experts do, which saves a copy.
-    pub fn pieces(&self, rows: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
-        let step = u64::from((WEIGHTS_PER_PIECE / self.spec.columns).max(1));
+    pub fn chunks(&self, rows: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
+        let step = u64::from((WEIGHTS_PER_CHUNK / self.spec.columns).max(1));
         let expert_rows = u64::from(self.spec.rows());
-        let piece = move |start: u64| {
+        let chunk = move |start: u64| {
             let length = step.min(expert_rows - start % expert_rows).next_multiple_of(2);
             (start < rows.end).then(|| start..rows.end.min(start + length))
         };
-        std::iter::successors(piece(rows.start), move |last| piece(last.end))
+        std::iter::successors(chunk(rows.start), move |last| chunk(last.end))
     }
 
-    /// One of the [`pieces`](Self::pieces) of the whole matrix, whose rows are counted through all experts.
-    pub async fn rows(&self, rows: Range<u64>) -> Result<Piece> {
-        let (expert_rows, mut pieces) = (u64::from(self.spec.rows()), Vec::new());
+    /// One of the [`chunks`](Self::chunks) of the whole matrix, whose rows are counted through all experts.
+    pub async fn rows(&self, rows: Range<u64>) -> Result<Chunk> {
+        let (expert_rows, mut chunks) = (u64::from(self.spec.rows()), Vec::new());
         for expert in rows.start / expert_rows..rows.end.div_ceil(expert_rows) {
             let within = |row: u64| row.saturating_sub(expert * expert_rows).min(expert_rows);
-            pieces.push(self.expert_rows(expert as usize, within(rows.start)..within(rows.end)).await?);
+            chunks.push(self.expert_rows(expert as usize, within(rows.start)..within(rows.end)).await?);
         }
-        Ok(Piece::woven(pieces, 1))
+        Ok(Chunk::interleaved(chunks, 1))
     }
 
-    async fn expert_rows(&self, expert: usize, rows: Range<u64>) -> Result<Piece> {
-        let (parts, mut pieces, mut first_row) = (self.spec.expert_parts(expert), Vec::new(), 0);
+    async fn expert_rows(&self, expert: usize, rows: Range<u64>) -> Result<Chunk> {
+        let (parts, mut chunks, mut first_row) = (self.spec.expert_parts(expert), Vec::new(), 0);
         for part in parts {
             let height = part.rows.end - part.rows.start;
             let within = |row: u64| match self.spec.interleaved {
@@ -106,46 +107,46 @@ impl<'a> MatrixReader<'a> {
             };
             let module_rows = part.rows.start + within(rows.start)..part.rows.start + within(rows.end);
             if !module_rows.is_empty() {
-                pieces.push(self.module_rows(part.module, module_rows).await?);
+                chunks.push(self.module_rows(part.module, module_rows).await?);
             }
             first_row += height;
         }
-        Ok(Piece::woven(pieces, self.runs((rows.end - rows.start) as usize)))
+        Ok(Chunk::interleaved(chunks, self.runs((rows.end - rows.start) as usize)))
     }
 
     /// Rows of one module, counted from its own first.
-    pub async fn module_rows(&self, module: usize, rows: Range<u64>) -> Result<Piece> {
+    pub async fn module_rows(&self, module: usize, rows: Range<u64>) -> Result<Chunk> {
         let all_rows = self.spec.modules[module].rows();
         let read = |tensor| self.read(tensor, all_rows, &rows);
         match &self.stored.modules[module].weights {
             StoredWeights::Floats(FloatTensor { tensor, float }) => Ok(self.convert(*float, read(tensor).await?)),
             StoredWeights::Packed(packed) => {
                 let PackedTensors { tensors: [codes, group_scales, row_scales], .. } = &**packed;
-                Ok(Piece {
+                Ok(Chunk {
                     codes: read(codes).await?,
                     group_scales: read(group_scales).await?.to_vec(),
                     row_scales: Float::F32.widen(&read(row_scales).await?),
                 })
             }
-            StoredWeights::Minifloats(stored) => {
+            StoredWeights::Fp8OrFp4(stored) => {
                 let (columns, format) = (self.spec.columns, stored.format);
-                let mut piece = Piece::unscaled(self.padded(read(&stored.codes).await?, format));
+                let mut chunk = Chunk::unscaled(self.padded(read(&stored.codes).await?, format));
                 let scales = stored.scales(self.checkpoint).await?;
-                (piece.group_scales, piece.row_scales) = match stored.block {
+                (chunk.group_scales, chunk.row_scales) = match stored.block {
                     Some(block) => block.expand(&scales, &self.spec.modules[module], columns, rows.clone()),
                     None => (Vec::new(), vec![scales[0]; (rows.end - rows.start) as usize]),
                 };
                 if let Some(group_scales) = &stored.group_scales {
                     let (groups, padded) = ((columns / GROUP) as usize, format.group_scale_bytes(columns) as usize);
-                    piece.group_scales = pad_rows(&read(group_scales).await?, groups, padded);
-                    let mut codes = piece.codes.to_vec();
+                    chunk.group_scales = pad_rows(&read(group_scales).await?, groups, padded);
+                    let mut codes = chunk.codes.to_vec();
                     repack_nvfp4(&mut codes);
-                    piece.codes = Box::new(codes);
+                    chunk.codes = Box::new(codes);
                 }
                 if format == self.format {
-                    return Ok(piece);
+                    return Ok(chunk);
                 }
-                let weights = widen(format, columns, &piece.packed());
+                let weights = widen(format, columns, &chunk.packed());
                 Ok(self.convert(Float::F32, Box::new(bytemuck::pod_collect_to_vec::<f32, u8>(&weights))))
             }
         }
@@ -158,7 +159,7 @@ impl<'a> MatrixReader<'a> {
             let Some(bias) = &self.stored.modules[part.module].bias else { return Ok(None) };
             biases.push(bias.values(self.checkpoint).await?[part.rows.start as usize..part.rows.end as usize].to_vec());
         }
-        Ok(Some(weave(&biases, self.runs(self.spec.rows() as usize))))
+        Ok(Some(interleave(&biases, self.runs(self.spec.rows() as usize))))
     }
 
     /// In how many separate runs each part appears within `rows` rows of an expert.
@@ -168,22 +169,21 @@ impl<'a> MatrixReader<'a> {
 
     /// `rows` of a tensor that has `all_rows`.
     async fn read(&self, tensor: &Tensor, all_rows: u64, rows: &Range<u64>) -> Result<Bytes> {
-        let row_bytes = tensor.byte_count() / all_rows;
-        let bytes = self.checkpoint.read(tensor, rows.start * row_bytes..rows.end * row_bytes).await?;
+        let bytes = self.checkpoint.read_rows(tensor, all_rows, rows).await?;
         require_finite(tensor, &bytes)?;
         Ok(bytes)
     }
 
-    fn convert(&self, float: Float, bytes: Bytes) -> Piece {
+    /// Turns whole rows of stored floats into the matrix's format.
+    pub fn convert(&self, float: Float, mut bytes: Bytes) -> Chunk {
         if let Some(quantiser) = &self.quantiser {
             let PackedRows { codes, group_scales, row_scales } = quantiser.pack(float, &bytes);
-            return Piece { codes: Box::new(codes), group_scales, row_scales };
+            return Chunk { codes: Box::new(codes), group_scales, row_scales };
         }
-        let bytes: Bytes = match float.format() == self.format {
-            true => bytes,
-            false => Box::new(bytemuck::pod_collect_to_vec::<f32, u8>(&float.widen(&bytes))),
-        };
-        Piece::unscaled(self.padded(bytes, self.format))
+        if self.format == Format::F32 && float != Float::F32 {
+            bytes = Box::new(bytemuck::pod_collect_to_vec::<f32, u8>(&float.widen(&bytes)));
+        }
+        Chunk::unscaled(self.padded(bytes, self.format))
     }
 
     fn padded(&self, codes: Bytes, format: Format) -> Bytes {
@@ -203,13 +203,13 @@ pub fn pad_rows(rows: &[u8], row_bytes: usize, padded_bytes: usize) -> Vec<u8> {
 }
 
 /// Cuts each strand into `runs` equal runs, and takes one from each strand in turn.
-fn weave<T: Copy>(strands: &[impl AsRef<[T]>], runs: usize) -> Vec<T> {
-    let mut woven = Vec::with_capacity(strands.iter().map(|strand| strand.as_ref().len()).sum());
+fn interleave<T: Copy>(strands: &[impl AsRef<[T]>], runs: usize) -> Vec<T> {
+    let mut interleaved = Vec::with_capacity(strands.iter().map(|strand| strand.as_ref().len()).sum());
     for run in 0..runs {
         for strand in strands.iter().map(AsRef::as_ref) {
             let length = strand.len() / runs;
-            woven.extend_from_slice(&strand[run * length..][..length]);
+            interleaved.extend_from_slice(&strand[run * length..][..length]);
         }
     }
-    woven
+    interleaved
 }

@@ -1,4 +1,4 @@
-//! Puts a model's weights on the GPU, a piece at a time.
+//! Puts a model's weights on the GPU, a chunk at a time.
 
 use std::ops::{Index, Range};
 
@@ -11,7 +11,7 @@ use crate::weights::load::layout::{Layout, vector_bytes};
 use crate::weights::load::partition::Share;
 use crate::weights::load::random_init;
 use crate::weights::load::reader::MatrixReader;
-use crate::weights::lora::stacks::Adapters;
+use crate::weights::lora::LoraAdapters;
 use crate::weights::spec::manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
 use crate::weights::spec::matrix::MatrixSpec;
 
@@ -19,7 +19,7 @@ use crate::weights::spec::matrix::MatrixSpec;
 const BYTES_PER_FLUSH: u64 = 32 << 20;
 
 /// Reading, checking and copying each take longer than the bus does, so they are spread over the cores.
-const PIECES_AT_ONCE: usize = if cfg!(target_arch = "wasm32") { 1 } else { 16 };
+const CHUNKS_AT_ONCE: usize = if cfg!(target_arch = "wasm32") { 1 } else { 16 };
 
 const TYPICAL_BIAS: [f32; 2] = [-0.1, 0.1];
 
@@ -82,7 +82,7 @@ impl Weights {
         manifest: &Manifest,
         layout: &Layout,
         share: &Share,
-        adapters: &Adapters,
+        adapters: &LoraAdapters,
     ) -> Result<Self> {
         let mut matrices = Vec::new();
         for (index, residents) in layout.residents(manifest, share).into_iter().enumerate() {
@@ -110,7 +110,7 @@ impl Weights {
         Ok(Self { matrices, vectors })
     }
 
-    pub async fn adapt(&mut self, gpu: &Gpu, manifest: &Manifest, adapters: &Adapters) -> Result<()> {
+    pub async fn adapt(&mut self, gpu: &Gpu, manifest: &Manifest, adapters: &LoraAdapters) -> Result<()> {
         for (index, (matrix, spec)) in self.matrices.iter_mut().zip(&manifest.matrices).enumerate() {
             if let Some(matrix) = matrix {
                 matrix.updates = adapters.upload(gpu, index, spec).await?;
@@ -167,14 +167,14 @@ impl Upload<'_> {
         spec: &MatrixSpec,
         reader: &MatrixReader<'_>,
     ) -> Result<Matrix> {
-        let pieces = matrix.shard_rows().flat_map(|shard| reader.pieces(shard.start.into()..shard.end.into()));
-        // Packed pieces take less staging memory, and with more at once fewer cores wait for the last.
-        let at_once = PIECES_AT_ONCE * (16 / matrix.format.code_bits()).max(1) as usize;
-        for batch in pieces.collect::<Vec<_>>().chunks(at_once) {
+        let chunks = matrix.shard_rows().flat_map(|shard| reader.chunks(shard.start.into()..shard.end.into()));
+        // Packed chunks take less staging memory, and with more at once fewer cores wait for the last.
+        let at_once = CHUNKS_AT_ONCE * (16 / matrix.format.code_bits()).max(1) as usize;
+        for batch in chunks.collect::<Vec<_>>().chunks(at_once) {
             let (gpu, matrix) = (self.gpu, &matrix);
             let write = |rows: Range<u64>| async move {
-                let piece = reader.rows(rows.clone()).await?;
-                matrix.write_rows(gpu, rows.start as u32, &piece.packed());
+                let chunk = reader.rows(rows.clone()).await?;
+                matrix.write_rows(gpu, rows.start as u32, &chunk.packed());
                 Ok(())
             };
             parallel::try_each(batch.to_vec(), write).await?;

@@ -1,145 +1,166 @@
-//! A LoRA adapter as PEFT saves it: its config, and which of a model's modules its tensors belong to.
+//! One LoRA adapter: its pairs of tensors, and where in the model each belongs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use regex::Regex;
-use serde_json::{Map, Value};
-
+use super::config::LoraConfig;
+use super::targets::{Target, Targets};
+use super::{BaseModel, CONFIG_FILE, WEIGHTS_FILE, saved_weights};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::printable::printable;
-use crate::weights::checkpoint::Checkpoint;
-use crate::weights::container::index::{Tensor, TensorIndex};
+use crate::weights::container::index::Tensor;
 use crate::weights::load::stored::FloatTensor;
 use crate::weights::schemes::float::Float;
-use crate::weights::spec::manifest::Manifest;
+use crate::weights::{Checkpoint, Manifest};
 
-pub(in crate::weights) const CONFIG_FILE: &str = "adapter_config.json";
-pub(in crate::weights) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 const MAX_RANK: u64 = 1024;
 
-/// Each changes the maths, unless it is null, false or empty.
-const UNSUPPORTED_KEYS: [&str; 11] = [
-    "use_dora",
-    "lora_bias",
-    "use_qalora",
-    "fan_in_fan_out",
-    "modules_to_save",
-    "target_parameters",
-    "trainable_token_indices",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "use_bdlora",
-];
+/// VeLoRA and MonteCLoRA save state under these names that only training uses.
+const TRAINING_STATE: [&str; 2] = [".lora_velora_", ".lora_monteclora_sampler"];
 
-/// `scale · up · down` is added to one module's weights.
+/// `scale · B · A` is added to the target's weights.
 #[derive(Debug)]
-pub struct Pair {
-    /// `[rank, columns]`
-    pub down: FloatTensor,
-    /// `[rows, rank]`
-    pub up: FloatTensor,
+pub struct LoraPair {
+    pub target: Target,
+    /// The shape is `[experts · rank, columns]`, one expert after the other.
+    pub lora_a: FloatTensor,
+    /// The shape is `[rows, rank · experts]`, with the experts side by side within each rank.
+    pub lora_b: FloatTensor,
     pub rank: u32,
     pub scale: f32,
 }
 
 #[derive(Debug)]
-pub struct Adapter {
+pub struct LoraAdapter {
     pub files: Checkpoint,
-    /// By the index of a matrix in the manifest, and of a module in that.
-    pub pairs: HashMap<[usize; 2], Pair>,
+    /// The pairs are listed by the index of their matrix in the manifest.
+    pairs: HashMap<usize, Vec<LoraPair>>,
 }
 
-impl Adapter {
-    /// Reads the config and the tensors' header. Every tensor must have its place in the model.
-    pub async fn find(files: &Checkpoint, manifest: &Manifest) -> Result<Self> {
-        let missing = |file| Error::Checkpoint(format!("{} has no {file}, so it is no PEFT adapter", files.name()));
-        let config = files.file(CONFIG_FILE).await?.ok_or_else(|| missing(CONFIG_FILE))?;
-        let scaling = Scaling::read(&Config::parse(CONFIG_FILE, config)?)?;
-        let index = files.tensors_in(WEIGHTS_FILE).await?.ok_or_else(|| missing(WEIGHTS_FILE))?;
-        let pairs = pairs(&index, manifest, &scaling)
-            .map_err(|problem| Error::Checkpoint(format!("the adapter {} {}", files.name(), printable(problem))))?;
+/// The two tensors that a file has, or should have, for one module.
+#[derive(Default)]
+struct Factors<'a> {
+    lora_a: Option<&'a Tensor>,
+    lora_b: Option<&'a Tensor>,
+}
+
+impl LoraAdapter {
+    /// Reads the config and the tensors' header, and checks every tensor against the model.
+    pub async fn open(files: &Checkpoint, base: BaseModel<'_>) -> Result<Self> {
+        let Some(config) = files.file(CONFIG_FILE).await? else {
+            return Err(Error::Checkpoint(format!("{} has no {CONFIG_FILE}, so it is no PEFT adapter", files.name())));
+        };
+        let config = LoraConfig::read(&Config::parse(CONFIG_FILE, config)?)?;
+        let Some(index) = files.tensors_in(WEIGHTS_FILE).await? else {
+            return Err(refuse(files, format!("has no {WEIGHTS_FILE}; PyTorch's pickled files are not read")));
+        };
+
+        let mut factors: BTreeMap<&str, Factors> = BTreeMap::new();
+        let mut saved = Vec::new();
+        for tensor in index.tensors() {
+            let name = tensor.name.strip_prefix("base_model.model.").unwrap_or(&tensor.name);
+            if let Some(module) = name.strip_suffix(".lora_A.weight") {
+                factors.entry(module).or_default().lora_a = Some(tensor);
+            } else if let Some(module) = name.strip_suffix(".lora_B.weight") {
+                factors.entry(module).or_default().lora_b = Some(tensor);
+            } else if name.contains(".lora_embedding_") {
+                let problem = format!("has `{}`, but LoRA on an embedding is not supported", tensor.name);
+                return Err(refuse(files, format!("{problem}; merge the adapter into the model")));
+            } else if !TRAINING_STATE.iter().any(|state| name.contains(state)) {
+                saved.push((name, tensor));
+            }
+        }
+        let pairs = place_pairs(files, &config, base.manifest, &factors)?;
+        saved_weights::check(files, &config, &saved, base).await?;
+        if pairs.is_empty() {
+            return Err(refuse(files, "has no tensors for the modules that its config targets"));
+        }
         Ok(Self { files: files.clone(), pairs })
     }
+
+    /// Returns the pairs that add to the manifest's matrix of this index.
+    pub fn pairs(&self, matrix: usize) -> &[LoraPair] {
+        self.pairs.get(&matrix).map_or(&[], Vec::as_slice)
+    }
 }
 
-fn pairs(index: &TensorIndex, manifest: &Manifest, scaling: &Scaling) -> Result<HashMap<[usize; 2], Pair>, String> {
-    let mut places = HashMap::new();
-    for (matrix, spec) in manifest.matrices.iter().enumerate() {
-        let names = spec.modules.iter().enumerate();
-        places.extend(names.filter_map(|(module, it)| Some((it.adapted_as.as_deref()?, [matrix, module]))));
-    }
-    let mut pairs = HashMap::new();
-    for Tensor { name, .. } in index.tensors() {
-        let module = name.strip_suffix(".lora_A.weight").or(name.strip_suffix(".lora_B.weight"));
-        let module = module.ok_or_else(|| format!("has `{name}`, which is no lora_A or lora_B weight"))?;
-        let trained_name = module.strip_prefix("base_model.model.").unwrap_or(module);
-        let Some(&place) = places.get(manifest.respelled(trained_name).as_str()) else {
-            return Err(format!("has `{name}`, but the model has no such projection that takes an adapter"));
+fn place_pairs(
+    files: &Checkpoint,
+    config: &LoraConfig,
+    manifest: &Manifest,
+    factors: &BTreeMap<&str, Factors>,
+) -> Result<HashMap<usize, Vec<LoraPair>>> {
+    let targets = Targets::new(manifest);
+    let mut names: HashMap<Target, String> = HashMap::new();
+    let mut pairs = Vec::new();
+    for (module, factors) in factors {
+        let floats = |tensor: Option<&Tensor>, letter: char| {
+            let tensor = tensor.ok_or_else(|| refuse(files, format!("lacks `{module}.lora_{letter}.weight`")))?;
+            match Float::of(tensor.dtype) {
+                Some(float) => Ok(FloatTensor { tensor: tensor.clone(), float }),
+                None => Err(refuse(files, format!("has `{}` in {}", tensor.name, tensor.dtype))),
+            }
         };
-        let half = |letter: char| {
-            let name = format!("{module}.lora_{letter}.weight");
-            let tensor = index.get(&name).ok_or_else(|| format!("lacks `{name}`"))?.clone();
-            let float = Float::of(tensor.dtype).ok_or_else(|| format!("has `{name}` in {}", tensor.dtype))?;
-            Ok::<_, String>(FloatTensor { tensor, float })
+        let (lora_a, lora_b) = (floats(factors.lora_a, 'A')?, floats(factors.lora_b, 'B')?);
+        let (shape_a, shape_b) = (&lora_a.tensor.shape, &lora_b.tensor.shape);
+        let height = shape_b.first().and_then(|rows| u32::try_from(*rows).ok()).unwrap_or(0);
+        let (name, target) = match targeted_parameter(config, &targets, module) {
+            Some(parameter) => parameter,
+            None if !config.targets_module(module) => continue,
+            None => match targets.module(module, height) {
+                Some(target) => (module.to_string(), target),
+                None => {
+                    let problem = "but the model has no such projection that takes an adapter";
+                    return Err(refuse(files, format!("has `{}`, {problem}", lora_a.tensor.name)));
+                }
+            },
         };
-        let (down, up, spec) = (half('A')?, half('B')?, &manifest.matrices[place[0]]);
-        let (rows, columns) = (spec.modules[place[1]].rows(), u64::from(spec.columns));
-        let rank = down.tensor.shape.first().copied().unwrap_or(0);
-        if down.tensor.shape != [rank, columns] || up.tensor.shape != [rows, rank] {
-            let [down, up] = [&down.tensor.shape, &up.tensor.shape];
-            return Err(format!("has {down:?} and {up:?} for `{trained_name}`, whose weights are [{rows}, {columns}]"));
+
+        let (experts, rows) = (target.experts.len() as u64, target.rows.len() as u64);
+        let columns = u64::from(manifest.matrices[target.matrix].columns);
+        let rank = shape_a.first().map_or(0, |all| all / experts);
+        if *shape_a != [rank * experts, columns] || *shape_b != [rows, rank * experts] {
+            let problem =
+                format!("has {shape_a:?} and {shape_b:?} for `{name}`, whose weights are [{rows}, {columns}]");
+            return Err(refuse(files, problem));
         }
         if !(1..=MAX_RANK).contains(&rank) {
-            return Err(format!("has the rank {rank} for `{trained_name}`; it must be from 1 to {MAX_RANK}"));
+            return Err(refuse(files, format!("has the rank {rank} for `{name}`; it must be from 1 to {MAX_RANK}")));
         }
-        let pair = Pair { down, up, rank: rank as u32, scale: scaling.of(trained_name, rank as f32) };
-        if let Some(other) = pairs.insert(place, pair).filter(|other| !other.up.tensor.name.starts_with(module)) {
-            return Err(format!("is ambiguous: `{name}` and `{}` are for one module", other.up.tensor.name));
+        if let Some(other) = names.insert(target.clone(), name.clone()) {
+            return Err(refuse(files, format!("is ambiguous: `{name}` and `{other}` are one module")));
         }
+        pairs.push(LoraPair { target, lora_a, lora_b, rank: rank as u32, scale: 1.0 });
     }
-    if pairs.is_empty() { Err("has no tensors".into()) } else { Ok(pairs) }
+
+    let alphas = config.alphas(&pairs.iter().map(|pair| names[&pair.target].as_str()).collect::<Vec<_>>())?;
+    let mut by_matrix: HashMap<usize, Vec<LoraPair>> = HashMap::new();
+    for (mut pair, alpha) in pairs.into_iter().zip(alphas) {
+        pair.scale = config.scale(alpha, pair.rank);
+        by_matrix.entry(pair.target.matrix).or_default().push(pair);
+    }
+    Ok(by_matrix)
 }
 
-struct Scaling {
-    alpha: f32,
-    /// The first that matches a module's name takes the place of `alpha`.
-    patterns: Vec<(Regex, f32)>,
-    by_root_of_rank: bool,
+/// Returns the name and the place of the entry of `target_parameters` that the tensors under `module` belong to, if any.
+///
+/// PEFT wraps a module once for each targeted parameter, in the order of the parameters. Each wrapper holds the one
+/// before it as `base_layer`, so the last parameter has the shortest name.
+fn targeted_parameter(config: &LoraConfig, targets: &Targets, module: &str) -> Option<(String, Target)> {
+    let owner = module.trim_end_matches(".base_layer");
+    let depth = (module.len() - owner.len()) / ".base_layer".len();
+    let mut parameters = ["down_proj", "up_proj", "gate_up_proj", "weight"].into_iter().filter_map(|parameter| {
+        let name = format!("{owner}.{parameter}");
+        if !config.targets_parameter(&name) {
+            return None;
+        }
+        let target = if parameter == "weight" { targets.whole_module(owner) } else { targets.stacked_experts(&name) };
+        Some((name, target?))
+    });
+    parameters.nth(depth)
 }
 
-impl Scaling {
-    fn read(config: &Config) -> Result<Self> {
-        for (key, default, supported) in [("peft_type", None, "LORA"), ("bias", Some("none".into()), "none")] {
-            let value: String = default.map_or_else(|| config.require(key), |default| config.or(key, default))?;
-            if value != supported {
-                return Err(config.refuse(key, format!("is {value:?}; only {supported:?} is supported")));
-            }
-        }
-        for key in UNSUPPORTED_KEYS {
-            let is_off = |value: &Value| *value == false || value.as_array().is_some_and(Vec::is_empty);
-            if let Some(value) = config.get::<Value>(key)?.filter(|value| !is_off(value)) {
-                return Err(config.refuse(key, format!("is {value}, which is not supported")));
-            }
-        }
-        let number = |key: &str, value: &Value| {
-            let alpha = value.as_f64().map(|alpha| alpha as f32).filter(|alpha| alpha.is_finite());
-            alpha.ok_or_else(|| config.refuse(key, format!("has {value} where a number belongs")))
-        };
-        let pattern = |(pattern, alpha): (&String, &Value)| match Regex::new(&format!(r"^(.*\.)?({pattern})$")) {
-            Ok(pattern) => Ok((pattern, number("alpha_pattern", alpha)?)),
-            Err(_) => Err(config.refuse("alpha_pattern", format!("has {pattern:?}, which is no regular expression"))),
-        };
-        Ok(Self {
-            alpha: number("lora_alpha", &config.require("lora_alpha")?)?,
-            patterns: config.or("alpha_pattern", Map::new())?.iter().map(pattern).collect::<Result<_>>()?,
-            by_root_of_rank: config.or("use_rslora", false)?,
-        })
-    }
-
-    fn of(&self, module: &str, rank: f32) -> f32 {
-        let alpha = self.patterns.iter().find(|(pattern, _)| pattern.is_match(module)).map_or(self.alpha, |it| it.1);
-        alpha / if self.by_root_of_rank { rank.sqrt() } else { rank }
-    }
+/// Makes an error about the adapter in `files`. `problem` continues a sentence about it.
+pub fn refuse(files: &Checkpoint, problem: impl std::fmt::Display) -> Error {
+    Error::Checkpoint(format!("the adapter {} {}", files.name(), printable(problem)))
 }

@@ -1,30 +1,23 @@
-//! Lays out all adapters of a matrix as two stacks of f32 matrices, for `kernels/low_rank.rs`.
+//! Lays out the LoRA adapters of each matrix as two stacks of f32 matrices on the GPU.
+//!
+//! A stack has one matrix for each adapter and expert. Where several modules are fused into one matrix, the ranks of
+//! their pairs lie side by side: the A matrices are stacked, and each row of B is zero but for its own module's ranks.
+//! All matrices of a stack are padded with zeros to the highest rank among them.
 
 use std::sync::Arc;
 
+use super::adapter::{LoraAdapter, LoraPair};
+use super::{BaseModel, CONFIG_FILE, WEIGHTS_FILE};
 use crate::error::{Error, Result};
 use crate::gpu::{Allocator, Gpu};
 use crate::kernels::{BLOCK, Format, LowRank, MAX_EXPERTS, Matrix, PackedRows};
-use crate::weights::checkpoint::Checkpoint;
-use crate::weights::lora::adapter::{Adapter, Pair};
-use crate::weights::spec::manifest::Manifest;
-use crate::weights::spec::matrix::{HeadSplit, MatrixSpec};
+use crate::weights::{Checkpoint, HeadSplit, Manifest, MatrixSpec};
 
-/// The model that LoRA adapters are applied to.
-#[derive(Clone, Copy)]
-#[allow(dead_code)]
-pub struct BaseModel<'a> {
-    pub checkpoint: &'a Checkpoint,
-    pub config: &'a crate::config::Config,
-    /// It is `None` for a checkpoint that was opened without its weights.
-    pub tensors: Option<&'a crate::weights::TensorIndex>,
-    pub manifest: &'a Manifest,
-}
-
+/// The LoRA adapters of one engine, in the order in which requests number them.
 #[derive(Debug, Default)]
-pub struct Adapters(Vec<Adapter>);
+pub struct LoraAdapters(Vec<LoraAdapter>);
 
-/// Of one adapter's update to one expert.
+/// The shape of one adapter's part of a stack: for each expert, B is `[rows, rank]` and A is `[rank, columns]`.
 #[derive(Clone, Copy)]
 struct Shape {
     experts: u32,
@@ -33,32 +26,40 @@ struct Shape {
     columns: u32,
 }
 
-impl Adapters {
+impl LoraAdapters {
+    /// Opens the adapters in `folders`, and finds their places in the model.
     pub async fn find(folders: &[Checkpoint], base: BaseModel<'_>) -> Result<Self> {
-        let manifest = base.manifest;
+        // transformers applies an adapter that lies beside the weights. A browser takes no adapters, so it does not ask.
+        if folders.is_empty() && cfg!(not(target_arch = "wasm32")) && holds_adapter(base.checkpoint).await? {
+            return Err(Error::Checkpoint(format!(
+                "{} holds a LoRA adapter beside its weights; give the folder as an adapter too, or move {CONFIG_FILE} \
+                 away to run without it",
+                base.checkpoint.name()
+            )));
+        }
         let mut adapters = Self::default();
         for files in folders {
-            adapters.0.push(Adapter::find(files, manifest).await?);
+            adapters.0.push(LoraAdapter::open(files, base).await?);
         }
-        let too_many = adapters.all_shapes(manifest).find(|shape| adapters.stack(*shape) > MAX_EXPERTS.into());
-        match too_many {
-            Some(Shape { experts, .. }) => Err(Error::request(format!(
+        let too_deep = adapters.all_shapes(base.manifest).find(|shape| adapters.depth(*shape) > MAX_EXPERTS.into());
+        if let Some(Shape { experts, .. }) = too_deep {
+            return Err(Error::request(format!(
                 "{} adapters are too many for a projection with {experts} experts or heads; the limit is {}",
                 folders.len(),
                 MAX_EXPERTS / experts
-            ))),
-            None => Ok(adapters),
+            )));
         }
+        Ok(adapters)
     }
 
-    /// What they take on the GPU.
+    /// Returns the bytes that the adapters take on the GPU.
     pub fn bytes(&self, manifest: &Manifest) -> u64 {
         let bytes = |rows: u32, columns: u32| u64::from(rows) * Format::F32.row_bytes(columns);
         let pair_bytes = |shape: Shape| bytes(shape.rank, shape.columns) + bytes(shape.rows, shape.rank);
-        self.all_shapes(manifest).map(|shape| self.stack(shape) * pair_bytes(shape)).sum()
+        self.all_shapes(manifest).map(|shape| self.depth(shape) * pair_bytes(shape)).sum()
     }
 
-    /// Allocates the updates of the manifest's matrix number `index`, and leaves them zero.
+    /// Allocates the stacks of the manifest's matrix number `index`, and leaves them zero.
     pub(in crate::weights) fn allocate(
         &self,
         allocator: &Allocator,
@@ -66,52 +67,60 @@ impl Adapters {
         spec: &MatrixSpec,
     ) -> Result<Vec<Arc<LowRank>>> {
         let allocate = |shape: Shape| {
-            let stack = self.stack(shape) as u32;
-            let matrix =
-                |rows, columns| Matrix::allocate_experts(allocator, "an adapter", Format::F32, stack, rows, columns);
-            Ok(Arc::new(LowRank { down: matrix(shape.rank, shape.columns)?, up: matrix(shape.rows, shape.rank)? }))
+            let depth = self.depth(shape) as u32;
+            let stack =
+                |rows, columns| Matrix::allocate_experts(allocator, "an adapter", Format::F32, depth, rows, columns);
+            Ok(Arc::new(LowRank { down: stack(shape.rank, shape.columns)?, up: stack(shape.rows, shape.rank)? }))
         };
         self.shapes(index, spec).into_iter().map(allocate).collect()
     }
 
-    /// The updates of the manifest's matrix number `index`, as [`Matrix::updates`] holds them.
+    /// Allocates and fills the stacks of the manifest's matrix number `index`.
     pub(in crate::weights) async fn upload(
         &self,
         gpu: &Gpu,
         index: usize,
         spec: &MatrixSpec,
     ) -> Result<Vec<Arc<LowRank>>> {
-        let updates = self.allocate(&gpu.into(), index, spec)?;
-        let ranks = self.ranks(index, spec);
+        let stacks = self.allocate(&gpu.into(), index, spec)?;
         for (number, adapter) in (0..).zip(&self.0) {
-            match (&updates[..], spec.head_split, adapter.pairs.get(&[index, 0])) {
-                ([keys, values], Some(split), Some(pair)) => {
-                    write_heads(gpu, [keys, values], number, split, &Values::read(adapter, pair).await?);
-                }
-                ([update], ..) => write_experts(gpu, update, (number, adapter), (index, spec), &ranks).await?,
-                _ => continue,
+            let mut pairs = Vec::new();
+            for pair in adapter.pairs(index) {
+                pairs.push(LoadedPair::read(adapter, pair).await?);
+            }
+            match (&stacks[..], spec.head_split, &pairs[..]) {
+                (_, _, []) => continue,
+                ([keys, values], Some(split), [pair]) => write_heads(gpu, keys, values, number, split, pair),
+                _ => write_experts(gpu, &stacks[0], number, spec, &pairs),
             }
             gpu.flush().await?;
         }
-        Ok(updates)
+        Ok(stacks)
     }
 
-    fn stack(&self, shape: Shape) -> u64 {
+    /// Returns the number of matrices in a stack.
+    fn depth(&self, shape: Shape) -> u64 {
         self.0.len() as u64 * u64::from(shape.experts)
     }
 
-    /// For each part of an expert, the highest rank that any adapter gives it.
-    fn ranks(&self, index: usize, spec: &MatrixSpec) -> Vec<u32> {
-        let rank = |part: usize| {
-            let modules = (0..spec.experts as usize).map(|expert| spec.expert_parts(expert)[part].module);
-            let pairs = modules.flat_map(|module| self.0.iter().filter_map(move |it| it.pairs.get(&[index, module])));
-            pairs.map(|pair| pair.rank).max().unwrap_or(0)
-        };
-        (0..spec.expert_parts(0).len()).map(rank).collect()
+    /// Returns the highest sum of ranks that any adapter gives to one expert of a matrix.
+    fn rank(&self, index: usize, spec: &MatrixSpec) -> u32 {
+        let mut highest = 0;
+        for adapter in &self.0 {
+            let mut ranks = vec![0; spec.experts as usize];
+            for pair in adapter.pairs(index) {
+                for expert in pair.target.experts.clone() {
+                    ranks[expert as usize] += pair.rank;
+                }
+            }
+            highest = ranks.into_iter().fold(highest, u32::max);
+        }
+        highest
     }
 
+    /// A matrix has no stack, or one. Latent attention's `kv_b_proj` has one for its keys and one for its values.
     fn shapes(&self, index: usize, spec: &MatrixSpec) -> Vec<Shape> {
-        let (rank, columns) = (self.ranks(index, spec).into_iter().sum(), spec.columns);
+        let (rank, columns) = (self.rank(index, spec), spec.columns);
         match spec.head_split {
             _ if rank == 0 => Vec::new(),
             None => vec![Shape { experts: spec.experts, rows: spec.rows(), rank, columns }],
@@ -127,70 +136,74 @@ impl Adapters {
     }
 }
 
-/// A pair in memory.
-struct Values {
-    down: Vec<f32>,
-    /// Scaled.
-    up: Vec<f32>,
-    rank: usize,
+async fn holds_adapter(checkpoint: &Checkpoint) -> Result<bool> {
+    Ok(checkpoint.has_file(CONFIG_FILE).await? && checkpoint.has_file(WEIGHTS_FILE).await?)
 }
 
-impl Values {
-    async fn read(adapter: &Adapter, pair: &Pair) -> Result<Self> {
-        let up = pair.up.values(&adapter.files).await?.into_iter().map(|value| value * pair.scale).collect();
-        Ok(Self { down: pair.down.values(&adapter.files).await?, up, rank: pair.rank as usize })
-    }
-
-    /// Both are zero past the pair's own rank.
-    fn down(&self, inner: usize, column: usize) -> f32 {
-        if inner < self.rank { self.down[inner * (self.down.len() / self.rank) + column] } else { 0.0 }
-    }
-
-    fn up(&self, row: usize, inner: usize) -> f32 {
-        if inner < self.rank { self.up[row * self.rank + inner] } else { 0.0 }
-    }
+/// A pair with its values in host memory.
+struct LoadedPair<'a> {
+    pair: &'a LoraPair,
+    lora_a: Vec<f32>,
+    lora_b: Vec<f32>,
 }
 
-/// The parts' ranks lie side by side, and a row of `up` is zero but for those of its own part.
-async fn write_experts(
-    gpu: &Gpu,
-    update: &LowRank,
-    (number, adapter): (u32, &Adapter),
-    (index, spec): (usize, &MatrixSpec),
-    ranks: &[u32],
-) -> Result<()> {
-    // The part of each inner channel, and its place there.
-    let inners: Vec<(usize, usize)> =
-        ranks.iter().enumerate().flat_map(|(part, rank)| (0..*rank as usize).map(move |inner| (part, inner))).collect();
-    for expert in 0..spec.experts {
-        let mut parts = Vec::new();
-        for part in spec.expert_parts(expert as usize) {
-            parts.push(match adapter.pairs.get(&[index, part.module]) {
-                Some(pair) => Some(Values::read(adapter, pair).await?),
-                None => None,
-            });
+impl<'a> LoadedPair<'a> {
+    async fn read(adapter: &LoraAdapter, pair: &'a LoraPair) -> Result<Self> {
+        let (lora_a, lora_b) = (pair.lora_a.values(&adapter.files).await?, pair.lora_b.values(&adapter.files).await?);
+        Ok(Self { pair, lora_a, lora_b })
+    }
+
+    /// Returns an element of one expert's A, which is zero past the pair's own rank.
+    fn a(&self, expert: u32, inner: usize, column: usize) -> f32 {
+        let (rank, experts) = (self.pair.rank as usize, &self.pair.target.experts);
+        if inner >= rank {
+            return 0.0;
         }
-        let (place, sources) = (number * spec.experts + expert, spec.row_sources(expert as usize));
-        write(gpu, &update.down, place, |inner, column| {
-            let (part, inner) = inners[inner];
-            parts[part].as_ref().map_or(0.0, |values| values.down(inner, column))
-        });
-        write(gpu, &update.up, place, |row, inner| {
-            let ((part, inner), (row_part, row)) = (inners[inner], sources[row]);
-            parts[part].as_ref().filter(|_| part == row_part).map_or(0.0, |values| values.up(row as usize, inner))
-        });
+        let columns = self.lora_a.len() / (rank * experts.len());
+        self.lora_a[((expert - experts.start) as usize * rank + inner) * columns + column]
     }
-    Ok(())
+
+    /// Returns an element of one expert's B times the scale. It is zero outside the pair's own rank and rows.
+    fn scaled_b(&self, expert: u32, row: u32, inner: usize) -> f32 {
+        let (rank, target) = (self.pair.rank as usize, &self.pair.target);
+        if inner >= rank || !target.rows.contains(&row) {
+            return 0.0;
+        }
+        let (row, expert) = ((row - target.rows.start) as usize, (expert - target.experts.start) as usize);
+        self.pair.scale * self.lora_b[(row * rank + inner) * target.experts.len() + expert]
+    }
 }
 
-/// Queries meet the keys' half transposed, so there the two matrices change places.
-fn write_heads(gpu: &Gpu, [keys, values]: [&LowRank; 2], number: u32, split: HeadSplit, pair: &Values) {
+/// Writes the matrices of the adapter `number` for every expert.
+fn write_experts(gpu: &Gpu, stacks: &LowRank, number: u32, spec: &MatrixSpec, pairs: &[LoadedPair]) {
+    let unfused_rows = spec.unfused_rows();
+    for expert in 0..spec.experts {
+        // Each inner channel of the stack is one rank of one pair.
+        let mut channels = Vec::new();
+        for loaded in pairs.iter().filter(|loaded| loaded.pair.target.experts.contains(&expert)) {
+            channels.extend((0..loaded.pair.rank as usize).map(|inner| (loaded, inner)));
+        }
+        let place = number * spec.experts + expert;
+        write(gpu, &stacks.down, place, |channel, column| {
+            channels.get(channel).map_or(0.0, |(pair, inner)| pair.a(expert, *inner, column))
+        });
+        write(gpu, &stacks.up, place, |row, channel| {
+            channels.get(channel).map_or(0.0, |(pair, inner)| pair.scaled_b(expert, unfused_rows[row], *inner))
+        });
+    }
+}
+
+/// Writes the matrices of `kv_b_proj` for every head. The queries are multiplied by the keys' half transposed, so there
+/// A and B change places.
+fn write_heads(gpu: &Gpu, keys: &LowRank, values: &LowRank, number: u32, split: HeadSplit, pair: &LoadedPair) {
     for head in 0..split.heads {
-        let (place, first_key) = (number * split.heads + head, (head * (split.key_rows + split.value_rows)) as usize);
-        write(gpu, &keys.down, place, |inner, row| pair.up(first_key + row, inner));
-        write(gpu, &keys.up, place, |column, inner| pair.down(inner, column));
-        write(gpu, &values.down, place, |inner, column| pair.down(inner, column));
-        write(gpu, &values.up, place, |row, inner| pair.up(first_key + split.key_rows as usize + row, inner));
+        let place = number * split.heads + head;
+        let first_key = head * (split.key_rows + split.value_rows);
+        let first_value = first_key + split.key_rows;
+        write(gpu, &keys.down, place, |inner, row| pair.scaled_b(0, first_key + row as u32, inner));
+        write(gpu, &keys.up, place, |column, inner| pair.a(0, inner, column));
+        write(gpu, &values.down, place, |inner, column| pair.a(0, inner, column));
+        write(gpu, &values.up, place, |row, inner| pair.scaled_b(0, first_value + row as u32, inner));
     }
 }
 
@@ -199,7 +212,9 @@ fn write(gpu: &Gpu, stack: &Matrix, place: u32, value: impl Fn(usize, usize) -> 
     let pitch = stack.columns.next_multiple_of(BLOCK) as usize;
     let mut values = vec![0.0; stack.rows as usize * pitch];
     for (row, values) in values.chunks_mut(pitch).enumerate() {
-        (0..stack.columns as usize).for_each(|column| values[column] = value(row, column));
+        for (column, element) in values[..stack.columns as usize].iter_mut().enumerate() {
+            *element = value(row, column);
+        }
     }
     let packed = PackedRows { codes: bytemuck::cast_slice(&values).into(), ..PackedRows::default() };
     stack.write_rows(gpu, place * stack.rows, &packed);

@@ -12,6 +12,7 @@ const BYTES_PER_TASK: usize = 1 << 18;
 /// How stored values are encoded. Their bytes are little-endian and need not be aligned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Float {
+    F64,
     F32,
     F16,
     Bf16,
@@ -20,6 +21,7 @@ pub enum Float {
 impl Float {
     pub fn of(dtype: Dtype) -> Option<Self> {
         match dtype {
+            Dtype::F64 => Some(Self::F64),
             Dtype::F32 => Some(Self::F32),
             Dtype::F16 => Some(Self::F16),
             Dtype::BF16 => Some(Self::Bf16),
@@ -27,23 +29,33 @@ impl Float {
         }
     }
 
+    /// Returns the format that holds such values on the GPU, which has no f64.
     pub fn format(self) -> Format {
         match self {
-            Self::F32 => Format::F32,
+            Self::F64 | Self::F32 => Format::F32,
             Self::F16 => Format::F16,
             Self::Bf16 => Format::Bf16,
         }
     }
 
-    /// Bytes of one value.
+    /// Returns the bytes of one stored value.
     pub fn bytes(self) -> usize {
-        self.format().code_bits() as usize / 8
+        match self {
+            Self::F64 => 8,
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
     }
 
     /// Decodes `bytes` into the start of `values`.
     pub fn widen_into(self, bytes: &[u8], values: &mut [f32]) {
         let values = &mut values[..bytes.len() / self.bytes()];
         match self {
+            Self::F64 => {
+                for (value, double) in values.iter_mut().zip(bytes.as_chunks().0) {
+                    *value = f64::from_le_bytes(*double) as f32;
+                }
+            }
             Self::F32 => bytemuck::cast_slice_mut(values).copy_from_slice(bytes),
             Self::F16 => bytemuck::pod_collect_to_vec::<u8, f16>(bytes).convert_to_f32_slice(values),
             Self::Bf16 => {
@@ -67,6 +79,7 @@ impl Float {
             halves.fold(true, |finite, bits| finite & (bits & exponent != exponent))
         };
         parallel::all(bytes.chunks(BYTES_PER_TASK), |bytes| match self {
+            Self::F64 => self.widen(bytes).iter().all(|value| value.is_finite()),
             Self::F32 => {
                 let values = bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word));
                 values.fold(true, |finite, value| finite & value.is_finite())
@@ -80,6 +93,7 @@ impl Float {
     #[cfg(test)]
     pub fn narrow(self, values: &[f32]) -> Vec<u8> {
         match self {
+            Self::F64 => values.iter().flat_map(|&value| f64::from(value).to_le_bytes()).collect(),
             Self::F32 => bytemuck::pod_collect_to_vec(values),
             Self::F16 => values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
             Self::Bf16 => values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),

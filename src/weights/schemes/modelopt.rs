@@ -5,8 +5,6 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Map, Value};
-
 use crate::config::Config;
 use crate::error::Result;
 use crate::kernels::{Format, GROUP};
@@ -46,7 +44,7 @@ impl Description {
             _ => return Ok(Self::default()),
         };
         // A spelling is made for the names of tensors, which go on after their module's.
-        let respell = |module: String| manifest.respelled(&(module + ".")).trim_end_matches('.').to_string();
+        let respell = |module: String| manifest.canonical_name(&(module + ".")).trim_end_matches('.').to_string();
         let formats = formats.into_iter().map(|(module, format)| (respell(module), format)).collect();
         Ok(Self { format, excluded: excluded.into_iter().map(respell).collect(), formats })
     }
@@ -66,7 +64,7 @@ impl Description {
         }
         let mut formats = BTreeMap::new();
         if let Some(layers) = section.section("quantized_layers")? {
-            for module in section.require::<Map<String, Value>>("quantized_layers")?.keys() {
+            for (module, _) in layers.entries() {
                 let Some(layer) = layers.section(module)? else { continue };
                 formats.extend(algorithm(&layer)?.map(|format| (module.clone(), format)));
             }
@@ -75,16 +73,38 @@ impl Description {
     }
 }
 
-/// Checks the contents of [`DESCRIPTION_FILE`], and puts them in `config` if that says nothing of quantisation.
-pub fn adopt_description(config: &mut Config, file: &[u8]) -> Result<()> {
-    let file = Config::parse(DESCRIPTION_FILE, file)?;
-    let mut section = file.section("quantization")?.ok_or_else(|| file.refuse("quantization", "is missing"))?;
-    Description::read(&section)?;
-    if config.section(CONFIG_KEY)?.is_none() {
+/// Gives `config` the one form that the rest of the crate reads, a `quantization_config` with a `quant_method`.
+///
+/// `file` is the contents of [`DESCRIPTION_FILE`], if there is one. Some releases are described only there, and
+/// ModelOpt 0.31 wrote a `quantization_config` that names no method.
+pub fn adopt_description(config: &mut Config, file: Option<&[u8]>) -> Result<()> {
+    let mut described = None;
+    if let Some(file) = file {
+        let file = Config::parse(DESCRIPTION_FILE, file)?;
+        let section = file.section("quantization")?.ok_or_else(|| file.refuse("quantization", "is missing"))?;
+        Description::read(&section)?;
+        described = Some(section);
+    }
+    if let Some(section) = config.section(CONFIG_KEY)? {
+        match section.get::<String>("quant_method")?.as_deref() {
+            Some("modelopt_fp8" | "modelopt_fp4") => described = described.or(Some(section)),
+            Some(_) => return Ok(()),
+            None if section.has("quant_algo") || is_made_by_modelopt(&section)? => {
+                described = described.or(Some(section))
+            }
+            None => {}
+        }
+    }
+    if let Some(mut section) = described {
         section.set("quant_method", METHOD.into());
         config.set(CONFIG_KEY, section.into());
     }
     Ok(())
+}
+
+fn is_made_by_modelopt(section: &Config) -> Result<bool> {
+    let Some(producer) = section.section("producer")? else { return Ok(false) };
+    Ok(producer.get::<String>("name")?.as_deref() == Some(METHOD))
 }
 
 /// A checkpoint that quantises only its KV cache names no algorithm.

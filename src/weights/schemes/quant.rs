@@ -57,7 +57,7 @@ impl Quant {
             return Ok(Self::None);
         }
         if method != METHOD {
-            let problem = format!("is {method:?}, which is not supported; load the unquantised model with --quant");
+            let problem = format!("is {method:?}, which is not supported; load the unquantised model as q8 or q4");
             return Err(section.refuse("quant_method", problem));
         }
         let version = section.size("format_version")?;
@@ -81,6 +81,8 @@ impl Quant {
             section[block_fp8::SIZE_KEY] = [block.rows, block.columns].into();
         }
         config.set(CONFIG_KEY, section);
+        // The copy has its weights under the usual names.
+        config.remove(crate::weights::container::index::WEIGHTS_KEY);
     }
 }
 

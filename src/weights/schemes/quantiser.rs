@@ -1,7 +1,7 @@
 //! Rounds rows of weights to q8 or q4.
 //!
 //! Rows do not affect each other, and every sum has a fixed order, so the bytes are the same on any machine and however
-//! a matrix is cut into pieces.
+//! a matrix is cut into chunks.
 
 use std::array;
 

@@ -87,7 +87,7 @@ impl Manifest {
     pub fn adaptable(&self) -> impl Iterator<Item = (&str, &str, [usize; 2])> {
         let modules = self.matrices.iter().flat_map(|spec| spec.modules.iter().map(|module| (module, spec.columns)));
         modules.filter_map(|(it, columns)| {
-            Some((it.adapted_as.as_deref()?, &*it.weight, [it.rows() as usize, columns as usize]))
+            Some((it.lora_name.as_deref()?, &*it.weight, [it.rows() as usize, columns as usize]))
         })
     }
 
@@ -151,8 +151,14 @@ impl Manifest {
         self.skipped.iter().any(|skips| skips(name))
     }
 
-    pub fn respelled(&self, name: &str) -> String {
+    /// Returns the name under which a checkpoint's tensor or module is declared.
+    pub fn canonical_name(&self, name: &str) -> String {
         self.spellings.iter().fold(name.into(), |name, spelling| spelling(&name).unwrap_or(name))
+    }
+
+    pub fn respelled(&self, name: &str) -> String {
+        // RENAME
+        self.canonical_name(name)
     }
 
     /// The length of the sources of `vector` together.

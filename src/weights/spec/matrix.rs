@@ -16,14 +16,14 @@ pub struct Module {
     /// The name of a tensor of `row_shape`.
     pub bias: Option<String>,
     /// What an adapter calls it, if it can have one.
-    pub adapted_as: Option<String>,
+    pub lora_name: Option<String>,
 }
 
 impl Module {
     /// `{name}.weight`, `[rows, columns]`.
     fn linear(name: String, rows: u64) -> Self {
-        let (weight, adapted_as) = (format!("{name}.weight"), Some(name.clone()));
-        Self { name, weight, row_shape: vec![rows], bias: None, adapted_as }
+        let (weight, lora_name) = (format!("{name}.weight"), Some(name.clone()));
+        Self { name, weight, row_shape: vec![rows], bias: None, lora_name }
     }
 
     pub fn rows(&self) -> u64 {
@@ -103,7 +103,7 @@ impl MatrixSpec {
     pub fn stacked_experts(tensor: String, experts: u32, rows: u32, columns: u32, halves: bool) -> Self {
         let row_shape = vec![experts.into(), u64::from(rows) * if halves { 2 } else { 1 }];
         Self::cut(
-            Module { name: tensor.clone(), weight: tensor, row_shape, bias: None, adapted_as: None },
+            Module { name: tensor.clone(), weight: tensor, row_shape, bias: None, lora_name: None },
             experts,
             rows,
             columns,
@@ -165,7 +165,7 @@ impl MatrixSpec {
 
     /// What an adapter calls its modules; `None` for a matrix that no product reads, which cannot have one.
     pub fn adapted_as(mut self, name: Option<&str>) -> Self {
-        self.modules.iter_mut().for_each(|module| module.adapted_as = name.map(Into::into));
+        self.modules.iter_mut().for_each(|module| module.lora_name = name.map(Into::into));
         self
     }
 
@@ -183,15 +183,33 @@ impl MatrixSpec {
         self.modules[0].bias.is_some()
     }
 
-    /// For each row of an expert: which of its parts has it, and as which row of that part's module.
-    pub(in crate::weights) fn row_sources(&self, expert: usize) -> Vec<(usize, u64)> {
-        let parts = self.expert_parts(expert);
-        let rows = parts.iter().enumerate().flat_map(|(index, part)| part.rows.clone().map(move |row| (index, row)));
-        let mut sources: Vec<_> = rows.collect();
-        if self.interleaved {
-            sources.sort_by_key(|(part, row)| row - parts[*part].rows.start);
+    /// Returns, for each row of an expert on the GPU, the row that it would be if the parts lay one below the other.
+    pub(in crate::weights) fn unfused_rows(&self) -> Vec<u32> {
+        let (rows, parts) = (self.rows(), self.expert_parts(0).len() as u32);
+        if !self.interleaved {
+            return (0..rows).collect();
         }
-        sources
+        (0..rows).map(|row| row % parts * (rows / parts) + row / parts).collect()
+    }
+
+    /// Returns the expert that a module belongs to, and its rows there if the parts lay one below the other.
+    pub(in crate::weights) fn place_of(&self, module: usize) -> (u32, Range<u32>) {
+        let modules_per_expert = self.modules.len() / self.experts as usize;
+        let expert = module / modules_per_expert;
+        let first_row: u64 = self.modules[expert * modules_per_expert..module].iter().map(Module::rows).sum();
+        (expert as u32, first_row as u32..(first_row + self.modules[module].rows()) as u32)
+    }
+
+    /// Returns the name of the one parameter in which transformers holds all these experts, such as
+    /// `mlp.experts.gate_up_proj`. Its shape is `[experts, rows, columns]`.
+    pub(in crate::weights) fn stacked_experts_name(&self) -> Option<String> {
+        let first = &self.modules[0];
+        if first.row_shape.len() == 2 {
+            return Some(first.weight.clone());
+        }
+        let (parent, projection) = first.name.split_once(".experts.0.")?;
+        let projection = if projection == "gate_proj" { "gate_up_proj" } else { projection };
+        Some(format!("{parent}.experts.{projection}"))
     }
 
     pub(in crate::weights) fn expert_parts(&self, expert: usize) -> &[Part] {

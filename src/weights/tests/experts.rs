@@ -4,7 +4,7 @@ use super::*;
 use crate::gpu::Caps;
 
 const EXPERTS: u32 = 3;
-/// Odd, and more than one piece.
+/// Odd, and more than one chunk.
 const ROWS: u32 = 17;
 
 fn manifest() -> Manifest {

@@ -20,7 +20,7 @@ use crate::weights::load::reader::MatrixReader;
 use crate::weights::schemes::float::Float;
 use crate::weights::testing::{bell_curve, folder_with, message};
 
-/// Not a whole block, and few enough rows to a piece that pieces cross from part to part.
+/// Not a whole block, and few enough rows to a chunk that chunks cross from part to part.
 const COLUMNS: u32 = 72;
 
 pub(super) fn manifest() -> Manifest {
@@ -103,9 +103,9 @@ pub(super) fn matrix_bytes_of(manifest: &Manifest, checkpoint: &Checkpoint, quan
     let read = |(index, spec): (usize, &MatrixSpec)| {
         let reader = block_on(MatrixReader::new(checkpoint, layout.stored()?, index, spec, layout.formats[index]))?;
         let mut planes = [const { Vec::new() }; 3];
-        for rows in reader.pieces(0..spec.all_rows()) {
+        for rows in reader.chunks(0..spec.all_rows()) {
             assert_eq!(rows.start % 2, 0);
-            planes.iter_mut().zip(block_on(reader.rows(rows))?.planes()).for_each(|(all, piece)| all.extend(piece));
+            planes.iter_mut().zip(block_on(reader.rows(rows))?.planes()).for_each(|(all, chunk)| all.extend(chunk));
         }
         Ok(planes)
     };

@@ -25,7 +25,7 @@ use crate::atomic;
 use crate::config::CONFIG_FILE;
 use crate::error::{Error, Result};
 use crate::weights::checkpoint::TEXT_FILES;
-use crate::weights::container::index::{SHARD_LIST_FILE, ShardList, TensorIndex, WEIGHTS_FILE};
+use crate::weights::container::index::{ShardList, TensorIndex, is_shard_list, weight_file_candidates};
 use crate::weights::source::folder::Folder;
 
 /// The mode that huggingface_hub gives to lock files, so that the members of a group can share a cache.
@@ -124,11 +124,17 @@ impl Snapshot<'_> {
         files
     }
 
-    /// Returns the files that the cached list of shards names.
-    pub fn shard_files(&self) -> Result<Vec<String>> {
-        let path = self.folder().join(SHARD_LIST_FILE);
-        let list = ShardList::parse(&fs::read(&path).map_err(Error::io(&path))?);
-        let list = list.map_err(|error| self.damaged(SHARD_LIST_FILE, error))?;
+    /// Returns the files that may hold the weights or list their shards, in order of preference.
+    pub fn weight_file_candidates(&self) -> Result<Vec<String>> {
+        let config = fs::read(self.folder().join(CONFIG_FILE)).ok();
+        weight_file_candidates(config.as_deref()).map_err(|error| self.damaged(CONFIG_FILE, error))
+    }
+
+    /// Returns the files that the cached list of shards `list_file` names.
+    pub fn shard_files(&self, list_file: &str) -> Result<Vec<String>> {
+        let path = self.folder().join(list_file);
+        let list = ShardList::parse(list_file, &fs::read(&path).map_err(Error::io(&path))?);
+        let list = list.map_err(|error| self.damaged(list_file, error))?;
         Ok(list.files().into_iter().map(String::from).collect())
     }
 
@@ -191,7 +197,9 @@ impl Snapshot<'_> {
     }
 
     fn weight_files(&self) -> Result<Vec<String>> {
-        if self.has(WEIGHTS_FILE) { Ok(vec![WEIGHTS_FILE.into()]) } else { self.shard_files() }
+        let candidates = self.weight_file_candidates()?;
+        let file = candidates.iter().find(|file| self.has(file)).unwrap_or(&candidates[0]);
+        if is_shard_list(file) { self.shard_files(file) } else { Ok(vec![file.clone()]) }
     }
 
     fn tree_listing(&self) -> Option<TreeListing> {

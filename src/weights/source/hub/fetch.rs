@@ -8,7 +8,7 @@ use super::retry::Failure;
 use crate::config::CONFIG_FILE;
 use crate::error::Error;
 use crate::weights::checkpoint::{Progress, TEXT_FILES};
-use crate::weights::container::index::{SHARD_LIST_FILE, WEIGHTS_FILE, no_weights};
+use crate::weights::container::index::{is_shard_list, no_weights};
 
 /// Completes the cached snapshot or, if there is none, that of the commit which the main branch has now.
 pub fn fetch<'a>(
@@ -98,23 +98,27 @@ impl Fetcher<'_> {
     }
 
     fn obtain_weights(&mut self) -> Result<(), Failure> {
-        let single_file = self.obtain(WEIGHTS_FILE)?;
-        if single_file == Outcome::Cached {
-            return Ok(());
+        let candidates = self.snapshot.weight_file_candidates()?;
+        let mut not_served = Vec::new();
+        for file in &candidates {
+            match self.obtain(file)? {
+                Outcome::Cached if is_shard_list(file) => return self.obtain_shards(file),
+                Outcome::Cached => return Ok(()),
+                Outcome::NotServed => not_served.push(file),
+                Outcome::Missing => {}
+            }
         }
-        match (single_file, self.obtain(SHARD_LIST_FILE)?) {
-            (_, Outcome::Cached) => self.obtain_shards(),
-            (Outcome::NotServed, Outcome::Missing) => Err(self.not_served(WEIGHTS_FILE)),
-            (Outcome::Missing, Outcome::NotServed) => Err(self.not_served(SHARD_LIST_FILE)),
-            _ => Err(no_weights(&self.client.id.to_string(), &[]).into()),
+        match not_served[..] {
+            [file] => Err(self.not_served(file)),
+            _ => Err(no_weights(&self.client.id.to_string(), &candidates, &[]).into()),
         }
     }
 
     /// The shards are reported as one task, so that the time left is that of them all.
-    fn obtain_shards(&mut self) -> Result<(), Failure> {
+    fn obtain_shards(&mut self, list_file: &str) -> Result<(), Failure> {
         let (client, snapshot) = (self.client, self.snapshot);
         let mut wanted = Vec::new();
-        for file in snapshot.shard_files()? {
+        for file in snapshot.shard_files(list_file)? {
             if snapshot.has(&file) {
                 continue;
             }
