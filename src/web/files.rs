@@ -77,9 +77,9 @@ impl Conversion {
     /// Reads the config and the tensors' headers, and checks them.
     pub async fn open(files: Files, quant: String) -> Result<Conversion> {
         let original = files.into_checkpoint();
-        let config = original.config().await?;
+        let (config, tensors) = models::read_checkpoint(&original).await?;
         let manifest = models::declare(&config, None)?.1.weights;
-        let layout = Layout::new(&manifest, original.tensors().await?.as_ref(), &config, quant.parse()?)?;
+        let layout = Layout::new(&manifest, tensors.as_ref(), &config, quant.parse()?)?;
         let spans = layout.reading_order()?.map(|(file, at)| json!({"file": file, "start": at.start, "end": at.end}));
         let reading_order = to_js(spans.collect::<Vec<_>>());
         Ok(Self { converted: original.converted(manifest, layout).await?, reading_order })

@@ -39,7 +39,9 @@ pub(crate) use source::{Bytes, Pending, Source};
 pub(crate) use spec::manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
 pub(crate) use spec::matrix::{HeadSplit, MatrixSpec};
 #[cfg(test)]
-pub(crate) use testing::{DEQUANTISING, MATRIX_BINDING_BYTES, dequantise, message, quantise, seeded};
+pub(crate) use testing::{
+    DEQUANTISING, EditedFiles, FloatValues, MATRIX_BINDING_BYTES, dequantise, loaded_bytes, message, quantise, seeded,
+};
 
 #[allow(unused_imports)]
 pub(crate) use self::LoraAdapters as Adapters; // RENAME

@@ -159,7 +159,7 @@ fn what_would_change_the_maths_is_refused_by_name() {
     for (key, value) in [
         ("peft_type", json!("IA3")),
         ("use_dora", json!(true)),
-        ("bias", json!("all")),
+        ("bias", json!("some")),
         ("modules_to_save", json!(["lm_head"])),
         ("lora_alpha", json!(null)),
         ("alpha_pattern", json!({"(": 1})),

@@ -64,3 +64,16 @@ fn with_nemotron_h_tensors_named_as_in_other_families() {
     let mut engine = load(&pollster::block_on(Checkpoint::open(folder.path())).unwrap(), &exact());
     fixture.assert_matches(&logits(&mut engine, &fixture.ids, usize::MAX), "respelled");
 }
+
+/// The expected logits are the first six of the last position, from transformers 5.27.
+#[test]
+fn with_yarn_added_to_the_config_of_llama() {
+    let yarn = serde_json::json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048});
+    let mut files = crate::weights::EditedFiles::of_fixture("llama");
+    files.config["rope_scaling"] = yarn;
+    let (_folder, checkpoint) = files.save();
+    let found = logits(&mut load(&checkpoint, &exact()), &[5, 17, 99, 3, 200, 41, 7, 8], usize::MAX);
+    for (found, expected) in found[7].iter().zip([-2.4634, 6.0527, 5.6406, 2.158, 2.952, 4.779]) {
+        assert!((found - expected).abs() < 1e-3, "{found} is not {expected}");
+    }
+}

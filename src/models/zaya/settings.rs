@@ -275,3 +275,19 @@ fn router(config: &Config, keys: &ZayaConfig, use_mod: bool, use_eda: bool) -> R
         remembers: use_eda,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_legacy_layout_reads_rope_parameters() {
+        let frequencies = |keys: Value| {
+            let config = Config::parse("config.json", keys.to_string()).unwrap();
+            Settings::read(&with_defaults(&config).unwrap()).unwrap().blocks.remove(0).frequencies
+        };
+        let in_section = frequencies(json!({"rope_parameters": {"rope_theta": 500}}));
+        assert_eq!(in_section, frequencies(json!({"rope_theta": 500})));
+        assert_ne!(in_section, frequencies(json!({})));
+    }
+}

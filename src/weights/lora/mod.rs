@@ -9,8 +9,6 @@ mod config;
 mod saved_weights;
 mod stacks;
 mod targets;
-#[cfg(test)]
-mod tests;
 
 pub use stacks::LoraAdapters;
 

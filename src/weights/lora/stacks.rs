@@ -136,6 +136,33 @@ impl LoraAdapters {
     }
 }
 
+#[cfg(test)]
+impl LoraAdapters {
+    /// Returns what the first adapter adds to each matrix that it changes, as `[experts, unfused rows, columns]`.
+    pub fn weight_deltas(&self, manifest: &Manifest) -> Vec<Vec<f32>> {
+        let mut deltas = Vec::new();
+        for (index, spec) in
+            manifest.matrices.iter().enumerate().filter(|(index, _)| !self.0[0].pairs(*index).is_empty())
+        {
+            let (rows, columns) = (spec.rows() as usize, spec.columns as usize);
+            let mut delta = vec![0.0; spec.all_rows() as usize * columns];
+            for pair in self.0[0].pairs(index) {
+                let loaded = pollster::block_on(LoadedPair::read(&self.0[0], pair)).unwrap();
+                for (at, sum) in delta.iter_mut().enumerate() {
+                    let (expert, row, column) =
+                        ((at / columns / rows) as u32, (at / columns % rows) as u32, at % columns);
+                    if pair.target.experts.contains(&expert) {
+                        let term = |inner| loaded.scaled_b(expert, row, inner) * loaded.a(expert, inner, column);
+                        *sum += (0..pair.rank as usize).map(term).sum::<f32>();
+                    }
+                }
+            }
+            deltas.push(delta);
+        }
+        deltas
+    }
+}
+
 async fn holds_adapter(checkpoint: &Checkpoint) -> Result<bool> {
     Ok(checkpoint.has_file(CONFIG_FILE).await? && checkpoint.has_file(WEIGHTS_FILE).await?)
 }

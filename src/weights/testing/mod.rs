@@ -1,7 +1,10 @@
 //! What the tests of weights, and of the kernels that read them, share.
 
+mod edited_files;
+
 use std::cell::Cell;
 
+pub use edited_files::{EditedFiles, FloatValues, loaded_bytes};
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::declare;
-use super::registry::FAMILIES;
 use crate::config::Config;
+use crate::models::declare;
+use crate::models::registry::FAMILIES;
 use crate::testing::{changed_config, entries, read_config, released_configs};
 use crate::weights::Layout;
 use crate::{Error, Quant};

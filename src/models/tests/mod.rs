@@ -1,0 +1,6 @@
+//! Tests of how checkpoints are read. None of them needs a GPU.
+
+mod checkpoints;
+mod configs;
+mod lora;
+mod rope;

@@ -1,0 +1,90 @@
+//! Checkpoints and adapters that tests edit in memory and then save.
+
+use std::collections::BTreeMap;
+
+use pollster::block_on;
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{bell_curve, folder_with};
+use crate::config::CONFIG_FILE;
+use crate::error::Result;
+use crate::weights::container::index::WEIGHTS_FILE;
+use crate::weights::load::reader::MatrixReader;
+use crate::weights::load::stored::FloatTensor;
+use crate::weights::schemes::float::Float;
+use crate::weights::{Checkpoint, Layout, Manifest, lora};
+
+/// A tensor of floats in memory.
+#[derive(Clone)]
+pub struct FloatValues {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub values: Vec<f32>,
+}
+
+impl FloatValues {
+    pub fn random(seed: u64, shape: &[usize]) -> Self {
+        Self { dtype: Dtype::F32, shape: shape.into(), values: bell_curve(seed, shape.iter().product()) }
+    }
+}
+
+#[derive(Clone)]
+pub struct EditedFiles {
+    pub config: Value,
+    pub tensors: BTreeMap<String, FloatValues>,
+}
+
+impl EditedFiles {
+    /// Reads a model of `tests/fixtures` that is stored in plain floats.
+    pub fn of_fixture(name: &str) -> Self {
+        let checkpoint = block_on(Checkpoint::open(format!("tests/fixtures/{name}"))).unwrap();
+        let mut tensors = BTreeMap::new();
+        for tensor in block_on(checkpoint.tensors()).unwrap().unwrap().tensors() {
+            let floats = FloatTensor { tensor: tensor.clone(), float: Float::of(tensor.dtype).unwrap() };
+            let shape = tensor.shape.iter().map(|size| *size as usize).collect();
+            let values = block_on(floats.values(&checkpoint)).unwrap();
+            tensors.insert(tensor.name.clone(), FloatValues { dtype: tensor.dtype, shape, values });
+        }
+        Self { config: block_on(checkpoint.config()).unwrap().into(), tensors }
+    }
+
+    /// Saves the files as a model, which lasts as long as the folder.
+    pub fn save(&self) -> (TempDir, Checkpoint) {
+        self.save_as(CONFIG_FILE, WEIGHTS_FILE)
+    }
+
+    pub fn save_as_adapter(&self) -> (TempDir, Checkpoint) {
+        self.save_as(lora::CONFIG_FILE, lora::WEIGHTS_FILE)
+    }
+
+    fn save_as(&self, config_file: &str, weights_file: &str) -> (TempDir, Checkpoint) {
+        let encode = |tensor: &FloatValues| Float::of(tensor.dtype).unwrap().narrow(&tensor.values);
+        let data: Vec<Vec<u8>> = self.tensors.values().map(encode).collect();
+        let mut views = Vec::new();
+        for ((name, tensor), data) in self.tensors.iter().zip(&data) {
+            views.push((name, TensorView::new(tensor.dtype, tensor.shape.clone(), data).unwrap()));
+        }
+        let weights = safetensors::serialize(views, None).unwrap();
+        folder_with(&[(config_file, self.config.to_string().as_bytes()), (weights_file, &weights)])
+    }
+}
+
+/// Returns what loading would write to the GPU for each matrix, and then the values of each small tensor.
+pub fn loaded_bytes(checkpoint: &Checkpoint, manifest: &Manifest, layout: &Layout) -> Result<Vec<Vec<u8>>> {
+    let (stored, mut loaded) = (layout.stored()?, Vec::new());
+    for (index, spec) in manifest.matrices.iter().enumerate() {
+        let reader = block_on(MatrixReader::new(checkpoint, stored, index, spec, layout.formats[index]))?;
+        let mut bytes = Vec::new();
+        for rows in reader.chunks(0..spec.all_rows()) {
+            bytes.extend(block_on(reader.rows(rows))?.planes().concat());
+        }
+        loaded.push(bytes);
+    }
+    for tensor in &stored.tensors {
+        loaded.push(Float::F32.narrow(&block_on(tensor.values(checkpoint))?));
+    }
+    Ok(loaded)
+}
