@@ -9,13 +9,13 @@ use crate::kernels::Bucket;
 use crate::weights::{Config, uniform};
 use crate::{Gpu, GpuOptions};
 
-/// One device for all tests, so that each shader variant is compiled once.
+/// All tests share one device, so that each shader variant is compiled once.
 pub fn gpu() -> &'static Gpu {
     static GPU: LazyLock<Gpu> = LazyLock::new(|| pollster::block_on(Gpu::open(&GpuOptions::default())).unwrap());
     &GPU
 }
 
-/// Each choice of kernels that the device can run, with its name.
+/// Returns each choice of kernels that the device can run, with its name.
 ///
 /// The last two have a GPU's shapes on a CPU, and a CPU's on a GPU. They leave out cooperative matrices, over whose
 /// large tiles a software compiler hangs.
@@ -32,7 +32,7 @@ pub fn paths() -> Vec<(&'static str, Caps)> {
     ])
 }
 
-/// The paths that differ for a kernel with no matrix product in it.
+/// Returns the paths that differ for a kernel with no matmul in it.
 pub fn paths_without_products() -> Vec<(&'static str, Caps)> {
     distinct(paths().into_iter().map(|(name, caps)| (name, Caps { packed_dot: false, cooperative: None, ..caps })))
 }
@@ -53,7 +53,7 @@ pub fn buckets() -> Vec<Bucket> {
     buckets
 }
 
-/// What a folder holds, in order. A relative path starts at the working directory, so a test binary can be moved.
+/// Lists a folder in order. A relative path starts at the working directory, so a test binary can be moved.
 pub fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
     let folder = folder.as_ref();
     let listing = folder.read_dir().unwrap_or_else(|cause| panic!("{}: {cause}", folder.display()));
@@ -63,18 +63,18 @@ pub fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
     entries
 }
 
-/// The configs of released models.
+/// Lists the configs of released models.
 pub fn released_configs() -> Vec<PathBuf> {
     let is_config = |path: &PathBuf| path.extension() == Some("json".as_ref()) && !path.ends_with("catalogue.json");
     entries("models").into_iter().filter(is_config).collect()
 }
 
-/// A config as Python writes it, which may not be valid JSON.
+/// Reads a config as Python writes it, which may not be valid JSON.
 pub fn read_config(file: impl AsRef<Path>) -> serde_json::Value {
     Config::parse("config.json", std::fs::read(file).unwrap()).unwrap().into()
 }
 
-/// The config in `file`, with the keys of `changes` replaced.
+/// Returns the config in `file`, with the keys of `changes` replaced.
 pub fn changed_config(file: impl AsRef<Path>, changes: &serde_json::Value) -> String {
     let mut config = read_config(file);
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
@@ -97,11 +97,11 @@ impl Random {
         self.fraction() < probability
     }
 
-    pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
-        choices[self.within(0..choices.len())].clone()
+    pub fn pick<T: Clone>(&mut self, assignments: &[T]) -> T {
+        assignments[self.within(0..assignments.len())].clone()
     }
 
-    /// Uniform between `-size` and `size`.
+    /// Returns values that are uniform between `-size` and `size`.
     pub fn values(&mut self, count: usize, size: f32) -> Vec<f32> {
         (0..count).map(|_| (2.0 * self.fraction() - 1.0) * size).collect()
     }
@@ -114,7 +114,7 @@ impl Random {
         (0..count).map(|_| self.within(0..vocabulary) as u32).collect()
     }
 
-    /// The numbers under `count`, in any order.
+    /// Returns the numbers under `count`, in any order.
     pub fn shuffled(&mut self, count: usize) -> Vec<u32> {
         let mut numbers: Vec<u32> = (0..count as u32).collect();
         (0..count).for_each(|index| numbers.swap(index, self.within(index..count)));
@@ -130,7 +130,7 @@ pub fn widened(values: &[f32]) -> Vec<f64> {
     values.iter().copied().map(f64::from).collect()
 }
 
-/// `‖found − expected‖ / ‖expected − centre‖`, and infinite if `found` has a NaN.
+/// Returns `‖found − expected‖ / ‖expected − centre‖`, which is infinite if `found` has a NaN.
 pub fn relative_error(found: &[f32], expected: &[f64], centre: f64) -> f64 {
     assert_eq!(found.len(), expected.len());
     let distance: f64 =

@@ -76,6 +76,7 @@ pub fn cca_conv(
 ) -> Result<Tensor> {
     let (config, heads) = (recorder.config, shape.heads);
     assert!(shape.taps.iter().all(|size| (1..=MAX_CONV_KERNEL).contains(size)), "{shape:?}");
+    assert!(heads.query.is_multiple_of(heads.kv), "{shape:?}");
     assert!(heads.kv_width().is_multiple_of(8) && 2 * frequencies.len() as u32 <= heads.size, "{shape:?}");
     qkv.assert_shape(Shape::tokens(config.bucket, shape.channels() + heads.kv_width()));
     assert_holds(buffers.table, shape.table_values(), "a CCA layer's table");

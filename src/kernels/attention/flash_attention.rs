@@ -160,6 +160,7 @@ impl Attention<'_> {
 
     fn assert_shapes(&self, bucket: Bucket) {
         let heads = self.heads;
+        assert!(heads.query.is_multiple_of(heads.kv), "{heads:?}");
         if self.values_in_keys.is_none() {
             self.queries.assert_shape(Shape::tokens(bucket, heads.query_width()));
             self.output.assert_shape(Shape::tokens(bucket, heads.query_width()));

@@ -41,10 +41,7 @@ impl Heads {
     /// Sets the constants of a kernel that imports `lib/kv_cache`.
     #[track_caller]
     pub(in crate::kernels) fn specialise(self, config: PlanConfig, variant: Variant, queries: &Tensor) -> Variant {
-        assert!(
-            self.query.is_multiple_of(self.kv) && self.size.is_multiple_of(4) && self.window != Some(0),
-            "{self:?}"
-        );
+        assert!(self.size.is_multiple_of(4) && self.window != Some(0), "{self:?}");
         variant
             .switch("EXACT", config.is_exact())
             .int("WINDOW", self.window.unwrap_or(u32::MAX))

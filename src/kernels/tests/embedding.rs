@@ -7,7 +7,7 @@ use crate::kernels::{
 use crate::testing::{Random, gpu, widened};
 
 #[test]
-fn rows_come_from_any_shard_from_the_last_draw_or_from_the_host() {
+fn rows_come_from_any_shard_from_the_last_sample_or_from_the_host() {
     const WIDTH: u32 = 301;
     for format in FORMATS {
         let mut random = Random::new(2);

@@ -23,13 +23,13 @@ pub const FORMATS: [Format; 8] = [
     Format::Nvfp4,
 ];
 
-// Limits on a row's relative error, by the narrowest type that its values pass through.
+// The limits on a row's relative error follow the narrowest type that its values pass through.
 
-/// Sums of a few thousand terms, each rounded by 6e-8.
+/// Sums have a few thousand terms, each rounded by 6e-8.
 pub const F32_LIMIT: f64 = 1e-5;
-/// Two factors rounded by up to 5e-4 each, and doubled by a gate.
+/// Two factors are rounded by up to 5e-4 each, and a gate doubles that.
 pub const F16_LIMIT: f64 = 2e-3;
-/// Steps of 1/127 of a block's peak are 0.4% of uniform values and 0.6% of gained ones; a gate can triple that.
+/// Steps of 1/127 of a block's peak are 0.4% of uniform values and 0.6% of normalised ones; a gate can triple that.
 pub const INT8_LIMIT: f64 = 2e-2;
 
 pub fn matmul_limit(caps: Caps, format: Format, precision: Precision) -> f64 {
@@ -40,7 +40,7 @@ pub fn matmul_limit(caps: Caps, format: Format, precision: Precision) -> f64 {
     }
 }
 
-/// For values that have been through the cache.
+/// Returns the limit for values that have been through the KV cache.
 pub fn cache_limit(precision: Precision) -> f64 {
     if precision == Precision::Exact { F32_LIMIT } else { F16_LIMIT }
 }
@@ -90,7 +90,7 @@ pub fn write_rows(tensor: &Tensor, rows: &[Vec<f32>]) {
     gpu().write(&tensor.buffer, 0, &rows.iter().flat_map(|row| padded(row)).collect::<Vec<_>>());
 }
 
-/// Also checks that the padding is still zero, which the next kernel relies on.
+/// Reads a tensor's rows, and checks that the padding is still zero, which the next kernel relies on.
 #[track_caller]
 pub fn read_rows(tensor: &Tensor, rows: usize) -> Vec<Vec<f32>> {
     let (width, stride) = (tensor.width as usize, tensor.stride() as usize);
@@ -110,7 +110,7 @@ fn padded(values: &[f32]) -> Vec<f32> {
     padded
 }
 
-/// A matrix, and the rows that it stands for. With `shard_rows`, a binding holds only so many of them.
+/// Returns a matrix and the rows that it stands for. With `shard_rows`, a binding holds only so many of them.
 pub fn random_matrix(
     random: &mut Random,
     format: Format,
@@ -120,7 +120,7 @@ pub fn random_matrix(
     random_experts(random, format, [1, rows, columns], shard_rows)
 }
 
-/// The same for a stack of matrices, with rows counted through all of them.
+/// Returns a stack of matrices and the rows that it stands for, counted through all of them.
 pub fn random_experts(
     random: &mut Random,
     format: Format,
@@ -138,7 +138,7 @@ pub fn random_experts(
     (matrix, dequantise(format, columns, &packed).chunks(columns as usize).map(<[f32]>::to_vec).collect())
 }
 
-/// Adds the rows of one more sequence, whose seat is its place in the step.
+/// Adds the rows of one more sequence, whose sequence slot is its place in the step.
 pub fn add_span(step: &mut Step, position: u32, tokens: &[u32], pages: &[u32]) {
     let [first_row, span, page_list] = [step.rows.len(), step.spans.len(), step.pages.len()].map(|count| count as u32);
     let rows = tokens.len() as u32;
@@ -155,14 +155,14 @@ pub fn add_span(step: &mut Step, position: u32, tokens: &[u32], pages: &[u32]) {
     step.pages.extend(pages);
 }
 
-/// A pool that starts as NaN in either precision, as if an earlier sequence had left that behind.
+/// Returns a pool that starts as NaN in either precision, as if an earlier sequence had left that behind.
 pub fn stale_pool(values_a_token: u32, pages: usize, precision: Precision) -> Buffer {
     let values = pages * PAGE_TOKENS * values_a_token as usize;
     let words = vec![u32::MAX; if precision == Precision::Exact { values } else { values / 2 }];
     gpu().buffer_with("a pool", &words).unwrap()
 }
 
-/// For keys, and for values.
+/// A pool for the keys, and one for the values.
 pub struct StalePools(pub [Buffer; 2]);
 
 impl StalePools {
@@ -183,10 +183,10 @@ pub fn plus(values: &[f64], bias: &[f32]) -> Vec<f64> {
     values.iter().zip(bias).map(|(value, bias)| value + f64::from(*bias)).collect()
 }
 
-/// The places of the `count` highest merits. Ties, as of the two zeros, go to the lower number.
-pub fn best(merits: &[f64], count: usize) -> Vec<usize> {
-    let mut order: Vec<usize> = (0..merits.len()).collect();
-    order.sort_by(|one, other| merits[*other].partial_cmp(&merits[*one]).unwrap());
+/// Returns the indices of the `count` highest scores. Ties, as of the two zeros, go to the lower number.
+pub fn best(scores: &[f64], count: usize) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..scores.len()).collect();
+    order.sort_by(|one, other| scores[*other].partial_cmp(&scores[*one]).unwrap());
     order[..count].to_vec()
 }
 
@@ -204,22 +204,23 @@ pub fn attention(scored_values: impl Iterator<Item = (f64, Vec<f64>)>) -> Vec<f6
     (0..values[0].len()).map(mixed).collect()
 }
 
-/// With gains far enough from 1 to show when they are left out.
+/// Returns a RoPE whose factors are far enough from 1 to show when they are left out.
 pub fn rope(channels: u32) -> Rope {
     let frequencies = (0..channels / 2).map(|pair| 1e3f64.powf(-2.0 * f64::from(pair) / f64::from(channels)));
     Rope { frequencies: frequencies.collect(), amplitude: 1.2, softmax_gain: 1.4 }
 }
 
-/// Turns the first channels of a head, in pairs of neighbours or else of one from each half of them.
-pub fn turned(head: &[f64], position: u32, rope: &Rope, neighbours: bool) -> Vec<f64> {
-    let mut turned = head.to_vec();
+/// Rotates the first channels of a head, in interleaved pairs or else in pairs of one from each half of them.
+pub fn apply_rope(head: &[f64], position: u32, rope: &Rope, interleaved: bool) -> Vec<f64> {
+    let mut rotated = head.to_vec();
     for (pair, frequency) in rope.frequencies.iter().enumerate() {
-        let [first, second] = if neighbours { [2 * pair, 2 * pair + 1] } else { [pair, pair + rope.frequencies.len()] };
+        let [first, second] =
+            if interleaved { [2 * pair, 2 * pair + 1] } else { [pair, pair + rope.frequencies.len()] };
         let (sin, cos) = (f64::from(position) * frequency).sin_cos();
-        turned[first] = f64::from(rope.amplitude) * (head[first] * cos - head[second] * sin);
-        turned[second] = f64::from(rope.amplitude) * (head[second] * cos + head[first] * sin);
+        rotated[first] = f64::from(rope.amplitude) * (head[first] * cos - head[second] * sin);
+        rotated[second] = f64::from(rope.amplitude) * (head[second] * cos + head[first] * sin);
     }
-    turned
+    rotated
 }
 
 pub fn rms_norm(values: &[f64], gain: &[f32], epsilon: f32) -> Vec<f64> {

@@ -1,4 +1,4 @@
-//! Products, with the norm and the gathering of rows that prepare their inputs.
+//! Matmuls, with the norm and the gathering of rows that prepare their inputs.
 
 use super::harness::*;
 use crate::gpu::Caps;
@@ -9,7 +9,7 @@ use crate::testing::{Random, buckets, paths, widened};
 
 const EPILOGUES: [Epilogue; 5] =
     [Epilogue::Store, Epilogue::Add, Epilogue::SwiGlu, Epilogue::ClampedSwiGlu(1.0), Epilogue::ReluSquared];
-/// Large enough to show when it is left out.
+/// The epsilon is large enough to show when it is left out.
 const EPSILON: f32 = 0.05;
 
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +28,7 @@ struct Case {
     precision: Precision,
 }
 
-/// It gathers its rows, since a small product takes int8 only where its input needs a dispatch anyway.
+/// The usual case gathers its rows, since a small matmul takes int8 only where its input needs a dispatch anyway.
 const USUAL: Case = Case {
     format: Format::Q8,
     tokens: 1,
@@ -147,7 +147,7 @@ fn several_tokens_meet_a_tall_matrix() {
 
 /// `gemm_q4_m16` cuts these nine rounds into four unequal parts.
 #[test]
-fn sums_that_are_made_in_parts_get_their_bias_and_epilogue_once() {
+fn split_k_sums_get_their_bias_and_epilogue_once() {
     let split = Case { format: Format::Q4, tokens: 13, columns: 4200, bias: true, ..USUAL };
     Case { epilogue: Epilogue::Add, ..split }.check();
     Case { epilogue: Epilogue::SwiGlu, shard_rows: Some(101), ..split }.check();
@@ -187,7 +187,7 @@ fn norms_apply_to_rows_of_any_size_whether_gathered_or_not() {
     }
 }
 
-/// Those products apply the norm themselves.
+/// Those matmuls apply the norm themselves.
 #[test]
 fn one_normed_row_of_any_size_meets_float_weights() {
     let lone = Case { format: Format::Bf16, gathered: false, norm: true, ..USUAL };

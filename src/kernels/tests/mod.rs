@@ -1,4 +1,4 @@
-//! Each kernel against a plain twin in f64.
+//! These tests compare each kernel with a plain twin in f64.
 
 mod attention;
 mod embedding;

@@ -12,7 +12,7 @@ use crate::kernels::{
 };
 use crate::testing::{Random, gpu, paths_without_products};
 
-/// No multiple of 4, and more than one workgroup scans.
+/// The vocabulary is no multiple of 4, and takes more than one workgroup.
 const VOCABULARY: usize = 1101;
 /// The likeliest tokens, best first.
 const CONTENDERS: [usize; 16] = [700, 1100, 0, 63, 64, 1023, 1024, 5, 6, 7, 311, 1099, 512, 90, 801, 402];
@@ -65,7 +65,7 @@ impl Rig {
         block_on(gpu().read(&self.sampler.drawn, draws.len())).unwrap()
     }
 
-    /// Any number of draws from the same logits. Each gets an output and a seat of its own.
+    /// Takes any number of samples from the same logits. Each gets an output and a sequence slot of its own.
     fn draw(&self, logits: &[f32], draws: impl IntoIterator<Item = SampleParams>) -> Vec<u32> {
         let places = (0..MAX_SPANS as u32).cycle();
         let draws: Vec<SampleParams> =
@@ -74,7 +74,7 @@ impl Rig {
     }
 }
 
-/// All below zero, so that the padding would win if it ran. The tail has about a tenth of the mass.
+/// All logits are below zero, so that the padding would win if it ran. The tail has about a tenth of the mass.
 fn logits() -> Vec<f32> {
     let mut logits: Vec<f32> = Random::new(6).values(VOCABULARY, 1.0).iter().map(|value| value - 9.0).collect();
     for (rank, token) in CONTENDERS.into_iter().enumerate() {
@@ -87,7 +87,7 @@ fn seeded(draw: SampleParams, count: u32) -> impl Iterator<Item = SampleParams> 
     (0..count).map(move |seed| SampleParams { seed: [seed, 0], ..draw })
 }
 
-/// The tokens that pass the filters, with their probabilities, likeliest first.
+/// Returns the tokens that pass the filters, with their probabilities, likeliest first.
 fn twin(logits: &[f32], draw: SampleParams) -> Vec<(u32, f64)> {
     let mut kept: Vec<(u32, f64)> = (0..).zip(logits.iter().map(|it| f64::from(it / draw.temperature).exp())).collect();
     let mass = |kept: &[(u32, f64)]| kept.iter().map(|(_, weight)| weight).sum::<f64>();

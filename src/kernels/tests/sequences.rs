@@ -4,10 +4,10 @@ use super::harness::add_span;
 use crate::kernels::{Bucket, PAGE_TOKENS, Step};
 use crate::testing::Random;
 
-/// Enough for any batch here.
+/// Every batch here fits so many pages.
 pub const PAGES: usize = 24;
 
-/// For each sequence of a step, how many positions it has cached and how many rows it adds.
+/// A batch says for each sequence how many positions it has cached and how many rows it adds.
 pub type Batch = &'static [(usize, usize)];
 
 pub const ONE_LATE_ROW: Batch = &[(300, 1)];
@@ -22,7 +22,7 @@ pub struct Rows {
 }
 
 pub struct Sequences {
-    /// What fills the cache.
+    /// This step fills the cache.
     pub earlier: Rows,
     pub added: Rows,
     /// `[sequences, positions, width]`
@@ -53,18 +53,18 @@ impl Sequences {
         Bucket::of(self.added.inputs.len() as u32)
     }
 
-    /// What `each` makes of the input at every position, by sequence.
+    /// Returns what `each` makes of the input at every position, by sequence.
     pub fn map<T>(&self, each: impl Fn(&[f32], u32) -> T) -> Vec<Vec<T>> {
         self.whole.iter().map(|inputs| inputs.iter().zip(0..).map(|(input, at)| each(input, at)).collect()).collect()
     }
 
-    /// For each added row, the part of a [`map`](Self::map) that it sees. That ends with its own position.
+    /// Returns for each added row the part of a [`map`](Self::map) that it sees, which ends with its own position.
     pub fn seen<'a, T>(&'a self, mapped: &'a [Vec<T>]) -> impl Iterator<Item = &'a [T]> {
         self.added.step.rows.iter().map(|row| &mapped[row.span as usize][..=row.position as usize])
     }
 }
 
-/// Where in the cache, counted in tokens, some positions of a row's sequence are.
+/// Returns the cache slots of some positions of a row's sequence.
 pub fn places(step: &Step, row: usize, positions: &[usize]) -> Vec<u32> {
     let pages = &step.pages[step.rows[row].page_list as usize..];
     positions.iter().map(|at| pages[at / PAGE_TOKENS] * PAGE_TOKENS as u32 + (at % PAGE_TOKENS) as u32).collect()

@@ -1,11 +1,11 @@
 //! Mamba-2's step and scan, against the recurrence taken token by token.
 
 use super::harness::*;
-use super::recurrent_state::{convolved, course, stale_slots};
+use super::recurrent_state::{convolved, schedule, stale_slots};
 use crate::kernels::{self, Bucket, MambaBuffers, MambaShape, MambaWeights, PlanConfig, Precision, Recorder, RmsNorm};
 use crate::testing::{Random, paths_without_products};
 
-/// About the mean square of the last group's outputs, so that it shows there.
+/// This is about the mean square of the last group's outputs, so that it shows there.
 const EPSILON: f32 = 1e-10;
 
 /// The first head forgets at once, and the second hardly at all. Those of the last group take tiny steps, and have no
@@ -65,7 +65,7 @@ fn check(shape: MambaShape) {
     let mut random = Random::new(9);
     let width = shape.intermediate_size() + shape.conv_dim() + shape.heads;
     let (weights, gain) = (random_weights(&mut random, shape), random.values(shape.intermediate_size() as usize, 2.0));
-    let stages = course(&mut random, width);
+    let stages = schedule(&mut random, width);
     let expected: Vec<_> =
         stages.iter().map(|stage| stage.rows_of(|inputs| twin(shape, &weights, &gain, inputs))).collect();
     let (table, norm) = (&vector(&weights.table()), RmsNorm { weight: &vector(&gain), epsilon: EPSILON });

@@ -1,12 +1,12 @@
-//! The convolutions of queries and keys, and the late values.
+//! The convolutions of queries and keys, and the delayed values.
 
 use crate::kernels::tests::attention::rope_and_cache::{cached_rows, rotated};
 use crate::kernels::tests::harness::*;
-use crate::kernels::tests::recurrent_state::{convolved, course, stale_slots};
+use crate::kernels::tests::recurrent_state::{convolved, schedule, stale_slots};
 use crate::kernels::{self, Bucket, CcaBuffers, CcaShape, CcaWeights, Heads, PlanConfig, Precision, Recorder};
 use crate::testing::{Random, paths_without_products};
 
-/// The queries, the keys and the values of each position.
+/// Returns the queries, the keys and the values of each position.
 fn twin(shape: CcaShape, weights: &CcaWeights, frequencies: &[f64], inputs: &[Vec<f32>]) -> Vec<[Vec<f64>; 3]> {
     let Heads { query, kv, size, .. } = shape.heads;
     let [query, kv, size, channels, first_taps, second_taps] =
@@ -49,11 +49,11 @@ fn twin(shape: CcaShape, weights: &CcaWeights, frequencies: &[f64], inputs: &[Ve
     (0..inputs.len() as isize).map(of_position).collect()
 }
 
-fn check([query, kv, size]: [u32; 3], taps: [u32; 2], turning_pairs: i32, precision: Precision) {
+fn check([query, kv, size]: [u32; 3], taps: [u32; 2], rotary_pairs: i32, precision: Precision) {
     let heads = Heads { query, kv, size, window: None };
     let shape = CcaShape { heads, taps };
     let (channels, width) = (shape.channels(), shape.channels() + kv * size);
-    let frequencies: Vec<f64> = (0..turning_pairs).map(|pair| 0.7f64.powi(pair)).collect();
+    let frequencies: Vec<f64> = (0..rotary_pairs).map(|pair| 0.7f64.powi(pair)).collect();
     let mut random = Random::new(10);
     let weights = CcaWeights {
         projection_bias: random.values(width as usize, 0.5),
@@ -62,7 +62,7 @@ fn check([query, kv, size]: [u32; 3], taps: [u32; 2], turning_pairs: i32, precis
         biases: [(); 2].map(|()| random.values(channels as usize, 0.5)),
         temperatures: random.values(kv as usize, 3.0),
     };
-    let stages = course(&mut random, width);
+    let stages = schedule(&mut random, width);
     let expected: Vec<_> =
         stages.iter().map(|stage| stage.rows_of(|inputs| twin(shape, &weights, &frequencies, inputs))).collect();
     let table = &vector(&weights.table());
@@ -105,6 +105,6 @@ fn a_history_longer_than_many_spans() {
 }
 
 #[test]
-fn single_taps_keep_only_the_late_values() {
+fn kernels_of_size_one_keep_only_the_delayed_values() {
     check([3, 3, 8], [1, 1], 0, Precision::Exact);
 }

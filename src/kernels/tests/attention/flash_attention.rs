@@ -6,7 +6,7 @@ use crate::kernels::tests::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW,
 use crate::kernels::{self, Bucket, Causality, Heads, MAX_HEAD_SIZE, PlanConfig, Precision, QkTransform, Recorder};
 use crate::testing::{paths, widened};
 
-/// What the last of `fused`, which are rows of `[queries | keys | values]`, gets from all of them.
+/// Returns what the last of `fused`, which are rows of `[queries | keys | values]`, gets from all of them.
 fn twin(heads: Heads, fused: &[Vec<f32>]) -> Vec<f64> {
     let [query_heads, kv_heads, size] = [heads.query, heads.kv, heads.size].map(|count| count as usize);
     let visible = &fused[fused.len().saturating_sub(heads.window.unwrap_or(u32::MAX) as usize)..];

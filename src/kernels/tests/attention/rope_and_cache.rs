@@ -1,4 +1,4 @@
-//! The norm and the rotation of heads, and their way into the cache.
+//! QK-norm, RoPE and the KV cache write.
 
 use pollster::block_on;
 
@@ -13,10 +13,10 @@ const EPSILON: f32 = 0.05;
 const PAGES: usize = 5;
 
 pub fn rotated(head: &[f64], position: u32, frequencies: &[f64]) -> Vec<f64> {
-    turned(head, position, &Rope { frequencies: frequencies.to_vec(), amplitude: 1.0, softmax_gain: 1.0 }, false)
+    apply_rope(head, position, &Rope { frequencies: frequencies.to_vec(), amplitude: 1.0, softmax_gain: 1.0 }, false)
 }
 
-/// What a pool holds for each row of the step. It must hold nothing else.
+/// Returns what a pool holds for each row of the step. It must hold nothing else.
 pub fn cached_rows(pool: &Buffer, step: &Step, heads: Heads, precision: Precision) -> Vec<Vec<f32>> {
     let (kv, size) = (heads.kv as usize, heads.size as usize);
     let count = pool.bytes() as usize / if precision == Precision::Exact { 4 } else { 2 };
@@ -34,11 +34,11 @@ pub fn cached_rows(pool: &Buffer, step: &Step, heads: Heads, precision: Precisio
     rows.collect()
 }
 
-fn check(size: u32, norm: bool, turning_pairs: u32, precision: Precision) {
+fn check(size: u32, norm: bool, rotary_pairs: u32, precision: Precision) {
     let heads = Heads { query: 3, kv: 2, size, window: None };
     let (query_width, kv_width) = ((heads.query * size) as usize, (heads.kv * size) as usize);
     let frequencies: Vec<f64> =
-        (0..turning_pairs).map(|pair| 5e5f64.powf(-2.0 * f64::from(pair) / f64::from(size))).collect();
+        (0..rotary_pairs).map(|pair| 5e5f64.powf(-2.0 * f64::from(pair) / f64::from(size))).collect();
     let mut step = Step::default();
     add_span(&mut step, 0, &[0; 2], &[3]);
     let mut far_pages = vec![1; 1_000_000 / PAGE_TOKENS];
@@ -89,19 +89,19 @@ fn check(size: u32, norm: bool, turning_pairs: u32, precision: Precision) {
 }
 
 #[test]
-fn heads_turn_as_exactly_at_position_one_million_as_at_the_start() {
+fn rope_is_as_exact_at_position_one_million_as_at_the_start() {
     check(20, false, 10, Precision::Exact);
     check(128, false, 64, Precision::Fast);
 }
 
 #[test]
-fn queries_and_keys_are_normalised_by_their_own_gains_before_they_turn() {
+fn queries_and_keys_are_normalised_by_their_own_weights_before_rope() {
     check(20, true, 10, Precision::Fast);
     check(128, true, 64, Precision::Exact);
 }
 
 #[test]
-fn only_the_channels_with_a_frequency_turn() {
+fn only_the_channels_with_a_frequency_are_rotated() {
     check(20, false, 3, Precision::Exact);
     check(20, true, 0, Precision::Exact);
 }

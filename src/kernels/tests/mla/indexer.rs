@@ -12,7 +12,7 @@ use crate::kernels::{
 };
 use crate::testing::{Random, gpu, paths_without_products, widened};
 
-/// The channels of a head that turn.
+/// RoPE rotates so many channels of a head.
 const ROTARY: u32 = 8;
 const KEY_EPSILON: f32 = 1e-6;
 
@@ -23,7 +23,7 @@ fn score_buffer(workspace: &mut Workspace) -> (Buffer, usize) {
     (scores.buffer, scores.pitch as usize)
 }
 
-/// `scores` has one for each position that a row sees.
+/// `scores` has a score for each position that a row sees.
 #[track_caller]
 fn assert_selects(selection: &Selection, step: &Step, scores: &[Vec<f64>], case: &str) {
     let top_k = selection.top_k as usize;
@@ -91,7 +91,7 @@ fn the_top_k_is_that_of_a_stable_sort() {
 struct Indexer {
     shape: IndexerShape,
     sequences: Sequences,
-    /// The key's gain and bias.
+    /// The weight and the bias of the key's norm.
     table: Vec<f32>,
 }
 
@@ -101,22 +101,22 @@ impl Indexer {
         Self { shape, sequences, table: Random::new(11).values(2 * shape.size as usize, 1.0) }
     }
 
-    /// Where the queries start, where the key starts, and where it ends.
+    /// Returns where the queries start, where the key starts, and where it ends.
     fn columns(shape: IndexerShape) -> [u32; 3] {
         [0, shape.heads, shape.heads + 1].map(|heads| shape.heads.next_multiple_of(4) + heads * shape.size)
     }
 
-    /// `Σ weight · max(0, query · key)`, for each added row and each position that it sees.
+    /// Returns `Σ weight · max(0, query · key)` for each added row and each position that it sees.
     fn twin(&self) -> Vec<Vec<f64>> {
         let [first_query, first_key, _] = Self::columns(self.shape).map(|column| column as usize);
         let ((gain, bias), rope) = (self.table.split_at(self.shape.size as usize), rope(ROTARY));
         let encoded = self.sequences.map(|input, position| {
-            let turned = |head: &[f64]| turned(head, position, &rope, self.shape.neighbours_turn);
+            let rotate = |head: &[f64]| apply_rope(head, position, &rope, self.shape.neighbours_turn);
             let key = widened(&input[first_key..]);
             let mean = key.iter().sum::<f64>() / key.len() as f64;
             let key = rms_norm(&key.iter().map(|channel| channel - mean).collect::<Vec<_>>(), gain, KEY_EPSILON);
-            let queries = input[first_query..first_key].chunks(key.len()).map(|query| turned(&widened(query)));
-            (queries.zip(widened(input)).collect::<Vec<_>>(), turned(&plus(&key, bias)))
+            let queries = input[first_query..first_key].chunks(key.len()).map(|query| rotate(&widened(query)));
+            (queries.zip(widened(input)).collect::<Vec<_>>(), rotate(&plus(&key, bias)))
         });
         let scores = self.sequences.seen(&encoded).map(|seen| {
             let (weighted_queries, _) = &seen[seen.len() - 1];
@@ -172,16 +172,16 @@ impl Indexer {
     }
 }
 
-/// Its last bundle of heads and its last stride of channels are short.
+/// In this shape, the last group of heads and the last stride of channels are short.
 const RAGGED: IndexerShape = IndexerShape { heads: 19, size: 20, top_k: 32, neighbours_turn: false };
 
 #[test]
-fn scores_with_ragged_sizes_and_halves_that_turn() {
+fn scores_with_ragged_sizes_and_rope_on_halves() {
     [FEW_ROWS, MANY_ROWS].into_iter().for_each(|batch| Indexer::new(RAGGED, batch).check(Precision::Exact));
 }
 
 #[test]
-fn scores_with_the_sizes_of_released_models_and_neighbours_that_turn() {
+fn scores_with_the_sizes_of_released_models_and_interleaved_rope() {
     let shape = IndexerShape { heads: 32, size: 128, top_k: 32, neighbours_turn: true };
     [ONE_LATE_ROW, MANY_ROWS].into_iter().for_each(|batch| Indexer::new(shape, batch).check(Precision::Fast));
 }
@@ -192,12 +192,12 @@ fn scores_of_the_largest_heads() {
 }
 
 #[test]
-fn rows_take_turns_in_a_long_context() {
-    const TURN_ROWS: usize = 24;
+fn rows_are_scored_in_chunks_in_a_long_context() {
+    const CHUNK_ROWS: usize = 24;
     let indexer = Indexer::new(RAGGED, MANY_ROWS);
     for (path, caps) in paths_without_products() {
         let mut workspace = new_workspace(PAGES);
-        workspace.max_sequence_pages = INDEXER_SCORE_BYTES as usize / 4 / TURN_ROWS / PAGE_TOKENS;
+        workspace.max_sequence_pages = INDEXER_SCORE_BYTES as usize / 4 / CHUNK_ROWS / PAGE_TOKENS;
         let selection = indexer.run(&mut workspace, caps, Precision::Exact);
         assert_selects(&selection, &indexer.sequences.added.step, &indexer.twin(), path);
     }

@@ -13,7 +13,7 @@ const EPSILON: f32 = 0.05;
 
 /// No size is a whole block, or a whole fragment.
 const RAGGED: MlaShape = MlaShape { heads: 3, query_rank: 0, latent: 20, plain: 12, rotary: 8, value: 28 };
-/// With heads enough for cooperative matrices even in a step of one row.
+/// This shape has heads enough for cooperative matrices even in a step of one row.
 const ROUND: MlaShape = MlaShape { heads: 10, query_rank: 484, latent: 64, plain: 32, rotary: 16, value: 16 };
 
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +26,7 @@ struct Case {
 
 const DENSE: Case = Case { shape: RAGGED, top_k: None, format: Format::Bf16, shard_rows: None };
 
-/// One head at one position. The query and the key are `[plain | rotary]`.
+/// One head at one position. The query and the key are `[nope | rope]`.
 struct Head {
     query: Vec<f64>,
     key: Vec<f64>,
@@ -36,21 +36,21 @@ struct Head {
 /// `input` is `[queries | … | latent | rotary key]`. Its start stands for the queries' latent as well.
 fn expanded(shape: MlaShape, expansion: &[Vec<f32>], gain: &[f32], input: &[f32], position: u32) -> Vec<Head> {
     let (plain, rope) = (shape.plain as usize, rope(shape.rotary));
-    let turned = |channels: &[f32]| turned(&widened(channels), position, &rope, true);
+    let rotate = |channels: &[f32]| apply_rope(&widened(channels), position, &rope, true);
     let (latent, rotary_key) = input[shape.latent_start() as usize..].split_at(shape.latent as usize);
     let latent = rms_norm(&widened(latent), gain, EPSILON);
     let head = |(rows, query): (&[Vec<f32>], &[f32])| {
         let made: Vec<f64> = rows.iter().map(|row| dot(row, &latent)).collect();
         Head {
-            query: [widened(&query[..plain]), turned(&query[plain..])].concat(),
-            key: [&made[..plain], &turned(rotary_key)].concat(),
+            query: [widened(&query[..plain]), rotate(&query[plain..])].concat(),
+            key: [&made[..plain], &rotate(rotary_key)].concat(),
             value: made[plain..].to_vec(),
         }
     };
     expansion.chunks(plain + shape.value as usize).zip(input.chunks(plain + shape.rotary as usize)).map(head).collect()
 }
 
-/// What the last of `seen` gets from the `chosen` positions.
+/// Returns what the last of `seen` gets from the `chosen` positions.
 fn twin(seen: &[Vec<Head>], chosen: &[usize], softmax_gain: f32) -> Vec<f64> {
     let attended = seen[seen.len() - 1].iter().enumerate().flat_map(|(head, Head { query, .. })| {
         let scale = f64::from(softmax_gain) / (query.len() as f64).sqrt();

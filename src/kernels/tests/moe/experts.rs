@@ -1,9 +1,11 @@
-//! Sorting choices by expert, the experts' products, and mixing what they give.
+//! MoE dispatch, the experts' matmuls and the combine.
 
 use crate::gpu::Caps;
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::matmul::twin;
-use crate::kernels::tests::moe::top_k_ids::{CHOSEN, EXPERTS, SKIP, mixture, routing, skewed_choices, stale_outputs};
+use crate::kernels::tests::moe::top_k_ids::{
+    EXPERTS, SKIP, TOP_K, mixture, routing, skewed_assignments, stale_outputs,
+};
 use crate::kernels::{
     self, Bucket, Epilogue, Format, MAX_ROWS, MatmulInput, PlanConfig, Precision, Recorder, RmsNorm, Step,
 };
@@ -18,10 +20,10 @@ struct Case {
     format: Format,
     tokens: usize,
     activation: Epilogue,
-    /// Whether each choice has an input of its own, or shares its row's.
+    /// Whether each of a token's experts has an input of its own, or shares its row's.
     own_inputs: bool,
     shard_experts: Option<u32>,
-    mixing: Epilogue,
+    combine_epilogue: Epilogue,
     has_shared: bool,
 }
 
@@ -31,14 +33,14 @@ const UP: Case = Case {
     activation: Epilogue::SwiGlu,
     own_inputs: false,
     shard_experts: None,
-    mixing: Epilogue::Add,
+    combine_epilogue: Epilogue::Add,
     has_shared: true,
 };
 const DOWN: Case = Case {
     format: Format::Q8,
     activation: Epilogue::Store,
     own_inputs: true,
-    mixing: Epilogue::Store,
+    combine_epilogue: Epilogue::Store,
     has_shared: false,
     ..UP
 };
@@ -53,9 +55,9 @@ impl Case {
         let rows = if self.activation == Epilogue::SwiGlu { 2 * OUTPUTS } else { OUTPUTS };
         let shard_rows = self.shard_experts.map(|experts| experts * rows);
         let (matrix, weights) = random_experts(&mut random, self.format, [EXPERTS, rows, COLUMNS], shard_rows);
-        let choices = skewed_choices(&mut random, self.tokens);
-        let choices_an_input = if self.own_inputs { 1 } else { CHOSEN };
-        let inputs = random.rows(choices.len() / choices_an_input, COLUMNS, 1.0);
+        let assignments = skewed_assignments(&mut random, self.tokens);
+        let assignments_per_input = if self.own_inputs { 1 } else { TOP_K };
+        let inputs = random.rows(assignments.len() / assignments_per_input, COLUMNS, 1.0);
         let gain = random.values(COLUMNS as usize, 2.0);
         let earlier = random.rows(self.tokens, OUTPUTS, 1.0);
 
@@ -65,17 +67,17 @@ impl Case {
         workspace.write_step(&step);
         let mut recorder =
             Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::of(self.tokens as u32)));
-        let routing = &routing(&mut recorder, &choices);
+        let routing = &routing(&mut recorder, &assignments);
         let input =
             if self.own_inputs { tensor_per_expert("input", COLUMNS, routing) } else { tensor("input", COLUMNS) };
         let outputs = tensor_per_expert("outputs", OUTPUTS, routing);
         let mixed = tensor("mixed", OUTPUTS);
         write_rows(&input, &inputs);
-        write_rows(&outputs, &stale_outputs(&mut random, &choices, OUTPUTS));
+        write_rows(&outputs, &stale_outputs(&mut random, &assignments, OUTPUTS));
         write_rows(&mixed, &earlier);
         let shared = tensor("shared", OUTPUTS);
         write_rows(&shared, &earlier);
-        // Without a norm, so small a product would never take int8.
+        // Without a norm, so small a matmul would never take int8.
         let norm = RmsNorm { weight: &vector(&gain), epsilon: EPSILON };
         kernels::expert_matmul(
             &mut recorder,
@@ -86,23 +88,32 @@ impl Case {
             &outputs,
         )
         .unwrap();
-        kernels::moe_combine(&mut recorder, routing, &outputs, self.has_shared.then_some(&shared), self.mixing, &mixed)
-            .unwrap();
+        kernels::moe_combine(
+            &mut recorder,
+            routing,
+            &outputs,
+            self.has_shared.then_some(&shared),
+            self.combine_epilogue,
+            &mixed,
+        )
+        .unwrap();
         run(&recorder.compile().unwrap(), step.extent());
 
-        let outputs = read_rows(&outputs, choices.len());
+        let outputs = read_rows(&outputs, assignments.len());
         let zeros = vec![0.0; rows as usize];
-        let computed = choices.iter().enumerate().filter(|(_, choice)| choice.expert != SKIP).map(|(index, choice)| {
-            let own_weights = &weights[(choice.expert * rows) as usize..][..rows as usize];
-            let input = rms_norm(&widened(&inputs[index / choices_an_input]), &gain, EPSILON);
-            (outputs[index].clone(), twin(own_weights, &zeros, &input, self.activation, &[]))
-        });
+        let computed = assignments.iter().enumerate().filter(|(_, assignment)| assignment.expert != SKIP).map(
+            |(index, assignment)| {
+                let own_weights = &weights[(assignment.expert * rows) as usize..][..rows as usize];
+                let input = rms_norm(&widened(&inputs[index / assignments_per_input]), &gain, EPSILON);
+                (outputs[index].clone(), twin(own_weights, &zeros, &input, self.activation, &[]))
+            },
+        );
         let (found, expected): (Vec<_>, Vec<_>) = computed.unzip();
         assert_close(&found, &expected, matmul_limit(caps, self.format, Precision::Fast), case);
 
-        let kept = f64::from(self.mixing == Epilogue::Add) + f64::from(self.has_shared);
+        let kept = f64::from(self.combine_epilogue == Epilogue::Add) + f64::from(self.has_shared);
         let expected = earlier.iter().enumerate().map(|(row, earlier)| {
-            let sums = mixture(row, &choices, &outputs, &zeros[..OUTPUTS as usize]);
+            let sums = mixture(row, &assignments, &outputs, &zeros[..OUTPUTS as usize]);
             sums.iter().zip(earlier).map(|(sum, earlier)| sum + kept * f64::from(*earlier)).collect()
         });
         assert_close(
@@ -115,7 +126,7 @@ impl Case {
 }
 
 #[test]
-fn few_rows_meet_their_experts() {
+fn a_small_batch_meets_its_experts() {
     for tokens in [1, 3, 16] {
         Case { tokens, ..UP }.check();
         Case { tokens, ..DOWN }.check();
@@ -123,7 +134,7 @@ fn few_rows_meet_their_experts() {
 }
 
 #[test]
-fn many_rows_are_sorted_into_runs_of_any_length() {
+fn a_large_batch_is_sorted_into_expert_tiles_of_any_length() {
     for tokens in [17, 131, MAX_ROWS] {
         Case { tokens, ..UP }.check();
         Case { tokens, ..DOWN }.check();

@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
 
 use crate::gpu::Caps;
 use crate::kernels::tests::harness::*;
-use crate::kernels::tests::moe::top_k_ids::Choice;
+use crate::kernels::tests::moe::top_k_ids::Assignment;
 use crate::kernels::{
     self, Bucket, DynamicDims, Format, Matrix, MlpRouterBuffers, MlpRouterSpec, MlpRouterWeights, PlanConfig,
     Precision, Recorder, RouterSpec, Routing, ScoringFunc, Tensor, Workspace,
@@ -29,8 +29,9 @@ fn assert_routes(
     write_rows(&input, inputs);
     let routing = route(&mut recorder, &input);
     run(&recorder.compile().unwrap(), DynamicDims::of_rows(ROWS));
-    let choices: Vec<Choice> = pollster::block_on(gpu().read(&routing.top_k_ids, ROWS * expected[0].len())).unwrap();
-    for (row, (found, expected)) in choices.chunks(expected[0].len()).zip(expected).enumerate() {
+    let assignments: Vec<Assignment> =
+        pollster::block_on(gpu().read(&routing.top_k_ids, ROWS * expected[0].len())).unwrap();
+    for (row, (found, expected)) in assignments.chunks(expected[0].len()).zip(expected).enumerate() {
         let (experts, weights): (Vec<_>, Vec<_>) = found.iter().map(|it| (it.expert as usize, it.weight)).unzip();
         let (expected_experts, expected_weights): (Vec<_>, Vec<_>) = expected.iter().copied().unzip();
         assert_eq!(experts, expected_experts, "{path}: row {row}");
@@ -58,13 +59,14 @@ fn check_linear(rule: RouterSpec, logits: &[Vec<f32>], bias: Option<&[f32]>) {
             ScoringFunc::Sigmoid => widened(logits).into_iter().map(sigmoid).collect(),
             ScoringFunc::Softmax => softmax(&widened(logits)),
         };
-        let (mut merits, size) = (bias.map_or_else(|| scores.clone(), |bias| plus(&scores, bias)), experts / groups);
+        let (mut biased_scores, size) =
+            (bias.map_or_else(|| scores.clone(), |bias| plus(&scores, bias)), experts / groups);
         let counted = if bias.is_some() { 2 } else { 1 };
         let worth = |group: &[f64]| best(group, counted).into_iter().map(|place| group[place]).sum();
-        for dropped in &best(&merits.chunks(size).map(worth).collect::<Vec<_>>(), groups)[kept_groups..] {
-            merits[dropped * size..][..size].fill(f64::NEG_INFINITY);
+        for dropped in &best(&biased_scores.chunks(size).map(worth).collect::<Vec<_>>(), groups)[kept_groups..] {
+            biased_scores[dropped * size..][..size].fill(f64::NEG_INFINITY);
         }
-        let experts = best(&merits, chosen);
+        let experts = best(&biased_scores, chosen);
         let total = if rule.renormalise { experts.iter().map(|expert| scores[*expert]).sum() } else { 1.0 };
         experts.into_iter().map(|expert| (expert, scores[expert] / total * f64::from(rule.scale))).collect()
     };
@@ -97,7 +99,7 @@ fn a_softmax_is_over_all_experts_even_if_their_exponentials_overflow() {
     check_linear(RouterSpec { scores: ScoringFunc::Softmax, renormalise: false, ..UNGROUPED }, &logits, None);
 }
 
-/// With every merit below zero, an expert whose group is dropped must still lose.
+/// With every biased score below zero, an expert whose group is dropped must still lose.
 #[test]
 fn tied_groups_and_experts_go_to_the_lower_number_even_below_zero() {
     let mut random = Random::new(7);
@@ -105,7 +107,7 @@ fn tied_groups_and_experts_go_to_the_lower_number_even_below_zero() {
     check_linear(GROUPED, &logits, Some(&[-2.0; 12]));
 }
 
-/// With erf from its series of positive terms.
+/// Computes GELU with erf from its series of positive terms.
 fn gelu(value: f64) -> f64 {
     let x = value / SQRT_2;
     let terms = (1..400).scan(x, |term, n| Some(std::mem::replace(term, *term * 2.0 * x * x / f64::from(2 * n + 1))));
@@ -125,7 +127,7 @@ fn mlp_twin(layers: &[f32], weights: &MlpRouterWeights, rule: MlpRouterSpec, sta
     chosen.into_iter().map(|class| (class, chances[class])).collect()
 }
 
-/// Every merit is below zero. The first two classes always tie, and they and the last one often win.
+/// Every biased score is below zero. The first two classes always tie, and they and the last one often win.
 fn mlp_weights(random: &mut Random, rule: MlpRouterSpec) -> (Vec<f32>, MlpRouterWeights) {
     let (width, classes) = (rule.width as usize, rule.classes as usize);
     let mut layers = random.values((2 * width + classes) * width, (6.0 / width as f32).sqrt());

@@ -12,7 +12,7 @@ const OUTPUTS: u32 = 40;
 const EPSILON: f32 = 0.05;
 const SHARE: f32 = 0.7;
 
-/// A model's first sandwich, and then one with an update. `scale` decides which side of the blend is the larger.
+/// Checks a model's first connection, and then one that adds an output. `scale` decides which side of the blend is larger.
 fn check(rows: usize, scale: f32) {
     let mut random = Random::new(7);
     let [update_gain, gain] = [(); 2].map(|()| random.values(WIDTH as usize, 2.0));
@@ -23,12 +23,12 @@ fn check(rows: usize, scale: f32) {
     for (token, update) in tokens.iter().zip(&updates) {
         let embedding: Vec<f64> = token.iter().map(|value| f64::from(value * scale)).collect();
         let added = rms_norm(&widened(update), &update_gain, EPSILON);
-        let stream: Vec<f64> = embedding.iter().zip(added).map(|(kept, added)| kept + added).collect();
-        let normed = rms_norm(&stream, &gain, EPSILON);
+        let residual: Vec<f64> = embedding.iter().zip(added).map(|(kept, added)| kept + added).collect();
+        let normed = rms_norm(&residual, &gain, EPSILON);
         let blend = |(normed, embedding): (&f64, f64)| dot(&[SHARE, 1.0 - SHARE], &[*normed, embedding]);
         let blended: Vec<f64> = normed.iter().zip(embedding).map(blend).collect();
         let [normed, blended] = [normed, blended].map(|input| weights.iter().map(|row| dot(row, &input)).collect());
-        expected.iter_mut().zip([stream, normed, blended]).for_each(|(rows, row)| rows.push(row));
+        expected.iter_mut().zip([residual, normed, blended]).for_each(|(rows, row)| rows.push(row));
     }
     let table = vector(&PostNormWeights { post_norm: update_gain, next_norm: gain, blend_share: SHARE }.table());
 
@@ -36,8 +36,8 @@ fn check(rows: usize, scale: f32) {
         let mut workspace = new_workspace(1);
         let mut recorder =
             Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::of(rows as u32)));
-        let [stream, update] = ["stream", "update"].map(|name| tensor(name, WIDTH));
-        write_rows(&stream, &tokens);
+        let [residual, update] = ["stream", "update"].map(|name| tensor(name, WIDTH));
+        write_rows(&residual, &tokens);
         write_rows(&update, &updates);
         let [normed, blended, embedding] = &["normed", "blended", "embedding"].map(|name| tensor(name, WIDTH));
         let [_, NormOutputs { normed, blended }] = [ResidualChange::Scale(scale), ResidualChange::AddNormed(&update)]
@@ -47,7 +47,7 @@ fn check(rows: usize, scale: f32) {
                     table: &table,
                     epsilon: EPSILON,
                     change,
-                    residual: &stream,
+                    residual: &residual,
                     normed,
                     blend,
                     readers: &[&matrix, &matrix],
@@ -62,7 +62,7 @@ fn check(rows: usize, scale: f32) {
         assert!(recorder.variants().all(|variant| variant.file != "norm/norm_quantize"), "{path}");
         run(&recorder.compile().unwrap(), DynamicDims::of_rows(rows));
 
-        assert_close(&read_rows(&stream, rows), &expected[0], F32_LIMIT, &format!("{path}: the stream"));
+        assert_close(&read_rows(&residual, rows), &expected[0], F32_LIMIT, &format!("{path}: the stream"));
         for (product, expected) in products.iter().zip(&expected[1..]) {
             let limit = matmul_limit(caps, matrix.format, Precision::Fast);
             assert_close(&read_rows(product, rows), expected, limit, &format!("{path}: the product {}", product.label));
