@@ -19,7 +19,8 @@ pub fn for_each<T: Send>(tasks: impl Iterator<Item = T>, job: impl Fn(T) + Send 
     });
 }
 
-/// For jobs that read a source. Native sources answer at once, so no thread is left waiting for one.
+/// Runs jobs that read a source, and stops at the first error. Native sources answer at once, so no thread is left
+/// waiting for one.
 pub async fn try_each<T: Send, F>(tasks: Vec<T>, job: impl Fn(T) -> F + Send + Sync) -> crate::Result<()>
 where
     F: Future<Output = crate::Result<()>>,
@@ -36,8 +37,8 @@ where
     Ok(())
 }
 
-/// Rust uses only the vectors that every x86 processor has. This also compiles `job`, and what is inlined into it, for
-/// the wider ones of most. The results are the same.
+/// Runs `job` with the widest SIMD instructions that the processor has. Rust otherwise uses only those that every x86
+/// processor has. The results are the same.
 pub fn on_widest_vectors<T>(job: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
     {

@@ -2,7 +2,7 @@
 
 const LONGEST_QUOTE: usize = 300;
 
-/// `text` with control characters escaped, cut short if it would fill a screen.
+/// Returns `text` with control characters escaped, cut short if it would fill a screen.
 pub fn printable(text: impl std::fmt::Display) -> String {
     let mut shown = String::new();
     for (count, character) in text.to_string().chars().enumerate() {

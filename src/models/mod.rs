@@ -30,11 +30,17 @@ use crate::{Error, Result};
 /// agree on whether the LM head is tied to the embedding.
 pub async fn read_checkpoint(checkpoint: &Checkpoint) -> Result<(Config, Option<TensorIndex>)> {
     let mut config = checkpoint.config().await?;
-    // A draft that is no model of its own has no family, and no tie.
-    let manifest = if Family::of(&config).is_ok() { Some(declare(&config, Some(1))?.1.weights) } else { None };
+    let Ok(family) = Family::of(&config) else {
+        // This may be a draft that is no model of its own. Declaring anything else will refuse it.
+        return Ok((config, checkpoint.tensors().await?));
+    };
+    let manifest = declare(&config, Some(1))?.1.weights;
     let mut tensors = checkpoint.tensors().await?;
-    if let (Some(manifest), Some(tensors)) = (&manifest, &mut tensors) {
-        resolve_tied_head(checkpoint, manifest, &mut config, tensors).await?;
+    if let Some(tensors) = &mut tensors {
+        resolve_tied_head(checkpoint, &manifest, &mut config, tensors).await?;
+        if family.model_type == sarvam::SARVAM_MOE.model_type {
+            sarvam::note_separate_qkv(&mut config, tensors);
+        }
     }
     Ok((config, tensors))
 }

@@ -13,6 +13,7 @@ use crate::Result;
 use crate::config::{Config, Size};
 use crate::kernels::Scores;
 use crate::layers::{Attention, AttentionNames, AttentionSpec, Blueprint, Model, Sparsity};
+use crate::weights::TensorIndex;
 
 pub const SARVAM_MLA: Family = Family {
     model_type: "sarvam_mla",
@@ -61,6 +62,16 @@ struct SarvamAttentionConfig {
     use_qkv_bias: bool,
     /// This key wins over `partial_rotary_factor`.
     rotary_dim: Option<u32>,
+    /// No release has this key. [`note_separate_qkv`] adds it.
+    #[serde(default)]
+    has_separate_qkv: bool,
+}
+
+/// transformers splits SarvamMoE's `query_key_value` when it loads, and can save it split. This tells the config so.
+pub fn note_separate_qkv(config: &mut Config, tensors: &TensorIndex) {
+    if tensors.tensors().any(|tensor| tensor.name.contains(".q_proj.")) {
+        config.set("has_separate_qkv", true.into());
+    }
 }
 
 fn mla_defaults(config: &Config) -> Result<Config> {
@@ -171,7 +182,7 @@ fn read_grouped_attention(config: &Config, decoder: &mut Decoder) -> Result<Atte
     }
     Ok(AttentionSpec {
         names: AttentionNames {
-            fused: Some("query_key_value"),
+            fused: if keys.has_separate_qkv { None } else { Some("query_key_value") },
             head_norms: ["query_layernorm", "key_layernorm"],
             output: "dense",
         },

@@ -29,18 +29,18 @@ pub const TEXT_FILES: [&str; 7] = [
     DESCRIPTION_FILE,
 ];
 
-/// Several times the largest `tokenizer.json` in use.
+/// This limit is several times the largest `tokenizer.json` in use.
 const LARGEST_SIDE_FILE_BYTES: u64 = 256 << 20;
 
 /// How far a download, a load or a conversion has come.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress<'a> {
-    /// The file or the task. It stays the same until `done` reaches `total`.
+    /// The name of the file or the task. It stays the same until `done` reaches `total`.
     pub what: &'a str,
-    /// Bytes so far.
+    /// The bytes that are done.
     pub done: u64,
-    /// Bytes in all.
+    /// The bytes of the whole file or task.
     pub total: u64,
 }
 
@@ -71,7 +71,7 @@ pub(super) enum Contents {
 
 #[cfg(not(target_arch = "wasm32"))]
 impl Checkpoint {
-    /// The checkpoint in `folder`.
+    /// Opens the checkpoint in `folder`.
     pub async fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         if !folder.metadata().map_err(Error::io(folder))?.is_dir() {
@@ -83,7 +83,8 @@ impl Checkpoint {
         Ok(Self::new(folder.display(), Folder(folder.into()), Contents::Everything))
     }
 
-    /// A model of the shape in `config_file` with random weights, for benchmarks. `layers` keeps only the first ones.
+    /// Makes a model of the shape in `config_file` with random weights, for benchmarks. `layers` keeps only the first
+    /// ones.
     pub async fn random(config_file: impl AsRef<Path>, layers: Option<u32>) -> Result<Self> {
         let path = config_file.as_ref();
         if layers == Some(0) {
@@ -95,7 +96,7 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    /// As if only its text files had been fetched, so that its size is estimated from its config.
+    /// Forgets the weights, so that the model's size is estimated from its config.
     #[cfg(feature = "cli")]
     pub(crate) fn without_weights(self) -> Self {
         Self { contents: Contents::TextOnly, ..self }
@@ -108,12 +109,12 @@ impl Checkpoint {
         Self { name: printable(name).into(), source: Arc::new(source), contents, head_equals_embedding: Arc::default() }
     }
 
-    /// The path or the hub id that it was opened with.
+    /// Returns the path or the hub id that the checkpoint was opened with.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// How many layers a random checkpoint keeps, if not all.
+    /// Returns how many layers a random checkpoint keeps, if not all.
     pub(crate) fn layer_limit(&self) -> Option<u32> {
         if let Contents::Random { layers, .. } = self.contents { layers } else { None }
     }
@@ -156,12 +157,13 @@ impl Checkpoint {
         Ok(!self.is_random() && self.source.length(name).await?.is_some())
     }
 
-    /// The whole of a small file, such as the tokenizer's, if the checkpoint has it.
+    /// Reads the whole of a small file, such as the tokenizer's, if the checkpoint has it.
     pub(crate) async fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
         if self.is_random() { Ok(None) } else { read_small(&*self.source, name).await }
     }
 
-    /// The names, shapes and places of the tensors. `None` if it is random, or was fetched without its weights.
+    /// Reads the names, shapes and places of the tensors. A checkpoint that is random, or was fetched without its
+    /// weights, gives `None`.
     pub(crate) async fn tensors(&self) -> Result<Option<TensorIndex>> {
         if !matches!(self.contents, Contents::Everything) {
             return Ok(None);
@@ -174,7 +176,7 @@ impl Checkpoint {
         TensorIndex::of_file(&*self.source, file).await
     }
 
-    /// The bytes `range` of a tensor, counted from its start.
+    /// Reads the bytes `range` of a tensor, counted from its start.
     pub(super) async fn read(&self, tensor: &Tensor, range: Range<u64>) -> Result<Bytes> {
         self.source.read(&tensor.file, tensor.bytes.start + range.start..tensor.bytes.start + range.end).await
     }
@@ -203,7 +205,7 @@ impl fmt::Debug for Checkpoint {
     }
 }
 
-/// The whole of the file `name`, if there is one.
+/// Reads the whole of the file `name`, if there is one.
 pub(super) async fn read_small(source: &dyn Source, name: &str) -> Result<Option<Vec<u8>>> {
     let Some(length) = source.length(name).await? else { return Ok(None) };
     let refuse = |problem: String| Err(Error::Checkpoint(format!("{} {problem}", printable(name))));

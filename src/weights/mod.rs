@@ -2,6 +2,16 @@
 //!
 //! A family lists its tensors in a [`Manifest`]. A [`Layout`] finds them in a [`Checkpoint`] and picks their formats.
 //! [`Weights::load`] then reads, converts and uploads them in chunks.
+//!
+//! | folder | job |
+//! |---|---|
+//! | `source` | gives ranges of named files: a folder, the hub's cache, a browser's storage |
+//! | `container` | reads safetensors headers and the index of shards |
+//! | `spec` | lets a family say which tensors it needs, and how they are fused |
+//! | `schemes` | decodes and encodes floats, q8, q4, FP8 and NVFP4 |
+//! | `load` | matches the spec with the container, and streams the weights to the GPU |
+//! | `export` | writes quantised checkpoints |
+//! | `lora` | reads PEFT's LoRA adapters |
 
 mod checkpoint;
 mod container;
@@ -23,7 +33,7 @@ pub(crate) use container::index::TensorIndex;
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) use export::folder::write_quantised;
 pub(crate) use load::layout::Layout;
-pub(crate) use load::partition::Share;
+pub(crate) use load::partition::Partition;
 #[cfg(test)]
 pub(crate) use load::random_init::uniform;
 pub(crate) use load::tied_head::resolve_tied_head;
@@ -36,7 +46,7 @@ pub(crate) use source::hub::Hub;
 pub use source::hub::HubFiles;
 #[cfg(all(feature = "web", target_arch = "wasm32"))]
 pub(crate) use source::{Bytes, Pending, Source};
-pub(crate) use spec::manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
+pub(crate) use spec::manifest::{Manifest, MatrixId, RandomInit, TensorId, VectorId};
 pub(crate) use spec::matrix::{HeadSplit, MatrixSpec};
 #[cfg(test)]
 pub(crate) use testing::{
@@ -46,6 +56,8 @@ pub(crate) use testing::{
 #[allow(unused_imports)]
 pub(crate) use self::LoraAdapters as Adapters; // RENAME
 #[allow(unused_imports)]
+pub(crate) use self::{Partition as Share, RandomInit as Typical};
+#[allow(unused_imports)]
 pub(crate) use crate::config::{self, Config}; // RENAME
 #[allow(unused_imports)]
-pub(crate) use crate::printable::{self, printable}; // RENAME
+pub(crate) use crate::printable::{self, printable}; // RENAME // RENAME

@@ -166,6 +166,25 @@ fn sarvam_may_carry_the_class_names_that_transformers_saves() {
 }
 
 #[test]
+fn sarvam_moe_may_store_its_queries_keys_and_values_apart() {
+    let usual = EditedFiles::of_fixture("sarvam-moe");
+    let size = |key: &str| usual.config[key].as_u64().unwrap() as usize;
+    let mut files = renamed(&usual, |name| name.replace(".attention.", ".self_attn.").replace(".dense.", ".o_proj."));
+    for layer in 0..size("num_hidden_layers") {
+        let name = |module: &str| format!("model.layers.{layer}.self_attn.{module}.weight");
+        let mut fused = files.tensors.remove(&name("query_key_value")).unwrap();
+        for (module, heads) in
+            [("q_proj", "num_attention_heads"), ("k_proj", "num_key_value_heads"), ("v_proj", "num_key_value_heads")]
+        {
+            let shape = vec![size(heads) * size("head_dim"), size("hidden_size")];
+            let values = fused.values.drain(..shape[0] * shape[1]).collect();
+            files.tensors.insert(name(module), FloatValues { dtype: fused.dtype, shape, values });
+        }
+    }
+    assert!(load(&files).unwrap() == load(&usual).unwrap());
+}
+
+#[test]
 fn a_config_that_transformers_would_run_otherwise_is_refused() {
     for (key, value) in [("is_causal", json!(false)), ("per_layer_config", json!({"0": {"intermediate_size": 8}}))] {
         let mut files = EditedFiles::of_fixture("llama");

@@ -7,15 +7,17 @@ use crate::weights::MatrixSpec;
 #[derive(Clone, Copy)]
 pub struct Names {
     pub legacy: bool,
+    /// The model has so many blocks, each of which is attention and experts.
     pub blocks: usize,
 }
 
 impl Names {
+    /// Returns how the names of the embedding's own scale and bias start.
     pub fn input_scaling(self) -> String {
         if self.legacy { "model.layers.0.res_scale.hidden_states" } else { "model.input_hidden_states" }.into()
     }
 
-    /// For the block after the last, this is the final norm.
+    /// Returns the norm before a block's attention. For the block after the last, this is the final norm.
     pub fn attention_norm(self, block: usize) -> String {
         match (block < self.blocks, self.legacy) {
             (true, _) => self.within(block, 0, "input_layernorm", "input_norm"),
@@ -61,20 +63,32 @@ impl Names {
         }
     }
 
-    pub fn experts(self, block: usize, count: u32, width: u32, inner: u32) -> FeedForwardSpec {
+    pub fn experts(self, block: usize, count: u32, hidden_size: u32, intermediate_size: u32) -> FeedForwardSpec {
         let module = self.within(block, 1, "mlp.experts", "zaya_block.experts.local_experts");
         let activation = Epilogue::SwiGlu;
         if self.legacy {
             return FeedForwardSpec::experts(count, |index| FeedForwardSpec {
-                up: MatrixSpec::halves(format!("{module}.{index}.linear_fc1"), inner, width),
+                up: MatrixSpec::halves(format!("{module}.{index}.linear_fc1"), intermediate_size, hidden_size),
                 activation,
-                down: MatrixSpec::single(format!("{module}.{index}.linear_fc2"), width, inner),
+                down: MatrixSpec::single(format!("{module}.{index}.linear_fc2"), hidden_size, intermediate_size),
             });
         }
         FeedForwardSpec {
-            up: MatrixSpec::stacked_experts(format!("{module}.gate_up_proj"), count, inner, width, true),
+            up: MatrixSpec::stacked_experts(
+                format!("{module}.gate_up_proj"),
+                count,
+                intermediate_size,
+                hidden_size,
+                true,
+            ),
             activation,
-            down: MatrixSpec::stacked_experts(format!("{module}.down_proj"), count, width, inner, false),
+            down: MatrixSpec::stacked_experts(
+                format!("{module}.down_proj"),
+                count,
+                hidden_size,
+                intermediate_size,
+                false,
+            ),
         }
     }
 
@@ -85,7 +99,7 @@ impl Names {
         scalings(&self.within(block, 2, "post_mlp_residual_scale", "res_scale"))
     }
 
-    /// A name in a native block, or in the legacy layer that is `half` layers from the block's first.
+    /// Returns a name in a native block, or in the legacy layer that is `half` layers from the block's first.
     fn within(self, block: usize, half: usize, native: &str, legacy: &str) -> String {
         if self.legacy {
             format!("model.layers.{}.{legacy}", 2 * block + half)
@@ -95,6 +109,7 @@ impl Names {
     }
 }
 
+/// Returns how the names start of the residual's scale and bias, and of the update's.
 fn scalings(module: &str) -> [Option<String>; 2] {
     ["residual", "hidden_states"].map(|part| Some(format!("{module}.{part}")))
 }

@@ -12,8 +12,8 @@ use crate::weights::lora::{CONFIG_FILE, WEIGHTS_FILE};
 const SAMPLED_TENSORS: usize = 2048;
 const SAMPLED_BYTES: u64 = 32 << 20;
 
-/// Of a model's config, its tensors' names and shapes, and a sample of their values; and the same of its adapters.
-/// Only one build's fingerprints can be compared.
+/// Hashes the configs of a model and its adapters, their tensors' names and shapes, and a sample of their values.
+/// Fingerprints can be compared only within one build.
 pub async fn fingerprint(model: &Checkpoint, adapters: &[Checkpoint]) -> Result<u64> {
     let hasher = &mut DefaultHasher::new();
     let mut config = Value::from(model.config().await?);

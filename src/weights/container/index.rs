@@ -26,11 +26,11 @@ pub const SHARD_LIST_FILE: &str = "model.safetensors.index.json";
 /// This key of config.json may name another file in place of those two.
 pub const WEIGHTS_KEY: &str = "transformers_weights";
 
-/// How the file starts that a clone without Git LFS has in place of a large one.
+/// A clone without Git LFS has a pointer file that starts so in place of each large file.
 pub const LFS_POINTER: &[u8] = b"version https://git-lfs";
 pub const LFS_ADVICE: &str = "is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder";
 
-/// The limit that the format sets.
+/// The safetensors format sets this limit.
 const LARGEST_HEADER_BYTES: u64 = 100_000_000;
 
 /// One stored tensor.
@@ -40,7 +40,7 @@ pub struct Tensor {
     pub dtype: Dtype,
     pub shape: Vec<u64>,
     pub file: Arc<str>,
-    /// Counted from the start of the file.
+    /// The bytes are counted from the start of the file.
     pub bytes: Range<u64>,
 }
 
@@ -55,7 +55,7 @@ impl Tensor {
 pub struct HeaderEntry {
     pub dtype: Dtype,
     pub shape: Vec<u64>,
-    /// Counted from the end of the header.
+    /// These offsets are counted from the end of the header.
     pub data_offsets: [u64; 2],
 }
 
@@ -127,7 +127,7 @@ impl TensorIndex {
         self.0.get(name)
     }
 
-    /// In the alphabetical order of their names.
+    /// Lists the tensors in the alphabetical order of their names.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.0.values()
     }
@@ -136,7 +136,7 @@ impl TensorIndex {
 /// What `model.safetensors.index.json` says.
 #[derive(Deserialize)]
 pub struct ShardList {
-    /// The file of each tensor.
+    /// This maps each tensor's name to its file.
     weight_map: BTreeMap<String, String>,
 }
 
@@ -211,7 +211,7 @@ fn truncated(length: u64, needed: u64) -> String {
     format!("is truncated: it has {length} bytes and needs at least {needed}; download it again")
 }
 
-/// Where the header ends, in a file of `length` bytes that starts with `opening`.
+/// Returns where the header ends, in a file of `length` bytes that starts with `opening`.
 fn data_start(opening: &[u8], length: u64) -> Result<u64, String> {
     match opening {
         _ if opening.starts_with(LFS_POINTER) => Err(LFS_ADVICE.into()),
@@ -231,7 +231,7 @@ fn data_start(opening: &[u8], length: u64) -> Result<u64, String> {
     }
 }
 
-/// The tensors of `header`, which must fill the bytes `data` of their file exactly.
+/// Parses the tensors of `header`, which must fill the bytes `data` of their file exactly.
 fn parse_header(header: &[u8], file: Arc<str>, data: Range<u64>) -> Result<Vec<Tensor>, String> {
     let mut json = serde_json::Deserializer::from_slice(header);
     let entries = json.deserialize_map(HeaderVisitor).and_then(|entries| json.end().map(|()| entries));
@@ -292,7 +292,7 @@ mod tests {
     use super::*;
     use crate::weights::testing::{folder_with, message, seeded};
 
-    /// A file of f32 vectors, each given as its name, length and first byte.
+    /// Makes a file of f32 vectors, each given as its name, length and first byte.
     fn file(vectors: &[(&str, u64, u64)], data_bytes: usize) -> Vec<u8> {
         let entry = |&(name, length, first): &(&str, u64, u64)| {
             format!(r#""{name}":{{"dtype":"F32","shape":[{length}],"data_offsets":[{first},{}]}}"#, first + 4 * length)

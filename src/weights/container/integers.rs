@@ -8,7 +8,7 @@ use crate::weights::checkpoint::Checkpoint;
 use crate::weights::container::index::Tensor;
 
 impl Checkpoint {
-    /// A vector of `length` values.
+    /// Reads a vector of `length` values.
     pub(crate) async fn integers(&self, tensor: &Tensor, length: u32) -> Result<Vec<i64>> {
         let refuse =
             |problem: String| Err(Error::Checkpoint(format!("the tensor `{}` {problem}", printable(&tensor.name))));

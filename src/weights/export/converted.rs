@@ -12,7 +12,7 @@ use crate::config::CONFIG_FILE;
 use crate::error::{Error, Result};
 use crate::weights::checkpoint::Checkpoint;
 use crate::weights::container::index::WEIGHTS_FILE;
-use crate::weights::export::tensor_list::{Provenance, byte_count, header, outline};
+use crate::weights::export::tensor_list::{TensorSource, byte_count, header, output_tensors};
 use crate::weights::load::layout::Layout;
 use crate::weights::load::reader::{Chunk, MatrixReader};
 use crate::weights::schemes::modelopt::DESCRIPTION_FILE;
@@ -20,18 +20,19 @@ use crate::weights::source::{Bytes, Pending, Source};
 use crate::weights::spec::manifest::Manifest;
 
 impl Checkpoint {
-    /// A checkpoint that is stored as this one is loaded with `layout`, which must have been made from `manifest`.
+    /// Returns a checkpoint whose files hold the weights that loading this one with `layout` gives. `layout` must have
+    /// been made from `manifest`.
     pub(crate) async fn converted(self, manifest: Manifest, layout: Layout) -> Result<Self> {
         let Some(format) = layout.quant().format() else { return Ok(self) };
         let mut config = self.config().await?;
         layout.quant().record(&mut config);
-        let (declarations, provenances): (Vec<_>, Vec<_>) = outline(&manifest, &layout, format)?.into_iter().unzip();
+        let (declarations, sources): (Vec<_>, Vec<_>) = output_tensors(&manifest, &layout, format)?.into_iter().unzip();
         let header = header(&declarations);
         let places = declarations.iter().scan(header.len() as u64, |end, tensor| {
             let start = std::mem::replace(end, *end + byte_count(tensor));
             Some(start..*end)
         });
-        let tensors = places.zip(provenances).collect();
+        let tensors = places.zip(sources).collect();
         let (name, config) = (self.name().to_owned(), Value::from(config).to_string().into_bytes());
         let converted =
             Converted { original: self, manifest, layout, config, header, tensors, latest: Mutex::default() };
@@ -45,9 +46,9 @@ struct Converted {
     layout: Layout,
     config: Vec<u8>,
     header: Vec<u8>,
-    /// Each with its bytes in the one file of weights, in that order.
-    tensors: Vec<(Range<u64>, Provenance)>,
-    /// A loader reads the three planes of the same rows in turn.
+    /// This lists each tensor's bytes in the one file of weights, in order, and where they come from.
+    tensors: Vec<(Range<u64>, TensorSource)>,
+    /// The last chunk is kept, because a loader reads the three planes of the same rows in turn.
     latest: Mutex<Option<(Rows, Arc<Chunk>)>>,
 }
 
@@ -83,19 +84,19 @@ impl Source for Converted {
 }
 
 impl Converted {
-    /// `range` lies within the header or within one tensor.
+    /// Reads `range` of the file of weights. It must lie within the header or within one tensor.
     async fn weights(&self, range: Range<u64>) -> Result<Bytes> {
         if range.end <= self.header.len() as u64 {
             return Ok(copy(&self.header, range));
         }
         let index = self.tensors.partition_point(|(place, _)| place.end < range.end);
-        let Some((place, provenance)) = self.tensors.get(index).filter(|(place, _)| place.start <= range.start) else {
+        let Some((place, source)) = self.tensors.get(index).filter(|(place, _)| place.start <= range.start) else {
             return Err(Error::request(format!("the bytes {range:?} of {WEIGHTS_FILE} are not within one tensor")));
         };
         let (start, end) = (range.start - place.start, range.end - place.start);
-        match *provenance {
-            Provenance::Copied(ref tensor) => self.original.read(tensor, start..end).await,
-            Provenance::Packed { matrix, module, plane } => {
+        match *source {
+            TensorSource::Copied(ref tensor) => self.original.read(tensor, start..end).await,
+            TensorSource::Packed { matrix, module, plane } => {
                 let row_bytes = (place.end - place.start) / self.manifest.matrices[matrix].modules[module].rows();
                 let rows = start / row_bytes..end.div_ceil(row_bytes);
                 let skipped = rows.start * row_bytes;

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::kernels::Format;
 use crate::weights::checkpoint::{Checkpoint, Progress, TEXT_FILES};
 use crate::weights::export::shards::ShardWriter;
-use crate::weights::export::tensor_list::{Provenance, byte_count, outline};
+use crate::weights::export::tensor_list::{TensorSource, byte_count, output_tensors};
 use crate::weights::load::layout::Layout;
 use crate::weights::load::reader::MatrixReader;
 use crate::weights::load::stored::{packed_tensors, require_finite};
@@ -61,7 +61,7 @@ async fn write_weights(
 ) -> Result<()> {
     let stored = layout.stored()?;
     let is_packed = |index: usize| layout.formats[index] == format;
-    let (tensors, provenances): (Vec<_>, Vec<_>) = outline(manifest, layout, format)?.into_iter().unzip();
+    let (tensors, sources): (Vec<_>, Vec<_>) = output_tensors(manifest, layout, format)?.into_iter().unzip();
 
     let (mut done, total) = (0, tensors.iter().map(byte_count).sum());
     let mut writer = ShardWriter::create(folder, tensors, shard_bytes)?;
@@ -81,8 +81,8 @@ async fn write_weights(
             }
         }
     }
-    for provenance in &provenances {
-        let Provenance::Copied(tensor) = provenance else { continue };
+    for source in &sources {
+        let TensorSource::Copied(tensor) = source else { continue };
         let bytes = checkpoint.read(tensor, 0..tensor.byte_count()).await?;
         require_finite(tensor, &bytes)?;
         append(&tensor.name, &bytes)?;

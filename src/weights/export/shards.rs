@@ -13,7 +13,7 @@ use crate::weights::export::tensor_list::{Declaration, byte_count, header};
 
 pub struct ShardWriter {
     files: Vec<PathBuf>,
-    /// The file of each tensor, and where in it the tensor's next bytes go.
+    /// For each tensor, this has the index of its file and the offset at which its next bytes go.
     cursors: BTreeMap<String, (usize, u64)>,
 }
 

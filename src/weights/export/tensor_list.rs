@@ -17,7 +17,7 @@ pub type Declaration = (String, Dtype, Vec<u64>);
 
 /// Where the bytes of a quantised checkpoint's tensor come from.
 #[derive(Clone, Debug)]
-pub enum Provenance {
+pub enum TensorSource {
     /// A tensor of the original, as it is.
     Copied(Tensor),
     /// The codes (0), group scales (1) or row scales (2) of a matrix's module.
@@ -25,8 +25,13 @@ pub enum Provenance {
     Packed { matrix: usize, module: usize, plane: usize },
 }
 
-/// Every tensor of the checkpoint that holds the matrices of `layout` in `format`: the packed ones, then the others.
-pub fn outline(manifest: &Manifest, layout: &Layout, format: Format) -> Result<Vec<(Declaration, Provenance)>> {
+/// Lists every tensor of the checkpoint that holds the matrices of `layout` in `format`: the packed ones, then the
+/// others.
+pub fn output_tensors(
+    manifest: &Manifest,
+    layout: &Layout,
+    format: Format,
+) -> Result<Vec<(Declaration, TensorSource)>> {
     let stored = layout.stored()?;
     let mut copied: Vec<&Tensor> = stored.tensors.iter().map(|floats| &floats.tensor).collect();
     let mut tensors = Vec::new();
@@ -34,7 +39,7 @@ pub fn outline(manifest: &Manifest, layout: &Layout, format: Format) -> Result<V
         for (module, stored) in stored.matrices[matrix].modules.iter().enumerate() {
             copied.extend(stored.bias.as_ref().map(|bias| &bias.tensor));
             if layout.formats[matrix] == format {
-                let planes = (0..).map(|plane| Provenance::Packed { matrix, module, plane });
+                let planes = (0..).map(|plane| TensorSource::Packed { matrix, module, plane });
                 tensors.extend(packed_tensors(&spec.modules[module], spec.columns, format).into_iter().zip(planes));
             } else {
                 copied.extend(stored.weights.tensors());
@@ -43,7 +48,7 @@ pub fn outline(manifest: &Manifest, layout: &Layout, format: Format) -> Result<V
     }
     // A model may declare one tensor more than once.
     let copied: BTreeMap<_, _> = copied.into_iter().map(|tensor| (&tensor.name, tensor)).collect();
-    let copy = |it: &Tensor| ((it.name.clone(), it.dtype, it.shape.clone()), Provenance::Copied(it.clone()));
+    let copy = |it: &Tensor| ((it.name.clone(), it.dtype, it.shape.clone()), TensorSource::Copied(it.clone()));
     tensors.extend(copied.into_values().map(copy));
     Ok(tensors)
 }
@@ -52,7 +57,7 @@ pub fn byte_count((_, dtype, shape): &Declaration) -> u64 {
     shape.iter().product::<u64>() * dtype.bitsize() as u64 / 8
 }
 
-/// All that comes before the data in a safetensors file, padded to a multiple of 8 bytes.
+/// Returns all that comes before the data in a safetensors file, padded to a multiple of 8 bytes.
 pub fn header(tensors: &[Declaration]) -> Vec<u8> {
     let (mut entries, mut end) = (BTreeMap::new(), 0);
     for tensor @ (name, dtype, shape) in tensors {

@@ -13,11 +13,11 @@ use crate::weights::schemes::quant::Quant;
 use crate::weights::spec::manifest::Manifest;
 use crate::weights::spec::matrix::MatrixSpec;
 
-/// What loading will do, and how much memory it takes. Making one reads no weights.
+/// A plan for loading: where the weights are, their formats on the GPU, and their size. Making one reads no weights.
 #[derive(Debug)]
 pub struct Layout {
     quant: Quant,
-    /// One for each matrix of the manifest.
+    /// This has the GPU format of each matrix of the manifest.
     pub(in crate::weights) formats: Vec<Format>,
     stored: Option<Stored>,
     bytes: u64,
@@ -25,7 +25,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Without an `index`, the weights are taken to be stored as `config` says.
+    /// Finds the manifest's tensors in `index`. Without an index, the weights are taken to be stored as `config` says.
     pub fn new(manifest: &Manifest, index: Option<&TensorIndex>, config: &Config, quant: Quant) -> Result<Self> {
         let stored_quant = Quant::stored(config)?;
         let quant = match (stored_quant, quant) {
@@ -41,38 +41,31 @@ impl Layout {
         let block = ScaleBlock::of(config)?;
         let description = Description::of(config, manifest)?;
         let stored = index.map(|index| finder::find(manifest, index, stored_quant.format(), block)).transpose()?;
-        let declared = if stored.is_some() { Format::F32 } else { declared_float(config)?.format() };
-        let format = |(index, spec): (usize, &MatrixSpec)| {
+        let mut formats = Vec::new();
+        for (index, spec) in manifest.matrices.iter().enumerate() {
             let format = match &stored {
-                Some(stored) => {
-                    common_format(stored.matrices[index].modules.iter().map(|module| module.weights.format()))
-                }
-                None if spec.quantisable => common_format(
-                    spec.expert_parts(0)
-                        .iter()
-                        .map(|part| description.format(&spec.modules[part.module].name).unwrap_or(declared)),
-                ),
-                None => declared,
+                Some(stored) => common_format(stored.matrices[index].modules.iter().map(|it| it.weights.format())),
+                None => estimated_format(spec, &description, declared_float(config)?),
             };
-            if spec.quantisable { quant.applied_to(format) } else { format }
-        };
-        let formats: Vec<Format> = manifest.matrices.iter().enumerate().map(format).collect();
+            formats.push(if spec.quantisable { quant.applied_to(format) } else { format });
+        }
 
-        let matrices = manifest.matrices.iter().zip(&formats).map(|(spec, &format)| matrix_size(spec, format));
-        let vectors = manifest.vectors.iter().map(|spec| (vector_bytes(manifest.source_length(spec)), 0));
-        let tensors = manifest.tensors.iter().map(|spec| (0, spec.length()));
-        let add = |sum: (u64, u64), size: (u64, u64)| (sum.0.saturating_add(size.0), sum.1.saturating_add(size.1));
-        let (bytes, parameters) = matrices.chain(vectors).chain(tensors).fold((0, 0), add);
+        let matrices = manifest.matrices.iter().zip(&formats).map(|(spec, &format)| matrix_bytes(spec, format));
+        let vectors = manifest.vectors.iter().map(|spec| vector_bytes(manifest.source_length(spec)));
+        let bytes = matrices.chain(vectors).fold(0, u64::saturating_add);
+        let small_tensors = manifest.tensors.iter().map(|spec| spec.length());
+        let parameters =
+            manifest.matrices.iter().map(matrix_parameters).chain(small_tensors).fold(0, u64::saturating_add);
         Ok(Self { quant, formats, stored, bytes, parameters })
     }
 
-    /// How the loaded matrices are quantised, whether on request or in the checkpoint.
+    /// Returns how the loaded matrices are quantised, whether on request or in the checkpoint.
     #[cfg_attr(not(feature = "web"), allow(dead_code, reason = "only conversions ask, and a bare wasm build has none"))]
     pub fn quant(&self) -> Quant {
         self.quant
     }
 
-    /// What the weights take on the GPU.
+    /// Returns the bytes that the weights take on the GPU.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -81,12 +74,12 @@ impl Layout {
         self.parameters
     }
 
-    /// Scales, padding and the f32 vectors included.
+    /// Returns the bits for each parameter, counting scales, padding and the f32 vectors.
     pub fn bits_per_weight(&self) -> f64 {
         self.bytes as f64 * 8.0 / self.parameters as f64
     }
 
-    /// The file and the bytes of each tensor, in about the order in which loading reads them.
+    /// Lists the file and the bytes of each tensor, in about the order in which loading reads them.
     #[cfg(all(feature = "web", target_arch = "wasm32"))]
     pub fn reading_order(&self) -> Result<impl Iterator<Item = (&str, &std::ops::Range<u64>)>> {
         let Stored { matrices, tensors } = self.stored()?;
@@ -100,19 +93,31 @@ impl Layout {
     }
 }
 
-/// Bytes on the GPU, and parameters.
-pub(in crate::weights) fn matrix_size(spec: &MatrixSpec, format: Format) -> (u64, u64) {
-    let rows = spec.all_rows();
-    let biases = if spec.has_bias() { rows } else { 0 };
-    let bytes = rows.saturating_mul(format.row_bytes(spec.columns)).saturating_add(vector_bytes(biases));
-    (bytes, rows.saturating_mul(spec.columns.into()).saturating_add(biases))
+/// Returns the bytes that a matrix and its bias take on the GPU.
+pub(super) fn matrix_bytes(spec: &MatrixSpec, format: Format) -> u64 {
+    let bias_bytes = if spec.has_bias() { vector_bytes(spec.all_rows()) } else { 0 };
+    spec.all_rows().saturating_mul(format.row_bytes(spec.columns)).saturating_add(bias_bytes)
 }
 
+fn matrix_parameters(spec: &MatrixSpec) -> u64 {
+    spec.all_rows().saturating_mul(u64::from(spec.columns) + u64::from(spec.has_bias()))
+}
+
+/// Guesses how a matrix is stored from the config alone.
+fn estimated_format(spec: &MatrixSpec, description: &Description, float: Float) -> Format {
+    if !spec.quantisable {
+        return float.format();
+    }
+    let modules = spec.expert_parts(0).iter().map(|part| &spec.modules[part.module]);
+    common_format(modules.map(|module| description.format(&module.name).unwrap_or(float.format())))
+}
+
+/// Returns the bytes of an f32 vector, which is padded to a whole block.
 pub(in crate::weights) fn vector_bytes(length: u64) -> u64 {
     length.div_ceil(BLOCK.into()).saturating_mul(u64::from(BLOCK) * 4)
 }
 
-/// The format of all modules, or else one that holds each of them.
+/// Returns the format that all modules share, or else f32, which holds any of them.
 fn common_format(formats: impl Iterator<Item = Format>) -> Format {
     formats.reduce(|a, b| if a == b { a } else { Format::F32 }).unwrap_or(Format::F32)
 }

@@ -2,60 +2,67 @@
 
 use std::ops::Range;
 
-use crate::kernels::Format;
-use crate::weights::load::layout::{Layout, matrix_size, vector_bytes};
+use super::layout::{Layout, matrix_bytes, vector_bytes};
 use crate::weights::spec::manifest::Manifest;
-use crate::weights::spec::matrix::MatrixSpec;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub struct Share {
+pub struct Partition {
     pub layers: Range<usize>,
-    /// The most that experts may take of its own memory. Those of later layers then stay in the host's.
+    /// Experts may take at most so many bytes of the device's memory. Those of later layers stay in host memory.
     pub expert_bytes: u64,
 }
 
-impl Share {
+impl Partition {
     pub const ALL: Self = Self { layers: 0..usize::MAX, expert_bytes: u64::MAX };
 }
 
 impl Layout {
-    /// For each matrix that the share has: how many of its experts are in the device's own memory.
-    pub(in crate::weights) fn residents(&self, manifest: &Manifest, share: &Share) -> Vec<Option<u32>> {
-        let mut room = share.expert_bytes;
-        let resident = |(index, (spec, format)): (usize, (&MatrixSpec, &Format))| {
-            manifest.reads_matrix(&share.layers, index).then(|| {
-                if spec.experts == 1 {
-                    return 1;
-                }
-                let each = u64::from(spec.rows()) * format.row_bytes(spec.columns);
-                let count = (room / each).min(spec.experts.into());
-                room -= count * each;
-                count as u32
-            })
-        };
-        manifest.matrices.iter().zip(&self.formats).enumerate().map(resident).collect()
-    }
-
-    /// What the share's experts take in the device's memory, and in the host's.
-    pub fn expert_bytes(&self, manifest: &Manifest, share: &Share) -> [u64; 2] {
-        let mut bytes = [0u64; 2];
-        for ((spec, format), resident) in
-            manifest.matrices.iter().zip(&self.formats).zip(self.residents(manifest, share))
-        {
-            let Some(resident) = resident.filter(|_| spec.experts > 1) else { continue };
-            let each = u64::from(spec.rows()) * format.row_bytes(spec.columns);
-            for (sum, count) in bytes.iter_mut().zip([resident, spec.experts - resident]) {
-                *sum = sum.saturating_add(each.saturating_mul(count.into()));
+    /// Returns, for each matrix, how many of its experts are in the device's own memory. A dense matrix counts as one
+    /// expert, and a matrix outside the partition gives `None`.
+    pub(super) fn resident_experts(&self, manifest: &Manifest, partition: &Partition) -> Vec<Option<u32>> {
+        let mut free_bytes = partition.expert_bytes;
+        let mut counts = Vec::new();
+        for (index, spec) in manifest.matrices.iter().enumerate() {
+            if !manifest.reads_matrix(&partition.layers, index) {
+                counts.push(None);
+            } else if spec.experts == 1 {
+                counts.push(Some(1));
+            } else {
+                let each = self.bytes_per_expert(manifest, index);
+                let count = (free_bytes / each).min(spec.experts.into());
+                free_bytes -= count * each;
+                counts.push(Some(count as u32));
             }
         }
-        bytes
+        counts
     }
 
-    /// What the weights of these layers take, wherever they are.
+    /// Returns the bytes that the partition's experts take in the device's memory, and in the host's.
+    pub fn expert_bytes(&self, manifest: &Manifest, partition: &Partition) -> [u64; 2] {
+        let (mut on_device, mut on_host) = (0u64, 0u64);
+        for (index, resident) in self.resident_experts(manifest, partition).into_iter().enumerate() {
+            let experts = manifest.matrices[index].experts;
+            if let Some(resident) = resident
+                && experts > 1
+            {
+                let each = self.bytes_per_expert(manifest, index);
+                on_device = on_device.saturating_add(each.saturating_mul(resident.into()));
+                on_host = on_host.saturating_add(each.saturating_mul((experts - resident).into()));
+            }
+        }
+        [on_device, on_host]
+    }
+
+    /// Returns the bytes that the weights of these layers take, on the device and on the host together.
     pub fn bytes_of(&self, manifest: &Manifest, layers: &Range<usize>) -> u64 {
         let matrices = (0..manifest.matrices.len()).filter(|index| manifest.reads_matrix(layers, *index));
-        let matrices = matrices.map(|index| matrix_size(&manifest.matrices[index], self.formats[index]).0);
+        let matrices = matrices.map(|index| matrix_bytes(&manifest.matrices[index], self.formats[index]));
         let vectors = manifest.vectors.iter().filter(|spec| layers.contains(&spec.layer));
         matrices.chain(vectors.map(|spec| vector_bytes(manifest.source_length(spec)))).fold(0, u64::saturating_add)
+    }
+
+    fn bytes_per_expert(&self, manifest: &Manifest, index: usize) -> u64 {
+        let spec = &manifest.matrices[index];
+        u64::from(spec.rows()) * self.formats[index].row_bytes(spec.columns)
     }
 }

@@ -16,7 +16,7 @@ use crate::weights::spec::matrix::MatrixSpec;
 /// A chunk of this many weights takes at most 8 MiB.
 const WEIGHTS_PER_CHUNK: u32 = if cfg!(test) { 1 << 10 } else { 2 << 20 };
 
-/// Consecutive rows. Where they are stored as the GPU wants them, the codes are not copied.
+/// A run of consecutive rows in their GPU format. Codes that are stored in that format are not copied.
 pub struct Chunk {
     codes: Bytes,
     group_scales: Vec<u8>,
@@ -29,7 +29,7 @@ impl Chunk {
         PackedRows { codes: self.codes[..].into(), group_scales, row_scales }
     }
 
-    /// Codes, group scales and row scales.
+    /// Returns the bytes of the codes, of the group scales and of the row scales.
     pub fn planes(&self) -> [&[u8]; 3] {
         [&self.codes, &self.group_scales, bytemuck::cast_slice(&self.row_scales)]
     }
@@ -38,8 +38,8 @@ impl Chunk {
         Self { codes, group_scales: Vec::new(), row_scales: Vec::new() }
     }
 
-    /// [`interleave`]s each plane.
-    fn interleaved(mut chunks: Vec<Self>, runs: usize) -> Self {
+    /// Joins chunks into one by applying [`interleave`] to each of their planes.
+    fn interleave(mut chunks: Vec<Self>, runs: usize) -> Self {
         if chunks.len() == 1 {
             return chunks.remove(0);
         }
@@ -58,7 +58,7 @@ pub struct MatrixReader<'a> {
 }
 
 impl<'a> MatrixReader<'a> {
-    /// For the matrix number `index` of a manifest, which `spec` describes.
+    /// Makes a reader of the manifest's matrix number `index`, which `spec` describes.
     pub async fn new(
         checkpoint: &'a Checkpoint,
         stored: &'a Stored,
@@ -66,12 +66,12 @@ impl<'a> MatrixReader<'a> {
         spec: &'a MatrixSpec,
         format: Format,
     ) -> Result<Self> {
-        let gain = match spec.input_gain {
+        let norm_weight = match spec.input_norm_weight {
             Some(id) if format == Format::Q4 => Some(stored.tensors[id.0].values(checkpoint).await?),
             _ => None,
         };
-        let quantiser =
-            matches!(format, Format::Q8 | Format::Q4).then(|| Quantiser::new(format, spec.columns, gain.as_deref()));
+        let quantiser = matches!(format, Format::Q8 | Format::Q4)
+            .then(|| Quantiser::new(format, spec.columns, norm_weight.as_deref()));
         Ok(Self { checkpoint, spec, stored: &stored.matrices[index], format, quantiser })
     }
 
@@ -87,23 +87,23 @@ impl<'a> MatrixReader<'a> {
         std::iter::successors(chunk(rows.start), move |last| chunk(last.end))
     }
 
-    /// One of the [`chunks`](Self::chunks) of the whole matrix, whose rows are counted through all experts.
+    /// Reads one of the [`chunks`](Self::chunks) of the whole matrix, whose rows are counted through all experts.
     pub async fn rows(&self, rows: Range<u64>) -> Result<Chunk> {
         let (expert_rows, mut chunks) = (u64::from(self.spec.rows()), Vec::new());
         for expert in rows.start / expert_rows..rows.end.div_ceil(expert_rows) {
             let within = |row: u64| row.saturating_sub(expert * expert_rows).min(expert_rows);
             chunks.push(self.expert_rows(expert as usize, within(rows.start)..within(rows.end)).await?);
         }
-        Ok(Chunk::interleaved(chunks, 1))
+        Ok(Chunk::interleave(chunks, 1))
     }
 
+    /// Reads rows of one expert, counted from its own first.
     async fn expert_rows(&self, expert: usize, rows: Range<u64>) -> Result<Chunk> {
         let (parts, mut chunks, mut first_row) = (self.spec.expert_parts(expert), Vec::new(), 0);
         for part in parts {
             let height = part.rows.end - part.rows.start;
-            let within = |row: u64| match self.spec.interleaved {
-                true => row / parts.len() as u64,
-                false => row.saturating_sub(first_row).min(height),
+            let within = |row: u64| {
+                if self.spec.interleaved { row / parts.len() as u64 } else { row.saturating_sub(first_row).min(height) }
             };
             let module_rows = part.rows.start + within(rows.start)..part.rows.start + within(rows.end);
             if !module_rows.is_empty() {
@@ -111,10 +111,10 @@ impl<'a> MatrixReader<'a> {
             }
             first_row += height;
         }
-        Ok(Chunk::interleaved(chunks, self.runs((rows.end - rows.start) as usize)))
+        Ok(Chunk::interleave(chunks, self.runs((rows.end - rows.start) as usize)))
     }
 
-    /// Rows of one module, counted from its own first.
+    /// Reads rows of one module, counted from its own first.
     pub async fn module_rows(&self, module: usize, rows: Range<u64>) -> Result<Chunk> {
         let all_rows = self.spec.modules[module].rows();
         let read = |tensor| self.read(tensor, all_rows, &rows);
@@ -152,7 +152,7 @@ impl<'a> MatrixReader<'a> {
         }
     }
 
-    /// `[rows]`, in the order of the matrix's rows.
+    /// Reads the bias, if there is one, in the order of the matrix's rows.
     pub async fn bias(&self) -> Result<Option<Vec<f32>>> {
         let mut biases = Vec::new();
         for part in self.spec.expert_parts(0) {
@@ -162,12 +162,12 @@ impl<'a> MatrixReader<'a> {
         Ok(Some(interleave(&biases, self.runs(self.spec.rows() as usize))))
     }
 
-    /// In how many separate runs each part appears within `rows` rows of an expert.
+    /// Returns in how many separate runs each part appears within `rows` rows of an expert.
     fn runs(&self, rows: usize) -> usize {
         if self.spec.interleaved { rows / self.spec.expert_parts(0).len() } else { 1 }
     }
 
-    /// `rows` of a tensor that has `all_rows`.
+    /// Reads `rows` of a tensor that has `all_rows`, and refuses NaN and infinity.
     async fn read(&self, tensor: &Tensor, all_rows: u64, rows: &Range<u64>) -> Result<Bytes> {
         let bytes = self.checkpoint.read_rows(tensor, all_rows, rows).await?;
         require_finite(tensor, &bytes)?;
@@ -202,13 +202,13 @@ pub fn pad_rows(rows: &[u8], row_bytes: usize, padded_bytes: usize) -> Vec<u8> {
     padded
 }
 
-/// Cuts each strand into `runs` equal runs, and takes one from each strand in turn.
-fn interleave<T: Copy>(strands: &[impl AsRef<[T]>], runs: usize) -> Vec<T> {
-    let mut interleaved = Vec::with_capacity(strands.iter().map(|strand| strand.as_ref().len()).sum());
+/// Cuts each part into `runs` equal runs, and takes one from each part in turn.
+fn interleave<T: Copy>(parts: &[impl AsRef<[T]>], runs: usize) -> Vec<T> {
+    let mut interleaved = Vec::with_capacity(parts.iter().map(|part| part.as_ref().len()).sum());
     for run in 0..runs {
-        for strand in strands.iter().map(AsRef::as_ref) {
-            let length = strand.len() / runs;
-            interleaved.extend_from_slice(&strand[run * length..][..length]);
+        for part in parts.iter().map(AsRef::as_ref) {
+            let length = part.len() / runs;
+            interleaved.extend_from_slice(&part[run * length..][..length]);
         }
     }
     interleaved

@@ -63,11 +63,11 @@ impl StoredWeights {
 pub struct Fp8OrFp4Tensors {
     pub format: Format,
     pub codes: Tensor,
-    /// `[rows, columns / GROUP]` E4M3, in NVFP4.
+    /// NVFP4 has these scales, which are E4M3 of the shape `[rows, columns / GROUP]`.
     pub group_scales: Option<Tensor>,
-    /// The weights that share one of the module's scales, unless all do.
+    /// This is the size of the blocks that share a scale. It is `None` if the whole module shares one.
     pub block: Option<ScaleBlock>,
-    /// One value for each block, or for the whole module.
+    /// This has one value for each block, or one for the whole module.
     pub(super) scale: FloatTensor,
 }
 
@@ -91,11 +91,11 @@ pub struct FloatTensor {
 #[derive(Debug)]
 pub struct PackedTensors {
     pub format: Format,
-    /// As [`packed_tensors`] lists them.
+    /// These are the codes, the group scales and the row scales.
     pub tensors: [Tensor; 3],
 }
 
-/// The name, type and shape of a quantised module's codes, group scales and row scales.
+/// Returns the name, type and shape of a quantised module's codes, group scales and row scales.
 pub fn packed_tensors(module: &Module, columns: u32, format: Format) -> [(String, Dtype, Vec<u64>); 3] {
     let name = &module.name;
     [
@@ -106,7 +106,7 @@ pub fn packed_tensors(module: &Module, columns: u32, format: Format) -> [(String
 }
 
 impl FloatTensor {
-    /// The whole tensor, flat.
+    /// Reads the whole tensor as f32, and refuses NaN and infinity.
     pub async fn values(&self, checkpoint: &Checkpoint) -> Result<Vec<f32>> {
         let bytes = checkpoint.read(&self.tensor, 0..self.tensor.byte_count()).await?;
         require_finite(&self.tensor, &bytes)?;
@@ -114,7 +114,7 @@ impl FloatTensor {
     }
 }
 
-/// `bytes` are some or all of `tensor`.
+/// Refuses NaN and infinity in `bytes`, which are some or all of `tensor`.
 pub fn require_finite(tensor: &Tensor, bytes: &[u8]) -> Result<()> {
     let is_finite = match Float::of(tensor.dtype) {
         Some(float) => float.all_finite(bytes),

@@ -8,22 +8,23 @@ use crate::kernels::{BLOCK, Format, Matrix};
 use crate::parallel;
 use crate::weights::checkpoint::{Checkpoint, Progress};
 use crate::weights::load::layout::{Layout, vector_bytes};
-use crate::weights::load::partition::Share;
+use crate::weights::load::partition::Partition;
 use crate::weights::load::random_init;
 use crate::weights::load::reader::MatrixReader;
 use crate::weights::lora::LoraAdapters;
-use crate::weights::spec::manifest::{Manifest, MatrixId, TensorId, Typical, VectorId};
+use crate::weights::spec::manifest::{Manifest, MatrixId, RandomInit, TensorId, VectorId};
 use crate::weights::spec::matrix::MatrixSpec;
 
-/// Written bytes wait in staging memory until their flush has passed. At most two flushes' worth do.
+/// Written bytes wait in staging memory until the GPU has passed their flush, so twice this is the most that wait.
 const BYTES_PER_FLUSH: u64 = 32 << 20;
 
 /// Reading, checking and copying each take longer than the bus does, so they are spread over the cores.
 const CHUNKS_AT_ONCE: usize = if cfg!(target_arch = "wasm32") { 1 } else { 16 };
 
-const TYPICAL_BIAS: [f32; 2] = [-0.1, 0.1];
+const RANDOM_BIAS_RANGE: [f32; 2] = [-0.1, 0.1];
 
-/// One device's share of what a [`Manifest`] lists. Indexing is for a layer's own weights, which are there with it.
+/// The weights on one device, which are its partition of a [`Manifest`]. Indexing with the id of a weight outside the
+/// partition panics.
 #[derive(Debug)]
 pub struct Weights {
     matrices: Vec<Option<Matrix>>,
@@ -31,40 +32,46 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// `layout` must have been made from `manifest` and `checkpoint`.
+    /// Reads, converts and uploads the partition's weights. `layout` must have been made from `manifest` and
+    /// `checkpoint`.
     pub async fn load(
         gpu: &Gpu,
         checkpoint: &Checkpoint,
         manifest: &Manifest,
         layout: &Layout,
-        share: &Share,
+        partition: &Partition,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
         let stored = if checkpoint.is_random() { None } else { Some(layout.stored()?) };
-        let mut upload = Upload { gpu, progress, done: 0, flushed: 0, total: layout.bytes_of(manifest, &share.layers) };
+        let mut upload =
+            Upload { gpu, progress, done: 0, flushed: 0, total: layout.bytes_of(manifest, &partition.layers) };
         upload.report();
 
         let mut matrices = Vec::new();
-        for (index, residents) in layout.residents(manifest, share).into_iter().enumerate() {
+        for (index, resident_experts) in layout.resident_experts(manifest, partition).into_iter().enumerate() {
             let (spec, format) = (&manifest.matrices[index], layout.formats[index]);
-            matrices.push(match (residents.map(|count| upload.allocate(spec, format, count)).transpose()?, stored) {
-                (Some(matrix), Some(stored)) => {
-                    let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
-                    Some(upload.stored_matrix(matrix, spec, &reader).await?)
-                }
-                (Some(matrix), None) => Some(upload.random_matrix(matrix, spec, index as u32).await?),
-                (None, _) => None,
-            });
+            let Some(resident_experts) = resident_experts else {
+                matrices.push(None);
+                continue;
+            };
+            let mut matrix = upload.allocate(spec, format, resident_experts)?;
+            if let Some(stored) = stored {
+                let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
+                matrix = upload.stored_matrix(matrix, spec, &reader).await?;
+            } else {
+                matrix = upload.random_matrix(matrix, spec, index as u32).await?;
+            }
+            matrices.push(Some(matrix));
         }
         let mut vectors = vec![None; manifest.vectors.len()];
         for (spec, vector) in
-            manifest.vectors.iter().zip(&mut vectors).filter(|(it, _)| share.layers.contains(&it.layer))
+            manifest.vectors.iter().zip(&mut vectors).filter(|(it, _)| partition.layers.contains(&it.layer))
         {
             let mut sources = Vec::new();
             for &id in &spec.sources {
                 sources.push(match stored {
                     Some(stored) => stored.tensors[id.0].values(checkpoint).await?,
-                    None => typical_values(manifest, id),
+                    None => random_values(manifest, id),
                 });
             }
             let label = spec.sources.first().map_or("a vector", |id| &manifest.tensors[id.0].name);
@@ -81,17 +88,17 @@ impl Weights {
         allocator: &Allocator,
         manifest: &Manifest,
         layout: &Layout,
-        share: &Share,
+        partition: &Partition,
         adapters: &LoraAdapters,
     ) -> Result<Self> {
         let mut matrices = Vec::new();
-        for (index, residents) in layout.residents(manifest, share).into_iter().enumerate() {
-            let Some(residents) = residents else {
+        for (index, resident_experts) in layout.resident_experts(manifest, partition).into_iter().enumerate() {
+            let Some(resident_experts) = resident_experts else {
                 matrices.push(None);
                 continue;
             };
             let (spec, format) = (&manifest.matrices[index], layout.formats[index]);
-            let experts = [spec.experts, residents];
+            let experts = [spec.experts, resident_experts];
             let mut matrix =
                 Matrix::allocate_partly(allocator, label(spec), format, experts, spec.rows(), spec.columns)?;
             if spec.has_bias() {
@@ -102,7 +109,7 @@ impl Weights {
         }
         let mut vectors = vec![None; manifest.vectors.len()];
         for (spec, vector) in manifest.vectors.iter().zip(&mut vectors) {
-            if share.layers.contains(&spec.layer) {
+            if partition.layers.contains(&spec.layer) {
                 let label = spec.sources.first().map_or("a vector", |id| &manifest.tensors[id.0].name);
                 *vector = Some(allocator.buffer(label, vector_bytes(manifest.source_length(spec)))?);
             }
@@ -110,6 +117,7 @@ impl Weights {
         Ok(Self { matrices, vectors })
     }
 
+    /// Uploads the LoRA adapters of the matrices that this device holds.
     pub async fn adapt(&mut self, gpu: &Gpu, manifest: &Manifest, adapters: &LoraAdapters) -> Result<()> {
         for (index, (matrix, spec)) in self.matrices.iter_mut().zip(&manifest.matrices).enumerate() {
             if let Some(matrix) = matrix {
@@ -154,11 +162,11 @@ struct Upload<'a> {
 }
 
 impl Upload<'_> {
-    fn allocate(&self, spec: &MatrixSpec, format: Format, residents: u32) -> Result<Matrix> {
+    fn allocate(&self, spec: &MatrixSpec, format: Format, resident_experts: u32) -> Result<Matrix> {
         let gpu = self.gpu;
         #[cfg(test)]
         let gpu = &crate::weights::testing::narrowed_if_asked(gpu);
-        Matrix::allocate_partly(gpu, label(spec), format, [spec.experts, residents], spec.rows(), spec.columns)
+        Matrix::allocate_partly(gpu, label(spec), format, [spec.experts, resident_experts], spec.rows(), spec.columns)
     }
 
     async fn stored_matrix(
@@ -193,13 +201,13 @@ impl Upload<'_> {
         matrix.randomise(self.gpu, seed)?;
         self.advance(spec.all_rows() * matrix.format.row_bytes(spec.columns)).await?;
         if spec.has_bias() {
-            let bias = random_init::uniform(seed.into(), TYPICAL_BIAS).take(spec.rows() as usize).collect();
+            let bias = random_init::uniform(seed.into(), RANDOM_BIAS_RANGE).take(spec.rows() as usize).collect();
             matrix.bias = Some(self.vector(label(spec), bias, spec.all_rows()).await?);
         }
         Ok(matrix)
     }
 
-    /// `counted` is the length that the layout took it to have.
+    /// Uploads a vector. Progress advances by `counted`, the length that the layout took it to have.
     async fn vector(&mut self, label: &str, mut values: Vec<f32>, counted: u64) -> Result<Buffer> {
         values.resize(values.len().next_multiple_of(BLOCK as usize), 0.0);
         let buffer = self.gpu.buffer_with(label, &values)?;
@@ -226,10 +234,10 @@ fn label(spec: &MatrixSpec) -> &str {
     &spec.modules[0].name
 }
 
-fn typical_values(manifest: &Manifest, id: TensorId) -> Vec<f32> {
+fn random_values(manifest: &Manifest, id: TensorId) -> Vec<f32> {
     let spec = &manifest.tensors[id.0];
-    match &spec.typical {
-        Typical::Uniform(range) => random_init::uniform(id.0 as u64, *range).take(spec.length() as usize).collect(),
-        Typical::Exactly(values) => values.clone(),
+    match &spec.random_init {
+        RandomInit::Uniform(range) => random_init::uniform(id.0 as u64, *range).take(spec.length() as usize).collect(),
+        RandomInit::Exactly(values) => values.clone(),
     }
 }

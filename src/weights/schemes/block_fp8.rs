@@ -19,7 +19,7 @@ pub struct ScaleBlock {
 }
 
 impl ScaleBlock {
-    /// Of such a release, or of a quantised checkpoint that was saved from one.
+    /// Reads the block size of such a release, or of a quantised checkpoint that was saved from one.
     pub fn of(config: &Config) -> Result<Option<Self>> {
         let Some(section) = config.section(CONFIG_KEY)? else { return Ok(None) };
         if section.or("quant_method", String::new())? != METHOD && !section.has(SIZE_KEY) {
@@ -43,14 +43,14 @@ impl ScaleBlock {
         Format::BlockFp8 { block_columns: self.columns }
     }
 
-    /// The shape of a module's scales. In a tensor of all experts, each has a grid of its own.
+    /// Returns the shape of a module's scales. In a tensor of all experts, each has a grid of its own.
     pub fn grid_shape(self, module: &Module, columns: u32) -> Vec<u64> {
         let mut shape = module.shape(columns.div_ceil(self.columns).into());
         shape[module.row_shape.len() - 1] = module.expert_rows().div_ceil(self.rows.into());
         shape
     }
 
-    /// The group scales and the row scales of some of a module's `rows`, from its whole `grid`.
+    /// Returns the group scales and the row scales of some of a module's `rows`, from its whole `grid`.
     pub fn expand(self, grid: &[f32], module: &Module, columns: u32, rows: Range<u64>) -> (Vec<u8>, Vec<f32>) {
         let (height, block_rows) = (module.expert_rows(), u64::from(self.rows));
         let (blocks, row_bytes) = (columns.div_ceil(self.columns) as usize, self.format().group_scale_bytes(columns));

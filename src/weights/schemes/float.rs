@@ -89,7 +89,7 @@ impl Float {
         })
     }
 
-    /// The nearest values of this type.
+    /// Encodes the nearest values of this type.
     #[cfg(test)]
     pub fn narrow(self, values: &[f32]) -> Vec<u8> {
         match self {

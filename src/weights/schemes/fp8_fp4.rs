@@ -9,7 +9,7 @@ use crate::parallel;
 pub const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 pub const LARGEST_E4M3: f32 = 448.0;
 
-/// The value of a byte that is not NaN.
+/// Returns the value of an E4M3 byte that is not NaN.
 pub fn e4m3(byte: u8) -> f32 {
     let (exponent, mantissa) = (u32::from(byte >> 3 & 15), u32::from(byte & 7));
     let magnitude = if exponent == 0 { mantissa << 1 } else { (8 + mantissa) << exponent } as f32 / 1024.0;
@@ -36,7 +36,7 @@ pub fn repack_nvfp4(codes: &mut [u8]) {
     }
 }
 
-/// The weights of FP8 or NVFP4 rows, `[rows, columns]`.
+/// Decodes FP8 or NVFP4 rows to `[rows, columns]` in f32.
 pub fn widen(format: Format, columns: u32, packed: &PackedRows) -> Vec<f32> {
     let bytes: [f32; 256] = array::from_fn(|byte| e4m3(byte as u8));
     let nibbles: [f32; 16] = array::from_fn(|code| if code < 8 { E2M1[code] } else { -E2M1[code - 8] });

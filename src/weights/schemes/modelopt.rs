@@ -16,21 +16,22 @@ use crate::weights::spec::manifest::Manifest;
 pub const DESCRIPTION_FILE: &str = "hf_quant_config.json";
 pub const METHOD: &str = "modelopt";
 
-/// The ends of the names of scales for activations and the KV cache, which stay in floating point here.
+/// Tensors whose names end so are scales for activations and the KV cache, which stay in floating point here.
 pub const UNUSED_SCALES: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
 
 #[derive(Debug, Default)]
 pub struct Description {
-    /// Of the linear modules that are not excluded.
+    /// The linear modules that are not excluded have this format.
     format: Option<Format>,
-    /// Names of modules, in which `*` stands for any text.
+    /// These modules are not quantised. A `*` in a name stands for any text.
     excluded: Vec<String>,
-    /// By module, in a checkpoint of mixed precision.
+    /// A checkpoint of mixed precision gives each module its own format.
     formats: BTreeMap<String, Format>,
 }
 
 impl Description {
-    /// With names as `manifest` spells them. It is empty unless `config` is of such a release.
+    /// Reads the description, with module names as `manifest` declares them. It is empty unless `config` is of such a
+    /// release.
     pub fn of(config: &Config, manifest: &Manifest) -> Result<Self> {
         let Some(section) = config.section(CONFIG_KEY)? else { return Ok(Self::default()) };
         let Self { format, excluded, formats } = match section.or("quant_method", String::new())?.as_str() {
@@ -43,13 +44,13 @@ impl Description {
             },
             _ => return Ok(Self::default()),
         };
-        // A spelling is made for the names of tensors, which go on after their module's.
-        let respell = |module: String| manifest.canonical_name(&(module + ".")).trim_end_matches('.').to_string();
-        let formats = formats.into_iter().map(|(module, format)| (respell(module), format)).collect();
-        Ok(Self { format, excluded: excluded.into_iter().map(respell).collect(), formats })
+        // Names are remapped as those of tensors, which go on after their module's with a dot.
+        let remap = |module: String| manifest.canonical_name(&(module + ".")).trim_end_matches('.').to_string();
+        let formats = formats.into_iter().map(|(module, format)| (remap(module), format)).collect();
+        Ok(Self { format, excluded: excluded.into_iter().map(remap).collect(), formats })
     }
 
-    /// The format that `module` probably has, unless it is stored as plain floats.
+    /// Returns the format that `module` probably has, unless it is stored as plain floats.
     pub fn format(&self, module: &str) -> Option<Format> {
         let is_linear = !module.rsplit('.').next().is_some_and(|last| last.starts_with("embed"));
         let is_included = |_: &Format| is_linear && !self.excluded.iter().any(|pattern| matches(pattern, module));
@@ -107,7 +108,7 @@ fn is_made_by_modelopt(section: &Config) -> Result<bool> {
     Ok(producer.get::<String>("name")?.as_deref() == Some(METHOD))
 }
 
-/// A checkpoint that quantises only its KV cache names no algorithm.
+/// Reads `quant_algo`. A checkpoint that quantises only its KV cache names no algorithm.
 fn algorithm(section: &Config) -> Result<Option<Format>> {
     match section.get::<String>("quant_algo")?.as_deref() {
         None => Ok(None),

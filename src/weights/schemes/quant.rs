@@ -12,20 +12,20 @@ use crate::weights::schemes::modelopt;
 
 pub(in crate::weights) const CONFIG_KEY: &str = "quantization_config";
 const METHOD: &str = "warpweft";
-/// Rises whenever the bytes of a quantised checkpoint change their meaning.
+/// This version rises whenever the bytes of a quantised checkpoint change their meaning.
 const FORMAT_VERSION: u32 = 1;
 
-/// What becomes of a model's matrices while they load.
+/// The format to which a model's matrices are quantised while they load.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Quant {
-    /// They stay as they are stored.
+    /// The matrices stay as they are stored.
     #[default]
     None,
-    /// About 8.5 bits a weight.
+    /// The matrices take about 8.5 bits a weight.
     Q8,
-    /// About 4.5 bits a weight.
+    /// The matrices take about 4.5 bits a weight.
     Q4,
 }
 
@@ -41,7 +41,8 @@ impl Quant {
         }
     }
 
-    /// What becomes of a matrix that is stored as `stored`. It is converted only if that makes it much smaller.
+    /// Returns the GPU format of a matrix that is stored as `stored`. It is converted only if that makes it much
+    /// smaller.
     pub(in crate::weights) fn applied_to(self, stored: Format) -> Format {
         match (self, stored) {
             (_, Format::Nvfp4) | (Self::Q8, Format::Fp8 | Format::BlockFp8 { .. }) => stored,
@@ -49,7 +50,7 @@ impl Quant {
         }
     }
 
-    /// How the checkpoint that `config` describes is already quantised, if it is in one of these ways.
+    /// Reads whether the checkpoint that `config` describes is already in q8 or q4, and refuses unknown methods.
     pub(crate) fn stored(config: &Config) -> Result<Self> {
         let Some(section) = config.section(CONFIG_KEY)? else { return Ok(Self::None) };
         let method = section.or("quant_method", String::new())?;

@@ -15,15 +15,16 @@ type Group = [f32; GROUP];
 /// So many groups are worked on at once, each in a lane of the processor's vectors. No sum crosses lanes.
 const LANES: usize = 16;
 type Lanes = [f32; LANES];
-/// The groups side by side: the first weight of each, the second of each, and so on.
-type Sheaf = [Lanes; GROUP];
+/// A tile holds groups transposed: the first weight of each, then the second of each, and so on.
+type SimdTile = [Lanes; GROUP];
 
 const ROWS_PER_TASK: usize = 8;
 
 /// A row whose weights are all smaller becomes zeros. Its scale would be near the subnormals, which GPUs flush.
 const NEGLIGIBLE_WEIGHT: f32 = 1e-30;
 
-/// A column whose gain is zero still counts a little: a tied head's rows are also embeddings, which no gain scales.
+/// A column whose norm weight is zero still counts a little: a tied head's rows are also embeddings, which no norm
+/// scales.
 const LEAST_IMPORTANCE: f32 = 1e-6;
 
 /// Adding 1.5 · 2²³ rounds a small f32 to a whole number, and leaves it as two's complement in the low bits. Unlike
@@ -42,23 +43,24 @@ const SCALE_SHIFT: u32 = 19;
 pub struct Quantiser {
     format: Format,
     columns: u32,
-    /// What a squared error in each column costs, at most 1.
-    importance: Vec<Sheaf>,
+    /// This is the cost of a squared error in each column, which is at most 1.
+    importance: Vec<SimdTile>,
 }
 
 impl Quantiser {
-    /// `format` is q8 or q4. `input_gain`, `[columns]`, multiplies the matrix's input, and with it each column's error.
-    pub fn new(format: Format, columns: u32, input_gain: Option<&[f32]>) -> Self {
+    /// Makes a quantiser to q8 or q4. `input_norm_weight`, `[columns]`, multiplies the matrix's input, and with it each
+    /// column's error.
+    pub fn new(format: Format, columns: u32, input_norm_weight: Option<&[f32]>) -> Self {
         let mut importance = vec![1.0; (columns as usize).next_multiple_of(LANES * GROUP)];
-        let gains = input_gain.unwrap_or_default();
-        let largest = largest_magnitude(gains).max(f32::MIN_POSITIVE);
-        for (importance, gain) in importance.iter_mut().zip(gains) {
-            *importance = ((gain / largest) * (gain / largest)).max(LEAST_IMPORTANCE);
+        let norm_weights = input_norm_weight.unwrap_or_default();
+        let largest = largest_magnitude(norm_weights).max(f32::MIN_POSITIVE);
+        for (importance, norm_weight) in importance.iter_mut().zip(norm_weights) {
+            *importance = ((norm_weight / largest) * (norm_weight / largest)).max(LEAST_IMPORTANCE);
         }
-        Self { format, columns, importance: importance.chunks(LANES * GROUP).map(sheaf).collect() }
+        Self { format, columns, importance: importance.chunks(LANES * GROUP).map(simd_tile).collect() }
     }
 
-    /// `stored` is `[rows, columns]` finite values of the type `float`.
+    /// Quantises `stored`, which holds `[rows, columns]` finite values of the type `float`.
     pub fn pack(&self, float: Float, stored: &[u8]) -> PackedRows<'static> {
         let stored_bytes = self.columns as usize * float.bytes();
         let code_bytes = self.format.code_bytes(self.columns) as usize;
@@ -99,8 +101,8 @@ impl Quantiser {
         weights.iter_mut().for_each(|weight| *weight *= inverse);
         let groups = weights.as_chunks::<GROUP>().0;
         if self.format == Format::Q4 {
-            let sheaves = weights.chunks_exact(LANES * GROUP).zip(&self.importance);
-            for ((weights, importance), scales) in sheaves.zip(group_scales.chunks_mut(LANES)) {
+            let tiles = weights.chunks_exact(LANES * GROUP).zip(&self.importance);
+            for ((weights, importance), scales) in tiles.zip(group_scales.chunks_mut(LANES)) {
                 scales.copy_from_slice(&best_q4_scales(weights, importance)[..scales.len()]);
             }
             for ((group, scale), codes) in groups.iter().zip(group_scales).zip(codes.as_chunks_mut().0) {
@@ -117,30 +119,30 @@ impl Quantiser {
 }
 
 #[inline(always)]
-fn sheaf(groups: &[f32]) -> Sheaf {
-    let (groups, mut sheaf) = (&groups.as_chunks::<GROUP>().0[..LANES], Sheaf::default());
+fn simd_tile(groups: &[f32]) -> SimdTile {
+    let (groups, mut simd_tile) = (&groups.as_chunks::<GROUP>().0[..LANES], SimdTile::default());
     for (lane, group) in groups.iter().enumerate() {
-        sheaf.iter_mut().zip(group).for_each(|(lanes, weight)| lanes[lane] = *weight);
+        simd_tile.iter_mut().zip(group).for_each(|(lanes, weight)| lanes[lane] = *weight);
     }
-    sheaf
+    simd_tile
 }
 
-/// The value of a group scale's byte.
+/// Returns the value of a group scale's byte.
 pub fn scale_value(byte: u8) -> f32 {
     f32::from_bits(u32::from(byte & 0x80) << 24 | (u32::from(byte & 0x7f) + SCALE_BIAS as u32) << SCALE_SHIFT)
 }
 
-/// The smallest scale that clips nothing.
+/// Returns the smallest scale that clips nothing.
 #[inline(always)]
 fn covering_q8_scale(group: &Group) -> u8 {
     let step = (largest_magnitude(group) / 127.0).to_bits().div_ceil(1 << SCALE_SHIFT) as i32 - SCALE_BIAS;
     step.clamp(0, 0x7f) as u8
 }
 
-/// For each group, the first candidate with the least weighted squared error.
+/// Returns, for each group, the first candidate with the least weighted squared error.
 #[inline(always)]
-fn best_q4_scales(weights: &[f32], importance: &Sheaf) -> [u8; LANES] {
-    let groups = &sheaf(weights);
+fn best_q4_scales(weights: &[f32], importance: &SimdTile) -> [u8; LANES] {
+    let groups = &simd_tile(weights);
     let (mut highest, mut lowest) = ([0f32; LANES], [0f32; LANES]);
     for weights in groups {
         // `max` and `min` look out for NaN, and do not vectorise.
@@ -174,7 +176,7 @@ fn best_q4_scales(weights: &[f32], importance: &Sheaf) -> [u8; LANES] {
 }
 
 #[inline(always)]
-fn squared_q4_errors(groups: &Sheaf, importance: &Sheaf, scales: &Lanes) -> Lanes {
+fn squared_q4_errors(groups: &SimdTile, importance: &SimdTile, scales: &Lanes) -> Lanes {
     let inverses: Lanes = array::from_fn(|lane| scales[lane].recip());
     let mut sums = [0.0; LANES];
     for (weights, importance) in groups.iter().zip(importance) {
@@ -214,9 +216,14 @@ mod tests {
     use super::*;
     use crate::weights::testing::{bell_curve, dequantise, quantise, seeded};
 
-    fn squared_error(weights: &[f32], packed: &PackedRows, gain: &[f32]) -> f32 {
-        let restored = dequantise(Format::Q4, gain.len() as u32, packed);
-        weights.iter().zip(restored).zip(gain.iter().cycle()).map(|((a, b), gain)| ((a - b) * gain).powi(2)).sum()
+    fn squared_error(weights: &[f32], packed: &PackedRows, norm_weight: &[f32]) -> f32 {
+        let restored = dequantise(Format::Q4, norm_weight.len() as u32, packed);
+        weights
+            .iter()
+            .zip(restored)
+            .zip(norm_weight.iter().cycle())
+            .map(|((a, b), norm_weight)| ((a - b) * norm_weight).powi(2))
+            .sum()
     }
 
     #[test]
@@ -250,10 +257,11 @@ mod tests {
     #[test]
     fn q4_favours_the_columns_with_a_large_gain() {
         let weights = bell_curve(2, 64 * 64);
-        let gain: Vec<f32> = (0..64).map(|column| if column % 16 == 3 { -10.0 } else { 1.0 }).collect();
-        let informed = Quantiser::new(Format::Q4, 64, Some(&gain)).pack(Float::F32, bytemuck::cast_slice(&weights));
+        let norm_weight: Vec<f32> = (0..64).map(|column| if column % 16 == 3 { -10.0 } else { 1.0 }).collect();
+        let informed =
+            Quantiser::new(Format::Q4, 64, Some(&norm_weight)).pack(Float::F32, bytemuck::cast_slice(&weights));
         let blind = quantise(Format::Q4, 64, &weights);
-        assert!(squared_error(&weights, &informed, &gain) < 0.6 * squared_error(&weights, &blind, &gain));
+        assert!(squared_error(&weights, &informed, &norm_weight) < 0.6 * squared_error(&weights, &blind, &norm_weight));
     }
 
     proptest! {

@@ -7,7 +7,7 @@ use crate::weights::checkpoint::{Checkpoint, Contents};
 use crate::weights::source::{Bytes, Pending, Source};
 
 impl Checkpoint {
-    /// A model of the shape in the text `config`, with no weights of its own: enough to inspect it.
+    /// Makes a model of the shape in the text `config`, with no weights of its own: enough to inspect it.
     pub(crate) fn of_shape(name: &str, config: &'static str) -> Self {
         Self::new(name, Embedded(config.as_bytes()), Contents::Random { config_file: CONFIG_FILE.into(), layers: None })
     }

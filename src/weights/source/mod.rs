@@ -24,12 +24,12 @@ pub type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + 'a>>;
 
 /// Named files that can be read in ranges.
 pub trait Source: Send + Sync {
-    /// The length of `file` in bytes, or `None` if there is no such file.
+    /// Returns the length of `file` in bytes, or `None` if there is no such file.
     fn length<'a>(&'a self, file: &'a str) -> Pending<'a, Option<u64>>;
 
-    /// Exactly the bytes `range` of `file`.
+    /// Reads exactly the bytes `range` of `file`.
     fn read<'a>(&'a self, file: &'a str, range: Range<u64>) -> Pending<'a, Bytes>;
 
-    /// The names of the files, as far as the source can list them.
+    /// Returns the names of the files, as far as the source can list them.
     fn names(&self) -> Pending<'_, Vec<String>>;
 }

@@ -22,20 +22,20 @@ pub struct VectorId(pub(in crate::weights) usize);
 
 /// What a small tensor holds in a model with random weights.
 #[derive(Clone, Debug)]
-pub enum Typical {
-    /// Values drawn from this range.
+pub enum RandomInit {
+    /// The values are drawn uniformly from this range.
     Uniform([f32; 2]),
-    /// These values, one for each element.
+    /// The tensor holds these values, one for each element.
     Exactly(Vec<f32>),
 }
 
-impl From<[f32; 2]> for Typical {
+impl From<[f32; 2]> for RandomInit {
     fn from(range: [f32; 2]) -> Self {
         Self::Uniform(range)
     }
 }
 
-impl From<Vec<f32>> for Typical {
+impl From<Vec<f32>> for RandomInit {
     fn from(values: Vec<f32>) -> Self {
         Self::Exactly(values)
     }
@@ -46,7 +46,7 @@ impl From<Vec<f32>> for Typical {
 pub struct TensorSpec {
     pub name: String,
     pub shape: Vec<u64>,
-    pub typical: Typical,
+    pub random_init: RandomInit,
 }
 
 impl TensorSpec {
@@ -58,6 +58,7 @@ impl TensorSpec {
 /// A vector on the GPU: f32, padded with zeros to a whole block.
 pub struct VectorSpec {
     pub sources: Vec<TensorId>,
+    /// This makes the vector from the values of the sources.
     pub build: Build,
     pub layer: usize,
 }
@@ -68,21 +69,22 @@ type NameTest = Box<dyn Fn(&str) -> bool + Send + Sync>;
 /// Every tensor that a model reads, and those that it knowingly leaves.
 #[derive(Default)]
 pub struct Manifest {
-    /// The layer that reads what is declared next. What comes after the layers counts as the last one's.
+    /// Whatever is declared next belongs to this layer. The final norm and the LM head count as the last layer's.
     pub layer: usize,
     /// The sizes that config.json leaves to their defaults. An error about a tensor names them as a likely cause.
     pub defaulted_keys: Vec<String>,
-    /// For each matrix, the layers that read it. Only an embedding may have two.
+    /// This has the two layers that read each matrix. They differ only for a tied or shared embedding.
     readers: Vec<[usize; 2]>,
     pub(in crate::weights) matrices: Vec<MatrixSpec>,
     pub(in crate::weights) tensors: Vec<TensorSpec>,
     pub(in crate::weights) vectors: Vec<VectorSpec>,
     skipped: Vec<NameTest>,
-    spellings: Vec<fn(&str) -> Option<String>>,
+    name_maps: Vec<fn(&str) -> Option<String>>,
 }
 
 impl Manifest {
-    /// The modules that can have an adapter: the name that it knows each by, that of its weights, and their shape.
+    /// Lists the modules that can have a LoRA: the name that an adapter has for each, that of its weights, and their
+    /// shape.
     #[cfg(test)]
     pub fn adaptable(&self) -> impl Iterator<Item = (&str, &str, [usize; 2])> {
         let modules = self.matrices.iter().flat_map(|spec| spec.modules.iter().map(|module| (module, spec.columns)));
@@ -91,6 +93,7 @@ impl Manifest {
         })
     }
 
+    /// Declares a matrix of the current layer.
     pub fn matrix(&mut self, spec: MatrixSpec) -> MatrixId {
         self.matrices.push(spec);
         self.readers.push([self.layer; 2]);
@@ -102,6 +105,7 @@ impl Manifest {
         self.matrices.iter().map(|spec| spec.modules.len()).sum()
     }
 
+    /// Says which two layers read a matrix, so that each of their devices gets a copy.
     pub fn set_readers(&mut self, id: MatrixId, layers: [usize; 2]) {
         self.readers[id.0] = layers;
     }
@@ -110,14 +114,15 @@ impl Manifest {
         self.readers[index].iter().any(|layer| layers.contains(layer))
     }
 
-    pub fn tensor(&mut self, name: String, shape: &[u32], typical: impl Into<Typical>) -> TensorId {
+    /// Declares a small tensor. `random_init` gives its values in a model with random weights.
+    pub fn tensor(&mut self, name: String, shape: &[u32], random_init: impl Into<RandomInit>) -> TensorId {
         let shape = shape.iter().map(|&size| size.into()).collect();
-        self.tensors.push(TensorSpec { name, shape, typical: typical.into() });
+        self.tensors.push(TensorSpec { name, shape, random_init: random_init.into() });
         TensorId(self.tensors.len() - 1)
     }
 
-    /// A vector that `build` makes, while loading, from the flat values of `sources`. It is taken to be as long as they
-    /// are together when memory is counted.
+    /// Declares a vector that `build` makes, while loading, from the flat values of `sources`. When memory is counted,
+    /// it is taken to be as long as they are together.
     pub fn derive(
         &mut self,
         sources: Vec<TensorId>,
@@ -127,24 +132,25 @@ impl Manifest {
         VectorId(self.vectors.len() - 1)
     }
 
-    /// A vector of the values of `tensor`.
+    /// Declares a vector of the values of `tensor`.
     pub fn upload(&mut self, tensor: TensorId) -> VectorId {
         self.derive(vec![tensor], |sources| sources.concat())
     }
 
-    /// `[rows, columns]` of each matrix, or of one of its experts.
+    /// Lists the `[rows, columns]` of each matrix, or of one of its experts.
     pub fn shapes(&self) -> impl Iterator<Item = [u32; 2]> {
         self.matrices.iter().map(|matrix| [matrix.rows(), matrix.columns])
     }
 
-    /// Lets a checkpoint hold tensors with such names, once respelled, although nothing reads them.
+    /// Lets a checkpoint hold tensors with such canonical names, although nothing reads them.
     pub fn skip(&mut self, names: impl Fn(&str) -> bool + Send + Sync + 'static) {
         self.skipped.push(Box::new(names));
     }
 
-    /// Accepts other names for tensors: `spelling` gives the declared name for one that a checkpoint uses.
-    pub fn respell(&mut self, spelling: fn(&str) -> Option<String>) {
-        self.spellings.push(spelling);
+    /// Accepts other names for tensors. `map` gives the declared name for one that a checkpoint uses, or `None` to
+    /// leave it. Maps apply in the order in which they were added.
+    pub fn respell(&mut self, map: fn(&str) -> Option<String>) {
+        self.name_maps.push(map);
     }
 
     pub(in crate::weights) fn skips(&self, name: &str) -> bool {
@@ -153,7 +159,7 @@ impl Manifest {
 
     /// Returns the name under which a checkpoint's tensor or module is declared.
     pub fn canonical_name(&self, name: &str) -> String {
-        self.spellings.iter().fold(name.into(), |name, spelling| spelling(&name).unwrap_or(name))
+        self.name_maps.iter().fold(name.into(), |name, map| map(&name).unwrap_or(name))
     }
 
     pub fn respelled(&self, name: &str) -> String {
@@ -161,7 +167,7 @@ impl Manifest {
         self.canonical_name(name)
     }
 
-    /// The length of the sources of `vector` together.
+    /// Returns the length of the sources of `vector` together.
     pub(in crate::weights) fn source_length(&self, vector: &VectorSpec) -> u64 {
         vector.sources.iter().map(|id| self.tensors[id.0].length()).fold(0, u64::saturating_add)
     }

@@ -4,23 +4,23 @@ use std::ops::Range;
 
 use crate::weights::spec::manifest::TensorId;
 
-/// Weights that a checkpoint stores, and quantises, as one.
+/// A linear module, or a tensor of all experts: weights that a checkpoint stores and quantises as one.
 #[derive(Clone, Debug)]
 pub struct Module {
-    /// What the names of its scales start with.
+    /// The names of the module's scales start with this.
     pub name: String,
-    /// The name of its tensor of weights.
+    /// This is the name of the module's tensor of weights.
     pub weight: String,
-    /// The shape of that tensor, without the columns.
+    /// This is the shape of the weights without their last axis, the columns.
     pub row_shape: Vec<u64>,
-    /// The name of a tensor of `row_shape`.
+    /// This is the name of the bias, whose shape is `row_shape`.
     pub bias: Option<String>,
-    /// What an adapter calls it, if it can have one.
+    /// This is the module's name in a LoRA adapter, if it can have one.
     pub lora_name: Option<String>,
 }
 
 impl Module {
-    /// `{name}.weight`, `[rows, columns]`.
+    /// Describes a module whose weights are `{name}.weight`, of the shape `[rows, columns]`.
     fn linear(name: String, rows: u64) -> Self {
         let (weight, lora_name) = (format!("{name}.weight"), Some(name.clone()));
         Self { name, weight, row_shape: vec![rows], bias: None, lora_name }
@@ -30,18 +30,18 @@ impl Module {
         self.row_shape.iter().product()
     }
 
-    /// The rows of each expert in a tensor of all experts, or else all rows.
+    /// Returns the rows of each expert in a tensor of all experts, or else all rows.
     pub fn expert_rows(&self) -> u64 {
         self.row_shape[self.row_shape.len() - 1]
     }
 
-    /// The shape of a tensor that has `length` items for each row.
+    /// Returns the shape of a tensor that has `length` items for each row.
     pub fn shape(&self, length: u64) -> Vec<u64> {
         [&self.row_shape[..], &[length]].concat()
     }
 }
 
-/// Consecutive rows of a module.
+/// A run of consecutive rows of one module.
 #[derive(Clone, Debug)]
 pub struct Part {
     pub module: usize,
@@ -60,46 +60,54 @@ pub struct HeadSplit {
 #[derive(Clone, Debug)]
 pub struct MatrixSpec {
     pub(in crate::weights) modules: Vec<Module>,
-    /// Equally many for each expert, one expert after the other.
+    /// Each expert has equally many parts, and the experts follow each other.
     parts: Vec<Part>,
-    /// 1 for a dense matrix.
+    /// A dense matrix counts as one expert.
     pub experts: u32,
     pub columns: u32,
     /// Whether an expert's parts, all of one height, take turns row by row. If not, they follow each other.
     pub(in crate::weights) interleaved: bool,
     /// The weight of the norm that feeds the matrix. It tells the quantiser which columns matter most.
-    pub(in crate::weights) input_gain: Option<TensorId>,
+    pub(in crate::weights) input_norm_weight: Option<TensorId>,
     pub(in crate::weights) quantisable: bool,
     pub(in crate::weights) head_split: Option<HeadSplit>,
 }
 
 impl MatrixSpec {
-    /// Modules, as `(name, rows)`, one below the other.
+    /// Fuses modules, given as `(name, rows)`, one below the other.
     pub fn stacked(modules: impl IntoIterator<Item = (String, u32)>, columns: u32) -> Self {
         let modules: Vec<_> = modules.into_iter().map(|(name, rows)| Module::linear(name, rows.into())).collect();
         let parts = modules.iter().enumerate().map(|(index, module)| Part { module: index, rows: 0..module.rows() });
         let parts = parts.collect();
-        let (input_gain, head_split) = (None, None);
-        Self { modules, parts, experts: 1, columns, interleaved: false, input_gain, quantisable: true, head_split }
+        Self {
+            modules,
+            parts,
+            experts: 1,
+            columns,
+            interleaved: false,
+            input_norm_weight: None,
+            quantisable: true,
+            head_split: None,
+        }
     }
 
-    /// One module.
+    /// Describes a matrix that is one module.
     pub fn single(module: String, rows: u32, columns: u32) -> Self {
         Self::stacked([(module, rows)], columns)
     }
 
-    /// Two modules whose rows alternate, so that a gated activation finds its two inputs side by side.
+    /// Fuses two modules whose rows alternate, so that a gated activation finds its two inputs side by side.
     pub fn paired(modules: [String; 2], rows: u32, columns: u32) -> Self {
         Self { interleaved: true, ..Self::stacked(modules.map(|module| (module, rows)), columns) }
     }
 
-    /// Like [`paired`](Self::paired), from the upper and the lower half of one module of `2 · rows` rows.
+    /// Does as [`paired`](Self::paired) does, with the upper and the lower half of one module of `2 · rows` rows.
     pub fn halves(module: String, rows: u32, columns: u32) -> Self {
         Self::cut(Module::linear(module, 2 * u64::from(rows)), 1, rows, columns, true)
     }
 
-    /// All experts from the one tensor of that name: `[experts, rows, columns]`, or `[experts, 2 · rows, columns]` if
-    /// each has [`halves`](Self::halves).
+    /// Takes all experts from the one tensor of that name: `[experts, rows, columns]`, or `[experts, 2 · rows,
+    /// columns]` if each has [`halves`](Self::halves).
     pub fn stacked_experts(tensor: String, experts: u32, rows: u32, columns: u32, halves: bool) -> Self {
         let row_shape = vec![experts.into(), u64::from(rows) * if halves { 2 } else { 1 }];
         Self::cut(
@@ -111,7 +119,7 @@ impl MatrixSpec {
         )
     }
 
-    /// Dense matrices of one shape and without biases, one below the other. There must be at least one.
+    /// Joins dense matrices of one shape and without biases as the experts of one matrix. There must be at least one.
     pub fn experts(experts: Vec<Self>) -> Self {
         let form = |spec: &Self| (spec.rows(), spec.columns, spec.interleaved, spec.expert_parts(0).len());
         let mut all = Self { modules: Vec::new(), parts: Vec::new(), experts: 0, ..experts[0] };
@@ -133,7 +141,7 @@ impl MatrixSpec {
         Self { modules: vec![module], parts, experts, interleaved, ..Self::stacked([], columns) }
     }
 
-    /// Whether every module has a `.bias`.
+    /// Says whether every module has a `.bias`.
     pub fn with_bias(mut self, bias: bool) -> Self {
         assert!(!bias || self.experts == 1, "experts have no bias");
         for module in &mut self.modules {
@@ -149,8 +157,9 @@ impl MatrixSpec {
         self
     }
 
-    pub fn fed_by(self, gain: impl Into<Option<TensorId>>) -> Self {
-        Self { input_gain: gain.into(), ..self }
+    /// Names the weight of the norm that the matrix's input comes from, if it does.
+    pub fn fed_by(self, norm_weight: impl Into<Option<TensorId>>) -> Self {
+        Self { input_norm_weight: norm_weight.into(), ..self }
     }
 
     /// Keeps the weights as they are stored, whatever the `Quant`.
@@ -158,23 +167,25 @@ impl MatrixSpec {
         Self { quantisable: false, ..self }
     }
 
+    /// Describes the `kv_b_proj` of latent attention, which the kernels take apart by heads.
     pub fn split_by_heads(module: String, split: HeadSplit, columns: u32) -> Self {
         let rows = split.heads * (split.key_rows + split.value_rows);
         Self { head_split: Some(split), ..Self::single(module, rows, columns) }
     }
 
-    /// What an adapter calls its modules; `None` for a matrix that no product reads, which cannot have one.
+    /// Sets the name that a LoRA adapter has for the modules. A matrix that no matmul reads cannot have one, and gets
+    /// `None`.
     pub fn adapted_as(mut self, name: Option<&str>) -> Self {
         self.modules.iter_mut().for_each(|module| module.lora_name = name.map(Into::into));
         self
     }
 
-    /// The rows of one expert.
+    /// Returns the rows of one expert.
     pub fn rows(&self) -> u32 {
         self.expert_parts(0).iter().map(|part| (part.rows.end - part.rows.start) as u32).sum()
     }
 
-    /// The rows of all experts together.
+    /// Returns the rows of all experts together.
     pub(in crate::weights) fn all_rows(&self) -> u64 {
         u64::from(self.experts) * u64::from(self.rows())
     }

@@ -30,13 +30,13 @@ pub fn seeded() -> Config {
     Config { cases: 256, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-/// What a call that must fail says.
+/// Returns what a call that must fail says.
 #[track_caller]
 pub fn message<T>(result: Result<T>) -> String {
     result.err().expect("the call should fail").to_string()
 }
 
-/// A checkpoint of `files`, which lasts as long as the folder.
+/// Makes a checkpoint of `files`, which lasts as long as the folder.
 pub fn folder_with(files: &[(&str, &[u8])]) -> (TempDir, Checkpoint) {
     let folder = tempfile::tempdir().unwrap();
     for (name, bytes) in files {
@@ -46,7 +46,7 @@ pub fn folder_with(files: &[(&str, &[u8])]) -> (TempDir, Checkpoint) {
     (folder, checkpoint)
 }
 
-/// Values that are distributed much as trained weights are, with a variance of 1.
+/// Returns values that are distributed much as trained weights are, with a variance of 1.
 pub fn bell_curve(seed: u64, count: usize) -> Vec<f32> {
     let mut uniform = random_init::uniform(seed, [-0.5, 0.5]);
     (0..count).map(|_| uniform.by_ref().take(12).sum()).collect()
@@ -55,7 +55,7 @@ pub fn bell_curve(seed: u64, count: usize) -> Vec<f32> {
 /// Packs `values`, `[rows, columns]`, in any format.
 pub fn quantise(format: Format, columns: u32, values: &[f32]) -> PackedRows<'static> {
     if matches!(format, Format::Fp8 | Format::BlockFp8 { .. } | Format::Nvfp4) {
-        return nearest_minifloats(format, columns, values);
+        return nearest_fp8_or_fp4(format, columns, values);
     }
     let Some(float) = float_of(format) else {
         return Quantiser::new(format, columns, None).pack(Float::F32, bytemuck::cast_slice(values));
@@ -64,7 +64,7 @@ pub fn quantise(format: Format, columns: u32, values: &[f32]) -> PackedRows<'sta
     PackedRows { codes: codes.into(), ..PackedRows::default() }
 }
 
-/// The weights that `packed` stands for, `[rows, columns]`, without the padding.
+/// Returns the weights that `packed` stands for, `[rows, columns]`, without the padding.
 pub fn dequantise(format: Format, columns: u32, packed: &PackedRows) -> Vec<f32> {
     if matches!(format, Format::Fp8 | Format::BlockFp8 { .. } | Format::Nvfp4) {
         return widen(format, columns, packed);
@@ -104,7 +104,7 @@ pub async fn dequantise_if_asked(gpu: &Gpu, matrix: &mut Matrix, reader: &Matrix
 }
 
 /// Each row, and each group that has a scale, is scaled so that its largest weight takes the largest code.
-fn nearest_minifloats(format: Format, columns: u32, values: &[f32]) -> PackedRows<'static> {
+fn nearest_fp8_or_fp4(format: Format, columns: u32, values: &[f32]) -> PackedRows<'static> {
     let e4m3_magnitudes: Vec<f32> = (0..0x7f).map(e4m3).collect();
     let largest = |values: &[f32]| values.iter().fold(1e-20, |largest, value| value.abs().max(largest));
     let nearest = |magnitudes: &[f32], sign_bit: u8, value: f32| {

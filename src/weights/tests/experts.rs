@@ -62,7 +62,7 @@ fn a_shard_holds_whole_experts() {
     let layout = layout_of(&manifest, &checkpoint, Quant::Q4).unwrap();
     let load = |binding_bytes| {
         let gpu = gpu.with_caps(Caps { binding_bytes, ..gpu.caps() });
-        block_on(Weights::load(&gpu, &checkpoint, &manifest, &layout, &crate::weights::Share::ALL, &mut |_| ()))
+        block_on(Weights::load(&gpu, &checkpoint, &manifest, &layout, &crate::weights::Partition::ALL, &mut |_| ()))
     };
     // An expert has 816 bytes of codes.
     for (binding_bytes, shards) in [(1024, vec![0..17, 17..34, 34..51]), (2048, vec![0..34, 34..51])] {

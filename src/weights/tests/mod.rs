@@ -146,7 +146,8 @@ fn a_derived_vector_gets_its_sources_in_order() {
     let (gpu, model) = (block_on(Gpu::open(&GpuOptions::default())).unwrap(), Model::of(&manifest, Dtype::F16));
     let load = |checkpoint: &Checkpoint| {
         let layout = layout_of(&manifest, checkpoint, Quant::None).unwrap();
-        block_on(Weights::load(&gpu, checkpoint, &manifest, &layout, &crate::weights::Share::ALL, &mut |_| ())).unwrap()
+        block_on(Weights::load(&gpu, checkpoint, &manifest, &layout, &crate::weights::Partition::ALL, &mut |_| ()))
+            .unwrap()
     };
     let read = |buffer| block_on(gpu.read::<f32>(buffer, 3)).unwrap();
     let (folder, checkpoint) = model.save();
@@ -240,9 +241,15 @@ fn vectors_and_biases_reach_the_gpu_padded() {
     let load = |checkpoint: &Checkpoint| {
         let (layout, mut last) = (layout(checkpoint, Quant::Q4).unwrap(), (0, 0));
         let mut progress = |progress: Progress| last = (progress.done, progress.total);
-        let weights =
-            block_on(Weights::load(&gpu, checkpoint, &manifest(), &layout, &crate::weights::Share::ALL, &mut progress))
-                .unwrap();
+        let weights = block_on(Weights::load(
+            &gpu,
+            checkpoint,
+            &manifest(),
+            &layout,
+            &crate::weights::Partition::ALL,
+            &mut progress,
+        ))
+        .unwrap();
         assert_eq!(last, (layout.bytes(), layout.bytes()));
         weights
     };

@@ -133,7 +133,7 @@ fn every_kernel_decodes_every_code_and_scale() {
     let (_folder, checkpoint) = release.save();
     let layout = layout_of(&manifest(), &checkpoint, Quant::None).unwrap();
     let weights =
-        block_on(Weights::load(&gpu, &checkpoint, &manifest(), &layout, &crate::weights::Share::ALL, &mut |_| ()))
+        block_on(Weights::load(&gpu, &checkpoint, &manifest(), &layout, &crate::weights::Partition::ALL, &mut |_| ()))
             .unwrap();
     for index in [0, 1] {
         for (precision, tokens) in [Precision::Exact, Precision::Fast].map(|each| [(each, 2), (each, WIDTH)]).concat() {
