@@ -1,49 +1,55 @@
-//! How much of a prompt later prompts are likely to start with.
+//! Predicts how much of a prompt later prompts will start with, so that the prefix cache can keep the state there.
 //!
 //! Templates rewrite history: many drop a reply's reasoning, and with it the end of the generation prompt. Only the
 //! template knows how, so it is shown some made-up turns.
 
+use super::prompt::PromptTokens;
+use super::template::Adaptation;
 use super::{Conversation, Message, Role, Template, Tokenizer};
 
-/// Reasoning and text. They start differently, so that no part of a made-up turn can count as shared.
-const TURNS: [(Option<&str>, &str); 2] = [(Some("a"), "b"), (None, "c")];
+/// The reasoning and the text of two made-up turns. They start differently, so that no part of one can count as shared.
+const MADE_UP_TURNS: [(Option<&str>, &str); 2] = [(Some("a"), "b"), (None, "c")];
 
-/// A conversation rendered, with its tokens and the byte at which each ends.
-pub struct Encoded<'a> {
-    pub prompt: &'a str,
-    pub ids: &'a [u32],
-    pub ends: &'a [usize],
-}
-
-/// The numbers of tokens that stay in another conversation with the same system message, if the user edits their last
-/// message, and whatever the assistant and the user say next.
-pub fn bookmarks(template: &Template, tokenizer: &Tokenizer, conversation: &Conversation, it: &Encoded) -> Vec<usize> {
+/// The numbers of tokens of `prompt` that are shared with three kinds of later prompt: another conversation with the
+/// same system message, this one with the user's last message edited, and this one after the next turn.
+pub fn bookmarks(
+    template: &Template,
+    tokenizer: &Tokenizer,
+    conversation: &Conversation,
+    prompt: &str,
+    tokens: &PromptTokens,
+) -> Vec<usize> {
     let messages = &conversation.messages;
     let is_user = |message: &Message| message.role == Role::User;
-    let mut cuts = Vec::from_iter(messages.iter().position(is_user));
-    cuts.extend(messages.iter().rposition(is_user).into_iter().chain([messages.len()]));
-    cuts.dedup();
-    let bookmark = |cut: usize| {
-        let bytes = shared_bytes(template, conversation, cut, it.prompt)?;
-        let count = it.ends.iter().take_while(|end| **end <= bytes).count();
-        // An ordinary token may merge with the text that follows it; an added one never does.
-        let may_merge = !tokenizer.is_added(*it.ids[..count].last()?);
+    let mut kept_counts = Vec::from_iter(messages.iter().position(is_user));
+    kept_counts.extend(messages.iter().rposition(is_user));
+    kept_counts.push(messages.len());
+    kept_counts.dedup();
+
+    let bookmark = |kept_messages: usize| {
+        let bytes = shared_bytes(template, conversation, kept_messages, prompt)?;
+        let count = tokens.ends.iter().take_while(|end| **end <= bytes).count();
+        // An ordinary token may merge with the text that follows it. An added one never does.
+        let may_merge = !tokenizer.is_added(*tokens.ids[..count].last()?);
         Some(count - usize::from(may_merge)).filter(|count| *count > 0)
     };
-    cuts.into_iter().filter_map(bookmark).collect()
+    kept_counts.into_iter().filter_map(bookmark).collect()
 }
 
-/// Of `prompt` and any conversation that has the same messages before `cut`. `None` if the template refuses those.
-fn shared_bytes(template: &Template, conversation: &Conversation, cut: usize, prompt: &str) -> Option<usize> {
+/// The bytes that `prompt` shares with any conversation that has the same first `kept_messages` messages. It is `None`
+/// if the template refuses such conversations.
+fn shared_bytes(template: &Template, conversation: &Conversation, kept_messages: usize, prompt: &str) -> Option<usize> {
+    let mut other = Conversation { continue_final_message: false, ..conversation.clone() };
     let mut shared = prompt.len();
-    for (reasoning, text) in TURNS {
-        let reply = Message { reasoning: reasoning.map(Into::into), ..Message::new(Role::Assistant, text) };
-        let mut other = conversation.clone();
-        other.messages.truncate(cut);
-        other.messages.extend((cut == conversation.messages.len()).then_some(reply));
+    for (reasoning, text) in MADE_UP_TURNS {
+        other.messages.truncate(kept_messages);
+        if kept_messages == conversation.messages.len() {
+            let reasoning = reasoning.map(String::from);
+            other.messages.push(Message { reasoning, ..Message::new(Role::Assistant, text) });
+        }
         other.messages.push(Message::new(Role::User, text));
-        let other = template.render(&other).ok()?;
-        shared = shared.min(prompt.bytes().zip(other.bytes()).take_while(|(one, other)| one == other).count());
+        let other_prompt = template.render_adapted(&other, Adaptation::MessagesAndTools).ok()?.text;
+        shared = shared.min(prompt.bytes().zip(other_prompt.bytes()).take_while(|(one, other)| one == other).count());
     }
     Some(shared)
 }

@@ -1,22 +1,22 @@
 //! Leaves the oldest turns out of a conversation that has outgrown the context.
 
 use super::{Chat, Conversation, ReplyDecoder, Role, Settings};
-use crate::{Error, Request, Result};
+use crate::{Error, Request, RequestError, Result};
 
 /// Old turns give way until a quarter of the context is left for the reply, or this many tokens.
-const MOST_REPLY_ROOM: usize = 4096;
+const MAX_REPLY_ROOM: usize = 4096;
 
 /// The assistant's next turn, from as much of a conversation as fits.
 pub struct Fitted {
     pub request: Request,
     pub decoder: ReplyDecoder,
-    /// How many of the oldest messages the model does not see, not counting the system's, which it always does.
+    /// How many of the oldest messages the model does not see. It always sees the opening system messages.
     pub dropped: usize,
 }
 
 impl Chat {
-    /// As [`Chat::prepare`], without the fewest old turns that leave room for a reply. A turn starts at a message of
-    /// the user's, and the last one is never dropped: if that alone fills the context, this fails.
+    /// As [`Chat::prepare`], without the fewest old turns that leave room for a reply. A turn starts at a user's
+    /// message, and the last one is never dropped: if that alone fills the context, this fails.
     pub(crate) fn prepare_fitting(
         &self,
         conversation: &Conversation,
@@ -25,30 +25,28 @@ impl Chat {
     ) -> Result<Fitted> {
         let messages = &conversation.messages;
         let first = messages.iter().take_while(|message| message.role == Role::System).count();
-        let later_starts = (first + 1..messages.len()).filter(|index| messages[*index].role == Role::User);
-        let starts: Vec<usize> = [first].into_iter().chain(later_starts).collect();
-        let from = |start: usize| {
+        let mut turn_starts = vec![first];
+        turn_starts.extend((first + 1..messages.len()).filter(|index| messages[*index].role == Role::User));
+        let starting_at = |start: usize| {
             let mut kept = conversation.clone();
             kept.messages.drain(first..start);
-            let (request, decoder) = self.prepare_within(&kept, settings, context)?;
-            Ok(Fitted { request, decoder, dropped: start - first })
+            kept
         };
-        let reply_room = settings.max_tokens.unwrap_or(usize::MAX).min(context / 4).clamp(1, MOST_REPLY_ROOM);
-        let is_too_long = |attempt: &Result<Fitted>| match attempt {
-            Ok(fitted) => fitted.request.ids().len() + reply_room > context,
-            Err(error) => matches!(error, Error::Request(crate::RequestError::ContextOverflow { .. })),
+        let reply_room = settings.max_tokens.unwrap_or(usize::MAX).min(context / 4).clamp(1, MAX_REPLY_ROOM);
+        // Any other error comes up again when the turn is prepared.
+        let is_too_long = |start: &usize| match self.count_tokens(&starting_at(*start), settings, context) {
+            Ok(tokens) => tokens + reply_room > context,
+            Err(error) => matches!(error, Error::Request(RequestError::ContextOverflow { .. })),
         };
 
-        let mut attempt = from(first);
-        if starts.len() > 1 && is_too_long(&attempt) {
-            let too_early = starts[1..starts.len() - 1].partition_point(|start| is_too_long(&from(*start)));
-            attempt = from(starts[1 + too_early]);
+        let droppable = &turn_starts[..turn_starts.len() - 1];
+        let must_drop = droppable.first().is_some_and(is_too_long);
+        let start = turn_starts[if must_drop { droppable.partition_point(is_too_long) } else { 0 }];
+        let (request, decoder) = self.prepare_within(&starting_at(start), settings, context)?;
+        if request.ids().len() == context {
+            return Err(Error::context_overflow(context, context));
         }
-        match attempt {
-            Ok(fitted) if fitted.request.ids().len() < context => Ok(fitted),
-            Ok(fitted) => Err(Error::context_overflow(fitted.request.ids().len(), context)),
-            failure => failure,
-        }
+        Ok(Fitted { request, decoder, dropped: start - first })
     }
 }
 

@@ -13,6 +13,7 @@ mod files;
 pub(crate) mod fitting;
 #[cfg(feature = "grammar")]
 mod grammar;
+mod prompt;
 mod reply;
 mod settings;
 mod shape;
@@ -24,18 +25,21 @@ mod tokenizer;
 
 use std::borrow::Cow;
 
-use bookmark::Encoded;
 use calls::{CallFormat, Tool};
 pub use conversation::{Conversation, Message, Role};
+use prompt::RenderedPrompt;
+#[cfg(feature = "cli")]
+pub(crate) use prompt::preview;
 use reply::Thinking;
 pub use reply::{Reply, ReplyDecoder, ReplyEvent, ToolCall};
 pub use settings::{Settings, ToolChoice};
 use shape::Shape;
 pub use stream::ReplyStream;
+use template::Adaptation;
 pub use template::Template;
 pub use tokenizer::Tokenizer;
 
-use crate::weights::printable;
+use crate::printable::printable;
 use crate::{Checkpoint, Error, Request, Result};
 
 /// The text side of an instruction-tuned checkpoint: its template, its tokenizer and its default settings.
@@ -50,8 +54,8 @@ impl Chat {
     /// Reads the checkpoint's text files, and none of its weights.
     pub async fn load(checkpoint: &Checkpoint) -> Result<Self> {
         let tokenizer = Tokenizer::load(checkpoint).await?;
-        let template = Template::load(checkpoint).await?;
-        let settings = Settings::load(checkpoint, Some(&tokenizer)).await?;
+        let template = Template::load(checkpoint).await?.paired_with(&tokenizer)?;
+        let settings = Settings::load_for_template(checkpoint, &tokenizer, &template).await?;
         Ok(Self { template, tokenizer, settings })
     }
 
@@ -72,19 +76,22 @@ impl Chat {
 
     /// The request for the assistant's next turn, and the decoder for its tokens.
     ///
-    /// The request's [`bookmarks`](Request::bookmarks) cover the tokens that later turns are likely to start with. If
-    /// the template knows of no tools, they are described in the system message.
+    /// Text stays text: a special token that a message spells out is encoded as ordinary text, and so is a tag of the
+    /// template in a user's or a tool's text. Messages that the template would refuse or leave out are rearranged, and
+    /// if it knows of no tools, they are described in the system message. The request's
+    /// [`bookmarks`](Request::bookmarks) cover the tokens that later turns are likely to start with.
     pub fn prepare(&self, conversation: &Conversation, settings: &Settings) -> Result<(Request, ReplyDecoder)> {
         self.prepare_within(conversation, settings, usize::MAX)
     }
 
-    /// The length in tokens of the prompt that [`Chat::prepare`] would make, whatever the context holds. Counting
-    /// stops with [`RequestError::ContextOverflow`](crate::RequestError::ContextOverflow) after `limit` tokens.
+    /// The length in tokens of the prompt that [`Chat::prepare`] would make, whatever the context holds. Counting may
+    /// stop with [`RequestError::ContextOverflow`](crate::RequestError::ContextOverflow) after `limit` tokens.
     pub fn count_tokens(&self, conversation: &Conversation, settings: &Settings, limit: usize) -> Result<usize> {
-        Ok(self.prepare_within(conversation, settings, limit)?.0.ids().len())
+        let shown = shown_to_model(conversation, settings);
+        RenderedPrompt::new(&self.template, &shown, Adaptation::MessagesAndTools)?.count_tokens(&self.tokenizer, limit)
     }
 
-    /// Refuses at once a prompt that is far longer than `context`.
+    /// As [`Chat::prepare`], but refuses a prompt of more than `context` tokens without encoding all of it.
     pub(crate) fn prepare_within(
         &self,
         conversation: &Conversation,
@@ -93,17 +100,11 @@ impl Chat {
     ) -> Result<(Request, ReplyDecoder)> {
         let Self { template, tokenizer, .. } = self;
         let tools = &callable(conversation, &settings.tool_choice)?;
-        let mut shown = Cow::Borrowed(conversation);
-        if settings.tool_choice == ToolChoice::None {
-            shown.to_mut().tools.clear();
-        }
-        if template.call_format.is_none() {
-            shown = Cow::Owned(calls::with_tools_as_text(&shown));
-        }
-        let prompt = &template.render(&shown)?;
-        tokenizer.check_length(prompt, context)?;
-        let (ids, ends) = tokenizer.encode_with_ends(prompt)?;
-        let bookmarks = bookmark::bookmarks(template, tokenizer, &shown, &Encoded { prompt, ids: &ids, ends: &ends });
+        let shown = shown_to_model(conversation, settings);
+        let rendered = RenderedPrompt::new(template, &shown, Adaptation::MessagesAndTools)?;
+        let (prompt, tokens) = (rendered.text(), rendered.encode(tokenizer, context)?);
+        let bookmarks = bookmark::bookmarks(template, tokenizer, &shown, prompt, &tokens);
+        let ids = tokens.ids;
 
         let format = template.call_format.unwrap_or(CallFormat::HERMES);
         let thinking = Thinking::after(prompt, template.has_reasoning);
@@ -114,6 +115,15 @@ impl Chat {
             Request { bookmarks, grammar: shape.grammar(tokenizer, &settings.end_tokens)?, ..settings.request(ids)? };
         Ok((request, ReplyDecoder::for_turn(tokenizer, thinking, (format, tools), settings)?))
     }
+}
+
+/// The conversation without its tools, if the settings hide them.
+fn shown_to_model<'a>(conversation: &'a Conversation, settings: &Settings) -> Cow<'a, Conversation> {
+    let mut shown = Cow::Borrowed(conversation);
+    if settings.tool_choice == ToolChoice::None {
+        shown.to_mut().tools.clear();
+    }
+    shown
 }
 
 /// The conversation's tools that `choice` leaves.

@@ -1,14 +1,33 @@
 //! How a reply is sampled and where it ends.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 
-use super::Tokenizer;
-use super::files::{self, SpecialToken};
-use crate::weights::Config;
+use super::tokenizer::TokenizerConfig;
+use super::{Template, Tokenizer, files};
+use crate::config::Config;
 use crate::{Checkpoint, Error, Prompt, Request, Result, Sampling};
 
 /// What transformers uses when `do_sample` is on and `top_k` is not written.
 const TRANSFORMERS_TOP_K: u32 = 50;
+
+/// The logit bias that keeps a token from being drawn.
+const SUPPRESSING_BIAS: f32 = -100.0;
+
+/// The keys of a generation config that change transformers' result and that the sampler has no equivalent for, each
+/// with the value that turns it off.
+const UNSUPPORTED_KEYS: [(&str, f64); 9] = [
+    ("num_beams", 1.0),
+    ("penalty_alpha", 0.0),
+    ("typical_p", 1.0),
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("no_repeat_ngram_size", 0.0),
+    ("min_length", 0.0),
+    ("min_new_tokens", 0.0),
+    ("guidance_scale", 1.0),
+];
 
 /// How a reply is sampled and where it ends.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,40 +67,71 @@ pub enum ToolChoice {
 }
 
 impl Settings {
-    /// The defaults for chat, with every end token that any of the checkpoint's files names.
+    /// The defaults for chat, from `generation_config.json`, or from `config.json` if there is no such file.
     ///
-    /// Sampling takes the values in `generation_config.json`, and is greedy only if that writes `do_sample` as false.
-    /// If it does not write `do_sample`, the values that it leaves out are temperature 0.7, top-k 40 and top-p 0.95,
-    /// since greedy chat tends to loop. The seed is 0. End tokens that are given as text count only if there is a
-    /// tokenizer.
+    /// Sampling takes the checkpoint's values, and is greedy only if it writes `do_sample` as false. If it does not
+    /// write `do_sample`, the values that it leaves out are temperature 0.7, top-k 40 and top-p 0.95, since greedy chat
+    /// tends to loop. The seed is 0.
+    ///
+    /// The end tokens are all that any of the checkpoint's files names, and the one with which the chat template ends
+    /// the assistant's turn. Those that are given as text count only if there is a tokenizer.
     pub async fn load(checkpoint: &Checkpoint, tokenizer: Option<&Tokenizer>) -> Result<Self> {
-        Self::read(checkpoint, tokenizer, true).await
-    }
-
-    /// The defaults for continuing a raw prompt. They differ from those of [`Settings::load`] in that, as in
-    /// transformers, sampling is greedy unless `do_sample` is written as true.
-    pub async fn load_for_continuation(checkpoint: &Checkpoint, tokenizer: Option<&Tokenizer>) -> Result<Self> {
-        Self::read(checkpoint, tokenizer, false).await
-    }
-
-    async fn read(checkpoint: &Checkpoint, tokenizer: Option<&Tokenizer>, samples_by_default: bool) -> Result<Self> {
-        let generation = files::json(checkpoint, "generation_config.json").await?;
-        let model = files::json(checkpoint, "config.json").await?;
-
-        let mut end_tokens = Vec::new();
-        for config in [&generation, &model].into_iter().chain(&model.section("text_config")?) {
-            end_tokens.extend(config.get::<EndTokens>("eos_token_id")?.into_iter().flat_map(EndTokens::into_ids));
+        // A checkpoint whose template is missing or broken still has settings.
+        if let Some(tokenizer) = tokenizer
+            && let Ok(template) = Template::load(checkpoint).await.and_then(|it| it.paired_with(tokenizer))
+        {
+            return Self::load_for_template(checkpoint, tokenizer, &template).await;
         }
-        if let Some(tokenizer) = tokenizer {
-            for file in files::special_token_files(checkpoint).await? {
-                for key in ["eos_token", "eot_token"] {
-                    end_tokens.extend(file.get::<SpecialToken>(key)?.and_then(|end| tokenizer.id_of(&end.into_text())));
-                }
+        Self::read(checkpoint, tokenizer, Purpose::Chat).await
+    }
+
+    /// The defaults for continuing a raw prompt. They differ from those of [`Settings::load`] in that the chat template
+    /// plays no part and, as in transformers, sampling is greedy unless `do_sample` is written as true.
+    pub async fn load_for_continuation(checkpoint: &Checkpoint, tokenizer: Option<&Tokenizer>) -> Result<Self> {
+        Self::read(checkpoint, tokenizer, Purpose::Continuation).await
+    }
+
+    /// As [`Settings::load`], for a template that has been loaded and paired with `tokenizer`.
+    pub(super) async fn load_for_template(
+        checkpoint: &Checkpoint,
+        tokenizer: &Tokenizer,
+        template: &Template,
+    ) -> Result<Self> {
+        let mut settings = Self::read(checkpoint, Some(tokenizer), Purpose::Chat).await?;
+        settings.add_end_tokens(template.end_of_turn_token(tokenizer));
+        Ok(settings)
+    }
+
+    async fn read(checkpoint: &Checkpoint, tokenizer: Option<&Tokenizer>, purpose: Purpose) -> Result<Self> {
+        let model = files::json(checkpoint, "config.json").await?;
+        let (file_name, generation) = match checkpoint.file("generation_config.json").await? {
+            Some(bytes) => ("generation_config.json", Config::parse("generation_config.json", bytes)?),
+            None => ("config.json", model.clone()),
+        };
+        let sampling = read_sampling(&generation, purpose)?;
+        sampling.check().map_err(|problem| Error::Checkpoint(format!("{file_name}: {problem}")))?;
+        for (key, off) in UNSUPPORTED_KEYS {
+            if generation.get::<f64>(key)?.is_some_and(|value| value != off) {
+                log::warn!("{file_name}: `{key}` is not supported, so replies are sampled without it");
             }
         }
-        end_tokens.sort_unstable();
-        end_tokens.dedup();
-        Ok(Self::new(sampling(&generation, samples_by_default)?, end_tokens))
+
+        let mut settings = Self::new(sampling, Vec::new());
+        for config in [&generation, &model].into_iter().chain(&model.section("text_config")?) {
+            settings.add_end_tokens(OneOrMany::<u32>::read(config, "eos_token_id")?);
+        }
+        if let Some(tokenizer) = tokenizer {
+            let texts = TokenizerConfig::load(checkpoint).await?.end_tokens()?;
+            settings.add_end_tokens(texts.iter().filter_map(|text| tokenizer.id_of(text)));
+            settings.stop = OneOrMany::read(&generation, "stop_strings")?;
+        }
+        Ok(settings)
+    }
+
+    fn add_end_tokens(&mut self, ids: impl IntoIterator<Item = u32>) {
+        self.end_tokens.extend(ids);
+        self.end_tokens.sort_unstable();
+        self.end_tokens.dedup();
     }
 
     pub(super) fn new(sampling: Sampling, end_tokens: Vec<u32>) -> Self {
@@ -107,24 +157,33 @@ impl Settings {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a token id or a list of them")]
-enum EndTokens {
-    One(u32),
-    Several(Vec<u32>),
+/// What the settings are for, which decides the sampling of a checkpoint that does not write `do_sample`.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Chat,
+    Continuation,
 }
 
-impl EndTokens {
-    fn into_ids(self) -> Vec<u32> {
-        match self {
-            Self::One(id) => vec![id],
-            Self::Several(ids) => ids,
-        }
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected one value of the right type, or a list of them")]
+enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T: serde::de::DeserializeOwned> OneOrMany<T> {
+    fn read(config: &Config, key: &str) -> Result<Vec<T>> {
+        Ok(match config.get::<Self>(key)? {
+            Some(Self::One(value)) => vec![value],
+            Some(Self::Many(values)) => values,
+            None => Vec::new(),
+        })
     }
 }
 
-/// The sampling that a generation config asks for. `samples_by_default` decides if it does not write `do_sample`.
-fn sampling(generation: &Config, samples_by_default: bool) -> Result<Sampling> {
+/// The sampling that a generation config asks for.
+fn read_sampling(generation: &Config, purpose: Purpose) -> Result<Sampling> {
+    let samples_by_default = purpose == Purpose::Chat;
     let do_sample = generation.get::<bool>("do_sample")?;
     let defaults = match do_sample {
         // `save_pretrained` leaves out the values that equal transformers' defaults, so here absence has a meaning.
@@ -139,16 +198,28 @@ fn sampling(generation: &Config, samples_by_default: bool) -> Result<Sampling> {
         Some(_) => generation.require("top_k")?,
     };
     let samples = do_sample.unwrap_or(samples_by_default);
-    let sampling = Sampling {
+    Ok(Sampling {
         temperature: if samples { generation.or("temperature", defaults.temperature)? } else { 0.0 },
         top_k,
         top_p: generation.or("top_p", defaults.top_p)?,
         min_p: generation.or("min_p", defaults.min_p)?,
         repetition_penalty: generation.or("repetition_penalty", defaults.repetition_penalty)?,
+        presence_penalty: generation.or("presence_penalty", defaults.presence_penalty)?,
+        frequency_penalty: generation.or("frequency_penalty", defaults.frequency_penalty)?,
+        logit_bias: read_suppressed_tokens(generation)?.into_iter().map(|id| (id, SUPPRESSING_BIAS)).collect(),
         ..defaults
-    };
-    sampling.check().map_err(|problem| Error::Checkpoint(format!("generation_config.json: {problem}")))?;
-    Ok(sampling)
+    })
+}
+
+/// The tokens that may never be drawn: those of `suppress_tokens`, and the words of one token in `bad_words_ids`.
+fn read_suppressed_tokens(generation: &Config) -> Result<BTreeSet<u32>> {
+    let mut ids = generation.or("suppress_tokens", BTreeSet::new())?;
+    let words = generation.or("bad_words_ids", Vec::<Vec<u32>>::new())?;
+    if words.iter().any(|word| word.len() > 1) {
+        log::warn!("the words of several tokens in the checkpoint's `bad_words_ids` are not suppressed");
+    }
+    ids.extend(words.iter().filter(|word| word.len() == 1).flatten());
+    Ok(ids)
 }
 
 #[cfg(test)]
@@ -186,6 +257,43 @@ mod tests {
         assert_eq!(read(r#"{"do_sample": true, "top_k": null, "min_p": 0.1}"#), (1.0, 0, 1.0, 0.1, 1.0));
         assert_eq!(read(r#"{"do_sample": true, "top_k": -1, "top_p": 0.9}"#), (1.0, 0, 0.9, 0.0, 1.0));
         assert_eq!(read(r#"{"do_sample": true, "top_k": 20, "temperature": 0.6}"#), (0.6, 20, 1.0, 0.0, 1.0));
+    }
+
+    #[test]
+    fn raw_continuation_is_greedy_unless_do_sample_is_true() {
+        for (json, temperature) in [(r#"{"temperature": 0.6}"#, 0.0), (r#"{"do_sample": true}"#, 1.0)] {
+            let (_folder, files) = checkpoint(&[("generation_config.json", json)]);
+            assert_eq!(
+                block_on(Settings::load_for_continuation(&files, None)).unwrap().sampling.temperature,
+                temperature
+            );
+        }
+    }
+
+    #[test]
+    fn the_model_config_serves_only_if_there_is_no_generation_config() {
+        let files = [("config.json", r#"{"temperature": 0.3, "stop_strings": "x"}"#), ("generation_config.json", "{}")];
+        let settings = load(&files[..1]).unwrap();
+        assert_eq!((settings.sampling.temperature, settings.stop), (0.3, vec!["x".into()]));
+        assert_eq!(load(&files).unwrap().sampling.temperature, 0.7);
+    }
+
+    #[test]
+    fn suppressed_tokens_become_biases() {
+        let json = r#"{"suppress_tokens": [5, 3], "bad_words_ids": [[3], [7], [8, 9]]}"#;
+        let biases = load(&[("generation_config.json", json)]).unwrap().sampling.logit_bias;
+        assert_eq!(biases, [(3, -100.0), (5, -100.0), (7, -100.0)]);
+    }
+
+    #[test]
+    fn the_token_that_ends_the_assistants_turn_is_an_end_token() {
+        let end_tokens = |turn: &str| {
+            let template = ["{% for m in messages %}", turn, "{% endfor %}"].concat();
+            load(&[("chat_template.jinja", &template)]).unwrap().end_tokens
+        };
+        assert_eq!(end_tokens("<s>{{ m.content }}\n</s>\n"), [257]);
+        assert_eq!(end_tokens("<s>{{ m.content }}"), [256]);
+        assert!(end_tokens("{{ m.content }} and </s>").is_empty());
     }
 
     #[test]

@@ -43,7 +43,9 @@ pub fn tokenizer() -> Tokenizer {
 pub fn checkpoint(files: &[(&str, &str)]) -> (TempDir, Checkpoint) {
     let folder = TempDir::new().unwrap();
     for (name, text) in files {
-        std::fs::write(folder.path().join(name), text).unwrap();
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
     }
     let checkpoint = pollster::block_on(Checkpoint::open(folder.path())).unwrap();
     (folder, checkpoint)
@@ -64,5 +66,30 @@ pub fn pieces(pattern: &'static str) -> impl Strategy<Value = Vec<String>> {
             }
         }
         pieces
+    })
+}
+
+/// An entry of `added_tokens`, with these of its options turned on.
+pub fn added_token(content: &str, options: &[&str]) -> Value {
+    let mut token = json!({"id": 0, "content": content});
+    for option in ["special", "single_word", "lstrip", "rstrip", "normalized"] {
+        token[option] = options.contains(&option).into();
+    }
+    token
+}
+
+/// A SentencePiece tokenizer with byte fallback. Its vocabulary holds `<s>`, and its merges can build that from text.
+pub fn sentencepiece_json(prepend_scheme: &str) -> Value {
+    let merges = [["<", "s"], ["<s", ">"], ["▁", "a"], ["a", "a"], ["aa", "aa"], ["a", "<"], ["▁", "▁"]];
+    let mut tokens: Vec<String> = (0..=255).map(|byte| format!("<0x{byte:02X}>")).collect();
+    tokens.extend(["▁", "a", "<", "s", ">"].map(String::from));
+    tokens.extend(merges.map(|pair| pair.concat()));
+    let vocabulary: Map<String, Value> = tokens.into_iter().zip(0..).map(|(token, id)| (token, json!(id))).collect();
+    let spaces = json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "});
+    json!({
+        "added_tokens": [added_token("<s>", &["special"]), added_token("</s>", &["special"])],
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": false},
+        "decoder": {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": true},
     })
 }

@@ -39,8 +39,7 @@ impl Chat {
 
     #[wasm_bindgen(js_name = countTokens)]
     pub fn count_tokens(&self, text: &str, context: usize) -> Result<usize> {
-        self.0.tokenizer().check_length(text, context)?;
-        Ok(self.0.tokenizer().encode(text)?.len())
+        self.0.tokenizer().count_tokens(text, context)
     }
 
     /// Answers the JSON `body` of a chat request as the model called `model`. `listener` is called once the request is

@@ -19,12 +19,16 @@ use crate::weights::source::{Bytes, Source};
 /// The files besides `config.json` that turn text into tokens, say how to sample, and describe quantised weights. Any
 /// of them may be absent.
 #[cfg(not(target_arch = "wasm32"))]
-pub const TEXT_FILES: [&str; 7] = [
+pub const TEXT_FILES: [&str; 11] = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.json",
     DESCRIPTION_FILE,
 ];

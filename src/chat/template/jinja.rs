@@ -1,37 +1,51 @@
-//! Sets minijinja up as transformers sets up Jinja2.
+//! Sets minijinja up as transformers sets up Jinja2, and turns its errors into ours.
 
 use std::error::Error as _;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::ValueKind;
-use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use minijinja::value::{ValueKind, ValueOrKwargs};
+use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 
+use super::marks::Rendered;
+use super::values::{self, BOUNDED_FILTER, STORED_FILTER};
 use super::{python, tojson};
-use crate::weights::printable;
+use crate::printable::printable;
 use crate::{Error, Result};
-
-/// The work that one rendering may do. A unit buys an instruction or 64 bytes of text.
-const FUEL: u64 = 10_000_000;
-const LARGEST_SOURCE_BYTES: usize = 1 << 20;
 
 /// A template's call of `raise_exception`.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct Refusal(String);
 
+/// An environment without templates.
 pub fn environment() -> Result<Environment<'static>> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(explain)?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.set_formatter(|output, _, value| Ok(output.write_str(&python::str(value))?));
+    environment.set_debug(false);
+    environment.set_unknown_method_callback(python::call_method);
+    environment.set_formatter(|output, state, value| match value.as_str() {
+        Some(text) => Ok(output.write_str(text)?),
+        None => Ok(output.write_str(&to_text(state, value)?)?),
+    });
 
-    environment.add_filter("string", |value: &Value| python::str(value));
+    environment.add_filter(BOUNDED_FILTER, values::bounded);
+    environment.add_filter(STORED_FILTER, values::stored);
+    environment.add_function("namespace", |state: &State, attributes: Option<ValueOrKwargs>| {
+        let attributes = attributes.map(|attributes| values::stored(state, &attributes.into_value())).transpose()?;
+        minijinja::functions::namespace(attributes.map(ValueOrKwargs::from))
+    });
+
+    environment.add_filter("string", to_text);
     environment.add_filter("tojson", tojson::tojson);
+    environment.add_filter("truncate", minijinja_contrib::filters::truncate);
+    environment.add_filter("striptags", minijinja_contrib::filters::striptags);
+    environment.add_filter("wordcount", python::word_count);
+    environment.add_function("joiner", minijinja_contrib::globals::joiner);
     environment.add_function("strftime_now", python::strftime_now);
-    environment.add_function("raise_exception", |message: &Value| -> Result<Value, minijinja::Error> {
-        Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Refusal(python::str(message))))
+    environment.add_function("raise_exception", |state: &State, message: &Value| -> Result<Value, minijinja::Error> {
+        let message = Rendered::from_marked(&to_text(state, message)?).text;
+        Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Refusal(message)))
     });
     // In Python, None is not iterable, and whatever has a length and items is a sequence.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
@@ -42,29 +56,9 @@ pub fn environment() -> Result<Environment<'static>> {
     Ok(environment)
 }
 
-/// Compiles `source` under `name`.
-pub fn add(environment: &mut Environment<'static>, name: String, source: &str) -> Result<()> {
-    if source.len() > LARGEST_SOURCE_BYTES {
-        let bytes = source.len();
-        return Err(Error::Template(format!(
-            "the chat template has {bytes} bytes; the limit is {LARGEST_SOURCE_BYTES}"
-        )));
-    }
-    // Jinja2 reads every kind of line end as a newline.
-    let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    environment.add_template_owned(name, without_generation_tags(&source)).map_err(explain)
-}
-
-/// `{% generation %}` marks the assistant's text for training. It renders its body in a scope, as `{% with %}` does.
-fn without_generation_tags(source: &str) -> String {
-    let tags = source.split("{%").enumerate().map(|(index, piece)| {
-        let statement = piece.split_once("%}").map(|(inside, _)| inside.trim_matches(['-', '+']).trim());
-        match statement {
-            Some("generation" | "endgeneration") if index > 0 => piece.replacen("generation", "with", 1),
-            _ => piece.into(),
-        }
-    });
-    tags.collect::<Vec<_>>().join("{%")
+/// Python's `str`, for a value that may be too large to print.
+fn to_text(state: &State, value: &Value) -> Result<String, minijinja::Error> {
+    Ok(python::str(&values::bounded(state, value)?))
 }
 
 pub fn explain(error: minijinja::Error) -> Error {
@@ -73,9 +67,8 @@ pub fn explain(error: minijinja::Error) -> Error {
         return Error::Template(format!("the chat template refused the conversation: {}", printable(refusal)));
     }
     if error.kind() == ErrorKind::OutOfFuel {
-        return Error::Template(format!(
-            "the chat template was stopped after {FUEL} steps; it runs away, or the conversation is too long for it"
-        ));
+        let problem = "it takes far more steps or memory than the conversation's length explains";
+        return Error::Template(format!("the chat template was stopped, since {problem}"));
     }
     let line = error.line().map(|line| format!(" at line {line}")).unwrap_or_default();
     let detail = error.detail().map(|detail| format!(": {}", printable(detail))).unwrap_or_default();

@@ -1,9 +1,56 @@
-//! Values and dates as Python prints them.
+//! The parts of Python that templates rely on: how it prints values and dates, and the methods of its types.
 
 use jiff::Zoned;
 use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
-use minijinja::value::ValueKind;
-use minijinja::{Error, ErrorKind, Value};
+use minijinja::value::{Tuple, ValueKind, from_args};
+use minijinja::{Error, ErrorKind, State, Value};
+
+/// Calls a method of a string, a list or a map. minijinja-contrib has most of them, and the rest are added here.
+pub fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
+    let not_found = || Error::new(ErrorKind::InvalidOperation, "index: the value was not found");
+    match (value.as_str(), method) {
+        (Some(text), "removeprefix") => Ok(text.strip_prefix(from_args::<(&str,)>(args)?.0).unwrap_or(text).into()),
+        (Some(text), "removesuffix") => Ok(text.strip_suffix(from_args::<(&str,)>(args)?.0).unwrap_or(text).into()),
+        (Some(text), "partition" | "rpartition") => {
+            let (separator,): (&str,) = from_args(args)?;
+            let (halves, unsplit) = match method {
+                "partition" => (text.split_once(separator), [text, "", ""]),
+                _ => (text.rsplit_once(separator), ["", "", text]),
+            };
+            let parts = halves.map_or(unsplit, |(before, after)| [before, separator, after]);
+            Ok(Tuple::from(parts.map(Value::from)).into())
+        }
+        (Some(text), "rsplit") if args.first().is_some_and(|separator| separator.as_str().is_some()) => {
+            let (separator, max_splits): (&str, Option<i64>) = from_args(args)?;
+            let max_parts = max_splits.and_then(|count| usize::try_from(count).ok()?.checked_add(1));
+            let mut parts = Vec::new();
+            for part in text.rsplitn(max_parts.unwrap_or(usize::MAX), separator) {
+                state.consume_fuel(1)?;
+                parts.push(Value::from(part));
+            }
+            Ok(parts.into_iter().rev().collect())
+        }
+        (Some(text), "index") => {
+            let byte = text.find(from_args::<(&str,)>(args)?.0).ok_or_else(not_found)?;
+            Ok(text[..byte].chars().count().into())
+        }
+        (None, "index") if value.kind() == ValueKind::Seq => {
+            let (wanted,): (&Value,) = from_args(args)?;
+            state.consume_fuel(value.len().unwrap_or(0) as u64)?;
+            Ok(value.try_iter()?.position(|item| item == *wanted).ok_or_else(not_found)?.into())
+        }
+        // Lists and maps cannot be changed, so a copy need not be a new one.
+        (None, "copy") if matches!(value.kind(), ValueKind::Seq | ValueKind::Map) => Ok(value.clone()),
+        _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args),
+    }
+}
+
+/// Jinja2's `wordcount` filter.
+pub fn word_count(text: &str) -> usize {
+    text.split(|character: char| !character.is_alphanumeric() && character != '_')
+        .filter(|word| !word.is_empty())
+        .count()
+}
 
 /// Python's `str`. minijinja agrees with it but for very large and very small floats.
 pub fn str(value: &Value) -> String {

@@ -4,18 +4,18 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 
+use super::marks::Rendered;
 use super::python;
+use super::values::MAX_DEPTH;
 
-/// Also ends a namespace that contains itself.
-const DEEPEST_NESTING: usize = 160;
-const WIDEST_INDENT: usize = 64;
+const MAX_INDENT: usize = 64;
 
 pub fn tojson(state: &State, value: &Value, ensure_ascii: Option<Value>, keywords: Kwargs) -> Result<String, Error> {
     let keyword = |name| keywords.get::<Option<Value>>(name);
     let indent = keyword("indent")?.map(|indent| match (indent.as_str(), indent.as_usize()) {
-        (Some(text), _) if text.len() <= WIDEST_INDENT => Ok(text.into()),
-        (None, Some(width @ ..=WIDEST_INDENT)) => Ok(" ".repeat(width)),
-        _ => Err(refuse(format!("indent must be from 0 to {WIDEST_INDENT}"))),
+        (Some(text), _) if text.len() <= MAX_INDENT => Ok(text.into()),
+        (None, Some(width @ ..=MAX_INDENT)) => Ok(" ".repeat(width)),
+        _ => Err(refuse(format!("indent must be from 0 to {MAX_INDENT}"))),
     });
     let indent = indent.transpose()?;
     let (item_separator, key_separator) = match keywords.get::<Option<Vec<String>>>("separators")?.as_deref() {
@@ -39,8 +39,8 @@ struct Style {
 
 impl Style {
     fn value(&self, state: &State, value: &Value, depth: usize) -> Result<String, Error> {
-        if depth > DEEPEST_NESTING {
-            return Err(refuse(format!("the value is nested more than {DEEPEST_NESTING} deep")));
+        if depth > MAX_DEPTH {
+            return Err(refuse(format!("the value is nested more than {MAX_DEPTH} deep")));
         }
         let json = match value.kind() {
             ValueKind::None => "null".into(),
@@ -61,7 +61,7 @@ impl Style {
             }
             kind => return Err(refuse(format!("a value that is {kind} has no JSON form"))),
         };
-        // Paid for piece by piece, since a small value that shares its parts can have a huge text.
+        // The text is paid for piece by piece, since a small value that shares its parts can have a huge text.
         state.consume_fuel(1 + (json.len() + self.item_separator.len() + self.key_separator.len()) as u64 / 64)?;
         Ok(json)
     }
@@ -80,10 +80,11 @@ impl Style {
     }
 
     fn string(&self, text: &str) -> String {
-        let json = serde_json::Value::from(text).to_string();
         if !self.ensure_ascii {
-            return json;
+            return serde_json::Value::from(text).to_string();
         }
+        // Marks are not ASCII, and once escaped they could not be removed from the prompt any more.
+        let json = serde_json::Value::from(Rendered::from_marked(text).text).to_string();
         let escape = |unit| match u8::try_from(unit) {
             Ok(byte @ ..=b'~') => char::from(byte).to_string(),
             _ => format!("\\u{unit:04x}"),
