@@ -2,10 +2,11 @@
 //!
 //! A [`Chat`] turns a [`Conversation`] into a [`Request`] for the engine and a [`ReplyDecoder`] for the tokens that
 //! come back. A server keeps one decoder for each request and steps the engine itself; [`ReplyStream`] does both for
-//! a single reply. Nothing here blocks, starts a thread or touches the GPU.
+//! a single reply. Nothing here touches the GPU, and only compiling a grammar starts a thread, which it waits for.
 
 mod bookmark;
 mod calls;
+mod constraint;
 mod conversation;
 mod files;
 #[cfg(any(feature = "desktop", feature = "web"))]
@@ -16,7 +17,6 @@ mod grammar;
 mod prompt;
 mod reply;
 mod settings;
-mod shape;
 mod stream;
 mod template;
 #[cfg(test)]
@@ -26,14 +26,14 @@ mod tokenizer;
 use std::borrow::Cow;
 
 use calls::{CallFormat, Tool};
+use constraint::OutputConstraint;
 pub use conversation::{Conversation, Message, Role};
 use prompt::RenderedPrompt;
 #[cfg(feature = "cli")]
 pub(crate) use prompt::preview;
-use reply::Thinking;
+use reply::ReplyStart;
 pub use reply::{Reply, ReplyDecoder, ReplyEvent, ToolCall};
 pub use settings::{Settings, ToolChoice};
-use shape::Shape;
 pub use stream::ReplyStream;
 use template::Adaptation;
 pub use template::Template;
@@ -87,6 +87,7 @@ impl Chat {
     /// The length in tokens of the prompt that [`Chat::prepare`] would make, whatever the context holds. Counting may
     /// stop with [`RequestError::ContextOverflow`](crate::RequestError::ContextOverflow) after `limit` tokens.
     pub fn count_tokens(&self, conversation: &Conversation, settings: &Settings, limit: usize) -> Result<usize> {
+        Tool::read_all(&conversation.tools)?;
         let shown = shown_to_model(conversation, settings);
         RenderedPrompt::new(&self.template, &shown, Adaptation::MessagesAndTools)?.count_tokens(&self.tokenizer, limit)
     }
@@ -99,7 +100,7 @@ impl Chat {
         context: usize,
     ) -> Result<(Request, ReplyDecoder)> {
         let Self { template, tokenizer, .. } = self;
-        let tools = &callable(conversation, &settings.tool_choice)?;
+        let tools = callable(conversation, &settings.tool_choice)?;
         let shown = shown_to_model(conversation, settings);
         let rendered = RenderedPrompt::new(template, &shown, Adaptation::MessagesAndTools)?;
         let (prompt, tokens) = (rendered.text(), rendered.encode(tokenizer, context)?);
@@ -107,13 +108,14 @@ impl Chat {
         let ids = tokens.ids;
 
         let format = template.call_format.unwrap_or(CallFormat::HERMES);
-        let thinking = Thinking::after(prompt, template.has_reasoning);
-        let must_call = matches!(settings.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
-        let parallel_calls = settings.parallel_calls && !matches!(settings.tool_choice, ToolChoice::Named(_));
-        let shape = Shape { thinking, schema: settings.schema.as_ref(), format, tools, must_call, parallel_calls };
-        let request =
-            Request { bookmarks, grammar: shape.grammar(tokenizer, &settings.end_tokens)?, ..settings.request(ids)? };
-        Ok((request, ReplyDecoder::for_turn(tokenizer, thinking, (format, tools), settings)?))
+        let start = match conversation.messages.last().filter(|_| conversation.continue_final_message) {
+            Some(message) => ReplyStart::of_continuation(prompt, &message.content, template.has_reasoning),
+            None => ReplyStart::of_new_turn(prompt, template.has_reasoning),
+        };
+        let constraint = OutputConstraint { start, format, tools: tools.into(), settings };
+        let decoder = constraint.decoder(tokenizer, &ids)?;
+        let request = Request { bookmarks, grammar: constraint.grammar(tokenizer)?, ..settings.request(ids)? };
+        Ok((request, decoder))
     }
 }
 
@@ -128,7 +130,7 @@ fn shown_to_model<'a>(conversation: &'a Conversation, settings: &Settings) -> Co
 
 /// The conversation's tools that `choice` leaves.
 fn callable(conversation: &Conversation, choice: &ToolChoice) -> Result<Vec<Tool>> {
-    let mut tools: Vec<Tool> = conversation.tools.iter().map(Tool::read).collect::<Result<_>>()?;
+    let mut tools = Tool::read_all(&conversation.tools)?;
     let missing = match choice {
         ToolChoice::Auto => return Ok(tools),
         ToolChoice::None => return Ok(Vec::new()),

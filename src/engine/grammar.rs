@@ -14,6 +14,12 @@ pub trait Matcher: Send {
 
     fn accept(&mut self, token: u32) -> Result<()>;
 
+    /// How many of the next tokens are sure to be free, whichever they are. Sampling those waits for no mask, so the
+    /// GPU keeps running ahead of the host.
+    fn free_tokens(&self) -> usize {
+        0
+    }
+
     /// Returns a copy, on which draft tokens can be tried that may be rejected.
     fn fork(&self) -> Box<dyn Matcher>;
 }

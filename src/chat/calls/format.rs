@@ -1,75 +1,108 @@
-//! The ways in which models write a call.
+//! The formats in which model families write a tool call.
 
+/// How one family writes a call.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CallFormat {
-    /// Empty if a call is the whole reply.
+    /// The tag before a call. It is empty in a format where the call is the whole reply.
     pub open: &'static str,
+    /// The tag after a call. It is empty if `open` is.
     pub close: &'static str,
     pub body: Body,
 }
 
+/// What stands between the opening and the closing tag.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Body {
+    /// Each argument has tags of its own.
     Tagged(&'static Tags),
-    /// `{"name": …, key: {…}}`
-    Object {
-        key: &'static str,
-    },
-    /// `[{"name": …, "arguments": {…}}, …]`
+    /// The body is `{"name": …, ARGUMENTS_KEY: {…}}`.
+    Object { arguments_key: &'static str },
+    /// The body is `[{"name": …, "arguments": {…}}, …]`.
     List,
 }
 
-/// What stands before and after each part, with the line breaks that the model writes. Strings are bare and other
-/// values are JSON, so only the tool's schema tells `10` from `"10"`.
+/// The tags around each part of a call. A tag that the format lacks is empty.
+///
+/// Strings are written bare and other values as JSON, so only the tool's schema tells `10` from `"10"`.
 #[derive(Debug, PartialEq)]
 pub struct Tags {
-    pub name: [&'static str; 2],
-    pub key: [&'static str; 2],
-    pub value: [&'static str; 2],
-    pub end: &'static str,
+    pub name_open: &'static str,
+    pub name_close: &'static str,
+    pub key_open: &'static str,
+    pub key_close: &'static str,
+    pub value_open: &'static str,
+    pub value_close: &'static str,
+    /// The tag after the last argument.
+    pub function_close: &'static str,
+    /// Whether tags and values stand on lines of their own. Those line breaks are no part of a value.
+    pub has_line_breaks: bool,
 }
 
-const XML: Tags = Tags {
-    name: ["\n<function=", ">\n"],
-    key: ["<parameter=", ">"],
-    value: ["\n", "\n</parameter>\n"],
-    end: "</function>\n",
-};
-const PAIRS: Tags =
-    Tags { name: ["", ""], key: ["<arg_key>", "</arg_key>"], value: ["<arg_value>", "</arg_value>"], end: "" };
+impl Tags {
+    /// The tags of `<function=NAME><parameter=KEY>VALUE</parameter></function>`.
+    pub const XML: Self = Self {
+        name_open: "<function=",
+        name_close: ">",
+        key_open: "<parameter=",
+        key_close: ">",
+        value_open: "",
+        value_close: "</parameter>",
+        function_close: "</function>",
+        has_line_breaks: true,
+    };
+
+    /// The tags of `NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`.
+    pub const PAIRS: Self = Self {
+        name_open: "",
+        name_close: "",
+        key_open: "<arg_key>",
+        key_close: "</arg_key>",
+        value_open: "<arg_value>",
+        value_close: "</arg_value>",
+        function_close: "",
+        has_line_breaks: false,
+    };
+}
 
 impl CallFormat {
-    /// Of Qwen and Ricursive.
+    /// Qwen and Ricursive write this format, and so does a model that gets the fallback tool prompt.
     pub const HERMES: Self =
-        Self { open: "<tool_call>", close: "</tool_call>", body: Body::Object { key: "arguments" } };
-    pub const ZAYA: Self = Self { open: "<zyphra_tool_call>", close: "</zyphra_tool_call>", body: Body::Tagged(&XML) };
-    pub const NEMOTRON_3: Self = Self { body: Body::Tagged(&XML), ..Self::HERMES };
+        Self { open: "<tool_call>", close: "</tool_call>", body: Body::Object { arguments_key: "arguments" } };
+    pub const ZAYA: Self =
+        Self { open: "<zyphra_tool_call>", close: "</zyphra_tool_call>", body: Body::Tagged(&Tags::XML) };
+    pub const NEMOTRON_3: Self = Self { body: Body::Tagged(&Tags::XML), ..Self::HERMES };
     pub const NEMOTRON_2: Self = Self { open: "<TOOLCALL>", close: "</TOOLCALL>", body: Body::List };
-    /// Of Sarvam too.
-    pub const GLM: Self = Self { body: Body::Tagged(&PAIRS), ..Self::HERMES };
-    pub const LLAMA: Self = Self { open: "", close: "", body: Body::Object { key: "parameters" } };
+    /// GLM and Sarvam write this format.
+    pub const GLM: Self = Self { body: Body::Tagged(&Tags::PAIRS), ..Self::HERMES };
+    pub const LLAMA: Self = Self { open: "", close: "", body: Body::Object { arguments_key: "parameters" } };
 
-    /// The format in which a template writes earlier calls. `None` if it does not show the model its tools.
+    /// The format in which a template writes earlier calls, or `None` if it does not show the model its tools.
     pub fn of_template(source: &str) -> Option<Self> {
         let signs = [
             (Self::ZAYA.open, Self::ZAYA),
             (Self::NEMOTRON_2.open, Self::NEMOTRON_2),
-            ("<parameter=", Self::NEMOTRON_3),
-            ("<arg_key>", Self::GLM),
+            (Tags::XML.key_open, Self::NEMOTRON_3),
+            (Tags::PAIRS.key_open, Self::GLM),
             (Self::HERMES.open, Self::HERMES),
             ("\"parameters\": ", Self::LLAMA),
         ];
         signs.into_iter().find(|(sign, _)| source.contains(sign)).map(|(_, format)| format)
     }
 
-    /// Whether `token` is a tag of any format. Some tokenizers count those as special.
+    /// Whether `token` is a tag of any format. Some tokenizers count those as special tokens.
     pub fn is_tag(token: &str) -> bool {
-        let outer = [Self::HERMES, Self::ZAYA, Self::NEMOTRON_2].map(|format| [format.open, format.close]);
-        outer.iter().chain([&PAIRS.key, &PAIRS.value]).any(|tags| tags.contains(&token))
+        let is_outer = |format: &Self| [format.open, format.close].contains(&token);
+        let is_inner = |tags: &Tags| {
+            let Tags { name_open, key_open, key_close, value_open, value_close, function_close, .. } = *tags;
+            [name_open, key_open, key_close, value_open, value_close, function_close].contains(&token)
+        };
+        token.starts_with('<')
+            && ([Self::HERMES, Self::ZAYA, Self::NEMOTRON_2].iter().any(is_outer)
+                || [Tags::XML, Tags::PAIRS].iter().any(is_inner))
     }
 
-    /// These models may go from their reasoning straight to a call.
-    pub fn ends_reasoning(&self) -> Option<&'static str> {
-        (self.body == Body::Tagged(&XML)).then_some(self.open)
+    /// Whether a turn may have several calls. Llama's templates refuse a message that has more than one.
+    pub fn allows_parallel_calls(&self) -> bool {
+        !self.open.is_empty()
     }
 }

@@ -1,22 +1,61 @@
-//! Tool calls in the text of a reply. Each family writes them in its own way; all come out as a name and JSON.
+//! Tool calls in the text of a reply. Each family writes them in its own format; all come out as a name and JSON.
+//!
+//! [`CallParser`] looks for the start of a call, and hands the call to the parser of JSON calls or of tagged calls.
+//! Either kind is read in any format's tags, because models mix up the formats that they were trained on.
 
+mod argument_type;
+mod cursor;
+mod fallback_prompt;
 mod format;
 mod json;
-mod scanner;
-mod schema;
-mod stand_in;
+mod json_reader;
+mod parser;
 mod tagged;
-#[cfg(test)]
-mod tests;
+mod tool;
+mod untagged;
 
-pub use format::{Body, CallFormat};
-use json::JsonCalls;
-use scanner::Scanner;
-pub use schema::Tool;
 #[cfg(feature = "grammar")]
-pub use schema::is_free_text;
-pub use stand_in::with_tools_as_text;
-use tagged::TaggedCall;
+pub use argument_type::is_free_text;
+pub use cursor::{Cursor, Decided};
+pub use fallback_prompt::with_tools_as_text;
+#[cfg(any(test, feature = "grammar"))]
+pub use format::Body;
+pub use format::CallFormat;
+#[cfg(feature = "grammar")]
+pub use format::Tags;
+pub use parser::CallParser;
+pub use tool::{Tool, Tools};
+#[cfg(feature = "grammar")]
+pub use tool::{check_json_size, resolve_reference};
+
+/// What the parsers need to know about the calls of one request.
+#[derive(Clone, Debug)]
+pub struct CallSyntax {
+    pub format: CallFormat,
+    /// The tools that may be called.
+    pub tools: Tools,
+    /// Whether a grammar holds the calls to their format.
+    pub is_constrained: bool,
+    /// Whether a reply that is only JSON may be a call. It may not if the answer has to be JSON anyway.
+    pub reads_untagged_calls: bool,
+}
+
+impl CallSyntax {
+    fn tool(&self, name: &str) -> Option<&Tool> {
+        self.tools.iter().find(|tool| tool.name == name)
+    }
+}
+
+/// How the parser of one call came to its end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum CallEnding {
+    /// The model closed the call, and its arguments have been given out.
+    Closed,
+    /// The call broke off, or goes on with text that cannot be repaired.
+    Malformed,
+    /// It was no call after all, and has been given out as text.
+    NoCall,
+}
 
 /// What a reply's text turns into.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,75 +65,42 @@ pub enum Piece {
     Call(String),
     /// More of the latest call's JSON.
     Arguments(String),
-    CallEnd,
-}
-
-#[derive(Clone, Debug)]
-enum Place {
-    /// White space next to a call belongs to the format.
-    Text {
-        after_call: bool,
+    /// The latest call ends. `is_closed` is false if it is malformed or was cut short.
+    CallEnd {
+        is_closed: bool,
     },
-    Tagged(TaggedCall),
-    Json(JsonCalls),
 }
 
-/// Whether the reader of a block of calls has come to its end.
-enum Progress {
-    NeedsText,
-    Closed,
-    /// It was no call after all, and has been given out as text.
-    Abandoned,
-}
+/// Collects pieces. It leaves out empty ones, and joins neighbours of one kind.
+#[derive(Clone, Debug, Default)]
+struct Pieces(Vec<Piece>);
 
-/// Gives out nothing that later text could change, so the result is the same however the text is cut.
-#[derive(Clone, Debug)]
-pub struct CallParser {
-    format: CallFormat,
-    tools: Vec<Tool>,
-    scanner: Scanner,
-    place: Place,
-}
-
-impl CallParser {
-    pub fn new(format: CallFormat, tools: Vec<Tool>) -> Self {
-        // Without tags, only the start of a reply can be a call.
-        let place =
-            if format.open.is_empty() { Place::Json(JsonCalls::default()) } else { Place::Text { after_call: false } };
-        Self { format, tools, scanner: Scanner::default(), place }
+impl Pieces {
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
-    /// A call that the text breaks off in keeps its unfinished JSON, so that nobody takes it for whole.
-    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Piece> {
-        let Self { format, tools, scanner, place } = self;
-        scanner.feed(text, is_last);
-        let mut pieces = Vec::new();
-        loop {
-            let progress = match place {
-                Place::Tagged(call) => call.read(scanner, format, tools, &mut pieces),
-                Place::Json(calls) => calls.read(scanner, format, tools, &mut pieces),
-                Place::Text { after_call } => {
-                    if *after_call && scanner.skip_space().is_none() {
-                        break;
-                    }
-                    *after_call = false;
-                    let (text, opened) = scanner.until_spaced(format.open);
-                    pieces.push(Piece::Text(text));
-                    match (opened, format.body) {
-                        (None, _) => break,
-                        (Some(opening), Body::Tagged(tags)) => *place = Place::Tagged(TaggedCall::new(opening, tags)),
-                        (Some(opening), _) => *place = Place::Json(JsonCalls::after(opening)),
-                    }
-                    continue;
-                }
-            };
-            *place = match progress {
-                Progress::NeedsText => break,
-                Progress::Closed => Place::Text { after_call: true },
-                Progress::Abandoned => Place::Text { after_call: false },
-            };
+    fn text(&mut self, text: &str) {
+        match self.0.last_mut() {
+            _ if text.is_empty() => {}
+            Some(Piece::Text(last)) => last.push_str(text),
+            _ => self.0.push(Piece::Text(text.into())),
         }
-        pieces.retain(|piece| !matches!(piece, Piece::Text(text) | Piece::Arguments(text) if text.is_empty()));
-        pieces
+    }
+
+    fn begin_call(&mut self, name: &str) {
+        self.0.push(Piece::Call(name.into()));
+    }
+
+    fn arguments(&mut self, json: &str) {
+        match self.0.last_mut() {
+            _ if json.is_empty() => {}
+            Some(Piece::Arguments(last)) => last.push_str(json),
+            _ => self.0.push(Piece::Arguments(json.into())),
+        }
+    }
+
+    fn end_call(&mut self, is_closed: bool) {
+        self.0.push(Piece::CallEnd { is_closed });
     }
 }

@@ -1,131 +1,253 @@
-//! Reads a call whose arguments stand between tags.
+//! Parses a call whose arguments stand between tags, and writes them as JSON.
+//!
+//! These formats have no escapes, so a value may hold any of their tags, and a model may forget any of them. What
+//! follows a tag therefore decides whether it ends a value:
+//!
+//! - The value's closing tag ends it if another tag of the call follows, or the end of the turn.
+//! - Without that tag the evidence must be stronger: a parameter that the tool declares and the call has not had yet,
+//!   or the end of the call with nothing after it but another call.
+//! - A value that quotes the format's own parameter tag needs the stronger evidence in both cases.
 
+use std::collections::HashSet;
 use std::mem::take;
 
 use serde_json::Value;
 
+use super::argument_type::ArgumentType;
+use super::cursor::{Cursor, Decided};
 use super::format::Tags;
-use super::schema::{is_free_text, typed};
-use super::{CallFormat, Piece, Progress, Scanner, Tool};
+use super::json_reader::push_escaped;
+use super::{CallEnding, CallSyntax, Pieces};
 
-const LONGEST_NAME_BYTES: usize = 256;
+/// Models that write `<parameter=KEY>` sometimes slip into this spelling, which other families use.
+const KEY_AS_ATTRIBUTE: &str = "<parameter name=";
 
+/// The value that is being read.
 #[derive(Clone, Debug)]
-enum Place {
-    Name,
-    BeforeKey,
-    Key,
-    BeforeValue,
-    /// Free text goes out as it comes; any other value is held until its type is known.
-    Value {
-        schema: Value,
-        is_free_text: bool,
-    },
+struct OpenValue {
+    argument_type: ArgumentType,
+    /// The text that has not been given out. A value is held until its type is known.
+    held: String,
+    /// Whether it is known to be a string, whose opening quote has been given out.
+    is_streaming: bool,
+    is_empty: bool,
+    quotes_key_tag: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct TaggedCall {
     tags: &'static Tags,
-    /// The opening tag as it was written.
-    opening: String,
-    place: Place,
     name: String,
-    key: String,
-    held: String,
-    has_arguments: bool,
+    keys: HashSet<String>,
+    value: Option<OpenValue>,
 }
 
 impl TaggedCall {
-    pub fn new(opening: String, tags: &'static Tags) -> Self {
-        let [name, key, held] = Default::default();
-        Self { tags, opening, place: Place::Name, name, key, held, has_arguments: false }
+    /// Announces a call whose name has been read.
+    pub fn begin(tags: &'static Tags, name: &str, out: &mut Pieces) -> Self {
+        out.begin_call(name);
+        out.arguments("{");
+        Self { tags, name: name.into(), keys: HashSet::new(), value: None }
     }
 
-    pub fn read(
-        &mut self,
-        scanner: &mut Scanner,
-        format: &CallFormat,
-        tools: &[Tool],
-        out: &mut Vec<Piece>,
-    ) -> Progress {
-        let Tags { key: [key_open, key_close], value: [value_open, value_close], .. } = *self.tags;
+    pub fn read(&mut self, cursor: &mut Cursor, syntax: &CallSyntax, out: &mut Pieces) -> Decided<CallEnding> {
         loop {
-            match &self.place {
-                Place::Name | Place::BeforeKey => {
-                    let (text, marker) = scanner.until(&[key_open, format.close]);
-                    if matches!(self.place, Place::Name) {
-                        self.held += &text;
-                        if marker.is_none() && !scanner.is_last {
-                            return Progress::NeedsText;
-                        }
-                        let Some(name) = marker.and_then(|_| self.name_in(&self.held)) else {
-                            out.push(Piece::Text([&self.opening, &self.held, marker.unwrap_or("")].concat()));
-                            return Progress::Abandoned;
-                        };
-                        (self.name, self.held) = (name.into(), String::new());
-                        out.extend([Piece::Call(self.name.clone()), Piece::Arguments("{".into())]);
-                    }
-                    match marker {
-                        None => return Progress::NeedsText,
-                        Some(marker) if marker == key_open => self.place = Place::Key,
-                        Some(_) => {
-                            out.extend([Piece::Arguments("}".into()), Piece::CallEnd]);
-                            return Progress::Closed;
-                        }
-                    }
+            if let Some(mut value) = self.value.take() {
+                let progress = self.read_value(&mut value, cursor, syntax);
+                let has_ended = matches!(progress, Ok(true));
+                out.arguments(&value.take_json(has_ended));
+                if !has_ended {
+                    self.value = Some(value);
                 }
-                Place::Key => {
-                    let (text, marker) = scanner.until(&[key_close]);
-                    self.key += &text;
-                    if marker.is_none() {
-                        return Progress::NeedsText;
-                    }
-                    self.place = Place::BeforeValue;
+                if !progress? {
+                    self.flush_value(out);
+                    return Ok(CallEnding::Malformed);
                 }
-                Place::BeforeValue => {
-                    let has_opened = match scanner.rest() {
-                        _ if value_open != "\n" => scanner.until(&[value_open]).1.is_some(),
-                        // A line break that the model leaves out is not missed.
-                        rest if rest.starts_with('\n') => !scanner.take(1).is_empty(),
-                        rest => !rest.is_empty(),
-                    };
-                    if !has_opened {
-                        return Progress::NeedsText;
-                    }
-                    out.push(Piece::Arguments(self.open_value(tools)));
-                }
-                Place::Value { schema, is_free_text } => {
-                    let (text, marker) = scanner.until(&[value_close.trim_end(), value_close.trim()]);
-                    if *is_free_text {
-                        let quoted = Value::from(text).to_string();
-                        out.push(Piece::Arguments(quoted[1..quoted.len() - usize::from(marker.is_none())].into()));
-                    } else {
-                        self.held += &text;
-                        out.extend(marker.map(|_| Piece::Arguments(typed(&take(&mut self.held), schema).to_string())));
-                    }
-                    if marker.is_none() {
-                        return Progress::NeedsText;
-                    }
-                    self.place = Place::BeforeKey;
-                }
+            }
+
+            cursor.take_while(char::is_whitespace);
+            let mut ahead = *cursor;
+            if let Some(key) = read_key(self.tags, &mut ahead)? {
+                *cursor = ahead;
+                self.begin_value(key, syntax, out);
+            } else if self.is_closed_at(*cursor, syntax)? {
+                out.arguments("}");
+                return Ok(CallEnding::Closed);
+            } else {
+                return Ok(CallEnding::Malformed);
             }
         }
     }
 
-    fn name_in<'a>(&self, text: &'a str) -> Option<&'a str> {
-        let rest = text.trim().strip_prefix(self.tags.name[0].trim())?;
-        let name = rest.split('>').next()?.trim();
-        Some(name).filter(|name| (1..=LONGEST_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_whitespace))
+    /// Gives out what is held when the token limit cuts the reply.
+    pub fn cut(&mut self, out: &mut Pieces) {
+        self.flush_value(out);
+        out.end_call(false);
     }
 
-    /// The JSON up to the value.
-    fn open_value(&mut self, tools: &[Tool]) -> String {
-        let key = take(&mut self.key);
-        let tool = tools.iter().find(|tool| tool.name == self.name);
-        let schema = tool.map(|tool| tool.argument(key.trim())).unwrap_or_default();
-        let is_free_text = is_free_text(&schema);
-        self.place = Place::Value { schema, is_free_text };
-        let comma = if std::mem::replace(&mut self.has_arguments, true) { ", " } else { "" };
-        format!("{comma}{}: {}", Value::from(key.trim()), if is_free_text { "\"" } else { "" })
+    /// Gives out an unfinished value as an unfinished string.
+    fn flush_value(&mut self, out: &mut Pieces) {
+        if let Some(value) = self.value.take().filter(|value| !value.is_streaming) {
+            let mut json = String::from('"');
+            push_escaped(&mut json, &value.held);
+            out.arguments(&json);
+        }
     }
+
+    fn begin_value(&mut self, key: &str, syntax: &CallSyntax, out: &mut Pieces) {
+        let comma = if self.keys.is_empty() { "" } else { ", " };
+        out.arguments(&format!("{comma}{}: ", Value::from(key)));
+        self.keys.insert(key.into());
+        let declared = syntax.tool(&self.name).and_then(|tool| {
+            Some(ArgumentType::new(tool.properties()?.get(key)?, &tool.parameters, syntax.is_constrained))
+        });
+        self.value = Some(OpenValue {
+            argument_type: declared.unwrap_or_default(),
+            held: String::new(),
+            is_streaming: false,
+            is_empty: true,
+            quotes_key_tag: false,
+        });
+    }
+
+    /// Reads on in a value. It gives true once the value has ended, and false if the turn ends inside it.
+    fn read_value(&self, value: &mut OpenValue, cursor: &mut Cursor, syntax: &CallSyntax) -> Decided<bool> {
+        loop {
+            value.push(cursor.take_while(|character| character != '<' && character != '\n'));
+            if cursor.is_at_end()? {
+                return Ok(false);
+            }
+            if let Some(after) = self.value_end(value, *cursor, syntax)? {
+                *cursor = after;
+                return Ok(true);
+            }
+            value.quotes_key_tag |= cursor.sees(self.tags.key_open)?;
+            value.push(cursor.take_char());
+        }
+    }
+
+    /// If the value ends at `cursor`, gives the position after its closing tag.
+    fn value_end<'a>(&self, value: &OpenValue, cursor: Cursor<'a>, syntax: &CallSyntax) -> Decided<Option<Cursor<'a>>> {
+        let mut next_line = cursor;
+        let starts_line = next_line.eat("\n")? || value.is_empty;
+
+        let mut after = if self.tags.has_line_breaks { next_line } else { cursor };
+        if after.eat(self.tags.value_close)? {
+            after.skip_gap()?;
+            let has_ended = if value.quotes_key_tag && !syntax.is_constrained {
+                after.is_at_end()?
+                    || self.sees_new_parameter(after, syntax)?
+                    || self.sees_end_of_calls(after, syntax)?
+            } else {
+                after.is_at_end()? || self.sees_unquoted_tag(after, syntax)?
+            };
+            return Ok(has_ended.then_some(after));
+        }
+        // A grammar lets no closing tag go missing.
+        if syntax.is_constrained {
+            return Ok(None);
+        }
+        let may_start_key = starts_line || !self.tags.has_line_breaks;
+        let has_ended = (may_start_key && self.sees_new_parameter(next_line, syntax)?)
+            || self.sees_end_of_calls(next_line, syntax)?;
+        Ok(has_ended.then_some(next_line))
+    }
+
+    /// Whether a tag comes next that may follow a value. One that is followed by a quote stands in a string literal.
+    fn sees_unquoted_tag(&self, mut cursor: Cursor, syntax: &CallSyntax) -> Decided<bool> {
+        if cursor.sees_any(&[self.tags.key_open, KEY_AS_ATTRIBUTE])? {
+            return Ok(read_key(self.tags, &mut cursor)?.is_some());
+        }
+        let tags = [self.tags.function_close, syntax.format.close, syntax.format.open, self.tags.name_open];
+        if !cursor.eat_any(&tags)? {
+            return Ok(false);
+        }
+        cursor.eat(syntax.format.close)?;
+        Ok(!cursor.sees_any(&["\"", "'", "`", "\\"])?)
+    }
+
+    /// Whether the key of a parameter comes next that the call still lacks.
+    fn sees_new_parameter(&self, mut cursor: Cursor, syntax: &CallSyntax) -> Decided<bool> {
+        let start = cursor;
+        let Some(key) = read_key(self.tags, &mut cursor)? else { return Ok(false) };
+        let declared = syntax.tool(&self.name).and_then(|tool| tool.properties()).filter(|keys| !keys.is_empty());
+        Ok(cursor.since(start).contains(self.tags.value_open)
+            && !self.keys.contains(key)
+            && declared.is_none_or(|declared| declared.contains_key(key)))
+    }
+
+    /// Whether the call's closing tags come next, and after them another call or the end of the turn.
+    fn sees_end_of_calls(&self, mut cursor: Cursor, syntax: &CallSyntax) -> Decided<bool> {
+        let mut is_closed = false;
+        for tag in [self.tags.function_close, syntax.format.close] {
+            if cursor.eat(tag)? {
+                is_closed = true;
+                cursor.skip_gap()?;
+            }
+        }
+        Ok(is_closed && (cursor.is_at_end()? || cursor.sees_any(&[syntax.format.open, self.tags.name_open])?))
+    }
+
+    /// Whether the call is whole if its arguments end at `cursor`.
+    fn is_closed_at(&self, cursor: Cursor, syntax: &CallSyntax) -> Decided<bool> {
+        if !cursor.is_at_end()? {
+            let Tags { function_close, name_open, .. } = *self.tags;
+            return cursor.sees_any(&[function_close, name_open, syntax.format.close, syntax.format.open]);
+        }
+        // The end token may stand in for the outer closing tag alone, and only if no required argument is missing.
+        let tool = syntax.tool(&self.name).filter(|_| self.tags.function_close.is_empty());
+        Ok(tool.is_some_and(|tool| tool.required().all(|key| self.keys.contains(key))))
+    }
+}
+
+impl OpenValue {
+    fn push(&mut self, text: &str) {
+        self.held.push_str(text);
+        self.is_empty &= text.is_empty();
+    }
+
+    /// The JSON that is certain by now.
+    fn take_json(&mut self, has_ended: bool) -> String {
+        let mut json = String::new();
+        if !self.is_streaming {
+            if !self.argument_type.is_surely_string(&self.held) {
+                return if has_ended { self.argument_type.to_json(&self.held) } else { json };
+            }
+            self.is_streaming = true;
+            json.push('"');
+        }
+        push_escaped(&mut json, &take(&mut self.held));
+        if has_ended {
+            json.push('"');
+        }
+        json
+    }
+}
+
+/// Whether the first argument of a call comes next.
+pub fn sees_key(tags: &Tags, mut cursor: Cursor) -> Decided<bool> {
+    Ok(read_key(tags, &mut cursor)?.is_some())
+}
+
+/// Reads the tags of a key, up to the first character of its value.
+fn read_key<'a>(tags: &Tags, cursor: &mut Cursor<'a>) -> Decided<Option<&'a str>> {
+    if !cursor.eat_any(&[tags.key_open, KEY_AS_ATTRIBUTE])? {
+        return Ok(None);
+    }
+    let Some(key) = cursor.take_name(|character| character != '<' && character != '>')? else { return Ok(None) };
+    // One of the two tags between a key and its value may be missing.
+    let is_key_closed = cursor.eat(tags.key_close)?;
+    let mut ahead = *cursor;
+    if !tags.value_open.is_empty() {
+        ahead.skip_gap()?;
+    }
+    if ahead.eat(tags.value_open)? {
+        *cursor = ahead;
+    } else if !is_key_closed {
+        return Ok(None);
+    }
+    if tags.has_line_breaks {
+        cursor.eat("\n")?;
+    }
+    Ok(Some(key.trim().trim_matches('"')))
 }

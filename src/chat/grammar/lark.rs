@@ -1,125 +1,263 @@
 //! Writes the grammar of a reply in llguidance's dialect of Lark.
+//!
+//! The functions here give expressions of that dialect as strings. The reasoning is free text in every grammar.
 
 use serde_json::{Value, json};
 
-use crate::chat::Shape;
-use crate::chat::calls::{Body, CallFormat, Tool, is_free_text};
-use crate::chat::reply::{THINK_CLOSE, THINK_OPEN, Thinking};
+use super::schema::SchemaPreparer;
+use crate::chat::calls::{Body, CallFormat, Tags, Tool, check_json_size, is_free_text};
+use crate::chat::constraint::OutputConstraint;
+use crate::chat::reply::{ReplyStart, THINK_CLOSE, THINK_OPEN};
+use crate::{Error, Result};
 
 const ANY_TEXT: &str = "/(?s:.*)/";
-/// Bounded, or a model could go on with it for ever.
+
+/// The line breaks between two parts of a reply. They are bounded, or a model could go on with them for ever.
 const GAP: &str = r"/\n{1,2}/?";
 
-impl Shape<'_> {
-    pub fn lark(&self) -> String {
-        let mut rules = Rules::default();
-        let answer = self.answer(&mut rules);
-        let thought = rules.text_until(THINK_CLOSE);
-        let start = match self.thinking {
-            Thinking::Open => format!("{thought} {GAP} ({answer})"),
-            // Free text takes in any reasoning.
-            _ if self.schema.is_none() && !self.must_call => answer,
-            Thinking::Possible => format!("({GAP} {} {thought})? {GAP} ({answer})", literal(THINK_OPEN)),
-            Thinking::Closed => answer,
-        };
-        format!("start: {start}\n{}\n", rules.0.join("\n"))
+/// What the grammar asks of the arguments of a tool that is not strict.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LooseTools {
+    /// They follow the tool's schema, as far as it can be enforced within the limits.
+    FollowSchemas,
+    TakeAnyArguments,
+}
+
+pub fn write(constraint: &OutputConstraint, loose_tools: LooseTools) -> Result<String> {
+    let mut writer = Writer { constraint, loose_tools, schemas: SchemaPreparer::default(), rules: Vec::new() };
+    let start = writer.reply()?;
+    Ok(format!("start: {start}\n{}\n", writer.rules.join("\n")))
+}
+
+/// The expressions for an answer.
+struct Answer {
+    /// This one matches any answer.
+    any: String,
+    /// This one matches those that do not start with `<think>`.
+    without_reasoning: String,
+}
+
+struct Writer<'a> {
+    constraint: &'a OutputConstraint<'a>,
+    loose_tools: LooseTools,
+    schemas: SchemaPreparer,
+    rules: Vec<String>,
+}
+
+impl Writer<'_> {
+    fn reply(&mut self) -> Result<String> {
+        let Answer { any, without_reasoning } = self.answer()?;
+        Ok(match self.constraint.start {
+            ReplyStart::InReasoning | ReplyStart::ContinuedReasoning => {
+                format!("{} {GAP} ({any})", self.text_until(THINK_CLOSE))
+            }
+            ReplyStart::MayReason => {
+                let tags = [THINK_OPEN, THINK_CLOSE].map(literal);
+                let reasoning = self.add_lazy_rule(format!(r"/\n{{0,2}}/ {} {ANY_TEXT} {}", tags[0], tags[1]));
+                format!("{reasoning} {GAP} ({any}) | {without_reasoning}")
+            }
+            ReplyStart::NoReasoning | ReplyStart::ContinuedAnswer => any,
+        })
     }
 
-    fn answer(&self, rules: &mut Rules) -> String {
-        let json = self.schema.map(|schema| rules.json(schema, true));
-        if self.tools.is_empty() {
-            return json.unwrap_or(ANY_TEXT.into());
+    fn answer(&mut self) -> Result<Answer> {
+        let fixed = |any: String| Answer { without_reasoning: any.clone(), any };
+        let mut json = None;
+        if let Some(schema) = self.constraint.settings.schema.as_ref().filter(|_| !self.constraint.must_call()) {
+            let refusal = |problem| Error::invalid_param("schema", problem);
+            check_json_size(std::slice::from_ref(schema)).map_err(|problem| refusal(format!("is {problem}")))?;
+            json = Some(self.json(schema, schema, true).map_err(refusal)?);
         }
-        let CallFormat { open, close, body } = self.format;
-        let calls: Vec<String> = self.tools.iter().map(|tool| call(tool, body, rules)).collect();
-        let call = rules.add(calls.join(" | "));
-        let more = |item: String| if self.parallel_calls { format!("({item})*") } else { String::new() };
+        if self.constraint.tools.is_empty() {
+            return Ok(fixed(json.unwrap_or(ANY_TEXT.into())));
+        }
+
+        let open = self.constraint.format.open;
+        let after_opening = self.block_after_opening()?;
+        let block = format!("{} {after_opening}", literal(open));
+        let blocks = format!("{block} {}", self.repeated_if_parallel(format!("{GAP} {block}")));
+        if self.constraint.must_call() {
+            return Ok(fixed(blocks));
+        }
+        if let Some(json) = json {
+            return Ok(fixed(format!("{json} | {blocks}")));
+        }
+
+        // The answer is free text, in which whatever starts a call must go on as one.
+        let no_reasoning = format!(r"~(/\n{{0,2}}/ {} {ANY_TEXT})", literal(THINK_OPEN));
+        if open.is_empty() {
+            let text = r"/\s*[^\s{](?s:.*)/";
+            let first_text = self.add_terminal(format!("{text} & {no_reasoning}"));
+            return Ok(Answer {
+                any: format!("{text} | {blocks}"),
+                without_reasoning: format!("{first_text} | {blocks}"),
+            });
+        }
+        let any = format!("({} {after_opening})* {ANY_TEXT}", self.text_until(open));
+        let only_text = self.add_terminal(format!("{ANY_TEXT} & {no_reasoning}"));
+        let first_text = self.add_lazy_rule(format!("{only_text} {}", literal(open)));
+        Ok(Answer { without_reasoning: format!("{only_text} | {first_text} {after_opening} {any}"), any })
+    }
+
+    /// What follows the opening tag of a block of calls, with the closing tag.
+    fn block_after_opening(&mut self) -> Result<String> {
+        let CallFormat { open, close, body } = self.constraint.format;
+        let call = self.any_call()?;
         let inside = match body {
-            Body::List => format!(r#""[" {call} {} "]""#, more(format!(r#"", " {call}"#))),
+            Body::List => format!(r#""[" {call} {} "]""#, self.repeated_if_parallel(format!(r#"", " {call}"#))),
             Body::Object { .. } if !open.is_empty() => format!(r#""\n" {call} "\n""#),
             _ => call,
         };
-        let after_opening = rules.add(format!("{inside} {}", literal(close)));
-        let block = format!("{} {after_opening}", literal(open));
-        let blocks = if open.is_empty() { block } else { format!("{block} {}", more(format!("{GAP} {block}"))) };
-        match json {
-            _ if self.must_call => blocks,
-            Some(json) => format!("{json} | {blocks}"),
-            None if open.is_empty() => format!(r"/\s*[^\s{{](?s:.*)/ | {blocks}"),
-            None => format!("({} {after_opening})* {ANY_TEXT}", rules.text_until(open)),
-        }
+        Ok(self.add_rule(format!("{inside} {}", literal(close))))
     }
-}
 
-fn call(tool: &Tool, body: Body, rules: &mut Rules) -> String {
-    let key = match body {
-        Body::Object { key } => key,
-        Body::List => "arguments",
-        Body::Tagged(tags) => {
-            let mut parts = vec![literal(&[tags.name[0], &tool.name, tags.name[1]].concat()), line_break(tags.end)];
-            for key in tool.parameters["properties"].as_object().into_iter().flat_map(|it| it.keys()) {
-                let opening = literal(&[tags.key[0], key, tags.key[1]].concat());
-                let value = tagged_value(&tool.argument(key), tags.value[1], tool.strict, rules);
-                let required =
-                    tool.parameters["required"].as_array().is_some_and(|it| it.contains(&key.as_str().into()));
-                let (gap, optional) = (line_break(tags.end), if required { "" } else { "?" });
-                parts.push(format!("({opening} {gap} {} {value} {gap}){optional}", literal(tags.value[0])));
+    fn any_call(&mut self) -> Result<String> {
+        // Strict tools come first, so that the others get what is left of the budget.
+        let mut tools: Vec<&Tool> = self.constraint.tools.iter().collect();
+        tools.sort_by_key(|tool| !tool.strict);
+        let any_arguments = self.any_arguments();
+        let mut calls = Vec::new();
+        for tool in tools {
+            let rules_before = self.rules.len();
+            let follows_schema = tool.strict || self.loose_tools == LooseTools::FollowSchemas;
+            let arguments = match follows_schema.then(|| self.arguments(tool)) {
+                Some(Ok(arguments)) => arguments,
+                Some(Err(problem)) if tool.strict => {
+                    return Err(Error::invalid_param(format!("tools[{}]", tool.index), problem));
+                }
+                _ => {
+                    self.rules.truncate(rules_before);
+                    any_arguments.clone()
+                }
+            };
+            calls.push(self.call(&tool.name, &arguments));
+        }
+        Ok(self.add_rule(calls.join(" | ")))
+    }
+
+    fn call(&self, name: &str, arguments: &str) -> String {
+        let arguments_key = match self.constraint.format.body {
+            Body::Object { arguments_key } => arguments_key,
+            Body::List => "arguments",
+            Body::Tagged(tags) => {
+                let (newline, optional_newline) = line_breaks(tags);
+                let opening = literal(&[newline, tags.name_open, name, tags.name_close, newline].concat());
+                let closing = literal(&[tags.function_close, newline].concat());
+                return format!("{opening} {optional_newline} {arguments} {closing}");
             }
-            return format!("{} {}", parts.join(" "), literal(tags.end));
+        };
+        let opening = literal(&format!(r#"{{"name": {}, "{arguments_key}": "#, Value::from(name)));
+        format!(r#"{opening} {arguments} "}}""#)
+    }
+
+    /// The arguments of a call that follow the tool's schema.
+    fn arguments(&mut self, tool: &Tool) -> Result<String, String> {
+        let Body::Tagged(tags) = self.constraint.format.body else {
+            return self.json(&tool.parameters, &tool.parameters, tool.strict);
+        };
+        let Some(properties) = tool.properties() else {
+            let is_open = tool.parameters["additionalProperties"] != false;
+            return Ok(if is_open { self.any_arguments() } else { String::new() });
+        };
+        self.schemas.budget.spend_properties(properties.len())?;
+        let required: std::collections::HashSet<&str> = tool.required().collect();
+        let mut arguments = Vec::new();
+        for (key, schema) in properties {
+            let key_tags = literal(&[tags.key_open, key, tags.key_close].concat());
+            let argument = tagged_argument(tags, &key_tags, &self.tagged_value(tags, schema, tool)?);
+            arguments.push(if required.contains(&**key) { argument } else { format!("({argument})?") });
         }
-    };
-    let opening = literal(&format!(r#"{{"name": {}, "{key}": "#, Value::from(&*tool.name)));
-    format!(r#"{opening} {} "}}""#, rules.json(&tool.parameters, tool.strict))
-}
+        Ok(arguments.join(" "))
+    }
 
-/// Tags that have no line breaks of their own are written with them by some models, and without by others.
-fn line_break(end_tag: &str) -> String {
-    if end_tag.is_empty() { r#""\n"?"#.into() } else { String::new() }
-}
+    /// Arguments of the right form, with any names and values.
+    fn any_arguments(&mut self) -> String {
+        let Body::Tagged(tags) = self.constraint.format.body else {
+            return self.add_json_rule(json!({"type": "object"}), false);
+        };
+        let key = format!(r"{} /[^<>\n]{{1,64}}/ {}", literal(tags.key_open), literal(tags.key_close));
+        let argument = tagged_argument(tags, &key, &self.free_text_value(tags));
+        self.add_rule(format!("({argument})*"))
+    }
 
-/// With its closing tag. A string with limits is written as JSON, which the parser reads too.
-fn tagged_value(schema: &Value, close: &str, strict: bool, rules: &mut Rules) -> String {
-    let is_word = |value: &Value| value.as_str().is_some_and(|word| word.parse::<Value>().is_err());
-    let value = match schema["enum"].as_array().filter(|it| !it.is_empty() && it.iter().all(is_word)) {
-        Some(words) => words.iter().filter_map(Value::as_str).map(literal).collect::<Vec<_>>().join(" | "),
-        None if is_free_text(schema) => {
-            let rest = close.strip_prefix(close.trim_end()).unwrap_or_default();
-            return format!("{} {}", rules.text_until(close.trim_end()), literal(rest));
+    /// A value with its closing tag. A string with limits is written as JSON, which the parser then expects.
+    fn tagged_value(&mut self, tags: &Tags, schema: &Value, tool: &Tool) -> Result<String, String> {
+        if is_free_text(schema) {
+            return Ok(self.free_text_value(tags));
         }
-        None => rules.json(schema, strict),
-    };
-    format!("({value}) {}", literal(close))
-}
+        let prepared = self.schemas.prepare(schema, &tool.parameters, tool.strict)?;
+        let is_word = |value: &Value| value.as_str().is_some_and(|word| word.parse::<Value>().is_err());
+        let value = match schema["enum"].as_array().filter(|values| !values.is_empty() && values.iter().all(is_word)) {
+            Some(words) => {
+                let words: Vec<String> = words.iter().map(Value::to_string).collect();
+                self.add_terminal(words.join(" | "))
+            }
+            None => self.add_json_rule(prepared, tool.strict),
+        };
+        let (newline, _) = line_breaks(tags);
+        Ok(format!("{value} {}", literal(&[newline, tags.value_close, newline].concat())))
+    }
 
-fn literal(text: &str) -> String {
-    if text.is_empty() { String::new() } else { Value::from(text).to_string() }
-}
+    fn free_text_value(&mut self, tags: &Tags) -> String {
+        let (newline, _) = line_breaks(tags);
+        format!("{} {}", self.text_until(&[newline, tags.value_close].concat()), literal(newline))
+    }
 
-/// Each method adds a rule and gives its name.
-#[derive(Default)]
-struct Rules(Vec<String>);
+    fn repeated_if_parallel(&self, expression: String) -> String {
+        if self.constraint.allows_parallel_calls() { format!("({expression})*") } else { String::new() }
+    }
 
-impl Rules {
-    fn add(&mut self, expansion: String) -> String {
-        self.add_with("", expansion)
+    /// JSON that follows `schema`, whose references point into `root`.
+    fn json(&mut self, schema: &Value, root: &Value, is_strict: bool) -> Result<String, String> {
+        let prepared = self.schemas.prepare(schema, root, is_strict)?;
+        Ok(self.add_json_rule(prepared, is_strict))
     }
 
     /// Any text, up to and with the first `marker`.
     fn text_until(&mut self, marker: &str) -> String {
-        self.add_with("[lazy]", format!("{ANY_TEXT} {}", literal(marker)))
+        self.add_lazy_rule(format!("{ANY_TEXT} {}", literal(marker)))
     }
 
-    /// Unless it is `strict`, keywords that llguidance lacks are passed over.
-    fn json(&mut self, schema: &Value, strict: bool) -> String {
-        let mut schema = if schema.is_object() { schema.clone() } else { json!({ "allOf": [schema] }) };
-        schema["x-guidance"] =
-            json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false, "lenient": !strict});
-        self.add(format!("%json {schema}"))
+    fn add_json_rule(&mut self, mut prepared: Value, is_strict: bool) -> String {
+        prepared["x-guidance"] =
+            json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false, "lenient": !is_strict});
+        self.add_rule(format!("%json {prepared}"))
     }
 
-    fn add_with(&mut self, attributes: &str, expansion: String) -> String {
-        let name = format!("rule_{}", self.0.len());
-        self.0.push(format!("{name}{attributes}: {expansion}"));
+    fn add_rule(&mut self, expression: String) -> String {
+        self.add("rule", "", expression)
+    }
+
+    /// Adds a rule that ends with the shortest text that it matches.
+    fn add_lazy_rule(&mut self, expression: String) -> String {
+        self.add("rule", "[lazy]", expression)
+    }
+
+    /// Adds a rule that the lexer matches as one regular expression.
+    fn add_terminal(&mut self, expression: String) -> String {
+        self.add("TERMINAL", "", expression)
+    }
+
+    /// Adds a rule, and gives its name.
+    fn add(&mut self, prefix: &str, attributes: &str, expression: String) -> String {
+        let name = format!("{prefix}_{}", self.rules.len());
+        self.rules.push(format!("{name}{attributes}: {expression}"));
         name
     }
+}
+
+/// One argument, from the expressions for its key with both tags and for its value with the closing tag.
+fn tagged_argument(tags: &Tags, key: &str, value: &str) -> String {
+    let (newline, optional_newline) = line_breaks(tags);
+    format!("{key} {optional_newline} {} {value} {optional_newline}", literal(&[tags.value_open, newline].concat()))
+}
+
+/// The line break that belongs to the tags, and the expression for one that may stand between them. Tags that have no
+/// line breaks of their own are written with them by some models, and without by others.
+fn line_breaks(tags: &Tags) -> (&'static str, &'static str) {
+    if tags.has_line_breaks { ("\n", "") } else { ("", r#""\n"?"#) }
+}
+
+fn literal(text: &str) -> String {
+    if text.is_empty() { String::new() } else { Value::from(text).to_string() }
 }

@@ -1,6 +1,16 @@
-//! Holds a reply to a JSON schema or to its tools' schemas, with llguidance.
+//! Constrained decoding: holds a reply to a JSON schema or to its tools' schemas, with llguidance.
+//!
+//! Schemas come from clients, and llguidance trusts them: it recurses along references, and multiplies out
+//! intersections without counting the memory. So each schema is first copied and checked against the stated
+//! [`limits`], and compiled on a thread whose stack is large enough for anything within them. Computing masks, which
+//! happens on the engine's thread, does not recurse with the schema.
 
+mod expansion;
 mod lark;
+mod limits;
+mod matcher;
+mod pattern;
+mod schema;
 #[cfg(test)]
 mod tests;
 
@@ -10,11 +20,12 @@ use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 
-use super::Shape;
+use super::constraint::OutputConstraint;
 use super::reply::is_tag;
-use crate::engine::{Grammar, Matcher};
-use crate::weights::printable;
+use crate::engine::Grammar;
 use crate::{Error, Result};
+use lark::LooseTools;
+use matcher::SchemaMatcher;
 
 /// A tokenizer's tokens as llguidance needs them.
 pub struct Vocabulary {
@@ -25,7 +36,8 @@ pub struct Vocabulary {
 
 impl Vocabulary {
     pub fn new(tokenizer_json: &serde_json::Value) -> Result<Self, String> {
-        let mut spellings = llguidance::token_bytes_from_tokenizer_json(tokenizer_json).map_err(|it| it.to_string())?;
+        let mut spellings =
+            llguidance::token_bytes_from_tokenizer_json(tokenizer_json).map_err(|cause| cause.to_string())?;
         for spelling in &mut spellings {
             if let [TokTrie::SPECIAL_TOKEN_MARKER, text @ ..] = &spelling[..]
                 && str::from_utf8(text).is_ok_and(is_tag)
@@ -38,10 +50,11 @@ impl Vocabulary {
         let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, spellings.len() as u32), &words);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&environment).map_err(|cause| cause.to_string())?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        *factory.quiet().limits_mut() = limits::parser_limits();
         Ok(Self { spellings, factory })
     }
 
+    /// The bytes that one token adds to a text.
     #[cfg(feature = "server")]
     pub fn bytes(&self, id: u32) -> Option<&[u8]> {
         match &self.spellings.get(id as usize)?[..] {
@@ -50,59 +63,43 @@ impl Vocabulary {
         }
     }
 
-    /// A reply that is whole may go on with one of `end_tokens`.
-    pub fn grammar(&self, shape: &Shape, end_tokens: &[u32]) -> Result<Arc<dyn Grammar>> {
-        if end_tokens.is_empty() {
+    /// Compiles the grammar of a reply. A reply that is whole may go on with one of the settings' end tokens.
+    pub fn compile(&self, constraint: &OutputConstraint) -> Result<Arc<dyn Grammar>> {
+        if constraint.settings.end_tokens.is_empty() {
             return Err(Error::request("a reply that follows a schema needs an end token"));
         }
-        let matcher = llguidance::Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(shape.lark())));
-        let mut follower = Follower { matcher, end: self.spellings.len() as u32, end_tokens: end_tokens.into() };
-        // Some faults show only when the first mask is made.
-        follower.mask()?;
-        Ok(Arc::new(follower))
+        let matcher = on_large_stack(|| {
+            let mut compiled = self.matcher(lark::write(constraint, LooseTools::FollowSchemas)?, constraint);
+            // A tool that is not strict is promised no more than a call, so its schema is no reason for a refusal.
+            if compiled.is_err() && constraint.tools.iter().any(|tool| !tool.strict) {
+                compiled = self.matcher(lark::write(constraint, LooseTools::TakeAnyArguments)?, constraint);
+            }
+            let has_strict_tools = constraint.tools.iter().any(|tool| tool.strict);
+            let path = if constraint.settings.schema.is_some() && !has_strict_tools { "schema" } else { "tools" };
+            compiled.map_err(|cause| Error::invalid_param(path, format!("cannot be followed: {cause}")))
+        })?;
+        Ok(Arc::new(matcher))
+    }
+
+    fn matcher(&self, lark: String, constraint: &OutputConstraint) -> Result<SchemaMatcher, String> {
+        let matcher = llguidance::Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark)));
+        SchemaMatcher::new(matcher, self.spellings.len() as u32, &constraint.settings.end_tokens)
     }
 }
 
-#[derive(Clone)]
-struct Follower {
-    matcher: llguidance::Matcher,
-    /// The token that stands for all of `end_tokens`.
-    end: u32,
-    end_tokens: Vec<u32>,
+/// Runs `work` with a stack of [`limits::COMPILER_STACK_BYTES`], and waits for it.
+#[cfg(not(target_arch = "wasm32"))]
+fn on_large_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let builder = std::thread::Builder::new().name("grammar".into()).stack_size(limits::COMPILER_STACK_BYTES);
+        let thread = builder.spawn_scoped(scope, work);
+        let thread = thread.map_err(|cause| Error::request(format!("the schema cannot be compiled now: {cause}")))?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
-impl std::fmt::Debug for Follower {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Grammar").finish_non_exhaustive()
-    }
-}
-
-impl Grammar for Follower {
-    fn start(&self) -> Box<dyn Matcher> {
-        Box::new(Self { matcher: self.matcher.deep_clone(), end: self.end, end_tokens: self.end_tokens.clone() })
-    }
-}
-
-impl Matcher for Follower {
-    fn mask(&mut self) -> Result<Vec<u32>> {
-        let mut mask = self.matcher.compute_mask_or_eos().map_err(refusal)?;
-        let may_end = mask.is_allowed(self.end);
-        mask.disallow_token(self.end);
-        self.end_tokens.iter().filter(|token| **token < self.end).for_each(|token| mask.set(*token as usize, may_end));
-        Ok(mask.as_slice().into())
-    }
-
-    fn accept(&mut self, token: u32) -> Result<()> {
-        self.matcher.consume_token(token).map_err(refusal)
-    }
-
-    fn fork(&self) -> Box<dyn Matcher> {
-        Box::new(self.clone())
-    }
-}
-
-/// Later lines quote the grammar, which the user has never seen.
-fn refusal(cause: impl ToString) -> Error {
-    let cause = cause.to_string();
-    Error::request(format!("the schema cannot be followed: {}", printable(cause.lines().next().unwrap_or_default())))
+/// A browser has no threads to offer, and its page serves no one else.
+#[cfg(target_arch = "wasm32")]
+fn on_large_stack<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    work()
 }

@@ -3,135 +3,136 @@
 //! Only a tag at the very start opens the reasoning, so an answer can talk about the tag. The white space next to the
 //! tags belongs to the format, and templates write it again, so it is dropped.
 
-use super::start_of_unfinished;
+use std::mem::take;
 
-pub const OPEN: &str = "<think>";
-pub const CLOSE: &str = "</think>";
+use crate::chat::calls::{Cursor, Decided};
 
-/// Where a prompt leaves the reasoning: some templates open it themselves, and some close it again.
+pub const THINK_OPEN: &str = "<think>";
+pub const THINK_CLOSE: &str = "</think>";
+
+/// Where a prompt leaves the reply. Some templates open the reasoning themselves, and some close it again.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Thinking {
-    Open,
-    Possible,
-    Closed,
+pub enum ReplyStart {
+    /// The prompt has just opened the reasoning.
+    InReasoning,
+    /// The model decides whether it reasons.
+    MayReason,
+    /// The model is not expected to reason.
+    NoReasoning,
+    /// The reply continues reasoning that has begun.
+    ContinuedReasoning,
+    /// The reply continues an answer that has begun.
+    ContinuedAnswer,
 }
 
-impl Thinking {
-    pub fn after(prompt: &str, model_reasons: bool) -> Self {
-        match prompt.trim_end() {
-            prompt if prompt.ends_with(OPEN) => Self::Open,
-            prompt if model_reasons && !prompt.ends_with(CLOSE) => Self::Possible,
-            _ => Self::Closed,
+impl ReplyStart {
+    /// The start of a new turn after `prompt`. `model_reasons` says whether the template knows of reasoning.
+    pub fn of_new_turn(prompt: &str, model_reasons: bool) -> Self {
+        let prompt = prompt.trim_end();
+        if prompt.ends_with(THINK_OPEN) {
+            Self::InReasoning
+        } else if model_reasons && !prompt.ends_with(THINK_CLOSE) {
+            Self::MayReason
+        } else {
+            Self::NoReasoning
         }
+    }
+
+    /// The start of a reply that continues the assistant's `content`, with which `prompt` ends.
+    pub fn of_continuation(prompt: &str, content: &str, model_reasons: bool) -> Self {
+        let content = content.trim();
+        if content.is_empty() || content == THINK_OPEN || content.ends_with(THINK_CLOSE) {
+            return Self::of_new_turn(prompt, model_reasons);
+        }
+        // Only the tag that opens this message counts, and not one that an earlier message mentions.
+        let before_content = prompt.trim_end().strip_suffix(content).unwrap_or_default();
+        let is_opened = content.starts_with(THINK_OPEN) || before_content.trim_end().ends_with(THINK_OPEN);
+        if is_opened && !content.contains(THINK_CLOSE) { Self::ContinuedReasoning } else { Self::ContinuedAnswer }
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-enum Place {
-    Start,
-    AfterOpen,
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    /// Nothing but white space has come. `is_open` says whether the prompt opened the reasoning.
+    Start {
+        is_open: bool,
+    },
     Reasoning,
-    AfterClose,
     Answer,
 }
 
+/// The text that one push has settled.
+#[derive(Debug, Default)]
+pub struct Split {
+    pub reasoning: String,
+    /// Whether the closing tag came, after `reasoning` and before `answer`.
+    pub has_closed: bool,
+    pub answer: String,
+}
+
+/// Finds the tags of the reasoning in streamed text. It leaves the white space inside and after them to its caller.
 #[derive(Clone, Debug)]
 pub struct ReasoningSplitter {
-    place: Place,
-    /// A tag that ends the reasoning too, and is part of the answer.
-    call_tag: Option<&'static str>,
-    /// Text that may turn out to be a tag, or the white space before one.
+    state: State,
+    /// The text that may turn out to be a tag.
     held: String,
 }
 
 impl ReasoningSplitter {
-    pub fn new(thinking: Thinking, call_tag: Option<&'static str>) -> Self {
-        let place = if thinking == Thinking::Open { Place::AfterOpen } else { Place::Start };
-        Self { place, call_tag, held: String::new() }
+    pub fn new(start: ReplyStart) -> Self {
+        let state = match start {
+            ReplyStart::InReasoning => State::Start { is_open: true },
+            ReplyStart::MayReason | ReplyStart::NoReasoning => State::Start { is_open: false },
+            ReplyStart::ContinuedReasoning => State::Reasoning,
+            ReplyStart::ContinuedAnswer => State::Answer,
+        };
+        Self { state, held: String::new() }
     }
 
-    /// Takes everything for the answer.
-    pub fn off() -> Self {
-        Self { place: Place::Answer, call_tag: None, held: String::new() }
+    pub fn is_in_reasoning(&self) -> bool {
+        matches!(self.state, State::Start { is_open: true } | State::Reasoning)
     }
 
-    /// The reasoning and the answer that are now certain.
-    pub fn push(&mut self, text: &str, is_last: bool) -> (String, String) {
-        let text = std::mem::take(&mut self.held) + text;
-        let (mut rest, mut reasoning) = (text.as_str(), "");
-        let call_tag = self.call_tag;
-        let ends = || [CLOSE].into_iter().chain(call_tag);
-        loop {
-            let trimmed = rest.trim_start();
-            (self.place, rest) = match self.place {
-                Place::Start => match trimmed.strip_prefix(OPEN) {
-                    Some(inside) => (Place::AfterOpen, inside),
-                    None if OPEN.starts_with(trimmed) && !is_last => break,
-                    None => (Place::Answer, rest),
-                },
-                Place::AfterOpen | Place::AfterClose if trimmed.is_empty() => break,
-                Place::AfterOpen => (Place::Reasoning, trimmed),
-                Place::Reasoning => match ends().filter_map(|end| rest.find(end)).min() {
-                    Some(end) => {
-                        reasoning = rest[..end].trim_end();
-                        (Place::AfterClose, rest[end..].strip_prefix(CLOSE).unwrap_or(&rest[end..]))
-                    }
-                    None => {
-                        let unfinished = ends().map(|end| start_of_unfinished(end, rest)).min();
-                        let certain = unfinished.filter(|_| !is_last).unwrap_or(rest.len());
-                        (reasoning, rest) = rest.split_at(rest[..certain].trim_end().len());
-                        break;
-                    }
-                },
-                Place::AfterClose => (Place::Answer, trimmed),
-                Place::Answer => return (reasoning.into(), rest.into()),
-            };
+    pub fn is_in_answer(&self) -> bool {
+        self.state == State::Answer
+    }
+
+    pub fn push(&mut self, text: &str, is_last: bool) -> Split {
+        let text = take(&mut self.held) + text;
+        let mut cursor = Cursor::new(&text, is_last);
+        let mut split = Split::default();
+        if self.read(&mut cursor, &mut split).is_err() {
+            self.held = cursor.rest().into();
         }
-        self.held = rest.into();
-        (reasoning.into(), String::new())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::chat::testing::{pieces, seeded};
-
-    fn after(prompt: &str) -> ReasoningSplitter {
-        ReasoningSplitter::new(Thinking::after(prompt, true), Some("<call>"))
+        split
     }
 
-    #[test]
-    fn splits_by_the_tags_and_the_prompt() {
-        let cases = [
-            ("", "\n<think>\na\n\nb\n</think>\n\nc\n", "a\n\nb", "c\n"),
-            ("assistant\n<think>\n", "a</think>b</think>", "a", "b</think>"),
-            ("assistant\n<think></think>", "a", "", "a"),
-            ("", " a <think>b</think>", "", " a <think>b</think>"),
-            ("", "<think>cut short</thi", "cut short</thi", ""),
-            ("", "<thi", "", "<thi"),
-            ("<think>", "a\n<call>b", "a", "<call>b"),
-        ];
-        for (prompt, reply, reasoning, answer) in cases {
-            assert_eq!(after(prompt).push(reply, true), (reasoning.into(), answer.into()));
+    fn read(&mut self, cursor: &mut Cursor, split: &mut Split) -> Decided<()> {
+        if let State::Start { is_open } = self.state {
+            // A model may repeat the tag that its prompt ends with.
+            let mut ahead = *cursor;
+            ahead.skip_gap()?;
+            if ahead.eat(THINK_OPEN)? {
+                *cursor = ahead;
+                self.state = State::Reasoning;
+            } else if is_open || ahead.sees(THINK_CLOSE)? {
+                self.state = State::Reasoning;
+            } else {
+                self.state = State::Answer;
+            }
         }
-    }
-
-    proptest! {
-        #![proptest_config(seeded())]
-
-        #[test]
-        fn every_cutting_splits_alike(
-            prompt in "(<think>\n)?",
-            pieces in pieces("(<think>|</think>|<call>|</th|<|\n| |a|歪){0,10}"),
-        ) {
-            let mut splitter = after(&prompt);
-            let mut given: Vec<_> = pieces.iter().map(|piece| splitter.push(piece, false)).collect();
-            given.push(splitter.push("", true));
-            let streamed: (String, String) = given.into_iter().unzip();
-            prop_assert_eq!(streamed, after(&prompt).push(&pieces.concat(), true));
+        while self.state == State::Reasoning {
+            split.reasoning.push_str(cursor.take_while(|character| character != '<'));
+            if cursor.is_at_end()? {
+                return Ok(());
+            } else if cursor.eat(THINK_CLOSE)? {
+                split.has_closed = true;
+                self.state = State::Answer;
+            } else {
+                split.reasoning.push_str(cursor.take_char());
+            }
         }
+        split.answer = cursor.rest().into();
+        Ok(())
     }
 }

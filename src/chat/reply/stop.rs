@@ -1,44 +1,60 @@
 //! Ends a stream of text just before a stop string.
 
-use super::start_of_unfinished;
+use std::sync::Arc;
+
 use crate::{Error, Result};
 
-const MOST_STRINGS: usize = 64;
-const LONGEST_STRING_BYTES: usize = 1024;
+const MAX_STRINGS: usize = 64;
+const MAX_STRING_BYTES: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct StopStrings {
-    strings: Vec<String>,
-    /// Text that may turn out to start a stop string.
+    strings: Arc<[String]>,
+    /// The text that may turn out to start a stop string.
     held: String,
 }
 
 impl StopStrings {
     pub fn new(strings: &[String]) -> Result<Self> {
-        let refuse = |problem| Err(Error::request(problem));
-        if strings.len() > MOST_STRINGS {
-            return refuse(format!("there are {} stop strings; the limit is {MOST_STRINGS}", strings.len()));
+        if strings.len() > MAX_STRINGS {
+            let problem = format!("has {} strings; the limit is {MAX_STRINGS}", strings.len());
+            return Err(Error::invalid_param("stop", problem));
         }
-        match strings.iter().map(String::len).find(|bytes| !(1..=LONGEST_STRING_BYTES).contains(bytes)) {
-            Some(bytes) => refuse(format!("a stop string has {bytes} bytes; it must have 1 to {LONGEST_STRING_BYTES}")),
-            None => Ok(Self { strings: strings.to_vec(), held: String::new() }),
+        if let Some(string) = strings.iter().find(|string| string.is_empty() || string.len() > MAX_STRING_BYTES) {
+            let problem = format!("has a string of {} bytes; a stop string has 1 to {MAX_STRING_BYTES}", string.len());
+            return Err(Error::invalid_param("stop", problem));
         }
+        Ok(Self { strings: strings.into(), held: String::new() })
     }
 
+    /// Whether `text` is exactly one of the stop strings.
     pub fn includes(&self, text: &str) -> bool {
         self.strings.iter().any(|string| string == text)
     }
 
-    /// The text that is now certain, and the stop string that follows it.
+    /// Gives the text that is now certain, and the stop string that follows it. `is_last` releases all that is held.
     pub fn push(&mut self, text: &str, is_last: bool) -> (String, Option<String>) {
-        self.held += text;
+        self.held.push_str(text);
         // The match that ends first is the same however the text was cut; the one that starts first is not.
-        let matches = self.strings.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at, stop)));
-        let (stop, string) = matches.min().map(|(_, start, string)| (start, string.clone())).unzip();
-        let unfinished = self.strings.iter().map(|stop| start_of_unfinished(stop, &self.held)).min();
-        let certain = stop.or(unfinished.filter(|_| !is_last)).unwrap_or(self.held.len());
-        (self.held.drain(..certain).collect(), string)
+        let matches = self.strings.iter().filter_map(|string| Some((self.held.find(string)?, string)));
+        if let Some((start, string)) = matches.min_by_key(|(start, string)| (start + string.len(), *start)) {
+            self.held.truncate(start);
+            return (std::mem::take(&mut self.held), Some(string.clone()));
+        }
+        let mut certain = self.held.len();
+        if !is_last {
+            certain = self.strings.iter().map(|string| partial_match(string, &self.held)).min().unwrap_or(certain);
+        }
+        (self.held.drain(..certain).collect(), None)
     }
+}
+
+/// Where the longest ending of `text` starts that more text could turn into `string`; `text.len()` if there is none.
+fn partial_match(string: &str, text: &str) -> usize {
+    let earliest = text.len().saturating_sub(string.len());
+    (earliest..text.len())
+        .find(|&start| text.get(start..).is_some_and(|ending| string.starts_with(ending)))
+        .unwrap_or(text.len())
 }
 
 #[cfg(test)]

@@ -144,6 +144,17 @@ impl Tokenizer {
         self.0.inner.token_to_id(token)
     }
 
+    /// How the vocabulary spells `id`, before the decoder turns that into text.
+    pub(super) fn spelling_of(&self, id: u32) -> Option<String> {
+        self.0.inner.id_to_token(id)
+    }
+
+    /// A number that all token ids are below.
+    pub(super) fn id_bound(&self) -> usize {
+        let added = self.0.inner.get_added_vocabulary().get_added_tokens_decoder().keys();
+        added.map(|id| *id as usize + 1).fold(self.0.inner.get_vocab_size(false), usize::max)
+    }
+
     /// The tokens that are cut out of a text before the rest is split and merged, with their ids, in no order.
     pub(super) fn added_tokens(&self) -> impl Iterator<Item = (u32, &AddedToken)> {
         self.0.inner.get_added_vocabulary().get_added_tokens_decoder().iter().map(|(id, token)| (*id, token))
