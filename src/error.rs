@@ -109,6 +109,20 @@ pub enum RequestError {
         /// What is wrong with it, as the rest of a sentence.
         problem: String,
     },
+    /// The options ask for the checkpoint's own multi-token prediction head as the draft, and it has none.
+    #[error("{reason}")]
+    NoMtpHead {
+        /// A sentence that says how the head is known to be missing.
+        reason: String,
+    },
+    /// The options ask for another weight format than the one to which the checkpoint is quantised.
+    #[error("the checkpoint is already quantised to {stored}, and {wanted} must be made from the original model")]
+    AlreadyQuantised {
+        /// The name of the checkpoint's format, such as `q4`.
+        stored: String,
+        /// The name of the format that was asked for.
+        wanted: String,
+    },
     /// Any other cause.
     #[error("{0}")]
     Other(String),

@@ -16,6 +16,9 @@ fn advice(error: &Error) -> Option<String> {
         Error::Request(RequestError::ContextOverflow { .. }) => Some("shorten it or raise --context".into()),
         Error::DoesNotFit(refusal) => fitting_flags(&refusal.alternatives),
         Error::OutOfMemory(_) => Some("try --quant q4 or a smaller --context".into()),
+        Error::Request(RequestError::NoMtpHead { .. }) => Some("try --draft ngram, or a draft checkpoint".into()),
+        Error::Request(RequestError::AlreadyQuantised { .. }) => Some("leave out --quant to load it as it is".into()),
+        Error::Config { key, .. } if key.ends_with("quant_method") => Some("--quant chooses the format".into()),
         _ => None,
     }
 }

@@ -53,8 +53,11 @@ pub(super) async fn open_adapters(folders: &[String]) -> Result<Vec<Checkpoint>>
 
 /// Whether `folder` has no file that could hold weights. It is still enough to see whether the model would fit.
 fn has_only_text(folder: &str) -> bool {
-    let is_text =
-        |name: &str| name.starts_with('.') || [".json", ".jinja", ".md", ".txt"].iter().any(|it| name.ends_with(it));
+    let is_text = |name: &str| {
+        name.starts_with('.')
+            || name == "additional_chat_templates"
+            || [".json", ".jinja", ".md", ".txt"].iter().any(|extension| name.ends_with(extension))
+    };
     std::fs::read_dir(folder).into_iter().flatten().flatten().all(|file| is_text(&file.file_name().to_string_lossy()))
 }
 

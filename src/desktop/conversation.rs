@@ -203,7 +203,7 @@ impl Conversation {
         messages.pop();
         let mut conversation = chat::Conversation::new(messages);
         if !self.style.reasons {
-            conversation.variables.insert("enable_thinking".into(), false.into());
+            conversation.thinking = Some(false);
         }
         conversation
     }

@@ -50,6 +50,7 @@ impl From<Error> for JsValue {
 fn advice(error: &Error) -> Option<String> {
     match error {
         Error::Request(RequestError::ContextOverflow { .. }) => Some("shorten it or raise context".into()),
+        Error::Request(RequestError::AlreadyQuantised { .. }) => Some("leave out quant to load it as it is".into()),
         Error::DoesNotFit(refusal) => fitting_options(&refusal.alternatives),
         _ => None,
     }

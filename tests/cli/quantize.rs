@@ -33,5 +33,7 @@ fn it_overwrites_nothing() {
 fn a_saved_folder_keeps_its_format() {
     let scratch = Scratch::new();
     scratch.warpweft("quantize --model model --quant q4 --out saved").stdout();
-    scratch.warpweft("run --model saved --quant q8 --ids ids.json").fails_with(&["already quantised to q4"]);
+    scratch
+        .warpweft("run --model saved --quant q8 --ids ids.json")
+        .fails_with(&["already quantised to q4", "leave out --quant"]);
 }

@@ -7,7 +7,7 @@ use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
 
 use super::printer::{Printer, dim};
-use super::{RunArgs, stream_reply};
+use super::{RunArgs, load_chat, stream_reply};
 use crate::chat::{Chat, Conversation, Message, ReplyStream, Role, Settings};
 use crate::cli::advice::with_advice;
 use crate::cli::output::note;
@@ -20,7 +20,7 @@ static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 pub async fn chat(args: &RunArgs) -> Result<()> {
     let (checkpoint, _) = args.model.preview().await?;
-    let chat = Chat::load(&checkpoint).await?;
+    let chat = load_chat(&checkpoint).await?;
     let settings = args.settings.apply_to(chat.settings())?;
     let engine = args.model.load(&args.model.engine_options().await?).await?;
     let mut session = Session { args, chat, settings, engine, conversation: args.empty_conversation() };

@@ -105,7 +105,7 @@ impl PreparedPrompt {
             let ids = tokenizer.encode_document(&text)?;
             return Self::continuation(args, &checkpoint, model, Some(&tokenizer), ids).await;
         }
-        let chat = Chat::load(&checkpoint).await?;
+        let chat = load_chat(&checkpoint).await?;
         let mut conversation = args.empty_conversation();
         conversation.messages.push(Message::new(Role::User, text));
         let (request, decoder) = chat.prepare(&conversation, &args.settings.apply_to(chat.settings())?)?;
@@ -156,6 +156,14 @@ impl RunArgs {
     fn filled_the_context(&self, reply: &Reply) -> bool {
         reply.finish_reason == Some(FinishReason::Length) && Some(reply.ids.len()) != self.settings.max_tokens
     }
+}
+
+/// Loads the checkpoint's text side. If its chat template is missing or broken, the error points to `--raw`.
+async fn load_chat(checkpoint: &Checkpoint) -> Result<Chat> {
+    Chat::load(checkpoint).await.map_err(|error| match error {
+        Error::Template(message) => Error::Template(format!("{message}; run --raw needs no template")),
+        other => other,
+    })
 }
 
 /// A reply's speed in tokens a second. A rate is 0 if its phase had no tokens.

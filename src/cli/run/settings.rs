@@ -53,6 +53,8 @@ impl SettingsArgs {
         if self.ignore_eos {
             settings.end_tokens.clear();
         }
-        Ok(Settings { max_tokens: self.max_tokens, stop: self.stop.clone(), ..settings })
+        settings.stop.extend_from_slice(&self.stop);
+        settings.max_tokens = self.max_tokens;
+        Ok(settings)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::finder;
 use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::error::{Error, RequestError, Result};
 use crate::kernels::{BLOCK, Format};
 use crate::weights::container::index::TensorIndex;
 use crate::weights::load::stored::Stored;
@@ -32,10 +32,9 @@ impl Layout {
             (Quant::None, quant) | (quant, Quant::None) => quant,
             (stored, wanted) if stored == wanted => stored,
             (stored, wanted) => {
-                return Err(Error::request(format!(
-                    "the checkpoint is already quantised to {stored}; load it as it is, or make {wanted} from the \
-                     original model"
-                )));
+                return Err(
+                    RequestError::AlreadyQuantised { stored: stored.to_string(), wanted: wanted.to_string() }.into()
+                );
             }
         };
         let block = ScaleBlock::of(config)?;

@@ -3,6 +3,14 @@ import { WarpweftError } from "./error.js";
 /** @import { Files } from "./bindings.js" */
 
 /**
+ * Gives a chosen file's path within the chosen folder. `webkitRelativePath` starts with that folder's own name.
+ * @param {File} file
+ */
+export function pathInFolder(file) {
+  return file.webkitRelativePath?.split("/").slice(1).join("/") || file.name;
+}
+
+/**
  * The files of a folder that the user has opened.
  * @implements {Files}
  */
@@ -15,7 +23,7 @@ export class LocalFiles {
    */
   constructor(name, files) {
     this.name = name;
-    this.#files = new Map(files.map((file) => [file.name, file]));
+    this.#files = new Map(files.map((file) => [pathInFolder(file), file]));
   }
 
   /** @type {Files["length"]} */

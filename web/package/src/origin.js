@@ -1,6 +1,7 @@
 // Makes sense of what a caller names as a model's source.
 
 import { WarpweftError } from "./error.js";
+import { pathInFolder } from "./local-files.js";
 
 /** @import { ModelSource } from "./types.js" */
 
@@ -57,8 +58,9 @@ function folderUrl(text) {
  * @returns {Promise<Origin>}
  */
 async function localOrigin(chosen) {
-  // A folder's path is `FOLDER/FILE`; longer ones are of the folders within it.
-  const files = chosen.filter((file) => file instanceof File && (file.webkitRelativePath ?? "").split("/").length <= 2);
+  // Of the folders within it, only that of the further chat templates is the checkpoint's.
+  const isOwn = (/** @type {File} */ file) => /^(additional_chat_templates\/)?[^/]+$/.test(pathInFolder(file));
+  const files = chosen.filter((file) => file instanceof File && isOwn(file));
   if (!files.some(({ name }) => name === "config.json")) {
     throw new WarpweftError("model", "the folder has no config.json; choose the one that holds it and the weights");
   }

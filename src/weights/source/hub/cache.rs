@@ -114,10 +114,15 @@ impl Snapshot<'_> {
         self.weight_files().is_ok_and(|files| files.iter().all(|file| self.has(file)))
     }
 
-    /// Returns the optional files that are neither cached nor known to be missing.
+    /// Whether an optional file would be read. The older form of a tokenizer is not if the snapshot has the newer.
+    pub fn needs(&self, file: &str) -> bool {
+        !(matches!(file, "vocab.json" | "merges.txt") && self.has("tokenizer.json"))
+    }
+
+    /// Returns the optional files that are needed, and neither cached nor known to be missing.
     pub fn unknown_text_files(&self) -> Vec<&'static str> {
         let mut files = TEXT_FILES.to_vec();
-        files.retain(|file| !self.has(file) && !self.lacks(file));
+        files.retain(|file| self.needs(file) && !self.has(file) && !self.lacks(file));
         if let Some(tree) = self.tree_listing() {
             files.retain(|file| tree.files.contains_key(*file));
         }

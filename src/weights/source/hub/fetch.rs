@@ -80,7 +80,7 @@ impl Fetcher<'_> {
     fn obtain_optional(&mut self, files: &[&str]) -> Result<(), Failure> {
         let mut not_served = Vec::new();
         for &file in files {
-            if self.obtain(file)? == Outcome::NotServed {
+            if self.snapshot.needs(file) && self.obtain(file)? == Outcome::NotServed {
                 not_served.push(file);
             }
         }

@@ -7,6 +7,7 @@ use super::cache::Cache;
 use super::names::ModelId;
 use super::shared_blobs::SharedBlob;
 use super::{Hub, HubFiles};
+use crate::weights::checkpoint::TEXT_FILES;
 use crate::{Error, Result};
 
 /// A model in the cache, which any client may have put there.
@@ -61,7 +62,10 @@ fn has_other_formats(folder: &Path) -> bool {
         if path.is_dir() && !path.is_symlink() {
             return has_other_formats(&path);
         }
-        !path.extension().is_some_and(|extension| ["json", "jinja", "safetensors"].iter().any(|it| extension == *it))
+        let has_extension = |extension: &str| path.extension().is_some_and(|own| own == extension);
+        let is_ours = ["json", "jinja", "safetensors"].into_iter().any(has_extension)
+            || TEXT_FILES.iter().any(|file| path.ends_with(file));
+        !is_ours
     })
 }
 

@@ -134,7 +134,9 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
 }
 
 fn answer(request: &str, state: &State) -> (String, Vec<u8>) {
-    let (place, file) = request.split(' ').nth(1).unwrap().rsplit_once('/').unwrap();
+    let path = request.split(' ').nth(1).unwrap();
+    let file = state.files.keys().copied().find(|file| path.ends_with(&format!("/{file}"))).unwrap_or_default();
+    let place = path.strip_suffix(file).unwrap().trim_end_matches('/');
     let code = if state.is_plain_mirror { "" } else { "\r\nx-error-code: EntryNotFound" };
     let (None, Some(mut bytes)) = (&state.answer, state.files.get(file).cloned()) else {
         return (state.answer.clone().unwrap_or(format!("404 Not Found{code}")), Vec::new());
@@ -181,6 +183,14 @@ fn fetches_only_what_is_needed_and_only_once() {
     assert_eq!(fs::read(hub.cached(&format!("snapshots/{COMMIT}/config.json"))).unwrap(), b"{}");
     // As `git hash-object` names those two bytes.
     assert_eq!(hub.cached("blobs/9e26dfeeb6e641a33dae4961196235bdb965b21b").is_file(), cfg!(unix));
+}
+
+#[test]
+fn fetches_a_file_in_a_folder_and_no_second_form_of_the_tokenizer() {
+    let hub = MockHub::start();
+    hub.state().files.insert("additional_chat_templates/tool_use.jinja", b"tools".to_vec());
+    hub.assert_fetches("additional_chat_templates/tool_use.jinja");
+    assert_eq!((hub.asked("vocab.json"), hub.asked("merges.txt")), (0, 0));
 }
 
 #[test]
