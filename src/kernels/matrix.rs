@@ -19,7 +19,7 @@ pub struct Matrix {
     /// The bias is an f32 for each row.
     pub bias: Option<Buffer>,
     /// The LoRA updates: none or one, or for a `kv_b_proj` one for its keys' half and one for its values' half.
-    pub updates: Vec<Arc<Lora>>,
+    pub loras: Vec<Arc<Lora>>,
     pub(super) shards: Vec<Shard>,
 }
 
@@ -37,6 +37,13 @@ pub(super) struct Shard {
     row_scales: Option<Buffer>,
 }
 
+/// How many experts a stack has, and how many of them are in device memory.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertCounts {
+    pub total: u32,
+    pub resident: u32,
+}
+
 impl Matrix {
     pub fn allocate(gpu: &Gpu, label: &str, format: Format, rows: u32, columns: u32) -> Result<Self> {
         Self::allocate_experts(gpu, label, format, 1, rows, columns)
@@ -50,7 +57,14 @@ impl Matrix {
         rows: u32,
         columns: u32,
     ) -> Result<Self> {
-        Self::allocate_partly(allocator, label, format, [experts, experts], rows, columns)
+        Self::allocate_partly(
+            allocator,
+            label,
+            format,
+            ExpertCounts { total: experts, resident: experts },
+            rows,
+            columns,
+        )
     }
 
     /// Allocates a stack in which only the resident experts, which are the first ones, are in device memory. The others
@@ -59,11 +73,11 @@ impl Matrix {
         allocator: impl Into<Allocator>,
         label: &str,
         format: Format,
-        [experts, residents]: [u32; 2],
+        counts: ExpertCounts,
         rows: u32,
         columns: u32,
     ) -> Result<Self> {
-        let allocator = &allocator.into();
+        let (allocator, experts) = (&allocator.into(), counts.total);
         let too_large = |problem: String| Error::OutOfMemory(format!("{label} has {problem} for this device"));
         let all_rows = experts.checked_mul(rows).ok_or_else(|| too_large(format!("{experts} experts, too many")))?;
         let fitting_rows = (allocator.caps().binding_bytes / format.code_bytes(columns)).min(1 << 30) as u32;
@@ -74,7 +88,7 @@ impl Matrix {
                 _ => format!("experts of {rows} × {columns} weights, each too large"),
             }));
         }
-        let resident_rows = residents * rows;
+        let resident_rows = counts.resident * rows;
         let shard = |first: u32| {
             let is_resident = first < resident_rows;
             let end = if is_resident { resident_rows } else { all_rows };
@@ -98,7 +112,7 @@ impl Matrix {
         let starts =
             [0..resident_rows, resident_rows..all_rows].into_iter().flat_map(|it| it.step_by(shard_rows as usize));
         let shards = starts.map(shard).collect::<Result<_>>()?;
-        Ok(Self { format, experts, rows, columns, bias: None, updates: Vec::new(), shards })
+        Ok(Self { format, experts, rows, columns, bias: None, loras: Vec::new(), shards })
     }
 
     /// Returns the rows of each shard, counted through all experts.

@@ -34,7 +34,7 @@ pub use attention::{
 };
 pub use format::{BLOCK, Format, GROUP, PackedRows};
 pub use matmul::{Epilogue, Lora, MatmulInput, expert_matmul, matmul, router_matmul};
-pub use matrix::Matrix;
+pub use matrix::{ExpertCounts, Matrix};
 pub use mla::{
     Columns, INDEXER_SCORE_BYTES, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK,
     MAX_ROPE_HEAD_DIM, MlaLayer, MlaShape, Selection, indexer, mla_attention, mla_cache_write,
@@ -68,12 +68,9 @@ pub use util::copy_bytes_per_second;
 pub use util::{CopyList, EmbeddedToken, RowCopy, RowMapping, copy_blocks, copy_rows, embedding};
 pub use workspace::{Scratch, Workspace};
 
-pub use CcaShape as ConvolvedHeads; // RENAME
 pub use DynamicDims as Extent; // RENAME
-pub use IndexerShape as IndexShape; // RENAME
 pub use LogprobRequest as Inquiry; // RENAME
 pub use LogprobResult as Answer; // RENAME
-pub use Lora as LowRank; // RENAME
 pub use MAX_CONV_KERNEL as MAX_TAPS; // RENAME
 pub use MAX_EXPERTS_PER_TOKEN as MAX_CHOSEN; // RENAME
 pub use MAX_INDEX_HEAD_SIZE as MAX_INDEX_SIZE; // RENAME
@@ -82,9 +79,5 @@ pub use MAX_KV_LORA_RANK as MAX_LATENT_SIZE; // RENAME
 pub use MAX_ROPE_HEAD_DIM as MAX_ROTARY_SIZE; // RENAME
 pub use MAX_TOP_LOGPROBS as MAX_ALTERNATIVES; // RENAME
 pub use MAX_VERIFY_ROWS as MAX_ROUND_ROWS; // RENAME
-pub use MlaShape as LatentShape; // RENAME
-pub use MlpRouterSpec as MlpRule; // RENAME
-pub use RouterSpec as LinearRule; // RENAME
 pub use SampleParams as Draw; // RENAME
-pub use ScoringFunc as Scores; // RENAME
 pub use TOKEN_PLACEHOLDER as TOKEN_FED; // RENAME

@@ -16,12 +16,12 @@ pub struct AttentionNames {
     /// A checkpoint may store all projections of the input as this one module, in place of `q_proj` and its like.
     pub fused: Option<&'static str>,
     /// The QK-norm's modules: that of the queries, and that of the keys.
-    pub head_norms: [&'static str; 2],
+    pub qk_norms: [&'static str; 2],
     pub output: &'static str,
 }
 
 impl AttentionNames {
-    pub const USUAL: Self = Self { fused: None, head_norms: ["q_norm", "k_norm"], output: "o_proj" };
+    pub const USUAL: Self = Self { fused: None, qk_norms: ["q_norm", "k_norm"], output: "o_proj" };
 }
 
 /// The settings of one attention layer.
@@ -34,13 +34,13 @@ pub struct AttentionSpec {
     /// RoPE multiplies the rotated channels of queries and keys by this. It is 1 except under YaRN and LongRoPE.
     pub attention_factor: f32,
     /// The epsilon of the QK-norm, if the layer has one.
-    pub head_norms: Option<f32>,
-    pub input_bias: bool,
+    pub qk_norm_eps: Option<f32>,
+    pub qkv_bias: bool,
     pub output_bias: bool,
     /// Whether the heads' result is multiplied by `sigmoid(g_proj(x))`.
     pub gated: bool,
     /// Whether `v_proj` has an input of its own.
-    pub values_apart: bool,
+    pub separate_values: bool,
     /// The width of the layer's input, if it differs from the hidden size.
     pub input_width: Option<u32>,
 }
@@ -53,11 +53,11 @@ impl AttentionSpec {
             heads,
             frequencies: Vec::new(),
             attention_factor: 1.0,
-            head_norms: None,
-            input_bias: false,
+            qk_norm_eps: None,
+            qkv_bias: false,
             output_bias: false,
             gated: false,
-            values_apart: false,
+            separate_values: false,
             input_width: None,
         }
     }
@@ -102,8 +102,8 @@ impl GroupedAttention {
         parts.push(projection("k", heads.kv_width()));
         let values = projection("v", heads.kv_width());
         let mut v_proj = None;
-        if spec.values_apart {
-            v_proj = Some(MatrixSpec::stacked([values], columns).with_bias(spec.input_bias));
+        if spec.separate_values {
+            v_proj = Some(MatrixSpec::stacked([values], columns).with_bias(spec.qkv_bias));
             builder.note_side_tensors(heads.kv_width());
         } else {
             parts.push(values);
@@ -117,13 +117,13 @@ impl GroupedAttention {
         let o_proj = MatrixSpec::single(format!("{module}.{}", names.output), hidden_size, heads.query_width());
 
         let mut qk_norm = None;
-        if spec.head_norms.is_some() {
+        if spec.qk_norm_eps.is_some() {
             let weights =
-                names.head_norms.map(|name| Norm::declare_weight(builder, &format!("{module}.{name}"), heads.size));
+                names.qk_norms.map(|name| Norm::declare_weight(builder, &format!("{module}.{name}"), heads.size));
             qk_norm = Some(builder.weights.derive(weights.to_vec(), |weights| weights.concat()));
         }
         Self {
-            qkv_proj: builder.weights.matrix(qkv_proj.with_bias(spec.input_bias).fed_by(input_norm)),
+            qkv_proj: builder.weights.matrix(qkv_proj.with_bias(spec.qkv_bias).fed_by(input_norm)),
             v_proj: v_proj.map(|v_proj| builder.weights.matrix(v_proj)),
             o_proj: builder.weights.matrix(o_proj.with_bias(spec.output_bias)),
             qk_norm,
@@ -162,7 +162,7 @@ impl GroupedAttention {
             let input = inputs.blended.as_mut().expect("a layer whose values are apart is given their input");
             values = Some(pass.project_concurrently(&VALUES, v_proj, input, Epilogue::Store)?);
         }
-        let qk_norm = self.qk_norm.zip(self.spec.head_norms);
+        let qk_norm = self.qk_norm.zip(self.spec.qk_norm_eps);
         let transform = QkTransform {
             norm: qk_norm.map(|(weight, epsilon)| RmsNorm { weight: &pass.weights[weight], epsilon }),
             frequencies: &self.spec.frequencies,
@@ -183,7 +183,7 @@ pub struct Attention {
 
 impl Attention {
     pub fn declare(builder: &mut ModelBuilder, module: &str, norm: Norm, spec: AttentionSpec) -> Self {
-        Self { norm, attention: GroupedAttention::declare(builder, module, norm.width, Some(norm.gain), spec) }
+        Self { norm, attention: GroupedAttention::declare(builder, module, norm.width, Some(norm.weight), spec) }
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{FeedForwardSpec, StateSpec};
 use crate::kernels::{Bucket, MAX_ROWS, Precision};
-use crate::weights::{Manifest, TensorId, Typical, VectorId};
+use crate::weights::{Manifest, TensorId, RandomInit, VectorId};
 
 /// Layers declare themselves here. Nothing is read or allocated yet.
 #[derive(Debug, Default)]
@@ -36,7 +36,7 @@ impl UniformInit {
     }
 }
 
-impl From<UniformInit> for Typical {
+impl From<UniformInit> for RandomInit {
     fn from(init: UniformInit) -> Self {
         [init.low, init.high].into()
     }
@@ -67,7 +67,7 @@ impl ModelBuilder {
     }
 
     /// Declares a small parameter that the checkpoint stores.
-    pub fn small_param(&mut self, name: String, shape: &[u32], random_init: impl Into<Typical>) -> SmallParam {
+    pub fn small_param(&mut self, name: String, shape: &[u32], random_init: impl Into<RandomInit>) -> SmallParam {
         SmallParam::Stored(self.weights.tensor(name, shape, random_init))
     }
 

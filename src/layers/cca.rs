@@ -88,7 +88,8 @@ impl Cca {
 
 /// Declares the small weights. `rows` are those of the four projections.
 fn declare_table(builder: &mut ModelBuilder, names: &CcaNames, rows: [u32; 4], spec: &CcaSpec) -> VectorId {
-    let (heads, channels, [first_size, second_size]) = (spec.shape.heads, spec.shape.channels(), spec.shape.taps);
+    let (heads, channels, [first_size, second_size]) =
+        (spec.shape.heads, spec.shape.channels(), spec.shape.conv_kernels);
     let [query, key, current, delayed] = std::array::from_fn(|part| {
         builder.optional_bias(spec.bias, format!("{}.bias", names.projections[part]), rows[part])
     });

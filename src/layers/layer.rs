@@ -1,6 +1,6 @@
 //! What a model asks of each of its layers.
 
-use super::{Block, Pass};
+use super::Pass;
 use crate::Result;
 use crate::kernels::{Causality, IntermediateTensor, NormOutputs, Tensor};
 
@@ -38,8 +38,9 @@ impl AttentionMode {
     }
 }
 
-/// A layer, or one of the two halves of a [`Block`]. No method has a default, so a wrapper cannot fail to forward one.
-/// Rolling back recurrent state is not among them: that is declared with the state, as a [`Recurrence`](super::Recurrence).
+/// A layer, or one of the two halves of a [`Block`](super::Block). No method has a default, so a wrapper cannot fail to
+/// forward one. The rollback of recurrent state is not among them: it is declared with the state, as a
+/// [`Recurrence`](super::Recurrence).
 pub trait Layer: Send + Sync {
     /// Records what the layer does to the hidden states.
     fn record(&self, pass: &mut Pass, hidden: &mut Hidden, mode: AttentionMode) -> Result<()>;
@@ -50,8 +51,4 @@ pub trait Layer: Send + Sync {
     /// Returns what this layer and later ones read from earlier ones, besides the residual stream. A pipeline stage
     /// that starts at this layer has to be sent these.
     fn stage_inputs(&self, pass: &mut Pass) -> Result<Vec<IntermediateTensor>>;
-
-    fn as_block(&self) -> Option<&Block> {
-        None
-    }
 }

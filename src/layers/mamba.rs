@@ -41,7 +41,7 @@ impl Mamba {
         let parts = [
             builder.small_param(
                 name("conv1d.weight"),
-                &[shape.conv_dim(), 1, shape.taps],
+                &[shape.conv_dim(), 1, shape.conv_kernel],
                 UniformInit::around_zero(0.8),
             ),
             builder.optional_bias(spec.convolution_bias, name("conv1d.bias"), shape.conv_dim()),
@@ -53,9 +53,9 @@ impl Mamba {
             MambaWeights { conv_weight, conv_bias, dt_bias, a_log, d }.table()
         });
         let gated_norm = Norm::declare(builder, &name("norm"), shape.intermediate_size(), norm.epsilon);
-        let in_proj = MatrixSpec::single(name("in_proj"), shape.projection_size(), norm.width).fed_by(norm.gain);
+        let in_proj = MatrixSpec::single(name("in_proj"), shape.projection_size(), norm.width).fed_by(norm.weight);
         let out_proj =
-            MatrixSpec::single(name("out_proj"), norm.width, shape.intermediate_size()).fed_by(gated_norm.gain);
+            MatrixSpec::single(name("out_proj"), norm.width, shape.intermediate_size()).fed_by(gated_norm.weight);
         Self {
             norm,
             in_proj: builder.weights.matrix(in_proj.with_bias(spec.projection_bias)),

@@ -74,8 +74,8 @@ impl Mla {
         let name = |part: &str| format!("{module}.{part}");
         let index = if let Sparsity::Indexed(index) = spec.sparsity { Some(index) } else { None };
         let mut input_parts = vec![
-            (name(if shape.query_rank > 0 { "q_a_proj" } else { "q_proj" }), shape.latent_start()),
-            (name("kv_a_proj_with_mqa"), shape.latent + shape.rotary),
+            (name(if shape.q_lora_rank > 0 { "q_a_proj" } else { "q_proj" }), shape.latent_start()),
+            (name("kv_a_proj_with_mqa"), shape.kv_lora_rank + shape.qk_rope_head_dim),
         ];
         let mut query_parts = vec![(name("q_b_proj"), shape.query_width())];
         if let Some(index) = index {
@@ -83,25 +83,30 @@ impl Mla {
             query_parts.push((name("indexer.wq_b"), index.heads * index.size));
         }
         let mut query_latent = None;
-        if shape.query_rank > 0 {
-            let norm = Norm::declare(builder, &name("q_a_layernorm"), shape.query_rank, spec.epsilon);
-            let q_b_proj = builder.weights.matrix(MatrixSpec::stacked(query_parts, norm.width).fed_by(norm.gain));
+        if shape.q_lora_rank > 0 {
+            let norm = Norm::declare(builder, &name("q_a_layernorm"), shape.q_lora_rank, spec.epsilon);
+            let q_b_proj = builder.weights.matrix(MatrixSpec::stacked(query_parts, norm.width).fed_by(norm.weight));
             query_latent = Some(QueryLatent { norm, q_b_proj });
         }
-        let kv_norm = Norm::declare(builder, &name("kv_a_layernorm"), shape.latent, spec.epsilon);
-        let split = HeadSplit { heads: shape.heads, key_rows: shape.plain, value_rows: shape.value };
-        let kv_b_proj = MatrixSpec::split_by_heads(name("kv_b_proj"), split, shape.latent).fed_by(kv_norm.gain);
-        let [heads, plain, latent, value] = [shape.heads, shape.plain, shape.latent, shape.value].map(u64::from);
+        let kv_norm = Norm::declare(builder, &name("kv_a_layernorm"), shape.kv_lora_rank, spec.epsilon);
+        let split = HeadSplit { heads: shape.heads, key_rows: shape.qk_nope_head_dim, value_rows: shape.v_head_dim };
+        let kv_b_proj = MatrixSpec::split_by_heads(name("kv_b_proj"), split, shape.kv_lora_rank).fed_by(kv_norm.weight);
+        let [heads, plain, latent, value] =
+            [shape.heads, shape.qk_nope_head_dim, shape.kv_lora_rank, shape.v_head_dim].map(u64::from);
         builder.note_own_copy(heads * latent * (plain + value));
         builder.note_scratch("latent queries", 6 * MAX_ROWS as u64 * heads * (plain + 2 * latent));
         Self {
             norm,
-            input_proj: builder.weights.matrix(MatrixSpec::stacked(input_parts, norm.width).fed_by(norm.gain)),
+            input_proj: builder.weights.matrix(MatrixSpec::stacked(input_parts, norm.width).fed_by(norm.weight)),
             kv_norm,
             query_latent,
             indexer: index.map(|index| Indexer::declare(builder, &name("indexer"), norm.width, index)),
             kv_b_proj: builder.weights.matrix(kv_b_proj),
-            o_proj: builder.weights.matrix(MatrixSpec::single(name("o_proj"), norm.width, shape.heads * shape.value)),
+            o_proj: builder.weights.matrix(MatrixSpec::single(
+                name("o_proj"),
+                norm.width,
+                shape.heads * shape.v_head_dim,
+            )),
             pool: builder.state.pool(shape.cached_values()),
             spec,
         }

@@ -109,7 +109,7 @@ pub struct Mlp {
 
 impl Mlp {
     pub fn declare(builder: &mut ModelBuilder, norm: Norm, spec: FeedForwardSpec) -> Self {
-        Self { norm, network: spec.fed_by(norm.gain).declare(builder) }
+        Self { norm, network: spec.fed_by(norm.weight).declare(builder) }
     }
 }
 

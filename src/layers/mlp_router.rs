@@ -15,12 +15,12 @@ pub struct MlpRouterNames {
     /// This module projects the hidden states to the router's width.
     pub down: String,
     /// This tensor scales the previous layer's state.
-    pub memory_gain: String,
+    pub state_scale: String,
     pub norm: String,
     /// These modules are the two hidden layers and the output layer.
     pub layers: [String; 3],
     /// This tensor is the bias that balances the experts' load.
-    pub balance: String,
+    pub balancing_bias: String,
 }
 
 /// A declared MLP router.
@@ -38,14 +38,14 @@ impl MlpRouter {
         let [first, second, _] = &names.layers;
         // With random weights no token skips the experts, so that a benchmark does all the work.
         let never_skip: Vec<f32> =
-            (0..spec.classes).map(|class| if class < spec.experts { 0.0 } else { -1.0 }).collect();
+            (0..spec.logits).map(|class| if class < spec.experts { 0.0 } else { -1.0 }).collect();
         let parts = [
             builder.bias(format!("{first}.bias"), width),
             builder.bias(format!("{second}.bias"), width),
             builder.small_param(format!("{}.weight", names.norm), &[width], UniformInit::NORM_WEIGHT),
-            builder.small_param(names.balance, &[spec.classes], never_skip),
-            if spec.remembers {
-                builder.small_param(names.memory_gain, &[width], UniformInit::around_zero(0.5))
+            builder.small_param(names.balancing_bias, &[spec.logits], never_skip),
+            if spec.adds_previous_state {
+                builder.small_param(names.state_scale, &[width], UniformInit::around_zero(0.5))
             } else {
                 SmallParam::zeros(width)
             },
@@ -54,7 +54,7 @@ impl MlpRouter {
             MlpRouterWeights { norm_weight, state_scale, hidden_biases: [first_bias, second_bias], balancing_bias }
                 .table()
         });
-        let layers = names.layers.into_iter().zip([width, width, spec.classes]);
+        let layers = names.layers.into_iter().zip([width, width, spec.logits]);
         let layers = MatrixSpec::stacked(layers, width).unquantised().adapted_as(None);
         let down = MatrixSpec::single(names.down, width, hidden_size).with_bias(true).unquantised();
         Self {
@@ -68,7 +68,7 @@ impl MlpRouter {
 
     /// Returns the state that the router takes from the previous layer, if it takes any.
     pub fn stage_input(&self, pass: &mut Pass) -> Result<Option<IntermediateTensor>> {
-        if self.spec.remembers { Ok(Some(self.state.tensor(pass)?.into())) } else { Ok(None) }
+        if self.spec.adds_previous_state { Ok(Some(self.state.tensor(pass)?.into())) } else { Ok(None) }
     }
 
     /// Chooses each token's experts.

@@ -45,9 +45,5 @@ pub use state::{Capacity, PoolId, Recurrence, RecurrentStateId, State, StateSpec
 
 pub use DraftMethod as Gait; // RENAME
 pub use EmbeddingAndHead as Ends; // RENAME
-pub use EmbeddingAndHeadSpec as EndsSpec; // RENAME
-pub use Mla as LatentAttention; // RENAME
-pub use MlaSpec as LatentSpec; // RENAME
 pub use ModelBuilder as Blueprint; // RENAME
 pub use Moe as Experts; // RENAME
-pub use MoeLayerSpec as ExpertsSpec; // RENAME

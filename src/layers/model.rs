@@ -15,7 +15,7 @@ static OUTPUT_RESIDUAL: Scratch = Scratch::new("the residual stream of the outpu
 /// What the LM head reads.
 pub enum HeadInput {
     /// The head reads the residual stream through this final norm.
-    Stream(Norm),
+    FinalNorm(Norm),
     /// The last layer has applied the final norm already, and left the result in `tensor`.
     Normed { tensor: NormedHidden, norm_weight: TensorId },
 }
@@ -24,7 +24,7 @@ pub enum HeadInput {
 pub struct EmbeddingAndHeadSpec {
     /// The name of the embedding's module.
     pub embedding: &'static str,
-    pub vocabulary: u32,
+    pub vocab_size: u32,
     pub input: HeadInput,
     /// A tied head is the embedding, whether or not the checkpoint also has a copy of it.
     pub tied: bool,
@@ -44,9 +44,9 @@ pub struct EmbeddingAndHead {
 impl EmbeddingAndHead {
     /// The head belongs to the layer that the builder is in, which must be the last.
     pub fn declare(builder: &mut ModelBuilder, width: u32, spec: EmbeddingAndHeadSpec) -> Self {
-        let EmbeddingAndHeadSpec { embedding, vocabulary, input, tied, bias } = spec;
+        let EmbeddingAndHeadSpec { embedding, vocab_size: vocabulary, input, tied, bias } = spec;
         let norm_weight = match input {
-            HeadInput::Stream(norm) => norm.gain,
+            HeadInput::FinalNorm(norm) => norm.weight,
             HeadInput::Normed { norm_weight, .. } => norm_weight,
         };
         let table = |module: &str| MatrixSpec::single(module.into(), vocabulary, width);
@@ -69,7 +69,7 @@ impl EmbeddingAndHead {
 
     /// Returns the final norm, unless the last layer applies it.
     pub fn final_norm(&self) -> Option<Norm> {
-        if let HeadInput::Stream(norm) = self.input { Some(norm) } else { None }
+        if let HeadInput::FinalNorm(norm) = self.input { Some(norm) } else { None }
     }
 }
 
@@ -80,7 +80,7 @@ pub struct Model {
     pub max_context: u32,
     pub ends: EmbeddingAndHead,
     /// The layers are numbered as the config numbers them.
-    pub layers: Vec<Box<dyn Layer>>,
+    pub layers: Vec<Block>,
 }
 
 /// The layers that one plan runs.
@@ -110,12 +110,11 @@ impl Model {
         }
         let hidden = &mut Hidden::new(residual);
         for index in layers {
-            let is_last = index + 1 == self.layers.len();
-            match self.deferrable_block() {
-                Some((block, _)) if defers_last_mlp && is_last => {
-                    block.attention.record(pass, hidden, AttentionMode::Causal)?
-                }
-                _ => self.layers[index].record(pass, hidden, AttentionMode::Causal)?,
+            let block = &self.layers[index];
+            if defers_last_mlp && index + 1 == self.layers.len() && self.deferrable_mlp().is_some() {
+                block.mixer.record(pass, hidden, AttentionMode::Causal)?;
+            } else {
+                block.record(pass, hidden, AttentionMode::Causal)?;
             }
             keep_aux_hidden_state(pass, residual, aux_layers, index + 1)?;
         }
@@ -143,7 +142,7 @@ impl Model {
     /// Records the logits of the step's outputs.
     pub fn record_head(&self, pass: &mut Pass, residual: &Tensor, logits: &Tensor) -> Result<()> {
         let input = match self.ends.input {
-            HeadInput::Stream(norm) => norm.of(pass.weights, residual),
+            HeadInput::FinalNorm(norm) => norm.of(pass.weights, residual),
             HeadInput::Normed { tensor, .. } => MatmulInput::plain(&tensor.tensor(pass)?),
         };
         pass.matmul(self.ends.head, &mut input.at_outputs(), Epilogue::Store, logits)
@@ -151,19 +150,19 @@ impl Model {
 
     /// Records the logits after layers that deferred the last MLP. The plan's bucket must be a small one.
     pub fn record_last_mlp_and_head(&self, pass: &mut Pass, residual: &Tensor, logits: &Tensor) -> Result<()> {
-        let Some((block, final_norm)) = self.deferrable_block() else {
+        let Some((mlp, final_norm)) = self.deferrable_mlp() else {
             return self.record_head(pass, residual, logits);
         };
         let outputs = &pass.recorder.tensor_with_rows(&OUTPUT_RESIDUAL, Bucket::MAX_SMALL as usize, residual.width)?;
         let gather = RowCopy { rows: RowMapping::FromOutputs, ..RowCopy::default() };
         kernels::copy_rows(&mut pass.recorder, residual, gather, outputs)?;
-        block.feed_forward.record(pass, &mut Hidden::new(outputs), AttentionMode::Causal)?;
+        mlp.record(pass, &mut Hidden::new(outputs), AttentionMode::Causal)?;
         pass.matmul(self.ends.head, &mut final_norm.of(pass.weights, outputs), Epilogue::Store, logits)
     }
 
-    /// Returns the last layer and the final norm, if that layer is a block and leaves the norm to the head.
-    fn deferrable_block(&self) -> Option<(&Block, Norm)> {
-        Some((self.layers.last()?.as_block()?, self.ends.final_norm()?))
+    /// Returns the last block's MLP and the final norm, if that block has a separate MLP and leaves the norm to the head.
+    fn deferrable_mlp(&self) -> Option<(&dyn Layer, Norm)> {
+        Some((self.layers.last()?.feed_forward.as_deref()?, self.ends.final_norm()?))
     }
 }
 

@@ -14,7 +14,7 @@ pub struct MoeLayerSpec {
     pub router: String,
     /// The name of the tensor that is added to the scores for choosing the experts.
     pub router_bias: Option<String>,
-    pub rule: RouterSpec,
+    pub router_spec: RouterSpec,
     pub routed: FeedForwardSpec,
     /// Every token goes through the shared expert.
     pub shared: Option<FeedForwardSpec>,
@@ -27,7 +27,7 @@ pub struct Moe {
     norm: Norm,
     router: MatrixId,
     router_bias: Option<VectorId>,
-    rule: RouterSpec,
+    router_spec: RouterSpec,
     routed: FeedForward,
     shared: Option<FeedForward>,
     latent: Option<LatentProjections>,
@@ -41,21 +41,21 @@ struct LatentProjections {
 
 impl Moe {
     pub fn declare(builder: &mut ModelBuilder, norm: Norm, spec: MoeLayerSpec) -> Self {
-        let MoeLayerSpec { router, router_bias, rule, routed, shared, latent } = spec;
-        let routed = if latent.is_some() { routed } else { routed.fed_by(norm.gain) };
-        builder.note_choices(rule.chosen, &routed);
+        let MoeLayerSpec { router, router_bias, router_spec, routed, shared, latent } = spec;
+        let routed = if latent.is_some() { routed } else { routed.fed_by(norm.weight) };
+        builder.note_choices(router_spec.top_k, &routed);
         shared.iter().for_each(|shared| builder.note_side_tensors(shared.up.columns + shared.down.columns));
         let router_bias =
-            router_bias.map(|name| builder.weights.tensor(name, &[rule.experts], UniformInit::around_zero(0.0)));
+            router_bias.map(|name| builder.weights.tensor(name, &[router_spec.experts], UniformInit::around_zero(0.0)));
         Self {
             norm,
-            router: builder.weights.matrix(MatrixSpec::single(router, rule.experts, norm.width).unquantised()),
+            router: builder.weights.matrix(MatrixSpec::single(router, router_spec.experts, norm.width).unquantised()),
             router_bias: router_bias.map(|bias| builder.weights.upload(bias)),
-            rule,
+            router_spec,
             routed: routed.declare(builder),
-            shared: shared.map(|shared| shared.fed_by(norm.gain).declare(builder)),
+            shared: shared.map(|shared| shared.fed_by(norm.weight).declare(builder)),
             latent: latent.map(|[down, up]| LatentProjections {
-                down: builder.weights.matrix(down.fed_by(norm.gain)),
+                down: builder.weights.matrix(down.fed_by(norm.weight)),
                 up: builder.weights.matrix(up),
             }),
         }
@@ -66,10 +66,10 @@ impl Layer for Moe {
     fn record(&self, pass: &mut Pass, hidden: &mut Hidden, _: AttentionMode) -> Result<()> {
         let residual = &hidden.residual;
         let input = &mut self.norm.of(pass.weights, residual);
-        let logits = pass.recorder.tensor(&ROUTER_LOGITS, self.rule.experts)?;
+        let logits = pass.recorder.tensor(&ROUTER_LOGITS, self.router_spec.experts)?;
         kernels::router_matmul(&mut pass.recorder, &pass.weights[self.router], input, &logits)?;
         let bias = self.router_bias.map(|bias| &pass.weights[bias]);
-        let routing = &kernels::router_linear(&mut pass.recorder, &logits, bias, self.rule)?;
+        let routing = &kernels::router_linear(&mut pass.recorder, &logits, bias, self.router_spec)?;
 
         let Some(projections) = self.latent else {
             let outputs = self.routed.record_experts(pass, routing, input)?;

@@ -8,7 +8,7 @@ use crate::weights::{TensorId, VectorId, Weights};
 #[derive(Clone, Copy, Debug)]
 pub struct Norm {
     /// The norm's weight on the host. It tells the quantiser which columns of the next matrix matter most.
-    pub gain: TensorId,
+    pub weight: TensorId,
     vector: VectorId,
     pub width: u32,
     pub epsilon: f32,
@@ -16,8 +16,8 @@ pub struct Norm {
 
 impl Norm {
     pub fn declare(builder: &mut ModelBuilder, module: &str, width: u32, epsilon: f32) -> Self {
-        let gain = Self::declare_weight(builder, module, width);
-        Self { gain, vector: builder.weights.upload(gain), width, epsilon }
+        let weight = Self::declare_weight(builder, module, width);
+        Self { weight, vector: builder.weights.upload(weight), width, epsilon }
     }
 
     /// Declares only the weight, for a norm that is a part of another kernel's table.

@@ -6,7 +6,7 @@
 
 use super::shared_tensors::{BlendedHidden, TokenEmbedding};
 use super::{
-    AttentionMode, AttentionSpec, FeedForward, FeedForwardSpec, GroupedAttention, HeadInput, Hidden, Layer,
+    AttentionMode, AttentionSpec, Block, FeedForward, FeedForwardSpec, GroupedAttention, HeadInput, Hidden, Layer,
     ModelBuilder, Norm, NormedHidden, Pass, SUBLAYER_OUTPUT, SmallParam, UniformInit,
 };
 use crate::Result;
@@ -36,7 +36,7 @@ pub struct SandwichStack {
     hidden_size: u32,
     epsilon: f32,
     embedding_scale: f32,
-    layers: Vec<Box<dyn Layer>>,
+    layers: Vec<Block>,
     /// The latest block waits here until the norm that follows it is known.
     unfinished: Option<UnfinishedBlock>,
 }
@@ -104,7 +104,7 @@ impl SandwichStack {
     }
 
     /// Declares the model's final norm, and returns the layers and what the LM head reads.
-    pub fn finish(mut self, builder: &mut ModelBuilder, final_norm: &str) -> (Vec<Box<dyn Layer>>, HeadInput) {
+    pub fn finish(mut self, builder: &mut ModelBuilder, final_norm: &str) -> (Vec<Block>, HeadInput) {
         let norm = Norm::declare_weight(builder, final_norm, self.hidden_size);
         self.finish_block(builder, NextInput { norm, reader: None, blend: None });
         (self.layers, HeadInput::Normed { tensor: NormedHidden { width: self.hidden_size }, norm_weight: norm })
@@ -113,7 +113,7 @@ impl SandwichStack {
     fn finish_block(&mut self, builder: &mut ModelBuilder, next: NextInput) {
         if let Some(UnfinishedBlock { body, post_mlp_norm }) = self.unfinished.take() {
             let after_mlp = self.connection(builder, Some(post_mlp_norm), next);
-            self.layers.push(Box::new(SandwichBlock { body, after_mlp }));
+            self.layers.push(Block::single(SandwichBlock { body, after_mlp }));
         }
     }
 

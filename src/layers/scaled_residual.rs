@@ -38,7 +38,7 @@ impl ScaledResidual {
         let (residual_scale, residual_bias) = scale_and_bias(names.residual);
         let (output_scale, output_bias) = scale_and_bias(names.output);
         let norm_weight = Norm::declare_weight(builder, &names.norm, hidden_size);
-        let norm_bias = builder.optional_bias(norm.centred, format!("{}.bias", names.norm), hidden_size);
+        let norm_bias = builder.optional_bias(norm.is_layer_norm, format!("{}.bias", names.norm), hidden_size);
 
         let parts =
             [residual_scale, residual_bias, output_scale, output_bias, SmallParam::Stored(norm_weight), norm_bias];

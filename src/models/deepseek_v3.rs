@@ -10,8 +10,8 @@ use super::common::{Decoder, MlpSpec, MoeSpec, RopeConfig, RouterConfig, expect_
 use super::{Family, MtpParts};
 use crate::Result;
 use crate::config::{Config, Size};
-use crate::kernels::{LatentShape, MAX_LATENT_SIZE, MAX_ROTARY_SIZE, Scores};
-use crate::layers::{Blueprint, LatentAttention, LatentSpec, Layer, Model, Sparsity};
+use crate::kernels::{MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM, MlaShape, ScoringFunc};
+use crate::layers::{Block, Mla, MlaSpec, Model, ModelBuilder, Sparsity};
 
 pub const DEEPSEEK_V3: Family = Family {
     model_type: "deepseek_v3",
@@ -45,9 +45,9 @@ struct MlaConfig {
     num_attention_heads: Size<256>,
     /// Without this, the queries are projected from the input directly.
     q_lora_rank: Option<Size<65_536, 4>>,
-    kv_lora_rank: Size<MAX_LATENT_SIZE, 4>,
+    kv_lora_rank: Size<MAX_KV_LORA_RANK, 4>,
     qk_nope_head_dim: Size<1024, 4>,
-    qk_rope_head_dim: Size<MAX_ROTARY_SIZE, 4>,
+    qk_rope_head_dim: Size<MAX_ROPE_HEAD_DIM, 4>,
     v_head_dim: Size<1024, 4>,
 }
 
@@ -82,19 +82,19 @@ pub fn with_defaults(config: &Config) -> Result<Config> {
     })))
 }
 
-fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> Result<Model> {
     let model = DeepseekV3::read(config, "DeepSeek-V3")?;
-    model.declare(blueprint, layer_limit, |_| Sparsity::Dense)
+    model.declare(builder, layer_limit, |_| Sparsity::Dense)
 }
 
-fn declare_mtp(config: &Config, blueprint: &mut Blueprint) -> Result<MtpParts> {
-    Ok(DeepseekV3::read(config, "DeepSeek-V3")?.declare_mtp(blueprint, Sparsity::Dense))
+fn declare_mtp(config: &Config, builder: &mut ModelBuilder) -> Result<MtpParts> {
+    Ok(DeepseekV3::read(config, "DeepSeek-V3")?.declare_mtp(builder, Sparsity::Dense))
 }
 
 /// A model of DeepSeek-V3's architecture, as its config describes it.
 pub struct DeepseekV3 {
     pub decoder: Decoder,
-    pub attention: LatentSpec,
+    pub attention: MlaSpec,
     pub intermediate_size: u32,
     pub moe: MoeSpec,
     /// For each layer, this says whether it has experts in place of the dense MLP.
@@ -116,7 +116,7 @@ impl DeepseekV3 {
             attention,
             intermediate_size: keys.ffn_hidden_size.unwrap_or(keys.intermediate_size).get(),
             moe: MoeSpec {
-                router: RouterConfig::read(config, Scores::Sigmoid)?,
+                router: RouterConfig::read(config, ScoringFunc::Sigmoid)?,
                 router_bias: Some("e_score_correction_bias"),
                 moe_intermediate_size,
                 shared_intermediate_size: MoeSpec::shared_width(config, keys.n_shared_experts, moe_intermediate_size)?,
@@ -130,60 +130,65 @@ impl DeepseekV3 {
     /// Declares the model. `sparsity` says which positions the layer of a given index attends to.
     pub fn declare(
         &self,
-        blueprint: &mut Blueprint,
+        builder: &mut ModelBuilder,
         layer_limit: usize,
         sparsity: impl Fn(usize) -> Sparsity,
     ) -> Result<Model> {
         // The MTP layers have no part in ordinary decoding. transformers skips one even if the config counts none.
         let layers = self.decoder.num_hidden_layers;
         let mtp_layers = layers..layers + self.num_nextn_predict_layers.max(1);
-        blueprint.weights.skip(move |name| split_layer(name).is_some_and(|(layer, _)| mtp_layers.contains(&layer)));
-        self.decoder.declare(blueprint, layer_limit, |blueprint, index| {
-            Ok(self.block(blueprint, index, self.is_moe_layer[index], sparsity(index)))
+        builder.weights.skip(move |name| split_layer(name).is_some_and(|(layer, _)| mtp_layers.contains(&layer)));
+        self.decoder.declare(builder, layer_limit, |builder, index| {
+            Ok(self.block(builder, index, self.is_moe_layer[index], sparsity(index)))
         })
     }
 
     /// Declares the MTP head, which is the layer after the model's last.
-    pub fn declare_mtp(&self, blueprint: &mut Blueprint, sparsity: Sparsity) -> MtpParts {
+    pub fn declare_mtp(&self, builder: &mut ModelBuilder, sparsity: Sparsity) -> MtpParts {
         let index = self.decoder.num_hidden_layers;
         let module = format!("model.layers.{index}");
         MtpParts {
-            layers: vec![self.block(blueprint, index, true, sparsity)],
+            layers: vec![self.block(builder, index, true, sparsity)],
             caching_layers: 1,
-            final_norm: self.decoder.norm(blueprint, &format!("{module}.shared_head.norm")),
-            blank_start: true,
+            final_norm: self.decoder.norm(builder, &format!("{module}.shared_head.norm")),
+            zero_at_start: true,
             shares_selection: false,
             module,
         }
     }
 
-    fn block(&self, blueprint: &mut Blueprint, index: usize, is_moe: bool, sparsity: Sparsity) -> Box<dyn Layer> {
+    fn block(&self, builder: &mut ModelBuilder, index: usize, is_moe: bool, sparsity: Sparsity) -> Block {
         let dense = MlpSpec::Dense { intermediate_size: self.intermediate_size, bias: false };
         let mlp = if is_moe { MlpSpec::Moe(&self.moe) } else { dense };
-        let spec = LatentSpec { sparsity, ..self.attention.clone() };
-        self.decoder.block(blueprint, index, mlp, |blueprint, layer, norm| {
-            Box::new(LatentAttention::declare(blueprint, &format!("{layer}.self_attn"), norm, spec))
+        let spec = MlaSpec { sparsity, ..self.attention.clone() };
+        self.decoder.block(builder, index, mlp, |builder, layer, norm| {
+            Box::new(Mla::declare(builder, &format!("{layer}.self_attn"), norm, spec))
         })
     }
 }
 
 /// Reads dense latent attention, and gives `decoder` the context length that its RoPE allows.
-pub fn read_attention(config: &Config, decoder: &mut Decoder, latent_norm_eps: f32) -> Result<LatentSpec> {
+pub fn read_attention(config: &Config, decoder: &mut Decoder, latent_norm_eps: f32) -> Result<MlaSpec> {
     expect_flag(config, "attention_bias", false)?;
     expect_flag(config, "rope_interleave", true)?;
     let keys: MlaConfig = config.read()?;
-    let shape = LatentShape {
+    let shape = MlaShape {
         heads: keys.num_attention_heads.get(),
-        query_rank: keys.q_lora_rank.map_or(0, Size::get),
-        latent: keys.kv_lora_rank.get(),
-        plain: keys.qk_nope_head_dim.get(),
-        rotary: keys.qk_rope_head_dim.get(),
-        value: keys.v_head_dim.get(),
+        q_lora_rank: keys.q_lora_rank.map_or(0, Size::get),
+        kv_lora_rank: keys.kv_lora_rank.get(),
+        qk_nope_head_dim: keys.qk_nope_head_dim.get(),
+        qk_rope_head_dim: keys.qk_rope_head_dim.get(),
+        v_head_dim: keys.v_head_dim.get(),
     };
     let rope = RopeConfig::read(config)?;
     // These families' releases state their scaled context, so YaRN does not lengthen it.
     decoder.max_context = decoder.max_context.min(rope.max_context());
-    Ok(LatentSpec { shape, rope: rope.whole_head(shape.rotary)?, epsilon: latent_norm_eps, sparsity: Sparsity::Dense })
+    Ok(MlaSpec {
+        shape,
+        rope: rope.whole_head(shape.qk_rope_head_dim)?,
+        epsilon: latent_norm_eps,
+        sparsity: Sparsity::Dense,
+    })
 }
 
 /// Splits a tensor's name into the index of its layer and the rest.

@@ -9,8 +9,8 @@ use super::deepseek_v3::{self, DeepseekV3, split_layer};
 use super::{Family, MtpParts};
 use crate::Result;
 use crate::config::{Config, Size};
-use crate::kernels::{IndexShape, MAX_INDEX_SIZE, MAX_TOP_K};
-use crate::layers::{Blueprint, Model, Sparsity};
+use crate::kernels::{IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K};
+use crate::layers::{Model, ModelBuilder, Sparsity};
 
 pub const GLM5: Family = Family {
     model_type: "glm_moe_dsa",
@@ -24,8 +24,8 @@ pub const GLM5: Family = Family {
 #[derive(Deserialize)]
 struct Glm5Config {
     index_n_heads: Size<256>,
-    index_head_dim: Size<MAX_INDEX_SIZE, 4>,
-    index_topk: Size<MAX_TOP_K>,
+    index_head_dim: Size<MAX_INDEX_HEAD_SIZE, 4>,
+    index_topk: Size<MAX_INDEX_TOP_K>,
     #[serde(default)]
     indexer_rope_interleave: bool,
     #[serde(default)]
@@ -62,28 +62,28 @@ fn with_defaults(config: &Config) -> Result<Config> {
     })))
 }
 
-fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> Result<Model> {
     let (model, indexer) = read(config, &config.read()?)?;
     let is_shared = shared_layers(config, model.decoder.num_hidden_layers)?;
-    let declared = model.declare(blueprint, layer_limit, |layer| {
+    let declared = model.declare(builder, layer_limit, |layer| {
         if is_shared[layer] { Sparsity::Shared { top_k: indexer.top_k } } else { Sparsity::Indexed(indexer) }
     })?;
     // The config decides which layers have an indexer, even if the checkpoint stores more.
-    blueprint.weights.skip(move |name| {
+    builder.weights.skip(move |name| {
         split_layer(name)
             .is_some_and(|(layer, rest)| is_shared.get(layer) == Some(&true) && rest.starts_with("self_attn.indexer."))
     });
     Ok(declared)
 }
 
-fn declare_mtp(config: &Config, blueprint: &mut Blueprint) -> Result<MtpParts> {
+fn declare_mtp(config: &Config, builder: &mut ModelBuilder) -> Result<MtpParts> {
     let keys: Glm5Config = config.read()?;
     let (model, indexer) = read(config, &keys)?;
-    let parts = model.declare_mtp(blueprint, Sparsity::Indexed(indexer));
+    let parts = model.declare_mtp(builder, Sparsity::Indexed(indexer));
     Ok(MtpParts { shares_selection: keys.index_share_for_mtp_iteration, ..parts })
 }
 
-fn read(config: &Config, keys: &Glm5Config) -> Result<(DeepseekV3, IndexShape)> {
+fn read(config: &Config, keys: &Glm5Config) -> Result<(DeepseekV3, IndexerShape)> {
     let mut model = DeepseekV3::read(config, "GLM-5")?;
     if let Some(types) = &keys.mlp_layer_types {
         // A config that was cut down to its first layers may keep the whole list.
@@ -91,16 +91,16 @@ fn read(config: &Config, keys: &Glm5Config) -> Result<(DeepseekV3, IndexShape)> 
         expect_one_per_layer(config, "mlp_layer_types", types.len().min(layers), layers)?;
         model.is_moe_layer = types.iter().map(|kind| *kind == MlpLayerType::Sparse).collect();
     }
-    let indexer = IndexShape {
+    let indexer = IndexerShape {
         heads: keys.index_n_heads.get(),
         size: keys.index_head_dim.get(),
         top_k: keys.index_topk.get(),
-        neighbours_turn: keys.indexer_rope_interleave,
+        interleaved: keys.indexer_rope_interleave,
     };
-    if model.attention.shape.query_rank == 0 {
+    if model.attention.shape.q_lora_rank == 0 {
         return Err(config.refuse("q_lora_rank", "is missing; the indexer reads the queries' latent"));
     }
-    if model.attention.shape.rotary > indexer.size {
+    if model.attention.shape.qk_rope_head_dim > indexer.size {
         return Err(config.refuse("index_head_dim", "must be at least `qk_rope_head_dim`"));
     }
     Ok((model, indexer))

@@ -8,7 +8,7 @@ use super::common::{Decoder, HeadsConfig, LayerType, MlpSpec, RopeConfig, window
 use crate::Result;
 use crate::config::{Config, Size};
 use crate::kernels::Heads;
-use crate::layers::{Attention, AttentionSpec, Blueprint, Model};
+use crate::layers::{Attention, AttentionSpec, Model, ModelBuilder};
 
 pub const LLAMA: Family = Family {
     model_type: "llama",
@@ -91,7 +91,7 @@ fn qwen3_defaults(config: &Config) -> Result<Config> {
     Ok(qwen2_defaults(config)?.with_defaults(json!({ "head_dim": 128 })))
 }
 
-fn declare_llama(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+fn declare_llama(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> Result<Model> {
     let keys: LlamaConfig = config.read()?;
     let variant = Variant {
         family: "Llama",
@@ -101,10 +101,10 @@ fn declare_llama(config: &Config, blueprint: &mut Blueprint, layer_limit: usize)
         qk_norm: false,
         use_sliding_window: false,
     };
-    declare(config, &keys, &variant, blueprint, layer_limit)
+    declare(config, &keys, &variant, builder, layer_limit)
 }
 
-fn declare_qwen2(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+fn declare_qwen2(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> Result<Model> {
     let variant = Variant {
         family: "Qwen2",
         qkv_bias: true,
@@ -113,10 +113,10 @@ fn declare_qwen2(config: &Config, blueprint: &mut Blueprint, layer_limit: usize)
         qk_norm: false,
         use_sliding_window: config.or("use_sliding_window", false)?,
     };
-    declare(config, &config.read()?, &variant, blueprint, layer_limit)
+    declare(config, &config.read()?, &variant, builder, layer_limit)
 }
 
-fn declare_qwen3(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+fn declare_qwen3(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> Result<Model> {
     let keys: LlamaConfig = config.read()?;
     let variant = Variant {
         family: "Qwen3",
@@ -126,14 +126,14 @@ fn declare_qwen3(config: &Config, blueprint: &mut Blueprint, layer_limit: usize)
         qk_norm: true,
         use_sliding_window: config.or("use_sliding_window", false)?,
     };
-    declare(config, &keys, &variant, blueprint, layer_limit)
+    declare(config, &keys, &variant, builder, layer_limit)
 }
 
 fn declare(
     config: &Config,
     keys: &LlamaConfig,
     variant: &Variant,
-    blueprint: &mut Blueprint,
+    builder: &mut ModelBuilder,
     layer_limit: usize,
 ) -> Result<Model> {
     let mut decoder = Decoder::read(config, variant.family)?;
@@ -145,17 +145,17 @@ fn declare(
     let windows = if variant.use_sliding_window { sliding_windows(config, layers)? } else { vec![None; layers] };
     let mlp = MlpSpec::Dense { intermediate_size: keys.intermediate_size.get(), bias: variant.mlp_bias };
 
-    decoder.declare(blueprint, layer_limit, |blueprint, index| {
+    decoder.declare(builder, layer_limit, |builder, index| {
         let spec = AttentionSpec {
             frequencies: rope.frequencies.clone(),
-            attention_factor: rope.amplitude,
-            head_norms: variant.qk_norm.then_some(decoder.rms_norm_eps),
-            input_bias: variant.qkv_bias,
+            attention_factor: rope.attention_factor,
+            qk_norm_eps: variant.qk_norm.then_some(decoder.rms_norm_eps),
+            qkv_bias: variant.qkv_bias,
             output_bias: variant.output_bias,
             ..AttentionSpec::plain(Heads { window: windows[index], ..heads })
         };
-        Ok(decoder.block(blueprint, index, mlp, |blueprint, layer, norm| {
-            Box::new(Attention::declare(blueprint, &format!("{layer}.self_attn"), norm, spec))
+        Ok(decoder.block(builder, index, mlp, |builder, layer, norm| {
+            Box::new(Attention::declare(builder, &format!("{layer}.self_attn"), norm, spec))
         }))
     })
 }

@@ -22,7 +22,7 @@ use drafts::{Mtp, MtpParts};
 use registry::Family;
 
 use crate::config::Config;
-use crate::layers::{Blueprint, Drafter, Model};
+use crate::layers::{Drafter, Model, ModelBuilder};
 use crate::weights::{Checkpoint, Manifest, TensorIndex, resolve_tied_head};
 use crate::{Error, Result};
 
@@ -46,7 +46,7 @@ pub async fn read_checkpoint(checkpoint: &Checkpoint) -> Result<(Config, Option<
 }
 
 /// Declares the model that `config` describes, or only its first `layer_limit` layers.
-pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Blueprint)> {
+pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, ModelBuilder)> {
     let family = Family::of(config)?;
     let config = &(family.with_defaults)(config)?;
     // transformers obeys these two keys in every model.
@@ -54,15 +54,15 @@ pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Blue
     if config.section("per_layer_config")?.is_some_and(|section| section.entries().next().is_some()) {
         return Err(config.refuse("per_layer_config", "gives layers configs of their own, which is not supported"));
     }
-    let mut blueprint = Blueprint::default();
-    accept_transformers_names(&mut blueprint.weights);
-    blueprint.weights.defaulted_keys = config.defaulted_sizes();
-    let model = (family.declare)(config, &mut blueprint, layer_limit.map_or(usize::MAX, |limit| limit as usize))?;
-    Ok((model, blueprint))
+    let mut builder = ModelBuilder::default();
+    accept_transformers_names(&mut builder.weights);
+    builder.weights.defaulted_keys = config.defaulted_sizes();
+    let model = (family.declare)(config, &mut builder, layer_limit.map_or(usize::MAX, |limit| limit as usize))?;
+    Ok((model, builder))
 }
 
 /// Adds a model's own multi-token prediction (MTP) head to its blueprint.
-pub fn declare_mtp(config: &Config, model: &Model, blueprint: &mut Blueprint) -> Result<Box<dyn Drafter>> {
+pub fn declare_mtp(config: &Config, model: &Model, builder: &mut ModelBuilder) -> Result<Box<dyn Drafter>> {
     let headless = |why: &str| Error::request(format!("{why}; try the ngram draft, or a draft checkpoint"));
     let family = Family::of(config)?;
     let config = &(family.with_defaults)(config)?;
@@ -72,9 +72,9 @@ pub fn declare_mtp(config: &Config, model: &Model, blueprint: &mut Blueprint) ->
     if config.or::<u8>("num_nextn_predict_layers", 0)? == 0 {
         return Err(headless("this checkpoint has no MTP head: its `num_nextn_predict_layers` is 0 or absent"));
     }
-    let parts = declare(config, blueprint)?;
-    model.ends.lend_embedding(blueprint);
-    Ok(Box::new(Mtp::declare(blueprint, parts)))
+    let parts = declare(config, builder)?;
+    model.ends.lend_embedding(builder);
+    Ok(Box::new(Mtp::declare(builder, parts)))
 }
 
 /// Lets a checkpoint name its tensors in the ways that transformers accepts, and hold those that it passes over.

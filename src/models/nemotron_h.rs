@@ -8,9 +8,9 @@ use super::common::{Decoder, HeadsConfig, RouterConfig, SILU, expect_one_of, exp
 use super::{Family, MtpParts};
 use crate::Result;
 use crate::config::{Config, Epsilon, LARGEST_SIZE, Size};
-use crate::kernels::{Heads, MAX_STATE_SIZE, MAX_TAPS, MambaShape, Scores};
+use crate::kernels::{Heads, MAX_CONV_KERNEL, MAX_STATE_SIZE, MambaShape, ScoringFunc};
 use crate::layers::{
-    Attention, AttentionSpec, Blueprint, Experts, ExpertsSpec, FeedForwardSpec, Layer, Mamba, MambaSpec, Mlp, Model,
+    Attention, AttentionSpec, Block, FeedForwardSpec, Mamba, MambaSpec, Mlp, Model, ModelBuilder, Moe, MoeLayerSpec,
 };
 use crate::weights::MatrixSpec;
 
@@ -42,7 +42,7 @@ struct MambaConfig {
     mamba_head_dim: Size<512, 4>,
     ssm_state_size: Size<MAX_STATE_SIZE, 4>,
     n_groups: Size,
-    conv_kernel: Size<MAX_TAPS>,
+    conv_kernel: Size<MAX_CONV_KERNEL>,
     #[serde(default)]
     use_bias: bool,
     use_conv_bias: bool,
@@ -102,7 +102,7 @@ fn with_defaults(config: &Config) -> Result<Config> {
     })))
 }
 
-fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> Result<Model> {
     expect_one_of(config, "mlp_hidden_act", &["relu2"])?;
     expect_one_of(config, "mamba_hidden_act", SILU)?;
     let (_, mixers) = read_mixers(config, "")?;
@@ -112,46 +112,46 @@ fn declare(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Re
     let mut mlp_widths = mlp_widths(config, mlp_count)?.into_iter();
 
     // The MTP head has no part in ordinary decoding.
-    blueprint.weights.skip(|name| name.starts_with("mtp."));
-    blueprint.weights.respell(released_name);
-    decoder.declare(blueprint, layer_limit, |blueprint, index| {
-        let norm = decoder.norm(blueprint, &format!("backbone.layers.{index}.norm"));
+    builder.weights.skip(|name| name.starts_with("mtp."));
+    builder.weights.respell(released_name);
+    decoder.declare(builder, layer_limit, |builder, index| {
+        let norm = decoder.norm(builder, &format!("backbone.layers.{index}.norm"));
         let (module, own_config) = (&format!("backbone.layers.{index}.mixer"), &layer_configs[index]);
         Ok(match mixers[index] {
-            Mixer::Mamba => Box::new(Mamba::declare(blueprint, module, norm, &read_mamba(config)?)),
-            Mixer::Attention => Box::new(Attention::declare(blueprint, module, norm, read_attention(own_config)?)),
-            Mixer::Moe => Box::new(Experts::declare(blueprint, norm, read_moe(own_config, module, &decoder)?)),
+            Mixer::Mamba => Block::single(Mamba::declare(builder, module, norm, &read_mamba(config)?)),
+            Mixer::Attention => Block::single(Attention::declare(builder, module, norm, read_attention(own_config)?)),
+            Mixer::Moe => Block::single(Moe::declare(builder, norm, read_moe(own_config, module, &decoder)?)),
             Mixer::Mlp => {
                 let spec = FeedForwardSpec::squared(module, decoder.hidden_size, mlp_widths.next().unwrap_or_default());
-                Box::new(Mlp::declare(blueprint, norm, spec.with_bias(config.or("mlp_bias", false)?)))
+                Block::single(Mlp::declare(builder, norm, spec.with_bias(config.or("mlp_bias", false)?)))
             }
         })
     })
 }
 
-fn declare_mtp(config: &Config, blueprint: &mut Blueprint) -> Result<MtpParts> {
+fn declare_mtp(config: &Config, builder: &mut ModelBuilder) -> Result<MtpParts> {
     if config.size("num_nextn_predict_layers")? > 1 {
         return Err(config.refuse("num_nextn_predict_layers", "must be at most 1"));
     }
     let (key, mixers) = read_mixers(config, "mtp_")?;
     let decoder = read_decoder(config, mixers.len())?;
-    let mut layers: Vec<Box<dyn Layer>> = Vec::new();
+    let mut layers = Vec::new();
     for (index, own_config) in layer_configs(config, "mtp_block_configs", mixers.len())?.iter().enumerate() {
-        let norm = decoder.norm(blueprint, &format!("mtp.layers.{index}.norm"));
+        let norm = decoder.norm(builder, &format!("mtp.layers.{index}.norm"));
         let module = &format!("mtp.layers.{index}.mixer");
         layers.push(match mixers[index] {
-            Mixer::Attention => Box::new(Attention::declare(blueprint, module, norm, read_attention(own_config)?)),
-            Mixer::Moe => Box::new(Experts::declare(blueprint, norm, read_moe(own_config, module, &decoder)?)),
+            Mixer::Attention => Block::single(Attention::declare(builder, module, norm, read_attention(own_config)?)),
+            Mixer::Moe => Block::single(Moe::declare(builder, norm, read_moe(own_config, module, &decoder)?)),
             Mixer::Mamba | Mixer::Mlp => return Err(config.refuse(&key, "may only have attention and experts")),
         });
-        Decoder::check_size(blueprint)?;
+        Decoder::check_size(builder)?;
     }
     Ok(MtpParts {
         module: "mtp.layers.0".into(),
         caching_layers: mixers.iter().rposition(|mixer| *mixer == Mixer::Attention).map_or(0, |last| last + 1),
-        final_norm: decoder.norm(blueprint, &format!("mtp.layers.{}.final_layernorm", mixers.len() - 1)),
+        final_norm: decoder.norm(builder, &format!("mtp.layers.{}.final_layernorm", mixers.len() - 1)),
         layers,
-        blank_start: false,
+        zero_at_start: false,
         shares_selection: false,
     })
 }
@@ -238,7 +238,7 @@ fn read_mamba(config: &Config) -> Result<MambaSpec> {
         head_size: keys.mamba_head_dim.get(),
         state_size: keys.ssm_state_size.get(),
         groups,
-        taps: keys.conv_kernel.get(),
+        conv_kernel: keys.conv_kernel.get(),
     };
     Ok(MambaSpec { shape, projection_bias: keys.use_bias, convolution_bias: keys.use_conv_bias })
 }
@@ -250,10 +250,10 @@ fn read_attention(config: &Config) -> Result<AttentionSpec> {
     Ok(AttentionSpec::plain(Heads { window: window.map(|window| window + 1), ..heads }))
 }
 
-fn read_moe(config: &Config, module: &str, decoder: &Decoder) -> Result<ExpertsSpec> {
+fn read_moe(config: &Config, module: &str, decoder: &Decoder) -> Result<MoeLayerSpec> {
     let config = &config.with_aliases(&[&["n_routed_experts", "num_local_experts"]])?;
     let keys: MoeConfig = config.read()?;
-    let router = RouterConfig::read(config, Scores::Sigmoid)?;
+    let router = RouterConfig::read(config, ScoringFunc::Sigmoid)?;
     let (hidden_size, latent_size) = (decoder.hidden_size, keys.moe_latent_size.map(Size::get));
     let expert = |index| {
         let name = format!("{module}.experts.{index}");
@@ -264,10 +264,10 @@ fn read_moe(config: &Config, module: &str, decoder: &Decoder) -> Result<ExpertsS
     };
     let shared_size =
         u32::from(keys.n_shared_experts) * keys.moe_shared_expert_intermediate_size.map_or(7688, Size::get);
-    Ok(ExpertsSpec {
+    Ok(MoeLayerSpec {
         router: format!("{module}.gate"),
         router_bias: Some(format!("{module}.gate.e_score_correction_bias")),
-        rule: router,
+        router_spec: router,
         routed: FeedForwardSpec::experts(router.experts, expert),
         shared: (shared_size > 0)
             .then(|| FeedForwardSpec::squared(&format!("{module}.shared_experts"), hidden_size, shared_size)),

@@ -3,7 +3,7 @@
 use super::{MtpParts, deepseek_v3, glm5, llama, nemotron_h, ricursive, sarvam, zaya};
 use crate::Result;
 use crate::config::Config;
-use crate::layers::{Blueprint, Model};
+use crate::layers::{Model, ModelBuilder};
 
 pub const FAMILIES: &[Family] = &[
     llama::LLAMA,
@@ -28,12 +28,12 @@ pub struct Family {
     /// Adds the other spellings of keys, and the defaults of the family's config class in transformers.
     pub with_defaults: fn(&Config) -> Result<Config>,
     /// Declares the model, or only as many of its first layers as the last argument says.
-    pub declare: fn(&Config, &mut Blueprint, usize) -> Result<Model>,
+    pub declare: fn(&Config, &mut ModelBuilder, usize) -> Result<Model>,
     /// Declares the multi-token prediction (MTP) head, in a family whose checkpoints may have one.
     pub declare_mtp: Option<DeclareMtp>,
 }
 
-type DeclareMtp = fn(&Config, &mut Blueprint) -> Result<MtpParts>;
+type DeclareMtp = fn(&Config, &mut ModelBuilder) -> Result<MtpParts>;
 
 impl Family {
     /// Finds the family by `model_type` and `architectures`. Either key is enough, but the two must agree.

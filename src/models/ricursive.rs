@@ -80,7 +80,7 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
 
     let ends = EmbeddingAndHeadSpec {
         embedding: "model.embed_tokens",
-        vocabulary: decoder.vocab_size.get(),
+        vocab_size: decoder.vocab_size.get(),
         input: head_input,
         tied: decoder.tie_word_embeddings,
         bias: false,
@@ -113,9 +113,9 @@ fn attention_specs(config: &Config, decoder: &DecoderConfig, keys: &RicursiveCon
     let windows = windows_by_layer_type(config, &layer_types, layers, keys.sliding_window.map(Size::get))?;
     let spec = |window: Option<u32>| AttentionSpec {
         frequencies: if window.is_some() { frequencies.clone() } else { Vec::new() },
-        head_norms: Some(decoder.rms_norm_eps.get()),
+        qk_norm_eps: Some(decoder.rms_norm_eps.get()),
         gated: keys.use_gated_attention.unwrap_or(true),
-        values_apart: keys.use_valres.unwrap_or(false),
+        separate_values: keys.use_valres.unwrap_or(false),
         ..AttentionSpec::plain(Heads { window, ..heads })
     };
     Ok(windows.into_iter().map(spec).collect())

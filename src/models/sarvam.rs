@@ -11,8 +11,8 @@ use super::common::{Decoder, HeadsConfig, MlpSpec, MoeSpec, RopeConfig, RouterCo
 use super::deepseek_v3::{self, DeepseekV3};
 use crate::Result;
 use crate::config::{Config, Size};
-use crate::kernels::Scores;
-use crate::layers::{Attention, AttentionNames, AttentionSpec, Blueprint, Model, Sparsity};
+use crate::kernels::ScoringFunc;
+use crate::layers::{Attention, AttentionNames, AttentionSpec, ModelBuilder, Model, Sparsity};
 use crate::weights::TensorIndex;
 
 pub const SARVAM_MLA: Family = Family {
@@ -117,7 +117,7 @@ fn moe_defaults(config: &Config) -> Result<Config> {
     })))
 }
 
-fn declare_mla(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+fn declare_mla(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> Result<Model> {
     let keys: SarvamConfig = config.read()?;
     let mut decoder = Decoder::read(config, "SarvamMLA")?;
     let latent_norm_eps = decoder.rms_norm_eps;
@@ -132,20 +132,20 @@ fn declare_mla(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -
         num_nextn_predict_layers: 0,
         decoder,
     };
-    model.declare(blueprint, layer_limit, |_| Sparsity::Dense)
+    model.declare(builder, layer_limit, |_| Sparsity::Dense)
 }
 
-fn declare_moe(config: &Config, blueprint: &mut Blueprint, layer_limit: usize) -> Result<Model> {
+fn declare_moe(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> Result<Model> {
     let keys: SarvamConfig = config.read()?;
     let mut decoder = Decoder { embedding: "model.word_embeddings", ..Decoder::read(config, "SarvamMoE")? };
     let attention = read_grouped_attention(config, &mut decoder)?;
     let moe = read_moe(config, &keys, "expert_bias")?;
     let dense = MlpSpec::Dense { intermediate_size: keys.intermediate_size.get(), bias: false };
-    blueprint.weights.respell(released_moe_name);
-    decoder.declare(blueprint, layer_limit, |blueprint, index| {
+    builder.weights.respell(released_moe_name);
+    decoder.declare(builder, layer_limit, |builder, index| {
         let mlp = if index >= keys.first_k_dense_replace { MlpSpec::Moe(&moe) } else { dense };
-        Ok(decoder.block(blueprint, index, mlp, |blueprint, layer, norm| {
-            Box::new(Attention::declare(blueprint, &format!("{layer}.attention"), norm, attention.clone()))
+        Ok(decoder.block(builder, index, mlp, |builder, layer, norm| {
+            Box::new(Attention::declare(builder, &format!("{layer}.attention"), norm, attention.clone()))
         }))
     })
 }
@@ -183,13 +183,13 @@ fn read_grouped_attention(config: &Config, decoder: &mut Decoder) -> Result<Atte
     Ok(AttentionSpec {
         names: AttentionNames {
             fused: if keys.has_separate_qkv { None } else { Some("query_key_value") },
-            head_norms: ["query_layernorm", "key_layernorm"],
+            qk_norms: ["query_layernorm", "key_layernorm"],
             output: "dense",
         },
         frequencies: rope.frequencies,
-        attention_factor: rope.amplitude,
-        head_norms: keys.use_qk_norm.then_some(decoder.rms_norm_eps),
-        input_bias: keys.use_qkv_bias,
+        attention_factor: rope.attention_factor,
+        qk_norm_eps: keys.use_qk_norm.then_some(decoder.rms_norm_eps),
+        qkv_bias: keys.use_qkv_bias,
         ..AttentionSpec::plain(heads)
     })
 }
@@ -200,8 +200,8 @@ fn read_moe(config: &Config, keys: &SarvamConfig, bias_name: &'static str) -> Re
     expect_flag(config, "norm_head", false)?;
     expect_flag(config, "use_rmsnorm", true)?;
     let scores = match keys.score_function {
-        ScoreFunction::Sigmoid => Scores::Sigmoid,
-        ScoreFunction::Softmax => Scores::Softmax,
+        ScoreFunction::Sigmoid => ScoringFunc::Sigmoid,
+        ScoreFunction::Softmax => ScoringFunc::Softmax,
     };
     let moe_intermediate_size = keys.moe_intermediate_size.get();
     let shared_size = keys.moe_shared_expert_intermediate_size.unwrap_or(moe_intermediate_size);

@@ -17,7 +17,7 @@ pub struct CcaShape {
     /// The values' width is a multiple of 8, so that each half is whole vec4s.
     pub heads: Heads,
     /// The kernel sizes of the depthwise convolution, and of the convolution within each head.
-    pub taps: [u32; 2],
+    pub conv_kernels: [u32; 2],
 }
 
 impl CcaShape {
@@ -28,11 +28,11 @@ impl CcaShape {
 
     /// Returns the f32 values of one sequence's recurrent state: the convolutions' history and the delayed values.
     pub fn state_values(self) -> u64 {
-        u64::from((self.taps[0] + self.taps[1] - 2) * self.channels() + self.heads.kv_width() / 2)
+        u64::from((self.conv_kernels[0] + self.conv_kernels[1] - 2) * self.channels() + self.heads.kv_width() / 2)
     }
 
     fn table_values(self) -> u32 {
-        let per_channel = 3 + self.taps[0] + self.heads.size * self.taps[1];
+        let per_channel = 3 + self.conv_kernels[0] + self.heads.size * self.conv_kernels[1];
         self.channels() * per_channel + self.heads.kv_width() + self.heads.kv
     }
 }
@@ -75,7 +75,7 @@ pub fn cca_conv(
     buffers: CcaBuffers,
 ) -> Result<Tensor> {
     let (config, heads) = (recorder.config, shape.heads);
-    assert!(shape.taps.iter().all(|size| (1..=MAX_CONV_KERNEL).contains(size)), "{shape:?}");
+    assert!(shape.conv_kernels.iter().all(|size| (1..=MAX_CONV_KERNEL).contains(size)), "{shape:?}");
     assert!(heads.query.is_multiple_of(heads.kv), "{shape:?}");
     assert!(heads.kv_width().is_multiple_of(8) && 2 * frequencies.len() as u32 <= heads.size, "{shape:?}");
     qkv.assert_shape(Shape::tokens(config.bucket, shape.channels() + heads.kv_width()));
@@ -92,8 +92,8 @@ pub fn cca_conv(
         .switch("ROTARY", !frequencies.is_empty())
         .int("ROTARY_PAIRS", frequencies.len() as u32)
         .int("INPUT_VEC4S", qkv.vec4s())
-        .int("FIRST_KERNEL", shape.taps[0])
-        .int("SECOND_KERNEL", shape.taps[1])
+        .int("FIRST_KERNEL", shape.conv_kernels[0])
+        .int("SECOND_KERNEL", shape.conv_kernels[1])
         .int("TILE", tile)
         .int("SLICES", slices.unwrap_or(1));
     // Each query head and key head has a workgroup, and one more writes the values.

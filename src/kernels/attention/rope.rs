@@ -12,9 +12,9 @@ pub struct Rope {
     /// The inverse frequencies: radians for each position, for each pair of channels that is rotated.
     pub frequencies: Vec<f64>,
     /// The rotated channels are multiplied by this.
-    pub amplitude: f32,
+    pub attention_factor: f32,
     /// The attention scores are multiplied by this.
-    pub softmax_gain: f32,
+    pub softmax_factor: f32,
 }
 
 impl Rope {
@@ -30,7 +30,7 @@ impl Rope {
         mut dispatch: Dispatch<DynamicDims>,
     ) -> Result<Dispatch<DynamicDims>> {
         dispatch.variant =
-            dispatch.variant.float("ATTENTION_FACTOR", self.amplitude).int("ROTARY_PAIRS", self.channels() / 2);
+            dispatch.variant.float("ATTENTION_FACTOR", self.attention_factor).int("ROTARY_PAIRS", self.channels() / 2);
         Ok(dispatch.bind("frequencies", &frequency_table(recorder, &self.frequencies)?))
     }
 }

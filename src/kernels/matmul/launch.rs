@@ -77,7 +77,7 @@ pub(in crate::kernels) fn head_matmul(
 
 fn record(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, kernel: Kernel) -> Result<()> {
     assert_shapes(recorder.config.bucket, op, input);
-    match op.matrix.updates.first() {
+    match op.matrix.loras.first() {
         Some(lora) if recorder.config.with_lora => lora::record_with_lora(recorder, op, lora, input, kernel),
         _ => record_base(recorder, op, input, kernel),
     }

@@ -17,9 +17,9 @@ static SUMS_BEFORE_ACTIVATION: Scratch = Scratch::new("sums before the activatio
 #[derive(Debug)]
 pub struct Lora {
     /// Each A is `[rank, columns]`.
-    pub down: Matrix,
+    pub a: Matrix,
     /// Each B is `[rows, rank]`, and has been multiplied by the LoRA's scale.
-    pub up: Matrix,
+    pub b: Matrix,
 }
 
 /// Records `epilogue(W · x + B · A · x)`.
@@ -30,12 +30,12 @@ pub(super) fn record_with_lora(
     input: &mut MatmulInput,
     kernel: Kernel,
 ) -> Result<()> {
-    let lora_shape = (lora.up.experts, lora.up.rows, lora.up.columns);
-    assert_eq!(lora_shape, (lora.down.experts, op.matrix.rows, lora.down.rows), "B fits A and the base matrix");
+    let lora_shape = (lora.b.experts, lora.b.rows, lora.b.columns);
+    assert_eq!(lora_shape, (lora.a.experts, op.matrix.rows, lora.a.rows), "B fits A and the base matrix");
 
-    let routing = &route_to_loras(recorder, op, lora.down.experts, input.gathers_outputs)?;
-    let low_rank = &recorder.expanded_tensor(&LOW_RANK, routing.top_k, lora.down.rows)?;
-    expert_matmul(recorder, &lora.down, routing, input, Epilogue::Store, low_rank)?;
+    let routing = &route_to_loras(recorder, op, lora.a.experts, input.gathers_outputs)?;
+    let low_rank = &recorder.expanded_tensor(&LOW_RANK, routing.top_k, lora.a.rows)?;
+    expert_matmul(recorder, &lora.a, routing, input, Epilogue::Store, low_rank)?;
 
     // An activation has to wait until the update has been added.
     let (sums, base_epilogue) = if op.epilogue.is_linear() {
@@ -47,8 +47,8 @@ pub(super) fn record_with_lora(
 
     let low_rank = &mut MatmulInput::plain(low_rank);
     let update =
-        Matmul { matrix: &lora.up, batching: Batching::Experts(routing), epilogue: Epilogue::Add, output: &sums };
-    let kernel = selection::for_experts(recorder.config, &lora.up, low_rank.state(), routing.top_k);
+        Matmul { matrix: &lora.b, batching: Batching::Experts(routing), epilogue: Epilogue::Add, output: &sums };
+    let kernel = selection::for_experts(recorder.config, &lora.b, low_rank.state(), routing.top_k);
     record_base(recorder, update, low_rank, kernel)?;
     if !op.epilogue.is_linear() {
         split_k_reduce(recorder, &sums, 1, op.epilogue, op.output)?;

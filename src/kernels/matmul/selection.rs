@@ -107,7 +107,7 @@ pub(super) fn for_router(config: PlanConfig, matrix: &Matrix) -> Kernel {
 /// Returns the encoding in which a dense matrix would like its input, for a producer that can write any.
 pub(in crate::kernels) fn preferred_encoding(config: PlanConfig, matrix: &Matrix) -> Encoding {
     // A LoRA's matrices read the same input, and may want another encoding than the base matrix does.
-    if config.with_lora && !matrix.updates.is_empty() {
+    if config.with_lora && !matrix.loras.is_empty() {
         return Encoding::F32;
     }
     for_dense(config, matrix, InputState { fusable_norm_epsilon: None, int8_is_free: true }).encoding

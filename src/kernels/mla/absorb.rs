@@ -23,7 +23,7 @@ pub(super) fn absorbed_weights(
     kv_b_proj: &Matrix,
     shape: MlaShape,
 ) -> Result<AbsorbedWeights> {
-    let expected = (1, shape.heads * (shape.plain + shape.value), shape.latent);
+    let expected = (1, shape.heads * (shape.qk_nope_head_dim + shape.v_head_dim), shape.kv_lora_rank);
     assert_eq!((kv_b_proj.experts, kv_b_proj.rows, kv_b_proj.columns), expected, "`kv_b_proj` fits {shape:?}");
     let (workspace, source) = (&mut *recorder.workspace, kv_b_proj.shards[0].codes());
     if let Some((_, weights)) = workspace.absorbed_weights.iter().find(|(known, _)| known.is_same(source)) {
@@ -35,12 +35,12 @@ pub(super) fn absorbed_weights(
     let allocate = |half: usize, rows, columns| -> Result<Arc<Matrix>> {
         let label = "the absorbed kv_b_proj";
         let mut stack = Matrix::allocate_experts(&workspace.allocator, label, format, shape.heads, rows, columns)?;
-        stack.updates.extend(kv_b_proj.updates.get(half).cloned());
+        stack.loras.extend(kv_b_proj.loras.get(half).cloned());
         Ok(Arc::new(stack))
     };
     let weights = AbsorbedWeights {
-        w_uk: allocate(0, shape.latent, shape.plain)?,
-        w_uv: allocate(1, shape.value, shape.latent)?,
+        w_uk: allocate(0, shape.kv_lora_rank, shape.qk_nope_head_dim)?,
+        w_uv: allocate(1, shape.v_head_dim, shape.kv_lora_rank)?,
     };
     if let Some(gpu) = workspace.allocator.gpu() {
         fill(gpu, kv_b_proj, shape, &weights)?;
@@ -53,7 +53,7 @@ pub(super) fn absorbed_weights(
 /// the key and then those of the value.
 fn fill(gpu: &Gpu, kv_b_proj: &Matrix, shape: MlaShape, weights: &AbsorbedWeights) -> Result<()> {
     let mut dispatches = Vec::new();
-    for (target, first_row) in [(&weights.w_uk, 0), (&weights.w_uv, shape.plain)] {
+    for (target, first_row) in [(&weights.w_uk, 0), (&weights.w_uv, shape.qk_nope_head_dim)] {
         let pitch = target.columns.next_multiple_of(BLOCK);
         for source_shard in &kv_b_proj.shards {
             for target_shard in &target.shards {
@@ -61,7 +61,7 @@ fn fill(gpu: &Gpu, kv_b_proj: &Matrix, shape: MlaShape, weights: &AbsorbedWeight
                     .specialise(Variant::new("mla/absorb_kv_b_proj"), source_shard)
                     .switch("EXACT", target.format == Format::F32)
                     .switch("TRANSPOSED", first_row == 0)
-                    .int("HEAD_ROWS", shape.plain + shape.value)
+                    .int("HEAD_ROWS", shape.qk_nope_head_dim + shape.v_head_dim)
                     .int("FIRST_ROW", first_row)
                     .int("FIRST_HEAD", target_shard.first_expert)
                     .int("HEADS", target_shard.experts)

@@ -24,7 +24,7 @@ pub struct IndexerShape {
     pub size: u32,
     pub top_k: u32,
     /// Whether RoPE rotates neighbouring channels together, rather than one from each half.
-    pub neighbours_turn: bool,
+    pub interleaved: bool,
 }
 
 /// The positions that each token attends to. A layer without an indexer uses those of the last layer with one.
@@ -87,7 +87,7 @@ pub fn indexer(recorder: &mut Recorder, inputs: IndexerInputs, shape: IndexerSha
             .int("INDEX_VEC4S", shape.size / 4)
     };
     let variant = variant_of("mla/indexer_cache_write")
-        .switch("INTERLEAVED", shape.neighbours_turn)
+        .switch("INTERLEAVED", shape.interleaved)
         .int("QUERY_INPUT_VEC4S", inputs.queries.tensor.vec4s())
         .int("FIRST_QUERY_VEC4", inputs.queries.first / 4)
         .int("KEY_INPUT_VEC4S", inputs.key.tensor.vec4s())

@@ -28,36 +28,36 @@ static OUTPUT: Scratch = Scratch::new("expanded attention output");
 pub struct MlaShape {
     pub heads: u32,
     /// The size of the queries' own latent, or 0 if they have none.
-    pub query_rank: u32,
+    pub q_lora_rank: u32,
     /// The size of the latent that keys and values are made from.
-    pub latent: u32,
+    pub kv_lora_rank: u32,
     /// The channels of a head's query and key that RoPE leaves alone.
-    pub plain: u32,
+    pub qk_nope_head_dim: u32,
     /// The channels that RoPE rotates. All heads share this part of the key.
-    pub rotary: u32,
+    pub qk_rope_head_dim: u32,
     /// The channels of a head's value.
-    pub value: u32,
+    pub v_head_dim: u32,
 }
 
 impl MlaShape {
     /// Returns the channels of all queries together.
     pub fn query_width(self) -> u32 {
-        self.heads * (self.plain + self.rotary)
+        self.heads * (self.qk_nope_head_dim + self.qk_rope_head_dim)
     }
 
     /// Returns the values that the cache holds for a token: the latent and the RoPE key, padded as activations are.
     pub fn cached_values(self) -> u32 {
-        (self.latent + self.rotary).next_multiple_of(BLOCK)
+        (self.kv_lora_rank + self.qk_rope_head_dim).next_multiple_of(BLOCK)
     }
 
     /// Returns where the KV latent starts in the first projection: after the queries' latent, or after the queries.
     pub fn latent_start(self) -> u32 {
-        if self.query_rank > 0 { self.query_rank } else { self.query_width() }
+        if self.q_lora_rank > 0 { self.q_lora_rank } else { self.query_width() }
     }
 
     /// Returns where the RoPE key ends in the first projection.
     pub fn rope_key_end(self) -> u32 {
-        self.latent_start() + self.latent + self.rotary
+        self.latent_start() + self.kv_lora_rank + self.qk_rope_head_dim
     }
 
     /// In the latent space, the layer is multi-query attention.
@@ -79,10 +79,11 @@ impl MlaLayer<'_> {
     #[track_caller]
     fn assert_valid(self) {
         let shape = self.shape;
-        let sizes = [shape.query_rank, shape.latent, shape.plain, shape.rotary, shape.value];
+        let sizes =
+            [shape.q_lora_rank, shape.kv_lora_rank, shape.qk_nope_head_dim, shape.qk_rope_head_dim, shape.v_head_dim];
         assert!(sizes.iter().all(|size| size.is_multiple_of(4)), "{shape:?}");
-        assert!(shape.latent <= MAX_KV_LORA_RANK && shape.rotary <= MAX_ROPE_HEAD_DIM, "{shape:?}");
-        assert_eq!(self.rope.channels(), shape.rotary, "RoPE has a frequency for each pair of its channels");
+        assert!(shape.kv_lora_rank <= MAX_KV_LORA_RANK && shape.qk_rope_head_dim <= MAX_ROPE_HEAD_DIM, "{shape:?}");
+        assert_eq!(self.rope.channels(), shape.qk_rope_head_dim, "RoPE has a frequency for each pair of its channels");
     }
 }
 
@@ -98,12 +99,12 @@ pub fn mla_cache_write(
     let (config, shape) = (recorder.config, layer.shape);
     layer.assert_valid();
     projected.assert_shape(Shape::tokens(config.bucket, shape.rope_key_end()).or_wider());
-    assert_holds(kv_norm.weight, shape.latent, "the KV latent's norm");
-    assert_eq!(query_norm.is_some(), shape.query_rank > 0, "the queries have a norm if they have a latent");
+    assert_holds(kv_norm.weight, shape.kv_lora_rank, "the KV latent's norm");
+    assert_eq!(query_norm.is_some(), shape.q_lora_rank > 0, "the queries have a norm if they have a latent");
     let mut query_latent = None;
     if let Some(norm) = query_norm {
-        assert_holds(norm.weight, shape.query_rank, "the query latent's norm");
-        query_latent = Some(recorder.tensor(&QUERY_LATENT, shape.query_rank)?);
+        assert_holds(norm.weight, shape.q_lora_rank, "the query latent's norm");
+        query_latent = Some(recorder.tensor(&QUERY_LATENT, shape.q_lora_rank)?);
     }
 
     let variant = shape
@@ -113,8 +114,8 @@ pub fn mla_cache_write(
         .float("EPSILON", kv_norm.epsilon)
         .int("INPUT_VEC4S", projected.vec4s())
         .int("FIRST_LATENT_VEC4", shape.latent_start() / 4)
-        .int("LATENT_VEC4S", shape.latent / 4)
-        .int("RANK_VEC4S", shape.query_rank / 4)
+        .int("LATENT_VEC4S", shape.kv_lora_rank / 4)
+        .int("RANK_VEC4S", shape.q_lora_rank / 4)
         .int("OUTPUT_VEC4S", query_latent.as_ref().map_or(0, Tensor::vec4s));
     let dispatch = layer
         .rope
@@ -143,14 +144,15 @@ pub fn mla_attention(
     let weights = absorbed_weights(recorder, kv_b_proj, shape)?;
 
     // An absorbed query is `[w_uk · nope part | rotated part]`. The split writes its end, and the matmul its start.
-    let nope = &recorder.expanded_tensor(&NOPE_QUERIES, shape.heads, shape.plain)?;
-    let absorbed = &recorder.expanded_tensor(&ABSORBED_QUERIES, shape.heads, shape.latent + shape.rotary)?;
+    let nope = &recorder.expanded_tensor(&NOPE_QUERIES, shape.heads, shape.qk_nope_head_dim)?;
+    let absorbed =
+        &recorder.expanded_tensor(&ABSORBED_QUERIES, shape.heads, shape.kv_lora_rank + shape.qk_rope_head_dim)?;
     let variant = shape
         .cached_heads()
         .specialise(config, Variant::new("mla/split_q"), absorbed)
         .int("INPUT_VEC4S", queries.vec4s())
-        .int("NOPE_VEC4S", shape.plain / 4)
-        .int("LATENT_VEC4S", shape.latent / 4)
+        .int("NOPE_VEC4S", shape.qk_nope_head_dim / 4)
+        .int("LATENT_VEC4S", shape.kv_lora_rank / 4)
         .int("OUTPUT_VEC4S", nope.vec4s());
     let split = layer
         .rope
@@ -164,15 +166,15 @@ pub fn mla_attention(
     let attention = Attention {
         heads: shape.cached_heads(),
         cache: KvCache { keys: layer.pool, values: layer.pool },
-        values_in_keys: Some(shape.latent),
-        scale: layer.rope.softmax_gain / ((shape.plain + shape.rotary) as f32).sqrt(),
+        values_in_keys: Some(shape.kv_lora_rank),
+        scale: layer.rope.softmax_factor / ((shape.qk_nope_head_dim + shape.qk_rope_head_dim) as f32).sqrt(),
         causality,
         selection,
         queries: absorbed,
-        output: &recorder.expanded_tensor(&LATENT_OUTPUT, shape.heads, shape.latent)?,
+        output: &recorder.expanded_tensor(&LATENT_OUTPUT, shape.heads, shape.kv_lora_rank)?,
     };
     let mut latent_output = record_attention(recorder, &attention)?;
-    let output = recorder.tensor(&OUTPUT, shape.heads * shape.value)?;
+    let output = recorder.tensor(&OUTPUT, shape.heads * shape.v_head_dim)?;
     head_matmul(recorder, &weights.w_uv, &mut latent_output, &output)?;
     Ok(output)
 }

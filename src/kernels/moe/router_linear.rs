@@ -19,10 +19,10 @@ pub enum ScoringFunc {
 /// is ranked by the sum of its two highest biased scores or, without a bias, by its highest score.
 #[derive(Clone, Copy, Debug)]
 pub struct RouterSpec {
-    pub scores: ScoringFunc,
+    pub scoring_func: ScoringFunc,
     pub experts: u32,
     /// The number of experts that each token goes through.
-    pub chosen: u32,
+    pub top_k: u32,
     /// The number of groups, which divides `experts`.
     pub groups: u32,
     /// The number of groups that a token may choose from.
@@ -43,7 +43,7 @@ pub fn router_linear(
     let config = recorder.config;
     assert!(router.experts.is_multiple_of(router.groups) && router.kept_groups <= router.groups, "{router:?}");
     assert!(
-        router.chosen <= MAX_EXPERTS_PER_TOKEN.min(router.experts / router.groups * router.kept_groups),
+        router.top_k <= MAX_EXPERTS_PER_TOKEN.min(router.experts / router.groups * router.kept_groups),
         "{router:?}"
     );
     logits.assert_shape(Shape::tokens(config.bucket, router.experts));
@@ -53,15 +53,15 @@ pub fn router_linear(
 
     let variant = config
         .reduction("moe/router_linear", router.experts.next_multiple_of(32).min(256))
-        .switch("SOFTMAX", router.scores == ScoringFunc::Softmax)
+        .switch("SOFTMAX", router.scoring_func == ScoringFunc::Softmax)
         .switch("BIAS", bias.is_some())
         .switch("RENORMALISE", router.renormalise)
         .float("SCALE", router.scale)
         .int("ROUTER_LOGITS", router.experts)
-        .int("EXPERTS_PER_TOKEN", router.chosen)
+        .int("EXPERTS_PER_TOKEN", router.top_k)
         .int("GROUPS", router.groups)
         .int("KEPT_GROUPS", router.kept_groups)
         .int("INPUT_STRIDE", logits.stride());
     let dispatch = per_row(variant).bind("input", &logits.buffer).bind("bias", bias);
-    route(recorder, dispatch, RoutingShape::of_experts(router.experts, router.chosen))
+    route(recorder, dispatch, RoutingShape::of_experts(router.experts, router.top_k))
 }

@@ -17,14 +17,14 @@ pub const MAX_MLP_ROUTER_WIDTH: u32 = 1024;
 pub struct MlpRouterSpec {
     pub experts: u32,
     /// The number of logits. It is one more than `experts` if a token may skip them.
-    pub classes: u32,
+    pub logits: u32,
     /// The number of experts that each token goes through.
-    pub chosen: u32,
+    pub top_k: u32,
     /// The width of the hidden layers, a multiple of 4.
     pub width: u32,
     pub epsilon: f32,
     /// Whether the state of the previous layer's router is added to the input.
-    pub remembers: bool,
+    pub adds_previous_state: bool,
 }
 
 /// The small weights of an MLP router.
@@ -63,32 +63,32 @@ pub fn router_mlp(
     let MlpRouterBuffers { layers, table, state } = buffers;
     let config = recorder.config;
     assert!(router.width.is_multiple_of(4) && router.width <= MAX_MLP_ROUTER_WIDTH, "{router:?}");
-    assert!(router.chosen <= router.classes && router.classes <= MAX_MLP_ROUTER_CLASSES, "{router:?}");
-    assert_eq!((layers.rows, layers.columns), (2 * router.width + router.classes, router.width), "{router:?}");
+    assert!(router.top_k <= router.logits && router.logits <= MAX_MLP_ROUTER_CLASSES, "{router:?}");
+    assert_eq!((layers.rows, layers.columns), (2 * router.width + router.logits, router.width), "{router:?}");
     input.assert_shape(Shape::tokens(config.bucket, router.width));
     state.assert_shape(Shape::tokens(config.bucket, router.width));
-    assert_holds(table, 4 * router.width + router.classes, "a router's table");
+    assert_holds(table, 4 * router.width + router.logits, "a router's table");
     let [shard] = &layers.shards[..] else {
         return Err(Error::OutOfMemory("a router's matrices are too large for this device".into()));
     };
 
     // A thread keeps up to eight packs in registers.
     let lanes = layers.row_packs().div_ceil(8).next_power_of_two();
-    let threads = (1 << config.widest_workgroup().ilog2()).max(router.classes.next_power_of_two()).max(lanes);
+    let threads = (1 << config.widest_workgroup().ilog2()).max(router.logits.next_power_of_two()).max(lanes);
     let variant = layers
         .specialise(Variant::new("moe/router_mlp"), shard)
         .switch("SUBGROUPS", config.caps.subgroups)
-        .switch("HAS_ROUTER_STATE", router.remembers)
+        .switch("HAS_ROUTER_STATE", router.adds_previous_state)
         .float("EPSILON", router.epsilon)
         .int("THREADS", threads)
         .int("LANES", lanes)
-        .int("ROUTER_LOGITS", router.classes)
-        .int("EXPERTS_PER_TOKEN", router.chosen)
+        .int("ROUTER_LOGITS", router.logits)
+        .int("EXPERTS_PER_TOKEN", router.top_k)
         .int("VEC4S", router.width / 4);
     let dispatch = shard
         .bind(per_row(variant))
         .bind("input", &input.buffer)
         .bind("table", table)
         .bind("router_state", &state.buffer);
-    route(recorder, dispatch, RoutingShape::of_experts(router.experts, router.chosen))
+    route(recorder, dispatch, RoutingShape::of_experts(router.experts, router.top_k))
 }

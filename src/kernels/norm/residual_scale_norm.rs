@@ -31,7 +31,7 @@ impl ResidualScaleWeights {
 #[derive(Clone, Copy, Debug)]
 pub struct NormKind {
     /// Whether the mean is subtracted first, as in a layer norm.
-    pub centred: bool,
+    pub is_layer_norm: bool,
     pub epsilon: f32,
 }
 
@@ -67,7 +67,7 @@ pub fn residual_scale_norm(
 
     let variant = config
         .reduction("norm/residual_scale_norm", config.threads_for_row(residual.vec4s()))
-        .switch("LAYER_NORM", norm.centred)
+        .switch("LAYER_NORM", norm.is_layer_norm)
         .float("EPSILON", norm.epsilon)
         .int("WIDTH", residual.width)
         .int("VEC4S", residual.vec4s());

@@ -31,7 +31,7 @@ pub struct MambaShape {
     /// The number of groups that have a B and a C of their own. It divides `heads`.
     pub groups: u32,
     /// The kernel size of the causal convolution.
-    pub taps: u32,
+    pub conv_kernel: u32,
 }
 
 impl MambaShape {
@@ -52,7 +52,7 @@ impl MambaShape {
 
     /// Returns the f32 values of one sequence's convolution state, and of its SSM state.
     pub fn state_values(self) -> [u64; 2] {
-        [(self.taps - 1).max(1) * self.conv_dim(), self.intermediate_size() * self.state_size].map(u64::from)
+        [(self.conv_kernel - 1).max(1) * self.conv_dim(), self.intermediate_size() * self.state_size].map(u64::from)
     }
 }
 
@@ -124,7 +124,7 @@ pub fn selective_scan(
     assert!(shape.head_size.is_multiple_of(4) && shape.heads.is_multiple_of(shape.groups), "{shape:?}");
     assert!(shape.state_size.is_multiple_of(4) && shape.state_size <= MAX_STATE_SIZE, "{shape:?}");
     input.assert_shape(Shape::tokens(config.bucket, shape.projection_size()));
-    assert_holds(buffers.table, (shape.taps + 1) * shape.conv_dim() + 3 * shape.heads, "a Mamba layer's table");
+    assert_holds(buffers.table, (shape.conv_kernel + 1) * shape.conv_dim() + 3 * shape.heads, "a Mamba layer's table");
     let [conv_values, ssm_values] = shape.state_values();
     assert_holds(buffers.conv_state, conv_values, "a Mamba layer's convolution state");
     assert_holds(buffers.ssm_state, ssm_values, "a Mamba layer's SSM state");
@@ -179,7 +179,7 @@ impl Bindings<'_> {
             .int("HEAD_SIZE", shape.head_size)
             .int("STATE_SIZE", shape.state_size)
             .int("GROUPS", shape.groups)
-            .int("CONV_KERNEL", shape.taps)
+            .int("CONV_KERNEL", shape.conv_kernel)
             .int("INPUT_STRIDE", input.stride())
             .int("OUTPUT_STRIDE", output.stride());
         dispatch

@@ -54,8 +54,15 @@ fn folded_kernels(operations: impl Fn(&mut Recorder, &Allocator)) -> Vec<&'stati
 }
 
 fn record_mla(recorder: &mut Recorder, allocator: &Allocator, heads: u32) {
-    let shape = MlaShape { heads, query_rank: 0, latent: 512, plain: 128, rotary: 64, value: 128 };
-    let layer = MlaLayer { shape, rope: &rope(shape.rotary), pool: &allocator.buffer("a pool", 16).unwrap() };
+    let shape = MlaShape {
+        heads,
+        q_lora_rank: 0,
+        kv_lora_rank: 512,
+        qk_nope_head_dim: 128,
+        qk_rope_head_dim: 64,
+        v_head_dim: 128,
+    };
+    let layer = MlaLayer { shape, rope: &rope(shape.qk_rope_head_dim), pool: &allocator.buffer("a pool", 16).unwrap() };
     let queries = Tensor::new(allocator, "queries", MAX_ROWS, shape.query_width()).unwrap();
     let kv_b_proj = Matrix::allocate_experts(allocator, "kv_b_proj", Format::Bf16, 1, heads * 256, 512).unwrap();
     kernels::mla_attention(recorder, &queries, layer, &kv_b_proj, None, Causality::Causal).unwrap();
@@ -109,7 +116,7 @@ fn the_indexer_fits_the_longest_context() {
         let (columns, buffer) = (Columns { tensor, first: 0 }, &allocator.buffer("a buffer", 16).unwrap());
         let inputs =
             IndexerInputs { queries: columns, key: columns, head_weights: tensor, key_norm: buffer, pool: buffer };
-        let shape = IndexerShape { heads: 4, size: 32, top_k: 2048, neighbours_turn: false };
+        let shape = IndexerShape { heads: 4, size: 32, top_k: 2048, interleaved: false };
         kernels::indexer(recorder, inputs, shape, &rope(8)).unwrap();
     });
     assert_eq!(folded, ["mla/indexer_score"]);

@@ -207,7 +207,7 @@ pub fn attention(scored_values: impl Iterator<Item = (f64, Vec<f64>)>) -> Vec<f6
 /// Returns a RoPE whose factors are far enough from 1 to show when they are left out.
 pub fn rope(channels: u32) -> Rope {
     let frequencies = (0..channels / 2).map(|pair| 1e3f64.powf(-2.0 * f64::from(pair) / f64::from(channels)));
-    Rope { frequencies: frequencies.collect(), amplitude: 1.2, softmax_gain: 1.4 }
+    Rope { frequencies: frequencies.collect(), attention_factor: 1.2, softmax_factor: 1.4 }
 }
 
 /// Rotates the first channels of a head, in interleaved pairs or else in pairs of one from each half of them.
@@ -217,8 +217,8 @@ pub fn apply_rope(head: &[f64], position: u32, rope: &Rope, interleaved: bool) -
         let [first, second] =
             if interleaved { [2 * pair, 2 * pair + 1] } else { [pair, pair + rope.frequencies.len()] };
         let (sin, cos) = (f64::from(position) * frequency).sin_cos();
-        rotated[first] = f64::from(rope.amplitude) * (head[first] * cos - head[second] * sin);
-        rotated[second] = f64::from(rope.amplitude) * (head[second] * cos + head[first] * sin);
+        rotated[first] = f64::from(rope.attention_factor) * (head[first] * cos - head[second] * sin);
+        rotated[second] = f64::from(rope.attention_factor) * (head[second] * cos + head[first] * sin);
     }
     rotated
 }

@@ -13,7 +13,7 @@ const EPSILON: f32 = 1e-10;
 fn random_weights(random: &mut Random, shape: MambaShape) -> MambaWeights {
     let (heads, channels) = (shape.heads as usize, shape.conv_dim() as usize);
     let mut weights = MambaWeights {
-        conv_weight: random.values(channels * shape.taps as usize, 1.0),
+        conv_weight: random.values(channels * shape.conv_kernel as usize, 1.0),
         conv_bias: random.values(channels, 0.5),
         dt_bias: random.values(heads, 2.0),
         a_log: random.values(heads, 2.0),
@@ -32,7 +32,7 @@ fn twin(shape: MambaShape, weights: &MambaWeights, gain: &[f32], inputs: &[Vec<f
         shape.head_size,
         shape.state_size,
         shape.groups,
-        shape.taps,
+        shape.conv_kernel,
         shape.intermediate_size(),
         shape.conv_dim(),
     ]
@@ -94,15 +94,15 @@ fn check(shape: MambaShape) {
 
 #[test]
 fn heads_and_states_that_fill_no_workgroup() {
-    check(MambaShape { heads: 6, head_size: 20, state_size: 12, groups: 3, taps: 4 });
+    check(MambaShape { heads: 6, head_size: 20, state_size: 12, groups: 3, conv_kernel: 4 });
 }
 
 #[test]
 fn heads_of_80_channels_with_the_largest_state() {
-    check(MambaShape { heads: 4, head_size: 80, state_size: 256, groups: 2, taps: 4 });
+    check(MambaShape { heads: 4, head_size: 80, state_size: 256, groups: 2, conv_kernel: 4 });
 }
 
 #[test]
 fn a_convolution_with_no_history() {
-    check(MambaShape { heads: 4, head_size: 8, state_size: 36, groups: 2, taps: 1 });
+    check(MambaShape { heads: 4, head_size: 8, state_size: 36, groups: 2, conv_kernel: 1 });
 }

@@ -4,7 +4,10 @@ use serde::Deserialize;
 
 use super::{MoeSpec, SILU, expect_one_of};
 use crate::config::{Config, Epsilon, Size};
-use crate::layers::{Block, Blueprint, Ends, EndsSpec, Experts, FeedForwardSpec, HeadInput, Layer, Mlp, Model, Norm};
+use crate::layers::{
+    Block, EmbeddingAndHead, EmbeddingAndHeadSpec, FeedForwardSpec, HeadInput, Layer, Mlp, Model, ModelBuilder, Moe,
+    Norm,
+};
 use crate::{Error, Result};
 
 pub const MAX_LAYERS: u32 = 1024;
@@ -67,30 +70,30 @@ impl Decoder {
     /// Declares the model with at most `layer_limit` layers. `layer` declares the layer of the given index.
     pub fn declare(
         &self,
-        blueprint: &mut Blueprint,
+        builder: &mut ModelBuilder,
         layer_limit: usize,
-        mut layer: impl FnMut(&mut Blueprint, usize) -> Result<Box<dyn Layer>>,
+        mut layer: impl FnMut(&mut ModelBuilder, usize) -> Result<Block>,
     ) -> Result<Model> {
         let mut layers = Vec::new();
         for index in 0..self.num_hidden_layers.min(layer_limit) {
-            blueprint.enter_layer(index);
-            layers.push(layer(blueprint, index)?);
-            Self::check_size(blueprint)?;
+            builder.enter_layer(index);
+            layers.push(layer(builder, index)?);
+            Self::check_size(builder)?;
         }
-        let ends = EndsSpec {
+        let ends = EmbeddingAndHeadSpec {
             embedding: self.embedding,
-            vocabulary: self.vocab_size,
-            input: HeadInput::Stream(self.norm(blueprint, self.final_norm)),
+            vocab_size: self.vocab_size,
+            input: HeadInput::FinalNorm(self.norm(builder, self.final_norm)),
             tied: self.tie_word_embeddings,
             bias: false,
         };
-        let ends = Ends::declare(blueprint, self.hidden_size, ends);
+        let ends = EmbeddingAndHead::declare(builder, self.hidden_size, ends);
         Ok(Model { family: self.family, max_context: self.max_context, ends, layers })
     }
 
     /// Refuses a model that has grown past the limit. It is called after each layer.
-    pub fn check_size(blueprint: &Blueprint) -> Result<()> {
-        if blueprint.weights.module_count() > MAX_MODULES {
+    pub fn check_size(builder: &ModelBuilder) -> Result<()> {
+        if builder.weights.module_count() > MAX_MODULES {
             let problem = format!("describes more than {MAX_MODULES} weight matrices, which is the limit");
             return Err(Error::Checkpoint(format!("config.json {problem}")));
         }
@@ -100,30 +103,28 @@ impl Decoder {
     /// Declares the transformer block `model.layers.{index}`. `attention` is given that name and the input norm.
     pub fn block(
         &self,
-        blueprint: &mut Blueprint,
+        builder: &mut ModelBuilder,
         index: usize,
         mlp: MlpSpec,
-        attention: impl FnOnce(&mut Blueprint, &str, Norm) -> Box<dyn Layer>,
-    ) -> Box<dyn Layer> {
+        attention: impl FnOnce(&mut ModelBuilder, &str, Norm) -> Box<dyn Layer>,
+    ) -> Block {
         let layer = format!("model.layers.{index}");
-        let input_norm = self.norm(blueprint, &format!("{layer}.input_layernorm"));
-        let mlp_norm = self.norm(blueprint, &format!("{layer}.post_attention_layernorm"));
-        let attention = attention(blueprint, &layer, input_norm);
+        let input_norm = self.norm(builder, &format!("{layer}.input_layernorm"));
+        let mlp_norm = self.norm(builder, &format!("{layer}.post_attention_layernorm"));
+        let attention = attention(builder, &layer, input_norm);
         let module = format!("{layer}.mlp");
         let feed_forward: Box<dyn Layer> = match mlp {
             MlpSpec::Dense { intermediate_size, bias } => {
                 let spec = FeedForwardSpec::gated(&module, self.hidden_size, intermediate_size).with_bias(bias);
-                Box::new(Mlp::declare(blueprint, mlp_norm, spec))
+                Box::new(Mlp::declare(builder, mlp_norm, spec))
             }
-            MlpSpec::Moe(moe) => {
-                Box::new(Experts::declare(blueprint, mlp_norm, moe.experts(&module, self.hidden_size)))
-            }
+            MlpSpec::Moe(moe) => Box::new(Moe::declare(builder, mlp_norm, moe.experts(&module, self.hidden_size))),
         };
-        Box::new(Block { attention, feed_forward })
+        Block::new(attention, feed_forward)
     }
 
     /// Declares an RMS norm of the residual stream.
-    pub fn norm(&self, blueprint: &mut Blueprint, module: &str) -> Norm {
-        Norm::declare(blueprint, module, self.hidden_size, self.rms_norm_eps)
+    pub fn norm(&self, builder: &mut ModelBuilder, module: &str) -> Norm {
+        Norm::declare(builder, module, self.hidden_size, self.rms_norm_eps)
     }
 }

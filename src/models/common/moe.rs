@@ -4,8 +4,8 @@ use serde::Deserialize;
 
 use crate::Result;
 use crate::config::{Config, LARGEST_SIZE, Size};
-use crate::kernels::{LinearRule, MAX_CHOSEN, MAX_EXPERTS, Scores};
-use crate::layers::{ExpertsSpec, FeedForwardSpec};
+use crate::kernels::{MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN, RouterSpec, ScoringFunc};
+use crate::layers::{FeedForwardSpec, MoeLayerSpec};
 
 /// The keys of a linear router with grouped top-k selection.
 #[derive(Debug, Deserialize)]
@@ -20,7 +20,7 @@ pub struct RouterConfig {
 }
 
 impl RouterConfig {
-    pub fn read(config: &Config, scores: Scores) -> Result<LinearRule> {
+    pub fn read(config: &Config, scores: ScoringFunc) -> Result<RouterSpec> {
         let keys: Self = config.read()?;
         let experts = keys.n_routed_experts.get();
         let groups = keys.n_group.map_or(1, Size::get);
@@ -33,17 +33,17 @@ impl RouterConfig {
             return Err(config.refuse("topk_group", format!("is {kept_groups}; it must be at most {groups}")));
         }
         let top_k = keys.num_experts_per_tok.get();
-        let most = MAX_CHOSEN.min(experts / groups * kept_groups);
+        let most = MAX_EXPERTS_PER_TOKEN.min(experts / groups * kept_groups);
         if top_k > most {
             return Err(config.refuse("num_experts_per_tok", format!("is {top_k}; it must be at most {most}")));
         }
         if !keys.routed_scaling_factor.is_finite() {
             return Err(config.refuse("routed_scaling_factor", "must be finite"));
         }
-        Ok(LinearRule {
-            scores,
+        Ok(RouterSpec {
+            scoring_func: scores,
             experts,
-            chosen: top_k,
+            top_k,
             groups,
             kept_groups,
             renormalise: keys.norm_topk_prob,
@@ -54,7 +54,7 @@ impl RouterConfig {
 
 /// A layer of SwiGLU experts, beside which every token may pass through shared experts.
 pub struct MoeSpec {
-    pub router: LinearRule,
+    pub router: RouterSpec,
     /// The name of the router's selection bias within `mlp.gate`, if it has one.
     pub router_bias: Option<&'static str>,
     pub moe_intermediate_size: u32,
@@ -71,13 +71,13 @@ impl MoeSpec {
         })
     }
 
-    pub(super) fn experts(&self, module: &str, hidden_size: u32) -> ExpertsSpec {
+    pub(super) fn experts(&self, module: &str, hidden_size: u32) -> MoeLayerSpec {
         let mlp = |name: &str, width| FeedForwardSpec::gated(&format!("{module}.{name}"), hidden_size, width);
         let expert = |index| mlp(&format!("experts.{index}"), self.moe_intermediate_size);
-        ExpertsSpec {
+        MoeLayerSpec {
             router: format!("{module}.gate"),
             router_bias: self.router_bias.map(|name| format!("{module}.gate.{name}")),
-            rule: self.router,
+            router_spec: self.router,
             routed: FeedForwardSpec::experts(self.router.experts, expert),
             shared: (self.shared_intermediate_size > 0).then(|| mlp("shared_experts", self.shared_intermediate_size)),
             latent: None,

@@ -183,7 +183,7 @@ impl RopeConfig {
             Some(mscale_all_dim) if self.rope_type != RopeType::Default => self.yarn_mscale(mscale_all_dim).powi(2),
             _ => 1.0,
         };
-        Ok(Rope { frequencies, amplitude: attention_factor as f32, softmax_gain: softmax_gain as f32 })
+        Ok(Rope { frequencies, attention_factor: attention_factor as f32, softmax_factor: softmax_gain as f32 })
     }
 
     /// Returns the longest context. Qwen's model cards have users add YaRN and leave `max_position_embeddings` as it

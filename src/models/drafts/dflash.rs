@@ -71,7 +71,8 @@ impl ConvWrapper {
         let base_kernel =
             builder.weights.tensor(format!("{module}.base_kernel"), &[2, kernel_size, norm.width], random_init);
         let rows = 2 * kernel_size * (norm.width / group_size);
-        let projection = MatrixSpec::single(format!("{module}.kernel_projection"), rows, norm.width).fed_by(norm.gain);
+        let projection =
+            MatrixSpec::single(format!("{module}.kernel_projection"), rows, norm.width).fed_by(norm.weight);
         Self {
             norm,
             kernel_size,
@@ -238,8 +239,8 @@ fn attention_specs(config: &Config, keys: &DFlashConfig) -> Result<Vec<Attention
     let windows = windows_by_layer_type(config, &layer_types, layers, keys.sliding_window.map(Size::get))?;
     let spec = |(layer, window)| AttentionSpec {
         frequencies: if keys.no_rope_layers.contains(&layer) { Vec::new() } else { rope.frequencies.clone() },
-        attention_factor: rope.amplitude,
-        head_norms: Some(keys.rms_norm_eps.get()),
+        attention_factor: rope.attention_factor,
+        qk_norm_eps: Some(keys.rms_norm_eps.get()),
         ..AttentionSpec::plain(Heads { window, ..heads })
     };
     Ok(windows.into_iter().enumerate().map(spec).collect())

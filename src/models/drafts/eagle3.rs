@@ -72,7 +72,7 @@ pub async fn declare(files: Files<'_>, builder: &mut ModelBuilder, target: &Mode
     let rope = RopeConfig::read(config)?.whole_head(heads.size)?;
     let spec = AttentionSpec {
         frequencies: rope.frequencies,
-        attention_factor: rope.amplitude,
+        attention_factor: rope.attention_factor,
         input_width: Some(2 * width),
         ..AttentionSpec::plain(heads)
     };
@@ -87,7 +87,7 @@ pub async fn declare(files: Files<'_>, builder: &mut ModelBuilder, target: &Mode
         ["midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm", "norm"]
             .map(|module| Norm::declare(builder, module, width, epsilon));
     let mlp = FeedForwardSpec::gated("midlayer.mlp", width, keys.intermediate_size.get());
-    let head = MatrixSpec::single("lm_head".into(), own_vocabulary, width).fed_by(final_norm.gain);
+    let head = MatrixSpec::single("lm_head".into(), own_vocabulary, width).fed_by(final_norm.weight);
     Ok(Eagle3 {
         fc: builder.weights.matrix(MatrixSpec::single("fc".into(), width, aux_hidden_states.width)),
         aux_layers,

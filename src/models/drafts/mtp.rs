@@ -3,8 +3,8 @@
 use crate::Result;
 use crate::kernels::{self, Epilogue, MatmulInput, RowCopy, Tensor};
 use crate::layers::{
-    AttentionMode, DRAFT_INPUT, DraftMethod, DraftResidual, Drafter, EmbeddingConcat, Hidden, Layer, ModelBuilder,
-    Norm, Pass, Target, load_hidden_state, save_hidden_state,
+    AttentionMode, Block, DRAFT_INPUT, DraftMethod, DraftResidual, Drafter, EmbeddingConcat, Hidden, Layer,
+    ModelBuilder, Norm, Pass, Target, load_hidden_state, save_hidden_state,
 };
 use crate::weights::{MatrixId, MatrixSpec};
 
@@ -12,12 +12,12 @@ use crate::weights::{MatrixId, MatrixSpec};
 pub struct MtpParts {
     /// The name of the module with `enorm`, `hnorm` and `eh_proj`.
     pub module: String,
-    pub layers: Vec<Box<dyn Layer>>,
+    pub layers: Vec<Block>,
     /// So many of the layers have to run, the last only in part, to fill the KV cache.
     pub caching_layers: usize,
     pub final_norm: Norm,
     /// Whether position 0 has zeros for an embedding.
-    pub blank_start: bool,
+    pub zero_at_start: bool,
     /// Whether later draft steps attend to just what the first step's indexer selected.
     pub shares_selection: bool,
 }
@@ -35,7 +35,7 @@ impl Mtp {
         let concat = EmbeddingConcat {
             embedding_norm: Norm::declare(builder, &format!("{module}.enorm"), width, epsilon),
             hidden_norm: Norm::declare(builder, &format!("{module}.hnorm"), width, epsilon),
-            zero_at_start: parts.blank_start,
+            zero_at_start: parts.zero_at_start,
         };
         let eh_proj = builder.weights.matrix(MatrixSpec::single(format!("{module}.eh_proj"), width, 2 * width));
         Self { concat, eh_proj, residual: DraftResidual { width }, parts }

@@ -18,7 +18,7 @@ fn released(name: &str) -> Config {
 }
 
 /// Every tensor's name and shape, and the state of a sequence.
-fn blueprint(config: &Config) -> String {
+fn builder(config: &Config) -> String {
     format!("{:?}", declare(config, None).unwrap().1)
 }
 
@@ -320,7 +320,7 @@ fn a_family_without_rope_scaling_refuses_any() {
 fn a_bare_infinity_loads() {
     let text = std::fs::read_to_string("tests/fixtures/nemotron-h-dense/config.json").unwrap();
     assert!(serde_json::from_str::<Value>(&text).is_err(), "the fixture has no bare constant");
-    let with = |bound| blueprint(&Config::parse("config.json", text.replace("Infinity", bound)).unwrap());
+    let with = |bound| builder(&Config::parse("config.json", text.replace("Infinity", bound)).unwrap());
     for bound in ["Infinity", "-Infinity", "NaN", r#"{"__float__": "Infinity"}"#] {
         assert!(with(bound) == with("1e308"), "{bound}");
     }
@@ -353,7 +353,7 @@ fn other_spellings_give_the_same_model() {
         respelled.as_object_mut().unwrap().remove(usual).unwrap();
         respelled[other] = value;
         let respelled = Config::parse("config.json", respelled.to_string()).unwrap();
-        assert!(blueprint(&respelled) == blueprint(&config(fixture, &json!({}))), "{fixture}, {other}");
+        assert!(builder(&respelled) == builder(&config(fixture, &json!({}))), "{fixture}, {other}");
     }
 }
 

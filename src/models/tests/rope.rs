@@ -60,7 +60,7 @@ fn frequencies_and_attention_factors_are_those_of_transformers() {
         let rope = read(keys).unwrap().whole_head(8).unwrap();
         let is_close = |found: f64, expected: f64| (found - expected).abs() <= 1e-5 * expected;
         assert!((0..4).all(|pair| is_close(rope.frequencies[pair], frequencies[pair])), "{keys}: {rope:?}");
-        assert!(is_close(rope.amplitude.into(), attention_factor), "{keys}: {rope:?}");
+        assert!(is_close(rope.attention_factor.into(), attention_factor), "{keys}: {rope:?}");
     }
 }
 
@@ -81,7 +81,7 @@ fn yarn_slows_the_pairs_of_deepseek_v3_from_the_tenth_to_the_twenty_third() {
     let keys = r#""rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
         "mscale": 1, "mscale_all_dim": 1}"#;
     let rope = read(keys).unwrap().whole_head(64).unwrap();
-    assert_eq!((rope.amplitude, format!("{:.5}", rope.softmax_gain).as_str()), (1.0, "1.87385"));
+    assert_eq!((rope.attention_factor, format!("{:.5}", rope.softmax_factor).as_str()), (1.0, "1.87385"));
     let plain = read(r#""rope_scaling": null"#).unwrap().whole_head(64).unwrap().frequencies;
     let slowed_by = |pair: usize, factor: f64| (plain[pair] / rope.frequencies[pair] - factor).abs() < 1e-9;
     assert_eq!((0..32).rfind(|pair| slowed_by(*pair, 1.0)), Some(10));

@@ -13,7 +13,7 @@ use crate::Result;
 use crate::config::Config;
 use crate::kernels::{IntermediateTensor, MatmulInput, MlpRouterSpec, SublayerOutput};
 use crate::layers::{
-    AttentionMode, Cca, CcaSpec, EmbeddingAndHead, EmbeddingAndHeadSpec, FeedForward, HeadInput, Hidden, Layer,
+    AttentionMode, Block, Cca, CcaSpec, EmbeddingAndHead, EmbeddingAndHeadSpec, FeedForward, HeadInput, Hidden, Layer,
     MlpRouter, Model, ModelBuilder, NormedHidden, Pass, ScaledResidual, ScaledResidualNames,
 };
 
@@ -25,7 +25,7 @@ pub const ZAYA: Family = Family {
     declare_mtp: None,
 };
 
-struct Block {
+struct ZayaBlock {
     /// The first block starts with the embedding's own scale and shift, and with its input norm.
     entry: Option<ScaledResidual>,
     /// Any other block finds its normalised input here.
@@ -39,7 +39,7 @@ struct Block {
     skip_passes_input: bool,
 }
 
-impl Block {
+impl ZayaBlock {
     fn record_attention(&self, pass: &mut Pass, hidden: &mut Hidden, mode: AttentionMode) -> Result<MatmulInput> {
         let mut input = match (self.entry, hidden.normed.take()) {
             (Some(entry), _) => entry.record(pass, SublayerOutput::None, &hidden.residual)?,
@@ -52,7 +52,7 @@ impl Block {
     }
 }
 
-impl Layer for Block {
+impl Layer for ZayaBlock {
     fn record(&self, pass: &mut Pass, hidden: &mut Hidden, mode: AttentionMode) -> Result<()> {
         let input = &mut self.record_attention(pass, hidden, mode)?;
         let routing = &self.router.record(pass, input)?;
@@ -82,7 +82,7 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
     let entry = scaled_residual(builder, settings, [Some(names.input_scaling()), None], names.attention_norm(0));
     // This connection applies the norm of the next block's input or, after the last block, the final norm.
     let mut previous = entry;
-    let mut layers: Vec<Box<dyn Layer>> = Vec::new();
+    let mut layers = Vec::new();
     for (index, block) in blocks.iter().enumerate() {
         builder.enter_layer(index);
         let spec = CcaSpec {
@@ -95,15 +95,16 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
         let after_attention =
             scaled_residual(builder, settings, names.attention_scalings(index), names.experts_norm(index));
 
-        let rule = MlpRouterSpec { remembers: settings.router.remembers && index > 0, ..settings.router };
-        let router = MlpRouter::declare(builder, names.router(index), hidden_size, rule);
+        let router_spec =
+            MlpRouterSpec { adds_previous_state: settings.router.adds_previous_state && index > 0, ..settings.router };
+        let router = MlpRouter::declare(builder, names.router(index), hidden_size, router_spec);
         let experts = names
-            .experts(index, rule.experts, hidden_size, settings.moe_intermediate_size)
+            .experts(index, router_spec.experts, hidden_size, settings.moe_intermediate_size)
             .fed_by(after_attention.norm_weight);
-        builder.note_choices(rule.chosen, &experts);
+        builder.note_choices(router_spec.top_k, &experts);
         let after_experts =
             scaled_residual(builder, settings, names.experts_scalings(index), names.attention_norm(index + 1));
-        layers.push(Box::new(Block {
+        layers.push(Block::single(ZayaBlock {
             entry: (index == 0).then_some(entry),
             input: previous.normed,
             attention,
@@ -118,7 +119,7 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
 
     let ends = EmbeddingAndHeadSpec {
         embedding: "model.embed_tokens",
-        vocabulary: settings.vocab_size,
+        vocab_size: settings.vocab_size,
         input: HeadInput::Normed { tensor: previous.normed, norm_weight: previous.norm_weight },
         tied: settings.tie_word_embeddings,
         bias: settings.lm_head_bias,

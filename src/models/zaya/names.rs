@@ -56,10 +56,10 @@ impl Names {
         let layers = if self.legacy { ["0", "2", "4"] } else { ["fc1", "fc2", "out_proj"] };
         MlpRouterNames {
             down: format!("{module}.down_proj"),
-            memory_gain: format!("{module}.router_states_scale"),
+            state_scale: format!("{module}.router_states_scale"),
             norm: format!("{module}.{}", if self.legacy { "rmsnorm_eda" } else { "router_mlp.norm" }),
             layers: layers.map(|layer| format!("{module}.router_mlp.{layer}")),
-            balance: format!("{module}.balancing_biases"),
+            balancing_bias: format!("{module}.balancing_biases"),
         }
     }
 

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use crate::Result;
 use crate::config::{Config, Epsilon, Size};
 use crate::kernels::{
-    ConvolvedHeads, Heads, MAX_CHOSEN, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MAX_TAPS, MlpRule, NormKind,
+    CcaShape, Heads, MAX_CONV_KERNEL, MAX_EXPERTS_PER_TOKEN, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH,
+    MlpRouterSpec, NormKind,
 };
 use crate::models::common::{HeadsConfig, MAX_LAYERS, RopeConfig, expect_one_of, expect_one_per_layer, layer_count};
 
@@ -21,7 +22,7 @@ pub struct Settings {
     pub lm_head_bias: bool,
     pub attention_bias: bool,
     pub blocks: Vec<BlockSettings>,
-    pub router: MlpRule,
+    pub router: MlpRouterSpec,
     pub norm: NormKind,
     /// Whether the keys' temperature is stored as its logarithm.
     pub log_temperature: bool,
@@ -31,7 +32,7 @@ pub struct Settings {
 
 #[derive(Clone)]
 pub struct BlockSettings {
-    pub attention: ConvolvedHeads,
+    pub attention: CcaShape,
     /// RoPE's frequencies, in radians a position.
     pub frequencies: Vec<f64>,
 }
@@ -48,11 +49,11 @@ struct ZayaConfig {
     lm_head_bias: bool,
     #[serde(default)]
     attention_bias: bool,
-    cca_time0: Size<MAX_TAPS>,
-    cca_time1: Size<MAX_TAPS>,
+    cca_time0: Size<MAX_CONV_KERNEL>,
+    cca_time1: Size<MAX_CONV_KERNEL>,
     /// The router has one more class, for tokens that skip the experts.
     num_experts: Size<{ MAX_MLP_ROUTER_CLASSES - 1 }>,
-    num_experts_per_tok: Size<MAX_CHOSEN>,
+    num_experts_per_tok: Size<MAX_EXPERTS_PER_TOKEN>,
     router_hidden_size: Size<MAX_MLP_ROUTER_WIDTH, 4>,
 }
 
@@ -164,11 +165,11 @@ impl Settings {
         if !(heads.kv * heads.size).is_multiple_of(8) {
             return Err(config.refuse("head_dim", "must make the values' width a multiple of 8"));
         }
-        let attention = ConvolvedHeads { heads, taps: [keys.cca_time0.get(), keys.cca_time1.get()] };
+        let attention = CcaShape { heads, conv_kernels: [keys.cca_time0.get(), keys.cca_time1.get()] };
         if is_native(config) { Self::native(config, &keys, attention) } else { Self::legacy(config, &keys, attention) }
     }
 
-    fn native(config: &Config, keys: &ZayaConfig, attention: ConvolvedHeads) -> Result<Self> {
+    fn native(config: &Config, keys: &ZayaConfig, attention: CcaShape) -> Result<Self> {
         expect_one_of(config, "hidden_act", &["silu", "swish", "swiglu"])?;
         let native: NativeConfig = config.read()?;
         let layers = native.num_hidden_layers.get() as usize;
@@ -196,7 +197,7 @@ impl Settings {
             let defaults = json!({ "rope_theta": theta, "partial_rotary_factor": partial_rotary_factor });
             let rope = RopeConfig::from_section(&config.blank().with_defaults(defaults), section)?.unscaled()?;
             Ok(BlockSettings {
-                attention: ConvolvedHeads { heads: Heads { window, ..attention.heads }, ..attention },
+                attention: CcaShape { heads: Heads { window, ..attention.heads }, ..attention },
                 frequencies: rope.partial_head(attention.heads.size)?.frequencies,
             })
         };
@@ -204,7 +205,7 @@ impl Settings {
         Ok(Self::new(keys, native.moe_intermediate_size.get(), blocks, router(config, keys, true, true)?))
     }
 
-    fn legacy(config: &Config, keys: &ZayaConfig, attention: ConvolvedHeads) -> Result<Self> {
+    fn legacy(config: &Config, keys: &ZayaConfig, attention: CcaShape) -> Result<Self> {
         expect_one_of(config, "activation_func", &["swiglu", "silu"])?;
         if config.size_list("swa_layers")?.is_some_and(|windows| windows.iter().any(|window| *window > 0)) {
             return Err(config.refuse("swa_layers", "asks for sliding windows, which only the native layout can have"));
@@ -216,7 +217,7 @@ impl Settings {
         let native = Self::new(keys, legacy.ffn_hidden_size.get() / 2, blocks, router);
         Ok(Self {
             legacy: true,
-            norm: NormKind { centred: legacy.normalization == Some(Normalization::LayerNorm), ..native.norm },
+            norm: NormKind { is_layer_norm: legacy.normalization == Some(Normalization::LayerNorm), ..native.norm },
             log_temperature: legacy.clamp_temp,
             scale_residual_merge: legacy.scale_residual_merge,
             ..native
@@ -224,7 +225,7 @@ impl Settings {
     }
 
     /// Makes the settings with the switches that the native layout always has.
-    fn new(keys: &ZayaConfig, moe_intermediate_size: u32, blocks: Vec<BlockSettings>, router: MlpRule) -> Self {
+    fn new(keys: &ZayaConfig, moe_intermediate_size: u32, blocks: Vec<BlockSettings>, router: MlpRouterSpec) -> Self {
         Self {
             legacy: false,
             vocab_size: keys.vocab_size.get(),
@@ -236,7 +237,7 @@ impl Settings {
             attention_bias: keys.attention_bias,
             blocks,
             router,
-            norm: NormKind { centred: false, epsilon: keys.rms_norm_eps.get() },
+            norm: NormKind { is_layer_norm: false, epsilon: keys.rms_norm_eps.get() },
             log_temperature: false,
             scale_residual_merge: true,
         }
@@ -258,7 +259,7 @@ fn legacy_block_count(config: &Config) -> Result<usize> {
     Ok(layers / 2)
 }
 
-fn router(config: &Config, keys: &ZayaConfig, use_mod: bool, use_eda: bool) -> Result<MlpRule> {
+fn router(config: &Config, keys: &ZayaConfig, use_mod: bool, use_eda: bool) -> Result<MlpRouterSpec> {
     let (experts, top_k) = (keys.num_experts.get(), keys.num_experts_per_tok.get());
     if top_k > experts {
         return Err(config.refuse("num_experts_per_tok", format!("is {top_k}; it must be at most {experts}")));
@@ -266,13 +267,13 @@ fn router(config: &Config, keys: &ZayaConfig, use_mod: bool, use_eda: bool) -> R
     if use_mod && top_k > 1 {
         return Err(config.refuse("num_experts_per_tok", "must be 1 in a model whose tokens can skip the experts"));
     }
-    Ok(MlpRule {
+    Ok(MlpRouterSpec {
         experts,
-        classes: experts + u32::from(use_mod),
-        chosen: top_k,
+        logits: experts + u32::from(use_mod),
+        top_k,
         width: keys.router_hidden_size.get(),
         epsilon: keys.rms_norm_eps.get(),
-        remembers: use_eda,
+        adds_previous_state: use_eda,
     })
 }
 

@@ -4,7 +4,7 @@ use std::ops::{Index, Range};
 
 use crate::error::Result;
 use crate::gpu::{Allocator, Buffer, Gpu};
-use crate::kernels::{BLOCK, Format, Matrix};
+use crate::kernels::{BLOCK, ExpertCounts, Format, Matrix};
 use crate::parallel;
 use crate::weights::checkpoint::{Checkpoint, Progress};
 use crate::weights::load::layout::{Layout, vector_bytes};
@@ -98,13 +98,13 @@ impl Weights {
                 continue;
             };
             let (spec, format) = (&manifest.matrices[index], layout.formats[index]);
-            let experts = [spec.experts, resident_experts];
+            let experts = ExpertCounts { total: spec.experts, resident: resident_experts };
             let mut matrix =
                 Matrix::allocate_partly(allocator, label(spec), format, experts, spec.rows(), spec.columns)?;
             if spec.has_bias() {
                 matrix.bias = Some(allocator.buffer(label(spec), vector_bytes(spec.all_rows()))?);
             }
-            matrix.updates = adapters.allocate(allocator, index, spec)?;
+            matrix.loras = adapters.allocate(allocator, index, spec)?;
             matrices.push(Some(matrix));
         }
         let mut vectors = vec![None; manifest.vectors.len()];
@@ -121,7 +121,7 @@ impl Weights {
     pub async fn adapt(&mut self, gpu: &Gpu, manifest: &Manifest, adapters: &LoraAdapters) -> Result<()> {
         for (index, (matrix, spec)) in self.matrices.iter_mut().zip(&manifest.matrices).enumerate() {
             if let Some(matrix) = matrix {
-                matrix.updates = adapters.upload(gpu, index, spec).await?;
+                matrix.loras = adapters.upload(gpu, index, spec).await?;
             }
         }
         Ok(())
@@ -166,7 +166,8 @@ impl Upload<'_> {
         let gpu = self.gpu;
         #[cfg(test)]
         let gpu = &crate::weights::testing::narrowed_if_asked(gpu);
-        Matrix::allocate_partly(gpu, label(spec), format, [spec.experts, resident_experts], spec.rows(), spec.columns)
+        let experts = ExpertCounts { total: spec.experts, resident: resident_experts };
+        Matrix::allocate_partly(gpu, label(spec), format, experts, spec.rows(), spec.columns)
     }
 
     async fn stored_matrix(

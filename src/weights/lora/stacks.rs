@@ -10,7 +10,7 @@ use super::adapter::{LoraAdapter, LoraPair};
 use super::{BaseModel, CONFIG_FILE, WEIGHTS_FILE};
 use crate::error::{Error, Result};
 use crate::gpu::{Allocator, Gpu};
-use crate::kernels::{BLOCK, Format, LowRank, MAX_EXPERTS, Matrix, PackedRows};
+use crate::kernels::{BLOCK, Format, Lora, MAX_EXPERTS, Matrix, PackedRows};
 use crate::weights::{Checkpoint, HeadSplit, Manifest, MatrixSpec};
 
 /// The LoRA adapters of one engine, in the order in which requests number them.
@@ -65,12 +65,12 @@ impl LoraAdapters {
         allocator: &Allocator,
         index: usize,
         spec: &MatrixSpec,
-    ) -> Result<Vec<Arc<LowRank>>> {
+    ) -> Result<Vec<Arc<Lora>>> {
         let allocate = |shape: Shape| {
             let depth = self.depth(shape) as u32;
             let stack =
                 |rows, columns| Matrix::allocate_experts(allocator, "an adapter", Format::F32, depth, rows, columns);
-            Ok(Arc::new(LowRank { down: stack(shape.rank, shape.columns)?, up: stack(shape.rows, shape.rank)? }))
+            Ok(Arc::new(Lora { a: stack(shape.rank, shape.columns)?, b: stack(shape.rows, shape.rank)? }))
         };
         self.shapes(index, spec).into_iter().map(allocate).collect()
     }
@@ -81,7 +81,7 @@ impl LoraAdapters {
         gpu: &Gpu,
         index: usize,
         spec: &MatrixSpec,
-    ) -> Result<Vec<Arc<LowRank>>> {
+    ) -> Result<Vec<Arc<Lora>>> {
         let stacks = self.allocate(&gpu.into(), index, spec)?;
         for (number, adapter) in (0..).zip(&self.0) {
             let mut pairs = Vec::new();
@@ -202,7 +202,7 @@ impl<'a> LoadedPair<'a> {
 }
 
 /// Writes the matrices of the adapter `number` for every expert.
-fn write_experts(gpu: &Gpu, stacks: &LowRank, number: u32, spec: &MatrixSpec, pairs: &[LoadedPair]) {
+fn write_experts(gpu: &Gpu, stacks: &Lora, number: u32, spec: &MatrixSpec, pairs: &[LoadedPair]) {
     let unfused_rows = spec.unfused_rows();
     for expert in 0..spec.experts {
         // Each inner channel of the stack is one rank of one pair.
@@ -211,10 +211,10 @@ fn write_experts(gpu: &Gpu, stacks: &LowRank, number: u32, spec: &MatrixSpec, pa
             channels.extend((0..loaded.pair.rank as usize).map(|inner| (loaded, inner)));
         }
         let place = number * spec.experts + expert;
-        write(gpu, &stacks.down, place, |channel, column| {
+        write(gpu, &stacks.a, place, |channel, column| {
             channels.get(channel).map_or(0.0, |(pair, inner)| pair.a(expert, *inner, column))
         });
-        write(gpu, &stacks.up, place, |row, channel| {
+        write(gpu, &stacks.b, place, |row, channel| {
             channels.get(channel).map_or(0.0, |(pair, inner)| pair.scaled_b(expert, unfused_rows[row], *inner))
         });
     }
@@ -222,15 +222,15 @@ fn write_experts(gpu: &Gpu, stacks: &LowRank, number: u32, spec: &MatrixSpec, pa
 
 /// Writes the matrices of `kv_b_proj` for every head. The queries are multiplied by the keys' half transposed, so there
 /// A and B change places.
-fn write_heads(gpu: &Gpu, keys: &LowRank, values: &LowRank, number: u32, split: HeadSplit, pair: &LoadedPair) {
+fn write_heads(gpu: &Gpu, keys: &Lora, values: &Lora, number: u32, split: HeadSplit, pair: &LoadedPair) {
     for head in 0..split.heads {
         let place = number * split.heads + head;
         let first_key = head * (split.key_rows + split.value_rows);
         let first_value = first_key + split.key_rows;
-        write(gpu, &keys.down, place, |inner, row| pair.scaled_b(0, first_key + row as u32, inner));
-        write(gpu, &keys.up, place, |column, inner| pair.a(0, inner, column));
-        write(gpu, &values.down, place, |inner, column| pair.a(0, inner, column));
-        write(gpu, &values.up, place, |row, inner| pair.scaled_b(0, first_value + row as u32, inner));
+        write(gpu, &keys.a, place, |inner, row| pair.scaled_b(0, first_key + row as u32, inner));
+        write(gpu, &keys.b, place, |column, inner| pair.a(0, inner, column));
+        write(gpu, &values.a, place, |inner, column| pair.a(0, inner, column));
+        write(gpu, &values.b, place, |row, inner| pair.scaled_b(0, first_value + row as u32, inner));
     }
 }
 

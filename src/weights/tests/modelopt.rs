@@ -2,8 +2,8 @@
 
 use super::*;
 use crate::kernels::{
-    Bucket, Epilogue, Extent, MAX_ROWS, MatmulInput, Matrix, PlanConfig, Precision, Recorder, Step, Tensor, Workspace,
-    matmul,
+    Bucket, DynamicDims, Epilogue, MAX_ROWS, MatmulInput, Matrix, PlanConfig, Precision, Recorder, Step, Tensor,
+    Workspace, matmul,
 };
 use crate::weights::schemes::modelopt::DESCRIPTION_FILE;
 
@@ -117,7 +117,7 @@ fn weights_by_products(gpu: &Gpu, matrix: &Matrix, precision: Precision, tokens:
         (0..tokens).for_each(|token| inputs[token * input_stride + first + token] = INPUT);
         gpu.write(&input.buffer, 0, &inputs);
         let mut commands = gpu.commands();
-        commands.run(&plan, &Extent::of_rows(tokens));
+        commands.run(&plan, &DynamicDims::of_rows(tokens));
         commands.submit();
         let sums: Vec<f32> = block_on(gpu.read(&output.buffer, tokens * output_stride)).unwrap();
         for (token, sums) in sums.chunks(output_stride).enumerate() {

@@ -10,7 +10,7 @@ use crate::testing::{Random, paths_without_products};
 fn twin(shape: CcaShape, weights: &CcaWeights, frequencies: &[f64], inputs: &[Vec<f32>]) -> Vec<[Vec<f64>; 3]> {
     let Heads { query, kv, size, .. } = shape.heads;
     let [query, kv, size, channels, first_taps, second_taps] =
-        [query, kv, size, shape.channels(), shape.taps[0], shape.taps[1]].map(|count| count as usize);
+        [query, kv, size, shape.channels(), shape.conv_kernels[0], shape.conv_kernels[1]].map(|count| count as usize);
     let group = query / kv;
     let projected = |position: isize, channel: usize| {
         let product = usize::try_from(position).map_or(0.0, |row| inputs[row][channel]);
@@ -51,7 +51,7 @@ fn twin(shape: CcaShape, weights: &CcaWeights, frequencies: &[f64], inputs: &[Ve
 
 fn check([query, kv, size]: [u32; 3], taps: [u32; 2], rotary_pairs: i32, precision: Precision) {
     let heads = Heads { query, kv, size, window: None };
-    let shape = CcaShape { heads, taps };
+    let shape = CcaShape { heads, conv_kernels: taps };
     let (channels, width) = (shape.channels(), shape.channels() + kv * size);
     let frequencies: Vec<f64> = (0..rotary_pairs).map(|pair| 0.7f64.powi(pair)).collect();
     let mut random = Random::new(10);

@@ -13,7 +13,12 @@ const EPSILON: f32 = 0.05;
 const PAGES: usize = 5;
 
 pub fn rotated(head: &[f64], position: u32, frequencies: &[f64]) -> Vec<f64> {
-    apply_rope(head, position, &Rope { frequencies: frequencies.to_vec(), amplitude: 1.0, softmax_gain: 1.0 }, false)
+    apply_rope(
+        head,
+        position,
+        &Rope { frequencies: frequencies.to_vec(), attention_factor: 1.0, softmax_factor: 1.0 },
+        false,
+    )
 }
 
 /// Returns what a pool holds for each row of the step. It must hold nothing else.

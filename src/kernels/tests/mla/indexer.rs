@@ -111,7 +111,7 @@ impl Indexer {
         let [first_query, first_key, _] = Self::columns(self.shape).map(|column| column as usize);
         let ((gain, bias), rope) = (self.table.split_at(self.shape.size as usize), rope(ROTARY));
         let encoded = self.sequences.map(|input, position| {
-            let rotate = |head: &[f64]| apply_rope(head, position, &rope, self.shape.neighbours_turn);
+            let rotate = |head: &[f64]| apply_rope(head, position, &rope, self.shape.interleaved);
             let key = widened(&input[first_key..]);
             let mean = key.iter().sum::<f64>() / key.len() as f64;
             let key = rms_norm(&key.iter().map(|channel| channel - mean).collect::<Vec<_>>(), gain, KEY_EPSILON);
@@ -173,7 +173,7 @@ impl Indexer {
 }
 
 /// In this shape, the last group of heads and the last stride of channels are short.
-const RAGGED: IndexerShape = IndexerShape { heads: 19, size: 20, top_k: 32, neighbours_turn: false };
+const RAGGED: IndexerShape = IndexerShape { heads: 19, size: 20, top_k: 32, interleaved: false };
 
 #[test]
 fn scores_with_ragged_sizes_and_rope_on_halves() {
@@ -182,7 +182,7 @@ fn scores_with_ragged_sizes_and_rope_on_halves() {
 
 #[test]
 fn scores_with_the_sizes_of_released_models_and_interleaved_rope() {
-    let shape = IndexerShape { heads: 32, size: 128, top_k: 32, neighbours_turn: true };
+    let shape = IndexerShape { heads: 32, size: 128, top_k: 32, interleaved: true };
     [ONE_LATE_ROW, MANY_ROWS].into_iter().for_each(|batch| Indexer::new(shape, batch).check(Precision::Fast));
 }
 

@@ -12,9 +12,17 @@ use crate::testing::{Random, gpu, paths, widened};
 const EPSILON: f32 = 0.05;
 
 /// No size is a whole block, or a whole fragment.
-const RAGGED: MlaShape = MlaShape { heads: 3, query_rank: 0, latent: 20, plain: 12, rotary: 8, value: 28 };
+const RAGGED: MlaShape =
+    MlaShape { heads: 3, q_lora_rank: 0, kv_lora_rank: 20, qk_nope_head_dim: 12, qk_rope_head_dim: 8, v_head_dim: 28 };
 /// This shape has heads enough for cooperative matrices even in a step of one row.
-const ROUND: MlaShape = MlaShape { heads: 10, query_rank: 484, latent: 64, plain: 32, rotary: 16, value: 16 };
+const ROUND: MlaShape = MlaShape {
+    heads: 10,
+    q_lora_rank: 484,
+    kv_lora_rank: 64,
+    qk_nope_head_dim: 32,
+    qk_rope_head_dim: 16,
+    v_head_dim: 16,
+};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -35,9 +43,9 @@ struct Head {
 
 /// `input` is `[queries | … | latent | rotary key]`. Its start stands for the queries' latent as well.
 fn expanded(shape: MlaShape, expansion: &[Vec<f32>], gain: &[f32], input: &[f32], position: u32) -> Vec<Head> {
-    let (plain, rope) = (shape.plain as usize, rope(shape.rotary));
+    let (plain, rope) = (shape.qk_nope_head_dim as usize, rope(shape.qk_rope_head_dim));
     let rotate = |channels: &[f32]| apply_rope(&widened(channels), position, &rope, true);
-    let (latent, rotary_key) = input[shape.latent_start() as usize..].split_at(shape.latent as usize);
+    let (latent, rotary_key) = input[shape.latent_start() as usize..].split_at(shape.kv_lora_rank as usize);
     let latent = rms_norm(&widened(latent), gain, EPSILON);
     let head = |(rows, query): (&[Vec<f32>], &[f32])| {
         let made: Vec<f64> = rows.iter().map(|row| dot(row, &latent)).collect();
@@ -47,13 +55,17 @@ fn expanded(shape: MlaShape, expansion: &[Vec<f32>], gain: &[f32], input: &[f32]
             value: made[plain..].to_vec(),
         }
     };
-    expansion.chunks(plain + shape.value as usize).zip(input.chunks(plain + shape.rotary as usize)).map(head).collect()
+    expansion
+        .chunks(plain + shape.v_head_dim as usize)
+        .zip(input.chunks(plain + shape.qk_rope_head_dim as usize))
+        .map(head)
+        .collect()
 }
 
 /// Returns what the last of `seen` gets from the `chosen` positions.
-fn twin(seen: &[Vec<Head>], chosen: &[usize], softmax_gain: f32) -> Vec<f64> {
+fn twin(seen: &[Vec<Head>], chosen: &[usize], softmax_factor: f32) -> Vec<f64> {
     let attended = seen[seen.len() - 1].iter().enumerate().flat_map(|(head, Head { query, .. })| {
-        let scale = f64::from(softmax_gain) / (query.len() as f64).sqrt();
+        let scale = f64::from(softmax_factor) / (query.len() as f64).sqrt();
         let score = |key: &[f64]| scale * key.iter().zip(query).map(|(key, query)| key * query).sum::<f64>();
         attention(chosen.iter().map(|at| &seen[*at][head]).map(|other| (score(&other.key), other.value.clone())))
     });
@@ -63,12 +75,12 @@ fn twin(seen: &[Vec<Head>], chosen: &[usize], softmax_gain: f32) -> Vec<f64> {
 impl Case {
     fn check(self, batch: Batch, precision: Precision) {
         let (shape, mut random) = (self.shape, Random::new(9));
-        let width = shape.latent_start() + shape.latent + shape.rotary;
+        let width = shape.latent_start() + shape.kv_lora_rank + shape.qk_rope_head_dim;
         let sequences = Sequences::new(batch, width, 1.0);
-        let (step, rope) = (&sequences.added.step, &rope(shape.rotary));
-        let sizes = [shape.heads * (shape.plain + shape.value), shape.latent];
+        let (step, rope) = (&sequences.added.step, &rope(shape.qk_rope_head_dim));
+        let sizes = [shape.heads * (shape.qk_nope_head_dim + shape.v_head_dim), shape.kv_lora_rank];
         let (matrix, expansion) = random_matrix(&mut random, self.format, sizes, self.shard_rows);
-        let [gain, query_gain] = [shape.latent, shape.query_rank].map(|size| random.values(size as usize, 2.0));
+        let [gain, query_gain] = [shape.kv_lora_rank, shape.q_lora_rank].map(|size| random.values(size as usize, 2.0));
 
         let heads = sequences.map(|input, position| expanded(shape, &expansion, &gain, input, position));
         let (mut expected, mut listed) = (Vec::new(), Vec::new());
@@ -76,7 +88,7 @@ impl Case {
             let mut chosen: Vec<usize> = random.shuffled(seen.len()).into_iter().map(|at| at as usize).collect();
             chosen.truncate(self.top_k.map_or(usize::MAX, |top_k| top_k as usize));
             chosen.sort_unstable();
-            expected.push(twin(seen, &chosen, rope.softmax_gain));
+            expected.push(twin(seen, &chosen, rope.softmax_factor));
             // The rest of a short list is left over from an earlier step, and leads to NaN.
             listed.extend(places(step, row, &chosen));
             listed.resize((row + 1) * self.top_k.unwrap_or(0) as usize, unused_place(&step.pages));
@@ -87,7 +99,7 @@ impl Case {
         let query_latents: Vec<_> = query_latents.map(|latent| rms_norm(&latent, &query_gain, EPSILON)).collect();
 
         let norm = RmsNorm { weight: &vector(&gain), epsilon: EPSILON };
-        let query_gain = (shape.query_rank > 0).then(|| vector(&query_gain));
+        let query_gain = (shape.q_lora_rank > 0).then(|| vector(&query_gain));
         let query_norm = query_gain.as_ref().map(|gain| RmsNorm { weight: gain, epsilon: EPSILON });
         let found = |caps: Caps| {
             let layer = MlaLayer { shape, rope, pool: &stale_pool(shape.cached_values(), PAGES, precision) };
@@ -112,7 +124,7 @@ impl Case {
         for (path, caps) in paths() {
             let ((attended, query_latent), case) = (found(caps), format!("{path}: {self:?}, {precision:?}, {batch:?}"));
             assert_close(&attended, &expected, cache_limit(precision), &case);
-            assert_eq!(query_latent.is_some(), shape.query_rank > 0, "{case}");
+            assert_eq!(query_latent.is_some(), shape.q_lora_rank > 0, "{case}");
             if let Some(found) = query_latent {
                 assert_close(&found, &query_latents, F32_LIMIT, &format!("the queries' latent, {case}"));
             }
@@ -157,12 +169,12 @@ fn shards_and_scale_blocks_may_end_within_a_head() {
 
 #[test]
 fn the_latents_of_released_models() {
-    let shape = MlaShape { query_rank: 0, latent: 512, rotary: 64, ..ROUND };
+    let shape = MlaShape { q_lora_rank: 0, kv_lora_rank: 512, qk_rope_head_dim: 64, ..ROUND };
     Case { shape, top_k: Some(70), ..DENSE }.check(ONE_LATE_ROW, Precision::Fast);
 }
 
 #[test]
 fn the_largest_latents() {
-    let shape = MlaShape { latent: MAX_KV_LORA_RANK, rotary: MAX_ROPE_HEAD_DIM, ..RAGGED };
+    let shape = MlaShape { kv_lora_rank: MAX_KV_LORA_RANK, qk_rope_head_dim: MAX_ROPE_HEAD_DIM, ..RAGGED };
     Case { shape, ..DENSE }.check(ONE_LATE_ROW, Precision::Exact);
 }

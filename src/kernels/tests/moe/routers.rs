@@ -40,22 +40,22 @@ fn assert_routes(
 }
 
 const GROUPED: RouterSpec = RouterSpec {
-    scores: ScoringFunc::Sigmoid,
+    scoring_func: ScoringFunc::Sigmoid,
     experts: 12,
-    chosen: 3,
+    top_k: 3,
     groups: 4,
     kept_groups: 2,
     renormalise: false,
     scale: 2.5,
 };
 const UNGROUPED: RouterSpec =
-    RouterSpec { experts: 300, chosen: 22, groups: 1, kept_groups: 1, renormalise: true, ..GROUPED };
+    RouterSpec { experts: 300, top_k: 22, groups: 1, kept_groups: 1, renormalise: true, ..GROUPED };
 
 fn check_linear(rule: RouterSpec, logits: &[Vec<f32>], bias: Option<&[f32]>) {
     let [experts, chosen, groups, kept_groups] =
-        [rule.experts, rule.chosen, rule.groups, rule.kept_groups].map(|count| count as usize);
+        [rule.experts, rule.top_k, rule.groups, rule.kept_groups].map(|count| count as usize);
     let twin = |logits: &Vec<f32>| {
-        let scores: Vec<f64> = match rule.scores {
+        let scores: Vec<f64> = match rule.scoring_func {
             ScoringFunc::Sigmoid => widened(logits).into_iter().map(sigmoid).collect(),
             ScoringFunc::Softmax => softmax(&widened(logits)),
         };
@@ -81,7 +81,7 @@ fn check_linear(rule: RouterSpec, logits: &[Vec<f32>], bias: Option<&[f32]>) {
 #[test]
 fn the_linear_router_chooses_with_its_bias_and_weighs_without() {
     let mut random = Random::new(6);
-    for rule in [UNGROUPED, GROUPED, RouterSpec { scores: ScoringFunc::Softmax, ..GROUPED }] {
+    for rule in [UNGROUPED, GROUPED, RouterSpec { scoring_func: ScoringFunc::Softmax, ..GROUPED }] {
         let logits = random.rows(ROWS, rule.experts, 3.0);
         check_linear(rule, &logits, Some(&random.values(rule.experts as usize, 0.5)));
     }
@@ -96,7 +96,7 @@ fn without_a_bias_a_group_is_worth_its_best_expert() {
 fn a_softmax_is_over_all_experts_even_if_their_exponentials_overflow() {
     let mut logits = Random::new(6).rows(ROWS, UNGROUPED.experts, 3.0);
     logits.iter_mut().flatten().for_each(|logit| *logit += 200.0);
-    check_linear(RouterSpec { scores: ScoringFunc::Softmax, renormalise: false, ..UNGROUPED }, &logits, None);
+    check_linear(RouterSpec { scoring_func: ScoringFunc::Softmax, renormalise: false, ..UNGROUPED }, &logits, None);
 }
 
 /// With every biased score below zero, an expert whose group is dropped must still lose.
@@ -123,13 +123,13 @@ fn mlp_twin(layers: &[f32], weights: &MlpRouterWeights, rule: MlpRouterSpec, sta
         hidden = plus(&sums, bias).into_iter().map(gelu).collect();
     }
     let chances = softmax(&rows.map(|row| dot(row, &hidden)).collect::<Vec<_>>());
-    let chosen = best(&plus(&chances, &weights.balancing_bias), rule.chosen as usize);
+    let chosen = best(&plus(&chances, &weights.balancing_bias), rule.top_k as usize);
     chosen.into_iter().map(|class| (class, chances[class])).collect()
 }
 
 /// Every biased score is below zero. The first two classes always tie, and they and the last one often win.
 fn mlp_weights(random: &mut Random, rule: MlpRouterSpec) -> (Vec<f32>, MlpRouterWeights) {
-    let (width, classes) = (rule.width as usize, rule.classes as usize);
+    let (width, classes) = (rule.width as usize, rule.logits as usize);
     let mut layers = random.values((2 * width + classes) * width, (6.0 / width as f32).sqrt());
     layers[2 * width * width..][..2 * width].fill(0.0);
     let mut balancing_bias = vec![-2.0; classes];
@@ -147,8 +147,8 @@ fn mlp_weights(random: &mut Random, rule: MlpRouterSpec) -> (Vec<f32>, MlpRouter
 fn check_mlp(experts: u32, classes: u32, chosen: u32, width: u32) -> Vec<usize> {
     let mut random = Random::new(8);
     let mut states = vec![vec![0.0; width as usize]; ROWS];
-    let blocks = [false, true].map(|remembers| {
-        let rule = MlpRouterSpec { experts, classes, chosen, width, epsilon: 0.05, remembers };
+    let blocks = [false, true].map(|adds_previous_state| {
+        let rule = MlpRouterSpec { experts, logits: classes, top_k: chosen, width, epsilon: 0.05, adds_previous_state };
         let ((layers, weights), inputs) = (mlp_weights(&mut random, rule), random.rows(ROWS, width, 1.0));
         for (state, input) in states.iter_mut().zip(&inputs) {
             let remembered = state.iter().zip(&weights.state_scale).map(|(state, gain)| state * f64::from(*gain));

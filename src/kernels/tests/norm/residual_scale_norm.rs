@@ -17,7 +17,7 @@ enum Source {
     Mixture { skip_passes_input: bool },
 }
 
-fn check(width: u32, centred: bool, source: Source) {
+fn check(width: u32, is_layer_norm: bool, source: Source) {
     let mut random = Random::new(5);
     let [kept, added, shift, gain, bias] = [(); 5].map(|()| random.values(width as usize, 2.0));
     let [residuals, updates, inputs] = [(); 3].map(|()| random.rows(ROWS, width, 1.0));
@@ -34,7 +34,7 @@ fn check(width: u32, centred: bool, source: Source) {
         };
         let merged = |at: usize| dot(&[kept[at], added[at], shift[at]], &[residuals[row][at].into(), update[at], 1.0]);
         let residual: Vec<f64> = (0..width as usize).map(merged).collect();
-        let mean = if centred { residual.iter().sum::<f64>() / f64::from(width) } else { 0.0 };
+        let mean = if is_layer_norm { residual.iter().sum::<f64>() / f64::from(width) } else { 0.0 };
         let normed = rms_norm(&residual.iter().map(|value| value - mean).collect::<Vec<_>>(), &gain, EPSILON);
         (residual, normed.iter().zip(&bias).map(|(value, bias)| value + f64::from(*bias)).collect())
     };
@@ -66,7 +66,7 @@ fn check(width: u32, centred: bool, source: Source) {
         kernels::residual_scale_norm(
             &mut recorder,
             &table,
-            NormKind { centred, epsilon: EPSILON },
+            NormKind { is_layer_norm, epsilon: EPSILON },
             update,
             &residual,
             &normed,
