@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::{FeedForwardSpec, StateSpec};
 use crate::kernels::{Bucket, MAX_ROWS, Precision};
-use crate::weights::{Manifest, TensorId, RandomInit, VectorId};
+use crate::weights::{Manifest, RandomInit, TensorId, VectorId};
 
 /// Layers declare themselves here. Nothing is read or allocated yet.
 #[derive(Debug, Default)]

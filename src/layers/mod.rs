@@ -21,6 +21,8 @@ mod sandwich;
 mod scaled_residual;
 mod shared_tensors;
 mod state;
+#[cfg(test)]
+mod tests;
 
 pub use attention::{Attention, AttentionNames, AttentionSpec, GroupedAttention};
 pub use block::Block;

@@ -12,7 +12,7 @@ use super::deepseek_v3::{self, DeepseekV3};
 use crate::Result;
 use crate::config::{Config, Size};
 use crate::kernels::ScoringFunc;
-use crate::layers::{Attention, AttentionNames, AttentionSpec, ModelBuilder, Model, Sparsity};
+use crate::layers::{Attention, AttentionNames, AttentionSpec, Model, ModelBuilder, Sparsity};
 use crate::weights::TensorIndex;
 
 pub const SARVAM_MLA: Family = Family {
