@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::cache::Copies;
 use super::request::{Logprobs, RequestId};
-use crate::kernels::{Draw, Inquiry, Step, TOKEN_FED};
+use crate::kernels::{LogprobRequest, SampleParams, Step, TOKEN_PLACEHOLDER};
 
 /// One step of the model, and what the host has to prepare before it runs.
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub struct ScheduledBatch {
     pub embeddings: Vec<(usize, Vec<f32>)>,
     pub sampler_inits: Vec<SamplerInit>,
     pub host_tokens: Vec<HostToken>,
-    pub logprob_requests: Vec<Inquiry>,
+    pub logprob_requests: Vec<LogprobRequest>,
     /// Which of the step's outputs belong to which sequence.
     pub sequences: Vec<SequenceOutputs>,
     /// The step's shape, if its duration is of use in choosing how many tokens to draft.
@@ -27,13 +27,18 @@ pub struct ScheduledBatch {
 impl ScheduledBatch {
     /// Samples a token from the step's last output. `top_logprobs` asks for the token's log-probability, and for those
     /// of so many of the likeliest tokens.
-    pub fn add_sample(&mut self, params: Draw, top_logprobs: Option<usize>) {
+    pub fn add_sample(&mut self, params: SampleParams, top_logprobs: Option<usize>) {
         let output = self.step.outputs.len() as u32 - 1;
         let index = self.step.draws.len() as u32;
         if let Some(count) = top_logprobs {
-            self.logprob_requests.push(Inquiry { output, token: TOKEN_FED, draw: index, alternatives: count as u32 });
+            self.logprob_requests.push(LogprobRequest {
+                output,
+                token: TOKEN_PLACEHOLDER,
+                draw: index,
+                alternatives: count as u32,
+            });
         }
-        self.step.draws.push(Draw { output, slot: index, ..params });
+        self.step.draws.push(SampleParams { output, slot: index, ..params });
     }
 
     pub fn is_verify_step(&self) -> bool {
@@ -57,7 +62,7 @@ impl ScheduledBatch {
 
     /// Whether sampling has to wait for the masks of a grammar.
     pub fn needs_masks(&self) -> bool {
-        self.step.draws.iter().any(|params| params.flags & Draw::MASKED != 0)
+        self.step.draws.iter().any(|params| params.flags & SampleParams::MASKED != 0)
     }
 }
 
@@ -149,7 +154,7 @@ impl SequenceOutputs {
     /// The sequence's new tokens: the accepted draft tokens, and the one that the model sampled after them.
     pub fn accepted_tokens<'a>(&self, sampled: &'a [u32]) -> &'a [u32] {
         let own = &sampled[self.samples.clone()];
-        let count = own.iter().take_while(|token| **token != TOKEN_FED).count();
+        let count = own.iter().take_while(|token| **token != TOKEN_PLACEHOLDER).count();
         &own[..count]
     }
 }
@@ -158,7 +163,7 @@ impl SequenceOutputs {
 #[derive(Default)]
 pub struct StepOutput {
     pub sequences: Vec<SequenceOutputs>,
-    /// The sampled tokens. A sample that came after a rejected draft token is [`TOKEN_FED`].
+    /// The sampled tokens. A sample that came after a rejected draft token is [`TOKEN_PLACEHOLDER`].
     pub sampled: Vec<u32>,
     /// The logits of each output row, up to the last one that a sequence asked for.
     pub logits: Vec<Vec<f32>>,

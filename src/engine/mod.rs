@@ -20,8 +20,6 @@ mod load;
 mod measure;
 mod options;
 mod parallel;
-mod part;
-mod plans;
 mod request;
 mod runner;
 mod scheduler;
@@ -31,11 +29,6 @@ mod startup;
 #[cfg(test)]
 mod tests;
 
-use cache as seats; // RENAME
-// RENAME
-mod stages {
-    pub use super::runner::StageConfig as Assignment;
-}
 pub use grammar::{Grammar, Matcher};
 #[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
 pub use load::MemoryPlan;

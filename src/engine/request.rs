@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::grammar::Grammar;
-use crate::kernels::MAX_ALTERNATIVES;
+use crate::kernels::MAX_TOP_LOGPROBS;
 use crate::{Error, Result};
 
 /// What an engine can take.
@@ -122,24 +122,27 @@ impl Request {
     pub(crate) fn check(&self, Limits { vocabulary, width, context, adapters, .. }: Limits) -> Result<()> {
         self.sampling.check()?;
         let length = self.prompt.checked_length(vocabulary, width)?;
-        let problem = if length == 0 {
-            "the prompt is empty".into()
-        } else if let Some((id, _)) = self.sampling.logit_bias.iter().find(|(id, _)| *id as usize >= vocabulary) {
-            format!("logit_bias has the token id {id}; the vocabulary has {vocabulary} tokens")
-        } else if let Some(count) = self.logprobs.filter(|count| *count > MAX_ALTERNATIVES) {
-            format!(
-                "the log-probabilities of {count} tokens a position were asked for; the limit is {MAX_ALTERNATIVES}"
-            )
-        } else if self.prompt_logprobs && self.ids().is_empty() {
-            "embeddings have no log-probabilities".into()
-        } else if let Some(index) = self.adapter.filter(|index| *index >= adapters) {
-            format!("there is no adapter number {index}; the engine has {adapters}")
-        } else if length > context || (length == context && self.max_tokens > 0) {
+        if length == 0 {
+            return Err(Error::request("the prompt is empty"));
+        }
+        if let Some((id, _)) = self.sampling.logit_bias.iter().find(|(id, _)| *id as usize >= vocabulary) {
+            let problem = format!("has the token id {id}; the vocabulary has {vocabulary} tokens");
+            return Err(Error::invalid_param("logit_bias", problem));
+        }
+        if let Some(count) = self.logprobs.filter(|count| *count > MAX_TOP_LOGPROBS) {
+            let problem = format!("asks for {count} tokens at each position; the limit is {MAX_TOP_LOGPROBS}");
+            return Err(Error::invalid_param("logprobs", problem));
+        }
+        if self.prompt_logprobs && self.ids().is_empty() {
+            return Err(Error::invalid_param("prompt_logprobs", "is set, but embeddings have no log-probabilities"));
+        }
+        if let Some(index) = self.adapter.filter(|index| *index >= adapters) {
+            return Err(Error::invalid_param("adapter", format!("is number {index}; the engine has {adapters}")));
+        }
+        if length > context || (length == context && self.max_tokens > 0) {
             return Err(Error::context_overflow(length, context));
-        } else {
-            return Ok(());
-        };
-        Err(Error::request(problem))
+        }
+        Ok(())
     }
 }
 

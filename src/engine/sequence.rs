@@ -6,7 +6,7 @@ use super::batch::{PenaltyHistory, SamplerInit};
 use super::cache::{CacheQuery, Namespace, SequenceCache};
 use super::grammar::Matcher;
 use super::request::{FinishReason, Prompt, Request, RequestId};
-use crate::kernels::{Draw, PAGE_TOKENS, TOKEN_FED, TOKEN_NONE};
+use crate::kernels::{PAGE_TOKENS, SampleParams, TOKEN_NONE, TOKEN_PLACEHOLDER};
 use crate::{Error, Result};
 
 /// Below this temperature, dividing by it could overflow, and no sample would differ from the greedy one.
@@ -138,7 +138,7 @@ impl Sequence {
 
     /// The token at a position, or the placeholder for one that only the GPU knows so far.
     pub fn token(&self, position: usize) -> u32 {
-        self.tokens.get(position).copied().unwrap_or(TOKEN_FED)
+        self.tokens.get(position).copied().unwrap_or(TOKEN_PLACEHOLDER)
     }
 
     /// The part of `positions` whose logits the caller still waits for.
@@ -164,17 +164,17 @@ impl Sequence {
 
     /// The parameters for sampling the next token, or the one after `drafts_before` draft tokens. The caller says
     /// which logits to read and where to keep the scores.
-    pub fn sample_params(&self, slot: u32, drafts_before: usize) -> Draw {
+    pub fn sample_params(&self, slot: u32, drafts_before: usize) -> SampleParams {
         let sampling = &self.request.sampling;
         let is_greedy = sampling.temperature < GREEDY_TEMPERATURE || sampling.top_k == 1;
         let mut flags = 0;
         if !sampling.logit_bias.is_empty() {
-            flags |= Draw::BIASED;
+            flags |= SampleParams::BIASED;
         }
         if self.request.grammar.is_some() {
-            flags |= Draw::MASKED;
+            flags |= SampleParams::MASKED;
         }
-        Draw {
+        SampleParams {
             output: 0,
             slot: 0,
             seat: slot,

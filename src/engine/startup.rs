@@ -7,7 +7,6 @@ use super::runner::{PipelineClient, Runner, StageConfig};
 use super::scheduler::Scheduler;
 use super::speculation::Speculator;
 use super::{Engine, EngineOptions, Limits};
-use crate::layers::Gait;
 use crate::{Checkpoint, Gpu, Progress, Result};
 
 impl Engine {
@@ -73,15 +72,15 @@ impl<'a> LastStage<'a> {
     ) -> Result<Engine> {
         let speculator = self.speculator();
         let Self { checkpoint, options, spec, config } = self;
-        let cache = config.sizes;
+        let cache = config.cache;
         let limits = Limits {
             vocabulary: spec.model.ends.vocabulary as usize,
             width: spec.model.ends.width as usize,
             context: cache.context,
             adapters: options.adapters.len(),
-            max_sequences: cache.seats,
+            max_sequences: cache.sequences,
         };
-        let mut scheduler = Scheduler::new(cache.manager(&spec.blueprint.state), cache.outputs, speculator);
+        let mut scheduler = Scheduler::new(cache.manager(&spec.builder.state), cache.outputs, speculator);
         if let Some(pipeline) = &pipeline {
             scheduler.stages += pipeline.stages;
         }
@@ -100,12 +99,9 @@ impl<'a> LastStage<'a> {
 
     fn speculator(&self) -> Option<Speculator> {
         self.options.draft.as_ref()?;
-        let cache = self.config.sizes;
+        let cache = self.config.cache;
         let method = self.spec.draft.as_ref().map(|draft| draft.drafter.gait());
-        let draft_cache = match self.spec.draft_files() {
-            Some(files) if method == Some(Gait::Model) => Some(cache.manager(&files.blueprint.state)),
-            _ => None,
-        };
+        let draft_cache = self.spec.draft_model_state().map(|state| cache.manager(state));
         Some(Speculator::new(method, draft_cache, cache.context))
     }
 }

@@ -24,7 +24,7 @@ pub struct Commands<'a> {
 }
 
 /// A command buffer that was encoded ahead of its step, while the host was waiting for the GPU.
-pub struct Rehearsal {
+pub struct PreEncoded {
     encoded: wgpu::CommandBuffer,
     dispatches: usize,
     weight_bytes: u64,
@@ -125,19 +125,19 @@ impl<'a> Commands<'a> {
     }
 
     /// Finishes the command buffer without submitting it.
-    pub fn hold(mut self) -> Rehearsal {
+    pub fn pre_encode(mut self) -> PreEncoded {
         self.pass = None;
-        Rehearsal { encoded: self.encoder.finish(), dispatches: self.dispatches, weight_bytes: self.weight_bytes }
+        PreEncoded { encoded: self.encoder.finish(), dispatches: self.dispatches, weight_bytes: self.weight_bytes }
     }
 
     /// Submits a pre-encoded command buffer at once. Returns false, and drops it, if dispatches were encoded before it,
     /// if it exceeds the limit of a submission, or if a profile is running.
-    pub fn perform(&mut self, rehearsal: Rehearsal) -> bool {
+    pub fn submit_pre_encoded(&mut self, commands: PreEncoded) -> bool {
         let is_possible =
-            self.dispatches == 0 && rehearsal.dispatches <= self.dispatches_per_submission && self.profile.is_none();
+            self.dispatches == 0 && commands.dispatches <= self.dispatches_per_submission && self.profile.is_none();
         if is_possible {
-            self.gpu.0.queue.submit([rehearsal.encoded]);
-            (self.dispatches, self.weight_bytes) = (rehearsal.dispatches, rehearsal.weight_bytes);
+            self.gpu.0.queue.submit([commands.encoded]);
+            (self.dispatches, self.weight_bytes) = (commands.dispatches, commands.weight_bytes);
             self.next_submission_at = self.dispatches.saturating_add(self.dispatches_per_submission);
         }
         is_possible

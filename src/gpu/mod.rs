@@ -27,7 +27,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 pub(crate) use allocator::Allocator;
 pub(crate) use buffer::{Buffer, Readback};
 pub(crate) use caps::{Caps, Cooperative};
-pub(crate) use commands::{Commands, Fence, Rehearsal};
+pub(crate) use commands::{Commands, Fence, PreEncoded};
 pub use discovery::{DeviceSummary, devices};
 pub(crate) use plan::{Dispatch, Plan, folded};
 #[cfg(feature = "cli")]

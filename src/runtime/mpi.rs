@@ -81,7 +81,7 @@ impl Handshake {
         let host = mpi::environment::processor_name().unwrap_or_default();
         let mut memory = DeviceMemory::of(gpu);
         memory.name = format!("{} of rank {} on {host}", memory.name, world().rank());
-        memory.adapter = memory.adapter.map(|device| format!("{host} {device}"));
+        memory.physical_gpu = memory.physical_gpu.map(|device| format!("{host} {device}"));
         Ok(Self {
             version: env!("CARGO_PKG_VERSION").into(),
             checkpoint: checkpoint.name().into(),
@@ -214,7 +214,7 @@ impl Ring {
 impl Transport for Ring {
     fn send(&mut self, micro_batch: MicroBatch) -> Result<()> {
         self.post(MICRO_BATCH, &encode(&micro_batch));
-        self.post(TENSORS, &micro_batch.boundary);
+        self.post(TENSORS, &micro_batch.tensors);
         Ok(())
     }
 
@@ -224,7 +224,7 @@ impl Transport for Ring {
             return Ok(None);
         }
         let mut micro_batch: MicroBatch = decode(&self.inbox.pop_front().unwrap_or_default())?;
-        micro_batch.boundary = self.inbox.pop_front().unwrap_or_default();
+        micro_batch.tensors = self.inbox.pop_front().unwrap_or_default();
         Ok(Some(micro_batch))
     }
 }

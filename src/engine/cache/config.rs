@@ -14,7 +14,7 @@ pub struct CacheConfig {
     /// The pages of the KV cache, which all sequences share.
     pub pages: usize,
     /// The number of sequence slots.
-    pub seats: usize,
+    pub sequences: usize,
     /// The number of recurrent states, snapshots included, if the model has recurrent layers.
     pub states: usize,
     /// The most rows of one step that get logits.
@@ -27,7 +27,7 @@ impl CacheConfig {
         Self {
             context: self.context.min(other.context),
             pages: self.pages.min(other.pages),
-            seats: self.seats.min(other.seats),
+            sequences: self.sequences.min(other.sequences),
             states: self.states.min(other.states),
             outputs: self.outputs.min(other.outputs),
         }
@@ -36,8 +36,9 @@ impl CacheConfig {
     /// Makes the manager of an empty cache of these sizes, for the kinds of state that `spec` declares.
     pub fn manager(&self, spec: &StateSpec) -> CacheManager {
         let states = (spec.bytes_per_slot() > 0).then(|| StatePool::new(self.states));
-        let windows = spec.shortest_ring().map(|shortest| SlidingWindowCache::new(self.seats, shortest, self.context));
-        CacheManager::new(self.seats, PrefixCache::new(self.pages), states, windows)
+        let windows =
+            spec.shortest_ring().map(|shortest| SlidingWindowCache::new(self.sequences, shortest, self.context));
+        CacheManager::new(self.sequences, PrefixCache::new(self.pages), states, windows)
     }
 
     /// The same sizes, as the layers' buffers are allocated by them.
@@ -45,7 +46,7 @@ impl CacheConfig {
         Capacity {
             pages: self.pages as u64,
             context_pages: self.context.div_ceil(PAGE_TOKENS) as u64,
-            seats: self.seats as u64,
+            seats: self.sequences as u64,
             slots: self.states as u64,
         }
     }

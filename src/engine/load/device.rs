@@ -26,7 +26,7 @@ pub struct DeviceMemory {
     pub host_bytes: u64,
     pub caps: Caps,
     /// Names the physical GPU, if `free_bytes` is all that it has: stages on the same one must then share that.
-    pub adapter: Option<String>,
+    pub physical_gpu: Option<String>,
 }
 
 impl DeviceMemory {
@@ -37,7 +37,7 @@ impl DeviceMemory {
             free_bytes: gpu.free_bytes(),
             host_bytes: gpu.host_bytes(),
             caps: gpu.caps(),
-            adapter: (!gpu.has_stated_budget()).then(|| format!("{} {}", summary.index, summary.name)),
+            physical_gpu: (!gpu.has_stated_budget()).then(|| format!("{} {}", summary.index, summary.name)),
         }
     }
 
@@ -45,7 +45,7 @@ impl DeviceMemory {
     #[cfg(feature = "cli")]
     pub fn of_size(bytes: u64) -> Self {
         let name = "the GPU".into();
-        Self { name, free_bytes: Some(bytes), host_bytes: u64::MAX, caps: REFERENCE_CAPS, adapter: None }
+        Self { name, free_bytes: Some(bytes), host_bytes: u64::MAX, caps: REFERENCE_CAPS, physical_gpu: None }
     }
 
     /// The free memory of all the devices together, if there are any and each has a budget.
@@ -57,7 +57,10 @@ impl DeviceMemory {
 
     /// The same device with only its own share of the memory, if others of `devices` are on the same physical GPU.
     pub(super) fn shared_among(&self, devices: &[Self]) -> Self {
-        let users = devices.iter().filter(|other| other.adapter.is_some() && other.adapter == self.adapter).count();
+        let users = devices
+            .iter()
+            .filter(|other| other.physical_gpu.is_some() && other.physical_gpu == self.physical_gpu)
+            .count();
         Self { free_bytes: self.free_bytes.map(|bytes| bytes / users.max(1) as u64), ..self.clone() }
     }
 }

@@ -1,7 +1,7 @@
 //! Shares a device's memory budget among the weights, the KV cache and snapshots, or says why that cannot be done.
 
 use super::device::DeviceMemory;
-use super::memory_plan::{MemoryPlan, largest_that_fits, pages_of, tokens_of};
+use super::memory_plan::{MemoryPlan, how_many_fit, largest_that_fits, pages_of, tokens_of};
 use crate::engine::cache::{CacheConfig, STATES_PER_SEQUENCE};
 use crate::error::{Alternatives, DoesNotFit};
 use crate::weights::Share;
@@ -91,10 +91,7 @@ impl MemoryPlan {
         let max_pages = pages_of(self.max_context).min(self.bindable_context_pages());
         let context_pages = largest_that_fits(max_pages, |pages| self.cache_bytes(pages) <= allowance).max(min_pages);
 
-        // A layer's rings for all sequences are one binding. Sequences beyond that wait their turn.
-        let bindable_rings = how_many_fit(binding_bytes, self.largest_ring_bytes(context_pages));
-        let sequences = bindable_rings.clamp(1, self.sequences() as u64);
-
+        let sequences = self.ring_limited_sequences(context_pages) as u64;
         let affordable_pages =
             how_many_fit(allowance.saturating_sub(self.per_sequence_bytes(context_pages)), self.page_bytes());
         let allowed_pages = self.cache_tokens.map_or(u64::MAX, pages_of).min(self.bindable_pages());
@@ -106,7 +103,7 @@ impl MemoryPlan {
         CacheConfig {
             context: self.max_context.min(tokens_of(context_pages)),
             pages: pages as usize,
-            seats: sequences as usize,
+            sequences: sequences as usize,
             states: (own_states + snapshots).min(self.state.most_slots(binding_bytes)).max(own_states) as usize,
             outputs: self.step_buffers.max_outputs(self.caps),
         }
@@ -115,7 +112,7 @@ impl MemoryPlan {
     /// `movable` is the bytes of experts that host memory could take.
     fn over_budget(&self, device: &DeviceMemory, budget: u64, movable: u64) -> Box<DoesNotFit> {
         let needed = self.total_bytes(self.min_context) - movable;
-        let subject = if self.layers.start == 0 && self.step_buffers.has_head() {
+        let subject = if self.layers.start == 0 && self.step_buffers.has_head {
             "the model needs".into()
         } else {
             format!("layers {} to {} need", self.layers.start, self.layers.end - 1)
@@ -151,11 +148,6 @@ impl MemoryPlan {
             message: format!("{} can bind a layer's cache for {longest} tokens, not {}", device.name, self.min_context),
         })
     }
-}
-
-/// How many things of `each` bytes fit in `bytes`. There is no limit to things that take nothing.
-fn how_many_fit(bytes: u64, each: u64) -> u64 {
-    bytes.checked_div(each).unwrap_or(u64::MAX)
 }
 
 /// Writes a number of bytes for a message. It rounds up, so that a budget of the stated size is enough.

@@ -15,14 +15,16 @@
 
 use std::ops::Range;
 
-use super::scratch::{StepBufferShape, activation_bytes};
+use super::device::REFERENCE_CAPS;
+use super::scratch::{activation_bytes, step_buffer_bytes};
 use super::spec::ModelSpec;
-use crate::engine::cache::STATES_PER_SEQUENCE;
+use crate::engine::cache::{CacheConfig, STATES_PER_SEQUENCE};
 use crate::engine::options::EngineOptions;
+use crate::engine::runner::StepBufferShape;
 use crate::gpu::Caps;
 use crate::kernels::PAGE_TOKENS;
 use crate::layers::StateSpec;
-use crate::weights::Share;
+use crate::weights::{Layout, Share};
 use crate::{Checkpoint, Precision, Quant, Result};
 
 /// A context that nobody asked for must hold at least this many tokens.
@@ -42,6 +44,8 @@ pub struct MemoryPlan {
     pub(super) layers: Range<usize>,
     /// The scratch that the plans allocate as they are recorded. It does not depend on the number of sequences.
     activation_bytes: u64,
+    /// The memory that is set aside beyond all buffers.
+    pub(in crate::engine) reserve_bytes: u64,
     pub(super) step_buffers: StepBufferShape,
     pub(super) state: StateSpec,
     pub(super) precision: Precision,
@@ -69,7 +73,7 @@ impl MemoryPlan {
     pub(super) fn new(spec: &ModelSpec, layers: Range<usize>, options: &EngineOptions, caps: Caps) -> Result<Self> {
         let layout = spec.layout(options.quant)?;
         let all_experts = Share { layers: layers.clone(), expert_bytes: u64::MAX };
-        let [expert_bytes, _] = layout.expert_bytes(&spec.blueprint.weights, &all_experts);
+        let [expert_bytes, _] = layout.expert_bytes(&spec.builder.weights, &all_experts);
         let model_context = spec.model.max_context as usize;
         let default_context = options.cache_tokens.unwrap_or(usize::MAX).min(model_context);
         let mut plan = Self {
@@ -77,7 +81,8 @@ impl MemoryPlan {
             weight_bytes: spec.weight_bytes(&layout, options.quant, &layers)?,
             expert_bytes,
             activation_bytes: 0,
-            step_buffers: StepBufferShape::new(spec, &layers, options),
+            reserve_bytes: DRIVER_RESERVE_BYTES,
+            step_buffers: spec.step_buffer_shape(&layers, options.draft.is_some()),
             state: spec.state(&layers),
             layers,
             precision: options.precision,
@@ -89,9 +94,28 @@ impl MemoryPlan {
             cache_tokens: options.cache_tokens,
             snapshot_bytes: options.snapshot_bytes,
         };
-        let context_pages = pages_of(plan.max_context).min(plan.bindable_context_pages()).max(1);
-        plan.activation_bytes = activation_bytes(spec, &layout, &plan.layers, options, caps, context_pages)?;
+        plan.activation_bytes = plan.record(spec, &layout, options, caps)?;
+        if caps != REFERENCE_CAPS {
+            // Kernels differ a little in their scratch. A device that needs less than the reference keeps the
+            // difference in reserve, so that it agrees with an inspection that knew no device.
+            let reference_bytes = plan.record(spec, &layout, options, REFERENCE_CAPS)?;
+            plan.reserve_bytes += reference_bytes.saturating_sub(plan.activation_bytes);
+        }
         Ok(plan)
+    }
+
+    /// Records the plans for the longest context that may be chosen, and returns the bytes of their activations.
+    fn record(&self, spec: &ModelSpec, layout: &Layout, options: &EngineOptions, caps: Caps) -> Result<u64> {
+        let context_pages = pages_of(self.max_context).min(self.bindable_context_pages()).max(1);
+        let cache = CacheConfig {
+            context: tokens_of(context_pages),
+            pages: context_pages as usize,
+            sequences: self.ring_limited_sequences(context_pages),
+            states: STATES_PER_SEQUENCE * self.sequences(),
+            outputs: self.step_buffers.max_outputs(caps),
+        };
+        let share = Share { layers: self.layers.clone(), expert_bytes: u64::MAX };
+        activation_bytes(spec, layout, &spec.stage_config(options, share, cache), !options.adapters.is_empty(), caps)
     }
 
     /// The same plan for another number of sequences.
@@ -137,6 +161,13 @@ impl MemoryPlan {
         by_states.min(by_logits).clamp(1, self.max_sequences as u64) as usize
     }
 
+    /// The number of sequences that can run at once with a context of so many pages. A layer's rings for all of them
+    /// are one binding.
+    pub(super) fn ring_limited_sequences(&self, context_pages: u64) -> usize {
+        let by_rings = how_many_fit(self.caps.binding_bytes, self.largest_ring_bytes(context_pages));
+        by_rings.clamp(1, self.sequences() as u64) as usize
+    }
+
     /// All that does not depend on the length of the context.
     pub(super) fn fixed_bytes(&self) -> u64 {
         self.weight_bytes.saturating_add(self.fixed_scratch_bytes())
@@ -145,8 +176,8 @@ impl MemoryPlan {
     pub(super) fn fixed_scratch_bytes(&self) -> u64 {
         let sequences = self.sequences();
         let states = self.state.bytes_per_slot().saturating_mul((STATES_PER_SEQUENCE * sequences) as u64);
-        let buffers = self.step_buffers.bytes(self.caps, sequences);
-        states.saturating_add(self.activation_bytes + buffers + DRIVER_RESERVE_BYTES)
+        let buffers = step_buffer_bytes(self.step_buffers, self.caps, sequences);
+        states.saturating_add(self.activation_bytes + buffers + self.reserve_bytes)
     }
 
     /// The KV cache of one context of so many pages, and what all sequences need for such a context.
@@ -166,7 +197,7 @@ impl MemoryPlan {
     }
 
     /// One sequence's ring in the layer where it is largest, or 0 if there are no rings.
-    pub(super) fn largest_ring_bytes(&self, context_pages: u64) -> u64 {
+    fn largest_ring_bytes(&self, context_pages: u64) -> u64 {
         self.state.ring_bytes(self.precision, context_pages).max().unwrap_or(0)
     }
 
@@ -188,6 +219,11 @@ pub(super) fn pages_of(tokens: usize) -> u64 {
 
 pub(super) fn tokens_of(pages: u64) -> usize {
     (pages as usize).saturating_mul(PAGE_TOKENS)
+}
+
+/// How many things of `each` bytes fit in `bytes`. There is no limit to things that take nothing.
+pub(super) fn how_many_fit(bytes: u64, each: u64) -> u64 {
+    bytes.checked_div(each).unwrap_or(u64::MAX)
 }
 
 /// Finds the largest count up to `most` that fits, or else 0, by bisection. If one fits, so must all smaller ones.

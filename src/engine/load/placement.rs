@@ -36,16 +36,7 @@ pub fn configure_stages(
     }
     let caches = allocations.iter().map(|allocation| allocation.cache);
     let cache = caches.reduce(CacheConfig::common).expect("a partition has at least one device");
-    let aux_layers = spec.draft.as_ref().map_or(&[][..], |draft| draft.drafter.taps());
-    let stage = |Allocation { share, .. }| StageConfig {
-        share,
-        sizes: cache,
-        quant: options.quant,
-        precision: options.precision,
-        has_rounds: options.draft.is_some(),
-        taps: aux_layers.to_vec(),
-    };
-    Ok(allocations.into_iter().map(stage).collect())
+    Ok(allocations.into_iter().map(|Allocation { share, .. }| spec.stage_config(options, share, cache)).collect())
 }
 
 /// Adds to a refusal the finest weight format that would fit or, if none would, what the smallest one needs.
@@ -101,7 +92,7 @@ pub async fn place(
     let mut placed = Vec::new();
     for (stage, device) in configure_stages(&spec, devices, options)?.into_iter().zip(devices) {
         let layers = &stage.share.layers;
-        let [gpu_expert_bytes, host_expert_bytes] = layout.expert_bytes(&spec.blueprint.weights, &stage.share);
+        let [gpu_expert_bytes, host_expert_bytes] = layout.expert_bytes(&spec.builder.weights, &stage.share);
         placed.push(Placed {
             device: device.name.clone(),
             first_layer: layers.start,
@@ -109,7 +100,7 @@ pub async fn place(
             gpu_weight_bytes: spec.weight_bytes(&layout, options.quant, layers)? - host_expert_bytes,
             gpu_expert_bytes,
             host_expert_bytes,
-            context: stage.sizes.context,
+            context: stage.cache.context,
         });
     }
     Ok(placed)

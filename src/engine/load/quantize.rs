@@ -20,5 +20,5 @@ pub async fn quantize(
         spec = ModelSpec::new(checkpoint).await?;
     }
     let layout = spec.layout(quant)?;
-    write_quantised(checkpoint, &spec.blueprint.weights, &layout, out, shard_bytes, progress).await
+    write_quantised(checkpoint, &spec.builder.weights, &layout, out, shard_bytes, progress).await
 }

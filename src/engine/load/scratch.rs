@@ -1,75 +1,63 @@
-//! Measures the scratch memory of a model's plans.
-
-use std::ops::Range;
+//! Measures scratch memory, by doing what the model runner does with an allocator that only counts.
 
 use super::spec::ModelSpec;
 use crate::Result;
-use crate::engine::options::EngineOptions;
-use crate::gpu::Caps;
-use crate::kernels::{BLOCK, Bucket, MAX_ROUND_ROWS, MAX_ROWS, Sampler, Step};
-use crate::weights::Layout;
+use crate::engine::runner::{ModelMemory, PlanSource, StageConfig, StepBufferShape, StepBuffers};
+use crate::gpu::{Allocator, Caps};
+use crate::kernels::Step;
+use crate::weights::{Adapters, Layout, Share, Weights};
 
-/// The logits of one step take at most this, unless a single tile of rows takes more.
-const LOGIT_BYTES: u64 = 64 << 20;
-/// The matmuls work on tiles of up to so many rows, which must all exist.
-const OUTPUT_TILE: usize = 128;
-
-/// What decides the size of the logits, the sampler's buffers and the step's own data.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct StepBufferShape {
-    vocab_size: u32,
-    has_head: bool,
-    has_draft_logits: bool,
-    speculates: bool,
-}
-
-impl StepBufferShape {
-    pub fn new(spec: &ModelSpec, layers: &Range<usize>, options: &EngineOptions) -> Self {
-        Self {
-            vocab_size: spec.model.ends.vocabulary,
-            has_head: spec.has_head(layers),
-            has_draft_logits: spec.draft.is_some(),
-            speculates: options.draft.is_some(),
-        }
-    }
-
-    pub fn has_head(self) -> bool {
-        self.has_head
-    }
-
-    /// The most rows of one step that get logits: a whole number of tiles or, if a binding does not hold more than one
-    /// tile, only as many rows as the small-batch matmuls take.
-    pub fn max_outputs(self, caps: Caps) -> usize {
-        let row_bytes = 4 * u64::from(self.vocab_size.next_multiple_of(BLOCK));
-        let rows_in = |bytes: u64| (bytes / row_bytes) as usize;
-        if rows_in(caps.binding_bytes) <= OUTPUT_TILE {
-            return Bucket::MOST_FEW as usize;
-        }
-        (rows_in(LOGIT_BYTES.min(caps.binding_bytes)) / OUTPUT_TILE * OUTPUT_TILE).clamp(OUTPUT_TILE, MAX_ROWS)
-    }
-
-    pub fn bytes(self, caps: Caps, sequences: usize) -> u64 {
-        let draft_rows = if self.has_draft_logits { 2 * MAX_ROUND_ROWS } else { 0 };
-        let rows = self.max_outputs(caps) + draft_rows + Sampler::slots(sequences, self.speculates) - sequences;
-        let sampling = (4 * rows as u64 + Sampler::TOKEN_BYTES * sequences as u64) * u64::from(self.vocab_size);
-        Step::bytes(0) + if self.has_head { sampling } else { 0 }
-    }
-}
-
+/// Records every plan of a stage for a device with `caps`, and returns the bytes that the plans allocate in their
+/// workspace. It fails if any buffer of the stage is larger than a binding, or any grid larger than a dispatch can be.
 pub(super) fn activation_bytes(
     spec: &ModelSpec,
-    _: &Layout,
-    layers: &Range<usize>,
-    options: &EngineOptions,
-    _: Caps,
-    _: u64,
+    layout: &Layout,
+    config: &StageConfig,
+    has_lora: bool,
+    caps: Caps,
 ) -> Result<u64> {
-    let vocabulary = spec.model.ends.vocabulary;
-    let mut bytes = spec.blueprint.scratch_bytes(vocabulary, options.precision, layers);
-    if let Some(draft) = spec.draft_beside(layers) {
-        bytes += draft.blueprint.scratch_bytes(vocabulary, options.precision, &(0..usize::MAX));
+    // What this allocator counts is known by other means. Its buffers exist only to be checked and bound.
+    let placeholders = &Allocator::counting(caps);
+    let shape = spec.step_buffer_shape(&config.share.layers, config.speculates);
+    let source = PlanSource {
+        model: &spec.model,
+        drafter: spec.draft.as_ref().filter(|_| shape.has_head).map(|draft| &*draft.drafter),
+        config,
+        memory: &placeholder_memory(placeholders, spec, layout, config)?,
+        buffers: &StepBuffers::new(placeholders, shape, config.cache.sequences, config.cache.outputs)?,
+    };
+
+    let counter = Allocator::counting(caps);
+    let mut workspace = source.new_workspace(&counter)?;
+    let step_data_bytes = counter.allocated_bytes();
+    for layer in [config.share.layers.start, config.share.layers.end] {
+        source.stage_inputs(&mut workspace, caps, layer)?;
     }
-    // LoRA adapters need a second tensor for some matmuls, and a rollback keeps less than one more recurrent state.
-    let rollback = if options.draft.is_some() { spec.state(layers).bytes_per_slot() } else { 0 };
-    Ok((bytes << usize::from(!options.adapters.is_empty())) + rollback)
+    for key in source.all_keys(has_lora) {
+        source.record(&mut workspace, caps, key)?;
+    }
+    Ok(counter.allocated_bytes() - step_data_bytes)
+}
+
+fn placeholder_memory(
+    allocator: &Allocator,
+    spec: &ModelSpec,
+    layout: &Layout,
+    config: &StageConfig,
+) -> Result<ModelMemory> {
+    let mut draft_weights = None;
+    if let Some(draft) = spec.draft_beside(&config.share.layers) {
+        let (manifest, layout) = (&draft.builder.weights, &draft.layout(config.quant)?);
+        draft_weights = Some(Weights::placeholders(allocator, manifest, layout, &Share::ALL, &Adapters::default())?);
+    }
+    let weights = Weights::placeholders(allocator, &spec.builder.weights, layout, &config.share, &spec.adapters)?;
+    spec.allocate_state(allocator, config, weights, draft_weights)
+}
+
+/// The bytes of the logits, the sampler, the residual stream and the step's own data, without its block tables.
+pub(super) fn step_buffer_bytes(shape: StepBufferShape, caps: Caps, sequences: usize) -> u64 {
+    let counter = Allocator::counting(Caps { binding_bytes: u64::MAX, ..caps });
+    let buffers = StepBuffers::new(&counter, shape, sequences, shape.max_outputs(caps));
+    let _held = buffers.expect("counting fails only at a binding limit");
+    counter.allocated_bytes() + Step::bytes(0)
 }

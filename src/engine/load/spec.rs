@@ -3,15 +3,18 @@
 use std::ops::Range;
 
 use crate::config::Config;
+use crate::engine::cache::CacheConfig;
 use crate::engine::options::{Draft, EngineOptions};
-use crate::layers::{Blueprint, Drafter, Model, StateSpec};
-use crate::weights::{Adapters, BaseModel, Layout, TensorIndex};
+use crate::engine::runner::{ModelMemory, StageConfig, StepBufferShape};
+use crate::gpu::Allocator;
+use crate::layers::{DraftMethod, Drafter, Model, ModelBuilder, StateSpec};
+use crate::weights::{Adapters, BaseModel, Layout, Share, TensorIndex, Weights};
 use crate::{Checkpoint, Error, Quant, Result, models};
 
 pub struct ModelSpec {
     pub model: Model,
     /// The weights and the state that the model's layers have declared.
-    pub blueprint: Blueprint,
+    pub builder: ModelBuilder,
     pub adapters: Adapters,
     pub draft: Option<DraftSpec>,
     config: Config,
@@ -27,7 +30,7 @@ pub struct DraftSpec {
 
 pub struct DraftFiles {
     pub checkpoint: Checkpoint,
-    pub blueprint: Blueprint,
+    pub builder: ModelBuilder,
     config: Config,
     tensors: Option<TensorIndex>,
 }
@@ -36,15 +39,15 @@ impl DraftFiles {
     /// Gives each of the draft's tensors its format. A draft that was saved quantised stays as it is.
     pub fn layout(&self, quant: Quant) -> Result<Layout> {
         let quant = if Quant::stored(&self.config)? == Quant::None { quant } else { Quant::None };
-        Layout::new(&self.blueprint.weights, self.tensors.as_ref(), &self.config, quant)
+        Layout::new(&self.builder.weights, self.tensors.as_ref(), &self.config, quant)
     }
 }
 
 impl ModelSpec {
     pub async fn new(checkpoint: &Checkpoint) -> Result<Self> {
         let (config, tensors) = models::read_checkpoint(checkpoint).await?;
-        let (model, blueprint) = models::declare(&config, checkpoint.layer_limit())?;
-        Ok(Self { model, blueprint, adapters: Adapters::default(), draft: None, config, tensors })
+        let (model, builder) = models::declare(&config, checkpoint.layer_limit())?;
+        Ok(Self { model, builder, adapters: Adapters::default(), draft: None, config, tensors })
     }
 
     /// Also checks the options, declares their draft, and matches their LoRA adapters with the model's matrices.
@@ -58,7 +61,7 @@ impl ModelSpec {
                 Error::Checkpoint(format!("the draft {} cannot serve this model: {cause}", draft.name()))
             })?,
         }
-        let manifest = &spec.blueprint.weights;
+        let manifest = &spec.builder.weights;
         let base = BaseModel { checkpoint, config: &spec.config, tensors: spec.tensors.as_ref(), manifest };
         Ok(Self { adapters: Adapters::find(&options.adapters, base).await?, ..spec })
     }
@@ -67,7 +70,7 @@ impl ModelSpec {
     pub(super) fn add_mtp(&mut self) -> Result<()> {
         // A fault of the model itself must not be blamed on the head.
         self.layout(Quant::None)?;
-        let drafter = models::declare_mtp(&self.config, &self.model, &mut self.blueprint)?;
+        let drafter = models::declare_mtp(&self.config, &self.model, &mut self.builder)?;
         self.draft = Some(DraftSpec { drafter, files: None });
         match self.layout(Quant::None) {
             Ok(_) => Ok(()),
@@ -78,8 +81,8 @@ impl ModelSpec {
     async fn add_draft(&mut self, target: &Checkpoint, checkpoint: &Checkpoint) -> Result<()> {
         let (config, tensors) = models::read_checkpoint(checkpoint).await?;
         let files = models::Files { checkpoint, config: &config, tensors: tensors.as_ref() };
-        let (drafter, blueprint) = models::declare_draft(files, (&self.model, target), &mut self.blueprint).await?;
-        let files = DraftFiles { checkpoint: checkpoint.clone(), blueprint, config, tensors };
+        let (drafter, builder) = models::declare_draft(files, (&self.model, target), &mut self.builder).await?;
+        let files = DraftFiles { checkpoint: checkpoint.clone(), builder, config, tensors };
         files.layout(Quant::None)?;
         self.draft = Some(DraftSpec { drafter, files: Some(files) });
         Ok(())
@@ -87,11 +90,52 @@ impl ModelSpec {
 
     /// Checks the checkpoint's tensors against the model's, and gives each its format.
     pub fn layout(&self, quant: Quant) -> Result<Layout> {
-        Layout::new(&self.blueprint.weights, self.tensors.as_ref(), &self.config, quant)
+        Layout::new(&self.builder.weights, self.tensors.as_ref(), &self.config, quant)
     }
 
-    pub fn draft_files(&self) -> Option<&DraftFiles> {
-        self.draft.as_ref()?.files.as_ref()
+    /// The state that a draft model keeps in a cache of its own. A draft head keeps its state in the target's.
+    pub fn draft_model_state(&self) -> Option<&StateSpec> {
+        let DraftSpec { drafter, files } = self.draft.as_ref()?;
+        if drafter.gait() == DraftMethod::Model { Some(&files.as_ref()?.builder.state) } else { None }
+    }
+
+    /// Allocates a stage's cache, and that of a draft model beside it, to go with their weights.
+    pub(super) fn allocate_state(
+        &self,
+        allocator: &Allocator,
+        config: &StageConfig,
+        weights: Weights,
+        draft_weights: Option<Weights>,
+    ) -> Result<ModelMemory> {
+        let layers = &config.share.layers;
+        let allocate = |spec: &StateSpec| spec.allocate(allocator, config.precision, config.cache.capacity());
+        let draft_state = match self.draft_model_state() {
+            Some(spec) if self.has_head(layers) => Some(allocate(spec)?),
+            _ => None,
+        };
+        Ok(ModelMemory { weights, state: allocate(&self.builder.state.within(layers))?, draft_weights, draft_state })
+    }
+
+    pub(super) fn step_buffer_shape(&self, layers: &Range<usize>, speculates: bool) -> StepBufferShape {
+        StepBufferShape {
+            hidden_size: self.model.ends.width,
+            vocab_size: self.model.ends.vocabulary,
+            has_head: self.has_head(layers),
+            has_drafter: self.draft.is_some(),
+            speculates,
+        }
+    }
+
+    /// The settings of a stage that holds `share` of the model.
+    pub(super) fn stage_config(&self, options: &EngineOptions, share: Share, cache: CacheConfig) -> StageConfig {
+        StageConfig {
+            share,
+            cache,
+            quant: options.quant,
+            precision: options.precision,
+            speculates: options.draft.is_some(),
+            aux_layers: self.draft.as_ref().map_or(Vec::new(), |draft| draft.drafter.taps().to_vec()),
+        }
     }
 
     /// Whether the device with these layers has the LM head, and with it any draft.
@@ -101,21 +145,21 @@ impl ModelSpec {
 
     /// The draft's own checkpoint, if the device with these layers holds it.
     pub(super) fn draft_beside(&self, layers: &Range<usize>) -> Option<&DraftFiles> {
-        if self.has_head(layers) { self.draft_files() } else { None }
+        if self.has_head(layers) { self.draft.as_ref()?.files.as_ref() } else { None }
     }
 
     /// The state of sequences on the device with these layers.
     pub(super) fn state(&self, layers: &Range<usize>) -> StateSpec {
-        let own = self.blueprint.state.within(layers);
+        let own = self.builder.state.within(layers);
         match self.draft_beside(layers) {
-            Some(draft) => own.joined(draft.blueprint.state.clone()),
+            Some(draft) => own.joined(draft.builder.state.clone()),
             None => own,
         }
     }
 
     /// The weights of these layers, of the LoRA adapters and of a draft beside them. `layout` is that of `quant`.
     pub(super) fn weight_bytes(&self, layout: &Layout, quant: Quant, layers: &Range<usize>) -> Result<u64> {
-        let adapters = self.adapters.bytes(&self.blueprint.weights);
+        let adapters = self.adapters.bytes(&self.builder.weights);
         Ok(self.bytes_without_adapters(layout, quant, layers)?.saturating_add(adapters))
     }
 
@@ -131,6 +175,6 @@ impl ModelSpec {
             Some(draft) => draft.layout(quant)?.bytes(),
             None => 0,
         };
-        Ok(layout.bytes_of(&self.blueprint.weights, layers).saturating_add(draft))
+        Ok(layout.bytes_of(&self.builder.weights, layers).saturating_add(draft))
     }
 }

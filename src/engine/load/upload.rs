@@ -1,10 +1,8 @@
 //! Streams one stage's weights to its device, and allocates its cache.
 
 use super::fit::size;
-use super::spec::{DraftSpec, ModelSpec};
-use crate::engine::plans::{Loaded, LoadedDraft, Plans};
-use crate::engine::runner::StageConfig;
-use crate::layers::Gait;
+use super::spec::ModelSpec;
+use crate::engine::runner::{LoadedModel, ModelRunner, StageConfig};
 use crate::weights::{Share, Weights};
 use crate::{Checkpoint, Gpu, Progress, Result};
 
@@ -14,10 +12,10 @@ pub async fn upload(
     spec: ModelSpec,
     config: StageConfig,
     progress: &mut dyn FnMut(Progress),
-) -> Result<Plans> {
+) -> Result<ModelRunner> {
+    let manifest = &spec.builder.weights;
     let layout = spec.layout(config.quant)?;
-    let ModelSpec { model, blueprint, adapters, draft, .. } = spec;
-    let [on_device, on_host] = layout.expert_bytes(&blueprint.weights, &config.share);
+    let [on_device, on_host] = layout.expert_bytes(manifest, &config.share);
     if on_host > 0 {
         log::warn!(
             "{} has no room for {} of {} of experts; they stay in host memory, which is slower",
@@ -26,34 +24,20 @@ pub async fn upload(
             size(on_device + on_host)
         );
     }
-    let mut weights = Weights::load(gpu, checkpoint, &blueprint.weights, &layout, &config.share, progress).await?;
-    weights.adapt(gpu, &blueprint.weights, &adapters).await?;
-    let draft = match draft {
-        Some(draft) => Some(upload_draft(gpu, draft, &config, progress).await?),
-        None => None,
-    };
-    let state =
-        blueprint.state.within(&config.share.layers).allocate(gpu, config.precision, config.sizes.capacity())?;
-    let plans = Plans::new(gpu, Loaded { model, weights, state, draft }, config).await?;
-    gpu.finish().await?;
-    Ok(plans)
-}
+    let mut weights = Weights::load(gpu, checkpoint, manifest, &layout, &config.share, progress).await?;
+    weights.adapt(gpu, manifest, &spec.adapters).await?;
 
-async fn upload_draft(
-    gpu: &Gpu,
-    DraftSpec { drafter, files }: DraftSpec,
-    config: &StageConfig,
-    progress: &mut dyn FnMut(Progress),
-) -> Result<LoadedDraft> {
-    let Some(files) = files else { return Ok(LoadedDraft { drafter, weights: None, state: None }) };
-    let layout = files.layout(config.quant)?;
-    let progress = &mut |step: Progress| progress(Progress { what: "loading the draft", ..step });
-    let weights =
-        Weights::load(gpu, &files.checkpoint, &files.blueprint.weights, &layout, &Share::ALL, progress).await?;
-    // A draft head keeps its state in the target's cache, and a draft model has a cache of its own.
-    let mut state = None;
-    if drafter.gait() == Gait::Model {
-        state = Some(files.blueprint.state.allocate(gpu, config.precision, config.sizes.capacity())?);
+    let mut draft_weights = None;
+    if let Some(draft) = spec.draft_beside(&config.share.layers) {
+        let (manifest, layout) = (&draft.builder.weights, &draft.layout(config.quant)?);
+        let progress = &mut |step: Progress| progress(Progress { what: "loading the draft", ..step });
+        draft_weights = Some(Weights::load(gpu, &draft.checkpoint, manifest, layout, &Share::ALL, progress).await?);
     }
-    Ok(LoadedDraft { drafter, weights: Some(weights), state })
+
+    let memory = spec.allocate_state(&gpu.into(), &config, weights, draft_weights)?;
+    let shape = spec.step_buffer_shape(&config.share.layers, config.speculates);
+    let loaded = LoadedModel { model: spec.model, drafter: spec.draft.map(|draft| draft.drafter), config, memory };
+    let runner = ModelRunner::new(gpu, loaded, shape).await?;
+    gpu.finish().await?;
+    Ok(runner)
 }

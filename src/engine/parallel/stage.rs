@@ -6,15 +6,13 @@ use web_time::Instant;
 
 use crate::Result;
 use crate::engine::cache::Copies;
-use crate::engine::part::Part;
-use crate::engine::plans::Plans;
-use crate::engine::runner::{MicroBatch, SubmissionLimiter, Transport};
+use crate::engine::runner::{MicroBatch, ModelRunner, PlanCall, PlanKey, SubmissionLimiter, Transport};
 use crate::gpu::{Fence, Gpu, Readback};
 use crate::kernels::{Bucket, Step};
 
 pub struct Stage {
     gpu: Gpu,
-    plans: Plans,
+    model: ModelRunner,
     limiter: SubmissionLimiter,
     in_flight: VecDeque<InFlightMicroBatch>,
     spare_readbacks: Vec<Vec<Readback>>,
@@ -30,37 +28,37 @@ struct InFlightMicroBatch {
 }
 
 impl Stage {
-    pub(in crate::engine) fn new(gpu: &Gpu, plans: Plans) -> Self {
+    pub(in crate::engine) fn new(gpu: &Gpu, model: ModelRunner) -> Self {
         let limiter = SubmissionLimiter::new();
-        Self { gpu: gpu.clone(), plans, limiter, in_flight: VecDeque::new(), spare_readbacks: Vec::new() }
+        Self { gpu: gpu.clone(), model, limiter, in_flight: VecDeque::new(), spare_readbacks: Vec::new() }
     }
 
     pub fn submit(&mut self, micro_batch: MicroBatch) -> Result<()> {
-        let MicroBatch { rollback, step, copies, boundary } = &micro_batch;
+        let MicroBatch { rollback, step, copies, tensors } = &micro_batch;
         if let Some(verify_step) = rollback {
             self.roll_back(verify_step)?;
         }
         let rows = step.rows.len();
-        self.plans.write_step(step, copies);
-        self.plans.write_boundary(rows, boundary)?;
+        self.model.write_step(step, copies);
+        self.model.write_inputs(rows, tensors)?;
         let limit = self.limiter.dispatches_per_submission(Bucket::of(rows as u32));
         let mut commands = self.gpu.commands().in_submissions_of(limit).starting_soon(self.in_flight.is_empty());
-        self.plans.run(&mut commands, &Part::of_layers(step, copies))?;
+        self.model.encode(&mut commands, &PlanCall::copies_and_layers(step, copies))?;
 
-        let outbound = &self.plans.outbound;
+        let outputs = &self.model.outputs;
         let readbacks = match self.spare_readbacks.pop() {
             Some(readbacks) => readbacks,
-            None => outbound.iter().map(|tensor| self.gpu.readback(tensor.buffer.bytes())).collect::<Result<_>>()?,
+            None => outputs.iter().map(|tensor| self.gpu.readback(tensor.buffer.bytes())).collect::<Result<_>>()?,
         };
         if rows > 0 {
-            for (tensor, readback) in outbound.iter().zip(&readbacks) {
+            for (tensor, readback) in outputs.iter().zip(&readbacks) {
                 commands.download(&tensor.buffer, readback, (rows * tensor.row_bytes) as u64);
             }
         }
         let dispatches = commands.dispatches();
         let submitted = Instant::now();
         let fence = commands.submit();
-        self.plans.rehearse(step);
+        self.model.pre_encode(step);
         self.in_flight.push_back(InFlightMicroBatch { micro_batch, readbacks, fence, dispatches, submitted });
         Ok(())
     }
@@ -73,10 +71,10 @@ impl Stage {
         let InFlightMicroBatch { mut micro_batch, readbacks, dispatches, submitted, .. } = done;
         let rows = micro_batch.step.rows.len();
         self.limiter.finished(rows as u32, dispatches, submitted);
-        micro_batch.boundary.clear();
+        micro_batch.tensors.clear();
         if rows > 0 {
-            for (tensor, readback) in self.plans.outbound.iter().zip(&readbacks) {
-                micro_batch.boundary.append(&mut readback.take(rows * tensor.row_bytes)?);
+            for (tensor, readback) in self.model.outputs.iter().zip(&readbacks) {
+                micro_batch.tensors.append(&mut readback.take(rows * tensor.row_bytes)?);
             }
         }
         self.spare_readbacks.push(readbacks);
@@ -87,9 +85,9 @@ impl Stage {
     fn roll_back(&mut self, verify_step: &Step) -> Result<()> {
         let dims = verify_step.extent();
         let mut commands = self.gpu.commands();
-        self.plans.run(&mut commands, &[(Part::Rewind(Bucket::of(dims.rows)), dims)])?;
+        self.model.encode(&mut commands, &[PlanKey::Rollback(Bucket::of(dims.rows)).with_dims(dims)])?;
         if commands.dispatches() > 0 {
-            self.plans.write_step(verify_step, &Copies::default());
+            self.model.write_step(verify_step, &Copies::default());
             commands.submit();
         }
         Ok(())

@@ -11,11 +11,11 @@ use crate::{Precision, Quant};
 pub struct StageConfig {
     /// The stage's layers, and how much of their experts stays on the device.
     pub share: Share,
-    pub sizes: CacheConfig,
+    pub cache: CacheConfig,
     pub quant: Quant,
     pub precision: Precision,
     /// Whether steps may verify draft tokens.
-    pub has_rounds: bool,
+    pub speculates: bool,
     /// The layers whose input a draft head reads, as its auxiliary hidden states.
-    pub taps: Vec<usize>,
+    pub aux_layers: Vec<usize>,
 }

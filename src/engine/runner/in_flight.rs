@@ -2,13 +2,13 @@
 
 use web_time::Instant;
 
+use super::model_runner::ModelRunner;
+use super::plan_key::{DraftPlanKey, PlanCall, PlanKey};
 use crate::Result;
 use crate::engine::batch::{ScheduledBatch, StepOutput};
-use crate::engine::part::{DraftPart, Part};
-use crate::engine::plans::Plans;
 use crate::engine::request::Logprobs;
 use crate::gpu::{Buffer, Commands, Fence, Gpu, Readback};
-use crate::kernels::{Answer, Bucket, Extent, Inquiry, TOKEN_NONE};
+use crate::kernels::{Bucket, DynamicDims, LogprobRequest, LogprobResult, TOKEN_NONE};
 
 /// What a step takes, in things that can be counted.
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,8 +28,8 @@ pub struct ReadbackBuffers {
 
 impl ReadbackBuffers {
     /// Makes the buffer for sampled tokens at once, so that a decode step creates none.
-    pub fn new(gpu: &Gpu, plans: &Plans) -> Result<Self> {
-        Ok(Self { sampled: Some(gpu.readback(plans.sampler.drawn.bytes())?), ..Self::default() })
+    pub fn new(gpu: &Gpu, model: &ModelRunner) -> Result<Self> {
+        Ok(Self { sampled: Some(gpu.readback(model.buffers.sampler.drawn.bytes())?), ..Self::default() })
     }
 }
 
@@ -52,10 +52,10 @@ impl InFlightStep {
     }
 
     /// Adds the dispatches of some plans to `commands`.
-    pub fn encode(&mut self, plans: &mut Plans, commands: &mut Commands, parts: &[(Part, Extent)]) -> Result<()> {
-        let compiled_before = plans.compiled_count();
-        plans.run(commands, parts)?;
-        if plans.compiled_count() != compiled_before {
+    pub fn encode(&mut self, model: &mut ModelRunner, commands: &mut Commands, calls: &[PlanCall]) -> Result<()> {
+        let compiled_before = model.compiled_count();
+        model.encode(commands, calls)?;
+        if model.compiled_count() != compiled_before {
             self.started = None;
         }
         Ok(())
@@ -70,31 +70,35 @@ impl InFlightStep {
     }
 
     /// Adds all that follows the logits to `commands`, and submits them. The results can be read after the fence.
-    pub fn submit_sampling(&mut self, gpu: &Gpu, plans: &mut Plans, mut commands: Commands) -> Result<Fence> {
+    pub fn submit_sampling(&mut self, gpu: &Gpu, model: &mut ModelRunner, mut commands: Commands) -> Result<Fence> {
         let dims = self.batch.step.extent();
-        let verified = if self.batch.is_verify_step() { dims } else { Extent::default() };
+        let verified = if self.batch.is_verify_step() { dims } else { DynamicDims::default() };
         let samples = self.batch.step.draws.len();
         let logprobs = self.batch.logprob_requests.len();
         let sampling = [
-            (Part::Sample, Extent::of_rows(samples)),
-            (Part::Accept, verified),
-            (Part::Logprobs, Extent::of_rows(logprobs)),
+            PlanKey::Sample.with_rows(samples),
+            PlanKey::RejectionSampling.with_dims(verified),
+            PlanKey::Logprobs.with_rows(logprobs),
         ];
-        self.encode(plans, &mut commands, &sampling)?;
+        self.encode(model, &mut commands, &sampling)?;
 
-        let logit_bytes = 4 * self.reported_logit_rows() * plans.logits.stride() as usize;
-        let readbacks = &mut self.readbacks;
-        download(gpu, &mut commands, &plans.sampler.drawn, &mut readbacks.sampled, 4 * samples)?;
-        download(gpu, &mut commands, &plans.logits.buffer, &mut readbacks.logits, logit_bytes)?;
-        download(gpu, &mut commands, &plans.sampler.answers, &mut readbacks.logprobs, logprobs * size_of::<Answer>())?;
+        let logit_bytes = 4 * self.reported_logit_rows() * model.buffers.logits.stride() as usize;
+        let logprob_bytes = logprobs * size_of::<LogprobResult>();
+        let (buffers, readbacks) = (&model.buffers, &mut self.readbacks);
+        download(gpu, &mut commands, &buffers.sampler.drawn, &mut readbacks.sampled, 4 * samples)?;
+        download(gpu, &mut commands, &buffers.logits.buffer, &mut readbacks.logits, logit_bytes)?;
+        download(gpu, &mut commands, &buffers.sampler.answers, &mut readbacks.logprobs, logprob_bytes)?;
         let fence = self.submit(commands);
 
-        if plans.assignment.has_rounds {
+        if model.speculates() {
             // The rollback and the draft's extension come after the fence, so the host reads the tokens meanwhile.
             let bucket = Bucket::of(dims.rows);
             let mut commands = gpu.commands();
-            let follow_up = [(Part::Rewind(bucket), verified), (Part::Draft(DraftPart::Follow(bucket)), dims)];
-            self.encode(plans, &mut commands, &follow_up)?;
+            let follow_up = [
+                PlanKey::Rollback(bucket).with_dims(verified),
+                PlanKey::Draft(DraftPlanKey::Extend(bucket)).with_dims(dims),
+            ];
+            self.encode(model, &mut commands, &follow_up)?;
             if commands.dispatches() > 0 {
                 self.submit(commands);
             }
@@ -104,12 +108,12 @@ impl InFlightStep {
 
     /// Reads the results, once the fence of [`submit_sampling`](Self::submit_sampling) has passed, and gives the
     /// buffers back.
-    pub fn read_results(self, plans: &Plans, seconds: Option<f64>) -> Result<(StepOutput, ReadbackBuffers)> {
-        let vocab_size = plans.logits.width as usize;
-        let stride = plans.logits.stride() as usize;
+    pub fn read_results(self, model: &ModelRunner, seconds: Option<f64>) -> Result<(StepOutput, ReadbackBuffers)> {
+        let vocab_size = model.buffers.logits.width as usize;
+        let stride = model.buffers.logits.stride() as usize;
         let logits: Vec<f32> = read(&self.readbacks.logits, self.reported_logit_rows() * stride)?;
         let ScheduledBatch { step, logprob_requests, sequences, shape, .. } = self.batch;
-        let logprobs: Vec<Answer> = read(&self.readbacks.logprobs, logprob_requests.len())?;
+        let logprobs: Vec<LogprobResult> = read(&self.readbacks.logprobs, logprob_requests.len())?;
         let output = StepOutput {
             sampled: read(&self.readbacks.sampled, step.draws.len())?,
             logits: logits.chunks(stride).map(|row| row[..vocab_size].to_vec()).collect(),
@@ -153,7 +157,7 @@ fn read<T: bytemuck::Pod>(readback: &Option<Readback>, count: usize) -> Result<V
     }
 }
 
-fn unpack(result: &Answer, request: Inquiry) -> Logprobs {
+fn unpack(result: &LogprobResult, request: LogprobRequest) -> Logprobs {
     let top = result.tokens.into_iter().zip(result.logprobs).take(request.alternatives as usize);
     Logprobs { chosen: result.chosen, likeliest: top.filter(|(token, _)| *token != TOKEN_NONE).collect() }
 }

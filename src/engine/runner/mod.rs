@@ -15,25 +15,37 @@
 //! it needs, [`Runner::advance`] moves steps on, and [`Runner::collect`] takes them out. Steps never overtake one
 //! another: while one is in the first or the third queue, the runner takes no new step.
 //!
-//! The dispatches themselves come from the `ModelRunner`, which records a plan for each part of a step and replays it.
+//! The dispatches themselves come from the [`ModelRunner`], which records a plan for each part of a step and replays it.
 
+mod buffers;
 mod config;
 mod in_flight;
 mod limiter;
+mod model_runner;
 mod pipeline_client;
+mod plan_key;
+mod recording;
 
 use std::collections::VecDeque;
 
+pub use buffers::{StepBufferShape, StepBuffers};
 pub use config::StageConfig;
 pub use in_flight::Cost;
 use in_flight::{InFlightStep, ReadbackBuffers};
 pub use limiter::SubmissionLimiter;
-pub use pipeline_client::{MicroBatch, PipelineClient, Transport, pause};
+pub use model_runner::{LoadedModel, ModelRunner};
+#[cfg(not(target_arch = "wasm32"))]
+pub use pipeline_client::{MicroBatch, Transport};
+pub use pipeline_client::{PipelineClient, pause};
+#[cfg(test)]
+pub use plan_key::ForwardMode;
+pub use plan_key::PlanCall;
+#[cfg(not(target_arch = "wasm32"))]
+pub use plan_key::PlanKey;
+pub use recording::{ModelMemory, PlanSource};
 use web_time::Instant;
 
 use super::batch::{PenaltyHistory, SampleMask, ScheduledBatch, SequenceOutputs, StepOutput};
-use super::part::Part;
-use super::plans::Plans;
 use crate::Result;
 use crate::gpu::{Fence, Gpu, Profile, Readback};
 use crate::kernels::{Bucket, Sampler};
@@ -49,7 +61,7 @@ struct FencedStep {
 
 pub struct Runner {
     pub gpu: Gpu,
-    pub plans: Plans,
+    pub model: ModelRunner,
     pub profile: Option<Profile>,
     /// What the last collected step took.
     pub last_cost: Cost,
@@ -65,13 +77,13 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(gpu: &Gpu, plans: Plans, pipeline: Option<PipelineClient>) -> Result<Self> {
+    pub fn new(gpu: &Gpu, model: ModelRunner, pipeline: Option<PipelineClient>) -> Result<Self> {
         let depth = STEPS_AHEAD + pipeline.as_ref().map_or(0, |pipeline| pipeline.stages);
         Ok(Self {
             gpu: gpu.clone(),
-            spare_readbacks: (0..depth).map(|_| ReadbackBuffers::new(gpu, &plans)).collect::<Result<_>>()?,
-            draft_readback: gpu.readback(plans.sampler.recent.bytes())?,
-            plans,
+            spare_readbacks: (0..depth).map(|_| ReadbackBuffers::new(gpu, &model)).collect::<Result<_>>()?,
+            draft_readback: gpu.readback(model.buffers.sampler.recent.bytes())?,
+            model,
             limiter: SubmissionLimiter::new(),
             profile: None,
             last_cost: Cost::default(),
@@ -95,18 +107,18 @@ impl Runner {
         let mut step = InFlightStep::new(batch, self.spare_readbacks.pop().unwrap_or_default());
         for (index, draft) in std::mem::take(&mut step.batch.draft_steps).into_iter().enumerate() {
             let is_first = index == 0;
-            self.plans.write_step(&draft.step, &draft.copies);
+            self.model.write_step(&draft.step, &draft.copies);
             let limit = self.limiter.dispatches_per_submission(Bucket::of(draft.step.rows.len() as u32));
             let commands = self.gpu.commands().in_submissions_of(limit).starting_soon(is_first);
             let mut commands = commands.profiled(self.profile.as_mut());
-            step.encode(&mut self.plans, &mut commands, &Part::of_draft(&draft, is_first))?;
+            step.encode(&mut self.model, &mut commands, &PlanCall::draft_step(&draft, is_first))?;
             step.submit(commands);
         }
         let host_needs_drafts = step.batch.is_verify_step() && (step.batch.needs_masks() || self.pipeline.is_some());
         if !host_needs_drafts {
             return self.send_to_first_stage(step);
         }
-        let recent = &self.plans.sampler.recent;
+        let recent = &self.model.buffers.sampler.recent;
         let mut commands = self.gpu.commands();
         commands.download(recent, &self.draft_readback, recent.bytes());
         self.drafting = Some(FencedStep { step, fence: commands.submit() });
@@ -119,7 +131,7 @@ impl Runner {
         if has_passed(self.drafting.as_mut(), &self.gpu)?
             && let Some(FencedStep { mut step, .. }) = self.drafting.take()
         {
-            step.recent_tokens = self.draft_readback.take(self.plans.sampler.recent.bytes() as usize / 4)?;
+            step.recent_tokens = self.draft_readback.take(self.model.buffers.sampler.recent.bytes() as usize / 4)?;
             // The host's own tokens are written only with the forward pass, so the copy lacks them.
             for token in &step.batch.host_tokens {
                 step.recent_tokens[Sampler::recent_index(token.slot, token.position)] = token.token;
@@ -131,9 +143,9 @@ impl Runner {
                 && let Some(mut step) = self.awaiting_masks.take()
             {
                 for SampleMask { sample, allowed } in masks(&step.batch.sequences, &step.recent_tokens) {
-                    self.plans.sampler.mask(&self.gpu, sample, allowed);
+                    self.model.buffers.sampler.mask(&self.gpu, sample, allowed);
                 }
-                let fence = step.submit_sampling(&self.gpu, &mut self.plans, self.gpu.commands())?;
+                let fence = step.submit_sampling(&self.gpu, &mut self.model, self.gpu.commands())?;
                 self.in_flight.push_back(FencedStep { step, fence });
             }
             if self.awaiting_masks.is_some() {
@@ -170,7 +182,7 @@ impl Runner {
         let seconds = step.started.map(|started| self.limiter.seconds_since(started));
         self.limiter.finished(step.batch.step.rows.len() as u32, step.cost.dispatches, step.submitted);
         self.last_cost = step.cost;
-        let (output, readbacks) = step.read_results(&self.plans, seconds)?;
+        let (output, readbacks) = step.read_results(&self.model, seconds)?;
         self.spare_readbacks.push(readbacks);
         if let Some(pipeline) = &mut self.pipeline {
             pipeline.note_accepted_rows(&output);
@@ -179,7 +191,7 @@ impl Runner {
     }
 
     fn send_to_first_stage(&mut self, step: InFlightStep) -> Result<()> {
-        let embeddings = step.batch.embedded_rows(self.plans.stream.stride() as usize);
+        let embeddings = step.batch.embedded_rows(self.model.buffers.residual.stride() as usize);
         match &mut self.pipeline {
             Some(pipeline) => pipeline.send(step, embeddings),
             None => self.forward(step, &embeddings),
@@ -190,21 +202,21 @@ impl Runner {
     /// the prompt's embeddings.
     fn forward(&mut self, mut in_flight: InFlightStep, inputs: &[u8]) -> Result<()> {
         let ScheduledBatch { step, copies, .. } = &in_flight.batch;
-        self.plans.write_step(step, copies);
-        self.plans.write_boundary(step.rows.len(), inputs)?;
+        self.model.write_step(step, copies);
+        self.model.write_inputs(step.rows.len(), inputs)?;
         self.prepare_sampler(&in_flight.batch);
-        let parts = [&Part::of_layers(step, copies)[..], &[Part::of_head(step)]].concat();
+        let calls = [&PlanCall::copies_and_layers(step, copies)[..], &[PlanCall::head(step)]].concat();
         let limit = self.limiter.dispatches_per_submission(Bucket::of(step.rows.len() as u32));
         let commands = self.gpu.commands().in_submissions_of(limit).starting_soon(self.in_flight.is_empty());
         let mut commands = commands.profiled(self.profile.as_mut());
-        in_flight.encode(&mut self.plans, &mut commands, &parts)?;
+        in_flight.encode(&mut self.model, &mut commands, &calls)?;
         if in_flight.batch.needs_masks() {
             in_flight.submit(commands);
             self.awaiting_masks = Some(in_flight);
         } else {
-            let fence = in_flight.submit_sampling(&self.gpu, &mut self.plans, commands)?;
+            let fence = in_flight.submit_sampling(&self.gpu, &mut self.model, commands)?;
             if self.pipeline.is_some() {
-                self.plans.rehearse(&in_flight.batch.step);
+                self.model.pre_encode(&in_flight.batch.step);
             }
             self.in_flight.push_back(FencedStep { step: in_flight, fence });
         }
@@ -212,7 +224,7 @@ impl Runner {
     }
 
     fn prepare_sampler(&self, batch: &ScheduledBatch) {
-        let sampler = &self.plans.sampler;
+        let sampler = &self.model.buffers.sampler;
         sampler.inquire(&self.gpu, &batch.logprob_requests);
         for token in &batch.host_tokens {
             sampler.tell(&self.gpu, token.slot, token.position, token.token);

@@ -12,7 +12,7 @@ use super::in_flight::InFlightStep;
 use crate::Result;
 use crate::engine::batch::StepOutput;
 use crate::engine::cache::Copies;
-use crate::kernels::{Sampler, Step, TOKEN_FED};
+use crate::kernels::{Sampler, Step, TOKEN_PLACEHOLDER};
 
 /// A step on its way through the stages.
 #[derive(Default, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub struct MicroBatch {
     /// The step's rows of each intermediate tensor, one tensor after the other. The first stage gets only a prompt's
     /// embeddings.
     #[serde(skip)]
-    pub boundary: Vec<u8>,
+    pub tensors: Vec<u8>,
 }
 
 /// Takes micro-batches through the earlier stages, and gives them back in the same order.
@@ -60,7 +60,7 @@ impl PipelineClient {
         let batch = &in_flight.batch;
         let mut step = batch.step.clone();
         // Only the last device has the draft tokens, so their placeholders are filled in.
-        for row in step.rows.iter_mut().filter(|row| row.token == TOKEN_FED) {
+        for row in step.rows.iter_mut().filter(|row| row.token == TOKEN_PLACEHOLDER) {
             let slot = step.spans[row.span as usize].seat;
             row.token = in_flight.recent_tokens[Sampler::recent_index(slot, row.position as usize)];
         }
@@ -68,7 +68,7 @@ impl PipelineClient {
         if batch.is_verify_step() {
             self.rollback = Some(step.clone());
         }
-        self.transport.send(MicroBatch { rollback, step, copies: batch.copies.clone(), boundary: embeddings })?;
+        self.transport.send(MicroBatch { rollback, step, copies: batch.copies.clone(), tensors: embeddings })?;
         self.steps.push_back(in_flight);
         Ok(())
     }
@@ -85,7 +85,7 @@ impl PipelineClient {
     pub(super) fn receive(&mut self) -> Result<Option<(InFlightStep, Vec<u8>)>> {
         self.has_arrival()?;
         let Some(micro_batch) = self.arrived.take() else { return Ok(None) };
-        Ok(self.steps.pop_front().map(|step| (step, micro_batch.boundary)))
+        Ok(self.steps.pop_front().map(|step| (step, micro_batch.tensors)))
     }
 
     /// Cuts the spans of the last verify step to the rows that were accepted.

@@ -6,7 +6,7 @@ use super::Scheduler;
 use crate::engine::batch::{HostToken, ScheduledBatch, SequenceOutputs};
 use crate::engine::request::Prompt;
 use crate::engine::sequence::{RunningSequence, Sequence};
-use crate::kernels::{Inquiry, MAX_ROWS};
+use crate::kernels::{LogprobRequest, MAX_ROWS};
 
 /// The most that one span may take of a step.
 #[derive(Clone, Copy)]
@@ -118,7 +118,12 @@ fn request_outputs(sequence: &mut Sequence, slot: u32, positions: Range<usize>, 
         outputs.prompt_logprobs = wanted.start + 1..(wanted.end + 1).min(sequence.prompt_length);
         let alternatives = sequence.request.logprobs.unwrap_or(0) as u32;
         for (position, output) in outputs.prompt_logprobs.clone().zip(outputs.first_output as u32..) {
-            batch.logprob_requests.push(Inquiry { output, token: sequence.tokens[position], draw: 0, alternatives });
+            batch.logprob_requests.push(LogprobRequest {
+                output,
+                token: sequence.tokens[position],
+                draw: 0,
+                alternatives,
+            });
         }
     }
 

@@ -5,7 +5,7 @@ use std::iter::{once, repeat};
 use super::drafted::DraftedSequence;
 use crate::engine::batch::DraftStep;
 use crate::engine::cache::CacheManager;
-use crate::kernels::{Step, TOKEN_FED};
+use crate::kernels::{Step, TOKEN_PLACEHOLDER};
 
 /// One step for each draft token, as EAGLE3 and MTP heads need. The longest drafts must come first, so that a sequence
 /// has the same row in all its steps.
@@ -17,7 +17,8 @@ pub fn autoregressive_steps(drafted: &[DraftedSequence], cache: &CacheManager) -
         for (row, drafted) in drafted.iter().take_while(|drafted| drafted.length > index).enumerate() {
             // The head pairs the hidden state at a position with the next token, so it runs one position behind.
             let start = drafted.last_position() - 1;
-            let span = step.add_span(drafted.cache.slot, &drafted.cache.block_table, start + index, once(TOKEN_FED));
+            let span =
+                step.add_span(drafted.cache.slot, &drafted.cache.block_table, start + index, once(TOKEN_PLACEHOLDER));
             span.horizon = start as u32;
             drafted.sample_draft_token(index, &mut step, row);
         }

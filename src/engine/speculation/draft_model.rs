@@ -9,7 +9,7 @@ use super::drafted::DraftedSequence;
 use crate::engine::batch::DraftStep;
 use crate::engine::cache::{CacheManager, CacheQuery, Copies, FreeReason, Namespace, SequenceCache};
 use crate::engine::sequence::RunningSequence;
-use crate::kernels::{Step, TOKEN_FED};
+use crate::kernels::{Step, TOKEN_PLACEHOLDER};
 
 pub struct DraftModelCache {
     manager: CacheManager,
@@ -77,7 +77,8 @@ impl DraftModelCache {
             self.manager.note_written(cache, known + drafted.length - 1);
             for (index, step) in steps[..drafted.length].iter_mut().enumerate() {
                 if index > 0 {
-                    let span = step.add_span(cache.slot, &cache.block_table, known + index - 1, once(TOKEN_FED));
+                    let span =
+                        step.add_span(cache.slot, &cache.block_table, known + index - 1, once(TOKEN_PLACEHOLDER));
                     span.seat = drafted.cache.slot;
                     span.state_in = state;
                     span.state_out = borrowed[index % 2];

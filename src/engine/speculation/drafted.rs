@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use crate::engine::cache::SequenceCache;
 use crate::engine::sequence::{RunningSequence, Sequence};
-use crate::kernels::{Draw, MAX_ROUND_ROWS, Step};
+use crate::kernels::{MAX_VERIFY_ROWS, SampleParams, Step};
 
 /// Changes the seed for draft tokens, which must not share their noise with the samples that verify them.
 const SEED_SALT: u32 = 0x9e37_79b9;
@@ -43,13 +43,13 @@ impl<'a> DraftedSequence<'a> {
     pub fn sample_draft_token(&self, index: usize, step: &mut Step, row: usize) {
         let mut params = self.sequence.sample_params(self.cache.slot, index);
         params.output = step.outputs.len() as u32;
-        params.slot = (MAX_ROUND_ROWS + self.first_row + index) as u32;
+        params.slot = (MAX_VERIFY_ROWS + self.first_row + index) as u32;
         params.seed[1] ^= SEED_SALT;
         // A grammar constrains only the samples that verify.
-        params.flags &= !Draw::MASKED;
-        params.flags |= Draw::PROPOSES;
+        params.flags &= !SampleParams::MASKED;
+        params.flags |= SampleParams::PROPOSES;
         if params.temperature > 0.0 {
-            params.flags |= Draw::WEIGHED;
+            params.flags |= SampleParams::WEIGHED;
         }
         step.draws.push(params);
         step.outputs.push(row as u32);

@@ -22,8 +22,8 @@ use ngram::NgramMatch;
 use super::batch::{HostToken, ScheduledBatch, SequenceOutputs, StepShape};
 use super::cache::{CacheManager, FreeReason, Namespace};
 use super::sequence::{RunningSequence, Sequence};
-use crate::kernels::{Draw, MAX_ROUND_ROWS, TOKEN_FED};
-use crate::layers::Gait;
+use crate::kernels::{MAX_VERIFY_ROWS, SampleParams, TOKEN_PLACEHOLDER};
+use crate::layers::DraftMethod;
 
 /// What the next step should be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub enum StepKind {
 
 pub struct Speculator {
     /// How the draft makes its tokens; `None` stands for n-gram look-up.
-    method: Option<Gait>,
+    method: Option<DraftMethod>,
     draft_model: Option<DraftModelCache>,
     context: usize,
     pub controller: DraftLengthController,
@@ -45,7 +45,7 @@ pub struct Speculator {
 
 impl Speculator {
     /// `draft_cache` is the cache of a draft that is a whole model.
-    pub fn new(method: Option<Gait>, draft_cache: Option<CacheManager>, context: usize) -> Self {
+    pub fn new(method: Option<DraftMethod>, draft_cache: Option<CacheManager>, context: usize) -> Self {
         let controller = DraftLengthController::new(default_draft_length(method));
         Self { method, draft_model: draft_cache.map(DraftModelCache::new), context, controller }
     }
@@ -85,7 +85,7 @@ impl Speculator {
         }
         batch.shape = Some(StepShape { sequences: running.len(), length: 0 });
         // Each sequence takes one row of a verify step for its last token, and one for each draft token.
-        let max_length = (MAX_ROUND_ROWS / running.len()).saturating_sub(1);
+        let max_length = (MAX_VERIFY_ROWS / running.len()).saturating_sub(1);
         if max_length == 0 {
             return StepKind::Plain;
         }
@@ -127,10 +127,10 @@ impl Speculator {
                 ngram = ngram::look_up(&sequence.tokens, &sequence.request.end_tokens);
                 ngram.tokens.len()
             }
-            Some(Gait::Block { rows, .. }) => rows as usize - 1,
+            Some(DraftMethod::Block { rows, .. }) => rows as usize - 1,
             // Another model cannot read this one's embeddings.
-            Some(Gait::Model) if !sequence.is_text() => 0,
-            Some(Gait::Chain | Gait::Model) => max_length,
+            Some(DraftMethod::Model) if !sequence.is_text() => 0,
+            Some(DraftMethod::Chain | DraftMethod::Model) => max_length,
         };
         let max_length = available.min(max_length).min(sequence.tokens_left().saturating_sub(1));
         let budget = DraftBudget { class: ngram.matched, max_length };
@@ -141,7 +141,7 @@ impl Speculator {
     /// too few.
     fn reserve(&mut self, running: &mut RunningSequence, cache: &mut CacheManager, length: usize) -> bool {
         let rows = match self.method {
-            Some(Gait::Block { rows, .. }) => rows as usize,
+            Some(DraftMethod::Block { rows, .. }) => rows as usize,
             _ => length + 1,
         };
         let positions = (running.cache.num_computed_tokens + rows).min(self.context);
@@ -159,13 +159,13 @@ impl Speculator {
         batch: &mut ScheduledBatch,
     ) -> bool {
         if let Some(draft_model) = &mut self.draft_model {
-            if let Some(step) = draft_model.catch_up(drafted, chunk.max(2 * MAX_ROUND_ROWS)) {
+            if let Some(step) = draft_model.catch_up(drafted, chunk.max(2 * MAX_VERIFY_ROWS)) {
                 batch.draft_steps = vec![step];
                 batch.shape = None;
                 return false;
             }
             batch.draft_steps = draft_model.autoregressive_steps(drafted);
-        } else if let Some(Gait::Block { rows, mask }) = self.method {
+        } else if let Some(DraftMethod::Block { rows, mask }) = self.method {
             batch.draft_steps = vec![draft_head::block_step(drafted, cache, rows as usize, mask, self.context)];
         } else if self.method.is_some() {
             batch.draft_steps = draft_head::autoregressive_steps(drafted, cache);
@@ -182,7 +182,7 @@ impl Speculator {
         batch: &mut ScheduledBatch,
     ) -> SequenceOutputs {
         let RunningSequence { sequence, cache } = running;
-        let tokens = once(sequence.token(cache.num_computed_tokens)).chain(repeat_n(TOKEN_FED, length));
+        let tokens = once(sequence.token(cache.num_computed_tokens)).chain(repeat_n(TOKEN_PLACEHOLDER, length));
         let span = batch.step.add_span(cache.slot, &cache.block_table, cache.num_computed_tokens, tokens);
         let state = manager.advance(cache, length + 1);
         span.state_in = state.read;
@@ -192,10 +192,10 @@ impl Speculator {
         let first_logprob = batch.logprob_requests.len();
         for index in 0..=length {
             let mut params = sequence.sample_params(cache.slot, index);
-            params.flags |= Draw::VERIFIES;
+            params.flags |= SampleParams::VERIFIES;
             // Rejection sampling needs the draft's probabilities, unless the draft token was certain.
             if index < length && self.method.is_some() && params.temperature > 0.0 {
-                params.flags |= Draw::WEIGHED;
+                params.flags |= SampleParams::WEIGHED;
             }
             batch.step.outputs.push((first_row + index) as u32);
             batch.add_sample(params, sequence.request.logprobs);
@@ -207,10 +207,10 @@ impl Speculator {
 }
 
 /// The draft length to start with. It fills a bucket of rows, so one more token would need a larger and slower one.
-fn default_draft_length(method: Option<Gait>) -> usize {
+fn default_draft_length(method: Option<DraftMethod>) -> usize {
     match method {
         None => 7,
-        Some(Gait::Chain | Gait::Model) => 3,
-        Some(Gait::Block { rows, .. }) => rows as usize - 1,
+        Some(DraftMethod::Chain | DraftMethod::Model) => 3,
+        Some(DraftMethod::Block { rows, .. }) => rows as usize - 1,
     }
 }

@@ -1,6 +1,6 @@
 //! N-gram drafts, or prompt look-up: what followed the last tokens when they came before will probably follow again.
 
-use crate::kernels::{MAX_ROUND_ROWS, TOKEN_NONE};
+use crate::kernels::{MAX_VERIFY_ROWS, TOKEN_NONE};
 
 /// A longer match is no better a sign than one of so many tokens.
 pub const LONGEST_MATCH: usize = 4;
@@ -31,7 +31,7 @@ pub fn look_up(tokens: &[u32], end_tokens: &[u32]) -> NgramMatch {
         }
     }
     // A short sequel ends with the match itself, so it is taken to repeat.
-    let guessed = sequel.iter().cycle().take(MAX_ROUND_ROWS - 1).take_while(|token| !end_tokens.contains(token));
+    let guessed = sequel.iter().cycle().take(MAX_VERIFY_ROWS - 1).take_while(|token| !end_tokens.contains(token));
     NgramMatch { matched, tokens: guessed.copied().collect() }
 }
 

@@ -31,7 +31,7 @@ impl RandomAdapter {
     /// Makes an adapter on the fraction `share` of the projections that can have one, with ranks from 1 to 5.
     pub fn new(fixture: &Fixture, seed: u64, share: f32) -> Self {
         let (mut random, mut tensors, mut updates) = (Random::new(seed), Tensors::new(), Vec::new());
-        for (module, weight, [rows, columns]) in fixture.spec().blueprint.weights.adaptable() {
+        for (module, weight, [rows, columns]) in fixture.spec().builder.weights.adaptable() {
             if !random.chance(share) {
                 continue;
             }
@@ -63,7 +63,7 @@ impl RandomAdapter {
     }
 
     fn merged_logits(&self, fixture: &Fixture) -> Vec<Vec<f32>> {
-        let (manifest, mut tensors, mut changes) = (fixture.spec().blueprint.weights, Tensors::new(), json!({}));
+        let (manifest, mut tensors, mut changes) = (fixture.spec().builder.weights, Tensors::new(), json!({}));
         for file in entries(&fixture.folder).iter().filter(|file| file.to_string_lossy().contains("/model")) {
             let bytes = std::fs::read(file).unwrap();
             for (name, tensor) in SafeTensors::deserialize(&bytes).iter().flat_map(SafeTensors::tensors) {

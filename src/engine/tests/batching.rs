@@ -67,7 +67,7 @@ fn a_cached_prefix_is_reported_and_changes_no_answer() {
     let mut recurrent_families = Vec::new();
     for fixture in Fixture::one_of_each_family() {
         let spec = fixture.spec();
-        let is_recurrent = spec.blueprint.state.bytes_per_slot() > 0;
+        let is_recurrent = spec.builder.state.bytes_per_slot() > 0;
         if is_recurrent {
             recurrent_families.push(spec.model.family);
         }

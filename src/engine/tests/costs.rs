@@ -8,9 +8,9 @@ use serde_json::json;
 use super::devices::{PORTABLE, every_caps};
 use super::fixture::*;
 use super::random_models::random_checkpoint;
-use crate::engine::part::{Course, Part};
+use crate::engine::runner::{ForwardMode, PlanKey};
 use crate::gpu::{CREATED, Caps};
-use crate::kernels::{Bucket, Extent};
+use crate::kernels::{Bucket, DynamicDims};
 use crate::{Engine, EngineOptions, Precision, Quant};
 
 /// One for the embedding, two for the head and two for sampling. Attention takes 6, an MLP 3 and Mamba 5. Experts take
@@ -49,11 +49,15 @@ const LONG_PAGES: u32 = 1000;
 
 /// In fast precision. The plans are only recorded, so nothing is compiled.
 fn decode_dispatches(engine: &mut Engine, caps: Caps, context_pages: u32) -> usize {
-    let extent = Extent { rows: 1, spans: 1, longest_span: 1, most_pages: context_pages };
-    let plans = &mut engine.runner.plans;
-    plans.assume(caps, Precision::Fast);
-    let parts = [Part::Body(Bucket::of(1), Course::Plain), Part::Head(Bucket::of(1), Course::Plain), Part::Sample];
-    parts.into_iter().map(|part| plans.record(part).unwrap().running(extent).count()).sum()
+    let dims = DynamicDims { rows: 1, spans: 1, longest_span: 1, most_pages: context_pages };
+    let model = &mut engine.runner.model;
+    model.assume(caps, Precision::Fast);
+    let keys = [
+        PlanKey::Layers(Bucket::of(1), ForwardMode::Base),
+        PlanKey::Head(Bucket::of(1), ForwardMode::Base),
+        PlanKey::Sample,
+    ];
+    keys.into_iter().map(|key| model.record(key).unwrap().running(dims).count()).sum()
 }
 
 #[test]

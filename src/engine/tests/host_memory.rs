@@ -9,7 +9,7 @@ use crate::{Engine, Gpu, GpuOptions, Quant, Result, inspect};
 /// Returns the bytes that a fixture needs without its experts, and the bytes of the experts.
 fn needs(fixture: &Fixture) -> [u64; 2] {
     let (spec, found) = (fixture.spec(), block_on(inspect(&fixture.checkpoint(), &exact())).unwrap());
-    let [experts, _] = spec.layout(Quant::None).unwrap().expert_bytes(&spec.blueprint.weights, &Share::ALL);
+    let [experts, _] = spec.layout(Quant::None).unwrap().expert_bytes(&spec.builder.weights, &Share::ALL);
     [found.weight_bytes[0].1 + found.scratch_bytes + 256 * found.cache_bytes_per_token - experts, experts]
 }
 

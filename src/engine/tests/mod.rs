@@ -11,6 +11,7 @@ mod drafts;
 mod fixture;
 mod generation;
 mod host_memory;
+mod memory_plan;
 mod quantised;
 mod random_models;
 mod reference;

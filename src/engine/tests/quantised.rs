@@ -36,7 +36,7 @@ fn check(fixture: &Fixture, quant: Quant, (path, caps): (&str, Caps)) {
     };
     let precision = if limits.is_some() { Precision::Fast } else { Precision::Exact };
     let mut engine = load(precision);
-    engine.runner.plans.assume(caps, precision);
+    engine.runner.model.assume(caps, precision);
     for &(length, chunk) in runs {
         let case = format!("{}, {quant}, {path}, chunks of {chunk}", fixture.name);
         let found = logits(&mut engine, &fixture.ids[..length], chunk);

@@ -14,12 +14,12 @@ use super::devices::{PORTABLE, every_caps};
 use super::drafts::{WITH_DRAFTS, own_draft};
 use super::fixture::{Fixture, exact, load};
 use super::random_models::{abridged_checkpoint, random_checkpoint};
-use crate::engine::part::{Course, Part};
+use crate::engine::runner::{ForwardMode, PlanKey};
 use crate::gpu::{Caps, Target, Variant};
 use crate::kernels::{
-    Bucket, Causality, Heads, KvCache, MAX_CHOSEN, MAX_EXPERTS, MAX_HEAD_SIZE, MAX_INDEX_SIZE, MAX_LATENT_SIZE,
-    MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MAX_ROTARY_SIZE, MAX_STATE_SIZE, MAX_TAPS, MAX_TOP_K, PlanConfig,
-    QUERIES, Recorder, Workspace, flash_attention, library,
+    Bucket, Causality, Heads, KvCache, MAX_CONV_KERNEL, MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN, MAX_HEAD_SIZE,
+    MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH,
+    MAX_ROPE_HEAD_DIM, MAX_STATE_SIZE, PlanConfig, QUERIES, Recorder, Workspace, flash_attention, library,
 };
 use crate::testing::{buckets, entries, gpu, released_configs};
 use crate::{Checkpoint, EngineOptions, Precision, Quant};
@@ -59,17 +59,18 @@ impl Collection {
     }
 
     fn add_loaded(&mut self, checkpoint: &Checkpoint, options: &EngineOptions) {
-        let mut plans = load(checkpoint, options).runner.plans;
-        let course = if options.adapters.is_empty() { Course::Plain } else { Course::Adapted };
-        let parts = buckets().into_iter().flat_map(|bucket| [Part::Body(bucket, course), Part::Head(bucket, course)]);
-        let parts = parts.chain([Part::Head(Bucket::of(1), Course::Short)]);
-        let of_rounds = buckets().into_iter().flat_map(|bucket| Part::of_rounds(bucket, true));
-        let parts = parts.chain(of_rounds.filter(|_| options.draft.is_some()));
-        for part in parts.chain([Part::Sample, Part::Logprobs, Part::CopyPages, Part::CopyRings]) {
+        let mut model = load(checkpoint, options).runner.model;
+        let mode = if options.adapters.is_empty() { ForwardMode::Base } else { ForwardMode::Lora };
+        let keys =
+            buckets().into_iter().flat_map(|bucket| [PlanKey::Layers(bucket, mode), PlanKey::Head(bucket, mode)]);
+        let keys = keys.chain([PlanKey::Head(Bucket::of(1), ForwardMode::LastRowsOnly)]);
+        let for_speculation = buckets().into_iter().flat_map(|bucket| PlanKey::for_speculation(bucket, true));
+        let keys = keys.chain(for_speculation.filter(|_| options.draft.is_some()));
+        for key in keys.chain([PlanKey::Sample, PlanKey::Logprobs, PlanKey::CopyPages, PlanKey::CopyRings]) {
             for caps in every_caps() {
                 for precision in [Precision::Fast, Precision::Exact] {
-                    plans.assume(caps, precision);
-                    self.add(caps, plans.record(part).unwrap().variants());
+                    model.assume(caps, precision);
+                    self.add(caps, model.record(key).unwrap().variants());
                 }
             }
         }
@@ -90,22 +91,22 @@ impl Collection {
 
     /// The workgroup memory of routers, of recurrent layers, of latent attention and of indexers follows these sizes.
     fn add_largest_sizes(&mut self) {
-        let nemotron = json!({"n_routed_experts": MAX_EXPERTS, "num_experts_per_tok": MAX_CHOSEN, "ssm_state_size": MAX_STATE_SIZE});
+        let nemotron = json!({"n_routed_experts": MAX_EXPERTS, "num_experts_per_tok": MAX_EXPERTS_PER_TOKEN, "ssm_state_size": MAX_STATE_SIZE});
         let zaya = json!({
             "num_experts": MAX_MLP_ROUTER_CLASSES - 1,
             "router_hidden_size": MAX_MLP_ROUTER_WIDTH,
             "head_dim": 128,
-            "cca_time1": MAX_TAPS,
+            "cca_time1": MAX_CONV_KERNEL,
         });
         let glm5 = json!({
             "num_attention_heads": 16,
-            "kv_lora_rank": MAX_LATENT_SIZE,
-            "qk_rope_head_dim": MAX_ROTARY_SIZE,
-            "index_head_dim": MAX_INDEX_SIZE,
-            "index_topk": MAX_TOP_K,
+            "kv_lora_rank": MAX_KV_LORA_RANK,
+            "qk_rope_head_dim": MAX_ROPE_HEAD_DIM,
+            "index_head_dim": MAX_INDEX_HEAD_SIZE,
+            "index_topk": MAX_INDEX_TOP_K,
         });
-        let sarvam = json!({"num_experts": MAX_EXPERTS, "num_experts_per_tok": MAX_CHOSEN, "n_group": MAX_EXPERTS / 2,
-            "topk_group": MAX_CHOSEN, "score_function": "softmax"});
+        let sarvam = json!({"num_experts": MAX_EXPERTS, "num_experts_per_tok": MAX_EXPERTS_PER_TOKEN, "n_group": MAX_EXPERTS / 2,
+            "topk_group": MAX_EXPERTS_PER_TOKEN, "score_function": "softmax"});
         for (name, changes) in
             [("nemotron-h-moe", nemotron), ("zaya-native", zaya), ("glm5-base", glm5), ("sarvam-moe", sarvam)]
         {

@@ -6,7 +6,7 @@ use super::model::*;
 use crate::engine::batch::{DraftStep, ScheduledBatch, StepOutput};
 use crate::engine::cache::{CacheManager, Copies, STATES_PER_SEQUENCE};
 use crate::engine::cache::{PrefixCache, SlidingWindowCache, StatePool};
-use crate::kernels::{Draw, MAX_ROWS, PAGE_TOKENS, Sampler, Span, Step, TOKEN_FED, TOKEN_NONE};
+use crate::kernels::{MAX_ROWS, PAGE_TOKENS, SampleParams, Sampler, Span, Step, TOKEN_NONE, TOKEN_PLACEHOLDER};
 
 const WINDOW: usize = 9;
 const RING: usize = WINDOW + MAX_ROWS;
@@ -98,13 +98,13 @@ impl Device {
             let place = Sampler::recent_index(params.seat, params.position as usize);
             let id = match self.masks.remove(&index) {
                 _ if params.proposals_before > 0 && sampled.last() != Some(&self.draft_token_before(params)) => {
-                    TOKEN_FED
+                    TOKEN_PLACEHOLDER
                 }
                 Some(mask) => mask.first().map_or(TOKEN_NONE, |word| word.ilog2()),
                 None => self.token(params, outputs[params.output as usize]),
             };
             sampled.push(id);
-            if id != TOKEN_FED {
+            if id != TOKEN_PLACEHOLDER {
                 if params.presence_penalty != 0.0 {
                     self.histories[params.seat as usize].completion.push(id);
                 }
@@ -121,7 +121,7 @@ impl Device {
         let answers = batch.logprob_requests.iter().map(|it| {
             logprobs(
                 outputs[it.output as usize],
-                if it.token == TOKEN_FED { sampled[it.draw as usize] } else { it.token },
+                if it.token == TOKEN_PLACEHOLDER { sampled[it.draw as usize] } else { it.token },
             )
         });
         StepOutput {
@@ -134,18 +134,19 @@ impl Device {
         }
     }
 
-    fn draft_token_before(&self, params: &Draw) -> u32 {
+    fn draft_token_before(&self, params: &SampleParams) -> u32 {
         self.recent[Sampler::recent_index(params.seat, params.position as usize - 1)]
     }
 
-    fn token(&self, params: &Draw, hidden_state: u64) -> u32 {
+    fn token(&self, params: &SampleParams, hidden_state: u64) -> u32 {
         let penalised = (params.presence_penalty != 0.0).then_some(&self.histories[params.seat as usize]);
         token(hidden_state, params.seed[0].into(), params.position as usize, penalised)
     }
 
     fn roll_back(&mut self, span: &Span, sampled: &[u32], outputs: &[u64]) {
         let rows = (span.first_row..span.first_row + span.rows).map(|row| row as usize);
-        for (row, position) in rows.zip(span.position as usize + 1..).take_while(|(row, _)| sampled[*row] != TOKEN_FED)
+        for (row, position) in
+            rows.zip(span.position as usize + 1..).take_while(|(row, _)| sampled[*row] != TOKEN_PLACEHOLDER)
         {
             self.recent[Sampler::recent_index(span.seat, position)] = sampled[row];
             self.states[span.state_out as usize] = outputs[row];
@@ -168,7 +169,7 @@ impl Device {
     }
 
     /// Acts as a draft head: it reads the target's pages before the last token, and spoils the later positions.
-    fn peek(&mut self, step: &Step, params: &Draw) -> u64 {
+    fn peek(&mut self, step: &Step, params: &SampleParams) -> u64 {
         let span = step.spans[step.rows[step.outputs[params.output as usize] as usize].span as usize];
         let page = |position: usize| step.pages[span.page_list as usize + position / PAGE_TOKENS] as usize;
         let (anchor, end) =
@@ -223,7 +224,7 @@ impl Device {
             let row = step.rows[index];
             assert_eq!((row.position as usize, row.page_list), (position, span.page_list));
             let token = match row.token {
-                TOKEN_FED => self.recent[Sampler::recent_index(step.spans[row.span as usize].seat, position)],
+                TOKEN_PLACEHOLDER => self.recent[Sampler::recent_index(step.spans[row.span as usize].seat, position)],
                 TOKEN_NONE => *embeddings[&index] as u32,
                 token => token,
             };

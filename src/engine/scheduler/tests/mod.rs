@@ -15,8 +15,8 @@ use super::Scheduler;
 use crate::engine::batch::{ScheduledBatch, StepOutput};
 use crate::engine::speculation::Speculator;
 use crate::engine::{self, RequestId, Sequence};
-use crate::kernels::{MAX_ROUND_ROWS, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, TOKEN_FED, TOKEN_NONE};
-use crate::layers::Gait;
+use crate::kernels::{MAX_ROWS, MAX_SPANS, MAX_VERIFY_ROWS, PAGE_TOKENS, TOKEN_NONE, TOKEN_PLACEHOLDER};
+use crate::layers::DraftMethod;
 use crate::testing::Random;
 use crate::{Event, Prompt, Request};
 
@@ -49,8 +49,8 @@ impl Simulation {
     }
 
     /// Turns speculation on. Without a method, drafts come from n-gram look-up.
-    fn speculate(&mut self, method: Option<Gait>, pinned_length: Option<usize>) {
-        let (limits, is_model) = (self.device.limits, method == Some(Gait::Model));
+    fn speculate(&mut self, method: Option<DraftMethod>, pinned_length: Option<usize>) {
+        let (limits, is_model) = (self.device.limits, method == Some(DraftMethod::Model));
         self.device.draft = is_model.then(|| Box::new(Device::new(limits)));
         self.scheduler
             .speculator
@@ -85,11 +85,11 @@ impl Simulation {
             let Some(batch) = has_room.then(|| self.scheduler.schedule(chunk)).flatten() else { break };
             let single_rows = batch.step.spans.iter().filter(|span| span.rows == 1).count();
             assert!(if batch.is_verify_step() {
-                batch.step.rows.len() <= MAX_ROUND_ROWS
+                batch.step.rows.len() <= MAX_VERIFY_ROWS
             } else {
                 batch.step.rows.len() - single_rows <= chunk
             });
-            let is_fed = batch.step.rows.iter().any(|row| row.token == TOKEN_FED);
+            let is_fed = batch.step.rows.iter().any(|row| row.token == TOKEN_PLACEHOLDER);
             assert!(
                 self.scheduler.stages == 1 || batch.is_verify_step() || !is_fed,
                 "an earlier stage cannot know this token"
@@ -206,8 +206,13 @@ fn simulate(seed: u64, recurrent: bool, windows: bool) -> Coverage {
     let pages = random.pick(&[least_pages, least_pages + 1, sequences * least_pages]);
     let outputs = random.pick(&[2, 16, MAX_ROWS]);
     let mut simulation = Simulation::new(Limits { sequences, pages, context, outputs, recurrent, windows });
-    if outputs >= MAX_ROUND_ROWS && random.chance(0.6) {
-        let method = random.pick(&[None, Some(Gait::Chain), Some(Gait::Block { rows: 9, mask: 0 }), Some(Gait::Model)]);
+    if outputs >= MAX_VERIFY_ROWS && random.chance(0.6) {
+        let method = random.pick(&[
+            None,
+            Some(DraftMethod::Chain),
+            Some(DraftMethod::Block { rows: 9, mask: 0 }),
+            Some(DraftMethod::Model),
+        ]);
         simulation.speculate(method, random.pick(&[None, Some(2), Some(15)]));
     }
     simulation.scheduler.stages = random.pick(&[1, 1, 2, 3]);

@@ -7,7 +7,7 @@ use safetensors::SafeTensors;
 
 use super::*;
 use crate::engine::{Grammar, Matcher};
-use crate::kernels::{MAX_ROUND_ROWS, Sampler};
+use crate::kernels::{MAX_VERIFY_ROWS, Sampler};
 use crate::testing::gpu;
 use crate::{Request, Result};
 
@@ -51,7 +51,7 @@ fn start(engine: &mut Engine, prompt: &[u32], script: &[u32], max_tokens: usize)
 
 /// Returns the logits of the draft's last step, without the tokens that it rules out.
 fn draft_logits(engine: &Engine, rows: usize) -> Vec<Vec<f32>> {
-    let logits = &engine.runner.plans.draft_logits;
+    let logits = &engine.runner.model.buffers.draft_logits;
     let values: Vec<f32> = block_on(gpu().read(&logits.buffer, rows * logits.stride() as usize)).unwrap();
     values
         .chunks(logits.stride() as usize)
@@ -101,13 +101,13 @@ fn a_heads_later_proposals_have_the_reference_logits_after_a_prompt_in_chunks() 
             step(&mut engine, &mut events, |engine, batch| {
                 for draw in batch.draft_steps.iter_mut().flat_map(|it| &mut it.step.draws) {
                     let position = draw.position as usize;
-                    engine.runner.plans.sampler.tell(
+                    engine.runner.model.buffers.sampler.tell(
                         gpu(),
                         draw.seat,
                         position,
                         *fixture.ids.get(position).unwrap_or(&0),
                     );
-                    draw.position += MAX_ROUND_ROWS as u32;
+                    draw.position += MAX_VERIFY_ROWS as u32;
                 }
             });
             assert_same_logits(
@@ -120,7 +120,7 @@ fn a_heads_later_proposals_have_the_reference_logits_after_a_prompt_in_chunks() 
 }
 
 fn draft_tokens(recent: &[u32], last_position: usize) -> Vec<u32> {
-    (last_position + 1..last_position + MAX_ROUND_ROWS)
+    (last_position + 1..last_position + MAX_VERIFY_ROWS)
         .map(|position| recent[Sampler::recent_index(0, position)])
         .collect()
 }

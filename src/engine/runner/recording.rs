@@ -1,0 +1,142 @@
+//! Records the plan that a [`PlanKey`] names. The model runner does so on a device, and memory planning on buffers that
+//! are only counted, so both see the same allocations.
+
+use super::buffers::StepBuffers;
+use super::config::StageConfig;
+use super::plan_key::{DraftPlanKey, ForwardMode, PlanKey, small_buckets};
+use crate::Result;
+use crate::gpu::{Allocator, Caps};
+use crate::kernels::{self, Bucket, IntermediateTensor, PAGE_TOKENS, PlanConfig, Recorder, Workspace};
+use crate::layers::{DraftMethod, Drafter, LayerRange, Model, Pass, State, Target};
+use crate::weights::Weights;
+
+/// The weights and the cache of one stage.
+pub struct ModelMemory {
+    pub weights: Weights,
+    pub state: State,
+    /// The draft's weights. An MTP head has none here, since its weights are among the model's.
+    pub draft_weights: Option<Weights>,
+    /// The cache of a draft model. A draft head uses the model's.
+    pub draft_state: Option<State>,
+}
+
+/// All that plans are recorded from.
+#[derive(Clone, Copy)]
+pub struct PlanSource<'a> {
+    pub model: &'a Model,
+    pub drafter: Option<&'a dyn Drafter>,
+    pub config: &'a StageConfig,
+    pub memory: &'a ModelMemory,
+    pub buffers: &'a StepBuffers,
+}
+
+impl<'a> PlanSource<'a> {
+    /// Makes the workspace that all of the stage's plans share.
+    pub fn new_workspace(self, allocator: &Allocator) -> Result<Workspace> {
+        let context_pages = self.config.cache.context.div_ceil(PAGE_TOKENS);
+        // A block table also lists the pages that its sequence shares with others, so each can be of full length.
+        Ok(Workspace::new(allocator, self.config.cache.sequences * context_pages)?
+            .with_max_sequence_pages(context_pages))
+    }
+
+    pub fn has_head(self) -> bool {
+        self.config.share.layers.end == self.model.layers.len()
+    }
+
+    pub fn draft_method(self) -> Option<DraftMethod> {
+        self.drafter.map(Drafter::gait)
+    }
+
+    /// Lists every plan that a step can need, given whether the engine has any LoRA adapter.
+    pub fn all_keys(self, has_lora: bool) -> Vec<PlanKey> {
+        let modes: &[_] = if has_lora { &[ForwardMode::Base, ForwardMode::Lora] } else { &[ForwardMode::Base] };
+        let mut keys = vec![PlanKey::CopyPages, PlanKey::CopyRings];
+        for bucket in small_buckets().chain([Bucket::Many]) {
+            keys.extend(modes.iter().map(|mode| PlanKey::Layers(bucket, *mode)));
+            if self.has_head() && (bucket != Bucket::Many || Bucket::of(self.config.cache.outputs as u32) == bucket) {
+                keys.extend(modes.iter().map(|mode| PlanKey::Head(bucket, *mode)));
+            }
+        }
+        keys.push(PlanKey::Layers(Bucket::Many, ForwardMode::LastRowsOnly));
+        if self.has_head() {
+            keys.extend(small_buckets().map(|bucket| PlanKey::Head(bucket, ForwardMode::LastRowsOnly)));
+            keys.extend([PlanKey::Sample, PlanKey::Logprobs]);
+        }
+        if self.config.speculates {
+            for key in small_buckets().flat_map(|bucket| PlanKey::for_speculation(bucket, self.has_head())) {
+                if !keys.contains(&key) {
+                    keys.push(key);
+                }
+            }
+        }
+        if self.config.speculates && self.has_head() {
+            keys.push(PlanKey::Draft(DraftPlanKey::Extend(Bucket::Many)));
+        }
+        if let Some(method) = self.draft_method() {
+            // A draft model prefills, and the blocks of several sequences add up to many rows.
+            if method != DraftMethod::Chain {
+                keys.push(PlanKey::Draft(DraftPlanKey::Forward { bucket: Bucket::Many, is_first_step: true }));
+            }
+            if method == DraftMethod::Model {
+                keys.extend([DraftPlanKey::CopyPages, DraftPlanKey::CopyRings].map(PlanKey::Draft));
+            }
+        }
+        keys
+    }
+
+    /// Returns the tensors that the layers from `layer` on need of those before it.
+    pub fn stage_inputs(self, workspace: &mut Workspace, caps: Caps, layer: usize) -> Result<Vec<IntermediateTensor>> {
+        let recorder = Recorder::new(workspace, PlanConfig::new(caps, self.config.precision, Bucket::Many));
+        let pass = &mut Pass { recorder, weights: &self.memory.weights, state: &self.memory.state };
+        self.model.stage_inputs(pass, &self.buffers.residual, layer, &self.config.aux_layers)
+    }
+
+    pub fn record(self, workspace: &'a mut Workspace, caps: Caps, key: PlanKey) -> Result<Recorder<'a>> {
+        let Self { model, config, memory, .. } = self;
+        let StepBuffers { residual, logits, sampler, page_copies, ring_copies, .. } = self.buffers;
+        let plan_config = PlanConfig {
+            with_lora: key.mode() == ForwardMode::Lora,
+            may_roll_back: config.speculates && key.bucket() != Bucket::Many && !matches!(key, PlanKey::Draft(_)),
+            ..PlanConfig::new(caps, config.precision, key.bucket())
+        };
+        let recorder = Recorder::new(workspace, plan_config);
+        let mut pass = Pass { recorder, weights: &memory.weights, state: &memory.state };
+        // A draft head reads every row after the last layer, so with one the last MLP cannot leave any out.
+        let has_draft_head = self.draft_method().is_some_and(|method| method != DraftMethod::Model);
+        let defers_last_mlp = key.mode() == ForwardMode::LastRowsOnly && !has_draft_head;
+        match key {
+            PlanKey::CopyPages => memory.state.record_page_copies(&mut pass.recorder, page_copies)?,
+            PlanKey::CopyRings => memory.state.record_ring_copies(&mut pass.recorder, ring_copies)?,
+            PlanKey::Layers(..) => {
+                let layers = config.share.layers.clone();
+                let range = LayerRange { layers, aux_layers: &config.aux_layers, defers_last_mlp };
+                model.record_layers(&mut pass, sampler, residual, range)?;
+            }
+            PlanKey::Head(..) if defers_last_mlp => model.record_last_mlp_and_head(&mut pass, residual, logits)?,
+            PlanKey::Head(..) => model.record_head(&mut pass, residual, logits)?,
+            PlanKey::Sample => kernels::sample(&mut pass.recorder, logits, sampler)?,
+            PlanKey::RejectionSampling => kernels::rejection_sampling(&mut pass.recorder, logits, sampler)?,
+            PlanKey::Rollback(_) => pass.record_rollback()?,
+            PlanKey::Logprobs => kernels::logprobs(&mut pass.recorder, logits, sampler)?,
+            PlanKey::Draft(key) => self.record_draft(&mut pass, key)?,
+        }
+        Ok(pass.recorder)
+    }
+
+    /// Without a drafter, as with n-gram look-up, the draft's plans are empty.
+    fn record_draft(self, pass: &mut Pass<'a>, key: DraftPlanKey) -> Result<()> {
+        let Some(drafter) = self.drafter else { return Ok(()) };
+        let Self { model, memory, .. } = self;
+        let StepBuffers { residual, draft_logits, sampler, page_copies, ring_copies, .. } = self.buffers;
+        let target = Target { ends: &model.ends, weights: &memory.weights, residual, sampler };
+        pass.weights = memory.draft_weights.as_ref().unwrap_or(&memory.weights);
+        pass.state = memory.draft_state.as_ref().unwrap_or(&memory.state);
+        match key {
+            DraftPlanKey::CopyPages => pass.state.record_page_copies(&mut pass.recorder, page_copies),
+            DraftPlanKey::CopyRings => pass.state.record_ring_copies(&mut pass.recorder, ring_copies),
+            DraftPlanKey::Extend(_) => drafter.record_extend(pass, target),
+            DraftPlanKey::Forward { is_first_step, .. } => drafter.record_forward(pass, target, is_first_step),
+            DraftPlanKey::Sample(_) => drafter.record_sampling(pass, target, draft_logits),
+        }
+    }
+}
