@@ -1,6 +1,7 @@
 //! Sets minijinja up as transformers sets up Jinja2, and turns its errors into ours.
 
 use std::error::Error as _;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{ValueKind, ValueOrKwargs};
@@ -38,7 +39,9 @@ pub fn environment() -> Result<Environment<'static>> {
 
     environment.add_filter("string", to_text);
     environment.add_filter("tojson", tojson::tojson);
-    environment.add_filter("truncate", minijinja_contrib::filters::truncate);
+    environment.add_filter(python::PERCENT_FILTER, python::percent_format);
+    environment.add_filter("int", python::int);
+    environment.add_filter("truncate", python::truncate);
     environment.add_filter("striptags", minijinja_contrib::filters::striptags);
     environment.add_filter("wordcount", python::word_count);
     environment.add_function("joiner", minijinja_contrib::globals::joiner);
@@ -47,6 +50,7 @@ pub fn environment() -> Result<Environment<'static>> {
         let message = Rendered::from_marked(&to_text(state, message)?).text;
         Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Refusal(message)))
     });
+    environment.add_test("callable", |value: &Value| value.kind() == ValueKind::Plain || values::is_macro(value));
     // In Python, None is not iterable, and whatever has a length and items is a sequence.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
@@ -54,6 +58,14 @@ pub fn environment() -> Result<Environment<'static>> {
             || value.len().is_some()
     });
     Ok(environment)
+}
+
+/// Renders a template. The known causes of a panic inside minijinja are refused earlier; any other is an error too.
+pub fn render(template: &minijinja::Template, variables: Value) -> Result<String> {
+    match catch_unwind(AssertUnwindSafe(|| template.render(variables))) {
+        Ok(result) => result.map_err(explain),
+        Err(_) => Err(Error::Template("the chat template failed inside the template engine".into())),
+    }
 }
 
 /// Python's `str`, for a value that may be too large to print.

@@ -23,6 +23,8 @@ pub enum Piece<'a> {
 pub struct Tag<'a> {
     pub is_statement: bool,
     pub tokens: Vec<Token<'a>>,
+    /// The colon with which Jinja2 lets a statement end, as in Python. It is not among the tokens.
+    pub final_colon: Option<Token<'a>>,
 }
 
 impl<'a> Tag<'a> {
@@ -90,7 +92,7 @@ pub fn lex(source: &str) -> Vec<Piece<'_>> {
 /// Reads the tag whose contents begin at `start`, and returns it with the byte that follows it.
 fn lex_tag(source: &str, mut start: usize, is_statement: bool) -> (Tag<'_>, usize) {
     let closing = if is_statement { "%}" } else { "}}" };
-    let mut tag = Tag { is_statement, tokens: Vec::new() };
+    let mut tag = Tag { is_statement, tokens: Vec::new(), final_colon: None };
     let mut depth = 0;
     loop {
         let rest = source[start..].trim_ascii_start();
@@ -100,6 +102,7 @@ fn lex_tag(source: &str, mut start: usize, is_statement: bool) -> (Tag<'_>, usiz
         }
         let after_closing = rest.strip_prefix(['-', '+']).unwrap_or(rest).strip_prefix(closing);
         if let Some(after) = after_closing.filter(|_| depth == 0) {
+            tag.final_colon = tag.tokens.pop_if(|last| is_statement && last.text == ":");
             return (tag, source.len() - after.len());
         }
         let mut token = Token { text: &rest[..token_bytes(rest)], start, depth };

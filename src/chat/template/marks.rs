@@ -162,7 +162,7 @@ impl ControlTokens {
 fn looks_like_tag(text: &str) -> bool {
     let is_punctuation = |character: char| !character.is_alphanumeric() && !character.is_whitespace();
     text.starts_with(is_punctuation)
-        && text.contains(char::is_alphanumeric)
+        && (text.contains(char::is_alphanumeric) || (text.starts_with('<') && text.ends_with('>')))
         && !text.ends_with(char::is_whitespace)
         && !text.contains('\\')
 }
@@ -268,7 +268,7 @@ impl ConversationMarker<'_> {
         }
         let string = |text: &str| {
             let is_kept = |words: &HashSet<String>| {
-                self.is_plain_word(text) && (origin == Origin::Variable || words.contains(text))
+                self.is_plain_word(text) && (origin == Origin::Variable || words.contains(&text.to_ascii_lowercase()))
             };
             self.text(text, origin, self.scramble_except.is_some_and(|words| !is_kept(words)))
         };

@@ -250,7 +250,7 @@ impl Template {
         let mut environment = self.environment.clone();
         environment.set_fuel(Some(fuel_for(extent.bytes, message_count).min(max_fuel)));
         let missing = |_| Error::Template(format!("none of the checkpoint's chat templates is named `{DEFAULT}`"));
-        environment.get_template(name).map_err(missing)?.render(variables).map_err(jinja::explain)
+        jinja::render(&environment.get_template(name).map_err(missing)?, variables)
     }
 
     fn variables(&self, conversation: Conversation) -> Result<Map<String, Value>> {

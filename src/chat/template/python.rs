@@ -2,8 +2,13 @@
 
 use jiff::Zoned;
 use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
-use minijinja::value::{Tuple, ValueKind, from_args};
+use minijinja::value::{Kwargs, Rest, Tuple, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Error, ErrorKind, State, Value};
+
+use super::values::{BYTES_PER_FUEL, bounded};
+
+/// The name of [`percent_format`] as a filter.
+pub const PERCENT_FILTER: &str = "warpweft_percent";
 
 /// Calls a method of a string, a list or a map. minijinja-contrib has most of them, and the rest are added here.
 pub fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
@@ -20,6 +25,12 @@ pub fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value
             let parts = halves.map_or(unsplit, |(before, after)| [before, separator, after]);
             Ok(Tuple::from(parts.map(Value::from)).into())
         }
+        (Some(_), "split" | "rsplit") if args.last().is_some_and(Value::is_kwargs) => {
+            let (separator, keywords): (Option<Value>, Kwargs) = from_args(args)?;
+            let separator = separator.or(keywords.get("sep")?).unwrap_or(Value::from(()));
+            let max_splits = keywords.get::<Option<i64>>("maxsplit")?.unwrap_or(-1);
+            call_method(state, value, method, &[separator, max_splits.into()])
+        }
         (Some(text), "rsplit") if args.first().is_some_and(|separator| separator.as_str().is_some()) => {
             let (separator, max_splits): (&str, Option<i64>) = from_args(args)?;
             let max_parts = max_splits.and_then(|count| usize::try_from(count).ok()?.checked_add(1));
@@ -29,6 +40,10 @@ pub fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value
                 parts.push(Value::from(part));
             }
             Ok(parts.into_iter().rev().collect())
+        }
+        (Some(format), "format") => {
+            state.consume_fuel(formatted_bytes(state, format, args)? / BYTES_PER_FUEL)?;
+            minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args)
         }
         (Some(text), "index") => {
             let byte = text.find(from_args::<(&str,)>(args)?.0).ok_or_else(not_found)?;
@@ -43,6 +58,50 @@ pub fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value
         (None, "copy") if matches!(value.kind(), ValueKind::Seq | ValueKind::Map) => Ok(value.clone()),
         _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args),
     }
+}
+
+/// An upper bound on what `format.format(*args)` fills in. minijinja-contrib pads a field to any width for free.
+fn formatted_bytes(state: &State, format: &str, args: &[Value]) -> Result<u64, Error> {
+    let mut longest_argument = 0;
+    for argument in args {
+        longest_argument = longest_argument.max(str(&bounded(state, argument)?).len() as u64);
+    }
+    let fields = format.split('{').skip(1).map(|rest| rest.split_once('}').map_or(rest, |(field, _)| field));
+    let field_bytes = |field: &str| {
+        let numbers =
+            field.split(|character: char| !character.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
+        numbers.fold(longest_argument, u64::saturating_add)
+    };
+    Ok(fields.map(field_bytes).fold(0, u64::saturating_add))
+}
+
+/// Python's `format % arguments`.
+pub fn percent_format(state: &mut State, format: Value, arguments: Value) -> Result<Value, Error> {
+    let arguments = if arguments.is_tuple() { arguments.try_iter()?.collect() } else { vec![arguments] };
+    state.apply_filter("format", &[vec![format], arguments].concat())
+}
+
+/// Jinja2's `int` filter, whose default for what is no number is 0 rather than an error.
+pub fn int(
+    state: &State,
+    value: &Value,
+    default: Option<Value>,
+    base: Option<u32>,
+    keywords: Kwargs,
+) -> Result<Value, Error> {
+    let default = default.or(keywords.get("default")?).unwrap_or(Value::from(0));
+    minijinja::filters::int(state, value, Some(default), base, keywords)
+}
+
+/// Jinja2's `truncate` filter. The one of minijinja-contrib takes its arguments only by name.
+pub fn truncate(state: &mut State, text: Value, arguments: Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    let arguments = arguments.into_values();
+    let (positional, keywords): (&[Value], Kwargs) = from_args(&arguments)?;
+    let mut named = Vec::new();
+    for (index, name) in ["length", "killwords", "end", "leeway"].into_iter().enumerate() {
+        named.extend(positional.get(index).cloned().or(keywords.get(name)?).map(|value| (name, value)));
+    }
+    Value::from_function(minijinja_contrib::filters::truncate).call(state, &[text, Kwargs::from_iter(named).into()])
 }
 
 /// Jinja2's `wordcount` filter.

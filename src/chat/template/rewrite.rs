@@ -4,12 +4,15 @@
 //! once for each operator in a chain and for each `elif`, so those are limited here. Printing, comparing and dropping
 //! a value recurse once for each level of its nesting, and a loop can nest a value without end. Every value that is
 //! bound to a name, and every product, therefore passes through a filter of [`super::values`], which is inserted here.
-//! No edit adds a line, so errors keep their line numbers.
+//!
+//! A few pieces of Jinja2's syntax that minijinja lacks are translated too. No edit adds a line, so errors keep their
+//! line numbers.
 
 use std::ops::Range;
 
 use super::lexer::{Piece, Tag, Token, lex};
 use super::marks::ControlTokens;
+use super::python::PERCENT_FILTER;
 use super::values::{BOUNDED_FILTER, STORED_FILTER};
 use crate::{Error, Result};
 
@@ -41,6 +44,10 @@ pub fn rewrite(source: &str, controls: &ControlTokens) -> Result<String> {
                 edit_statement(tag, &mut edits);
                 bound_recursive_calls(tag, &mut edits);
                 bound_products(tag, &mut edits);
+                translate_percent_formats(tag, &mut edits);
+                if let Some(colon) = tag.final_colon {
+                    edits.replace(colon.start..colon.end(), " ".into());
+                }
             }
         }
     }
@@ -53,6 +60,8 @@ fn check_limits(source: &str, pieces: &[Piece]) -> Result<()> {
     // For each open `if`, the number of branches that were open before it.
     let mut branches_before = Vec::new();
     let mut open_branches = 0;
+    // The keywords of the open blocks that have a scope of their own.
+    let mut scopes = Vec::new();
     for tag in tags() {
         match tag.keyword() {
             "if" => {
@@ -61,6 +70,8 @@ fn check_limits(source: &str, pieces: &[Piece]) -> Result<()> {
             }
             "elif" => open_branches += 1,
             "endif" => open_branches = branches_before.pop().unwrap_or(0),
+            "for" | "with" | "generation" => scopes.push(tag.keyword()),
+            "endfor" | "endwith" | "endgeneration" => drop(scopes.pop()),
             _ => {}
         }
         let problem = if tag.tokens.iter().any(|token| token.depth < 0) {
@@ -69,6 +80,14 @@ fn check_limits(source: &str, pieces: &[Piece]) -> Result<()> {
             format!("more than {MAX_OPEN_BRANCHES} `if` and `elif` branches are open")
         } else if longest_chain(&tag.tokens) > MAX_CHAIN_TOKENS {
             format!("an expression has more than {MAX_CHAIN_TOKENS} operators and operands in a chain")
+        } else if matches!(tag.keyword(), "break" | "continue")
+            && matches!(scopes.last(), Some(&("with" | "generation")))
+        {
+            // minijinja would leave the wrong scope, and panic.
+            format!("`{}` cannot leave a `with` or a `generation` block", tag.keyword())
+        } else if tag.tokens.windows(3).any(|call| call.iter().map(|token| token.text).eq(["cycle", "(", ")"])) {
+            // minijinja would divide by the number of items.
+            "`cycle` needs at least one item".into()
         } else if has_recursive_loop && passes_loop_on(tag) {
             // Under another name, the recursive call would escape `bound_recursive_calls`.
             "a template with a recursive loop may not pass `loop` on as a value".into()
@@ -217,6 +236,22 @@ fn bound_products(tag: &Tag, edits: &mut Edits) {
     }
     if term.is_product {
         edits.wrap(tokens, term.start..tokens.len(), BOUNDED_FILTER);
+    }
+}
+
+/// Turns `'format' % arguments`, which minijinja lacks, into a call of a filter.
+fn translate_percent_formats(tag: &Tag, edits: &mut Edits) {
+    let tokens = &tag.tokens[..];
+    for index in (1..tokens.len()).filter(|index| tokens[*index].text == "%" && tokens[index - 1].is_string()) {
+        let operator = tokens[index];
+        let is_in_operand = |token: &&Token| {
+            let is_operator = PRODUCT_ENDS.contains(&token.text) || matches!(token.text, "*" | "/" | "//" | "%");
+            token.depth > operator.depth || (token.depth == operator.depth && !is_operator)
+        };
+        let operand_tokens = tokens[index + 1..].iter().take_while(is_in_operand).count();
+        // The operand's wrapper provides the parentheses of the call.
+        edits.replace(operator.start..operator.end(), format!("|{PERCENT_FILTER}"));
+        edits.wrap(tokens, index + 1..index + 1 + operand_tokens, BOUNDED_FILTER);
     }
 }
 

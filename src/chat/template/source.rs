@@ -80,7 +80,8 @@ pub async fn load(checkpoint: &Checkpoint) -> Result<Vec<Source>> {
 pub struct Names {
     /// The names that are read as variables somewhere.
     pub variables: HashSet<String>,
-    /// The attribute names and string literals: the keys that the templates look up and the words that they test for.
+    /// The attribute names and string literals, in lower case: the keys that the templates look up and the words that
+    /// they test for.
     pub words: HashSet<String>,
 }
 
@@ -95,9 +96,9 @@ impl Names {
             for (index, token) in tag.tokens.iter().enumerate() {
                 let (previous, next) = (text_at(index.checked_sub(1)), text_at(Some(index + 1)));
                 if token.is_string() {
-                    names.words.insert(token.text.trim_matches(['"', '\'']).into());
+                    names.words.insert(token.text.trim_matches(['"', '\'']).to_ascii_lowercase());
                 } else if token.is_name() && previous == Some(".") {
-                    names.words.insert(token.text.into());
+                    names.words.insert(token.text.to_ascii_lowercase());
                 } else if token.is_name() && previous != Some("|") && next != Some("=") {
                     names.variables.insert(token.text.into());
                 }

@@ -41,6 +41,9 @@ fn renders_as_jinja2_does() {
             "{{ 7 // 2 * -3 + 1e-1 * 10 }} {{ 'a' ~ 2 * 'b' }} {{ [1] * 2 }} {{ range(*[2])[1:] | list }}",
             "-8.0 abb [1, 1] [1]",
         ),
+        ("{{ '%s-%d' % ('a', 1) ~ '%s' % v.z[0] }} {{ 7 % 4 }}", "a-11 3"),
+        ("{% for a in [1]: %}{% if a: %}{{ 'x' | int }}{{ '2' | int(5) }}{% else: %}{% endif %}{% endfor %}", "02"),
+        ("{{ 'a b c'.split(' ', maxsplit=1) }} {{ 'hello world foo bar' | truncate(9) }}", "['a', 'b c'] hello..."),
         ("{% set a, b = 1, 2 %}{% with c = [a], d = (b,) %}{{ c }}{{ d }}{% endwith %}", "[1](2,)"),
         (
             "{% macro m(a, b=[1, 2]) -%}\n {{ a.items() | list }}{{ b }}{% endmacro %}{{ m({'k': 1}) }}",
@@ -130,7 +133,7 @@ fn special_tokens_are_variables() {
     assert_eq!(render_files(&files, json!({})).unwrap(), "<i>||<e>");
 }
 
-/// Each of these would overflow the stack or exhaust the memory inside minijinja.
+/// Each of these would overflow the stack, exhaust the memory or panic inside minijinja.
 #[test]
 fn no_template_brings_the_process_down() {
     let in_loop = |statement: &str| {
@@ -160,6 +163,9 @@ fn no_template_brings_the_process_down() {
         (format!("{{% macro m(a) %}}{{{{ m({}) }}}}{{% endmacro %}}{{{{ m(1) }}}}", nested("a")), "nested more than"),
         (format!("{{% for a in [1] recursive %}}{{{{ loop({}) }}}}{{% endfor %}}", nested("a")), "nested more than"),
         ("{{ '' ~ [[0] * 99999999] * 99999999 }}".into(), "was stopped"),
+        ("{{ '{:>99999999999}'.format(1) }}".into(), "was stopped"),
+        ("{% for a in v %}{% with %}{% break %}{% endwith %}{% endfor %}".into(), "cannot leave"),
+        ("{% for a in v %}{{ loop.cycle() }}{% endfor %}".into(), "at least one item"),
         ("{{ 'a' * 99999999 }}".into(), "was stopped"),
     ];
     let check = move || {
@@ -218,7 +224,7 @@ fn what_a_template_would_drop_or_refuse_is_rearranged_in_place() {
         ("m.role != 'system' or loop.first", "u1 c1 t1 s1", "[u:u1][a:c(1)][t:t1][u:s1]"),
         ("m.role != 'system'", "s1 s2 u1 u2", "[u:s1+s2+u1][u:u2]"),
         ("(m.tool_calls or []) | length < 2", "u1 c12 t2 t1 u2", "[u:u1][a:c(1)][t:t1][a:(2)][t:t2][u:u2]"),
-        (alternates, "u1 u2 a1 a2 u3 _ u4", "[u:u1+u2][a:a1+a2][u:u3+u4]"),
+        (alternates, "u1 u2 a1 a2 u3", "[u:u1+u2][a:a1+a2][u:u3]"),
         ("m.role != 'user' or loop.first or loop.previtem.role != 'tool'", "u1 c1 t1 u2", "[u:u1][a:c(1)][t:t1+u2]"),
         ("m.role != 'assistant' or not loop.first", "a1 u1", "[u:][a:a1][u:u1]"),
         ("m.role != 'tool'", "u1 t1", "[u:u1][u:<tool_response>\nt1\n</tool_response>]"),
@@ -228,6 +234,8 @@ fn what_a_template_would_drop_or_refuse_is_rearranged_in_place() {
             assert_eq!(adapted(&showing(condition, otherwise), &conversation(words)), expected, "{condition}");
         }
     }
+    let refusing = showing(alternates, "{{ raise_exception('no') }}");
+    assert_eq!(adapted(&refusing, &conversation("u1 _ u2")), "[u:u1+u2]");
 }
 
 #[test]

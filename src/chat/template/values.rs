@@ -134,6 +134,10 @@ fn is_changeable(value: &Value) -> bool {
     has_type(value, "::Namespace") || has_type(value, "::Loop")
 }
 
+pub fn is_macro(value: &Value) -> bool {
+    has_type(value, "::Macro")
+}
+
 /// minijinja does not export the types of its own objects.
 fn has_type(value: &Value, name: &str) -> bool {
     value.as_object().is_some_and(|object| object.type_name().ends_with(name))
@@ -152,7 +156,7 @@ fn measure(state: &State, value: &Value, level: usize) -> Result<(Value, Extent)
     if is_changeable(value) {
         return refuse("a namespace or a loop cannot be stored in a list, a map or a namespace".into());
     }
-    if repr == ObjectRepr::Plain || has_type(value, "::Macro") {
+    if repr == ObjectRepr::Plain || is_macro(value) {
         return Ok((value.clone(), Extent::of_scalar(value)));
     }
 

@@ -1,6 +1,6 @@
 //! `tokenizer_config.json` and the two older files that it replaced, read as transformers' `from_pretrained` does.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -118,6 +118,9 @@ impl TokenizerConfig {
         }
         for key in ["additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"] {
             match file.get::<ExtraTokens>(key)? {
+                // transformers ignores the older key in special_tokens_map.json if the config has such a list.
+                Some(ExtraTokens::Unnamed(_))
+                    if key == "additional_special_tokens" && !self.extra_tokens.is_empty() => {}
                 Some(ExtraTokens::Unnamed(entries)) => {
                     self.extra_tokens.extend(entries.into_iter().map(|entry| entry.into_token(true)));
                 }
@@ -129,7 +132,7 @@ impl TokenizerConfig {
                 None => {}
             }
         }
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         self.extra_tokens.retain(|token| seen.insert(token.content.clone()));
         Ok(())
     }
@@ -143,7 +146,7 @@ impl TokenizerConfig {
     fn read_added_tokens_file(&mut self, file: &Config) -> Result<()> {
         let Value::Object(entries) = Value::from(file.clone()) else { return Ok(()) };
         let special = self.named_tokens.iter().map(|(_, token)| token).chain(&self.extra_tokens);
-        let special: std::collections::HashSet<&str> = special.map(|token| token.content.as_str()).collect();
+        let special: HashSet<&str> = special.map(|token| token.content.as_str()).collect();
         let mut by_id = BTreeMap::new();
         for text in entries.keys() {
             by_id.insert(file.require::<u32>(text)?, AddedToken::from(text, special.contains(text.as_str())));

@@ -91,7 +91,7 @@ impl AddedTokenMatcher {
         &self,
         text: &str,
         start: usize,
-        allows: &dyn Fn(u32, &AddedToken, Range<usize>) -> Result<bool>,
+        allows: impl Fn(u32, &AddedToken, Range<usize>) -> Result<bool>,
     ) -> Result<Option<(u32, Range<usize>)>> {
         let is_word = |character: Option<char>| character.is_some_and(|it| WORD_CHARACTER.is_match(&it.to_string()));
         let mut search_from = start;
@@ -137,7 +137,7 @@ impl Encoder<'_> {
         let mut position = 0;
         loop {
             let allows = |id, token: &AddedToken, span| self.allows(id, token, span);
-            let Some((id, span)) = self.shared.raw_matcher.next(self.text, position, &allows)? else { break };
+            let Some((id, span)) = self.shared.raw_matcher.next(self.text, position, allows)? else { break };
             self.encode_gap(position..span.start)?;
             position = span.end;
             self.emit(&[TokenSpan { id, span, starts_word: true }])?;
@@ -266,7 +266,7 @@ impl Encoder<'_> {
         let slice = |span: Range<usize>| piece.slice(SliceRange::Normalized(span)).ok_or("bad offsets");
         let mut splits = Vec::new();
         let mut position = 0;
-        while let Some((id, span)) = self.shared.normalized_matcher.next(piece.get(), position, &allows)? {
+        while let Some((id, span)) = self.shared.normalized_matcher.next(piece.get(), position, allows)? {
             if position < span.start {
                 splits.push((slice(position..span.start)?, None));
             }

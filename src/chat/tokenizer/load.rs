@@ -97,26 +97,33 @@ fn invalid(file: &str) -> impl FnOnce(tokenizers::Error) -> Error {
 
 /// The `tokenizer.json` that transformers makes of a vocabulary and its merges.
 fn describe_byte_level_bpe(vocab: Value, merges: &str, config: &TokenizerConfig) -> Result<Value> {
-    let add_prefix_space = config.file.or("add_prefix_space", false)?;
-    let byte_level = |use_regex: bool| ByteLevel::new(add_prefix_space, false, use_regex);
+    let Some(pre_tokenizer) = byte_level_pre_tokenizer(config.class, config.file.or("add_prefix_space", false)?) else {
+        let problem = "must be GPT2Tokenizer or Qwen2Tokenizer if there is no tokenizer.json, since vocab.json does not \
+                       say how text is split; transformers' `save_pretrained` writes a tokenizer.json";
+        return Err(config.file.refuse("tokenizer_class", problem));
+    };
     let merges: Vec<&str> = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
-    let mut description = json!({"model": {"type": "BPE", "merges": merges}, "decoder": byte_level(true)});
+    let mut description = json!({
+        "normalizer": (config.class == TokenizerClass::Qwen2).then(|| json!({"type": "NFC"})),
+        "pre_tokenizer": pre_tokenizer,
+        "model": {"type": "BPE", "merges": merges},
+        "decoder": ByteLevel::default(),
+    });
     description["model"]["vocab"] = vocab;
-    match config.class {
-        TokenizerClass::Gpt2 => description["pre_tokenizer"] = json!(byte_level(true)),
+    Ok(description)
+}
+
+/// The pre-tokenizer that transformers gives to a byte-level class.
+fn byte_level_pre_tokenizer(class: TokenizerClass, add_prefix_space: bool) -> Option<Value> {
+    match class {
+        TokenizerClass::Gpt2 => Some(json!(ByteLevel::new(add_prefix_space, false, true))),
         TokenizerClass::Qwen2 => {
             let pattern = json!({"Regex": QWEN2_WORD_PATTERN});
             let words = json!({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false});
-            description["normalizer"] = json!({"type": "NFC"});
-            description["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [words, byte_level(false)]});
+            Some(json!({"type": "Sequence", "pretokenizers": [words, ByteLevel::new(add_prefix_space, false, false)]}))
         }
-        TokenizerClass::Llama | TokenizerClass::Other => {
-            let problem = "must be GPT2Tokenizer or Qwen2Tokenizer if there is no tokenizer.json, since vocab.json \
-                           does not say how text is split; transformers' `save_pretrained` writes a tokenizer.json";
-            return Err(config.file.refuse("tokenizer_class", problem));
-        }
+        TokenizerClass::Llama | TokenizerClass::Other => None,
     }
-    Ok(description)
 }
 
 /// Applies the settings that transformers lets `tokenizer_config.json` override for the tokenizer's class.
@@ -126,9 +133,12 @@ fn apply_class(description: &mut Value, config: &TokenizerConfig) -> Result<()> 
     }
     let add_prefix_space = config.file.get::<bool>("add_prefix_space")?;
     if config.class != TokenizerClass::Llama {
-        if let (Some(add_prefix_space), Some(pre_tokenizer)) = (add_prefix_space, description.get_mut("pre_tokenizer"))
-        {
-            set_byte_level_prefix(pre_tokenizer, add_prefix_space);
+        // The model was trained with the file's pre-tokenizer, so that stays unless the config contradicts it.
+        let mut steps = Vec::new();
+        collect_steps(&description["pre_tokenizer"], &mut steps);
+        let file_adds_space = steps.iter().any(|step| step["add_prefix_space"] == true);
+        if add_prefix_space == Some(!file_adds_space) {
+            description["pre_tokenizer"] = byte_level_pre_tokenizer(config.class, !file_adds_space).into();
         }
         return Ok(());
     }
@@ -155,15 +165,6 @@ fn apply_class(description: &mut Value, config: &TokenizerConfig) -> Result<()> 
         json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": false});
     description["decoder"] = json!({"type": "Sequence", "decoders": decoders});
     Ok(())
-}
-
-fn set_byte_level_prefix(pre_tokenizer: &mut Value, add_prefix_space: bool) {
-    if pre_tokenizer["type"] == "ByteLevel" {
-        pre_tokenizer["add_prefix_space"] = add_prefix_space.into();
-    }
-    for step in pre_tokenizer.get_mut("pretokenizers").and_then(Value::as_array_mut).into_iter().flatten() {
-        set_byte_level_prefix(step, add_prefix_space);
-    }
 }
 
 fn build(mut description: Value) -> tokenizers::Result<Loaded> {
