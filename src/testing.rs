@@ -48,7 +48,7 @@ fn distinct(paths: impl IntoIterator<Item = (&'static str, Caps)>) -> Vec<(&'sta
 }
 
 pub fn buckets() -> Vec<Bucket> {
-    let mut buckets: Vec<Bucket> = (1..=Bucket::Many.capacity()).map(Bucket::of).collect();
+    let mut buckets: Vec<Bucket> = (1..=Bucket::Large.capacity()).map(Bucket::of).collect();
     buckets.dedup();
     buckets
 }
@@ -110,8 +110,8 @@ impl Random {
         (0..rows).map(|_| self.values(width as usize, size)).collect()
     }
 
-    pub fn tokens(&mut self, count: usize, vocabulary: usize) -> Vec<u32> {
-        (0..count).map(|_| self.within(0..vocabulary) as u32).collect()
+    pub fn tokens(&mut self, count: usize, vocab_size: usize) -> Vec<u32> {
+        (0..count).map(|_| self.within(0..vocab_size) as u32).collect()
     }
 
     /// Returns the numbers under `count`, in any order.

@@ -29,16 +29,16 @@ impl ScheduledBatch {
     /// of so many of the likeliest tokens.
     pub fn add_sample(&mut self, params: SampleParams, top_logprobs: Option<usize>) {
         let output = self.step.outputs.len() as u32 - 1;
-        let index = self.step.draws.len() as u32;
+        let index = self.step.samples.len() as u32;
         if let Some(count) = top_logprobs {
             self.logprob_requests.push(LogprobRequest {
                 output,
                 token: TOKEN_PLACEHOLDER,
-                draw: index,
-                alternatives: count as u32,
+                sample: index,
+                top_logprobs: count as u32,
             });
         }
-        self.step.draws.push(SampleParams { output, slot: index, ..params });
+        self.step.samples.push(SampleParams { output, score_row: index, ..params });
     }
 
     pub fn is_verify_step(&self) -> bool {
@@ -62,7 +62,7 @@ impl ScheduledBatch {
 
     /// Whether sampling has to wait for the masks of a grammar.
     pub fn needs_masks(&self) -> bool {
-        self.step.draws.iter().any(|params| params.flags & SampleParams::MASKED != 0)
+        self.step.samples.iter().any(|params| params.flags & SampleParams::MASKED != 0)
     }
 }
 

@@ -176,10 +176,10 @@ impl Sequence {
         }
         SampleParams {
             output: 0,
-            slot: 0,
-            seat: slot,
+            score_row: 0,
+            sequence_slot: slot,
             position: (self.length() + drafts_before) as u32,
-            proposals_before: drafts_before as u32,
+            drafts_before: drafts_before as u32,
             seed: [sampling.seed as u32, (sampling.seed >> 32) as u32],
             temperature: if is_greedy { 0.0 } else { sampling.temperature },
             top_k: sampling.top_k,

@@ -74,8 +74,8 @@ impl<'a> LastStage<'a> {
         let Self { checkpoint, options, spec, config } = self;
         let cache = config.cache;
         let limits = Limits {
-            vocabulary: spec.model.ends.vocabulary as usize,
-            width: spec.model.ends.width as usize,
+            vocabulary: spec.model.embedding_and_head.vocab_size as usize,
+            width: spec.model.embedding_and_head.hidden_size as usize,
             context: cache.context,
             adapters: options.adapters.len(),
             max_sequences: cache.sequences,
@@ -100,7 +100,7 @@ impl<'a> LastStage<'a> {
     fn speculator(&self) -> Option<Speculator> {
         self.options.draft.as_ref()?;
         let cache = self.config.cache;
-        let method = self.spec.draft.as_ref().map(|draft| draft.drafter.gait());
+        let method = self.spec.draft.as_ref().map(|draft| draft.drafter.method());
         let draft_cache = self.spec.draft_model_state().map(|state| cache.manager(state));
         Some(Speculator::new(method, draft_cache, cache.context))
     }

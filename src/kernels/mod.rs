@@ -36,8 +36,8 @@ pub use format::{BLOCK, Format, GROUP, PackedRows};
 pub use matmul::{Epilogue, Lora, MatmulInput, expert_matmul, matmul, router_matmul};
 pub use matrix::{ExpertCounts, Matrix};
 pub use mla::{
-    Columns, INDEXER_SCORE_BYTES, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK,
-    MAX_ROPE_HEAD_DIM, MlaLayer, MlaShape, Selection, indexer, mla_attention, mla_cache_write,
+    Columns, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM,
+    MlaLayer, MlaShape, Selection, indexer, mla_attention, mla_cache_write,
 };
 pub use moe::{
     MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MlpRouterBuffers, MlpRouterSpec,
@@ -67,17 +67,3 @@ pub use tensor::{IntermediateTensor, Tensor};
 pub use util::copy_bytes_per_second;
 pub use util::{CopyList, EmbeddedToken, RowCopy, RowMapping, copy_blocks, copy_rows, embedding};
 pub use workspace::{Scratch, Workspace};
-
-pub use DynamicDims as Extent; // RENAME
-pub use LogprobRequest as Inquiry; // RENAME
-pub use LogprobResult as Answer; // RENAME
-pub use MAX_CONV_KERNEL as MAX_TAPS; // RENAME
-pub use MAX_EXPERTS_PER_TOKEN as MAX_CHOSEN; // RENAME
-pub use MAX_INDEX_HEAD_SIZE as MAX_INDEX_SIZE; // RENAME
-pub use MAX_INDEX_TOP_K as MAX_TOP_K; // RENAME
-pub use MAX_KV_LORA_RANK as MAX_LATENT_SIZE; // RENAME
-pub use MAX_ROPE_HEAD_DIM as MAX_ROTARY_SIZE; // RENAME
-pub use MAX_TOP_LOGPROBS as MAX_ALTERNATIVES; // RENAME
-pub use MAX_VERIFY_ROWS as MAX_ROUND_ROWS; // RENAME
-pub use SampleParams as Draw; // RENAME
-pub use TOKEN_PLACEHOLDER as TOKEN_FED; // RENAME

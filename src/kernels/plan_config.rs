@@ -35,26 +35,25 @@ impl FromStr for Precision {
 pub enum Bucket {
     /// Up to 1, 2, 4, 8 or 16 tokens, as in decoding. Memory bandwidth sets the speed, so matmuls compute all of these
     /// rows, used or not.
-    Few(u32),
+    Small(u32),
     /// Up to [`MAX_ROWS`] tokens, as in prefill.
-    Many,
+    Large,
 }
 
 impl Bucket {
     /// The capacity of the largest of the small buckets.
     pub const MAX_SMALL: u32 = 16;
-    pub const MOST_FEW: u32 = Self::MAX_SMALL; // RENAME
 
     /// Returns the smallest bucket that holds so many tokens.
     pub fn of(tokens: u32) -> Self {
-        if tokens <= Self::MAX_SMALL { Self::Few(tokens.next_power_of_two()) } else { Self::Many }
+        if tokens <= Self::MAX_SMALL { Self::Small(tokens.next_power_of_two()) } else { Self::Large }
     }
 
     /// Returns the most tokens that a step in this bucket has.
     pub fn capacity(self) -> u32 {
         match self {
-            Self::Few(tokens) => tokens,
-            Self::Many => MAX_ROWS as u32,
+            Self::Small(tokens) => tokens,
+            Self::Large => MAX_ROWS as u32,
         }
     }
 }
@@ -82,7 +81,7 @@ impl PlanConfig {
     }
 
     pub(super) fn is_large_batch(self) -> bool {
-        self.bucket == Bucket::Many
+        self.bucket == Bucket::Large
     }
 
     /// Returns the device's cooperative matrices, if the precision allows their f16 inputs.

@@ -84,8 +84,8 @@ impl<'a> Recorder<'a> {
         let rows = self.config.bucket.capacity();
         let mut largest = [0; 3];
         // Grids grow with every dimension, except that some kernels serve only short contexts.
-        for most_pages in [1, self.workspace.max_sequence_pages as u32] {
-            let dims = DynamicDims { rows, spans: rows.min(MAX_SPANS as u32), longest_span: rows, most_pages };
+        for max_pages in [1, self.workspace.max_sequence_pages as u32] {
+            let dims = DynamicDims { rows, spans: rows.min(MAX_SPANS as u32), longest_span: rows, max_pages };
             let grid = dispatch.grid(&dims).unwrap_or_default();
             largest = std::array::from_fn(|axis| largest[axis].max(grid[axis]));
         }

@@ -62,16 +62,16 @@ async fn check_attention(gpu: &Gpu, caps: Caps) -> Result<()> {
     let values: Vec<f32> = (0..TOKENS * 4 * SIZE).map(|index| wave(index, 251) / 128.0).collect();
     let head = |token: usize, head: usize| &values[(4 * token + head) * SIZE..][..SIZE];
     let step = Step {
-        rows: (0..TOKENS as u32).map(|position| Row { token: 0, position, span: 0, page_list: 0 }).collect(),
+        rows: (0..TOKENS as u32).map(|position| Row { token: 0, position, span: 0, block_table: 0 }).collect(),
         spans: vec![Span { rows: TOKENS as u32, ..bytemuck::Zeroable::zeroed() }],
-        pages: vec![0],
+        block_tables: vec![0],
         ..Step::default()
     };
     let mut workspace = Workspace::new(gpu, 1)?;
     workspace.write_step(&step);
     let pool = || gpu.buffer(LABEL, (2 * TOKENS * SIZE) as u64);
     let cache = KvCache { keys: &pool()?, values: &pool()? };
-    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::Many));
+    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::Large));
     let qkv = Tensor::new(gpu, LABEL, MAX_ROWS, 4 * heads.size)?;
     gpu.write(&qkv.buffer, 0, &values);
     let queries = rope_and_cache(&mut recorder, &qkv, None, heads, QkTransform::default(), cache)?;

@@ -31,8 +31,8 @@ pub struct Row {
     pub position: u32,
     /// The index of the row's span in [`Step::spans`].
     pub span: u32,
-    /// The index in [`Step::pages`] at which the sequence's block table starts.
-    pub page_list: u32,
+    /// The index in [`Step::block_tables`] at which the sequence's block table starts.
+    pub block_table: u32,
 }
 
 /// The consecutive rows of one sequence.
@@ -43,10 +43,10 @@ pub struct Span {
     pub rows: u32,
     /// The position of the span's first row.
     pub position: u32,
-    /// The index in [`Step::pages`] at which the sequence's block table starts.
-    pub page_list: u32,
+    /// The index in [`Step::block_tables`] at which the sequence's block table starts.
+    pub block_table: u32,
     /// The sequence slot, which indexes all that the GPU keeps for each sequence.
-    pub seat: u32,
+    pub sequence_slot: u32,
     /// The slot of recurrent state to start from. At position 0 it holds nothing, and must not be read.
     pub state_in: u32,
     /// The slot to leave the recurrent state in. It is never one that the step reads.
@@ -54,7 +54,7 @@ pub struct Span {
     /// The sequence's LoRA, counted from 1, or 0 for none.
     pub adapter: u32,
     /// The last position that the span's rows see where attention is not causal, as in some drafts.
-    pub horizon: u32,
+    pub non_causal_limit: u32,
 }
 
 /// Asks for one token to be sampled. The settings are those of `Sampling`.
@@ -65,12 +65,12 @@ pub struct SampleParams {
     pub output: u32,
     /// The sampler's row for the scores. It is the sample's own index or, for a draft token, [`MAX_VERIFY_ROWS`] past
     /// that of the sample that verifies it.
-    pub slot: u32,
-    pub seat: u32,
+    pub score_row: u32,
+    pub sequence_slot: u32,
     /// The position of the sampled token.
     pub position: u32,
     /// So many positions just before this one have draft tokens, which the penalties have not counted yet.
-    pub proposals_before: u32,
+    pub drafts_before: u32,
     pub seed: [u32; 2],
     pub temperature: f32,
     pub top_k: u32,
@@ -104,12 +104,12 @@ pub struct Step {
     #[serde(skip)]
     pub outputs: Vec<u32>,
     #[serde(skip)]
-    pub draws: Vec<SampleParams>,
+    pub samples: Vec<SampleParams>,
     /// No sliding-window ring has more pages than this, which is the number of pages of the context.
     pub longest_ring: u32,
     /// The block tables: each sequence lists its sequence slot, which only sliding windows need, and then its pages in
     /// the order of its positions.
-    pub pages: Vec<u32>,
+    pub block_tables: Vec<u32>,
 }
 
 /// The dimensions that change from step to step, and that the grids of a plan follow.
@@ -120,7 +120,7 @@ pub struct DynamicDims {
     /// The rows of the longest span.
     pub longest_span: u32,
     /// The pages of the longest sequence.
-    pub most_pages: u32,
+    pub max_pages: u32,
 }
 
 impl DynamicDims {
@@ -134,18 +134,19 @@ impl Step {
     /// Adds a sequence's rows, one for each token from `position` on. Its other settings are the caller's to fill in.
     pub fn add_span(
         &mut self,
-        seat: u32,
+        sequence_slot: u32,
         pages: &[u32],
         position: usize,
         tokens: impl Iterator<Item = u32>,
     ) -> &mut Span {
-        self.pages.push(seat);
-        let [first_row, span, page_list] = [self.rows.len(), self.spans.len(), self.pages.len()].map(|it| it as u32);
+        self.block_tables.push(sequence_slot);
+        let [first_row, span, block_table] =
+            [self.rows.len(), self.spans.len(), self.block_tables.len()].map(|it| it as u32);
         let position = position as u32;
-        self.rows.extend(tokens.zip(position..).map(|(token, position)| Row { token, position, span, page_list }));
+        self.rows.extend(tokens.zip(position..).map(|(token, position)| Row { token, position, span, block_table }));
         let rows = self.rows.len() as u32 - first_row;
-        self.pages.extend(&pages[..((position + rows) as usize).div_ceil(PAGE_TOKENS)]);
-        self.spans.push_mut(Span { first_row, rows, position, page_list, seat, ..Span::zeroed() })
+        self.block_tables.extend(&pages[..((position + rows) as usize).div_ceil(PAGE_TOKENS)]);
+        self.spans.push_mut(Span { first_row, rows, position, block_table, sequence_slot, ..Span::zeroed() })
     }
 
     /// Returns the size of a step whose sequences list so many pages in all.
@@ -154,7 +155,7 @@ impl Step {
     }
 
     /// Whether any sequence has a LoRA.
-    pub fn is_adapted(&self) -> bool {
+    pub fn has_lora(&self) -> bool {
         self.spans.iter().any(|span| span.adapter > 0)
     }
 
@@ -164,7 +165,7 @@ impl Step {
             rows: self.rows.len() as u32,
             spans: self.spans.len() as u32,
             longest_span: longest(|span| span.rows),
-            most_pages: longest(|span| span.position + span.rows).div_ceil(PAGE_TOKENS as u32),
+            max_pages: longest(|span| span.position + span.rows).div_ceil(PAGE_TOKENS as u32),
         }
     }
 
@@ -179,9 +180,9 @@ impl Step {
         append(&mut words, &self.rows, MAX_ROWS);
         append(&mut words, &self.spans, MAX_SPANS);
         append(&mut words, &self.outputs, MAX_ROWS);
-        append(&mut words, &self.draws, MAX_SPANS);
+        append(&mut words, &self.samples, MAX_SPANS);
         words.extend([self.rows.len() as u32, self.outputs.len() as u32, self.longest_ring]);
-        words.extend_from_slice(&self.pages);
+        words.extend_from_slice(&self.block_tables);
         words
     }
 }

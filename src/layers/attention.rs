@@ -104,7 +104,6 @@ impl GroupedAttention {
         let mut v_proj = None;
         if spec.separate_values {
             v_proj = Some(MatrixSpec::stacked([values], columns).with_bias(spec.qkv_bias));
-            builder.note_side_tensors(heads.kv_width());
         } else {
             parts.push(values);
         }

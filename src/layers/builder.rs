@@ -1,10 +1,6 @@
 //! Collects what a model needs in memory: its weights, and the state of its sequences.
 
-use std::collections::BTreeSet;
-use std::ops::Range;
-
-use super::{FeedForwardSpec, StateSpec};
-use crate::kernels::{Bucket, MAX_ROWS, Precision};
+use super::StateSpec;
 use crate::weights::{Manifest, RandomInit, TensorId, VectorId};
 
 /// Layers declare themselves here. Nothing is read or allocated yet.
@@ -12,12 +8,6 @@ use crate::weights::{Manifest, RandomInit, TensorId, VectorId};
 pub struct ModelBuilder {
     pub weights: Manifest,
     pub state: StateSpec,
-    /// Scratch that no matrix's shape tells of: what it is for, and its bytes. Layers that need the same share it.
-    scratch: BTreeSet<(&'static str, u64)>,
-    /// The layers that keep a copy of their own of some weights, and of how many.
-    copied_weights: Vec<(usize, u64)>,
-    /// Layers, and the widths of their concurrent tensors.
-    side_widths: Vec<(usize, u64)>,
 }
 
 /// In a model with random weights, a small parameter's values are drawn uniformly from this range.
@@ -95,38 +85,5 @@ impl ModelBuilder {
                 SmallParam::Constant { length, value } => vec![value; length as usize],
             }))
         })
-    }
-
-    pub fn note_scratch(&mut self, purpose: &'static str, bytes: u64) {
-        self.scratch.insert((purpose, bytes));
-    }
-
-    /// Each row will go through `chosen` of these experts.
-    pub fn note_choices(&mut self, chosen: u32, experts: &FeedForwardSpec) {
-        let values = u64::from(chosen) * u64::from(experts.up.columns + 2 * experts.down.columns);
-        self.note_scratch("choices", 4 * MAX_ROWS as u64 * values);
-    }
-
-    /// A layer will copy so many weights: to f32 if exact, and else to f16.
-    pub fn note_own_copy(&mut self, weights: u64) {
-        self.copied_weights.push((self.weights.layer, weights));
-    }
-
-    /// A layer will project concurrently, into tensors that are so wide together.
-    pub fn note_side_tensors(&mut self, width: u32) {
-        self.side_widths.push((self.weights.layer, width.into()));
-    }
-
-    /// At most what the layers' plans allocate. Each width that a matrix takes or gives may need a tensor and its
-    /// encodings.
-    pub fn scratch_bytes(&self, vocabulary: u32, precision: Precision, layers: &Range<usize>) -> u64 {
-        let shapes: BTreeSet<[u32; 2]> = self.weights.shapes().filter(|[rows, _]| *rows != vocabulary).collect();
-        let widths: u64 = shapes.into_iter().flatten().map(u64::from).sum();
-        let of_layers = |notes: &[(usize, u64)]| -> u64 {
-            notes.iter().filter(|(layer, _)| layers.contains(layer)).map(|(_, count)| count).sum()
-        };
-        let copies = of_layers(&self.copied_weights) * if precision == Precision::Exact { 4 } else { 2 };
-        let values = MAX_ROWS as u64 * widths + u64::from(Bucket::MAX_SMALL) * of_layers(&self.side_widths);
-        8 * values + self.scratch.iter().map(|(_, bytes)| bytes).sum::<u64>() + copies
     }
 }

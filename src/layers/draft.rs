@@ -18,18 +18,18 @@ static CONCATENATED: Scratch = Scratch::new("embedding and hidden state");
 pub enum DraftMethod {
     /// An autoregressive head (MTP, EAGLE) takes a step of one row for each draft token, from position `n − 1` on. A row
     /// reads the token after its own position. The head's KV cache is in the target's pages.
-    Chain,
+    AutoregressiveHead,
     /// A block draft takes one step of so many rows from `n` on: the last token, and then mask tokens. Its KV cache is in
     /// the target's pages.
     Block { rows: u32, mask: u32 },
     /// A draft model generates as any model does, with a cache of its own.
-    Model,
+    DraftModel,
 }
 
 /// What a draft may borrow from its target.
 #[derive(Clone, Copy)]
 pub struct Target<'a> {
-    pub ends: &'a EmbeddingAndHead,
+    pub embedding_and_head: &'a EmbeddingAndHead,
     pub weights: &'a Weights,
     /// The residual stream after the target's last layer.
     pub residual: &'a Tensor,
@@ -38,10 +38,10 @@ pub struct Target<'a> {
 
 /// A draft. In each method, `pass` has the draft's own weights and state.
 pub trait Drafter: Send + Sync {
-    fn gait(&self) -> DraftMethod;
+    fn method(&self) -> DraftMethod;
 
     /// Returns the target's layers whose inputs the draft reads, as [`AuxHiddenStates`](super::AuxHiddenStates).
-    fn taps(&self) -> &[usize];
+    fn aux_layers(&self) -> &[usize];
 
     /// Records the draft extend, which fills the draft's cache from the step that the target has just run.
     fn record_extend(&self, pass: &mut Pass, target: Target) -> Result<()>;

@@ -3,8 +3,8 @@
 use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass, PoolId, UniformInit};
 use crate::Result;
 use crate::kernels::{
-    self, Columns, Epilogue, INDEXER_SCORE_BYTES, IndexerInputs, IndexerShape, IntermediateTensor, MAX_ROWS,
-    MatmulInput, MlaLayer, MlaShape, QUERIES, Rope, Scratch, Selection, Tensor,
+    self, Columns, Epilogue, IndexerInputs, IndexerShape, IntermediateTensor, MatmulInput, MlaLayer, MlaShape, QUERIES,
+    Rope, Scratch, Selection, Tensor,
 };
 use crate::weights::{HeadSplit, MatrixId, MatrixSpec, VectorId};
 
@@ -91,10 +91,6 @@ impl Mla {
         let kv_norm = Norm::declare(builder, &name("kv_a_layernorm"), shape.kv_lora_rank, spec.epsilon);
         let split = HeadSplit { heads: shape.heads, key_rows: shape.qk_nope_head_dim, value_rows: shape.v_head_dim };
         let kv_b_proj = MatrixSpec::split_by_heads(name("kv_b_proj"), split, shape.kv_lora_rank).fed_by(kv_norm.weight);
-        let [heads, plain, latent, value] =
-            [shape.heads, shape.qk_nope_head_dim, shape.kv_lora_rank, shape.v_head_dim].map(u64::from);
-        builder.note_own_copy(heads * latent * (plain + value));
-        builder.note_scratch("latent queries", 6 * MAX_ROWS as u64 * heads * (plain + 2 * latent));
         Self {
             norm,
             input_proj: builder.weights.matrix(MatrixSpec::stacked(input_parts, norm.width).fed_by(norm.weight)),
@@ -159,7 +155,6 @@ impl Indexer {
             builder.small_param(format!("{module}.k_norm.weight"), &[shape.size], UniformInit::NORM_WEIGHT),
             builder.bias(format!("{module}.k_norm.bias"), shape.size),
         ];
-        builder.note_scratch("index", INDEXER_SCORE_BYTES + 4 * MAX_ROWS as u64 * u64::from(shape.top_k));
         let weights_proj = MatrixSpec::single(format!("{module}.weights_proj"), shape.heads, hidden_size).unquantised();
         Self {
             shape,

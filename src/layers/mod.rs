@@ -44,8 +44,3 @@ pub use sandwich::{SandwichBlockSpec, SandwichStack};
 pub use scaled_residual::{ScaledResidual, ScaledResidualNames};
 pub use shared_tensors::{AuxHiddenStates, DraftResidual, NormedHidden};
 pub use state::{Capacity, PoolId, Recurrence, RecurrentStateId, State, StateSpec};
-
-pub use DraftMethod as Gait; // RENAME
-pub use EmbeddingAndHead as Ends; // RENAME
-pub use ModelBuilder as Blueprint; // RENAME
-pub use Moe as Experts; // RENAME

@@ -34,8 +34,8 @@ pub struct EmbeddingAndHeadSpec {
 
 /// The two ends of a model, where tokens become vectors and vectors become logits.
 pub struct EmbeddingAndHead {
-    pub vocabulary: u32,
-    pub width: u32,
+    pub vocab_size: u32,
+    pub hidden_size: u32,
     pub embedding: MatrixId,
     input: HeadInput,
     pub head: MatrixId,
@@ -43,13 +43,13 @@ pub struct EmbeddingAndHead {
 
 impl EmbeddingAndHead {
     /// The head belongs to the layer that the builder is in, which must be the last.
-    pub fn declare(builder: &mut ModelBuilder, width: u32, spec: EmbeddingAndHeadSpec) -> Self {
-        let EmbeddingAndHeadSpec { embedding, vocab_size: vocabulary, input, tied, bias } = spec;
+    pub fn declare(builder: &mut ModelBuilder, hidden_size: u32, spec: EmbeddingAndHeadSpec) -> Self {
+        let EmbeddingAndHeadSpec { embedding, vocab_size, input, tied, bias } = spec;
         let norm_weight = match input {
             HeadInput::FinalNorm(norm) => norm.weight,
             HeadInput::Normed { norm_weight, .. } => norm_weight,
         };
-        let table = |module: &str| MatrixSpec::single(module.into(), vocabulary, width);
+        let table = |module: &str| MatrixSpec::single(module.into(), vocab_size, hidden_size);
         let head = table(if tied { embedding } else { "lm_head" }).fed_by(norm_weight).adapted_as(Some("lm_head"));
         let head = builder.weights.matrix(if bias { head.with_bias_from("lm_head".into()) } else { head });
         let embedding = if tied {
@@ -59,7 +59,7 @@ impl EmbeddingAndHead {
             builder.weights.matrix(table(embedding).adapted_as(None))
         };
         builder.weights.set_readers(embedding, [0, if tied { builder.weights.layer } else { 0 }]);
-        Self { vocabulary, width, embedding, input, head }
+        Self { vocab_size, hidden_size, embedding, input, head }
     }
 
     /// Has the embedding loaded on the last device too, for a draft, which runs beside the head.
@@ -78,7 +78,7 @@ pub struct Model {
     pub family: &'static str,
     /// The longest sequence that the model was trained for.
     pub max_context: u32,
-    pub ends: EmbeddingAndHead,
+    pub embedding_and_head: EmbeddingAndHead,
     /// The layers are numbered as the config numbers them.
     pub layers: Vec<Block>,
 }
@@ -104,7 +104,7 @@ impl Model {
     ) -> Result<()> {
         let LayerRange { layers, aux_layers, defers_last_mlp } = range;
         if layers.start == 0 {
-            let table = &pass.weights[self.ends.embedding];
+            let table = &pass.weights[self.embedding_and_head.embedding];
             kernels::embedding(&mut pass.recorder, table, EmbeddedToken::Own, sampler, residual)?;
             keep_aux_hidden_state(pass, residual, aux_layers, 0)?;
         }
@@ -141,11 +141,11 @@ impl Model {
 
     /// Records the logits of the step's outputs.
     pub fn record_head(&self, pass: &mut Pass, residual: &Tensor, logits: &Tensor) -> Result<()> {
-        let input = match self.ends.input {
+        let input = match self.embedding_and_head.input {
             HeadInput::FinalNorm(norm) => norm.of(pass.weights, residual),
             HeadInput::Normed { tensor, .. } => MatmulInput::plain(&tensor.tensor(pass)?),
         };
-        pass.matmul(self.ends.head, &mut input.at_outputs(), Epilogue::Store, logits)
+        pass.matmul(self.embedding_and_head.head, &mut input.at_outputs(), Epilogue::Store, logits)
     }
 
     /// Records the logits after layers that deferred the last MLP. The plan's bucket must be a small one.
@@ -157,12 +157,12 @@ impl Model {
         let gather = RowCopy { rows: RowMapping::FromOutputs, ..RowCopy::default() };
         kernels::copy_rows(&mut pass.recorder, residual, gather, outputs)?;
         mlp.record(pass, &mut Hidden::new(outputs), AttentionMode::Causal)?;
-        pass.matmul(self.ends.head, &mut final_norm.of(pass.weights, outputs), Epilogue::Store, logits)
+        pass.matmul(self.embedding_and_head.head, &mut final_norm.of(pass.weights, outputs), Epilogue::Store, logits)
     }
 
     /// Returns the last block's MLP and the final norm, if that block has a separate MLP and leaves the norm to the head.
     fn deferrable_mlp(&self) -> Option<(&dyn Layer, Norm)> {
-        Some((self.layers.last()?.feed_forward.as_deref()?, self.ends.final_norm()?))
+        Some((self.layers.last()?.feed_forward.as_deref()?, self.embedding_and_head.final_norm()?))
     }
 }
 

@@ -43,8 +43,6 @@ impl Moe {
     pub fn declare(builder: &mut ModelBuilder, norm: Norm, spec: MoeLayerSpec) -> Self {
         let MoeLayerSpec { router, router_bias, router_spec, routed, shared, latent } = spec;
         let routed = if latent.is_some() { routed } else { routed.fed_by(norm.weight) };
-        builder.note_choices(router_spec.top_k, &routed);
-        shared.iter().for_each(|shared| builder.note_side_tensors(shared.up.columns + shared.down.columns));
         let router_bias =
             router_bias.map(|name| builder.weights.tensor(name, &[router_spec.experts], UniformInit::around_zero(0.0)));
         Self {

@@ -78,9 +78,9 @@ pub struct Capacity {
     /// The pages of the longest sequence.
     pub context_pages: u64,
     /// The number of sequence slots.
-    pub seats: u64,
+    pub sequence_slots: u64,
     /// The number of slots of recurrent state.
-    pub slots: u64,
+    pub state_slots: u64,
 }
 
 /// The state that a model's layers have declared. All paged pools share one numbering of pages, and all recurrent
@@ -186,13 +186,14 @@ impl StateSpec {
         let mut pools = Vec::new();
         for pool in &self.pools {
             let (block_bytes, blocks) = match pool.ring_bytes(precision, capacity.context_pages) {
-                Some(ring_bytes) => (ring_bytes, capacity.seats),
+                Some(ring_bytes) => (ring_bytes, capacity.sequence_slots),
                 None => (pool.page_bytes(precision), capacity.pages),
             };
             let buffer = allocator.buffer("the cache", block_bytes * blocks)?;
             pools.push(Pool { buffer, block_bytes, has_rings: pool.ring_pages.is_some() });
         }
-        let recurrent = self.slot_bytes().map(|bytes| allocator.buffer("the recurrent state", bytes * capacity.slots));
+        let recurrent =
+            self.slot_bytes().map(|bytes| allocator.buffer("the recurrent state", bytes * capacity.state_slots));
         Ok(State { pools, recurrent: recurrent.collect::<Result<_>>()?, rollbacks: self.rollbacks.clone() })
     }
 

@@ -24,7 +24,7 @@ fn declare_recurrent_block(builder: &mut ModelBuilder, index: usize) -> Block {
 fn rollback_kernels(builder: &ModelBuilder, layers: Range<usize>) -> Vec<&'static str> {
     let (caps, precision) = (gpu().caps(), Precision::Fast);
     let allocator = &Allocator::counting(caps);
-    let capacity = Capacity { pages: 1, context_pages: 1, seats: 1, slots: 2 };
+    let capacity = Capacity { pages: 1, context_pages: 1, sequence_slots: 1, state_slots: 2 };
     let state = &builder.state.within(&layers).allocate(allocator, precision, capacity).unwrap();
     let layout =
         Layout::new(&builder.weights, None, &Config::parse("config.json", "{}").unwrap(), Quant::None).unwrap();

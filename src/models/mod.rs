@@ -73,7 +73,7 @@ pub fn declare_mtp(config: &Config, model: &Model, builder: &mut ModelBuilder) -
         return Err(headless("this checkpoint has no MTP head: its `num_nextn_predict_layers` is 0 or absent"));
     }
     let parts = declare(config, builder)?;
-    model.ends.lend_embedding(builder);
+    model.embedding_and_head.lend_embedding(builder);
     Ok(Box::new(Mtp::declare(builder, parts)))
 }
 

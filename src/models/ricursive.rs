@@ -78,7 +78,7 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
     }
     let (layers, head_input) = stack.finish(builder, "model.norm");
 
-    let ends = EmbeddingAndHeadSpec {
+    let embedding_and_head = EmbeddingAndHeadSpec {
         embedding: "model.embed_tokens",
         vocab_size: decoder.vocab_size.get(),
         input: head_input,
@@ -86,7 +86,12 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
         bias: false,
     };
     let max_context = decoder.max_position_embeddings.get();
-    Ok(Model { family: "Ricursive", max_context, ends: EmbeddingAndHead::declare(builder, hidden_size, ends), layers })
+    Ok(Model {
+        family: "Ricursive",
+        max_context,
+        embedding_and_head: EmbeddingAndHead::declare(builder, hidden_size, embedding_and_head),
+        layers,
+    })
 }
 
 /// Reads the attention of each layer.

@@ -46,8 +46,8 @@ impl CacheConfig {
         Capacity {
             pages: self.pages as u64,
             context_pages: self.context.div_ceil(PAGE_TOKENS) as u64,
-            seats: self.sequences as u64,
-            slots: self.states as u64,
+            sequence_slots: self.sequences as u64,
+            state_slots: self.states as u64,
         }
     }
 }

@@ -96,7 +96,7 @@ impl ModelSpec {
     /// The state that a draft model keeps in a cache of its own. A draft head keeps its state in the target's.
     pub fn draft_model_state(&self) -> Option<&StateSpec> {
         let DraftSpec { drafter, files } = self.draft.as_ref()?;
-        if drafter.gait() == DraftMethod::Model { Some(&files.as_ref()?.builder.state) } else { None }
+        if drafter.method() == DraftMethod::DraftModel { Some(&files.as_ref()?.builder.state) } else { None }
     }
 
     /// Allocates a stage's cache, and that of a draft model beside it, to go with their weights.
@@ -118,8 +118,8 @@ impl ModelSpec {
 
     pub(super) fn step_buffer_shape(&self, layers: &Range<usize>, speculates: bool) -> StepBufferShape {
         StepBufferShape {
-            hidden_size: self.model.ends.width,
-            vocab_size: self.model.ends.vocabulary,
+            hidden_size: self.model.embedding_and_head.hidden_size,
+            vocab_size: self.model.embedding_and_head.vocab_size,
             has_head: self.has_head(layers),
             has_drafter: self.draft.is_some(),
             speculates,
@@ -134,7 +134,7 @@ impl ModelSpec {
             quant: options.quant,
             precision: options.precision,
             speculates: options.draft.is_some(),
-            aux_layers: self.draft.as_ref().map_or(Vec::new(), |draft| draft.drafter.taps().to_vec()),
+            aux_layers: self.draft.as_ref().map_or(Vec::new(), |draft| draft.drafter.aux_layers().to_vec()),
         }
     }
 

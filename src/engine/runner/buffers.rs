@@ -55,7 +55,7 @@ impl StepBuffers {
             residual: Tensor::new(allocator, "the residual stream", MAX_ROWS, shape.hidden_size)?,
             logits: Tensor::new(allocator, "logits", outputs, vocab_size)?,
             draft_logits: Tensor::new(allocator, "the draft's logits", draft_rows, vocab_size)?,
-            sampler: Sampler::new(allocator, sequences, Sampler::slots(sequences, shape.speculates), vocab_size)?,
+            sampler: Sampler::new(allocator, sequences, Sampler::score_rows(sequences, shape.speculates), vocab_size)?,
             page_copies: CopyList::new(allocator)?,
             ring_copies: CopyList::new(allocator)?,
         })

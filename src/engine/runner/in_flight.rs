@@ -29,7 +29,7 @@ pub struct ReadbackBuffers {
 impl ReadbackBuffers {
     /// Makes the buffer for sampled tokens at once, so that a decode step creates none.
     pub fn new(gpu: &Gpu, model: &ModelRunner) -> Result<Self> {
-        Ok(Self { sampled: Some(gpu.readback(model.buffers.sampler.drawn.bytes())?), ..Self::default() })
+        Ok(Self { sampled: Some(gpu.readback(model.buffers.sampler.sampled_tokens.bytes())?), ..Self::default() })
     }
 }
 
@@ -73,7 +73,7 @@ impl InFlightStep {
     pub fn submit_sampling(&mut self, gpu: &Gpu, model: &mut ModelRunner, mut commands: Commands) -> Result<Fence> {
         let dims = self.batch.step.extent();
         let verified = if self.batch.is_verify_step() { dims } else { DynamicDims::default() };
-        let samples = self.batch.step.draws.len();
+        let samples = self.batch.step.samples.len();
         let logprobs = self.batch.logprob_requests.len();
         let sampling = [
             PlanKey::Sample.with_rows(samples),
@@ -85,9 +85,9 @@ impl InFlightStep {
         let logit_bytes = 4 * self.reported_logit_rows() * model.buffers.logits.stride() as usize;
         let logprob_bytes = logprobs * size_of::<LogprobResult>();
         let (buffers, readbacks) = (&model.buffers, &mut self.readbacks);
-        download(gpu, &mut commands, &buffers.sampler.drawn, &mut readbacks.sampled, 4 * samples)?;
+        download(gpu, &mut commands, &buffers.sampler.sampled_tokens, &mut readbacks.sampled, 4 * samples)?;
         download(gpu, &mut commands, &buffers.logits.buffer, &mut readbacks.logits, logit_bytes)?;
-        download(gpu, &mut commands, &buffers.sampler.answers, &mut readbacks.logprobs, logprob_bytes)?;
+        download(gpu, &mut commands, &buffers.sampler.logprob_results, &mut readbacks.logprobs, logprob_bytes)?;
         let fence = self.submit(commands);
 
         if model.speculates() {
@@ -115,7 +115,7 @@ impl InFlightStep {
         let ScheduledBatch { step, logprob_requests, sequences, shape, .. } = self.batch;
         let logprobs: Vec<LogprobResult> = read(&self.readbacks.logprobs, logprob_requests.len())?;
         let output = StepOutput {
-            sampled: read(&self.readbacks.sampled, step.draws.len())?,
+            sampled: read(&self.readbacks.sampled, step.samples.len())?,
             logits: logits.chunks(stride).map(|row| row[..vocab_size].to_vec()).collect(),
             logprobs: logprobs.iter().zip(logprob_requests).map(|(result, asked)| unpack(result, asked)).collect(),
             sequences,
@@ -158,6 +158,6 @@ fn read<T: bytemuck::Pod>(readback: &Option<Readback>, count: usize) -> Result<V
 }
 
 fn unpack(result: &LogprobResult, request: LogprobRequest) -> Logprobs {
-    let top = result.tokens.into_iter().zip(result.logprobs).take(request.alternatives as usize);
+    let top = result.tokens.into_iter().zip(result.logprobs).take(request.top_logprobs as usize);
     Logprobs { chosen: result.chosen, likeliest: top.filter(|(token, _)| *token != TOKEN_NONE).collect() }
 }

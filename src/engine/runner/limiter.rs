@@ -39,7 +39,7 @@ impl SubmissionLimiter {
     }
 
     pub fn dispatches_per_submission(&self, bucket: Bucket) -> usize {
-        let seconds = if bucket == Bucket::Many { self.large_dispatch_seconds } else { self.small_dispatch_seconds };
+        let seconds = if bucket == Bucket::Large { self.large_dispatch_seconds } else { self.small_dispatch_seconds };
         seconds.map_or(CAUTIOUS_DISPATCHES, |seconds| (SUBMISSION_SECONDS / seconds).max(1.0) as usize)
     }
 
@@ -55,7 +55,7 @@ impl SubmissionLimiter {
     }
 
     fn learn(&mut self, rows: u32, dispatch_seconds: f64) {
-        if Bucket::of(rows) != Bucket::Many {
+        if Bucket::of(rows) != Bucket::Large {
             self.small_dispatch_seconds = Some(dispatch_seconds);
             return;
         }
@@ -76,7 +76,7 @@ mod tests {
     #[test]
     fn slow_steps_shrink_submissions_and_chunks_and_quick_ones_restore_them() {
         let mut limiter = SubmissionLimiter::new();
-        let state = |limiter: &SubmissionLimiter| (limiter.chunk(), limiter.dispatches_per_submission(Bucket::Many));
+        let state = |limiter: &SubmissionLimiter| (limiter.chunk(), limiter.dispatches_per_submission(Bucket::Large));
         assert_eq!(state(&limiter), (512, CAUTIOUS_DISPATCHES));
         limiter.learn(512, 0.11);
         assert_eq!(state(&limiter), (128, 1));

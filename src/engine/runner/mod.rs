@@ -82,7 +82,7 @@ impl Runner {
         Ok(Self {
             gpu: gpu.clone(),
             spare_readbacks: (0..depth).map(|_| ReadbackBuffers::new(gpu, &model)).collect::<Result<_>>()?,
-            draft_readback: gpu.readback(model.buffers.sampler.recent.bytes())?,
+            draft_readback: gpu.readback(model.buffers.sampler.recent_tokens.bytes())?,
             model,
             limiter: SubmissionLimiter::new(),
             profile: None,
@@ -118,7 +118,7 @@ impl Runner {
         if !host_needs_drafts {
             return self.send_to_first_stage(step);
         }
-        let recent = &self.model.buffers.sampler.recent;
+        let recent = &self.model.buffers.sampler.recent_tokens;
         let mut commands = self.gpu.commands();
         commands.download(recent, &self.draft_readback, recent.bytes());
         self.drafting = Some(FencedStep { step, fence: commands.submit() });
@@ -131,7 +131,8 @@ impl Runner {
         if has_passed(self.drafting.as_mut(), &self.gpu)?
             && let Some(FencedStep { mut step, .. }) = self.drafting.take()
         {
-            step.recent_tokens = self.draft_readback.take(self.model.buffers.sampler.recent.bytes() as usize / 4)?;
+            step.recent_tokens =
+                self.draft_readback.take(self.model.buffers.sampler.recent_tokens.bytes() as usize / 4)?;
             // The host's own tokens are written only with the forward pass, so the copy lacks them.
             for token in &step.batch.host_tokens {
                 step.recent_tokens[Sampler::recent_index(token.slot, token.position)] = token.token;
@@ -143,7 +144,7 @@ impl Runner {
                 && let Some(mut step) = self.awaiting_masks.take()
             {
                 for SampleMask { sample, allowed } in masks(&step.batch.sequences, &step.recent_tokens) {
-                    self.model.buffers.sampler.mask(&self.gpu, sample, allowed);
+                    self.model.buffers.sampler.set_mask(&self.gpu, sample, allowed);
                 }
                 let fence = step.submit_sampling(&self.gpu, &mut self.model, self.gpu.commands())?;
                 self.in_flight.push_back(FencedStep { step, fence });
@@ -225,15 +226,15 @@ impl Runner {
 
     fn prepare_sampler(&self, batch: &ScheduledBatch) {
         let sampler = &self.model.buffers.sampler;
-        sampler.inquire(&self.gpu, &batch.logprob_requests);
+        sampler.request_logprobs(&self.gpu, &batch.logprob_requests);
         for token in &batch.host_tokens {
-            sampler.tell(&self.gpu, token.slot, token.position, token.token);
+            sampler.set_token(&self.gpu, token.slot, token.position, token.token);
         }
         for init in &batch.sampler_inits {
             if let Some(PenaltyHistory { prompt, completion }) = &init.history {
-                sampler.remember(&self.gpu, init.slot, prompt, completion);
+                sampler.init_penalties(&self.gpu, init.slot, prompt, completion);
             }
-            sampler.bias(&self.gpu, init.slot, &init.logit_bias);
+            sampler.set_logit_bias(&self.gpu, init.slot, &init.logit_bias);
         }
     }
 }

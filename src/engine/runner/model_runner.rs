@@ -78,8 +78,8 @@ impl ModelRunner {
         let source = self.loaded.plan_source(&self.buffers);
         let mut keys: Vec<_> =
             small_buckets().flat_map(|bucket| PlanKey::for_speculation(bucket, source.has_head())).collect();
-        if source.draft_method() == Some(DraftMethod::Model) {
-            keys.push(PlanKey::Draft(DraftPlanKey::Forward { bucket: Bucket::Many, is_first_step: true }));
+        if source.draft_method() == Some(DraftMethod::DraftModel) {
+            keys.push(PlanKey::Draft(DraftPlanKey::Forward { bucket: Bucket::Large, is_first_step: true }));
         }
         for key in keys {
             self.plan(key)?;
@@ -127,7 +127,7 @@ impl ModelRunner {
     pub fn pre_encode(&mut self, step: &Step) {
         let call = PlanCall::layers(step);
         self.pre_encoded = None;
-        if call.key.bucket() != Bucket::Many
+        if call.key.bucket() != Bucket::Large
             && let Some(plan) = self.compiled.get(&call.key)
         {
             let mut commands = self.workspace.gpu().commands();

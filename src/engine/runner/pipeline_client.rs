@@ -61,7 +61,7 @@ impl PipelineClient {
         let mut step = batch.step.clone();
         // Only the last device has the draft tokens, so their placeholders are filled in.
         for row in step.rows.iter_mut().filter(|row| row.token == TOKEN_PLACEHOLDER) {
-            let slot = step.spans[row.span as usize].seat;
+            let slot = step.spans[row.span as usize].sequence_slot;
             row.token = in_flight.recent_tokens[Sampler::recent_index(slot, row.position as usize)];
         }
         let rollback = self.rollback.take();

@@ -35,9 +35,9 @@ pub enum ForwardMode {
 
 impl ForwardMode {
     fn of(step: &Step) -> Self {
-        if step.is_adapted() {
+        if step.has_lora() {
             Self::Lora
-        } else if bucket_of(&step.rows) == Bucket::Many && bucket_of(&step.outputs) != Bucket::Many {
+        } else if bucket_of(&step.rows) == Bucket::Large && bucket_of(&step.outputs) != Bucket::Large {
             Self::LastRowsOnly
         } else {
             Self::Base
@@ -107,7 +107,7 @@ impl PlanKey {
         match self {
             Self::Layers(bucket, _) | Self::Head(bucket, _) | Self::Rollback(bucket) => bucket,
             Self::Draft(Extend(bucket) | Forward { bucket, .. } | Sample(bucket)) => bucket,
-            _ => Bucket::Many,
+            _ => Bucket::Large,
         }
     }
 }
@@ -147,7 +147,7 @@ fn bucket_of<T>(rows: &[T]) -> Bucket {
     Bucket::of(rows.len() as u32)
 }
 
-/// The batch buckets below [`Bucket::Many`], the smallest first. Every verify step is in one of these.
+/// The batch buckets below [`Bucket::Large`], the smallest first. Every verify step is in one of these.
 pub(super) fn small_buckets() -> impl Iterator<Item = Bucket> {
     (0..=Bucket::MAX_SMALL.ilog2()).map(|power| Bucket::of(1 << power))
 }

@@ -44,20 +44,20 @@ impl<'a> PlanSource<'a> {
     }
 
     pub fn draft_method(self) -> Option<DraftMethod> {
-        self.drafter.map(Drafter::gait)
+        self.drafter.map(Drafter::method)
     }
 
     /// Lists every plan that a step can need, given whether the engine has any LoRA adapter.
     pub fn all_keys(self, has_lora: bool) -> Vec<PlanKey> {
         let modes: &[_] = if has_lora { &[ForwardMode::Base, ForwardMode::Lora] } else { &[ForwardMode::Base] };
         let mut keys = vec![PlanKey::CopyPages, PlanKey::CopyRings];
-        for bucket in small_buckets().chain([Bucket::Many]) {
+        for bucket in small_buckets().chain([Bucket::Large]) {
             keys.extend(modes.iter().map(|mode| PlanKey::Layers(bucket, *mode)));
-            if self.has_head() && (bucket != Bucket::Many || Bucket::of(self.config.cache.outputs as u32) == bucket) {
+            if self.has_head() && (bucket != Bucket::Large || Bucket::of(self.config.cache.outputs as u32) == bucket) {
                 keys.extend(modes.iter().map(|mode| PlanKey::Head(bucket, *mode)));
             }
         }
-        keys.push(PlanKey::Layers(Bucket::Many, ForwardMode::LastRowsOnly));
+        keys.push(PlanKey::Layers(Bucket::Large, ForwardMode::LastRowsOnly));
         if self.has_head() {
             keys.extend(small_buckets().map(|bucket| PlanKey::Head(bucket, ForwardMode::LastRowsOnly)));
             keys.extend([PlanKey::Sample, PlanKey::Logprobs]);
@@ -70,14 +70,14 @@ impl<'a> PlanSource<'a> {
             }
         }
         if self.config.speculates && self.has_head() {
-            keys.push(PlanKey::Draft(DraftPlanKey::Extend(Bucket::Many)));
+            keys.push(PlanKey::Draft(DraftPlanKey::Extend(Bucket::Large)));
         }
         if let Some(method) = self.draft_method() {
             // A draft model prefills, and the blocks of several sequences add up to many rows.
-            if method != DraftMethod::Chain {
-                keys.push(PlanKey::Draft(DraftPlanKey::Forward { bucket: Bucket::Many, is_first_step: true }));
+            if method != DraftMethod::AutoregressiveHead {
+                keys.push(PlanKey::Draft(DraftPlanKey::Forward { bucket: Bucket::Large, is_first_step: true }));
             }
-            if method == DraftMethod::Model {
+            if method == DraftMethod::DraftModel {
                 keys.extend([DraftPlanKey::CopyPages, DraftPlanKey::CopyRings].map(PlanKey::Draft));
             }
         }
@@ -86,7 +86,7 @@ impl<'a> PlanSource<'a> {
 
     /// Returns the tensors that the layers from `layer` on need of those before it.
     pub fn stage_inputs(self, workspace: &mut Workspace, caps: Caps, layer: usize) -> Result<Vec<IntermediateTensor>> {
-        let recorder = Recorder::new(workspace, PlanConfig::new(caps, self.config.precision, Bucket::Many));
+        let recorder = Recorder::new(workspace, PlanConfig::new(caps, self.config.precision, Bucket::Large));
         let pass = &mut Pass { recorder, weights: &self.memory.weights, state: &self.memory.state };
         self.model.stage_inputs(pass, &self.buffers.residual, layer, &self.config.aux_layers)
     }
@@ -96,13 +96,13 @@ impl<'a> PlanSource<'a> {
         let StepBuffers { residual, logits, sampler, page_copies, ring_copies, .. } = self.buffers;
         let plan_config = PlanConfig {
             with_lora: key.mode() == ForwardMode::Lora,
-            may_roll_back: config.speculates && key.bucket() != Bucket::Many && !matches!(key, PlanKey::Draft(_)),
+            may_roll_back: config.speculates && key.bucket() != Bucket::Large && !matches!(key, PlanKey::Draft(_)),
             ..PlanConfig::new(caps, config.precision, key.bucket())
         };
         let recorder = Recorder::new(workspace, plan_config);
         let mut pass = Pass { recorder, weights: &memory.weights, state: &memory.state };
         // A draft head reads every row after the last layer, so with one the last MLP cannot leave any out.
-        let has_draft_head = self.draft_method().is_some_and(|method| method != DraftMethod::Model);
+        let has_draft_head = self.draft_method().is_some_and(|method| method != DraftMethod::DraftModel);
         let defers_last_mlp = key.mode() == ForwardMode::LastRowsOnly && !has_draft_head;
         match key {
             PlanKey::CopyPages => memory.state.record_page_copies(&mut pass.recorder, page_copies)?,
@@ -128,7 +128,8 @@ impl<'a> PlanSource<'a> {
         let Some(drafter) = self.drafter else { return Ok(()) };
         let Self { model, memory, .. } = self;
         let StepBuffers { residual, draft_logits, sampler, page_copies, ring_copies, .. } = self.buffers;
-        let target = Target { ends: &model.ends, weights: &memory.weights, residual, sampler };
+        let target =
+            Target { embedding_and_head: &model.embedding_and_head, weights: &memory.weights, residual, sampler };
         pass.weights = memory.draft_weights.as_ref().unwrap_or(&memory.weights);
         pass.state = memory.draft_state.as_ref().unwrap_or(&memory.state);
         match key {

@@ -121,13 +121,13 @@ fn request_outputs(sequence: &mut Sequence, slot: u32, positions: Range<usize>, 
             batch.logprob_requests.push(LogprobRequest {
                 output,
                 token: sequence.tokens[position],
-                draw: 0,
-                alternatives,
+                sample: 0,
+                top_logprobs: alternatives,
             });
         }
     }
 
-    let first_sample = batch.step.draws.len();
+    let first_sample = batch.step.samples.len();
     if sequence.samples_at(positions.end) {
         let last = positions.end - 1;
         if !wanted.contains(&last) {
@@ -136,6 +136,6 @@ fn request_outputs(sequence: &mut Sequence, slot: u32, positions: Range<usize>, 
         batch.add_sample(sequence.sample_params(slot, 0), sequence.request.logprobs);
         sequence.pending_tokens += 1;
     }
-    outputs.samples = first_sample..batch.step.draws.len();
+    outputs.samples = first_sample..batch.step.samples.len();
     batch.sequences.push(outputs);
 }

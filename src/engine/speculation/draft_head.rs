@@ -19,7 +19,7 @@ pub fn autoregressive_steps(drafted: &[DraftedSequence], cache: &CacheManager) -
             let start = drafted.last_position() - 1;
             let span =
                 step.add_span(drafted.cache.slot, &drafted.cache.block_table, start + index, once(TOKEN_PLACEHOLDER));
-            span.horizon = start as u32;
+            span.non_causal_limit = start as u32;
             drafted.sample_draft_token(index, &mut step, row);
         }
         steps.push(in_target_cache(step));
@@ -43,7 +43,7 @@ pub fn block_step(
         let rows = block_rows.min(context - start);
         let tokens = once(drafted.sequence.tokens[start]).chain(repeat(mask_token)).take(rows);
         let span = step.add_span(drafted.cache.slot, &drafted.cache.block_table, start, tokens);
-        span.horizon = span.position + span.rows - 1;
+        span.non_causal_limit = span.position + span.rows - 1;
         for index in 0..drafted.length {
             drafted.sample_draft_token(index, &mut step, first_row + 1 + index);
         }

@@ -79,7 +79,7 @@ impl DraftModelCache {
                 if index > 0 {
                     let span =
                         step.add_span(cache.slot, &cache.block_table, known + index - 1, once(TOKEN_PLACEHOLDER));
-                    span.seat = drafted.cache.slot;
+                    span.sequence_slot = drafted.cache.slot;
                     span.state_in = state;
                     span.state_out = borrowed[index % 2];
                     state = span.state_out;
@@ -109,7 +109,7 @@ impl DraftModelCache {
         let tokens = &drafted.sequence.tokens;
         let span = step.add_span(cache.slot, &cache.block_table, start, tokens[start..end].iter().copied());
         // Rings go by the draft's own slot, which precedes the block table, and draft tokens by the target's.
-        span.seat = drafted.cache.slot;
+        span.sequence_slot = drafted.cache.slot;
         let state = self.manager.advance(cache, end - start);
         span.state_in = state.read;
         span.state_out = state.written;

@@ -43,7 +43,7 @@ impl<'a> DraftedSequence<'a> {
     pub fn sample_draft_token(&self, index: usize, step: &mut Step, row: usize) {
         let mut params = self.sequence.sample_params(self.cache.slot, index);
         params.output = step.outputs.len() as u32;
-        params.slot = (MAX_VERIFY_ROWS + self.first_row + index) as u32;
+        params.score_row = (MAX_VERIFY_ROWS + self.first_row + index) as u32;
         params.seed[1] ^= SEED_SALT;
         // A grammar constrains only the samples that verify.
         params.flags &= !SampleParams::MASKED;
@@ -51,7 +51,7 @@ impl<'a> DraftedSequence<'a> {
         if params.temperature > 0.0 {
             params.flags |= SampleParams::WEIGHED;
         }
-        step.draws.push(params);
+        step.samples.push(params);
         step.outputs.push(row as u32);
     }
 }

@@ -129,8 +129,8 @@ impl Speculator {
             }
             Some(DraftMethod::Block { rows, .. }) => rows as usize - 1,
             // Another model cannot read this one's embeddings.
-            Some(DraftMethod::Model) if !sequence.is_text() => 0,
-            Some(DraftMethod::Chain | DraftMethod::Model) => max_length,
+            Some(DraftMethod::DraftModel) if !sequence.is_text() => 0,
+            Some(DraftMethod::AutoregressiveHead | DraftMethod::DraftModel) => max_length,
         };
         let max_length = available.min(max_length).min(sequence.tokens_left().saturating_sub(1));
         let budget = DraftBudget { class: ngram.matched, max_length };
@@ -210,7 +210,7 @@ impl Speculator {
 fn default_draft_length(method: Option<DraftMethod>) -> usize {
     match method {
         None => 7,
-        Some(DraftMethod::Chain | DraftMethod::Model) => 3,
+        Some(DraftMethod::AutoregressiveHead | DraftMethod::DraftModel) => 3,
         Some(DraftMethod::Block { rows, .. }) => rows as usize - 1,
     }
 }

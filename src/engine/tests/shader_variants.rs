@@ -121,7 +121,8 @@ impl Collection {
         let pool = gpu().buffer("a pool", 16).unwrap();
         for size in (4..=MAX_HEAD_SIZE).step_by(4) {
             let mut workspace = Workspace::new(gpu(), 1).unwrap();
-            let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(PORTABLE, Precision::Exact, Bucket::Many));
+            let mut recorder =
+                Recorder::new(&mut workspace, PlanConfig::new(PORTABLE, Precision::Exact, Bucket::Large));
             let queries = recorder.tensor(&QUERIES, size).unwrap();
             let heads = Heads { query: 1, kv: 1, size, window: None };
             flash_attention(&mut recorder, &queries, heads, KvCache { keys: &pool, values: &pool }, Causality::Causal)

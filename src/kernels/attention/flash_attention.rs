@@ -93,7 +93,7 @@ fn record_single_pass(recorder: &mut Recorder, op: &Attention, max_pages: u32) -
         .int("THREAD_GROUP_SIZE", heads.size / 4)
         .int("THREAD_GROUP_BITS", (heads.size / 4).ilog2());
     let grid = move |dims: &DynamicDims| {
-        let spans = if dims.most_pages <= max_pages { dims.spans } else { 0 };
+        let spans = if dims.max_pages <= max_pages { dims.spans } else { 0 };
         [heads.kv, dims.longest_span * heads.group(), spans]
     };
     let (dispatch, _) = with_int8_output(recorder, op.bind(Dispatch::new(variant, grid)), op.output)?;
@@ -108,13 +108,13 @@ fn record_flash(recorder: &mut Recorder, op: &Attention, skipped_pages: u32) -> 
     let one_token_a_tile = op.selection.is_some() || !config.is_large_batch();
     let queries_per_token = if one_token_a_tile { heads.group().next_multiple_of(tile) } else { heads.group() };
     let kv_splits = match config.bucket {
-        Bucket::Few(tokens) => kv_splits(config, tokens * heads.kv * queries_per_token / tile),
-        Bucket::Many => 1,
+        Bucket::Small(tokens) => kv_splits(config, tokens * heads.kv * queries_per_token / tile),
+        Bucket::Large => 1,
     };
     let work = Work { queries_per_token, kv_splits };
-    let if_long = move |dims: &DynamicDims, count| if dims.most_pages > skipped_pages { count } else { 0 };
+    let if_long = move |dims: &DynamicDims, count| if dims.max_pages > skipped_pages { count } else { 0 };
     let grid = move |dims: &DynamicDims| {
-        let heads_and_splits = (heads.kv - 1) * kv_splits + kv_splits.min(dims.most_pages);
+        let heads_and_splits = (heads.kv - 1) * kv_splits + kv_splits.min(dims.max_pages);
         [heads_and_splits, (dims.longest_span * queries_per_token).div_ceil(tile), if_long(dims, dims.spans)]
     };
     let flash = op.bind(Dispatch::new(op.specialise(config, variant, work).switch("SPLIT_KV", kv_splits > 1), grid));
@@ -177,7 +177,7 @@ impl Attention<'_> {
 
     /// Returns the most pages of a context that `single_pass_decode` takes, or 0 where it does not apply.
     fn single_pass_pages(&self, config: PlanConfig) -> u32 {
-        let Bucket::Few(tokens) = config.bucket else { return 0 };
+        let Bucket::Small(tokens) = config.bucket else { return 0 };
         let size = self.heads.size;
         let is_plain = self.selection.is_none() && self.values_in_keys.is_none();
         // A workgroup writes whole blocks, and a subgroup has whole heads.

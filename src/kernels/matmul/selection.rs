@@ -81,7 +81,7 @@ pub(super) struct Kernel {
 
 /// Chooses the kernel for a dense matrix, or for a stack with a matrix for each head.
 pub(super) fn for_dense(config: PlanConfig, matrix: &Matrix, input: InputState) -> Kernel {
-    let Bucket::Few(tokens) = config.bucket else {
+    let Bucket::Small(tokens) = config.bucket else {
         return gemm(config, matrix, false);
     };
     let encoding = gemv_encoding(config, matrix, input, tokens);
@@ -94,8 +94,8 @@ pub(super) fn for_dense(config: PlanConfig, matrix: &Matrix, input: InputState) 
 /// Chooses the kernel for a stack of experts, of which each token meets `top_k`.
 pub(super) fn for_experts(config: PlanConfig, matrix: &Matrix, input: InputState, top_k: u32) -> Kernel {
     match config.bucket {
-        Bucket::Few(tokens) => gemv(config, matrix, 1, gemv_encoding(config, matrix, input, tokens * top_k)),
-        Bucket::Many => gemm(config, matrix, true),
+        Bucket::Small(tokens) => gemv(config, matrix, 1, gemv_encoding(config, matrix, input, tokens * top_k)),
+        Bucket::Large => gemm(config, matrix, true),
     }
 }
 

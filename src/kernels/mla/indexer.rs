@@ -115,7 +115,7 @@ pub fn indexer(recorder: &mut Recorder, inputs: IndexerInputs, shape: IndexerSha
     for chunk in scores.chunks(config.bucket.capacity()) {
         let grid = move |dims: &DynamicDims| {
             // A token that sees no more than the top-k needs no scores.
-            let positions = dims.most_pages * PAGE_TOKENS as u32;
+            let positions = dims.max_pages * PAGE_TOKENS as u32;
             let key_tiles = if positions > shape.top_k { positions.div_ceil(threads * THREAD_KEYS) } else { 0 };
             [key_tiles, chunk.rows(dims), 1]
         };

@@ -21,7 +21,7 @@ pub fn sample(recorder: &mut Recorder, logits: &Tensor, sampler: &Sampler) -> Re
             .bind("all_scores", &sampler.scores)
             .bind("chunks", &chunks)
             .bind("token_counts", &sampler.token_counts)
-            .bind("recent_tokens", &sampler.recent)
+            .bind("recent_tokens", &sampler.recent_tokens)
     };
 
     let variant = logits_variant(config, "sampling/process_logits", logits, sampler);
@@ -32,7 +32,7 @@ pub fn sample(recorder: &mut Recorder, logits: &Tensor, sampler: &Sampler) -> Re
     recorder.push_foldable(bind_shared(process), Axis::X)?;
 
     let pick = per_row(logits_variant(config, "sampling/sample_token", logits, sampler))
-        .bind("sampled_tokens", &sampler.drawn)
+        .bind("sampled_tokens", &sampler.sampled_tokens)
         .bind("truncations", &sampler.truncations);
     recorder.push(bind_shared(pick))
 }
@@ -44,8 +44,8 @@ pub fn logprobs(recorder: &mut Recorder, logits: &Tensor, sampler: &Sampler) -> 
     let dispatch = per_row(variant)
         .bind("logits", &logits.buffer)
         .bind("requests", &sampler.logprob_requests)
-        .bind("sampled_tokens", &sampler.drawn)
-        .bind("results", &sampler.answers);
+        .bind("sampled_tokens", &sampler.sampled_tokens)
+        .bind("results", &sampler.logprob_results);
     recorder.push(dispatch)
 }
 

@@ -24,9 +24,9 @@ pub struct LogprobRequest {
     /// The token, or `TOKEN_PLACEHOLDER` for one that this step samples.
     pub token: u32,
     /// The index of that sample among the step's.
-    pub draw: u32,
+    pub sample: u32,
     /// How many of the most likely tokens to report as well.
-    pub alternatives: u32,
+    pub top_logprobs: u32,
 }
 
 /// Answers a [`LogprobRequest`]. `shaders/sampling/logprobs.wgsl` has the same struct.
@@ -44,11 +44,11 @@ pub struct LogprobResult {
 pub struct Sampler {
     /// `[sequences, RECENT_TOKENS]`: the tokens that were sampled or drafted for each sequence's latest positions. The
     /// next step reads its input from here, so it need not wait for the host.
-    pub recent: Buffer,
+    pub recent_tokens: Buffer,
     /// `[samples]`: the tokens that the last step sampled.
-    pub drawn: Buffer,
+    pub sampled_tokens: Buffer,
     /// This has a result for each logprob request of the last step.
-    pub answers: Buffer,
+    pub logprob_results: Buffer,
     pub(super) logprob_requests: Buffer,
     /// `[sequences, stride]`: for the penalties, how often each token is in the completion, and [`IN_PROMPT`].
     pub(in crate::kernels) token_counts: Buffer,
@@ -64,12 +64,9 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Each sequence takes at most so many bytes for each token of the vocabulary.
-    pub const TOKEN_BYTES: u64 = 13;
-
     /// Returns how many rows of scores are kept at a time: one for each sequence or, with speculation, at least those
     /// of a verify step and of its draft tokens.
-    pub fn slots(sequences: usize, with_speculation: bool) -> usize {
+    pub fn score_rows(sequences: usize, with_speculation: bool) -> usize {
         if with_speculation { sequences.max(2 * MAX_VERIFY_ROWS) } else { sequences }
     }
 
@@ -79,9 +76,9 @@ impl Sampler {
         // The sizes are multiplied as u64, because they can pass a 32-bit usize before a binding refuses them.
         let buffer = |label, rows: usize, row_bytes: usize| allocator.buffer(label, rows as u64 * row_bytes as u64);
         Ok(Self {
-            recent: buffer("recent tokens", sequences, 4 * RECENT_TOKENS)?,
-            drawn: buffer("sampled tokens", score_rows, 4)?,
-            answers: buffer("log-probabilities", MAX_ROWS, size_of::<LogprobResult>())?,
+            recent_tokens: buffer("recent tokens", sequences, 4 * RECENT_TOKENS)?,
+            sampled_tokens: buffer("sampled tokens", score_rows, 4)?,
+            logprob_results: buffer("log-probabilities", MAX_ROWS, size_of::<LogprobResult>())?,
             logprob_requests: buffer("logprob requests", MAX_ROWS, size_of::<LogprobRequest>())?,
             token_counts: buffer("the token counts of all sequences", sequences, 4 * stride)?,
             logit_biases: buffer("the logit biases of all sequences", sequences, 4 * stride)?,
@@ -93,7 +90,7 @@ impl Sampler {
     }
 
     /// Tells the penalties which tokens a sequence has so far. The GPU counts later samples itself.
-    pub fn remember(&self, gpu: &Gpu, sequence_slot: u32, prompt: &[u32], completion: &[u32]) {
+    pub fn init_penalties(&self, gpu: &Gpu, sequence_slot: u32, prompt: &[u32], completion: &[u32]) {
         let mut counts = vec![0; self.stride];
         for token in prompt {
             // A prompt of embeddings has no real token ids.
@@ -108,7 +105,7 @@ impl Sampler {
     }
 
     /// Sets the logit bias for those of a sequence's samples that are flagged `BIASED`.
-    pub fn bias(&self, gpu: &Gpu, sequence_slot: u32, logit_bias: &[(u32, f32)]) {
+    pub fn set_logit_bias(&self, gpu: &Gpu, sequence_slot: u32, logit_bias: &[(u32, f32)]) {
         if logit_bias.is_empty() {
             return;
         }
@@ -120,8 +117,8 @@ impl Sampler {
     }
 
     /// Supplies the token, or the draft token, that a sequence has at a position.
-    pub fn tell(&self, gpu: &Gpu, sequence_slot: u32, position: usize, token: u32) {
-        gpu.write(&self.recent, 4 * Self::recent_index(sequence_slot, position) as u64, &[token]);
+    pub fn set_token(&self, gpu: &Gpu, sequence_slot: u32, position: usize, token: u32) {
+        gpu.write(&self.recent_tokens, 4 * Self::recent_index(sequence_slot, position) as u64, &[token]);
     }
 
     /// Returns where the recent tokens have that of a position.
@@ -130,13 +127,13 @@ impl Sampler {
     }
 
     /// Sets the bits of the tokens that one of the step's samples may take, if it is flagged `MASKED`.
-    pub fn mask(&self, gpu: &Gpu, sample: u32, mut allowed: Vec<u32>) {
+    pub fn set_mask(&self, gpu: &Gpu, sample: u32, mut allowed: Vec<u32>) {
         allowed.resize(self.stride / 32, 0);
         write_row(gpu, &self.token_masks, sample, &allowed);
     }
 
     /// Uploads the requests that the next `logprobs` answers.
-    pub fn inquire(&self, gpu: &Gpu, requests: &[LogprobRequest]) {
+    pub fn request_logprobs(&self, gpu: &Gpu, requests: &[LogprobRequest]) {
         if !requests.is_empty() {
             gpu.write(&self.logprob_requests, 0, requests);
         }

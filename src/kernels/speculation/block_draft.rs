@@ -70,9 +70,9 @@ pub struct CandidateSelector<'a> {
     pub top_k: u32,
     /// The hidden state of each output, projected to `[rank]`. The rank is a multiple of 4.
     pub projected: &'a Tensor,
-    /// The codebook for the token before is `[vocabulary, rank]`.
+    /// The codebook for the token before is `[vocab_size, rank]`.
     pub predecessor_codebook: &'a Buffer,
-    /// The codebook for the candidate is `[vocabulary, rank]`.
+    /// The codebook for the candidate is `[vocab_size, rank]`.
     pub successor_codebook: &'a Buffer,
 }
 
@@ -103,7 +103,7 @@ pub fn block_draft_sampling(
         .bind("predecessors", predecessor_codebook)
         .bind("successors", successor_codebook)
         .bind("truncations", &sampler.truncations)
-        .bind("recent_tokens", &sampler.recent);
+        .bind("recent_tokens", &sampler.recent_tokens);
     for dispatch in [find_candidates, sample] {
         recorder.push(dispatch.bind("candidates", &candidates).bind("all_scores", &sampler.scores))?;
     }

@@ -18,7 +18,9 @@ pub fn rejection_sampling(recorder: &mut Recorder, logits: &Tensor, sampler: &Sa
         .bind("verified", &recorder.workspace.step)
         .bind("token_counts", &sampler.token_counts);
     for dispatch in [reject, accept] {
-        recorder.push(dispatch.bind("recent_tokens", &sampler.recent).bind("sampled_tokens", &sampler.drawn))?;
+        recorder.push(
+            dispatch.bind("recent_tokens", &sampler.recent_tokens).bind("sampled_tokens", &sampler.sampled_tokens),
+        )?;
     }
     Ok(())
 }

@@ -15,9 +15,9 @@ fn rows_come_from_any_shard_from_the_last_sample_or_from_the_host() {
         let mut step = Step::default();
         add_span(&mut step, 0, &[0, 36, 19, 20, TOKEN_NONE], &[]);
         add_span(&mut step, 9, &[TOKEN_PLACEHOLDER], &[]);
-        step.spans[1].seat = 2;
+        step.spans[1].sequence_slot = 2;
         let sampler = Sampler::new(gpu(), 3, 3, 37).unwrap();
-        sampler.tell(gpu(), 2, 9, 25);
+        sampler.set_token(gpu(), 2, 9, 25);
         let from_host = random.rows(step.rows.len(), WIDTH, 1.0);
 
         let mut workspace = new_workspace(1);

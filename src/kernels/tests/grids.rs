@@ -37,7 +37,7 @@ fn folded_kernels(operations: impl Fn(&mut Recorder, &Allocator)) -> Vec<&'stati
                 let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, bucket));
                 operations(&mut recorder, &allocator);
                 let rows = bucket.capacity();
-                let largest = DynamicDims { rows, spans: rows.min(128), longest_span: rows, most_pages: PAGES as u32 };
+                let largest = DynamicDims { rows, spans: rows.min(128), longest_span: rows, max_pages: PAGES as u32 };
                 for dispatch in recorder.dispatches() {
                     let grid = dispatch.grid(&largest).unwrap_or_default();
                     assert!(grid.iter().all(|axis| *axis <= MAX_WORKGROUPS_PER_AXIS), "{}: {grid:?}", dispatch.label);
@@ -125,7 +125,7 @@ fn the_indexer_fits_the_longest_context() {
 #[test]
 fn a_grid_that_cannot_be_folded_is_refused_when_it_is_recorded() {
     let mut workspace = Workspace::new(Allocator::counting(gpu().caps()), 1).unwrap();
-    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(gpu().caps(), Precision::Fast, Bucket::Many));
+    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(gpu().caps(), Precision::Fast, Bucket::Large));
     let dispatch = Dispatch::new(Variant::new("some/kernel"), |dims: &DynamicDims| [1, 128 * dims.rows, 1]);
     let message = recorder.push(dispatch).unwrap_err().to_string();
     assert!(message.contains("some/kernel") && message.contains("65536"), "{message}");
@@ -142,7 +142,7 @@ fn a_full_step_of_128_heads_meets_its_matrices() {
     let inputs = random.rows(MAX_ROWS * HEADS, SIZE as u32, 1.0);
 
     let mut workspace = new_workspace(1);
-    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(gpu().caps(), Precision::Fast, Bucket::Many));
+    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(gpu().caps(), Precision::Fast, Bucket::Large));
     let input = recorder.expanded_tensor(&INPUT, HEADS as u32, SIZE as u32).unwrap();
     let output = tensor("output", (HEADS * SIZE) as u32);
     write_rows(&input, &inputs);

@@ -140,19 +140,25 @@ pub fn random_experts(
 
 /// Adds the rows of one more sequence, whose sequence slot is its place in the step.
 pub fn add_span(step: &mut Step, position: u32, tokens: &[u32], pages: &[u32]) {
-    let [first_row, span, page_list] = [step.rows.len(), step.spans.len(), step.pages.len()].map(|count| count as u32);
+    let [first_row, span, block_table] =
+        [step.rows.len(), step.spans.len(), step.block_tables.len()].map(|count| count as u32);
     let rows = tokens.len() as u32;
     step.spans.push(Span {
         first_row,
         rows,
         position,
-        page_list,
-        seat: span,
+        block_table,
+        sequence_slot: span,
         state_out: 1,
         ..bytemuck::Zeroable::zeroed()
     });
-    step.rows.extend(tokens.iter().zip(position..).map(|(&token, position)| Row { token, position, span, page_list }));
-    step.pages.extend(pages);
+    step.rows.extend(tokens.iter().zip(position..).map(|(&token, position)| Row {
+        token,
+        position,
+        span,
+        block_table,
+    }));
+    step.block_tables.extend(pages);
 }
 
 /// Returns a pool that starts as NaN in either precision, as if an earlier sequence had left that behind.

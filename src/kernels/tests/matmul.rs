@@ -155,7 +155,7 @@ fn split_k_sums_get_their_bias_and_epilogue_once() {
 
 #[test]
 fn a_full_step_read_straight_from_its_tensor() {
-    Case { tokens: Bucket::Many.capacity() as usize, gathered: false, ..USUAL }.check();
+    Case { tokens: Bucket::Large.capacity() as usize, gathered: false, ..USUAL }.check();
 }
 
 #[test]

@@ -47,7 +47,7 @@ fn a_counting_workspace_counts_what_a_device_allocates() {
     let [allocated, counted] = [Allocator::from(&device), Allocator::counting(device.caps())].map(|allocator| {
         let (matrix, weight) = (matrix(&allocator, 40, 75), &allocator.buffer("a norm", 4 * 96).unwrap());
         let mut workspace = Workspace::new(&allocator, 3).unwrap();
-        for bucket in [Bucket::of(1), Bucket::of(16), Bucket::Many] {
+        for bucket in [Bucket::of(1), Bucket::of(16), Bucket::Large] {
             let recorder = &mut Recorder::new(&mut workspace, PlanConfig::new(device.caps(), Precision::Fast, bucket));
             let (input, output) = (recorder.tensor(&FIRST, 75).unwrap(), recorder.tensor(&SECOND, 40).unwrap());
             let input = &mut MatmulInput::normed(&input, RmsNorm { weight, epsilon: 1e-5 });

@@ -51,7 +51,7 @@ pub fn schedule(random: &mut Random, width: u32) -> Vec<ScheduledStep> {
         for &[state_in, state_out, rows] in spans {
             let position = held[state_in as usize].len() as u32;
             let sequence = [held[state_in as usize].clone(), random.rows(rows as usize, width, 1.0)].concat();
-            let first_page = stage.step.pages.len() as u32;
+            let first_page = stage.step.block_tables.len() as u32;
             let pages: Vec<u32> = (first_page..).take(sequence.len().div_ceil(PAGE_TOKENS)).collect();
             add_span(&mut stage.step, position, &vec![0; rows as usize], &pages);
             let span = stage.step.spans.last_mut().unwrap();

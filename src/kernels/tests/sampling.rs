@@ -19,10 +19,10 @@ const CONTENDERS: [usize; 16] = [700, 1100, 0, 63, 64, 1023, 1024, 5, 6, 7, 311,
 
 const PLAIN: SampleParams = SampleParams {
     output: 0,
-    slot: 0,
-    seat: 0,
+    score_row: 0,
+    sequence_slot: 0,
     position: 0,
-    proposals_before: 0,
+    drafts_before: 0,
     seed: [0, 0],
     temperature: 1.0,
     top_k: 0,
@@ -52,24 +52,27 @@ impl Rig {
         let mut workspace = new_workspace(1);
         let logits = tensor("logits", VOCABULARY as u32);
         let sampler = Sampler::new(gpu(), MAX_SPANS, MAX_SPANS, VOCABULARY as u32).unwrap();
-        let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::Many));
+        let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::Large));
         kernels::sample(&mut recorder, &logits, &sampler).unwrap();
         Self { plan: recorder.compile().unwrap(), path, workspace, logits, sampler }
     }
 
     fn step(&self, logits: &[Vec<f32>], draws: &[SampleParams]) -> Vec<u32> {
         write_rows(&self.logits, logits);
-        let in_slots = draws.iter().zip(0..).map(|(draw, slot)| SampleParams { slot, ..*draw });
-        self.workspace.write_step(&Step { draws: in_slots.collect(), ..Step::default() });
+        let in_slots = draws.iter().zip(0..).map(|(draw, slot)| SampleParams { score_row: slot, ..*draw });
+        self.workspace.write_step(&Step { samples: in_slots.collect(), ..Step::default() });
         run(&self.plan, DynamicDims::of_rows(draws.len()));
-        block_on(gpu().read(&self.sampler.drawn, draws.len())).unwrap()
+        block_on(gpu().read(&self.sampler.sampled_tokens, draws.len())).unwrap()
     }
 
     /// Takes any number of samples from the same logits. Each gets an output and a sequence slot of its own.
     fn draw(&self, logits: &[f32], draws: impl IntoIterator<Item = SampleParams>) -> Vec<u32> {
         let places = (0..MAX_SPANS as u32).cycle();
-        let draws: Vec<SampleParams> =
-            draws.into_iter().zip(places).map(|(draw, seat)| SampleParams { output: seat, seat, ..draw }).collect();
+        let draws: Vec<SampleParams> = draws
+            .into_iter()
+            .zip(places)
+            .map(|(draw, sequence_slot)| SampleParams { output: sequence_slot, sequence_slot, ..draw })
+            .collect();
         draws.chunks(MAX_SPANS).flat_map(|draws| self.step(&vec![logits.to_vec(); draws.len()], draws)).collect()
     }
 }
@@ -111,11 +114,20 @@ fn greedy_takes_the_lowest_of_the_best_tokens() {
         logits
     };
     let rows = [&[1100][..], &[1030, 70, 900], &[10, 9], &[0, 1100]].map(with_best);
-    let draws = [(3, 1), (0, 0), (1, 3), (2, 2)].map(|(output, seat)| SampleParams { output, seat, ..GREEDY });
+    let draws = [(3, 1), (0, 0), (1, 3), (2, 2)].map(|(output, sequence_slot)| SampleParams {
+        output,
+        sequence_slot,
+        ..GREEDY
+    });
     for rig in Rig::on_every_path() {
         assert_eq!(rig.step(&rows, &draws), [0, 1100, 70, 9], "{}", rig.path);
-        let recent: Vec<u32> = block_on(gpu().read(&rig.sampler.recent, Sampler::recent_index(4, 0))).unwrap();
-        assert_eq!([0, 1, 2, 3].map(|seat| recent[Sampler::recent_index(seat, 0)]), [1100, 0, 9, 70], "{}", rig.path);
+        let recent: Vec<u32> = block_on(gpu().read(&rig.sampler.recent_tokens, Sampler::recent_index(4, 0))).unwrap();
+        assert_eq!(
+            [0, 1, 2, 3].map(|sequence_slot| recent[Sampler::recent_index(sequence_slot, 0)]),
+            [1100, 0, 9, 70],
+            "{}",
+            rig.path
+        );
     }
 }
 
@@ -204,9 +216,11 @@ fn penalties_count_the_prompt_the_reply_and_each_new_draw() {
     let signed = [0.0, 4.0].map(|shift| logits().iter().map(|logit| logit + shift).collect::<Vec<f32>>());
     let prompt = [700, 63, 63];
     for rig in Rig::on_every_path() {
-        for (seat, (draw, logits)) in (0..).zip(draws.iter().flat_map(|draw| signed.iter().map(move |it| (draw, it)))) {
+        for (sequence_slot, (draw, logits)) in
+            (0..).zip(draws.iter().flat_map(|draw| signed.iter().map(move |it| (draw, it))))
+        {
             let mut reply = vec![1100, 1100, 64];
-            rig.sampler.remember(gpu(), seat, &prompt, &reply);
+            rig.sampler.init_penalties(gpu(), sequence_slot, &prompt, &reply);
             for _ in 0..10 {
                 let score = |token: &u32| {
                     let (logit, count) = (logits[*token as usize], reply.iter().filter(|it| *it == token).count());
@@ -215,7 +229,7 @@ fn penalties_count_the_prompt_the_reply_and_each_new_draw() {
                     logit - draw.presence_penalty * f32::from(count > 0) - draw.frequency_penalty * count as f32
                 };
                 let best = (0..VOCABULARY as u32).max_by(|one, other| score(one).total_cmp(&score(other))).unwrap();
-                let found = rig.step(std::slice::from_ref(logits), &[SampleParams { seat, ..*draw }]);
+                let found = rig.step(std::slice::from_ref(logits), &[SampleParams { sequence_slot, ..*draw }]);
                 assert_eq!(found, [best], "{}: {draw:?} after {reply:?}", rig.path);
                 reply.push(best);
             }
@@ -238,9 +252,9 @@ fn biases_and_masks_apply_to_the_draws_that_ask_for_them() {
     let mut mask = vec![0; 33];
     [5, 33, 1024].into_iter().for_each(|token| mask[token / 32] |= 1 << (token % 32));
     for rig in Rig::on_every_path() {
-        for seat in 0..MAX_SPANS as u32 {
-            rig.sampler.bias(gpu(), seat, &[(700, -100.0), (5, 0.2)]);
-            rig.sampler.mask(gpu(), seat, mask.clone());
+        for sequence_slot in 0..MAX_SPANS as u32 {
+            rig.sampler.set_logit_bias(gpu(), sequence_slot, &[(700, -100.0), (5, 0.2)]);
+            rig.sampler.set_mask(gpu(), sequence_slot, mask.clone());
         }
         assert_eq!(rig.draw(&logits(), flagged), [700, 1100, 1024, 5], "{}", rig.path);
         let hot = SampleParams { flags: SampleParams::MASKED, temperature: 50.0, top_k: 20, ..PLAIN };
@@ -260,14 +274,14 @@ fn log_probabilities_are_the_log_softmax_of_the_raw_logits() {
         let inquiries = [(17, 16), (TOKEN_PLACEHOLDER, 0)].map(|(token, alternatives)| LogprobRequest {
             output: 1,
             token,
-            draw: 1,
-            alternatives,
+            sample: 1,
+            top_logprobs: alternatives,
         });
-        rig.sampler.inquire(gpu(), &inquiries);
-        let mut recorder = Recorder::new(&mut rig.workspace, PlanConfig::new(caps, Precision::Fast, Bucket::Many));
+        rig.sampler.request_logprobs(gpu(), &inquiries);
+        let mut recorder = Recorder::new(&mut rig.workspace, PlanConfig::new(caps, Precision::Fast, Bucket::Large));
         kernels::logprobs(&mut recorder, &rig.logits, &rig.sampler).unwrap();
         run(&recorder.compile().unwrap(), DynamicDims::of_rows(2));
-        let answers: Vec<LogprobResult> = block_on(gpu().read(&rig.sampler.answers, 2)).unwrap();
+        let answers: Vec<LogprobResult> = block_on(gpu().read(&rig.sampler.logprob_results, 2)).unwrap();
         assert!(is_right(17, answers[0].chosen) && is_right(700, answers[1].chosen), "{path}: {answers:?}");
         assert_eq!(answers[0].tokens[..16], CONTENDERS.map(|token| token as u32), "{path}");
         assert!((0..16).all(|rank| is_right(answers[0].tokens[rank], answers[0].logprobs[rank])), "{path}");

@@ -66,6 +66,6 @@ impl Sequences {
 
 /// Returns the cache slots of some positions of a row's sequence.
 pub fn places(step: &Step, row: usize, positions: &[usize]) -> Vec<u32> {
-    let pages = &step.pages[step.rows[row].page_list as usize..];
+    let pages = &step.block_tables[step.rows[row].block_table as usize..];
     positions.iter().map(|at| pages[at / PAGE_TOKENS] * PAGE_TOKENS as u32 + (at % PAGE_TOKENS) as u32).collect()
 }

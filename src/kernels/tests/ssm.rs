@@ -74,7 +74,7 @@ fn check(shape: MambaShape) {
         let [conv_state, ssm_state] = &shape.state_values().map(stale_slots);
         for (number, (stage, expected)) in stages.iter().zip(&expected).enumerate() {
             let step = &stage.step;
-            let mut workspace = new_workspace(step.pages.len());
+            let mut workspace = new_workspace(step.block_tables.len());
             workspace.write_step(step);
             let mut recorder = Recorder::new(
                 &mut workspace,

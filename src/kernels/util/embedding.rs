@@ -30,7 +30,7 @@ pub fn embedding(
             .switch("NEXT", token == EmbeddedToken::Next)
             .int("WIDTH", table.columns);
         let dispatch = shard.bind(per_item(variant, table.row_packs()));
-        recorder.push(dispatch.bind("recent_tokens", &sampler.recent).bind("output", &output.buffer))?;
+        recorder.push(dispatch.bind("recent_tokens", &sampler.recent_tokens).bind("output", &output.buffer))?;
     }
     Ok(())
 }

@@ -80,15 +80,15 @@ impl Decoder {
             layers.push(layer(builder, index)?);
             Self::check_size(builder)?;
         }
-        let ends = EmbeddingAndHeadSpec {
+        let embedding_and_head = EmbeddingAndHeadSpec {
             embedding: self.embedding,
             vocab_size: self.vocab_size,
             input: HeadInput::FinalNorm(self.norm(builder, self.final_norm)),
             tied: self.tie_word_embeddings,
             bias: false,
         };
-        let ends = EmbeddingAndHead::declare(builder, self.hidden_size, ends);
-        Ok(Model { family: self.family, max_context: self.max_context, ends, layers })
+        let embedding_and_head = EmbeddingAndHead::declare(builder, self.hidden_size, embedding_and_head);
+        Ok(Model { family: self.family, max_context: self.max_context, embedding_and_head, layers })
     }
 
     /// Refuses a model that has grown past the limit. It is called after each layer.

@@ -145,12 +145,12 @@ struct BlockConfig {
 
 pub fn declare(config: &Config, builder: &mut ModelBuilder, target: &Model) -> Result<DFlash> {
     let config = &config.with_defaults(json!({ "head_dim": 128, "rms_norm_eps": 1e-6 }));
-    let (width, vocabulary) = (target.ends.width, target.ends.vocabulary);
+    let (width, vocab_size) = (target.embedding_and_head.hidden_size, target.embedding_and_head.vocab_size);
     let own = config.section("dflash_config")?.ok_or_else(|| config.refuse("dflash_config", "is missing"))?;
     let (keys, block): (DFlashConfig, BlockConfig) = (config.read()?, own.read()?);
     expect_size(config, "hidden_size", Some(keys.hidden_size), width)?;
-    expect_size(config, "vocab_size", Some(keys.vocab_size), vocabulary)?;
-    expect_size(config, "draft_vocab_size", keys.draft_vocab_size, vocabulary)?;
+    expect_size(config, "vocab_size", Some(keys.vocab_size), vocab_size)?;
+    expect_size(config, "draft_vocab_size", keys.draft_vocab_size, vocab_size)?;
     expect_size(config, "num_target_layers", keys.num_target_layers, target.layers.len() as u32)?;
     refuse_other_variants(config)?;
     refuse_other_variants(&own)?;
@@ -160,8 +160,8 @@ pub fn declare(config: &Config, builder: &mut ModelBuilder, target: &Model) -> R
         return Err(own.refuse("conv_group_size", format!("is {group_size}, which does not divide the width {width}")));
     }
     let (rank, top_k) = (block.selector_rank.get(), block.selector_top_k.get());
-    if top_k > vocabulary {
-        return Err(own.refuse("selector_top_k", format!("is {top_k}; it must be at most {vocabulary}")));
+    if top_k > vocab_size {
+        return Err(own.refuse("selector_top_k", format!("is {top_k}; it must be at most {vocab_size}")));
     }
 
     let norm =
@@ -184,13 +184,13 @@ pub fn declare(config: &Config, builder: &mut ModelBuilder, target: &Model) -> R
     }
     let [predecessor_codebook, successor_codebook] = ["predecessor", "successor"].map(|role| {
         let name = format!("candidate_selector.{role}_codebook");
-        let codebook = builder.weights.tensor(name, &[vocabulary, rank], UniformInit::around_zero(0.1));
+        let codebook = builder.weights.tensor(name, &[vocab_size, rank], UniformInit::around_zero(0.1));
         builder.weights.upload(codebook)
     });
     let aux_hidden_states = AuxHiddenStates::of(&aux_layers, width);
     let hidden_projection = MatrixSpec::single("candidate_selector.hidden_projection".into(), rank, width);
     Ok(DFlash {
-        method: draft_method(&own, &block, vocabulary)?,
+        method: draft_method(&own, &block, vocab_size)?,
         aux_layers,
         aux_hidden_states,
         fc: builder.weights.matrix(MatrixSpec::single("fc".into(), width, aux_hidden_states.width)),
@@ -220,11 +220,11 @@ fn refuse_other_variants(config: &Config) -> Result<()> {
 }
 
 /// Reads the block's size and mask token. A block may be shorter than the draft was trained for.
-fn draft_method(own: &Config, block: &BlockConfig, vocabulary: u32) -> Result<DraftMethod> {
+fn draft_method(own: &Config, block: &BlockConfig, vocab_size: u32) -> Result<DraftMethod> {
     match (block.block_size.map_or(16, Size::get), block.mask_token_id) {
         (1, _) => Err(own.refuse("block_size", "is 1, which leaves no room for a proposal")),
-        (rows, mask) if mask < vocabulary => Ok(DraftMethod::Block { rows: rows.min(MAX_VERIFY_ROWS as u32), mask }),
-        (_, mask) => Err(own.refuse("mask_token_id", format!("is {mask}, and the target has {vocabulary} tokens"))),
+        (rows, mask) if mask < vocab_size => Ok(DraftMethod::Block { rows: rows.min(MAX_VERIFY_ROWS as u32), mask }),
+        (_, mask) => Err(own.refuse("mask_token_id", format!("is {mask}, and the target has {vocab_size} tokens"))),
     }
 }
 
@@ -247,11 +247,11 @@ fn attention_specs(config: &Config, keys: &DFlashConfig) -> Result<Vec<Attention
 }
 
 impl Drafter for DFlash {
-    fn gait(&self) -> DraftMethod {
+    fn method(&self) -> DraftMethod {
         self.method
     }
 
-    fn taps(&self) -> &[usize] {
+    fn aux_layers(&self) -> &[usize] {
         &self.aux_layers
     }
 
@@ -267,7 +267,7 @@ impl Drafter for DFlash {
 
     fn record_forward(&self, pass: &mut Pass, target: Target, _: bool) -> Result<()> {
         let residual = &self.residual.tensor(pass)?;
-        let table = &target.weights[target.ends.embedding];
+        let table = &target.weights[target.embedding_and_head.embedding];
         kernels::embedding(&mut pass.recorder, table, EmbeddedToken::Own, target.sampler, residual)?;
         for layer in &self.layers {
             layer.attention_conv.record(pass, residual, |pass, input, output| {
@@ -283,7 +283,13 @@ impl Drafter for DFlash {
     fn record_sampling(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
         let residual = self.residual.tensor(pass)?;
         let input = &mut self.final_norm.of(pass.weights, &residual).at_outputs();
-        kernels::matmul(&mut pass.recorder, &target.weights[target.ends.head], input, Epilogue::Store, logits)?;
+        kernels::matmul(
+            &mut pass.recorder,
+            &target.weights[target.embedding_and_head.head],
+            input,
+            Epilogue::Store,
+            logits,
+        )?;
         let selector = CandidateSelector {
             top_k: self.selector.top_k,
             projected: &pass.project(&SELECTOR_INPUT, self.selector.hidden_projection, input, Epilogue::Store)?,

@@ -54,19 +54,21 @@ pub async fn declare(files: Files<'_>, builder: &mut ModelBuilder, target: &Mode
     let config = &files.config.with_defaults(json!({ "rms_norm_eps": 1e-6 }));
     refuse_other_variants(config)?;
     let keys: Eagle3Config = config.read()?;
-    let (width, vocabulary) = (keys.hidden_size.get(), target.ends.vocabulary);
+    let (width, vocab_size) = (keys.hidden_size.get(), target.embedding_and_head.vocab_size);
     match keys.target_hidden_size {
-        Some(size) => expect_size(config, "target_hidden_size", Some(size), target.ends.width)?,
-        None => expect_size(config, "hidden_size", Some(keys.hidden_size), target.ends.width)?,
+        Some(size) => expect_size(config, "target_hidden_size", Some(size), target.embedding_and_head.hidden_size)?,
+        None => expect_size(config, "hidden_size", Some(keys.hidden_size), target.embedding_and_head.hidden_size)?,
     }
-    expect_size(config, "vocab_size", Some(keys.vocab_size), vocabulary)?;
-    let own_vocabulary = keys.draft_vocab_size.map_or(vocabulary, Size::get);
-    if own_vocabulary > vocabulary {
-        return Err(config.refuse("draft_vocab_size", format!("is {own_vocabulary}; it must be at most {vocabulary}")));
+    expect_size(config, "vocab_size", Some(keys.vocab_size), vocab_size)?;
+    let draft_vocab_size = keys.draft_vocab_size.map_or(vocab_size, Size::get);
+    if draft_vocab_size > vocab_size {
+        return Err(
+            config.refuse("draft_vocab_size", format!("is {draft_vocab_size}; it must be at most {vocab_size}"))
+        );
     }
-    let head_rows = head_rows(files, own_vocabulary, vocabulary).await?;
+    let head_rows = head_rows(files, draft_vocab_size, vocab_size).await?;
     let aux_layers = read_aux_layers(config, target)?;
-    let aux_hidden_states = AuxHiddenStates::of(&aux_layers, target.ends.width);
+    let aux_hidden_states = AuxHiddenStates::of(&aux_layers, target.embedding_and_head.hidden_size);
     let epsilon = keys.rms_norm_eps.get();
     let heads = HeadsConfig::read(config)?;
     let rope = RopeConfig::read(config)?.whole_head(heads.size)?;
@@ -81,13 +83,13 @@ pub async fn declare(files: Files<'_>, builder: &mut ModelBuilder, target: &Mode
     builder.weights.skip(|name| ["d2t", "t2d"].contains(&name) || name.ends_with("rotary_emb.inv_freq"));
     let is_table = |name: &str| builder.weights.respelled(name).starts_with("embed_tokens.");
     let has_table = files.tensors.is_some_and(|index| index.tensors().any(|tensor| is_table(&tensor.name)));
-    let table =
-        (has_table || width != target.ends.width).then(|| MatrixSpec::single("embed_tokens".into(), vocabulary, width));
+    let table = (has_table || width != target.embedding_and_head.hidden_size)
+        .then(|| MatrixSpec::single("embed_tokens".into(), vocab_size, width));
     let [embedding_norm, hidden_norm, mlp_norm, final_norm] =
         ["midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm", "norm"]
             .map(|module| Norm::declare(builder, module, width, epsilon));
     let mlp = FeedForwardSpec::gated("midlayer.mlp", width, keys.intermediate_size.get());
-    let head = MatrixSpec::single("lm_head".into(), own_vocabulary, width).fed_by(final_norm.weight);
+    let head = MatrixSpec::single("lm_head".into(), draft_vocab_size, width).fed_by(final_norm.weight);
     Ok(Eagle3 {
         fc: builder.weights.matrix(MatrixSpec::single("fc".into(), width, aux_hidden_states.width)),
         aux_layers,
@@ -127,25 +129,25 @@ fn read_aux_layers(config: &Config, target: &Model) -> Result<Vec<usize>> {
 }
 
 /// Returns each token's row in the head, or −1 if it has none. Row `i` stands for the token `i + d2t[i]`.
-async fn head_rows(files: Files<'_>, rows: u32, vocabulary: u32) -> Result<Vec<f32>> {
+async fn head_rows(files: Files<'_>, rows: u32, vocab_size: u32) -> Result<Vec<f32>> {
     let refuse = |problem: String| Error::Checkpoint(format!("the tensor `d2t` {problem}"));
     let offsets = match files.tensors {
         Some(index) => match index.get("d2t").or(index.get("model.d2t")) {
             Some(tensor) => files.checkpoint.integers(tensor, rows).await?,
-            None if rows < vocabulary => {
+            None if rows < vocab_size => {
                 return Err(refuse("is missing, and the draft's vocabulary is smaller".into()));
             }
             None => vec![0; rows as usize],
         },
         None => vec![0; rows as usize],
     };
-    let mut head_rows = vec![-1.0; vocabulary as usize];
+    let mut head_rows = vec![-1.0; vocab_size as usize];
     for (row, offset) in (0..).zip(offsets) {
         let token = offset.saturating_add(row);
         match usize::try_from(token).ok().and_then(|token| head_rows.get_mut(token)) {
             Some(place) if *place < 0.0 => *place = row as f32,
             Some(_) => return Err(refuse(format!("leads to the token {token} twice"))),
-            None => return Err(refuse(format!("leads to the token {token}, and the target has {vocabulary}"))),
+            None => return Err(refuse(format!("leads to the token {token}, and the target has {vocab_size}"))),
         }
     }
     Ok(head_rows)
@@ -156,7 +158,7 @@ impl Eagle3 {
     fn record_input(&self, pass: &mut Pass, target: Target, previous: &Tensor) -> Result<NormOutputs> {
         let table = match self.embedding {
             Some(own) => &pass.weights[own],
-            None => &target.weights[target.ends.embedding],
+            None => &target.weights[target.embedding_and_head.embedding],
         };
         let joined = self.concat.record(pass, table, target.sampler, previous)?;
         Ok(MatmulInput::plain(&joined).into())
@@ -164,11 +166,11 @@ impl Eagle3 {
 }
 
 impl Drafter for Eagle3 {
-    fn gait(&self) -> DraftMethod {
-        DraftMethod::Chain
+    fn method(&self) -> DraftMethod {
+        DraftMethod::AutoregressiveHead
     }
 
-    fn taps(&self) -> &[usize] {
+    fn aux_layers(&self) -> &[usize] {
         &self.aux_layers
     }
 

@@ -38,7 +38,7 @@ pub async fn declare_draft(
         "DFlash2DraftModel" => Box::new(dflash::declare(files.config, &mut own, target)?),
         _ => return smaller_model::declare(files, target, target_checkpoint).await,
     };
-    target.ends.lend_embedding(shared);
+    target.embedding_and_head.lend_embedding(shared);
     shared.state = std::mem::take(&mut own.state);
     Ok((drafter, own))
 }

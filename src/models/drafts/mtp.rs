@@ -43,7 +43,8 @@ impl Mtp {
 
     /// Joins hidden states with the embeddings of the next tokens, into the input of the first layer.
     fn record_input(&self, pass: &mut Pass, target: Target, previous: &Tensor) -> Result<Hidden> {
-        let joined = self.concat.record(pass, &target.weights[target.ends.embedding], target.sampler, previous)?;
+        let joined =
+            self.concat.record(pass, &target.weights[target.embedding_and_head.embedding], target.sampler, previous)?;
         let residual = self.residual.tensor(pass)?;
         pass.matmul(self.eh_proj, &mut MatmulInput::plain(&joined), Epilogue::Store, &residual)?;
         Ok(Hidden::new(&residual))
@@ -51,17 +52,17 @@ impl Mtp {
 }
 
 impl Drafter for Mtp {
-    fn gait(&self) -> DraftMethod {
-        DraftMethod::Chain
+    fn method(&self) -> DraftMethod {
+        DraftMethod::AutoregressiveHead
     }
 
-    fn taps(&self) -> &[usize] {
+    fn aux_layers(&self) -> &[usize] {
         &[]
     }
 
     fn record_extend(&self, pass: &mut Pass, target: Target) -> Result<()> {
-        let target_output = pass.recorder.tensor(&DRAFT_INPUT, target.ends.width)?;
-        let norm = target.ends.final_norm().map(|norm| norm.loaded(target.weights));
+        let target_output = pass.recorder.tensor(&DRAFT_INPUT, target.embedding_and_head.hidden_size)?;
+        let norm = target.embedding_and_head.final_norm().map(|norm| norm.loaded(target.weights));
         kernels::copy_rows(
             &mut pass.recorder,
             target.residual,
@@ -81,7 +82,7 @@ impl Drafter for Mtp {
     fn record_forward(&self, pass: &mut Pass, target: Target, is_first_step: bool) -> Result<()> {
         let reuses_selection = self.parts.shares_selection && !is_first_step;
         let mode = if reuses_selection { AttentionMode::ReuseSelection } else { AttentionMode::Causal };
-        let previous = load_hidden_state(pass, target.ends.width)?;
+        let previous = load_hidden_state(pass, target.embedding_and_head.hidden_size)?;
         let hidden = &mut self.record_input(pass, target, &previous)?;
         for layer in &self.parts.layers {
             layer.record(pass, hidden, mode)?;
@@ -92,7 +93,13 @@ impl Drafter for Mtp {
     fn record_sampling(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
         let residual = self.residual.tensor(pass)?;
         let input = &mut self.parts.final_norm.of(pass.weights, &residual).at_outputs();
-        kernels::matmul(&mut pass.recorder, &target.weights[target.ends.head], input, Epilogue::Store, logits)?;
+        kernels::matmul(
+            &mut pass.recorder,
+            &target.weights[target.embedding_and_head.head],
+            input,
+            Epilogue::Store,
+            logits,
+        )?;
         kernels::sample(&mut pass.recorder, logits, target.sampler)
     }
 }

@@ -22,7 +22,7 @@ pub async fn declare(
     target_checkpoint: &Checkpoint,
 ) -> Result<(Box<dyn Drafter>, ModelBuilder)> {
     let (model, mut builder) = models::declare(files.config, files.checkpoint.layer_limit())?;
-    let (own, wanted) = (model.ends.vocabulary, target.ends.vocabulary);
+    let (own, wanted) = (model.embedding_and_head.vocab_size, target.embedding_and_head.vocab_size);
     let same_tokens = (tokens(files.checkpoint).await?.zip(tokens(target_checkpoint).await?)).map(|(a, b)| a == b);
     if !same_tokens.unwrap_or(own == wanted) {
         return Err(if own == wanted {
@@ -33,7 +33,7 @@ pub async fn declare(
     }
     let head_rows = move |[]: [_; 0]| (0..wanted).map(|token| if token < own { token as f32 } else { -1.0 }).collect();
     let head_rows = (own != wanted).then(|| builder.table([], head_rows));
-    let residual = DraftResidual { width: model.ends.width };
+    let residual = DraftResidual { width: model.embedding_and_head.hidden_size };
     Ok((Box::new(SmallerModel { model, residual, head_rows }), builder))
 }
 
@@ -58,11 +58,11 @@ async fn tokens(checkpoint: &Checkpoint) -> Result<Option<Value>> {
 }
 
 impl Drafter for SmallerModel {
-    fn gait(&self) -> DraftMethod {
-        DraftMethod::Model
+    fn method(&self) -> DraftMethod {
+        DraftMethod::DraftModel
     }
 
-    fn taps(&self) -> &[usize] {
+    fn aux_layers(&self) -> &[usize] {
         &[]
     }
 
@@ -80,8 +80,11 @@ impl Drafter for SmallerModel {
     fn record_sampling(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
         let residual = self.residual.tensor(pass)?;
         if let Some(head_rows) = self.head_rows {
-            let own_logits =
-                pass.recorder.tensor_with_rows(&DRAFT_LOGITS, MAX_VERIFY_ROWS, self.model.ends.vocabulary)?;
+            let own_logits = pass.recorder.tensor_with_rows(
+                &DRAFT_LOGITS,
+                MAX_VERIFY_ROWS,
+                self.model.embedding_and_head.vocab_size,
+            )?;
             self.model.record_head(pass, &residual, &own_logits)?;
             kernels::scatter_logits(&mut pass.recorder, &own_logits, &pass.weights[head_rows], logits)?;
         } else {

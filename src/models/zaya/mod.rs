@@ -101,7 +101,6 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
         let experts = names
             .experts(index, router_spec.experts, hidden_size, settings.moe_intermediate_size)
             .fed_by(after_attention.norm_weight);
-        builder.note_choices(router_spec.top_k, &experts);
         let after_experts =
             scaled_residual(builder, settings, names.experts_scalings(index), names.attention_norm(index + 1));
         layers.push(Block::single(ZayaBlock {
@@ -117,7 +116,7 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
         previous = after_experts;
     }
 
-    let ends = EmbeddingAndHeadSpec {
+    let embedding_and_head = EmbeddingAndHeadSpec {
         embedding: "model.embed_tokens",
         vocab_size: settings.vocab_size,
         input: HeadInput::Normed { tensor: previous.normed, norm_weight: previous.norm_weight },
@@ -125,7 +124,12 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
         bias: settings.lm_head_bias,
     };
     let max_context = settings.max_position_embeddings;
-    Ok(Model { family: "ZAYA", max_context, ends: EmbeddingAndHead::declare(builder, hidden_size, ends), layers })
+    Ok(Model {
+        family: "ZAYA",
+        max_context,
+        embedding_and_head: EmbeddingAndHead::declare(builder, hidden_size, embedding_and_head),
+        layers,
+    })
 }
 
 /// Declares a residual connection and the norm after it. `scalings` has the start of the names of the residual's scale

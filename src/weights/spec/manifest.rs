@@ -138,6 +138,7 @@ impl Manifest {
     }
 
     /// Lists the `[rows, columns]` of each matrix, or of one of its experts.
+    #[cfg(test)]
     pub fn shapes(&self) -> impl Iterator<Item = [u32; 2]> {
         self.matrices.iter().map(|matrix| [matrix.rows(), matrix.columns])
     }

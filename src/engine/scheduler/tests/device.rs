@@ -83,7 +83,7 @@ impl Device {
         let embeddings = batch.embeddings.iter().map(|(row, values)| (*row, &values[0])).collect();
         let outputs = self.run(&batch.step, &batch.copies, &embeddings);
         for span in batch.step.spans.iter().filter(|span| span.adapter == 0) {
-            let drafted = self.draft_hidden_states.get(&span.seat);
+            let drafted = self.draft_hidden_states.get(&span.sequence_slot);
             assert!(
                 drafted.is_none_or(|hidden_state| *hidden_state == outputs[span.first_row as usize]),
                 "the draft read another text"
@@ -94,10 +94,10 @@ impl Device {
 
     pub fn sample(&mut self, batch: ScheduledBatch, outputs: Vec<u64>) -> StepOutput {
         let mut sampled: Vec<u32> = Vec::new();
-        for (index, params) in (0..).zip(&batch.step.draws) {
-            let place = Sampler::recent_index(params.seat, params.position as usize);
+        for (index, params) in (0..).zip(&batch.step.samples) {
+            let place = Sampler::recent_index(params.sequence_slot, params.position as usize);
             let id = match self.masks.remove(&index) {
-                _ if params.proposals_before > 0 && sampled.last() != Some(&self.draft_token_before(params)) => {
+                _ if params.drafts_before > 0 && sampled.last() != Some(&self.draft_token_before(params)) => {
                     TOKEN_PLACEHOLDER
                 }
                 Some(mask) => mask.first().map_or(TOKEN_NONE, |word| word.ilog2()),
@@ -106,7 +106,7 @@ impl Device {
             sampled.push(id);
             if id != TOKEN_PLACEHOLDER {
                 if params.presence_penalty != 0.0 {
-                    self.histories[params.seat as usize].completion.push(id);
+                    self.histories[params.sequence_slot as usize].completion.push(id);
                 }
                 if !batch.is_verify_step() {
                     self.recent[place] = id;
@@ -121,7 +121,7 @@ impl Device {
         let answers = batch.logprob_requests.iter().map(|it| {
             logprobs(
                 outputs[it.output as usize],
-                if it.token == TOKEN_PLACEHOLDER { sampled[it.draw as usize] } else { it.token },
+                if it.token == TOKEN_PLACEHOLDER { sampled[it.sample as usize] } else { it.token },
             )
         });
         StepOutput {
@@ -135,11 +135,11 @@ impl Device {
     }
 
     fn draft_token_before(&self, params: &SampleParams) -> u32 {
-        self.recent[Sampler::recent_index(params.seat, params.position as usize - 1)]
+        self.recent[Sampler::recent_index(params.sequence_slot, params.position as usize - 1)]
     }
 
     fn token(&self, params: &SampleParams, hidden_state: u64) -> u32 {
-        let penalised = (params.presence_penalty != 0.0).then_some(&self.histories[params.seat as usize]);
+        let penalised = (params.presence_penalty != 0.0).then_some(&self.histories[params.sequence_slot as usize]);
         token(hidden_state, params.seed[0].into(), params.position as usize, penalised)
     }
 
@@ -148,7 +148,7 @@ impl Device {
         for (row, position) in
             rows.zip(span.position as usize + 1..).take_while(|(row, _)| sampled[*row] != TOKEN_PLACEHOLDER)
         {
-            self.recent[Sampler::recent_index(span.seat, position)] = sampled[row];
+            self.recent[Sampler::recent_index(span.sequence_slot, position)] = sampled[row];
             self.states[span.state_out as usize] = outputs[row];
         }
     }
@@ -159,30 +159,32 @@ impl Device {
             draft.recent.clone_from(&self.recent);
             draft.run(step, copies, &BTreeMap::new())
         });
-        for params in &step.draws {
+        for params in &step.samples {
             let hidden_state =
                 outputs.as_ref().map_or_else(|| self.peek(step, params), |outputs| outputs[params.output as usize]);
-            self.draft_hidden_states.entry(params.seat).or_insert(hidden_state);
+            self.draft_hidden_states.entry(params.sequence_slot).or_insert(hidden_state);
             let token = if hidden_state.is_multiple_of(4) { 0 } else { self.token(params, hidden_state) };
-            self.recent[Sampler::recent_index(params.seat, params.position as usize)] = token;
+            self.recent[Sampler::recent_index(params.sequence_slot, params.position as usize)] = token;
         }
     }
 
     /// Acts as a draft head: it reads the target's pages before the last token, and spoils the later positions.
     fn peek(&mut self, step: &Step, params: &SampleParams) -> u64 {
         let span = step.spans[step.rows[step.outputs[params.output as usize] as usize].span as usize];
-        let page = |position: usize| step.pages[span.page_list as usize + position / PAGE_TOKENS] as usize;
+        let page = |position: usize| step.block_tables[span.block_table as usize + position / PAGE_TOKENS] as usize;
         let (anchor, end) =
-            ((params.position - params.proposals_before - 1) as usize, (span.position + span.rows) as usize);
+            ((params.position - params.drafts_before - 1) as usize, (span.position + span.rows) as usize);
         assert!(end <= self.limits.context);
         for position in anchor..end {
-            (self.pages[page(position)][position % PAGE_TOKENS], self.rings[span.seat as usize][position % RING]) =
-                (0, 0);
+            (
+                self.pages[page(position)][position % PAGE_TOKENS],
+                self.rings[span.sequence_slot as usize][position % RING],
+            ) = (0, 0);
         }
         let mut hidden_states: Vec<u64> = (0..anchor).map(|at| self.pages[page(at)][at % PAGE_TOKENS]).collect();
         for position in anchor..params.position as usize {
             hidden_states.push(hidden_state(
-                self.recent[Sampler::recent_index(span.seat, position)],
+                self.recent[Sampler::recent_index(span.sequence_slot, position)],
                 0,
                 &hidden_states,
             ));
@@ -204,7 +206,7 @@ impl Device {
     }
 
     fn run_span(&mut self, step: &Step, span: &Span, embeddings: &BTreeMap<usize, &f32>) -> Vec<u64> {
-        let page = |position: usize| step.pages[span.page_list as usize + position / PAGE_TOKENS] as usize;
+        let page = |position: usize| step.block_tables[span.block_table as usize + position / PAGE_TOKENS] as usize;
         let start = span.position as usize;
         let mut hidden_states: Vec<u64> = (0..start).map(|at| self.pages[page(at)][at % PAGE_TOKENS]).collect();
         if self.limits.recurrent && start > 0 {
@@ -214,7 +216,7 @@ impl Device {
                 "the recurrent state is another position's"
             );
         }
-        let ring = &mut self.rings[step.pages[span.page_list as usize - 1] as usize];
+        let ring = &mut self.rings[step.block_tables[span.block_table as usize - 1] as usize];
         let mut window = start.saturating_sub(WINDOW)..start;
         assert!(
             !self.limits.windows || window.all(|at| ring[at % RING] == hidden_states[at]),
@@ -222,9 +224,11 @@ impl Device {
         );
         for (index, position) in (span.first_row as usize..).zip(start..start + span.rows as usize) {
             let row = step.rows[index];
-            assert_eq!((row.position as usize, row.page_list), (position, span.page_list));
+            assert_eq!((row.position as usize, row.block_table), (position, span.block_table));
             let token = match row.token {
-                TOKEN_PLACEHOLDER => self.recent[Sampler::recent_index(step.spans[row.span as usize].seat, position)],
+                TOKEN_PLACEHOLDER => {
+                    self.recent[Sampler::recent_index(step.spans[row.span as usize].sequence_slot, position)]
+                }
                 TOKEN_NONE => *embeddings[&index] as u32,
                 token => token,
             };
@@ -242,19 +246,25 @@ impl Device {
         assert!(step.spans.iter().all(|span| span.rows > 0));
         assert!(step.spans.iter().all(|span| (span.position + span.rows) as usize <= self.limits.context));
         let pages_of = |span: &Span| {
-            let pages =
-                &step.pages[span.page_list as usize..][..((span.position + span.rows) as usize).div_ceil(PAGE_TOKENS)];
+            let pages = &step.block_tables[span.block_table as usize..]
+                [..((span.position + span.rows) as usize).div_ceil(PAGE_TOKENS)];
             pages.split_at(span.position as usize / PAGE_TOKENS)
         };
         let read = step.spans.iter().flat_map(|span| pages_of(span).0).collect::<BTreeSet<_>>();
         let written = step.spans.iter().flat_map(|span| pages_of(span).1);
         assert!(all_differ(written.chain(read).copied().collect()), "a page is written that another sequence uses");
-        assert!(all_differ(step.spans.iter().map(|span| span.seat).collect()), "a sequence slot has two owners");
+        assert!(
+            all_differ(step.spans.iter().map(|span| span.sequence_slot).collect()),
+            "a sequence slot has two owners"
+        );
         let read =
             step.spans.iter().filter(|span| span.position > 0).map(|span| span.state_in).collect::<BTreeSet<_>>();
         assert!(
             !self.limits.recurrent || all_differ(step.spans.iter().map(|span| span.state_out).chain(read).collect())
         );
-        assert!(all_differ(step.draws.iter().map(|params| params.output).collect()), "a sample overwrites its logits");
+        assert!(
+            all_differ(step.samples.iter().map(|params| params.output).collect()),
+            "a sample overwrites its logits"
+        );
     }
 }

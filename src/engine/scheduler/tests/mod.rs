@@ -50,7 +50,7 @@ impl Simulation {
 
     /// Turns speculation on. Without a method, drafts come from n-gram look-up.
     fn speculate(&mut self, method: Option<DraftMethod>, pinned_length: Option<usize>) {
-        let (limits, is_model) = (self.device.limits, method == Some(DraftMethod::Model));
+        let (limits, is_model) = (self.device.limits, method == Some(DraftMethod::DraftModel));
         self.device.draft = is_model.then(|| Box::new(Device::new(limits)));
         self.scheduler
             .speculator
@@ -209,9 +209,9 @@ fn simulate(seed: u64, recurrent: bool, windows: bool) -> Coverage {
     if outputs >= MAX_VERIFY_ROWS && random.chance(0.6) {
         let method = random.pick(&[
             None,
-            Some(DraftMethod::Chain),
+            Some(DraftMethod::AutoregressiveHead),
             Some(DraftMethod::Block { rows: 9, mask: 0 }),
-            Some(DraftMethod::Model),
+            Some(DraftMethod::DraftModel),
         ]);
         simulation.speculate(method, random.pick(&[None, Some(2), Some(15)]));
     }

@@ -85,7 +85,7 @@ fn with_another_model_but_not_if_its_tokens_do_not_follow_their_stated_distribut
     let mut case = Case::new("llama", model_draft("qwen2"), &[17, 4, 99], &BIASED);
     let sound = case.chi_square(|_, _| {});
     let broken = case.chi_square(|_, batch| {
-        for params in batch.draft_steps.iter_mut().flat_map(|it| &mut it.step.draws) {
+        for params in batch.draft_steps.iter_mut().flat_map(|it| &mut it.step.samples) {
             params.seed = [1, 2];
         }
     });

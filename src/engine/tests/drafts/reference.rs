@@ -79,7 +79,7 @@ fn a_heads_first_proposal_has_the_reference_logits_all_along_a_reply() {
         let mut events = start(&mut engine, &ids[..1], &ids[1..], 100);
         while events.len() < ids.len() - 1 {
             let (row, mut slot) = (events.len() - 1, 0);
-            let recent = step(&mut engine, &mut events, |_, batch| slot = batch.step.spans[0].seat);
+            let recent = step(&mut engine, &mut events, |_, batch| slot = batch.step.spans[0].sequence_slot);
             assert_same_logits(&draft_logits(&engine, 1), &rows[row..=row], &format!("{name}, row {row}"));
             assert!(likeliest.iter().all(|tokens| tokens[0][row] == recent[Sampler::recent_index(slot, row + 2)]));
         }
@@ -99,11 +99,11 @@ fn a_heads_later_proposals_have_the_reference_logits_after_a_prompt_in_chunks() 
             let mut events = start(&mut engine, &fixture.ids[..=first_row], &fixture.ids[first_row + 1..], 10);
             // The reference goes on with the true tokens, so the proposals are put where nothing reads them.
             step(&mut engine, &mut events, |engine, batch| {
-                for draw in batch.draft_steps.iter_mut().flat_map(|it| &mut it.step.draws) {
+                for draw in batch.draft_steps.iter_mut().flat_map(|it| &mut it.step.samples) {
                     let position = draw.position as usize;
-                    engine.runner.model.buffers.sampler.tell(
+                    engine.runner.model.buffers.sampler.set_token(
                         gpu(),
-                        draw.seat,
+                        draw.sequence_slot,
                         position,
                         *fixture.ids.get(position).unwrap_or(&0),
                     );

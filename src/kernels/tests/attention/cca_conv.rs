@@ -72,8 +72,8 @@ fn check([query, kv, size]: [u32; 3], taps: [u32; 2], rotary_pairs: i32, precisi
         let state = &stale_slots(shape.state_values());
         for (number, (stage, expected)) in stages.iter().zip(&expected).enumerate() {
             let step = &stage.step;
-            let pools = StalePools::new(heads, step.pages.len(), precision);
-            let mut workspace = new_workspace(step.pages.len());
+            let pools = StalePools::new(heads, step.block_tables.len(), precision);
+            let mut workspace = new_workspace(step.block_tables.len());
             workspace.write_step(step);
             let mut recorder =
                 Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::of(step.rows.len() as u32)));

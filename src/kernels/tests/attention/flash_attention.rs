@@ -27,7 +27,7 @@ fn found(caps: Caps, heads: Heads, precision: Precision, sequences: &Sequences) 
 
     workspace.write_step(&earlier.step);
     write_rows(&fused, &earlier.inputs);
-    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::Many));
+    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::Large));
     kernels::rope_and_cache(&mut recorder, &fused, None, heads, QkTransform::default(), pools.cache()).unwrap();
     run(&recorder.compile().unwrap(), earlier.step.extent());
 

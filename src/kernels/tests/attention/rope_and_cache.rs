@@ -32,7 +32,7 @@ pub fn cached_rows(pool: &Buffer, step: &Step, heads: Heads, precision: Precisio
     assert_eq!(values.iter().filter(|value| !value.is_nan()).count(), step.rows.len() * kv * size);
     let rows = step.rows.iter().map(|row| {
         let position = row.position as usize;
-        let page = step.pages[row.page_list as usize + position / PAGE_TOKENS] as usize;
+        let page = step.block_tables[row.block_table as usize + position / PAGE_TOKENS] as usize;
         let start = |head| ((page * kv + head) * PAGE_TOKENS + position % PAGE_TOKENS) * size;
         (0..kv).flat_map(|head| &values[start(head)..][..size]).copied().collect()
     });
@@ -72,7 +72,7 @@ fn check(size: u32, norm: bool, rotary_pairs: u32, precision: Precision) {
 
     for (path, caps) in paths_without_products() {
         let pools = StalePools::new(heads, PAGES, precision);
-        let mut workspace = new_workspace(step.pages.len());
+        let mut workspace = new_workspace(step.block_tables.len());
         workspace.write_step(&step);
         let mut recorder =
             Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::of(step.rows.len() as u32)));

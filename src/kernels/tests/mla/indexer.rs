@@ -3,12 +3,12 @@
 use pollster::block_on;
 
 use crate::gpu::{Buffer, Caps};
-use crate::kernels::mla::{ScoreBuffer, indexer_top_k};
+use crate::kernels::mla::{INDEXER_SCORE_BYTES, ScoreBuffer, indexer_top_k};
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW, PAGES, Sequences, places};
 use crate::kernels::{
-    self, Bucket, Columns, INDEXER_SCORE_BYTES, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, PAGE_TOKENS,
-    PlanConfig, Precision, Recorder, Selection, Step, Workspace,
+    self, Bucket, Columns, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, PAGE_TOKENS, PlanConfig, Precision,
+    Recorder, Selection, Step, Workspace,
 };
 use crate::testing::{Random, gpu, paths_without_products, widened};
 
@@ -18,7 +18,7 @@ const KEY_EPSILON: f32 = 1e-6;
 
 /// Returns `[MAX_ROWS, pitch]` scores, and the pitch. The context must be short enough for all rows to be one chunk.
 fn score_buffer(workspace: &mut Workspace) -> (Buffer, usize) {
-    let config = PlanConfig::new(gpu().caps(), Precision::Fast, Bucket::Many);
+    let config = PlanConfig::new(gpu().caps(), Precision::Fast, Bucket::Large);
     let scores = ScoreBuffer::new(&mut Recorder::new(workspace, config)).unwrap();
     (scores.buffer, scores.pitch as usize)
 }
@@ -65,7 +65,7 @@ fn the_top_k_is_that_of_a_stable_sort() {
             scores.push(awkward_scores(&mut random, count));
         }
         for (path, caps) in paths_without_products() {
-            let mut workspace = new_workspace(step.pages.len());
+            let mut workspace = new_workspace(step.block_tables.len());
             workspace.max_sequence_pages = PAGES;
             workspace.write_step(&step);
             let (buffer, pitch) = score_buffer(&mut workspace);
@@ -131,7 +131,7 @@ impl Indexer {
         let [first_query, first_key, width] = Self::columns(self.shape);
         let (pool, table) = (&stale_pool(self.shape.size, PAGES, precision), &vector(&self.table));
         let fused = &tensor("fused", width);
-        let steps = [(&self.sequences.earlier, Bucket::Many), (&self.sequences.added, self.sequences.bucket())];
+        let steps = [(&self.sequences.earlier, Bucket::Large), (&self.sequences.added, self.sequences.bucket())];
         let [_, selection] = steps.map(|(rows, bucket)| {
             workspace.write_step(&rows.step);
             write_rows(fused, &rows.inputs);

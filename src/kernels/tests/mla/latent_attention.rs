@@ -91,7 +91,7 @@ impl Case {
             expected.push(twin(seen, &chosen, rope.softmax_factor));
             // The rest of a short list is left over from an earlier step, and leads to NaN.
             listed.extend(places(step, row, &chosen));
-            listed.resize((row + 1) * self.top_k.unwrap_or(0) as usize, unused_place(&step.pages));
+            listed.resize((row + 1) * self.top_k.unwrap_or(0) as usize, unused_place(&step.block_tables));
         }
         let selection =
             self.top_k.map(|top_k| Selection { top_k, slots: gpu().buffer_with("places", &listed).unwrap() });
@@ -107,7 +107,7 @@ impl Case {
             let fused = &tensor("fused", width);
             workspace.write_step(&sequences.earlier.step);
             write_rows(fused, &sequences.earlier.inputs);
-            let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::Many));
+            let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::Large));
             kernels::mla_cache_write(&mut recorder, fused, layer, norm, query_norm).unwrap();
             run(&recorder.compile().unwrap(), sequences.earlier.step.extent());
 
