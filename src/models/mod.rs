@@ -24,7 +24,7 @@ use registry::Family;
 use crate::config::Config;
 use crate::layers::{Drafter, Model, ModelBuilder};
 use crate::weights::{Checkpoint, Manifest, TensorIndex, resolve_tied_head};
-use crate::{Error, Result};
+use crate::{Error, RequestError, Result};
 
 /// Reads a checkpoint's config and, if it was opened with its weights, the index of its tensors. The two are made to
 /// agree on whether the LM head is tied to the embedding.
@@ -63,7 +63,7 @@ pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Mode
 
 /// Adds a model's own multi-token prediction (MTP) head to its blueprint.
 pub fn declare_mtp(config: &Config, model: &Model, builder: &mut ModelBuilder) -> Result<Box<dyn Drafter>> {
-    let headless = |why: &str| Error::request(format!("{why}; try the ngram draft, or a draft checkpoint"));
+    let headless = |why: &str| Error::Request(RequestError::NoMtpHead { reason: why.into() });
     let family = Family::of(config)?;
     let config = &(family.with_defaults)(config)?;
     let Some(declare) = family.declare_mtp else {

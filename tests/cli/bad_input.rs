@@ -133,6 +133,11 @@ fn no_such_adapter() {
 }
 
 #[test]
+fn a_draft_head_that_the_checkpoint_lacks() {
+    Scratch::new().warpweft(RUN).arg("--draft=mtp").fails_with(&["no MTP head", "--draft ngram"]);
+}
+
+#[test]
 fn a_setting_out_of_range() {
     Scratch::new().warpweft(RUN).arg("--top-p=2").fails_with(&["top_p is 2", "from 0 to 1"]);
 }
