@@ -1,4 +1,4 @@
-//! One reply on an engine that runs nothing else.
+//! Generates one reply on an engine that runs nothing else.
 
 use super::{Reply, ReplyDecoder, ReplyEvent};
 use crate::{Engine, Error, Event, Request, RequestId, Result};
@@ -10,19 +10,19 @@ pub struct ReplyStream<'a> {
     decoder: ReplyDecoder,
     cached_tokens: Option<usize>,
     /// Whether the engine is through with the request, because it finished or was cancelled.
-    ended: bool,
+    has_ended: bool,
 }
 
 impl<'a> ReplyStream<'a> {
     /// Submits `request`. The events of any other request on `engine` are dropped while the stream runs.
     pub fn start(engine: &'a mut Engine, request: Request, decoder: ReplyDecoder) -> Result<Self> {
         let id = engine.submit(request)?;
-        Ok(Self { engine, id, decoder, cached_tokens: None, ended: false })
+        Ok(Self { engine, id, decoder, cached_tokens: None, has_ended: false })
     }
 
-    /// Waits for one step of the engine and gives its events, which may be none. `None` once the reply is done.
+    /// Waits for one step of the engine and gives its events, which may be none. It gives `None` once the reply is done.
     pub async fn next_events(&mut self) -> Result<Option<Vec<ReplyEvent>>> {
-        if self.ended {
+        if self.has_ended {
             return Ok(None);
         }
         let engine_events = self.engine.next_events().await?;
@@ -34,11 +34,12 @@ impl<'a> ReplyStream<'a> {
             match event {
                 Event::Token { id, .. } => events.extend(self.decoder.push(id)?),
                 Event::Finished { reason, cached_tokens } => {
-                    (self.ended, self.cached_tokens) = (true, Some(cached_tokens));
+                    self.has_ended = true;
+                    self.cached_tokens = Some(cached_tokens);
                     events.extend(self.decoder.finish(reason)?);
                 }
                 Event::Failed { message } => {
-                    self.ended = true;
+                    self.has_ended = true;
                     return Err(Error::request(message));
                 }
                 Event::Logits { .. } | Event::PromptLogprobs { .. } => {}
@@ -55,13 +56,14 @@ impl<'a> ReplyStream<'a> {
         self.decoder.reply()
     }
 
-    /// How many of the prompt's tokens were still in the cache. Known once the reply is done.
+    /// How many of the prompt's tokens were still in the cache. This is known once the reply is done.
     pub fn cached_tokens(&self) -> Option<usize> {
         self.cached_tokens
     }
 
     fn cancel(&mut self) {
-        if !std::mem::replace(&mut self.ended, true) {
+        if !self.has_ended {
+            self.has_ended = true;
             self.cached_tokens = self.engine.cancel(self.id);
         }
     }

@@ -4,9 +4,10 @@
 //! follows a tag therefore decides whether it ends a value:
 //!
 //! - The value's closing tag ends it if another tag of the call follows, or the end of the turn.
-//! - Without that tag the evidence must be stronger: a parameter that the tool declares and the call has not had yet,
-//!   or the end of the call with nothing after it but another call.
-//! - A value that quotes the format's own parameter tag needs the stronger evidence in both cases.
+//! - Without that tag the evidence must be stronger: a parameter that the call has not had yet, which the tool declares
+//!   or whose tag fills a line, or the end of the call with nothing after it but another call.
+//! - A value that quotes the format's opening tags probably shows an example of a call. It ends only at a declared
+//!   parameter or at the end of the calls.
 
 use std::collections::HashSet;
 use std::mem::take;
@@ -31,7 +32,8 @@ struct OpenValue {
     /// Whether it is known to be a string, whose opening quote has been given out.
     is_streaming: bool,
     is_empty: bool,
-    quotes_key_tag: bool,
+    /// Whether it holds the opening tag of a function or of a parameter.
+    quotes_tags: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -106,7 +108,7 @@ impl TaggedCall {
             held: String::new(),
             is_streaming: false,
             is_empty: true,
-            quotes_key_tag: false,
+            quotes_tags: false,
         });
     }
 
@@ -121,7 +123,7 @@ impl TaggedCall {
                 *cursor = after;
                 return Ok(true);
             }
-            value.quotes_key_tag |= cursor.sees(self.tags.key_open)?;
+            value.quotes_tags |= cursor.sees_any(&[self.tags.name_open, self.tags.key_open])?;
             value.push(cursor.take_char());
         }
     }
@@ -134,9 +136,9 @@ impl TaggedCall {
         let mut after = if self.tags.has_line_breaks { next_line } else { cursor };
         if after.eat(self.tags.value_close)? {
             after.skip_gap()?;
-            let has_ended = if value.quotes_key_tag && !syntax.is_constrained {
+            let has_ended = if value.quotes_tags && !syntax.is_constrained {
                 after.is_at_end()?
-                    || self.sees_new_parameter(after, syntax)?
+                    || self.sees_new_parameter(value, after, syntax)?
                     || self.sees_end_of_calls(after, syntax)?
             } else {
                 after.is_at_end()? || self.sees_unquoted_tag(after, syntax)?
@@ -148,7 +150,7 @@ impl TaggedCall {
             return Ok(None);
         }
         let may_start_key = starts_line || !self.tags.has_line_breaks;
-        let has_ended = (may_start_key && self.sees_new_parameter(next_line, syntax)?)
+        let has_ended = (may_start_key && self.sees_new_parameter(value, next_line, syntax)?)
             || self.sees_end_of_calls(next_line, syntax)?;
         Ok(has_ended.then_some(next_line))
     }
@@ -167,13 +169,14 @@ impl TaggedCall {
     }
 
     /// Whether the key of a parameter comes next that the call still lacks.
-    fn sees_new_parameter(&self, mut cursor: Cursor, syntax: &CallSyntax) -> Decided<bool> {
+    fn sees_new_parameter(&self, value: &OpenValue, mut cursor: Cursor, syntax: &CallSyntax) -> Decided<bool> {
         let start = cursor;
         let Some(key) = read_key(self.tags, &mut cursor)? else { return Ok(false) };
         let declared = syntax.tool(&self.name).and_then(|tool| tool.properties()).filter(|keys| !keys.is_empty());
-        Ok(cursor.since(start).contains(self.tags.value_open)
-            && !self.keys.contains(key)
-            && declared.is_none_or(|declared| declared.contains_key(key)))
+        let written = cursor.since(start);
+        let is_plausible = declared.is_none_or(|declared| declared.contains_key(key))
+            || (written.ends_with('\n') && !value.quotes_tags);
+        Ok(is_plausible && written.contains(self.tags.value_open) && !self.keys.contains(key))
     }
 
     /// Whether the call's closing tags come next, and after them another call or the end of the turn.

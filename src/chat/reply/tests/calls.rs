@@ -199,6 +199,7 @@ fn slips_in_xml_calls_are_repaired() {
         ("<parameter=path>\na\n<parameter=n>\n3\n</parameter>\n</function>\n</tool_call>", both.clone()),
         ("<parameter=path>a</parameter><parameter name=\"n\">3</parameter></function></tool_call>", both),
         ("<parameter=path>\na\n</parameter>\n</function>\n<function=f>\n<parameter=path>\nb\n</function>", two),
+        ("<parameter=path>\na\n<parameter=x>\n3\n</function>", json!([{"f": {"path": "a", "x": 3}}])),
         ("<parameter=path>\na\n</function>\n</tool_call>", one.clone()),
         ("<parameter=path>\na\n</parameter>\n</function>", one.clone()),
         ("<parameter=path>\na\n</parameter>\n</tool_call>", one.clone()),
