@@ -39,7 +39,8 @@ pub struct Settings {
     pub max_tokens: Option<usize>,
     /// The reply ends at any of these tokens.
     pub end_tokens: Vec<u32>,
-    /// The reply ends just before any of these strings, in the reasoning too. At most 64, of 1 to 1024 bytes each.
+    /// The reply ends just before any of these strings in its answer. They do not match in the reasoning or inside a
+    /// tool call. There may be 64, of 1 to 1024 bytes each.
     pub stop: Vec<String>,
     /// A JSON schema for the answer; the reasoning stays free. It needs the `grammar` feature.
     pub schema: Option<serde_json::Value>,

@@ -171,7 +171,8 @@ impl Sequence {
         if !sampling.logit_bias.is_empty() {
             flags |= SampleParams::BIASED;
         }
-        if self.request.grammar.is_some() {
+        let free_tokens = self.matcher.as_ref().map_or(0, |matcher| matcher.free_tokens());
+        if self.request.grammar.is_some() && self.pending_tokens + drafts_before >= free_tokens {
             flags |= SampleParams::MASKED;
         }
         SampleParams {
