@@ -19,7 +19,7 @@ pub struct Caps {
     /// Whether subgroup operations are available. Subgroups may have any size.
     pub subgroups: bool,
     /// The fewest threads that the driver may put in a subgroup.
-    pub least_subgroup_threads: u32,
+    pub min_subgroup_threads: u32,
     /// Whether kernels use `dot4I8Packed`. It is assumed to be fast on Vulkan and DX12, and emulated on Metal and in
     /// browsers; the device is not asked.
     pub packed_dot: bool,
@@ -43,7 +43,7 @@ pub struct Cooperative {
     /// The most threads that the driver may put in a subgroup.
     pub subgroup_threads: u32,
     /// Whether fragments load through pointers to `vec4<f16>`.
-    pub quad_pointers: bool,
+    pub vec4_pointers: bool,
 }
 
 impl Caps {
@@ -67,9 +67,9 @@ impl Caps {
         let side = [16, 8].into_iter().find(offered).filter(|_| features.contains(needed) && has_large_workgroups);
         Self {
             subgroups: features.contains(Features::SUBGROUP),
-            least_subgroup_threads: if metal && side.is_some() { subgroup_threads } else { info.subgroup_min_size },
+            min_subgroup_threads: if metal && side.is_some() { subgroup_threads } else { info.subgroup_min_size },
             packed_dot: matches!(info.backend, wgpu::Backend::Vulkan | wgpu::Backend::Dx12),
-            cooperative: side.map(|side| Cooperative { side, subgroup_threads, quad_pointers: !metal }),
+            cooperative: side.map(|side| Cooperative { side, subgroup_threads, vec4_pointers: !metal }),
             software,
             // Shaders index with u32, and buffers are whole vec4s.
             binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) & !255,

@@ -125,5 +125,5 @@ impl PlanConfig {
 
 /// Starts the variant of a kernel that imports `lib/coopmat`.
 pub(super) fn coopmat_variant(file: &'static str, coopmat: Cooperative) -> Variant {
-    Variant::new(file).switch("FRAGMENT_16", coopmat.side == 16).switch("VEC4_STAGING", coopmat.quad_pointers)
+    Variant::new(file).switch("FRAGMENT_16", coopmat.side == 16).switch("VEC4_STAGING", coopmat.vec4_pointers)
 }

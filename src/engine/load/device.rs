@@ -7,9 +7,9 @@ use crate::gpu::{Caps, Cooperative, Gpu};
 /// A recent discrete GPU with every optional feature. It stands in for a device that is not known.
 pub(super) const REFERENCE_CAPS: Caps = Caps {
     subgroups: true,
-    least_subgroup_threads: 32,
+    min_subgroup_threads: 32,
     packed_dot: true,
-    cooperative: Some(Cooperative { side: 16, subgroup_threads: 32, quad_pointers: true }),
+    cooperative: Some(Cooperative { side: 16, subgroup_threads: 32, vec4_pointers: true }),
     software: false,
     binding_bytes: 1 << 31,
     workgroup_bytes: 48 << 10,

@@ -5,7 +5,7 @@ use crate::gpu::{Caps, Cooperative};
 /// WebGPU's default limits.
 pub const PORTABLE: Caps = Caps {
     subgroups: false,
-    least_subgroup_threads: 32,
+    min_subgroup_threads: 32,
     packed_dot: false,
     cooperative: None,
     software: false,
@@ -22,7 +22,7 @@ pub fn every_caps() -> Vec<Caps> {
         }
         let roomy = Caps { subgroups: true, packed_dot: true, workgroup_bytes: 32 << 10, software, ..PORTABLE };
         all.extend([8, 16].map(|side| Caps {
-            cooperative: Some(Cooperative { side, subgroup_threads: 32, quad_pointers: side == 16 }),
+            cooperative: Some(Cooperative { side, subgroup_threads: 32, vec4_pointers: side == 16 }),
             ..roomy
         }));
     }

@@ -181,7 +181,7 @@ impl Attention<'_> {
         let size = self.heads.size;
         let is_plain = self.selection.is_none() && self.values_in_keys.is_none();
         // A workgroup writes whole blocks, and a subgroup has whole heads.
-        let fits = size >= BLOCK && size.is_power_of_two() && size / 4 <= config.caps.least_subgroup_threads;
+        let fits = size >= BLOCK && size.is_power_of_two() && size / 4 <= config.caps.min_subgroup_threads;
         if !is_plain || !fits || !config.caps.subgroups {
             return 0;
         }

@@ -190,7 +190,7 @@ fn gemm_m16(config: PlanConfig, matrix: &Matrix, tokens: u32) -> Option<Kernel> 
         return None;
     }
     let is_dense_q4 = matrix.format.code_bits() == 4 && matrix.experts == 1;
-    if is_dense_q4 && coopmat.quad_pointers && coopmat.subgroup_threads <= 64 {
+    if is_dense_q4 && coopmat.vec4_pointers && coopmat.subgroup_threads <= 64 {
         return Some(gemm_q4_m16(matrix, coopmat));
     }
     let (depth, depth_warps) = if config.caps.software {

@@ -17,13 +17,13 @@ const PAGES: usize = LARGEST_SIZE as usize / PAGE_TOKENS;
 
 /// Records `operations` without a GPU, in every bucket and for every kind of device. Returns the kernels that were folded.
 fn folded_kernels(operations: impl Fn(&mut Recorder, &Allocator)) -> Vec<&'static str> {
-    let coopmats = [8, 16].map(|side| Some(Cooperative { side, subgroup_threads: 32, quad_pointers: side == 16 }));
+    let coopmats = [8, 16].map(|side| Some(Cooperative { side, subgroup_threads: 32, vec4_pointers: side == 16 }));
     let mut folded = Vec::new();
     for cooperative in [None, coopmats[0], coopmats[1]] {
         for software in [false, true] {
             let caps = Caps {
                 subgroups: true,
-                least_subgroup_threads: 32,
+                min_subgroup_threads: 32,
                 packed_dot: true,
                 cooperative,
                 software,
