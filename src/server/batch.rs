@@ -14,6 +14,8 @@ use crate::{Error, Request, Result};
 const MAX_PROMPT_TOKENS: usize = 1 << 23;
 /// A request for several replies may ask for this many log-probabilities, counting each of the likeliest tokens.
 const MAX_LOGPROBS: usize = 1 << 20;
+/// Each reply under a grammar keeps a parser whose memory grows with its length.
+const MAX_CONSTRAINED_REPLIES: usize = 128;
 /// The seeds of a prompt's replies are this far apart, so that the replies of neighbouring seeds have none in common.
 const SEED_STEP: u64 = 1 << 48;
 
@@ -82,6 +84,10 @@ impl Batch {
         generation.apply_to(&mut request, self.tenant.0);
         request.adapter = self.adapter;
         request.check(self.limits)?;
+        if request.grammar.is_some() && self.reply_count > MAX_CONSTRAINED_REPLIES {
+            let problem = format!("is over {MAX_CONSTRAINED_REPLIES}, the limit for replies that follow a grammar");
+            return Err(Error::invalid_param("n", problem));
+        }
         self.prompt_tokens += request.ids().len();
         if self.reply_count > 1 {
             if self.prompt_tokens * self.replies_per_prompt > MAX_PROMPT_TOKENS {
