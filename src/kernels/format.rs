@@ -23,8 +23,8 @@ pub enum Format {
     Q4,
     /// A code is an E4M3 number, never NaN. There are no group scales.
     Fp8,
-    /// The codes are those of [`Fp8`](Self::Fp8). A group is `block_columns` weights, a multiple of [`GROUP`], and its scale is an
-    /// f32 of magnitude under 2.
+    /// The codes are those of [`Fp8`](Self::Fp8). A group is `block_columns` weights, a multiple of [`GROUP`], and its
+    /// scale is an f32 of magnitude under 2.
     BlockFp8 {
         block_columns: u32,
     },

@@ -150,7 +150,8 @@ impl Matrix {
     pub fn randomise(&self, gpu: &Gpu, seed: u32) -> Result<()> {
         const E4M3_ONES: u32 = 0x3838_3838;
         let size = (self.columns as f32).powf(-0.5);
-        // Floats get random mantissas and signs under one exponent. Random codes are made symmetric by their scales' signs.
+        // Floats get random mantissas and signs under one exponent. Random codes are made symmetric by their scales'
+        // signs.
         let (random_bits, fixed_bits, typical_code) = match self.format {
             Format::F32 => (0x807f_ffff, size.to_bits() & 0x7f80_0000, 1.0),
             Format::Bf16 => (0x807f_807f, (size.to_bits() >> 16 & 0x7f80) * 0x1_0001, 1.0),

@@ -7,8 +7,8 @@ use crate::kernels::IntermediateTensor;
 /// A transformer block of attention and an MLP, or a single layer.
 pub struct Block {
     pub(super) mixer: Box<dyn Layer>,
-    /// This half treats each token by itself and has no state. So in a model's last block it need only run on the tokens
-    /// that get logits.
+    /// This half treats each token by itself and has no state. So in a model's last block it need only run on the
+    /// tokens that get logits.
     pub(super) feed_forward: Option<Box<dyn Layer>>,
 }
 

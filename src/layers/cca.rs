@@ -1,5 +1,5 @@
-//! Compressed convolutional attention (CCA): queries and keys are mixed over the last few tokens, and half of the values
-//! are delayed by one token.
+//! Compressed convolutional attention (CCA): queries and keys are mixed over the last few tokens, and half of the
+//! values are delayed by one token.
 
 use std::sync::Arc;
 

@@ -16,11 +16,11 @@ static CONCATENATED: Scratch = Scratch::new("embedding and hidden state");
 /// The steps in which a draft makes its tokens. `n` is the position of the last token, which the target has not run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DraftMethod {
-    /// An autoregressive head (MTP, EAGLE) takes a step of one row for each draft token, from position `n − 1` on. A row
-    /// reads the token after its own position. The head's KV cache is in the target's pages.
+    /// An autoregressive head (MTP, EAGLE) takes a step of one row for each draft token, from position `n − 1` on. A
+    /// row reads the token after its own position. The head's KV cache is in the target's pages.
     AutoregressiveHead,
-    /// A block draft takes one step of so many rows from `n` on: the last token, and then mask tokens. Its KV cache is in
-    /// the target's pages.
+    /// A block draft takes one step of so many rows from `n` on: the last token, and then mask tokens. Its KV cache is
+    /// in the target's pages.
     Block { rows: u32, mask: u32 },
     /// A draft model generates as any model does, with a cache of its own.
     DraftModel,

@@ -160,7 +160,8 @@ impl Model {
         pass.matmul(self.embedding_and_head.head, &mut final_norm.of(pass.weights, outputs), Epilogue::Store, logits)
     }
 
-    /// Returns the last block's MLP and the final norm, if that block has a separate MLP and leaves the norm to the head.
+    /// Returns the last block's MLP and the final norm, if that block has a separate MLP and leaves the norm to the
+    /// head.
     fn deferrable_mlp(&self) -> Option<(&dyn Layer, Norm)> {
         Some((self.layers.last()?.feed_forward.as_deref()?, self.embedding_and_head.final_norm()?))
     }

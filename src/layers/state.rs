@@ -30,8 +30,8 @@ impl RecurrentStateId {
 /// The part of a layer that updates recurrent state.
 ///
 /// A verify step runs draft tokens that may be rejected. The KV cache can simply overwrite those later, but recurrent
-/// state has absorbed them. Such state can therefore only be declared [together with](StateSpec::recurrent) the code that
-/// rolls it back, and the rollback plan is recorded from the state's list, whatever layers wrap the recurrence.
+/// state has absorbed them. Such state can therefore only be declared [together with](StateSpec::recurrent) the code
+/// that rolls it back, and the rollback plan is recorded from the state's list, whatever layers wrap the recurrence.
 pub trait Recurrence: Debug + Send + Sync {
     /// Writes the state again from the slot that the step read and from the [inputs](RecurrentStateId::input) that it
     /// kept. The step's spans have been cut to their accepted tokens by then.

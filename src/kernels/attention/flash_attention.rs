@@ -3,8 +3,8 @@
 //! A large batch has queries enough to fill the device, so a workgroup takes a tile of them through the whole context.
 //! A small batch has not, so the context is split among workgroups (split-KV, or flash-decoding), and `split_kv_reduce`
 //! joins their partial results. For a short context that second dispatch costs more than splitting saves, and
-//! `single_pass_decode` does all in one. The context's length is not known when a plan is recorded, so the plan has both
-//! ways, and each step gives one of them an empty grid.
+//! `single_pass_decode` does all in one. The context's length is not known when a plan is recorded, so the plan has
+//! both ways, and each step gives one of them an empty grid.
 
 use super::{Heads, KvCache, MAX_HEAD_SIZE};
 use crate::Result;

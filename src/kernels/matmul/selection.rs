@@ -211,7 +211,8 @@ fn gemm_q4_m16(matrix: &Matrix, coopmat: Cooperative) -> Kernel {
     const FILLING_WORKGROUPS: u32 = 512;
     let workgroups = matrix.rows.div_ceil(TILE_ROWS);
     let rounds = matrix.columns.div_ceil(Q4_M16_ROUND_COLUMNS);
-    // Split-K makes enough workgroups to fill a large GPU, and ones short enough to end together. Each keeps two rounds.
+    // Split-K makes enough workgroups to fill a large GPU, and ones short enough to end together. Each keeps two
+    // rounds.
     let wanted = if workgroups < FILLING_WORKGROUPS { (FILLING_WORKGROUPS / workgroups).max(rounds / 16) } else { 1 };
     Kernel {
         variant: coopmat_variant("matmul/gemm_q4_m16", coopmat).int("THREADS", 4 * coopmat.subgroup_threads),
@@ -299,7 +300,8 @@ impl CoopmatTile {
         }
     }
 
-    /// Each stage takes at least 8 values of a pack. A row's last fetch may reach past its end, which must waste little.
+    /// Each stage takes at least 8 values of a pack. A row's last fetch may reach past its end, which must waste
+    /// little.
     fn stages_per_fetch(&self, matrix: &Matrix) -> u32 {
         let most = self.max_stages.min(16 / matrix.format.code_bits());
         let waste = |stages: u32| matrix.columns.next_multiple_of(self.depth.max(64) * stages) - matrix.columns;

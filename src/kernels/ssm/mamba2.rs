@@ -11,7 +11,8 @@ use crate::kernels::shapes::{Shape, assert_holds};
 use crate::kernels::util::transposed;
 use crate::kernels::{BLOCK, DynamicDims, MAX_ROWS, MatmulInput, Recorder, RmsNorm, Scratch, Tensor};
 
-/// `selective_scan` keeps a slice of the state in workgroup memory, and `selective_state_update` keeps one in registers.
+/// `selective_scan` keeps a slice of the state in workgroup memory, and `selective_state_update` keeps one in
+/// registers.
 pub const MAX_STATE_SIZE: u32 = 256;
 /// The tokens of one chunk of the scan, as in `shaders/lib/mamba.wgsl`.
 const CHUNK: u32 = 32;

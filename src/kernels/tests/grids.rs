@@ -15,7 +15,8 @@ use crate::testing::{Random, buckets, gpu, widened};
 const LARGEST_SIZE: u32 = 1 << 24;
 const PAGES: usize = LARGEST_SIZE as usize / PAGE_TOKENS;
 
-/// Records `operations` without a GPU, in every bucket and for every kind of device. Returns the kernels that were folded.
+/// Records `operations` without a GPU, in every bucket and for every kind of device. Returns the kernels that were
+/// folded.
 fn folded_kernels(operations: impl Fn(&mut Recorder, &Allocator)) -> Vec<&'static str> {
     let coopmats = [8, 16].map(|side| Some(Cooperative { side, subgroup_threads: 32, vec4_pointers: side == 16 }));
     let mut folded = Vec::new();

@@ -64,7 +64,8 @@ pub fn schedule(random: &mut Random, width: u32) -> Vec<ScheduledStep> {
     SCHEDULE.into_iter().map(stage).collect()
 }
 
-/// Convolves one channel causally, so that the last weight meets `position`. `input` is also asked for positions below 0.
+/// Convolves one channel causally, so that the last weight meets `position`. `input` is also asked for positions below
+/// 0.
 pub fn convolved(taps: &[f32], position: isize, input: impl Fn(isize) -> f64) -> f64 {
     taps.iter().rev().zip(0..).map(|(tap, back)| f64::from(*tap) * input(position - back)).sum()
 }

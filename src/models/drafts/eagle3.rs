@@ -1,4 +1,5 @@
-//! EAGLE3: one Llama layer, fed with the target's hidden states from three depths, and a head over a smaller vocabulary.
+//! EAGLE3: one Llama layer, fed with the target's hidden states from three depths, and a head over a smaller
+//! vocabulary.
 //!
 //! Li et al., "EAGLE-3: Scaling up Inference Acceleration of Large Language Models via Training-Time Test" (2025).
 
@@ -81,7 +82,7 @@ pub async fn declare(files: Files<'_>, builder: &mut ModelBuilder, target: &Mode
 
     builder.weights.respell(|name| Some(format!("midlayer.{}", name.strip_prefix("layers.0.")?)));
     builder.weights.skip(|name| ["d2t", "t2d"].contains(&name) || name.ends_with("rotary_emb.inv_freq"));
-    let is_table = |name: &str| builder.weights.respelled(name).starts_with("embed_tokens.");
+    let is_table = |name: &str| builder.weights.canonical_name(name).starts_with("embed_tokens.");
     let has_table = files.tensors.is_some_and(|index| index.tensors().any(|tensor| is_table(&tensor.name)));
     let table = (has_table || width != target.embedding_and_head.hidden_size)
         .then(|| MatrixSpec::single("embed_tokens".into(), vocab_size, width));

@@ -12,7 +12,8 @@ use crate::{Error, Result, models};
 struct SmallerModel {
     model: Model,
     residual: DraftResidual,
-    /// If the two pad their vocabularies differently, this gives each of the target's tokens its row in the draft's head.
+    /// If the two pad their vocabularies differently, this gives each of the target's tokens its row in the draft's
+    /// head.
     head_rows: Option<VectorId>,
 }
 

@@ -12,7 +12,8 @@ const OUTPUTS: u32 = 40;
 const EPSILON: f32 = 0.05;
 const SHARE: f32 = 0.7;
 
-/// Checks a model's first connection, and then one that adds an output. `scale` decides which side of the blend is larger.
+/// Checks a model's first connection, and then one that adds an output. `scale` decides which side of the blend is
+/// larger.
 fn check(rows: usize, scale: f32) {
     let mut random = Random::new(7);
     let [update_gain, gain] = [(); 2].map(|()| random.values(WIDTH as usize, 2.0));
