@@ -75,6 +75,6 @@ mod tests {
         assert_eq!(seen(29).unwrap(), (2, "SSaaaaAAAAbbbbBBBBcccc".into()));
         assert_eq!(seen(28).unwrap(), (4, "SSbbbbBBBBcccc".into()));
         assert_eq!(seen(7).unwrap(), (6, "SScccc".into()));
-        assert!(seen(6).unwrap_err().to_string().contains("no room for a reply in the context of 6 tokens"));
+        assert!(seen(6).unwrap_err().to_string().contains("fills the context of 6 tokens, leaving none"));
     }
 }
