@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use crate::config::Config;
 use crate::gpu::Caps;
 use crate::kernels::Bucket;
-use crate::weights::{Config, uniform};
+use crate::weights::uniform;
 use crate::{Gpu, GpuOptions};
 
 /// All tests share one device, so that each shader variant is compiled once.

@@ -122,7 +122,7 @@ impl GroupedAttention {
             qk_norm = Some(builder.weights.derive(weights.to_vec(), |weights| weights.concat()));
         }
         Self {
-            qkv_proj: builder.weights.matrix(qkv_proj.with_bias(spec.qkv_bias).fed_by(input_norm)),
+            qkv_proj: builder.weights.matrix(qkv_proj.with_bias(spec.qkv_bias).with_input_norm(input_norm)),
             v_proj: v_proj.map(|v_proj| builder.weights.matrix(v_proj)),
             o_proj: builder.weights.matrix(o_proj.with_bias(spec.output_bias)),
             qk_norm,

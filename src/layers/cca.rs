@@ -58,7 +58,8 @@ impl Cca {
         let heads = spec.shape.heads;
         let rows = [heads.query_width(), heads.kv_width(), heads.kv_width() / 2, heads.kv_width() / 2];
         let table = declare_table(builder, &names, rows, &spec);
-        let qkv_proj = MatrixSpec::stacked(names.projections.into_iter().zip(rows), hidden_size).fed_by(input_norm);
+        let qkv_proj =
+            MatrixSpec::stacked(names.projections.into_iter().zip(rows), hidden_size).with_input_norm(input_norm);
         let o_proj = MatrixSpec::single(names.output, hidden_size, heads.query_width()).with_bias(spec.bias);
         let CcaSpec { shape, frequencies, .. } = spec;
         let pools = builder.state.kv_pools(heads);

@@ -53,9 +53,10 @@ impl Mamba {
             MambaWeights { conv_weight, conv_bias, dt_bias, a_log, d }.table()
         });
         let gated_norm = Norm::declare(builder, &name("norm"), shape.intermediate_size(), norm.epsilon);
-        let in_proj = MatrixSpec::single(name("in_proj"), shape.projection_size(), norm.width).fed_by(norm.weight);
-        let out_proj =
-            MatrixSpec::single(name("out_proj"), norm.width, shape.intermediate_size()).fed_by(gated_norm.weight);
+        let in_proj =
+            MatrixSpec::single(name("in_proj"), shape.projection_size(), norm.width).with_input_norm(norm.weight);
+        let out_proj = MatrixSpec::single(name("out_proj"), norm.width, shape.intermediate_size())
+            .with_input_norm(gated_norm.weight);
         Self {
             norm,
             in_proj: builder.weights.matrix(in_proj.with_bias(spec.projection_bias)),

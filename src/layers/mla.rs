@@ -85,15 +85,19 @@ impl Mla {
         let mut query_latent = None;
         if shape.q_lora_rank > 0 {
             let norm = Norm::declare(builder, &name("q_a_layernorm"), shape.q_lora_rank, spec.epsilon);
-            let q_b_proj = builder.weights.matrix(MatrixSpec::stacked(query_parts, norm.width).fed_by(norm.weight));
+            let q_b_proj =
+                builder.weights.matrix(MatrixSpec::stacked(query_parts, norm.width).with_input_norm(norm.weight));
             query_latent = Some(QueryLatent { norm, q_b_proj });
         }
         let kv_norm = Norm::declare(builder, &name("kv_a_layernorm"), shape.kv_lora_rank, spec.epsilon);
         let split = HeadSplit { heads: shape.heads, key_rows: shape.qk_nope_head_dim, value_rows: shape.v_head_dim };
-        let kv_b_proj = MatrixSpec::split_by_heads(name("kv_b_proj"), split, shape.kv_lora_rank).fed_by(kv_norm.weight);
+        let kv_b_proj =
+            MatrixSpec::split_by_heads(name("kv_b_proj"), split, shape.kv_lora_rank).with_input_norm(kv_norm.weight);
         Self {
             norm,
-            input_proj: builder.weights.matrix(MatrixSpec::stacked(input_parts, norm.width).fed_by(norm.weight)),
+            input_proj: builder
+                .weights
+                .matrix(MatrixSpec::stacked(input_parts, norm.width).with_input_norm(norm.weight)),
             kv_norm,
             query_latent,
             indexer: index.map(|index| Indexer::declare(builder, &name("indexer"), norm.width, index)),

@@ -49,8 +49,8 @@ impl FeedForwardSpec {
     }
 
     /// Names the weight of the norm that the input comes from, which tells the quantiser which columns matter most.
-    pub fn fed_by(self, input_norm: TensorId) -> Self {
-        Self { up: self.up.fed_by(input_norm), ..self }
+    pub fn with_input_norm(self, input_norm: TensorId) -> Self {
+        Self { up: self.up.with_input_norm(input_norm), ..self }
     }
 
     pub fn declare(self, builder: &mut ModelBuilder) -> FeedForward {
@@ -109,7 +109,7 @@ pub struct Mlp {
 
 impl Mlp {
     pub fn declare(builder: &mut ModelBuilder, norm: Norm, spec: FeedForwardSpec) -> Self {
-        Self { norm, network: spec.fed_by(norm.weight).declare(builder) }
+        Self { norm, network: spec.with_input_norm(norm.weight).declare(builder) }
     }
 }
 

@@ -55,7 +55,7 @@ impl MlpRouter {
                 .table()
         });
         let layers = names.layers.into_iter().zip([width, width, spec.logits]);
-        let layers = MatrixSpec::stacked(layers, width).unquantised().adapted_as(None);
+        let layers = MatrixSpec::stacked(layers, width).unquantised().with_lora_name(None);
         let down = MatrixSpec::single(names.down, width, hidden_size).with_bias(true).unquantised();
         Self {
             spec,

@@ -50,13 +50,15 @@ impl EmbeddingAndHead {
             HeadInput::Normed { norm_weight, .. } => norm_weight,
         };
         let table = |module: &str| MatrixSpec::single(module.into(), vocab_size, hidden_size);
-        let head = table(if tied { embedding } else { "lm_head" }).fed_by(norm_weight).adapted_as(Some("lm_head"));
+        let head = table(if tied { embedding } else { "lm_head" })
+            .with_input_norm(norm_weight)
+            .with_lora_name(Some("lm_head"));
         let head = builder.weights.matrix(if bias { head.with_bias_from("lm_head".into()) } else { head });
         let embedding = if tied {
             builder.weights.skip(|name| name == "lm_head.weight");
             head
         } else {
-            builder.weights.matrix(table(embedding).adapted_as(None))
+            builder.weights.matrix(table(embedding).with_lora_name(None))
         };
         builder.weights.set_readers(embedding, [0, if tied { builder.weights.layer } else { 0 }]);
         Self { vocab_size, hidden_size, embedding, input, head }

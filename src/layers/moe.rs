@@ -42,7 +42,7 @@ struct LatentProjections {
 impl Moe {
     pub fn declare(builder: &mut ModelBuilder, norm: Norm, spec: MoeLayerSpec) -> Self {
         let MoeLayerSpec { router, router_bias, router_spec, routed, shared, latent } = spec;
-        let routed = if latent.is_some() { routed } else { routed.fed_by(norm.weight) };
+        let routed = if latent.is_some() { routed } else { routed.with_input_norm(norm.weight) };
         let router_bias =
             router_bias.map(|name| builder.weights.tensor(name, &[router_spec.experts], UniformInit::around_zero(0.0)));
         Self {
@@ -51,9 +51,9 @@ impl Moe {
             router_bias: router_bias.map(|bias| builder.weights.upload(bias)),
             router_spec,
             routed: routed.declare(builder),
-            shared: shared.map(|shared| shared.fed_by(norm.weight).declare(builder)),
+            shared: shared.map(|shared| shared.with_input_norm(norm.weight).declare(builder)),
             latent: latent.map(|[down, up]| LatentProjections {
-                down: builder.weights.matrix(down.fed_by(norm.weight)),
+                down: builder.weights.matrix(down.with_input_norm(norm.weight)),
                 up: builder.weights.matrix(up),
             }),
         }

@@ -96,7 +96,7 @@ impl SandwichStack {
             BlockInput::PreviousBlock { is_blended: blend.is_some() }
         };
 
-        let mlp = spec.mlp.fed_by(pre_mlp_norm).declare(builder);
+        let mlp = spec.mlp.with_input_norm(pre_mlp_norm).declare(builder);
         let next = NextInput { norm: pre_mlp_norm, reader: Some(mlp.up), blend: None };
         let after_attention = self.connection(builder, Some(post_attention_norm), next);
         let body = Body { hidden_size: self.hidden_size, input, attention, after_attention, mlp };

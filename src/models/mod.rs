@@ -61,7 +61,7 @@ pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Mode
     Ok((model, builder))
 }
 
-/// Adds a model's own multi-token prediction (MTP) head to its blueprint.
+/// Adds a model's own multi-token prediction (MTP) head to its builder.
 pub fn declare_mtp(config: &Config, model: &Model, builder: &mut ModelBuilder) -> Result<Box<dyn Drafter>> {
     let headless = |why: &str| Error::Request(RequestError::NoMtpHead { reason: why.into() });
     let family = Family::of(config)?;
@@ -79,7 +79,7 @@ pub fn declare_mtp(config: &Config, model: &Model, builder: &mut ModelBuilder) -
 
 /// Lets a checkpoint name its tensors in the ways that transformers accepts, and hold those that it passes over.
 fn accept_transformers_names(manifest: &mut Manifest) {
-    manifest.respell(with_one_model_prefix);
+    manifest.remap_names(with_one_model_prefix);
     manifest.skip(|name| {
         // Older releases of transformers saved buffers that follow from the config.
         let is_old_buffer = name.contains("rotary_emb.") || name.ends_with(".position_ids");

@@ -113,7 +113,7 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
 
     // The MTP head has no part in ordinary decoding.
     builder.weights.skip(|name| name.starts_with("mtp."));
-    builder.weights.respell(released_name);
+    builder.weights.remap_names(released_name);
     decoder.declare(builder, layer_limit, |builder, index| {
         let norm = decoder.norm(builder, &format!("backbone.layers.{index}.norm"));
         let (module, own_config) = (&format!("backbone.layers.{index}.mixer"), &layer_configs[index]);

@@ -141,7 +141,7 @@ fn declare_moe(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) 
     let attention = read_grouped_attention(config, &mut decoder)?;
     let moe = read_moe(config, &keys, "expert_bias")?;
     let dense = MlpSpec::Dense { intermediate_size: keys.intermediate_size.get(), bias: false };
-    builder.weights.respell(released_moe_name);
+    builder.weights.remap_names(released_moe_name);
     decoder.declare(builder, layer_limit, |builder, index| {
         let mlp = if index >= keys.first_k_dense_replace { MlpSpec::Moe(&moe) } else { dense };
         Ok(decoder.block(builder, index, mlp, |builder, layer, norm| {

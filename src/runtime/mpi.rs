@@ -146,7 +146,7 @@ impl RankStage {
     pub async fn load(gpu: Gpu, checkpoint: &Checkpoint, adapters: &[Checkpoint]) -> Result<Self> {
         send(ROOT, HANDSHAKE, &Handshake::new(&gpu, checkpoint, adapters).await?);
         let config: StageConfig = receive(ROOT, STAGE_CONFIG)?;
-        let layers = config.share.layers.clone();
+        let layers = config.partition.layers.clone();
         let stage = Stage::load(&gpu, checkpoint, adapters, config, &mut |_| {}).await?;
         Ok(Self { layers, stage, gpu })
     }

@@ -50,14 +50,5 @@ pub(crate) use spec::manifest::{Manifest, MatrixId, RandomInit, TensorId, Vector
 pub(crate) use spec::matrix::{HeadSplit, MatrixSpec};
 #[cfg(test)]
 pub(crate) use testing::{
-    DEQUANTISING, EditedFiles, FloatValues, MATRIX_BINDING_BYTES, dequantise, loaded_bytes, message, quantise, seeded,
+    EditedFiles, FloatValues, MATRIX_BINDING_BYTES, dequantise, loaded_bytes, message, quantise, seeded,
 };
-
-#[allow(unused_imports)]
-pub(crate) use self::LoraAdapters as Adapters; // RENAME
-#[allow(unused_imports)]
-pub(crate) use self::{Partition as Share, RandomInit as Typical};
-#[allow(unused_imports)]
-pub(crate) use crate::config::{self, Config}; // RENAME
-#[allow(unused_imports)]
-pub(crate) use crate::printable::{self, printable}; // RENAME // RENAME

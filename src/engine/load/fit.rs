@@ -4,7 +4,7 @@ use super::device::DeviceMemory;
 use super::memory_plan::{MemoryPlan, how_many_fit, largest_that_fits, pages_of, tokens_of};
 use crate::engine::cache::{CacheConfig, STATES_PER_SEQUENCE};
 use crate::error::{Alternatives, DoesNotFit};
-use crate::weights::Share;
+use crate::weights::Partition;
 
 /// A cache of no stated size takes at most this, where the budget is unknown or is the host's own memory.
 const MODEST_CACHE_BYTES: u64 = 1 << 30;
@@ -15,7 +15,7 @@ const CONTEXT_BESIDE_HOST_EXPERTS: usize = 8192;
 
 /// What one device is to allocate.
 pub(super) struct Allocation {
-    pub share: Share,
+    pub partition: Partition,
     pub cache: CacheConfig,
 }
 
@@ -48,7 +48,7 @@ impl MemoryPlan {
     /// Chooses the sizes to allocate. Experts go to host memory only if the weights would leave no room for the
     /// shortest acceptable context. A refusal does not yet name another weight format.
     pub(super) fn fit(&self, device: &DeviceMemory) -> Result<Allocation, Box<DoesNotFit>> {
-        let mut share = Share { layers: self.layers.clone(), expert_bytes: u64::MAX };
+        let mut partition = Partition { layers: self.layers.clone(), expert_bytes: u64::MAX };
         let mut cache_allowance = MODEST_CACHE_BYTES;
         if let Some(budget) = device.free_bytes {
             cache_allowance = self.growth_allowance(budget);
@@ -62,13 +62,13 @@ impl MemoryPlan {
                 let wanted = self.cache_bytes(pages_of(self.max_context.min(CONTEXT_BESIDE_HOST_EXPERTS)));
                 cache_allowance = wanted.min(left / 2).max(self.cache_bytes(pages_of(self.min_context)));
                 // A little is left for what the driver itself takes.
-                share.expert_bytes = self.expert_bytes - movable + (left - cache_allowance) / 32 * 31;
+                partition.expert_bytes = self.expert_bytes - movable + (left - cache_allowance) / 32 * 31;
             }
         }
         if pages_of(self.min_context) > self.bindable_context_pages() {
             return Err(self.over_binding_limit(device));
         }
-        Ok(Allocation { share, cache: self.cache_config(cache_allowance) })
+        Ok(Allocation { partition, cache: self.cache_config(cache_allowance) })
     }
 
     /// What the cache may grow to within `budget`. Other programs come and go, so it leaves them a tenth of the rest.

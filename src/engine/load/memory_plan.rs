@@ -24,7 +24,7 @@ use crate::engine::runner::StepBufferShape;
 use crate::gpu::Caps;
 use crate::kernels::PAGE_TOKENS;
 use crate::layers::StateSpec;
-use crate::weights::{Layout, Share};
+use crate::weights::{Layout, Partition};
 use crate::{Checkpoint, Precision, Quant, Result};
 
 /// A context that nobody asked for must hold at least this many tokens.
@@ -72,7 +72,7 @@ impl MemoryPlan {
     /// Plans for a device with `caps`. It fails if a buffer or a grid would be beyond that device's limits.
     pub(super) fn new(spec: &ModelSpec, layers: Range<usize>, options: &EngineOptions, caps: Caps) -> Result<Self> {
         let layout = spec.layout(options.quant)?;
-        let all_experts = Share { layers: layers.clone(), expert_bytes: u64::MAX };
+        let all_experts = Partition { layers: layers.clone(), expert_bytes: u64::MAX };
         let [expert_bytes, _] = layout.expert_bytes(&spec.builder.weights, &all_experts);
         let model_context = spec.model.max_context as usize;
         let default_context = options.cache_tokens.unwrap_or(usize::MAX).min(model_context);
@@ -114,8 +114,14 @@ impl MemoryPlan {
             states: STATES_PER_SEQUENCE * self.sequences(),
             outputs: self.step_buffers.max_outputs(caps),
         };
-        let share = Share { layers: self.layers.clone(), expert_bytes: u64::MAX };
-        activation_bytes(spec, layout, &spec.stage_config(options, share, cache), !options.adapters.is_empty(), caps)
+        let partition = Partition { layers: self.layers.clone(), expert_bytes: u64::MAX };
+        activation_bytes(
+            spec,
+            layout,
+            &spec.stage_config(options, partition, cache),
+            !options.adapters.is_empty(),
+            caps,
+        )
     }
 
     /// The same plan for another number of sequences.

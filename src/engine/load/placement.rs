@@ -36,7 +36,10 @@ pub fn configure_stages(
     }
     let caches = allocations.iter().map(|allocation| allocation.cache);
     let cache = caches.reduce(CacheConfig::common).expect("a partition has at least one device");
-    Ok(allocations.into_iter().map(|Allocation { share, .. }| spec.stage_config(options, share, cache)).collect())
+    Ok(allocations
+        .into_iter()
+        .map(|Allocation { partition, .. }| spec.stage_config(options, partition, cache))
+        .collect())
 }
 
 /// Adds to a refusal the finest weight format that would fit or, if none would, what the smallest one needs.
@@ -91,8 +94,8 @@ pub async fn place(
     let layout = spec.layout(options.quant)?;
     let mut placed = Vec::new();
     for (stage, device) in configure_stages(&spec, devices, options)?.into_iter().zip(devices) {
-        let layers = &stage.share.layers;
-        let [gpu_expert_bytes, host_expert_bytes] = layout.expert_bytes(&spec.builder.weights, &stage.share);
+        let layers = &stage.partition.layers;
+        let [gpu_expert_bytes, host_expert_bytes] = layout.expert_bytes(&spec.builder.weights, &stage.partition);
         placed.push(Placed {
             device: device.name.clone(),
             first_layer: layers.start,

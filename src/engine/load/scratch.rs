@@ -5,7 +5,7 @@ use crate::Result;
 use crate::engine::runner::{ModelMemory, PlanSource, StageConfig, StepBufferShape, StepBuffers};
 use crate::gpu::{Allocator, Caps};
 use crate::kernels::Step;
-use crate::weights::{Adapters, Layout, Share, Weights};
+use crate::weights::{Layout, LoraAdapters, Partition, Weights};
 
 /// Records every plan of a stage for a device with `caps`, and returns the bytes that the plans allocate in their
 /// workspace. It fails if any buffer of the stage is larger than a binding, or any grid larger than a dispatch can be.
@@ -18,7 +18,7 @@ pub(super) fn activation_bytes(
 ) -> Result<u64> {
     // What this allocator counts is known by other means. Its buffers exist only to be checked and bound.
     let placeholders = &Allocator::counting(caps);
-    let shape = spec.step_buffer_shape(&config.share.layers, config.speculates);
+    let shape = spec.step_buffer_shape(&config.partition.layers, config.speculates);
     let source = PlanSource {
         model: &spec.model,
         drafter: spec.draft.as_ref().filter(|_| shape.has_head).map(|draft| &*draft.drafter),
@@ -30,7 +30,7 @@ pub(super) fn activation_bytes(
     let counter = Allocator::counting(caps);
     let mut workspace = source.new_workspace(&counter)?;
     let step_data_bytes = counter.allocated_bytes();
-    for layer in [config.share.layers.start, config.share.layers.end] {
+    for layer in [config.partition.layers.start, config.partition.layers.end] {
         source.stage_inputs(&mut workspace, caps, layer)?;
     }
     for key in source.all_keys(has_lora) {
@@ -46,11 +46,12 @@ fn placeholder_memory(
     config: &StageConfig,
 ) -> Result<ModelMemory> {
     let mut draft_weights = None;
-    if let Some(draft) = spec.draft_beside(&config.share.layers) {
+    if let Some(draft) = spec.draft_beside(&config.partition.layers) {
         let (manifest, layout) = (&draft.builder.weights, &draft.layout(config.quant)?);
-        draft_weights = Some(Weights::placeholders(allocator, manifest, layout, &Share::ALL, &Adapters::default())?);
+        draft_weights =
+            Some(Weights::placeholders(allocator, manifest, layout, &Partition::ALL, &LoraAdapters::default())?);
     }
-    let weights = Weights::placeholders(allocator, &spec.builder.weights, layout, &config.share, &spec.adapters)?;
+    let weights = Weights::placeholders(allocator, &spec.builder.weights, layout, &config.partition, &spec.adapters)?;
     spec.allocate_state(allocator, config, weights, draft_weights)
 }
 

@@ -8,14 +8,14 @@ use crate::engine::options::{Draft, EngineOptions};
 use crate::engine::runner::{ModelMemory, StageConfig, StepBufferShape};
 use crate::gpu::Allocator;
 use crate::layers::{DraftMethod, Drafter, Model, ModelBuilder, StateSpec};
-use crate::weights::{Adapters, BaseModel, Layout, Share, TensorIndex, Weights};
+use crate::weights::{BaseModel, Layout, LoraAdapters, Partition, TensorIndex, Weights};
 use crate::{Checkpoint, Error, Quant, Result, models};
 
 pub struct ModelSpec {
     pub model: Model,
     /// The weights and the state that the model's layers have declared.
     pub builder: ModelBuilder,
-    pub adapters: Adapters,
+    pub adapters: LoraAdapters,
     pub draft: Option<DraftSpec>,
     config: Config,
     /// The headers of the stored tensors. A folder with only a config has none.
@@ -47,7 +47,7 @@ impl ModelSpec {
     pub async fn new(checkpoint: &Checkpoint) -> Result<Self> {
         let (config, tensors) = models::read_checkpoint(checkpoint).await?;
         let (model, builder) = models::declare(&config, checkpoint.layer_limit())?;
-        Ok(Self { model, builder, adapters: Adapters::default(), draft: None, config, tensors })
+        Ok(Self { model, builder, adapters: LoraAdapters::default(), draft: None, config, tensors })
     }
 
     /// Also checks the options, declares their draft, and matches their LoRA adapters with the model's matrices.
@@ -63,7 +63,7 @@ impl ModelSpec {
         }
         let manifest = &spec.builder.weights;
         let base = BaseModel { checkpoint, config: &spec.config, tensors: spec.tensors.as_ref(), manifest };
-        Ok(Self { adapters: Adapters::find(&options.adapters, base).await?, ..spec })
+        Ok(Self { adapters: LoraAdapters::find(&options.adapters, base).await?, ..spec })
     }
 
     /// Declares the checkpoint's head for multi-token prediction as the draft.
@@ -107,7 +107,7 @@ impl ModelSpec {
         weights: Weights,
         draft_weights: Option<Weights>,
     ) -> Result<ModelMemory> {
-        let layers = &config.share.layers;
+        let layers = &config.partition.layers;
         let allocate = |spec: &StateSpec| spec.allocate(allocator, config.precision, config.cache.capacity());
         let draft_state = match self.draft_model_state() {
             Some(spec) if self.has_head(layers) => Some(allocate(spec)?),
@@ -127,9 +127,14 @@ impl ModelSpec {
     }
 
     /// The settings of a stage that holds `share` of the model.
-    pub(super) fn stage_config(&self, options: &EngineOptions, share: Share, cache: CacheConfig) -> StageConfig {
+    pub(super) fn stage_config(
+        &self,
+        options: &EngineOptions,
+        partition: Partition,
+        cache: CacheConfig,
+    ) -> StageConfig {
         StageConfig {
-            share,
+            partition,
             cache,
             quant: options.quant,
             precision: options.precision,

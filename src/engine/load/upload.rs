@@ -3,7 +3,7 @@
 use super::fit::size;
 use super::spec::ModelSpec;
 use crate::engine::runner::{LoadedModel, ModelRunner, StageConfig};
-use crate::weights::{Share, Weights};
+use crate::weights::{Partition, Weights};
 use crate::{Checkpoint, Gpu, Progress, Result};
 
 pub async fn upload(
@@ -15,7 +15,7 @@ pub async fn upload(
 ) -> Result<ModelRunner> {
     let manifest = &spec.builder.weights;
     let layout = spec.layout(config.quant)?;
-    let [on_device, on_host] = layout.expert_bytes(manifest, &config.share);
+    let [on_device, on_host] = layout.expert_bytes(manifest, &config.partition);
     if on_host > 0 {
         log::warn!(
             "{} has no room for {} of {} of experts; they stay in host memory, which is slower",
@@ -24,18 +24,18 @@ pub async fn upload(
             size(on_device + on_host)
         );
     }
-    let mut weights = Weights::load(gpu, checkpoint, manifest, &layout, &config.share, progress).await?;
-    weights.adapt(gpu, manifest, &spec.adapters).await?;
+    let mut weights = Weights::load(gpu, checkpoint, manifest, &layout, &config.partition, progress).await?;
+    weights.load_lora(gpu, manifest, &spec.adapters).await?;
 
     let mut draft_weights = None;
-    if let Some(draft) = spec.draft_beside(&config.share.layers) {
+    if let Some(draft) = spec.draft_beside(&config.partition.layers) {
         let (manifest, layout) = (&draft.builder.weights, &draft.layout(config.quant)?);
         let progress = &mut |step: Progress| progress(Progress { what: "loading the draft", ..step });
-        draft_weights = Some(Weights::load(gpu, &draft.checkpoint, manifest, layout, &Share::ALL, progress).await?);
+        draft_weights = Some(Weights::load(gpu, &draft.checkpoint, manifest, layout, &Partition::ALL, progress).await?);
     }
 
     let memory = spec.allocate_state(&gpu.into(), &config, weights, draft_weights)?;
-    let shape = spec.step_buffer_shape(&config.share.layers, config.speculates);
+    let shape = spec.step_buffer_shape(&config.partition.layers, config.speculates);
     let loaded = LoadedModel { model: spec.model, drafter: spec.draft.map(|draft| draft.drafter), config, memory };
     let runner = ModelRunner::new(gpu, loaded, shape).await?;
     gpu.finish().await?;

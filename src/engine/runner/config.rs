@@ -3,14 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use crate::engine::cache::CacheConfig;
-use crate::weights::Share;
+use crate::weights::Partition;
 use crate::{Precision, Quant};
 
 /// The settings of one pipeline stage. A model that is not split has a single stage.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StageConfig {
     /// The stage's layers, and how much of their experts stays on the device.
-    pub share: Share,
+    pub partition: Partition,
     pub cache: CacheConfig,
     pub quant: Quant,
     pub precision: Precision,

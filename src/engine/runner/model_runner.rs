@@ -52,9 +52,9 @@ impl ModelRunner {
         let source = loaded.plan_source(&buffers);
         let mut workspace = source.new_workspace(allocator)?;
         let mut runner = Self {
-            inputs: source.stage_inputs(&mut workspace, caps, config.share.layers.start)?,
+            inputs: source.stage_inputs(&mut workspace, caps, config.partition.layers.start)?,
             #[cfg(not(target_arch = "wasm32"))]
-            outputs: source.stage_inputs(&mut workspace, caps, config.share.layers.end)?,
+            outputs: source.stage_inputs(&mut workspace, caps, config.partition.layers.end)?,
             buffers,
             loaded,
             workspace,
@@ -97,7 +97,7 @@ impl ModelRunner {
     /// Uploads `rows` rows of each input tensor. `bytes` has one tensor after the other. For the first stage it has
     /// the prompt's embeddings, or else is empty.
     pub fn write_inputs(&self, rows: usize, mut bytes: &[u8]) -> Result<()> {
-        if bytes.is_empty() && self.loaded.config.share.layers.start == 0 {
+        if bytes.is_empty() && self.loaded.config.partition.layers.start == 0 {
             return Ok(());
         }
         for IntermediateTensor { buffer, row_bytes } in &self.inputs {

@@ -40,7 +40,7 @@ impl<'a> PlanSource<'a> {
     }
 
     pub fn has_head(self) -> bool {
-        self.config.share.layers.end == self.model.layers.len()
+        self.config.partition.layers.end == self.model.layers.len()
     }
 
     pub fn draft_method(self) -> Option<DraftMethod> {
@@ -108,7 +108,7 @@ impl<'a> PlanSource<'a> {
             PlanKey::CopyPages => memory.state.record_page_copies(&mut pass.recorder, page_copies)?,
             PlanKey::CopyRings => memory.state.record_ring_copies(&mut pass.recorder, ring_copies)?,
             PlanKey::Layers(..) => {
-                let layers = config.share.layers.clone();
+                let layers = config.partition.layers.clone();
                 let range = LayerRange { layers, aux_layers: &config.aux_layers, defers_last_mlp };
                 model.record_layers(&mut pass, sampler, residual, range)?;
             }

@@ -11,7 +11,6 @@ use tempfile::TempDir;
 
 use super::fixture::*;
 use crate::testing::{Random, changed_config, entries};
-use crate::weights::DEQUANTISING;
 use crate::{Checkpoint, Engine, EngineOptions, Precision, Prompt, Quant, Request};
 
 const ALPHA: f32 = 3.0;
@@ -31,7 +30,7 @@ impl RandomAdapter {
     /// Makes an adapter on the fraction `share` of the projections that can have one, with ranks from 1 to 5.
     pub fn new(fixture: &Fixture, seed: u64, share: f32) -> Self {
         let (mut random, mut tensors, mut updates) = (Random::new(seed), Tensors::new(), Vec::new());
-        for (module, weight, [rows, columns]) in fixture.spec().builder.weights.adaptable() {
+        for (module, weight, [rows, columns]) in fixture.spec().builder.weights.lora_modules() {
             if !random.chance(share) {
                 continue;
             }
@@ -67,7 +66,7 @@ impl RandomAdapter {
         for file in entries(&fixture.folder).iter().filter(|file| file.to_string_lossy().contains("/model")) {
             let bytes = std::fs::read(file).unwrap();
             for (name, tensor) in SafeTensors::deserialize(&bytes).iter().flat_map(SafeTensors::tensors) {
-                tensors.insert(manifest.respelled(&name), (tensor.shape().into(), floats(&tensor)));
+                tensors.insert(manifest.canonical_name(&name), (tensor.shape().into(), floats(&tensor)));
             }
         }
         for (module, weight, update) in &self.updates {
@@ -133,9 +132,9 @@ fn an_adapter_adds_the_same_to_quantised_weights() {
     let fixture = &Fixture::named("sarvam-moe");
     let adapter = RandomAdapter::new(fixture, 1, 1.0);
     let run = |precision, chunk, dequantising| {
-        DEQUANTISING.set(dequantising);
         let adapters = vec![adapter.files.clone()];
-        let mut engine = fixture.load(&EngineOptions { quant: Quant::Q4, precision, chunk, adapters, ..exact() });
+        let options = &EngineOptions { quant: Quant::Q4, precision, chunk, adapters, ..exact() };
+        let mut engine = if dequantising { fixture.load_dequantised(options) } else { fixture.load(options) };
         side_by_side(&mut engine, fixture, &[Some(0)]).remove(0)
     };
     let expected = run(Precision::Exact, LENGTH, true);

@@ -9,7 +9,8 @@ use safetensors::{Dtype, SafeTensors};
 
 use crate::engine::load::ModelSpec;
 use crate::testing::{entries, gpu, relative_error, widened};
-use crate::{Checkpoint, Engine, EngineOptions, Event, FinishReason, Precision, Prompt, Request, RequestId};
+use crate::weights::EditedFiles;
+use crate::{Checkpoint, Engine, EngineOptions, Event, FinishReason, Precision, Prompt, Quant, Request, RequestId};
 
 /// The limit on any position's error in exact precision.
 pub const EXACT: f64 = 2e-4;
@@ -72,6 +73,14 @@ impl Fixture {
 
     pub fn load(&self, options: &EngineOptions) -> Engine {
         load(&self.checkpoint(), options)
+    }
+
+    /// Loads in f32 the weights that `options.quant` rounds the fixture's to.
+    pub fn load_dequantised(&self, options: &EngineOptions) -> Engine {
+        let spec = self.spec();
+        let layout = spec.layout(options.quant).unwrap();
+        let (_folder, checkpoint) = EditedFiles::dequantised(&self.checkpoint(), &spec.builder.weights, &layout).save();
+        load(&checkpoint, &EngineOptions { quant: Quant::None, ..options.clone() })
     }
 
     /// Compares the logits of the first positions with the reference's, wherever those are clear of ties.

@@ -3,13 +3,13 @@
 use pollster::block_on;
 
 use super::fixture::*;
-use crate::weights::{Share, message};
+use crate::weights::{Partition, message};
 use crate::{Engine, Gpu, GpuOptions, Quant, Result, inspect};
 
 /// Returns the bytes that a fixture needs without its experts, and the bytes of the experts.
 fn needs(fixture: &Fixture) -> [u64; 2] {
     let (spec, found) = (fixture.spec(), block_on(inspect(&fixture.checkpoint(), &exact())).unwrap());
-    let [experts, _] = spec.layout(Quant::None).unwrap().expert_bytes(&spec.builder.weights, &Share::ALL);
+    let [experts, _] = spec.layout(Quant::None).unwrap().expert_bytes(&spec.builder.weights, &Partition::ALL);
     [found.weight_bytes[0].1 + found.scratch_bytes + 256 * found.cache_bytes_per_token - experts, experts]
 }
 

@@ -3,7 +3,6 @@
 use super::fixture::{Fixture, assert_same_logits, errors, exact, logits};
 use crate::gpu::Caps;
 use crate::testing::paths;
-use crate::weights::DEQUANTISING;
 use crate::{EngineOptions, Precision, Quant};
 
 // Limits on the median and the upper quartile of the positions' errors. Rounding can flip a top-k cut at a few
@@ -22,9 +21,7 @@ const DECODE: (usize, usize) = (12, 1);
 
 fn check(fixture: &Fixture, quant: Quant, (path, caps): (&str, Caps)) {
     let load = |precision| fixture.load(&EngineOptions { quant, precision, ..exact() });
-    DEQUANTISING.set(true);
-    let mut dequantised = load(Precision::Exact);
-    DEQUANTISING.set(false);
+    let mut dequantised = fixture.load_dequantised(&EngineOptions { quant, ..exact() });
     let expected = logits(&mut dequantised, &fixture.ids[..PREFILL.0], usize::MAX);
 
     // int8 serves only steps of few rows, and cooperative matrices only steps of many. A path with neither has the same

@@ -72,7 +72,7 @@ impl ConvWrapper {
             builder.weights.tensor(format!("{module}.base_kernel"), &[2, kernel_size, norm.width], random_init);
         let rows = 2 * kernel_size * (norm.width / group_size);
         let projection =
-            MatrixSpec::single(format!("{module}.kernel_projection"), rows, norm.width).fed_by(norm.weight);
+            MatrixSpec::single(format!("{module}.kernel_projection"), rows, norm.width).with_input_norm(norm.weight);
         Self {
             norm,
             kernel_size,

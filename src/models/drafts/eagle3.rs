@@ -80,7 +80,7 @@ pub async fn declare(files: Files<'_>, builder: &mut ModelBuilder, target: &Mode
         ..AttentionSpec::plain(heads)
     };
 
-    builder.weights.respell(|name| Some(format!("midlayer.{}", name.strip_prefix("layers.0.")?)));
+    builder.weights.remap_names(|name| Some(format!("midlayer.{}", name.strip_prefix("layers.0.")?)));
     builder.weights.skip(|name| ["d2t", "t2d"].contains(&name) || name.ends_with("rotary_emb.inv_freq"));
     let is_table = |name: &str| builder.weights.canonical_name(name).starts_with("embed_tokens.");
     let has_table = files.tensors.is_some_and(|index| index.tensors().any(|tensor| is_table(&tensor.name)));
@@ -90,7 +90,7 @@ pub async fn declare(files: Files<'_>, builder: &mut ModelBuilder, target: &Mode
         ["midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm", "norm"]
             .map(|module| Norm::declare(builder, module, width, epsilon));
     let mlp = FeedForwardSpec::gated("midlayer.mlp", width, keys.intermediate_size.get());
-    let head = MatrixSpec::single("lm_head".into(), draft_vocab_size, width).fed_by(final_norm.weight);
+    let head = MatrixSpec::single("lm_head".into(), draft_vocab_size, width).with_input_norm(final_norm.weight);
     Ok(Eagle3 {
         fc: builder.weights.matrix(MatrixSpec::single("fc".into(), width, aux_hidden_states.width)),
         aux_layers,

@@ -29,7 +29,7 @@ pub async fn declare_draft(
 ) -> Result<(Box<dyn Drafter>, ModelBuilder)> {
     let architecture = files.config.or("architectures", Vec::<String>::new())?.into_iter().next().unwrap_or_default();
     let mut own = ModelBuilder { state: shared.state.clone(), ..ModelBuilder::default() };
-    own.weights.respell(|name| name.strip_prefix("model.").map(String::from));
+    own.weights.remap_names(|name| name.strip_prefix("model.").map(String::from));
     let drafter: Box<dyn Drafter> = match architecture.as_str() {
         "LlamaForCausalLMEagle3" | "Eagle3LlamaForCausalLM" => {
             Box::new(eagle3::declare(files, &mut own, target).await?)

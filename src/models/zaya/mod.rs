@@ -100,7 +100,7 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
         let router = MlpRouter::declare(builder, names.router(index), hidden_size, router_spec);
         let experts = names
             .experts(index, router_spec.experts, hidden_size, settings.moe_intermediate_size)
-            .fed_by(after_attention.norm_weight);
+            .with_input_norm(after_attention.norm_weight);
         let after_experts =
             scaled_residual(builder, settings, names.experts_scalings(index), names.attention_norm(index + 1));
         layers.push(Block::single(ZayaBlock {

@@ -82,7 +82,7 @@ impl Weights {
         Ok(Self { matrices, vectors })
     }
 
-    /// Makes the buffers that [`load`](Self::load) and [`adapt`](Self::adapt) would, but reads no weights. With a
+    /// Makes the buffers that [`load`](Self::load) and [`load_lora`](Self::load_lora) would, but reads no weights. With a
     /// counting allocator, plans can then be recorded without a GPU.
     pub fn placeholders(
         allocator: &Allocator,
@@ -118,7 +118,7 @@ impl Weights {
     }
 
     /// Uploads the LoRA adapters of the matrices that this device holds.
-    pub async fn adapt(&mut self, gpu: &Gpu, manifest: &Manifest, adapters: &LoraAdapters) -> Result<()> {
+    pub async fn load_lora(&mut self, gpu: &Gpu, manifest: &Manifest, adapters: &LoraAdapters) -> Result<()> {
         for (index, (matrix, spec)) in self.matrices.iter_mut().zip(&manifest.matrices).enumerate() {
             if let Some(matrix) = matrix {
                 matrix.loras = adapters.upload(gpu, index, spec).await?;
@@ -190,8 +190,6 @@ impl Upload<'_> {
             let rows: u64 = batch.iter().map(|rows| rows.end - rows.start).sum();
             self.advance(rows * matrix.format.row_bytes(spec.columns)).await?;
         }
-        #[cfg(test)]
-        crate::weights::testing::dequantise_if_asked(self.gpu, &mut matrix, reader).await?;
         if let Some(bias) = reader.bias().await? {
             matrix.bias = Some(self.vector(label(spec), bias, spec.all_rows()).await?);
         }

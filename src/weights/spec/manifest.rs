@@ -86,7 +86,7 @@ impl Manifest {
     /// Lists the modules that can have a LoRA: the name that an adapter has for each, that of its weights, and their
     /// shape.
     #[cfg(test)]
-    pub fn adaptable(&self) -> impl Iterator<Item = (&str, &str, [usize; 2])> {
+    pub fn lora_modules(&self) -> impl Iterator<Item = (&str, &str, [usize; 2])> {
         let modules = self.matrices.iter().flat_map(|spec| spec.modules.iter().map(|module| (module, spec.columns)));
         modules.filter_map(|(it, columns)| {
             Some((it.lora_name.as_deref()?, &*it.weight, [it.rows() as usize, columns as usize]))
@@ -150,7 +150,7 @@ impl Manifest {
 
     /// Accepts other names for tensors. `map` gives the declared name for one that a checkpoint uses, or `None` to
     /// leave it. Maps apply in the order in which they were added.
-    pub fn respell(&mut self, map: fn(&str) -> Option<String>) {
+    pub fn remap_names(&mut self, map: fn(&str) -> Option<String>) {
         self.name_maps.push(map);
     }
 
@@ -161,11 +161,6 @@ impl Manifest {
     /// Returns the name under which a checkpoint's tensor or module is declared.
     pub fn canonical_name(&self, name: &str) -> String {
         self.name_maps.iter().fold(name.into(), |name, map| map(&name).unwrap_or(name))
-    }
-
-    pub fn respelled(&self, name: &str) -> String {
-        // RENAME
-        self.canonical_name(name)
     }
 
     /// Returns the length of the sources of `vector` together.

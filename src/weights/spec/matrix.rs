@@ -158,7 +158,7 @@ impl MatrixSpec {
     }
 
     /// Names the weight of the norm that the matrix's input comes from, if it does.
-    pub fn fed_by(self, norm_weight: impl Into<Option<TensorId>>) -> Self {
+    pub fn with_input_norm(self, norm_weight: impl Into<Option<TensorId>>) -> Self {
         Self { input_norm_weight: norm_weight.into(), ..self }
     }
 
@@ -175,7 +175,7 @@ impl MatrixSpec {
 
     /// Sets the name that a LoRA adapter has for the modules. A matrix that no matmul reads cannot have one, and gets
     /// `None`.
-    pub fn adapted_as(mut self, name: Option<&str>) -> Self {
+    pub fn with_lora_name(mut self, name: Option<&str>) -> Self {
         self.modules.iter_mut().for_each(|module| module.lora_name = name.map(Into::into));
         self
     }

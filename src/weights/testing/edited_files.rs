@@ -8,7 +8,7 @@ use safetensors::tensor::TensorView;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{bell_curve, folder_with};
+use super::{bell_curve, dequantise, folder_with};
 use crate::config::CONFIG_FILE;
 use crate::error::Result;
 use crate::weights::container::index::WEIGHTS_FILE;
@@ -26,6 +26,11 @@ pub struct FloatValues {
 }
 
 impl FloatValues {
+    fn read(checkpoint: &Checkpoint, floats: &FloatTensor) -> Self {
+        let shape = floats.tensor.shape.iter().map(|size| *size as usize).collect();
+        Self { dtype: floats.tensor.dtype, shape, values: block_on(floats.values(checkpoint)).unwrap() }
+    }
+
     pub fn random(seed: u64, shape: &[usize]) -> Self {
         Self { dtype: Dtype::F32, shape: shape.into(), values: bell_curve(seed, shape.iter().product()) }
     }
@@ -44,9 +49,27 @@ impl EditedFiles {
         let mut tensors = BTreeMap::new();
         for tensor in block_on(checkpoint.tensors()).unwrap().unwrap().tensors() {
             let floats = FloatTensor { tensor: tensor.clone(), float: Float::of(tensor.dtype).unwrap() };
-            let shape = tensor.shape.iter().map(|size| *size as usize).collect();
-            let values = block_on(floats.values(&checkpoint)).unwrap();
-            tensors.insert(tensor.name.clone(), FloatValues { dtype: tensor.dtype, shape, values });
+            tensors.insert(tensor.name.clone(), FloatValues::read(&checkpoint, &floats));
+        }
+        Self { config: block_on(checkpoint.config()).unwrap().into(), tensors }
+    }
+
+    /// Makes a model in f32 whose weights are exactly those that loading `checkpoint` with `layout` gives.
+    pub fn dequantised(checkpoint: &Checkpoint, manifest: &Manifest, layout: &Layout) -> Self {
+        let (stored, mut tensors) = (layout.stored().unwrap(), BTreeMap::new());
+        let mut small_tensors: Vec<&FloatTensor> = stored.tensors.iter().collect();
+        for (index, (spec, &format)) in manifest.matrices.iter().zip(&layout.formats).enumerate() {
+            let reader = block_on(MatrixReader::new(checkpoint, stored, index, spec, format)).unwrap();
+            for (number, module) in spec.modules.iter().enumerate() {
+                let rows = block_on(reader.module_rows(number, 0..module.rows())).unwrap();
+                let shape = module.shape(spec.columns.into()).iter().map(|size| *size as usize).collect();
+                let values = dequantise(format, spec.columns, &rows.packed());
+                tensors.insert(module.weight.clone(), FloatValues { dtype: Dtype::F32, shape, values });
+            }
+            small_tensors.extend(stored.matrices[index].modules.iter().filter_map(|module| module.bias.as_ref()));
+        }
+        for floats in small_tensors {
+            tensors.insert(floats.tensor.name.clone(), FloatValues::read(checkpoint, floats));
         }
         Self { config: block_on(checkpoint.config()).unwrap().into(), tensors }
     }

@@ -10,17 +10,15 @@ use tempfile::TempDir;
 
 use crate::error::Result;
 use crate::gpu::{Caps, Gpu};
-use crate::kernels::{BLOCK, Format, GROUP, Matrix, PackedRows};
+use crate::kernels::{BLOCK, Format, GROUP, PackedRows};
 use crate::weights::Checkpoint;
 use crate::weights::load::random_init;
-use crate::weights::load::reader::{MatrixReader, pad_rows};
+use crate::weights::load::reader::pad_rows;
 use crate::weights::schemes::float::Float;
 use crate::weights::schemes::fp8_fp4::{E2M1, LARGEST_E4M3, e4m3, repack_nvfp4, widen};
 use crate::weights::schemes::quantiser::{Quantiser, scale_value};
 
 thread_local! {
-    /// Makes this thread's loads store in f32 the weights that they quantise, whatever the family.
-    pub static DEQUANTISING: Cell<bool> = const { Cell::new(false) };
     /// Makes this thread's loads cut matrices into shards of so many bytes. All other buffers keep the device's limit.
     pub static MATRIX_BINDING_BYTES: Cell<Option<u64>> = const { Cell::new(None) };
 }
@@ -89,18 +87,6 @@ pub fn dequantise(format: Format, columns: u32, packed: &PackedRows) -> Vec<f32>
 pub fn narrowed_if_asked(gpu: &Gpu) -> Gpu {
     let narrowed = |binding_bytes| gpu.with_caps(Caps { binding_bytes, ..gpu.caps() });
     MATRIX_BINDING_BYTES.get().map_or_else(|| gpu.clone(), narrowed)
-}
-
-pub async fn dequantise_if_asked(gpu: &Gpu, matrix: &mut Matrix, reader: &MatrixReader<'_>) -> Result<()> {
-    let Matrix { format, experts, rows, columns, .. } = *matrix;
-    if DEQUANTISING.get() {
-        *matrix = Matrix::allocate_experts(gpu, "a dequantised matrix", Format::F32, experts, rows, columns)?;
-        for chunk in matrix.shard_rows().flat_map(|shard| reader.chunks(shard.start.into()..shard.end.into())) {
-            let values = dequantise(format, columns, &reader.rows(chunk.clone()).await?.packed());
-            matrix.write_rows(gpu, chunk.start as u32, &quantise(Format::F32, columns, &values));
-        }
-    }
-    Ok(())
 }
 
 /// Each row, and each group that has a scale, is scaled so that its largest weight takes the largest code.

@@ -11,7 +11,7 @@ use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
 use super::*;
-use crate::config::CONFIG_FILE;
+use crate::config::{CONFIG_FILE, Config};
 use crate::error::Result;
 use crate::gpu::{Gpu, GpuOptions};
 use crate::kernels::{Format, PackedRows};
@@ -30,7 +30,7 @@ pub(super) fn manifest() -> Manifest {
     let attention = [("q", 33), ("k", 5), ("v", 5)].map(|(module, rows)| (module.into(), rows));
     manifest.matrix(MatrixSpec::stacked(attention, COLUMNS).with_bias(true));
     manifest.matrix(MatrixSpec::paired(["gate".into(), "up".into()], 21, COLUMNS).with_bias(true));
-    manifest.matrix(MatrixSpec::single("head".into(), 50, COLUMNS).fed_by(norm));
+    manifest.matrix(MatrixSpec::single("head".into(), 50, COLUMNS).with_input_norm(norm));
     manifest.skip(|name| name.ends_with("inv_freq"));
     manifest
 }
@@ -123,7 +123,7 @@ fn exported(manifest: &Manifest, checkpoint: &Checkpoint, quant: Quant) -> (Temp
 #[test]
 fn another_spelling_is_accepted_but_not_both() {
     let mut manifest = manifest();
-    manifest.respell(|name| name.strip_prefix("old.").map(String::from));
+    manifest.remap_names(|name| name.strip_prefix("old.").map(String::from));
     manifest.skip(|name| name == "spare");
     let mut model = Model::new(Dtype::BF16);
     let expected = matrix_bytes(&model.save().1, Quant::Q4).unwrap();

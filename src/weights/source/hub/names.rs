@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 use ureq::http::Uri;
 
 use crate::error::{Error, Result};
-use crate::weights::printable::printable;
+use crate::printable::printable;
 
 /// A repository's id, which is `owner/name` or a bare name.
 pub struct ModelId(String);
