@@ -1,7 +1,7 @@
 //! A model's shape and memory, from its checkpoint alone.
 
 use super::device::REFERENCE_CAPS;
-use super::memory_plan::MemoryPlan;
+use super::memory_plan::{MemoryPlan, MemoryPlanner};
 use super::spec::ModelSpec;
 use crate::engine::options::EngineOptions;
 use crate::gpu::Caps;
@@ -27,7 +27,7 @@ pub struct Inspection {
     pub weight_bytes: Vec<(Quant, u64)>,
     /// What the KV cache takes for each token of context, in the layers that have no sliding window.
     pub cache_bytes_per_token: u64,
-    /// All else, with the options' format: activations, logits, sliding windows and recurrent state.
+    /// All else, in any of those formats: activations, logits, sliding windows and recurrent state.
     pub scratch_bytes: u64,
     /// The memory plan for each of the formats in `weight_bytes`, in the same order.
     pub(crate) plans: Vec<MemoryPlan>,
@@ -51,12 +51,13 @@ pub async fn inspect_for(checkpoint: &Checkpoint, options: &EngineOptions, caps:
     let spec = ModelSpec::with_options(checkpoint, options).await?;
     let layers = spec.model.layers.len();
     let max_context = spec.model.max_context as usize;
-    let chosen = MemoryPlan::new(&spec, 0..layers, options, caps)?;
+    let planner = MemoryPlanner::new(&spec, 0..layers, options);
+    let chosen = planner.plan(options.quant, caps)?;
     let mut plans = Vec::new();
     for quant in Quant::ALL {
         if quant == options.quant {
             plans.push(chosen.clone());
-        } else if let Ok(plan) = MemoryPlan::new(&spec, 0..layers, &EngineOptions { quant, ..options.clone() }, caps) {
+        } else if let Ok(plan) = planner.plan(quant, caps) {
             plans.push(plan);
         }
     }

@@ -62,15 +62,52 @@ pub struct MemoryPlan {
     pub(super) snapshot_bytes: u64,
 }
 
+/// Makes the memory plans of some layers.
+///
+/// Kernels differ a little in their scratch, by device and by weight format. Every plan sets aside at least what the
+/// most demanding format needs on the reference device. So one figure for scratch holds for all formats, and a device
+/// agrees with an inspection that knew no device, unless its kernels need more.
+pub(super) struct MemoryPlanner<'a> {
+    spec: &'a ModelSpec,
+    layers: Range<usize>,
+    options: &'a EngineOptions,
+    /// A plan for the reference device in each format that the checkpoint can be loaded in.
+    reference_plans: Vec<MemoryPlan>,
+}
+
+impl<'a> MemoryPlanner<'a> {
+    pub fn new(spec: &'a ModelSpec, layers: Range<usize>, options: &'a EngineOptions) -> Self {
+        let mut planner = Self { spec, layers, options, reference_plans: Vec::new() };
+        let plans = Quant::ALL.into_iter().filter_map(|quant| planner.measure(quant, REFERENCE_CAPS).ok());
+        planner.reference_plans = plans.collect();
+        planner
+    }
+
+    /// Plans for a device with `caps`. It fails if the checkpoint cannot be loaded in this format, or if a buffer or a
+    /// grid would be beyond the device's limits.
+    pub fn plan(&self, quant: Quant, caps: Caps) -> Result<MemoryPlan> {
+        let mut plan = match self.reference_plans.iter().find(|plan| plan.quant == quant && plan.caps == caps) {
+            Some(known) => known.clone(),
+            None => self.measure(quant, caps)?,
+        };
+        let floor = self.reference_plans.iter().map(|plan| plan.activation_bytes).max().unwrap_or(0);
+        plan.reserve_bytes += floor.saturating_sub(plan.activation_bytes);
+        Ok(plan)
+    }
+
+    fn measure(&self, quant: Quant, caps: Caps) -> Result<MemoryPlan> {
+        MemoryPlan::measure(self.spec, self.layers.clone(), &EngineOptions { quant, ..self.options.clone() }, caps)
+    }
+}
+
 impl MemoryPlan {
     /// Plans a whole model, in the options' format, for a device with `caps`. It reads no weights.
     pub async fn for_model(checkpoint: &Checkpoint, options: &EngineOptions, caps: Caps) -> Result<Self> {
         let spec = ModelSpec::with_options(checkpoint, options).await?;
-        Self::new(&spec, 0..spec.model.layers.len(), options, caps)
+        MemoryPlanner::new(&spec, 0..spec.model.layers.len(), options).plan(options.quant, caps)
     }
 
-    /// Plans for a device with `caps`. It fails if a buffer or a grid would be beyond that device's limits.
-    pub(super) fn new(spec: &ModelSpec, layers: Range<usize>, options: &EngineOptions, caps: Caps) -> Result<Self> {
+    fn measure(spec: &ModelSpec, layers: Range<usize>, options: &EngineOptions, caps: Caps) -> Result<Self> {
         let layout = spec.layout(options.quant)?;
         let all_experts = Partition { layers: layers.clone(), expert_bytes: u64::MAX };
         let [expert_bytes, _] = layout.expert_bytes(&spec.builder.weights, &all_experts);
@@ -95,12 +132,6 @@ impl MemoryPlan {
             snapshot_bytes: options.snapshot_bytes,
         };
         plan.activation_bytes = plan.record(spec, &layout, options, caps)?;
-        if caps != REFERENCE_CAPS {
-            // Kernels differ a little in their scratch. A device that needs less than the reference keeps the
-            // difference in reserve, so that it agrees with an inspection that knew no device.
-            let reference_bytes = plan.record(spec, &layout, options, REFERENCE_CAPS)?;
-            plan.reserve_bytes += reference_bytes.saturating_sub(plan.activation_bytes);
-        }
         Ok(plan)
     }
 

@@ -2,7 +2,7 @@
 
 use super::device::DeviceMemory;
 use super::fit::Allocation;
-use super::memory_plan::MemoryPlan;
+use super::memory_plan::{MemoryPlan, MemoryPlanner};
 use super::spec::ModelSpec;
 use crate::engine::cache::CacheConfig;
 use crate::engine::options::EngineOptions;
@@ -25,11 +25,12 @@ pub fn configure_stages(
 
     let mut allocations = Vec::new();
     for (device, layers) in devices.iter().zip(partition) {
-        let plan = MemoryPlan::new(spec, layers, options, device.caps)?;
+        let planner = MemoryPlanner::new(spec, layers, options);
+        let plan = planner.plan(options.quant, device.caps)?;
         match plan.fit(device) {
             Ok(allocation) => allocations.push(allocation),
             Err(mut refusal) => {
-                suggest_format(&mut refusal, spec, &plan, device, options);
+                suggest_format(&mut refusal, &planner, &plan, device);
                 return Err(Error::DoesNotFit(refusal));
             }
         }
@@ -43,21 +44,14 @@ pub fn configure_stages(
 }
 
 /// Adds to a refusal the finest weight format that would fit or, if none would, what the smallest one needs.
-fn suggest_format(
-    refusal: &mut DoesNotFit,
-    spec: &ModelSpec,
-    refused: &MemoryPlan,
-    device: &DeviceMemory,
-    options: &EngineOptions,
-) {
+fn suggest_format(refusal: &mut DoesNotFit, planner: &MemoryPlanner, refused: &MemoryPlan, device: &DeviceMemory) {
     // No format helps where the cache is beyond the binding limit and the budget is enough.
     let Some(budget) = device.free_bytes.filter(|budget| refused.total_bytes(refused.min_context) > *budget) else {
         return;
     };
     for quant in Quant::ALL {
-        let options = EngineOptions { quant, ..options.clone() };
         // A checkpoint that is already quantised does not load in every format.
-        let Ok(plan) = MemoryPlan::new(spec, refused.layers.clone(), &options, device.caps) else { continue };
+        let Ok(plan) = planner.plan(quant, device.caps) else { continue };
         let format = FormatSize { quant: quant.to_string(), needed: plan.total_bytes(plan.min_context) };
         if plan.fits(budget) {
             refusal.alternatives.format = Some(format);

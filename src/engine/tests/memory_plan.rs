@@ -114,6 +114,7 @@ fn what_cannot_be_bound_is_refused_before_loading() {
 fn the_longest_context_is_the_last_that_fits() {
     let inspection = block_on(inspect(&Fixture::named("zaya-native").checkpoint(), &EngineOptions::default())).unwrap();
     for plan in &inspection.plans {
+        assert_eq!(plan.scratch_bytes(inspection.max_context), inspection.scratch_bytes, "{}", plan.quant);
         let budget = plan.total_bytes(1024);
         assert_eq!([budget, budget - 1].map(|budget| plan.longest_context(budget)), [1024, 992]);
         assert!(plan.fits(plan.total_bytes(256)) && !plan.fits(plan.total_bytes(256) - 1));
