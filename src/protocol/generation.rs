@@ -17,6 +17,7 @@ const MAX_STOP_TOKENS: usize = 256;
 #[derive(Debug)]
 pub struct Generation {
     /// The model or LoRA adapter that the request names.
+    #[cfg_attr(not(feature = "server"), expect(dead_code, reason = "a tab has one model"))]
     pub model: Option<String>,
     pub settings: Settings,
     pub is_streamed: bool,

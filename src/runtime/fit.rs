@@ -75,7 +75,8 @@ mod tests {
     fn a_smaller_budget_costs_first_the_format_and_then_the_context() {
         let options = EngineOptions { max_sequences: 1, ..EngineOptions::default() };
         let mut model = block_on(entries()[0].inspect(&options)).unwrap();
-        let [q8, q4] = [Quant::Q8, Quant::Q4].map(|quant| model.plan(quant).unwrap().clone());
+        let [q8, q4] =
+            [Quant::Q8, Quant::Q4].map(|quant| model.plans.iter().find(|plan| plan.quant == quant).unwrap().clone());
         let proposal = |budget| Fit::new(&model, budget).proposal.map(|choice| (choice.quant, choice.context));
         assert_eq!(proposal(None), Some((Quant::Q8, 8192)));
         assert_eq!(proposal(Some(2 * q8.total_bytes(8192))), Some((Quant::Q8, 8192)));

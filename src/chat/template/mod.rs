@@ -64,6 +64,7 @@ pub(super) enum Adaptation {
     /// It is rendered as it is.
     None,
     /// Messages and documents that the template would refuse or leave out are rearranged.
+    #[cfg_attr(not(any(test, feature = "cli")), expect(dead_code, reason = "only `warpweft prompt` stops at this"))]
     Messages,
     /// In addition, the tools are described in the system message unless the template's calls can be parsed.
     MessagesAndTools,

@@ -199,7 +199,7 @@ fn gpu(ui: &mut Ui, session: &mut Session) {
 
 fn verdict(model: &Inspection, budget: Option<u64>, palette: &Palette) -> (String, Color32) {
     let Some(choice) = Fit::new(model, budget).proposal else { return ("Too large for this GPU".into(), palette.bad) };
-    match model.plan(choice.quant) {
+    match model.plans.iter().find(|plan| plan.quant == choice.quant) {
         Some(memory) if budget.is_none() => {
             (format!("Needs {}", size::show_rounded(memory.total_bytes(choice.context))), palette.weak)
         }

@@ -22,6 +22,7 @@ pub(super) struct Allocation {
 impl MemoryPlan {
     /// The context that the engine chooses within `budget` bytes if it is given none, with all weights on the device.
     /// It is 0 if the model does not fit so.
+    #[cfg(any(feature = "desktop", feature = "web"))]
     pub fn default_context(&self, budget: u64) -> usize {
         if !self.fits(budget) {
             return 0;
@@ -31,6 +32,7 @@ impl MemoryPlan {
 
     /// Halves the options' number of sequences until their state takes at most half of the memory that one sequence
     /// leaves of `budget`. If the weights do not all fit, their state may take a tenth of the budget.
+    #[cfg(all(feature = "cli", feature = "server"))]
     pub fn affordable_sequences(&self, budget: u64) -> usize {
         let alone = self.with_sequences(1);
         let allowance = match budget.checked_sub(alone.total_bytes(self.min_context)) {

@@ -30,14 +30,11 @@ pub struct Inspection {
     /// All else, in any of those formats: activations, logits, sliding windows and recurrent state.
     pub scratch_bytes: u64,
     /// The memory plan for each of the formats in `weight_bytes`, in the same order.
+    #[cfg_attr(
+        not(any(test, feature = "cli", feature = "desktop", feature = "web")),
+        expect(dead_code, reason = "only front ends ask")
+    )]
     pub(crate) plans: Vec<MemoryPlan>,
-}
-
-impl Inspection {
-    /// The memory plan for a format, if the checkpoint can be loaded in it.
-    pub(crate) fn plan(&self, quant: Quant) -> Option<&MemoryPlan> {
-        self.plans.iter().find(|plan| plan.quant == quant)
-    }
 }
 
 /// Reads a checkpoint's config and tensor headers, and refuses what [`Engine::load`](crate::Engine::load) would on any

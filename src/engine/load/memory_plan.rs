@@ -25,7 +25,7 @@ use crate::gpu::Caps;
 use crate::kernels::PAGE_TOKENS;
 use crate::layers::StateSpec;
 use crate::weights::{Layout, Partition};
-use crate::{Checkpoint, Precision, Quant, Result};
+use crate::{Precision, Quant, Result};
 
 /// A context that nobody asked for must hold at least this many tokens.
 pub const SMALLEST_DEFAULT_CONTEXT: usize = 256;
@@ -102,7 +102,8 @@ impl<'a> MemoryPlanner<'a> {
 
 impl MemoryPlan {
     /// Plans a whole model, in the options' format, for a device with `caps`. It reads no weights.
-    pub async fn for_model(checkpoint: &Checkpoint, options: &EngineOptions, caps: Caps) -> Result<Self> {
+    #[cfg(any(test, all(feature = "cli", feature = "server")))]
+    pub async fn for_model(checkpoint: &crate::Checkpoint, options: &EngineOptions, caps: Caps) -> Result<Self> {
         let spec = ModelSpec::with_options(checkpoint, options).await?;
         MemoryPlanner::new(&spec, 0..spec.model.layers.len(), options).plan(options.quant, caps)
     }

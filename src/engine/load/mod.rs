@@ -15,8 +15,13 @@ mod spec;
 mod upload;
 
 pub use device::DeviceMemory;
-pub use inspect::{Inspection, inspect, inspect_for};
-pub use memory_plan::{MemoryPlan, SMALLEST_DEFAULT_CONTEXT};
+#[cfg(feature = "cli")]
+pub use inspect::inspect_for;
+pub use inspect::{Inspection, inspect};
+#[cfg(any(test, feature = "cli", feature = "desktop", feature = "web"))]
+pub use memory_plan::MemoryPlan;
+#[cfg(any(feature = "desktop", feature = "web"))]
+pub use memory_plan::SMALLEST_DEFAULT_CONTEXT;
 pub use placement::configure_stages;
 #[cfg(feature = "cli")]
 pub use placement::{Placed, place};
