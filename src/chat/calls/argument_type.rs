@@ -1,5 +1,7 @@
 //! Turns the bare text of a tagged argument into JSON, by the types that the tool's schema allows.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::json_reader::repaired;
@@ -27,8 +29,11 @@ impl ArgumentType {
     pub fn new(schema: &Value, root: &Value, is_constrained: bool) -> Self {
         let mut allowed = Self { is_quoted: is_constrained && !is_free_text(schema), ..Self::default() };
         let mut unvisited = vec![schema];
-        for _ in 0..MAX_SCHEMAS {
-            let Some(schema) = unvisited.pop() else { break };
+        let mut visited = HashSet::new();
+        while let Some(schema) = unvisited.pop().filter(|_| visited.len() < MAX_SCHEMAS) {
+            if !visited.insert(std::ptr::from_ref(schema)) {
+                continue;
+            }
             let listed = |keyword| schema.get(keyword).map_or(&[][..], as_list);
             let named = listed("type").iter().filter_map(Value::as_str);
             let of_constants = listed("enum").iter().chain(schema.get("const")).map(type_name);

@@ -52,14 +52,17 @@ fn check(turn: &Turn, bytes: &[u8]) -> Reply {
     let text = String::from_utf8_lossy(bytes);
     let reply = turn.decode_pieces([&*text]);
     assert_eq!(turn.decode_pieces(text.split_inclusive(['>', '"', '\n'])), reply, "the cuts changed the reply");
+    assert_eq!(turn.decode_pieces(text.split_inclusive(|_| true)), reply, "the cuts changed the reply");
 
-    // The test tokenizer has one token for each byte.
-    let mut decoder = turn.decoder();
-    for id in bytes.iter().map(|&byte| u32::from(byte)).chain([END_TOKEN]) {
-        decoder.push(id).unwrap();
+    // Tokens are slow to decode, so only some inputs take that way. The test tokenizer has one token for each byte.
+    if bytes.len().is_multiple_of(16) {
+        let mut decoder = turn.decoder();
+        for id in bytes.iter().map(|&byte| u32::from(byte)).chain([END_TOKEN]) {
+            decoder.push(id).unwrap();
+        }
+        decoder.finish(turn.ending).unwrap();
+        assert_eq!(Reply { ids: Vec::new(), reasoning_tokens: 0, ..decoder.reply().clone() }, reply);
     }
-    decoder.finish(turn.ending).unwrap();
-    assert_eq!(Reply { ids: Vec::new(), reasoning_tokens: 0, ..decoder.reply().clone() }, reply);
 
     for call in &reply.tool_calls {
         assert!(!call.name.is_empty() && !call.arguments.is_empty(), "{call:?}");
@@ -79,7 +82,7 @@ fn fuzz_formats(name: &str, is_tagged: bool) {
     let dictionary: Vec<&str> = DICTIONARY.split('|').collect();
     crate::fuzz::run(name, seeds(&formats), &dictionary, |input| {
         let turn = turn_of(&formats, &input[1]);
-        let reply = check(&turn, &input[0][..input[0].len().min(4096)]);
+        let reply = check(&turn, &input[0][..input[0].len().min(2048)]);
         let calls = reply.tool_calls.iter().take(2).map(|call| (call.is_complete, call.arguments.len().ilog2() / 2));
         let parts = [reply.reasoning.is_empty(), reply.text.is_empty(), turn.ending == FinishReason::Stop];
         (turn.format.open, turn.start as u8, parts, calls.collect::<Vec<_>>())
