@@ -20,7 +20,7 @@ impl<'a> ReplyStream<'a> {
         Ok(Self { engine, id, decoder, cached_tokens: None, has_ended: false })
     }
 
-    /// Waits for one step of the engine and gives its events, which may be none. It gives `None` once the reply is done.
+    /// Waits for one step of the engine and gives its events, which may be none. It gives `None` after the end.
     pub async fn next_events(&mut self) -> Result<Option<Vec<ReplyEvent>>> {
         if self.has_ended {
             return Ok(None);

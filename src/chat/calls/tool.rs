@@ -52,7 +52,7 @@ impl Tool {
         }
         if name.len() > MAX_NAME_BYTES || name.contains(ends_name) || name.trim() != name {
             return refuse(&format!(
-                "must have a name of at most {MAX_NAME_BYTES} bytes, without `<`, `>`, `{{`, line breaks or outer spaces"
+                "must have a name of up to {MAX_NAME_BYTES} bytes without `<`, `>`, `{{`, line breaks or outer spaces"
             ));
         }
         let mut parameters = match &function["parameters"] {

@@ -8,7 +8,7 @@ use crate::FinishReason;
 use crate::chat::calls::{Body, CallFormat};
 use crate::chat::testing::{pieces, seeded};
 
-/// Texts with every tag on its own. Runs of tags that end a call are left out, since no parser could tell them from one.
+/// Texts with every tag on its own. Runs of tags that end a call are left out, since they are ambiguous.
 const VALUE: &str = concat!(
     r#"([a-c0-9 \n\t\r"'\\{}\[\],:<>/歪🌸\x00]|null|True|"#,
     r"(</parameter>|</function>|</?tool_call>|</?think>|</?arg_value>|</arg_key>|<parameter=x>)[a-z]){0,12}",
