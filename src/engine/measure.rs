@@ -1,4 +1,4 @@
-//! What this crate's own programs may look at and change, for serving and for benchmarks.
+//! What the command line and the benchmark may look at and change.
 
 use super::Engine;
 use super::runner::Cost;
@@ -8,17 +8,6 @@ use crate::gpu::{KernelTime, Profile};
 impl Engine {
     pub(crate) fn last_cost(&self) -> Cost {
         self.runner.last_cost
-    }
-
-    #[cfg(feature = "server")]
-    pub(crate) fn limits(&self) -> super::Limits {
-        self.limits
-    }
-
-    /// Fails if the device has been lost, which an idle engine would not notice.
-    #[cfg(feature = "server")]
-    pub(crate) async fn check_device(&self) -> Result<()> {
-        self.runner.gpu.finish().await
     }
 
     /// The LoRA adapter for the commands that load at most one, and use it for every request.

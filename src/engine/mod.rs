@@ -142,6 +142,17 @@ impl Engine {
         self.bits_per_weight
     }
 
+    #[cfg(feature = "server")]
+    pub(crate) fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// Fails if the device has been lost, which an idle engine would not notice.
+    #[cfg(feature = "server")]
+    pub(crate) async fn check_device(&self) -> Result<()> {
+        self.runner.gpu.finish().await
+    }
+
     fn submit_steps(&mut self) -> Result<()> {
         loop {
             self.runner.advance(|sequences, recent| self.scheduler.masks(sequences, recent, &mut self.events))?;
