@@ -51,9 +51,10 @@ impl Reply {
     pub fn write_to(&mut self, answer: &mut Answer) -> bool {
         let Some(outcome) = self.task.poll(|update| record(update, answer)) else { return false };
         answer.ending = outcome.unwrap_or_else(|error| match error {
-            Error::Request(RequestError::ContextOverflow { .. }) => {
-                Ending::Failed(format!("{error}; shorten the message, or load the model with a longer context"))
-            }
+            Error::Request(RequestError::ContextOverflow { context, .. }) => Ending::Failed(format!(
+                "the last message leaves no room for a reply in the context of {context} tokens; shorten it, or load \
+                 the model with a longer context"
+            )),
             _ => Ending::Failed(error.to_string()),
         });
         true

@@ -11,6 +11,7 @@ const ADVICE = {
   "no-webgpu": "Use a recent Chrome, Edge, Safari or Firefox, with graphics acceleration turned on.",
   download: "Check your connection and try again; what has arrived is kept.",
   "out-of-memory": "Choose a smaller model, the 4-bit format or a shorter context, or close what else uses the GPU.",
+  "too-long": "Even alone, the last message leaves no room for a reply.",
   device: "Load the model again; your conversation is kept.",
   storage: "To make room, delete models under “Choose a model”, or free some disk space.",
 };
