@@ -47,9 +47,9 @@ mod models;
 mod parallel;
 mod printable;
 mod protocol;
-#[cfg(any(feature = "cli", feature = "server", feature = "web"))]
+#[cfg(any(feature = "cli", feature = "http", feature = "web"))]
 mod runtime;
-#[cfg(feature = "server")]
+#[cfg(feature = "http")]
 mod server;
 #[cfg(test)]
 mod testing;
@@ -64,7 +64,7 @@ pub use engine::{
     Sampling, inspect,
 };
 pub use error::{Alternatives, DoesNotFit, Error, FormatSize, RequestError, Result};
-pub use gpu::{DeviceSummary, Gpu, GpuOptions, devices};
+pub use gpu::{DeviceSummary, Gpu, GpuFeature, GpuOptions, devices};
 pub use kernels::Precision;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
 pub use weights::HubFiles;

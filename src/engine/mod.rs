@@ -142,13 +142,13 @@ impl Engine {
         self.bits_per_weight
     }
 
-    #[cfg(feature = "server")]
+    #[cfg(feature = "http")]
     pub(crate) fn limits(&self) -> Limits {
         self.limits
     }
 
     /// Fails if the device has been lost, which an idle engine would not notice.
-    #[cfg(feature = "server")]
+    #[cfg(feature = "http")]
     pub(crate) async fn check_device(&self) -> Result<()> {
         self.runner.gpu.finish().await
     }

@@ -134,7 +134,7 @@ impl Envelope {
         events
     }
 
-    #[cfg(feature = "server")]
+    #[cfg(feature = "http")]
     pub fn fail(error: &super::ApiError) -> Vec<SseEvent> {
         vec![SseEvent::unnamed(&error.openai()), done()]
     }

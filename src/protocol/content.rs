@@ -12,7 +12,7 @@ pub type Content = StringOr<Vec<Part>>;
 /// One part of a message, or one of Anthropic's content blocks. Which fields it has depends on its `type`.
 #[derive(Debug, Default, Deserialize)]
 #[serde(expecting = "an object")]
-#[cfg_attr(not(feature = "server"), expect(dead_code, reason = "only Anthropic's API has calls among the parts"))]
+#[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only Anthropic's API has calls among the parts"))]
 pub struct Part {
     #[serde(rename = "type")]
     pub kind: Option<String>,

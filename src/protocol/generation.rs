@@ -17,7 +17,7 @@ const MAX_STOP_TOKENS: usize = 256;
 #[derive(Debug)]
 pub struct Generation {
     /// The model or LoRA adapter that the request names.
-    #[cfg_attr(not(feature = "server"), expect(dead_code, reason = "a tab has one model"))]
+    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "a tab has one model"))]
     pub model: Option<String>,
     pub settings: Settings,
     pub is_streamed: bool,
@@ -89,7 +89,10 @@ impl Generation {
     /// `cache_salt` and the same `tenant`, which is a number for the API key that they came with.
     pub fn apply_to(&self, request: &mut Request, tenant: usize) {
         request.logprobs = self.logprobs;
-        request.cache_salt = format!("{tenant}:{}", self.cache_salt);
+        // With neither, the salt stays empty, so that a program which serves its engine shares the cache with its API.
+        if tenant > 0 || !self.cache_salt.is_empty() {
+            request.cache_salt = format!("{tenant}:{}", self.cache_salt);
+        }
         request.cache_prompt = self.cache_prompt;
     }
 }

@@ -33,7 +33,7 @@ pub fn deserialize<'de, T: DeserializeOwned>(source: impl Deserializer<'de, Erro
 }
 
 /// Deserialises a request's body.
-#[cfg(any(feature = "server", feature = "web"))]
+#[cfg(any(feature = "http", feature = "web"))]
 pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let body = replace_lone_surrogates(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
     let mut source = serde_json::Deserializer::from_slice(&body);
@@ -46,7 +46,7 @@ pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
 ///
 /// A JavaScript client leaves such a half when it cuts a tool's output in the middle of an emoji, and then sends it with
 /// every later request. serde_json would refuse them all.
-#[cfg(any(feature = "server", feature = "web"))]
+#[cfg(any(feature = "http", feature = "web"))]
 fn replace_lone_surrogates(json: &[u8]) -> std::borrow::Cow<'_, [u8]> {
     use regex::bytes::{Captures, Regex};
 

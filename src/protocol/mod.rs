@@ -10,40 +10,40 @@ mod content;
 mod conversation;
 mod json;
 mod reasoning;
-#[cfg(all(test, feature = "server"))]
+#[cfg(all(test, feature = "http"))]
 mod tests;
 
-#[cfg(any(feature = "server", feature = "web"))]
+#[cfg(any(feature = "http", feature = "web"))]
 pub mod chat_completions;
-#[cfg(any(feature = "server", feature = "web"))]
+#[cfg(any(feature = "http", feature = "web"))]
 mod choices;
-#[cfg(any(feature = "server", feature = "web"))]
+#[cfg(any(feature = "http", feature = "web"))]
 mod generation;
-#[cfg(any(feature = "server", feature = "web"))]
+#[cfg(any(feature = "http", feature = "web"))]
 mod output_constraints;
-#[cfg(any(feature = "server", feature = "web"))]
+#[cfg(any(feature = "http", feature = "web"))]
 mod responder;
-#[cfg(any(feature = "server", feature = "web"))]
+#[cfg(any(feature = "http", feature = "web"))]
 mod unknown_keys;
 
-#[cfg(feature = "server")]
+#[cfg(feature = "http")]
 mod blocks;
-#[cfg(feature = "server")]
+#[cfg(feature = "http")]
 pub mod completions;
-#[cfg(feature = "server")]
+#[cfg(feature = "http")]
 mod error;
-#[cfg(feature = "server")]
+#[cfg(feature = "http")]
 pub mod messages;
-#[cfg(feature = "server")]
+#[cfg(feature = "http")]
 pub mod models;
-#[cfg(feature = "server")]
+#[cfg(feature = "http")]
 pub mod responses;
 
-#[cfg(feature = "server")]
+#[cfg(feature = "http")]
 pub use choices::TokenBytes;
-#[cfg(feature = "server")]
+#[cfg(feature = "http")]
 pub use error::ApiError;
-#[cfg(any(feature = "server", feature = "web"))]
+#[cfg(any(feature = "http", feature = "web"))]
 pub use generation::Generation;
-#[cfg(any(feature = "server", feature = "web"))]
+#[cfg(any(feature = "http", feature = "web"))]
 pub use responder::{Responder, SseEvent, Update, Usage};

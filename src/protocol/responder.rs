@@ -8,7 +8,7 @@ use crate::{FinishReason, Logprobs, Sampling};
 /// The progress of one reply.
 pub enum Update {
     /// The log-probabilities of one token of the prompt. They come for each but the first, if they were asked for.
-    #[cfg(feature = "server")]
+    #[cfg(feature = "http")]
     Prompt(Logprobs),
     /// A generated token, and the part of the reply that it settles.
     Token { id: u32, logprobs: Option<Logprobs>, events: Vec<ReplyEvent> },
@@ -41,7 +41,7 @@ impl Usage {
 /// A server-sent event.
 #[derive(Debug)]
 pub struct SseEvent {
-    #[cfg_attr(not(feature = "server"), expect(dead_code, reason = "chat completions do not name their events"))]
+    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "chat completions do not name their events"))]
     pub name: Option<String>,
     pub data: String,
 }
@@ -64,7 +64,7 @@ pub trait Responder: Send {
     fn end(&mut self, usage: Usage) -> Vec<SseEvent>;
 
     /// The events that close a stream after a failure.
-    #[cfg(feature = "server")]
+    #[cfg(feature = "http")]
     fn fail(&mut self, error: &super::ApiError) -> Vec<SseEvent>;
 
     /// The JSON body of a response that is not streamed, once every reply is done.

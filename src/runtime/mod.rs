@@ -19,5 +19,5 @@ pub mod speed;
 pub mod terminal;
 #[cfg(any(feature = "cli", feature = "desktop"))]
 pub mod text_file;
-#[cfg(feature = "server")]
+#[cfg(feature = "http")]
 pub mod worker;

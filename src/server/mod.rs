@@ -73,7 +73,7 @@ impl Server {
 
 /// Serves until `shutdown`, and then until the open requests are done. `load` is called again after a lost device; only
 /// its first failure ends the server.
-#[cfg(any(feature = "cli", test))]
+#[cfg(any(feature = "server", test))]
 pub fn serve(
     listener: TcpListener,
     options: Options,

@@ -55,7 +55,7 @@ impl Vocabulary {
     }
 
     /// The bytes that one token adds to a text.
-    #[cfg(feature = "server")]
+    #[cfg(feature = "http")]
     pub fn bytes(&self, id: u32) -> Option<&[u8]> {
         match &self.spellings.get(id as usize)?[..] {
             [TokTrie::SPECIAL_TOKEN_MARKER, text @ ..] if !text.is_empty() => Some(text),

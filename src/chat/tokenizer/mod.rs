@@ -134,7 +134,7 @@ impl Tokenizer {
     }
 
     /// The bytes that one token adds to a text, which may be part of a character.
-    #[cfg(feature = "server")]
+    #[cfg(feature = "http")]
     pub(crate) fn token_bytes(&self, id: u32) -> Vec<u8> {
         let spelled = self.vocabulary().ok().and_then(|vocabulary| vocabulary.bytes(id));
         spelled.map_or_else(|| self.decode(&[id]).unwrap_or_default().into(), Vec::from)

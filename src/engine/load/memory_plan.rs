@@ -102,7 +102,7 @@ impl<'a> MemoryPlanner<'a> {
 
 impl MemoryPlan {
     /// Plans a whole model, in the options' format, for a device with `caps`. It reads no weights.
-    #[cfg(any(test, all(feature = "cli", feature = "server")))]
+    #[cfg(any(test, feature = "server"))]
     pub async fn for_model(checkpoint: &crate::Checkpoint, options: &EngineOptions, caps: Caps) -> Result<Self> {
         let spec = ModelSpec::with_options(checkpoint, options).await?;
         MemoryPlanner::new(&spec, 0..spec.model.layers.len(), options).plan(options.quant, caps)

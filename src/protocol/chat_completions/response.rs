@@ -200,7 +200,7 @@ impl Responder for ChatResponder {
     fn update(&mut self, index: usize, update: Update, usage: Usage) -> Vec<SseEvent> {
         let state = &mut self.replies[index];
         let (token, events) = match update {
-            #[cfg(feature = "server")]
+            #[cfg(feature = "http")]
             Update::Prompt(_) => return Vec::new(),
             Update::Token { id, logprobs, events } => {
                 if let Some(logprobs) = logprobs.filter(|_| !self.end_tokens.contains(&id)) {
@@ -240,7 +240,7 @@ impl Responder for ChatResponder {
         self.envelope.end(CHUNK, usage)
     }
 
-    #[cfg(feature = "server")]
+    #[cfg(feature = "http")]
     fn fail(&mut self, error: &crate::protocol::ApiError) -> Vec<SseEvent> {
         Envelope::fail(error)
     }
