@@ -82,6 +82,9 @@ pub struct ModelArgs {
     /// Use only what every WebGPU device has
     #[arg(long)]
     pub portable: bool,
+    /// Act as a GPU that lacks these: matrices, int8, f16, subgroups
+    #[arg(long, value_name = "FEATURES", value_delimiter = ',')]
+    pub without: Vec<crate::GpuFeature>,
     /// The memory budget of each device, such as 11GB [default: the driver's figure]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub gpu_memory: Option<u64>,
@@ -134,7 +137,8 @@ impl ModelArgs {
         if self.device.as_ref().is_some_and(|list| !list.is_empty()) && device.as_ref().is_some_and(String::is_empty) {
             return Err(Error::request("--device has an empty entry"));
         }
-        let options = GpuOptions { device, portable: self.portable, memory: self.gpu_memory };
+        let options =
+            GpuOptions { device, portable: self.portable, without: self.without.clone(), memory: self.gpu_memory };
         let gpu = Gpu::open(&options).await?;
         let summary = gpu.summary();
         let caveat =

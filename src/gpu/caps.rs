@@ -13,6 +13,48 @@ pub(super) fn useful_features(physical: &wgpu::Adapter) -> Features {
     useful & physical.features()
 }
 
+/// Whether the device has an instruction for the dot product of packed int8.
+fn has_packed_dot(physical: &wgpu::Adapter) -> bool {
+    let info = physical.get_info();
+    match info.backend {
+        // A CPU has nothing faster to use in its place, and so it runs the kernels that most GPUs run.
+        #[cfg(any(target_os = "linux", target_os = "android", windows))]
+        wgpu::Backend::Vulkan => info.device_type == wgpu::DeviceType::Cpu || super::vulkan::has_packed_dot(physical),
+        // The old shader compiler, FXC, has neither that instruction nor subgroups.
+        wgpu::Backend::Dx12 => physical.features().contains(Features::SUBGROUP),
+        // Metal emulates it, and a browser does not say whether it does.
+        _ => false,
+    }
+}
+
+/// An optional feature that makes kernels faster. [`GpuOptions::without`](super::GpuOptions::without) turns it off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GpuFeature {
+    /// Cooperative matrices (tensor cores).
+    Matrices,
+    /// Dot products of packed int8 (DP4a).
+    Int8,
+    /// Arithmetic in f16, which cooperative matrices need too.
+    F16,
+    /// Subgroup operations, which cooperative matrices need too.
+    Subgroups,
+}
+
+impl std::str::FromStr for GpuFeature {
+    type Err = crate::Error;
+
+    fn from_str(name: &str) -> crate::Result<Self> {
+        match name {
+            "matrices" => Ok(Self::Matrices),
+            "int8" => Ok(Self::Int8),
+            "f16" => Ok(Self::F16),
+            "subgroups" => Ok(Self::Subgroups),
+            _ => Err(crate::Error::request("the feature must be matrices, int8, f16 or subgroups")),
+        }
+    }
+}
+
 /// The features and limits that decide which kernel variants a device gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Caps {
@@ -20,13 +62,16 @@ pub struct Caps {
     pub subgroups: bool,
     /// The fewest threads that the driver may put in a subgroup.
     pub min_subgroup_threads: u32,
-    /// Whether kernels use `dot4I8Packed`. It is assumed to be fast on Vulkan and DX12, and emulated on Metal and in
-    /// browsers; the device is not asked.
+    /// Whether `dot4I8Packed` (DP4a) is an instruction of the device, and not emulated.
     pub packed_dot: bool,
+    /// Whether kernels compute in pairs of f16.
+    pub packed_f16: bool,
     /// The cooperative matrices (tensor cores), if the device has a shape that the kernels can use.
     pub cooperative: Option<Cooperative>,
     /// Whether the device is a CPU, for which barriers and large kernels are very slow.
     pub software: bool,
+    /// Whether the device works in the host's memory, as an integrated GPU does.
+    pub unified_memory: bool,
     /// The size of the largest storage buffer that can be bound.
     pub binding_bytes: u64,
     /// The most workgroup memory that a kernel may declare.
@@ -68,9 +113,12 @@ impl Caps {
         Self {
             subgroups: features.contains(Features::SUBGROUP),
             min_subgroup_threads: if metal && side.is_some() { subgroup_threads } else { info.subgroup_min_size },
-            packed_dot: matches!(info.backend, wgpu::Backend::Vulkan | wgpu::Backend::Dx12),
+            packed_dot: has_packed_dot(physical),
+            // The f16 GEMM has not been run in a browser.
+            packed_f16: features.contains(Features::SHADER_F16) && info.backend != wgpu::Backend::BrowserWebGpu,
             cooperative: side.map(|side| Cooperative { side, subgroup_threads, vec4_pointers: !metal }),
             software,
+            unified_memory: info.device_type == wgpu::DeviceType::IntegratedGpu,
             // Shaders index with u32, and buffers are whole vec4s.
             binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) & !255,
             workgroup_bytes: limits.max_compute_workgroup_storage_size,
@@ -80,7 +128,17 @@ impl Caps {
 
     /// Returns the same limits with no optional feature.
     pub fn plain(self) -> Self {
-        Self { subgroups: false, packed_dot: false, cooperative: None, ..self }
+        Self { subgroups: false, packed_dot: false, packed_f16: false, cooperative: None, ..self }
+    }
+
+    /// Returns the capabilities of the same device without `feature`, and without what builds on that.
+    pub fn without(self, feature: GpuFeature) -> Self {
+        match feature {
+            GpuFeature::Matrices => Self { cooperative: None, ..self },
+            GpuFeature::Int8 => Self { packed_dot: false, ..self },
+            GpuFeature::F16 => Self { packed_f16: false, cooperative: None, ..self },
+            GpuFeature::Subgroups => Self { subgroups: false, cooperative: None, ..self },
+        }
     }
 
     pub(super) fn feature_names(&self) -> Vec<&'static str> {
@@ -88,6 +146,7 @@ impl Caps {
         let features = [
             (self.subgroups, "subgroups"),
             (self.packed_dot, "packed int8 dot product"),
+            (self.packed_f16, "f16"),
             (side == Some(8), "cooperative matrices 8x8"),
             (side == Some(16), "cooperative matrices 16x16"),
         ];
@@ -96,7 +155,15 @@ impl Caps {
 
     pub(super) fn kernel_names(&self) -> Vec<&'static str> {
         let decode = if self.packed_dot { "int8 and float decode" } else { "float decode" };
-        let prefill = if self.cooperative.is_some() { "cooperative prefill" } else { "portable prefill" };
+        let prefill = if self.cooperative.is_some() {
+            "cooperative prefill"
+        } else if self.packed_dot {
+            "int8 prefill"
+        } else if self.packed_f16 {
+            "f16 prefill"
+        } else {
+            "portable prefill"
+        };
         vec![decode, prefill, if self.subgroups { "subgroup sums" } else { "workgroup sums" }]
     }
 }

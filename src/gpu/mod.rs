@@ -19,6 +19,8 @@ mod profile;
 mod shader;
 mod staging;
 mod unroll;
+#[cfg(any(target_os = "linux", target_os = "android", windows))]
+mod vulkan;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -26,6 +28,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub(crate) use allocator::Allocator;
 pub(crate) use buffer::{Buffer, Readback};
+pub use caps::GpuFeature;
 pub(crate) use caps::{Caps, Cooperative};
 pub(crate) use commands::{Commands, Fence, PreEncoded};
 pub use discovery::{DeviceSummary, devices};
@@ -53,6 +56,8 @@ pub struct GpuOptions {
     pub device: Option<String>,
     /// Use only what every WebGPU device has: default limits and no optional feature.
     pub portable: bool,
+    /// Act as a GPU that lacks these features.
+    pub without: Vec<GpuFeature>,
     /// The memory budget in bytes. Default: what the driver reports as free, if it reports anything.
     pub memory: Option<u64>,
 }
@@ -118,6 +123,9 @@ impl Gpu {
             .map_err(|cause| Error::Device(format!("cannot open {}: {cause}", summary.name)))?;
         let mut caps = Caps::new(&physical, device.features(), &device.limits());
         caps.packed_dot &= !options.portable;
+        for feature in &options.without {
+            caps = caps.without(*feature);
+        }
         let summary = DeviceSummary { memory: options.memory.or(summary.memory), ..summary };
         let memory_limits = MemoryLimits::new(&physical, &device, options.memory.is_some());
         let gpu = Self::assemble(device, queue, caps, summary, memory_limits);
@@ -192,7 +200,7 @@ impl Gpu {
     }
 
     /// Loses the device, as a driver's reset would.
-    #[cfg(all(test, feature = "server"))]
+    #[cfg(all(test, feature = "http"))]
     pub(crate) fn lose(&self) {
         self.0.device.destroy();
     }

@@ -91,7 +91,12 @@ impl PlanConfig {
 
     /// Whether a matmul with integer weights may take its input as int8.
     pub(super) fn allows_int8(self) -> bool {
-        !self.is_exact() && self.caps.packed_dot && !self.is_large_batch()
+        if self.is_large_batch() { self.has_int8_gemm() } else { !self.is_exact() && self.caps.packed_dot }
+    }
+
+    /// Whether large batches multiply integer weights in int8. Cooperative matrices are faster still.
+    pub(super) fn has_int8_gemm(self) -> bool {
+        !self.is_exact() && self.caps.packed_dot && self.caps.cooperative.is_none()
     }
 
     /// Returns how many threads a reduction gets that could use `wanted`. A CPU gets few, since its barriers are slow.

@@ -22,7 +22,7 @@ pub(super) struct Allocation {
 impl MemoryPlan {
     /// The context that the engine chooses within `budget` bytes if it is given none, with all weights on the device.
     /// It is 0 if the model does not fit so.
-    #[cfg(any(feature = "desktop", feature = "web"))]
+    #[cfg(any(test, feature = "desktop", feature = "web"))]
     pub fn default_context(&self, budget: u64) -> usize {
         if !self.fits(budget) {
             return 0;
@@ -32,7 +32,7 @@ impl MemoryPlan {
 
     /// Halves the options' number of sequences until their state takes at most half of the memory that one sequence
     /// leaves of `budget`. If the weights do not all fit, their state may take a tenth of the budget.
-    #[cfg(all(feature = "cli", feature = "server"))]
+    #[cfg(feature = "server")]
     pub fn affordable_sequences(&self, budget: u64) -> usize {
         let alone = self.with_sequences(1);
         let allowance = match budget.checked_sub(alone.total_bytes(self.min_context)) {
@@ -74,8 +74,16 @@ impl MemoryPlan {
     }
 
     /// What the cache may grow to within `budget`. Other programs come and go, so it leaves them a tenth of the rest.
+    ///
+    /// Unified memory is the user's RAM, of which the driver offers a fixed share whatever else runs. There, a cache
+    /// of no stated size takes a quarter of the rest, or a modest size if that is more.
     fn growth_allowance(&self, budget: u64) -> u64 {
-        budget.saturating_sub(self.fixed_bytes()) / 10 * 9
+        let rest = budget.saturating_sub(self.fixed_bytes());
+        let most = rest / 10 * 9;
+        if self.caps.unified_memory && self.cache_tokens.is_none() {
+            return most.min(MODEST_CACHE_BYTES.max(rest / 4));
+        }
+        most
     }
 
     /// Sizes the cache and the snapshots to `allowance` bytes. The shortest acceptable context may take more.

@@ -122,6 +122,18 @@ fn the_longest_context_is_the_last_that_fits() {
 }
 
 #[test]
+fn an_unasked_cache_takes_a_quarter_of_unified_memory() {
+    let checkpoint = block_on(Checkpoint::random("models/qwen3-0.6b.json", None)).unwrap();
+    let cache_bytes = |unified_memory| {
+        let caps = crate::gpu::Caps { unified_memory, binding_bytes: 1 << 31, ..PORTABLE };
+        let plan = block_on(MemoryPlan::for_model(&checkpoint, &EngineOptions::default(), caps)).unwrap();
+        plan.default_context(10 << 30) as u64 * plan.cache_bytes_per_token()
+    };
+    assert!(cache_bytes(false) > 4 << 30);
+    assert!(((2 << 30)..(10 << 30) / 4).contains(&cache_bytes(true)));
+}
+
+#[test]
 fn every_released_model_is_within_the_default_limits_of_webgpu() {
     let options = EngineOptions { quant: Quant::Q4, context: Some(4096), ..EngineOptions::default() };
     for file in released_configs() {

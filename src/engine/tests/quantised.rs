@@ -24,11 +24,11 @@ fn check(fixture: &Fixture, quant: Quant, (path, caps): (&str, Caps)) {
     let mut dequantised = fixture.load_dequantised(&EngineOptions { quant, ..exact() });
     let expected = logits(&mut dequantised, &fixture.ids[..PREFILL.0], usize::MAX);
 
-    // int8 serves only steps of few rows, and cooperative matrices only steps of many. A path with neither has the same
-    // matmuls in both precisions, so it takes the stricter test.
+    // f16 serves only steps of many rows. A path with neither f16 nor int8 has the same matmuls in both precisions, so
+    // it takes the stricter test.
     let (runs, limits) = match caps {
-        Caps { packed_dot: true, .. } => (&[DECODE][..], Some(INT8_LIMITS)),
-        Caps { cooperative: Some(_), .. } => (&[PREFILL][..], Some(F16_LIMITS)),
+        Caps { packed_dot: true, .. } => (&[PREFILL, DECODE][..], Some(INT8_LIMITS)),
+        Caps { cooperative: Some(_), .. } | Caps { packed_f16: true, .. } => (&[PREFILL][..], Some(F16_LIMITS)),
         _ => (&[PREFILL, DECODE][..], None),
     };
     let precision = if limits.is_some() { Precision::Fast } else { Precision::Exact };

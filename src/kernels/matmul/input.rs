@@ -32,21 +32,24 @@ pub(in crate::kernels) struct Encoded {
 impl Encoded {
     /// Returns the scratch buffers for a copy of `tensor`, which the caller has to fill.
     pub fn allocate(recorder: &mut Recorder, tensor: &Tensor, encoding: Encoding) -> Result<Self> {
-        let workspace = &mut *recorder.workspace;
-        if let Some(encoded) = workspace.encodings.get(&(tensor.id, encoding)) {
-            return Ok(encoded.clone());
-        }
         let (rows, stride) = (tensor.rows(), u64::from(tensor.stride()));
-        // Only small batches use the last two encodings.
         let small_rows = u64::from(Bucket::MAX_SMALL * tensor.rows_per_token);
+        let int8_rows = if recorder.config.has_int8_gemm() { rows } else { small_rows };
         let (value_bytes, scale_count) = match encoding {
             Encoding::F32 | Encoding::F32BeforeNorm => (rows * stride * 4, None),
             Encoding::F16 => (rows * stride * 2, Some(rows)),
             Encoding::F16Tiles => {
                 (small_rows * stride.next_multiple_of(Q4_M16_ROUND_COLUMNS.into()) * 2, Some(small_rows))
             }
-            Encoding::Int8 => (small_rows * stride, Some(small_rows * stride / u64::from(BLOCK))),
+            Encoding::Int8 => (int8_rows * stride, Some(int8_rows * stride / u64::from(BLOCK))),
         };
+        let workspace = &mut *recorder.workspace;
+        // An int8 copy has to grow if the engine falls back from cooperative matrices to the int8 GEMM.
+        if let Some(encoded) = workspace.encodings.get(&(tensor.id, encoding))
+            && encoded.values.bytes() >= value_bytes
+        {
+            return Ok(encoded.clone());
+        }
         let label = format!("{} as {encoding:?}", tensor.label);
         let values = workspace.allocator.buffer(&label, value_bytes)?;
         let scales = scale_count.map(|count| workspace.allocator.buffer(&label, 4 * count)).transpose()?;

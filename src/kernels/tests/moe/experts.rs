@@ -101,15 +101,21 @@ impl Case {
 
         let outputs = read_rows(&outputs, assignments.len());
         let zeros = vec![0.0; rows as usize];
+        // Among a thousand rows, the rounding to int8 alone is now and then large enough to hide a fault. So the twin of
+        // the int8 GEMM rounds its input too, and is held to half the limit.
+        let is_int8_gemm =
+            caps.packed_dot && caps.cooperative.is_none() && Bucket::of(self.tokens as u32) == Bucket::Large;
+        let limit = if is_int8_gemm { INT8_LIMIT / 2.0 } else { matmul_limit(caps, self.format, Precision::Fast) };
         let computed = assignments.iter().enumerate().filter(|(_, assignment)| assignment.expert != SKIP).map(
             |(index, assignment)| {
                 let own_weights = &weights[(assignment.expert * rows) as usize..][..rows as usize];
                 let input = rms_norm(&widened(&inputs[index / assignments_per_input]), &gain, EPSILON);
+                let input = if is_int8_gemm { rounded_to_int8(&input) } else { input };
                 (outputs[index].clone(), twin(own_weights, &zeros, &input, self.activation, &[]))
             },
         );
         let (found, expected): (Vec<_>, Vec<_>) = computed.unzip();
-        assert_close(&found, &expected, matmul_limit(caps, self.format, Precision::Fast), case);
+        assert_close(&found, &expected, limit, case);
 
         let kept = f64::from(self.combine_epilogue == Epilogue::Add) + f64::from(self.has_shared);
         let expected = earlier.iter().enumerate().map(|(row, earlier)| {
@@ -123,6 +129,16 @@ impl Case {
             &format!("mixed, {case}"),
         );
     }
+}
+
+/// Rounds each block of 32 values to 255 steps between minus and plus its largest magnitude.
+fn rounded_to_int8(values: &[f64]) -> Vec<f64> {
+    let mut rounded = Vec::new();
+    for block in values.chunks(32) {
+        let step = block.iter().fold(0.0, |peak: f64, value| peak.max(value.abs())) / 127.0;
+        rounded.extend(block.iter().map(|value| (value / step).round() * step));
+    }
+    rounded
 }
 
 #[test]
