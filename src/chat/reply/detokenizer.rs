@@ -113,9 +113,10 @@ mod tests {
             {"type": "Fuse"},
             {"type": "Strip", "content": " ", "start": 1, "stop": 0},
         ]);
+        let vocabulary = json!({"▁a": 0, "<0xC3>": 1, "<0xA9>": 2, "▁\u{fffd}": 3, "<0x0A>": 4});
         let file = json!({
             "decoder": {"type": "Sequence", "decoders": steps},
-            "model": {"type": "BPE", "vocab": {"▁a": 0, "<0xC3>": 1, "<0xA9>": 2, "▁\u{fffd}": 3, "<0x0A>": 4}, "merges": []},
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
         });
         let tokenizer = Tokenizer::parse(&file.to_string()).unwrap();
         assert_eq!(stream(&tokenizer, &[], &[0, 0, 1, 2, 0]), ["a", " a", "", "é", " a", ""]);
