@@ -121,7 +121,7 @@ class Peer:
 def measure_ours(args: argparse.Namespace, case: Case) -> Result:
     keys = ["config", "quant", "layers", "prompt", "generate", "depth", "batch"]
     options = [word for key in keys if case[key] is not None for word in (f"--{key}", case[key])]
-    options += [] if case["matrices"] else ["--portable"]
+    options += [] if case["matrices"] else ["--without", "matrices"]
     repeats = 5 if case["batch"] == 1 else 2
     result: Result = json.loads(run(args.ours.resolve(), *options, "--repeat", repeats, "--json"))
     if SOFTWARE.search(str(result.get("adapter"))):
