@@ -123,7 +123,8 @@ fn the_switch_serves_the_loaded_model(app: &mut Running) {
     app.click("Serve the API");
     let address = app.session().model.as_ref().unwrap().api.as_ref().unwrap().address;
     assert!(address.ip().is_loopback() && app.shows(&format!("http://{address}/v1")));
-    let request = json!({"messages": [{"role": "user", "content": "Short"}], "max_tokens": REPLY_TOKENS});
+    let request =
+        json!({"messages": [{"role": "user", "content": "Short"}], "max_tokens": REPLY_TOKENS, "temperature": 0});
     let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
     let response = agent.post(format!("http://{address}/v1/chat/completions")).send(request.to_string()).unwrap();
     let response: Value = response.into_body().read_to_string().unwrap().parse().unwrap();

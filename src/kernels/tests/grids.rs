@@ -96,19 +96,26 @@ fn attention_with_the_most_heads_fits() {
 #[test]
 fn the_largest_vocabulary_fits() {
     let folded = folded_kernels(|recorder, allocator| {
-        let head = Matrix::allocate_experts(allocator, "a head", Format::Q8, 1, LARGEST_SIZE, BLOCK).unwrap();
         let hidden = Tensor::new(allocator, "hidden states", MAX_ROWS, BLOCK).unwrap();
         let [draft_logits, logits] = [(); 2].map(|()| Tensor::new(allocator, "logits", 16, LARGEST_SIZE).unwrap());
         let sampler = Sampler::new(allocator, 1, 1, LARGEST_SIZE).unwrap();
-        let input = &mut MatmulInput::plain(&hidden).at_outputs();
-        kernels::matmul(recorder, &head, input, Epilogue::Store, &draft_logits).unwrap();
+        for format in [Format::Q8, Format::Fp8] {
+            let head = Matrix::allocate_experts(allocator, "a head", format, 1, LARGEST_SIZE, BLOCK).unwrap();
+            let input = &mut MatmulInput::plain(&hidden).at_outputs();
+            kernels::matmul(recorder, &head, input, Epilogue::Store, &draft_logits).unwrap();
+        }
         let columns = allocator.buffer("columns", 4 * u64::from(LARGEST_SIZE)).unwrap();
         kernels::scatter_logits(recorder, &draft_logits, &columns, &logits).unwrap();
         kernels::sample(recorder, &logits, &sampler).unwrap();
         kernels::logprobs(recorder, &logits, &sampler).unwrap();
     });
-    let expected =
-        ["matmul/gemm_coopmat", "matmul/gemm_tiled", "sampling/process_logits", "speculation/scatter_logits"];
+    let expected = [
+        "matmul/gemm_coopmat",
+        "matmul/gemm_int8",
+        "matmul/gemm_tiled",
+        "sampling/process_logits",
+        "speculation/scatter_logits",
+    ];
     assert_eq!(folded, expected);
 }
 
