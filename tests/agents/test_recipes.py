@@ -31,7 +31,7 @@ def run(project, command, **variables):
     """Runs a client with nothing of this machine's environment but PATH."""
     environment = {"PATH": os.environ["PATH"], "HOME": str(project.with_name("home")), **variables}
     result = subprocess.run(
-        command, cwd=project, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        command, cwd=project, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
