@@ -1,5 +1,5 @@
-// How the int8 and f16 GEMMs divide their work. A workgroup computes a tile of TILE_TOKENS tokens by TILE_ROWS weight
-// rows, and each of its threads accumulates THREAD_TOKENS by THREAD_ROWS of those results in registers. Both operands
+// How the int8 GEMM divides its work. A workgroup computes a tile of TILE_TOKENS tokens by TILE_ROWS weight rows,
+// and each of its threads accumulates THREAD_TOKENS by THREAD_ROWS of those results in registers. Both operands
 // pass through workgroup memory, STAGE_BLOCKS blocks of 32 columns at a time.
 //
 // A thread's rows and tokens are strided over the tile, so that neighbouring threads read neighbouring addresses.

@@ -6,7 +6,6 @@
 //   pack_scales(word, index)     decodes those scales
 //   decode_f32(pack, vec4_idx)   returns four codes as f32
 //   decode_int8(pack, vec4_idx)  if the codes are integers: returns INT8_FACTOR times four codes, as signed bytes
-//   MAX_WEIGHT                   if the codes are integers: a power of two above any code times its group scale
 //   decode_f16(pack, vec4_idx)   with PLAIN_CODES: returns four codes as f16, in the order `xzyw`
 
 @group(0) @binding(1) var<storage> codes: array<vec4<u32>>; // [WEIGHT_ROWS, packs]

@@ -140,11 +140,7 @@ fn callable(conversation: &Conversation, choice: &ToolChoice) -> Result<Vec<Tool
             format!("a call of {:?}, which is not among the `tools`", printable(name))
         }
     };
-    if tools.is_empty() {
-        Err(Error::request(format!("the request's `tool_choice` asks for {missing}")))
-    } else {
-        Ok(tools)
-    }
+    if tools.is_empty() { Err(Error::invalid_param("tool_choice", format!("asks for {missing}"))) } else { Ok(tools) }
 }
 
 #[cfg(test)]

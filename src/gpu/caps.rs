@@ -35,7 +35,7 @@ pub enum GpuFeature {
     Matrices,
     /// Dot products of packed int8 (DP4a).
     Int8,
-    /// Arithmetic in f16, which cooperative matrices need too.
+    /// Arithmetic in f16, which only the kernels on cooperative matrices use.
     F16,
     /// Subgroup operations, which cooperative matrices need too.
     Subgroups,
@@ -64,8 +64,6 @@ pub struct Caps {
     pub min_subgroup_threads: u32,
     /// Whether `dot4I8Packed` (DP4a) is an instruction of the device, and not emulated.
     pub packed_dot: bool,
-    /// Whether kernels compute in pairs of f16.
-    pub packed_f16: bool,
     /// The cooperative matrices (tensor cores), if the device has a shape that the kernels can use.
     pub cooperative: Option<Cooperative>,
     /// Whether the device is a CPU, for which barriers and large kernels are very slow.
@@ -114,8 +112,6 @@ impl Caps {
             subgroups: features.contains(Features::SUBGROUP),
             min_subgroup_threads: if metal && side.is_some() { subgroup_threads } else { info.subgroup_min_size },
             packed_dot: has_packed_dot(physical),
-            // The f16 GEMM has not been run in a browser.
-            packed_f16: features.contains(Features::SHADER_F16) && info.backend != wgpu::Backend::BrowserWebGpu,
             cooperative: side.map(|side| Cooperative { side, subgroup_threads, vec4_pointers: !metal }),
             software,
             unified_memory: info.device_type == wgpu::DeviceType::IntegratedGpu,
@@ -128,15 +124,14 @@ impl Caps {
 
     /// Returns the same limits with no optional feature.
     pub fn plain(self) -> Self {
-        Self { subgroups: false, packed_dot: false, packed_f16: false, cooperative: None, ..self }
+        Self { subgroups: false, packed_dot: false, cooperative: None, ..self }
     }
 
     /// Returns the capabilities of the same device without `feature`, and without what builds on that.
     pub fn without(self, feature: GpuFeature) -> Self {
         match feature {
-            GpuFeature::Matrices => Self { cooperative: None, ..self },
+            GpuFeature::Matrices | GpuFeature::F16 => Self { cooperative: None, ..self },
             GpuFeature::Int8 => Self { packed_dot: false, ..self },
-            GpuFeature::F16 => Self { packed_f16: false, cooperative: None, ..self },
             GpuFeature::Subgroups => Self { subgroups: false, cooperative: None, ..self },
         }
     }
@@ -146,7 +141,6 @@ impl Caps {
         let features = [
             (self.subgroups, "subgroups"),
             (self.packed_dot, "packed int8 dot product"),
-            (self.packed_f16, "f16"),
             (side == Some(8), "cooperative matrices 8x8"),
             (side == Some(16), "cooperative matrices 16x16"),
         ];
@@ -159,8 +153,6 @@ impl Caps {
             "cooperative prefill"
         } else if self.packed_dot {
             "int8 prefill"
-        } else if self.packed_f16 {
-            "f16 prefill"
         } else {
             "portable prefill"
         };

@@ -38,15 +38,10 @@ pub async fn working_caps(gpu: &Gpu, precision: Precision) -> Result<Caps> {
             caps.cooperative = None;
         }
     }
-    // Without cooperative matrices, prefill runs on the first of these two that works.
-    if caps.cooperative.is_none() && precision == Precision::Fast {
-        if caps.packed_dot {
-            caps.packed_dot =
-                passed("int8 dot products", check_matmul(gpu, Caps { packed_dot: true, ..plain }, ROWS).await);
-        }
-        if caps.packed_f16 && !caps.packed_dot {
-            caps.packed_f16 = passed("f16", check_matmul(gpu, Caps { packed_f16: true, ..plain }, ROWS).await);
-        }
+    // Without cooperative matrices, prefill runs on int8 too.
+    if caps.packed_dot && caps.cooperative.is_none() && precision == Precision::Fast {
+        caps.packed_dot =
+            passed("int8 dot products", check_matmul(gpu, Caps { packed_dot: true, ..plain }, ROWS).await);
     }
     // Nothing plainer could take this kernel's place. Some drivers report success for work that they did not do.
     check_matmul(gpu, plain, 1).await.map_err(|fault| {

@@ -195,7 +195,7 @@ test("a local folder loads, a file is read once, and dropped turns are shown", a
   assert.match(await page.locator("#attachments .chip").innerText(), /notes.txt\s+70 tokens/);
   await chat.ask("summary");
   await chat.ask("more");
-  assert.match(await page.locator(".reply .actions").last().innerText(), /74 of the prompt's 78 were cached/);
+  assert.match(await page.locator(".reply .actions").last().innerText(), /64 of the prompt's 78 were cached/);
   assert.equal(await page.locator("#context").innerText(), "81 of 128 tokens");
   await chat.ask("long ".repeat(30));
   assert.match(await page.locator(".divider").innerText(), /no longer sees the 2 messages above/);

@@ -47,7 +47,6 @@ MODES = {
     "q8": Mode("--quant q8", Q8),
     "q8-decode": Mode("--quant q8", Q8, chunk=1),
     "q8-int8": Mode("--quant q8 --without matrices", Q8),
-    "q8-f16": Mode("--quant q8 --without matrices,int8", Q8),
     "q4": Mode("--quant q4", Q4),
     "q4-decode": Mode("--quant q4", Q4, chunk=1),
     "lora": Mode("--precision exact", EXACT, adapter=True),

@@ -9,7 +9,6 @@ pub(super) const REFERENCE_CAPS: Caps = Caps {
     subgroups: true,
     min_subgroup_threads: 32,
     packed_dot: true,
-    packed_f16: true,
     cooperative: Some(Cooperative { side: 16, subgroup_threads: 32, vec4_pointers: true }),
     software: false,
     unified_memory: false,

@@ -15,10 +15,6 @@ const F16_LIMITS: [f64; 2] = [0.003, 0.005];
 /// and 0.025, while a mistake in the weights' decoding gives 0.2 or more.
 pub const INT8_LIMITS: [f64; 2] = [0.05, 0.08];
 
-/// The f16 GEMM rounds the same two factors as cooperative matrices do, and then each of 16 partial sums, which on
-/// average have half the variance of their total. That is 2 + 8 roundings against 2, and so √5 times the error.
-const F16_SUM_LIMITS: [f64; 2] = [2.24 * F16_LIMITS[0], 2.24 * F16_LIMITS[1]];
-
 /// How many positions are run, and in steps of how many rows.
 const PREFILL: (usize, usize) = (40, 40);
 const DECODE: (usize, usize) = (12, 1);
@@ -28,12 +24,11 @@ fn check(fixture: &Fixture, quant: Quant, (path, caps): (&str, Caps)) {
     let mut dequantised = fixture.load_dequantised(&EngineOptions { quant, ..exact() });
     let expected = logits(&mut dequantised, &fixture.ids[..PREFILL.0], usize::MAX);
 
-    // f16 serves only steps of many rows. A path with neither f16 nor int8 has the same matmuls in both precisions, so
-    // it takes the stricter test.
+    // Cooperative matrices serve only steps of many rows. A path with neither those nor int8 has the same matmuls in
+    // both precisions, so it takes the stricter test.
     let (runs, limits) = match caps {
         Caps { packed_dot: true, .. } => (&[PREFILL, DECODE][..], Some(INT8_LIMITS)),
         Caps { cooperative: Some(_), .. } => (&[PREFILL][..], Some(F16_LIMITS)),
-        Caps { packed_f16: true, .. } => (&[PREFILL][..], Some(F16_SUM_LIMITS)),
         _ => (&[PREFILL, DECODE][..], None),
     };
     let precision = if limits.is_some() { Precision::Fast } else { Precision::Exact };

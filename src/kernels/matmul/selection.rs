@@ -15,15 +15,14 @@
 //! | 1 to 16 | | `gemv` | int8 or f32 |
 //! | 17 or more | cooperative matrices | `gemm_coopmat` | f16 |
 //! | 17 or more | integer weights, packed dot products | `gemm_int8` | int8 |
-//! | 17 or more | integer weights, f16 arithmetic | `gemm_f16` | f16 |
 //! | 17 or more | | `gemm_tiled` | f32 |
 //!
 //! In a small batch, the tokens of a mixture of experts seldom share an expert, so each pair of a token and an expert
-//! is a `gemv` of its own. In a large batch they are sorted by expert and take the last four rows. Routers always take
+//! is a `gemv` of its own. In a large batch they are sorted by expert and take the last three rows. Routers always take
 //! `gemv` in f32.
 //!
 //! A GEMV's input is int8 when the weights are integers, the device has packed dot products, and quantising is either free
-//! or pays for its dispatch. Exact precision rules out int8, f16 and cooperative matrices, so everything is then f32.
+//! or pays for its dispatch. Exact precision rules out int8 and cooperative matrices, so everything is then f32.
 //!
 //! Everything here is a pure function of the plan's settings and the shapes. Nothing is timed at run time, so the same
 //! model on the same device always gets the same kernels. A software device gets small tiles throughout, because its
@@ -229,7 +228,8 @@ fn gemm_q4_m16(matrix: &Matrix, coopmat: Cooperative) -> Kernel {
 /// Chooses the kernel for a large batch. With `by_expert`, the tokens have been sorted into tiles of one expert each.
 fn gemm(config: PlanConfig, matrix: &Matrix, by_expert: bool) -> Kernel {
     let Some(coopmat) = config.coopmat() else {
-        return gemm_packed(config, matrix).unwrap_or_else(gemm_tiled);
+        let takes_int8 = config.has_int8_gemm() && matrix.format.has_integer_codes();
+        return if takes_int8 { gemm_int8(matrix) } else { gemm_tiled() };
     };
     let side = coopmat.side;
     let has_small_tiles = by_expert || side == 8;
@@ -263,27 +263,15 @@ fn gemm_tiled() -> Kernel {
     }
 }
 
-/// Multiplies integer weights on packed int8 or f16 arithmetic, if the device has either.
-fn gemm_packed(config: PlanConfig, matrix: &Matrix) -> Option<Kernel> {
-    if config.is_exact() || !matrix.format.has_integer_codes() {
-        return None;
-    }
-    let (file, encoding, stage_blocks) = if config.has_int8_gemm() {
-        let has_even_blocks = matrix.columns.div_ceil(BLOCK).is_multiple_of(2);
-        ("matmul/gemm_int8", Encoding::Int8, if has_even_blocks { 2 } else { 1 })
-    } else if config.caps.packed_f16 {
-        // Two blocks of f16 would exceed the workgroup memory that every device has.
-        ("matmul/gemm_f16", Encoding::F16, 1)
-    } else {
-        return None;
-    };
-    // On an H200, larger tiles of a workgroup or of a thread are no faster, and smaller GPUs lack the registers for them.
-    let variant = Variant::new(file)
+fn gemm_int8(matrix: &Matrix) -> Kernel {
+    let has_even_blocks = matrix.columns.div_ceil(BLOCK).is_multiple_of(2);
+    // On an H200, larger tiles of a workgroup or of a thread are no faster, and they take more registers.
+    let variant = Variant::new("matmul/gemm_int8")
         .int("TILE_ROWS", PORTABLE_TILE)
         .int("THREAD_TOKENS", 8)
         .int("THREAD_ROWS", 4)
-        .int("STAGE_BLOCKS", stage_blocks);
-    Some(Kernel { variant, encoding, ..gemm_tiled() })
+        .int("STAGE_BLOCKS", if has_even_blocks { 2 } else { 1 });
+    Kernel { variant, encoding: Encoding::Int8, ..gemm_tiled() }
 }
 
 /// A count along each side of an output tile.

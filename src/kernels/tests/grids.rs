@@ -26,7 +26,6 @@ fn folded_kernels(operations: impl Fn(&mut Recorder, &Allocator)) -> Vec<&'stati
                 subgroups: true,
                 min_subgroup_threads: 32,
                 packed_dot: true,
-                packed_f16: true,
                 cooperative,
                 software,
                 unified_memory: false,

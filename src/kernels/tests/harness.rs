@@ -36,7 +36,6 @@ pub fn matmul_limit(caps: Caps, format: Format, precision: Precision) -> f64 {
     match precision {
         Precision::Fast if caps.packed_dot && format.has_integer_codes() => INT8_LIMIT,
         Precision::Fast if caps.cooperative.is_some() => F16_LIMIT,
-        Precision::Fast if caps.packed_f16 && format.has_integer_codes() => F16_LIMIT,
         _ => F32_LIMIT,
     }
 }
