@@ -9,8 +9,7 @@ mod calls;
 mod constraint;
 mod conversation;
 mod files;
-#[cfg(any(feature = "desktop", feature = "web"))]
-#[allow(dead_code, reason = "each window uses part of it")]
+#[cfg(any(feature = "desktop", all(feature = "web", target_arch = "wasm32")))]
 pub(crate) mod fitting;
 #[cfg(feature = "grammar")]
 mod grammar;
