@@ -5,7 +5,8 @@ use wgpu::hal::api::Vulkan;
 
 use super::memory::Heap;
 
-/// Returns the free bytes of the largest heap of this kind, or `None` if `physical` is not a Vulkan device.
+/// Returns the free bytes of the largest heap of this kind, or `None` if `physical` is not a Vulkan device. All heaps
+/// of an integrated GPU are the same RAM, however the driver divides it, so there they count together.
 pub(super) fn free_memory(physical: &wgpu::Adapter, wanted: Heap) -> Option<u64> {
     // SAFETY: the handles are only queried, while `physical` keeps them alive.
     let vulkan = unsafe { physical.as_hal::<Vulkan>() }?;
@@ -22,12 +23,16 @@ pub(super) fn free_memory(physical: &wgpu::Adapter, wanted: Heap) -> Option<u64>
     // SAFETY: as above; the extension that fills `budgets` is supported.
     unsafe { instance.get_physical_device_memory_properties2(device, &mut properties) };
     let memory = properties.memory_properties;
-    let heaps = memory.memory_heaps_as_slice().iter().enumerate();
-    heaps
-        .filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL) == (wanted == Heap::Device))
-        // Intel's Windows driver reports budgets that exceed their heaps.
-        .map(|(index, heap)| budgets.heap_budget[index].min(heap.size).saturating_sub(budgets.heap_usage[index]))
-        .max()
+    let heaps = memory.memory_heaps_as_slice();
+    // Intel's Windows driver reports budgets that exceed their heaps.
+    let free =
+        |index: usize| budgets.heap_budget[index].min(heaps[index].size).saturating_sub(budgets.heap_usage[index]);
+    if wanted == Heap::Device && physical.get_info().device_type == wgpu::DeviceType::IntegratedGpu {
+        return Some((0..heaps.len()).map(free).sum());
+    }
+    let is_wanted =
+        |index: &usize| heaps[*index].flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL) == (wanted == Heap::Device);
+    (0..heaps.len()).filter(is_wanted).map(free).max()
 }
 
 /// Whether the driver says that the dot product of packed signed int8 is accelerated.
