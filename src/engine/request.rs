@@ -18,7 +18,7 @@ pub struct Limits {
     /// The number of LoRA adapters.
     pub adapters: usize,
     /// How many sequences can run at once. The device may hold fewer than the options asked for.
-    #[cfg_attr(not(feature = "http"), allow(dead_code, reason = "only the server reports it"))]
+    #[cfg_attr(not(feature = "server"), allow(dead_code, reason = "only the server reports it"))]
     pub max_sequences: usize,
 }
 

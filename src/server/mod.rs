@@ -24,13 +24,13 @@ use std::sync::Arc;
 pub use access::Access;
 pub use model::Model;
 use tokio::runtime::{self, Runtime};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::Semaphore;
 
 use self::body::BodyLimits;
 use self::metrics::Metrics;
 use crate::protocol::responses::ItemStore;
 use crate::runtime::worker::Worker;
-use crate::{Engine, Error, Result};
+use crate::{Error, Result};
 
 /// Templates, tokenizers and schema compilers recurse, so their threads get as large a stack as a main thread has.
 const STACK_BYTES: usize = 8 << 20;
@@ -77,11 +77,11 @@ impl Server {
 pub fn serve(
     listener: TcpListener,
     options: Options,
-    load: impl FnMut() -> Result<Engine> + Send + 'static,
+    load: impl FnMut() -> Result<crate::Engine> + Send + 'static,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> Result<()> {
     let (worker, engine_thread) = Worker::start(load)?;
-    let (report, mut engine_outcome) = oneshot::channel();
+    let (report, mut engine_outcome) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || report.send(engine_thread.join()));
 
     let server = Server::new(options, worker.clone());
