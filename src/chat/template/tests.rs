@@ -316,3 +316,22 @@ fn a_long_agent_conversation_has_fuel_enough() {
     let messages = vec![Message::new(Role::User, "word ".repeat(800)); 1500];
     assert!(template.render(&Conversation::new(messages)).unwrap().ends_with("1500"));
 }
+
+#[test]
+fn fuzz_template_sources() {
+    let seeds = [
+        "{%- for m in messages %}<s>{{ m.role ~ ': ' + m['content'] | trim }}</s>{% endfor -%}{# note #}",
+        "{% macro show(x, depth=0) %}{{ x | tojson(indent=2) if x is mapping else x }}{% endmacro %}{{ show(v) }}",
+        "{% set ns = namespace(n=0) %}{% for k, x in v.items() %}{% set ns.n = ns.n + loop.index * 2 %}{% endfor %}",
+        "{% raw %}{{ a }}{% endraw %}{% generation %}{{ v.a.split(' ')[::-1] | join(\"\\n\") }}{% endgeneration %}",
+        "{% if '<think>' in v.a and not tools %}{{ raise_exception('%s' % v.z[0]) }}{% else %}{{ [1, (2, 3)] }}{% endif %}",
+    ];
+    let dictionary = "{{ }} {% %} {# #} - + * ** // % ~ | ( ) [ ] { } ' \" \\ : , . = if else not in is endraw é 🌸 loop \
+        range(9) |string |list |length |indent |batch |round |int .strip() .format( recursive";
+    let dictionary: Vec<&str> = dictionary.split_whitespace().collect();
+    let seeds = seeds.map(|source| vec![source.into()]).into();
+    crate::fuzz::run("templates", seeds, &dictionary, |input| match render(&String::from_utf8_lossy(&input[0])) {
+        Ok(text) => format!("2^{} bytes", (text.len() + 1).ilog2()),
+        Err(error) => crate::fuzz::kind_of_error(&error),
+    });
+}
