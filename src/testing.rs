@@ -49,9 +49,7 @@ fn distinct(paths: impl IntoIterator<Item = (&'static str, Caps)>) -> Vec<(&'sta
 }
 
 pub fn buckets() -> Vec<Bucket> {
-    let mut buckets: Vec<Bucket> = (1..=Bucket::Large.capacity()).map(Bucket::of).collect();
-    buckets.dedup();
-    buckets
+    Bucket::all().collect()
 }
 
 /// Lists a folder in order. A relative path starts at the working directory, so a test binary can be moved.

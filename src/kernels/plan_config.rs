@@ -36,6 +36,8 @@ pub enum Bucket {
     /// Up to 1, 2, 4, 8 or 16 tokens, as in decoding. Memory bandwidth sets the speed, so matmuls compute all of these
     /// rows, used or not.
     Small(u32),
+    /// Up to 32, 64, 128 or 256 tokens, as in a large decode batch or a short prompt. Matmuls skip the unused rows.
+    Medium(u32),
     /// Up to [`MAX_ROWS`] tokens, as in prefill.
     Large,
 }
@@ -43,16 +45,33 @@ pub enum Bucket {
 impl Bucket {
     /// The capacity of the largest of the small buckets.
     pub const MAX_SMALL: u32 = 16;
+    /// The capacity of the largest of the medium buckets.
+    pub const MAX_MEDIUM: u32 = 256;
 
     /// Returns the smallest bucket that holds so many tokens.
     pub fn of(tokens: u32) -> Self {
-        if tokens <= Self::MAX_SMALL { Self::Small(tokens.next_power_of_two()) } else { Self::Large }
+        if tokens <= Self::MAX_SMALL {
+            Self::Small(tokens.next_power_of_two())
+        } else if tokens <= Self::MAX_MEDIUM {
+            Self::Medium(tokens.next_power_of_two())
+        } else {
+            Self::Large
+        }
+    }
+
+    /// Lists the buckets, the smallest first.
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..=Self::MAX_MEDIUM.ilog2()).map(|power| Self::of(1 << power)).chain([Self::Large])
+    }
+
+    pub fn is_small(self) -> bool {
+        matches!(self, Self::Small(_))
     }
 
     /// Returns the most tokens that a step in this bucket has.
     pub fn capacity(self) -> u32 {
         match self {
-            Self::Small(tokens) => tokens,
+            Self::Small(tokens) | Self::Medium(tokens) => tokens,
             Self::Large => MAX_ROWS as u32,
         }
     }
@@ -80,8 +99,9 @@ impl PlanConfig {
         self.precision == Precision::Exact
     }
 
+    /// Whether the plan is for a medium bucket or the large one.
     pub(super) fn is_large_batch(self) -> bool {
-        self.bucket == Bucket::Large
+        !self.bucket.is_small()
     }
 
     /// Returns the device's cooperative matrices, if the precision allows their f16 inputs.

@@ -39,7 +39,7 @@ impl SubmissionLimiter {
     }
 
     pub fn dispatches_per_submission(&self, bucket: Bucket) -> usize {
-        let seconds = if bucket == Bucket::Large { self.large_dispatch_seconds } else { self.small_dispatch_seconds };
+        let seconds = if bucket.is_small() { self.small_dispatch_seconds } else { self.large_dispatch_seconds };
         seconds.map_or(CAUTIOUS_DISPATCHES, |seconds| (SUBMISSION_SECONDS / seconds).max(1.0) as usize)
     }
 
@@ -55,7 +55,7 @@ impl SubmissionLimiter {
     }
 
     fn learn(&mut self, rows: u32, dispatch_seconds: f64) {
-        if Bucket::of(rows) != Bucket::Large {
+        if Bucket::of(rows).is_small() {
             self.small_dispatch_seconds = Some(dispatch_seconds);
             return;
         }

@@ -127,7 +127,7 @@ impl ModelRunner {
     pub fn pre_encode(&mut self, step: &Step) {
         let call = PlanCall::layers(step);
         self.pre_encoded = None;
-        if call.key.bucket() != Bucket::Large
+        if call.key.bucket().is_small()
             && let Some(plan) = self.compiled.get(&call.key)
         {
             let mut commands = self.workspace.gpu().commands();

@@ -37,7 +37,7 @@ impl ForwardMode {
     fn of(step: &Step) -> Self {
         if step.has_lora() {
             Self::Lora
-        } else if bucket_of(&step.rows) == Bucket::Large && bucket_of(&step.outputs) != Bucket::Large {
+        } else if bucket_of(&step.rows) == Bucket::Large && bucket_of(&step.outputs).is_small() {
             Self::LastRowsOnly
         } else {
             Self::Base
@@ -147,7 +147,7 @@ fn bucket_of<T>(rows: &[T]) -> Bucket {
     Bucket::of(rows.len() as u32)
 }
 
-/// The batch buckets below [`Bucket::Large`], the smallest first. Every verify step is in one of these.
+/// Lists the small batch buckets, the smallest first. Every verify step is in one of these.
 pub(super) fn small_buckets() -> impl Iterator<Item = Bucket> {
-    (0..=Bucket::MAX_SMALL.ilog2()).map(|power| Bucket::of(1 << power))
+    Bucket::all().filter(|bucket| bucket.is_small())
 }

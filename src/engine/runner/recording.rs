@@ -51,9 +51,10 @@ impl<'a> PlanSource<'a> {
     pub fn all_keys(self, has_lora: bool) -> Vec<PlanKey> {
         let modes: &[_] = if has_lora { &[ForwardMode::Base, ForwardMode::Lora] } else { &[ForwardMode::Base] };
         let mut keys = vec![PlanKey::CopyPages, PlanKey::CopyRings];
-        for bucket in small_buckets().chain([Bucket::Large]) {
+        let most_outputs = Bucket::of(self.config.cache.outputs as u32).capacity();
+        for bucket in Bucket::all() {
             keys.extend(modes.iter().map(|mode| PlanKey::Layers(bucket, *mode)));
-            if self.has_head() && (bucket != Bucket::Large || Bucket::of(self.config.cache.outputs as u32) == bucket) {
+            if self.has_head() && (bucket.is_small() || bucket.capacity() <= most_outputs) {
                 keys.extend(modes.iter().map(|mode| PlanKey::Head(bucket, *mode)));
             }
         }
@@ -69,13 +70,15 @@ impl<'a> PlanSource<'a> {
                 }
             }
         }
+        let larger_buckets = || Bucket::all().filter(|bucket| !bucket.is_small());
         if self.config.speculates && self.has_head() {
-            keys.push(PlanKey::Draft(DraftPlanKey::Extend(Bucket::Large)));
+            keys.extend(larger_buckets().map(|bucket| PlanKey::Draft(DraftPlanKey::Extend(bucket))));
         }
         if let Some(method) = self.draft_method() {
             // A draft model prefills, and the blocks of several sequences add up to many rows.
             if method != DraftMethod::AutoregressiveHead {
-                keys.push(PlanKey::Draft(DraftPlanKey::Forward { bucket: Bucket::Large, is_first_step: true }));
+                let forward = |bucket| PlanKey::Draft(DraftPlanKey::Forward { bucket, is_first_step: true });
+                keys.extend(larger_buckets().map(forward));
             }
             if method == DraftMethod::DraftModel {
                 keys.extend([DraftPlanKey::CopyPages, DraftPlanKey::CopyRings].map(PlanKey::Draft));
@@ -96,7 +99,7 @@ impl<'a> PlanSource<'a> {
         let StepBuffers { residual, logits, sampler, page_copies, ring_copies, .. } = self.buffers;
         let plan_config = PlanConfig {
             with_lora: key.mode() == ForwardMode::Lora,
-            may_roll_back: config.speculates && key.bucket() != Bucket::Large && !matches!(key, PlanKey::Draft(_)),
+            may_roll_back: config.speculates && key.bucket().is_small() && !matches!(key, PlanKey::Draft(_)),
             ..PlanConfig::new(caps, config.precision, key.bucket())
         };
         let recorder = Recorder::new(workspace, plan_config);

@@ -109,7 +109,7 @@ fn record_flash(recorder: &mut Recorder, op: &Attention, skipped_pages: u32) -> 
     let queries_per_token = if one_token_a_tile { heads.group().next_multiple_of(tile) } else { heads.group() };
     let kv_splits = match config.bucket {
         Bucket::Small(tokens) => kv_splits(config, tokens * heads.kv * queries_per_token / tile),
-        Bucket::Large => 1,
+        Bucket::Medium(_) | Bucket::Large => 1,
     };
     let work = Work { queries_per_token, kv_splits };
     let if_long = move |dims: &DynamicDims, count| if dims.max_pages > skipped_pages { count } else { 0 };

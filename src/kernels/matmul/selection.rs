@@ -96,7 +96,7 @@ pub(super) fn for_dense(config: PlanConfig, matrix: &Matrix, input: InputState) 
 pub(super) fn for_experts(config: PlanConfig, matrix: &Matrix, input: InputState, top_k: u32) -> Kernel {
     match config.bucket {
         Bucket::Small(tokens) => gemv(config, matrix, 1, gemv_encoding(config, matrix, input, tokens * top_k)),
-        Bucket::Large => gemm(config, matrix, true),
+        Bucket::Medium(_) | Bucket::Large => gemm(config, matrix, true),
     }
 }
 

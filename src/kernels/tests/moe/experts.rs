@@ -103,8 +103,7 @@ impl Case {
         let zeros = vec![0.0; rows as usize];
         // Among a thousand rows, the rounding to int8 alone is now and then large enough to hide a fault. So the twin of
         // the int8 GEMM rounds its input too, and is held to half the limit.
-        let is_int8_gemm =
-            caps.packed_dot && caps.cooperative.is_none() && Bucket::of(self.tokens as u32) == Bucket::Large;
+        let is_int8_gemm = caps.packed_dot && caps.cooperative.is_none() && !Bucket::of(self.tokens as u32).is_small();
         let limit = if is_int8_gemm { INT8_LIMIT / 2.0 } else { matmul_limit(caps, self.format, Precision::Fast) };
         let computed = assignments.iter().enumerate().filter(|(_, assignment)| assignment.expert != SKIP).map(
             |(index, assignment)| {
