@@ -64,7 +64,7 @@ pub use engine::{
     Sampling, inspect,
 };
 pub use error::{Alternatives, DoesNotFit, Error, FormatSize, RequestError, Result};
-pub use gpu::{DeviceSummary, Gpu, GpuFeature, GpuOptions, devices};
+pub use gpu::{ArithmeticRates, DeviceSummary, Gpu, GpuFeature, GpuOptions, devices};
 pub use kernels::Precision;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
 pub use weights::HubFiles;

@@ -27,6 +27,7 @@ pub fn paths() -> Vec<(&'static str, Caps)> {
         ("plain", plain),
         ("subgroups", Caps { subgroups: offered.subgroups, ..plain }),
         ("int8 dot", Caps { packed_dot: offered.packed_dot, ..plain }),
+        ("f16", Caps { packed_f16: offered.packed_f16, ..plain }),
         ("cooperative", Caps { packed_dot: false, ..offered }),
         ("other shapes, plain", Caps { software, ..plain }),
         ("other shapes, subgroups", Caps { software, cooperative: None, ..offered }),
@@ -35,7 +36,11 @@ pub fn paths() -> Vec<(&'static str, Caps)> {
 
 /// Returns the paths that differ for a kernel with no matmul in it.
 pub fn paths_without_products() -> Vec<(&'static str, Caps)> {
-    distinct(paths().into_iter().map(|(name, caps)| (name, Caps { packed_dot: false, cooperative: None, ..caps })))
+    distinct(
+        paths()
+            .into_iter()
+            .map(|(name, caps)| (name, Caps { packed_dot: false, packed_f16: false, cooperative: None, ..caps })),
+    )
 }
 
 fn distinct(paths: impl IntoIterator<Item = (&'static str, Caps)>) -> Vec<(&'static str, Caps)> {

@@ -20,14 +20,14 @@ jobs:
       matrix:
         include:
           # The oldest runner, since a program needs the C library that it was built with, or a later one.
-          - { runner: ubuntu-22.04, system: linux-x86_64 }
-          - { runner: windows-latest, system: windows-x86_64 }
-          - { runner: macos-latest, system: macos-arm64 }
+          - { runner: ubuntu-22.04, system: linux-x86_64, features: desktop }
+          - { runner: windows-latest, system: windows-x86_64, features: "desktop,static-dxc" }
+          - { runner: macos-latest, system: macos-arm64, features: desktop }
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95.0 --profile minimal
-      - run: cargo +1.95.0 build --release --locked --features desktop --bin warpweft --bin warpweft-desktop
+      - run: cargo +1.95.0 build --release --locked --features ${{ matrix.features }} --bin warpweft --bin warpweft-desktop
       - run: .github/packaging/package ${{ matrix.system }}
       - uses: actions/upload-artifact@v4
         with:

@@ -4,6 +4,7 @@
 // the tokens samples from just that subset, which is how top-k, top-p and min-p are applied.
 
 import constants::{THREADS, VEC4S, VOCABULARY};
+import package::lib::broadcast::workgroup_broadcast;
 import package::lib::math::NEG_INF;
 import package::lib::random::hash;
 import package::lib::step::{SampleParams, TOKEN_NONE};
@@ -98,5 +99,11 @@ fn workgroup_argmax(thread: u32, own: Candidate) -> Candidate {
             sh_candidates[thread] = argmax_of(low, high);
         }
     }
-    return workgroupUniformLoad(&sh_candidates[0]);
+    // The first thread wrote the first candidate itself.
+    var best = own;
+    if thread == 0 {
+        best = sh_candidates[0];
+    }
+    let words = workgroup_broadcast(thread == 0, vec2(bitcast<u32>(best.perturbed), best.token));
+    return Candidate(bitcast<f32>(words.x), words.y);
 }

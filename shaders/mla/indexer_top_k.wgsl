@@ -2,6 +2,7 @@
 // lower position, so the selection depends only on the scores. A workgroup handles one row.
 
 import constants::{SCORE_PITCH, THREADS, TOP_K};
+import package::lib::broadcast::workgroup_broadcast;
 import package::lib::step::{PAGE_TOKENS, Row, batch, page_start};
 
 @group(0) @binding(1) var<storage> first_row: u32; // the first row of this pass
@@ -19,7 +20,6 @@ const LOAD_BATCH = 4u;
 var<workgroup> sh_bins: array<array<atomic<u32>, COPIES>, BINS>;
 var<workgroup> sh_counts: array<u32, THREADS>;
 var<workgroup> sh_segments: array<u32, THREADS / SEGMENT>;
-var<workgroup> sh_threshold: Threshold;
 
 // The selection is every position whose sort key is above `sort_key`, and the first `ties` positions that equal it.
 struct Threshold {
@@ -95,14 +95,16 @@ fn radix_pass(pass_row: u32, row: Row, thread: u32, threshold: Threshold, shift:
         own += counts[iter];
     }
     var above = exclusive_scan(thread, own);
+    // The thread that has the threshold's bin finds at least one tie in it.
+    var found = vec2(0u);
     for (var iter = 0u; iter < THREAD_BINS; iter++) {
         if above < threshold.ties && threshold.ties <= above + counts[iter] {
-            sh_threshold =
-                Threshold(threshold.sort_key | ((255 - thread * THREAD_BINS - iter) << shift), threshold.ties - above);
+            found = vec2(threshold.sort_key | ((255 - thread * THREAD_BINS - iter) << shift), threshold.ties - above);
         }
         above += counts[iter];
     }
-    return workgroupUniformLoad(&sh_threshold);
+    found = workgroup_broadcast(found.y > 0, found);
+    return Threshold(found.x, found.y);
 }
 
 fn cache_index(row: Row, position: u32) -> u32 {

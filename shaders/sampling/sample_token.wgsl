@@ -4,6 +4,7 @@
 // threshold by radix select, and takes the Gumbel-max again over the tokens that remain.
 
 import constants::{THREADS, VEC4S};
+import package::lib::broadcast::workgroup_broadcast;
 import package::lib::gumbel_max::{
     CHUNKS, ChunkStats, NO_CANDIDATE, argmax_of, is_penalised, vec4_gumbel_max, workgroup_argmax,
 };
@@ -26,7 +27,6 @@ const TOTAL_MASS = 2147483648.0;
 
 var<workgroup> sh_bins: array<atomic<u32>, 256>;
 var<workgroup> sh_mass: atomic<u32>;
-var<workgroup> sh_found: vec2<u32>;
 var<workgroup> sh_is_best: u32;
 
 struct ScoreRow {
@@ -93,14 +93,13 @@ fn radix_select(row: ScoreRow, thread: u32, goal: u32, max_mass: f32) -> u32 {
             }
         }
         workgroupBarrier();
+        var bin = 0u;
         if thread == 0 {
-            var bin = 0u;
             for (; bin < 255 && atomicLoad(&sh_bins[bin]) < missing; bin++) {
                 missing -= atomicLoad(&sh_bins[bin]);
             }
-            sh_found = vec2(max_gap - ((255 - bin) << shift), missing);
         }
-        let found = workgroupUniformLoad(&sh_found);
+        let found = workgroup_broadcast(thread == 0, vec2(max_gap - ((255 - bin) << shift), missing));
         max_gap = found.x;
         missing = found.y;
     }

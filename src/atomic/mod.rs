@@ -5,16 +5,16 @@
 //! survives a crash is no longer locked, which is how [`clear_abandoned_drafts`] tells it from one that is in use.
 
 mod draft;
-#[cfg(feature = "hub")]
 mod file;
 mod folder;
 
 #[cfg(feature = "cli")]
 pub use draft::{clear_abandoned_drafts, remove_open_drafts};
+#[cfg(feature = "hub")]
+pub use file::AtomicFile;
 #[cfg(feature = "cli")]
 pub use file::follow_links;
+pub use file::write;
 #[cfg(feature = "desktop")]
 pub use file::write_private;
-#[cfg(feature = "hub")]
-pub use file::{AtomicFile, write};
 pub use folder::AtomicFolder;

@@ -14,7 +14,10 @@ pub fn with_advice(error: &Error) -> String {
 fn advice(error: &Error) -> Option<String> {
     match error {
         Error::Request(RequestError::ContextOverflow { .. }) => Some("shorten it or raise --context".into()),
-        Error::DoesNotFit(refusal) => fitting_flags(&refusal.alternatives),
+        Error::DoesNotFit(refusal) => {
+            let flags = fitting_flags(&refusal.alternatives).map_or(String::new(), |flags| flags + "; ");
+            Some(flags + "--gpu-memory sets another budget")
+        }
         Error::OutOfMemory(_) => Some("try --quant q4 or a smaller --context".into()),
         Error::Request(RequestError::NoMtpHead { .. }) => Some("try --draft ngram, or a draft checkpoint".into()),
         Error::Request(RequestError::AlreadyQuantised { .. }) => Some("leave out --quant to load it as it is".into()),

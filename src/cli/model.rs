@@ -137,8 +137,13 @@ impl ModelArgs {
         if self.device.as_ref().is_some_and(|list| !list.is_empty()) && device.as_ref().is_some_and(String::is_empty) {
             return Err(Error::request("--device has an empty entry"));
         }
-        let options =
-            GpuOptions { device, portable: self.portable, without: self.without.clone(), memory: self.gpu_memory };
+        let options = GpuOptions {
+            device,
+            portable: self.portable,
+            without: self.without.clone(),
+            memory: self.gpu_memory,
+            time_again: false,
+        };
         let gpu = Gpu::open(&options).await?;
         let summary = gpu.summary();
         let caveat =

@@ -87,7 +87,16 @@ impl Readback {
 impl Gpu {
     pub(crate) fn buffer(&self, label: &str, bytes: u64) -> Result<Buffer> {
         check_binding(self.caps(), label, bytes)?;
-        self.allocate(label, bytes, BufferUsages::STORAGE | BufferUsages::COPY_DST | BufferUsages::COPY_SRC)
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_DST | BufferUsages::COPY_SRC;
+        self.allocate(label, bytes, usage).or_else(|full| {
+            // An integrated GPU's budget covers all of its heaps, of which the device-local one may be small.
+            let may_be_mapped = self.0.device.features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
+            if !self.caps().unified_memory || !may_be_mapped {
+                return Err(full);
+            }
+            let raw = self.create(label, bytes, usage | BufferUsages::MAP_READ).ok_or(full)?;
+            Ok(Buffer::new(Some(raw), padded_size(bytes), self.0.allocated.clone()))
+        })
     }
 
     /// Makes a buffer in host memory, which kernels read over the bus. A backend puts a buffer there if it can be mapped
@@ -130,10 +139,19 @@ impl Gpu {
         readback.take(count)
     }
 
-    pub(super) fn allocate(&self, label: &str, bytes: u64, usage: BufferUsages) -> Result<Buffer> {
+    fn create(&self, label: &str, bytes: u64, usage: BufferUsages) -> Option<wgpu::Buffer> {
+        #[cfg(test)]
+        if matches!(self.defect(), Some(super::Defect::HasNoDeviceMemory)) && !usage.contains(BufferUsages::MAP_READ) {
+            return None;
+        }
         let size = padded_size(bytes);
         let descriptor = wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false };
-        let raw = self.catching(|device| device.create_buffer(&descriptor)).map_err(|_| {
+        self.catching(|device| device.create_buffer(&descriptor)).ok()
+    }
+
+    pub(super) fn allocate(&self, label: &str, bytes: u64, usage: BufferUsages) -> Result<Buffer> {
+        let size = padded_size(bytes);
+        let raw = self.create(label, bytes, usage).ok_or_else(|| {
             Error::OutOfMemory(format!(
                 "{} has no room for {label} ({} MB) beside the {} MB in use; q4 weights or a shorter context need less",
                 self.summary().name,

@@ -2,6 +2,9 @@
 
 use wgpu::Features;
 
+use super::driver::{DriverReport, Int8};
+use super::memory;
+
 /// Returns the optional features that the kernels can use, that the device has, and that work on it.
 pub(super) fn useful_features(physical: &wgpu::Adapter) -> Features {
     let mut useful =
@@ -13,20 +16,6 @@ pub(super) fn useful_features(physical: &wgpu::Adapter) -> Features {
     useful & physical.features()
 }
 
-/// Whether the device has an instruction for the dot product of packed int8.
-fn has_packed_dot(physical: &wgpu::Adapter) -> bool {
-    let info = physical.get_info();
-    match info.backend {
-        // A CPU has nothing faster to use in its place, and so it runs the kernels that most GPUs run.
-        #[cfg(any(target_os = "linux", target_os = "android", windows))]
-        wgpu::Backend::Vulkan => info.device_type == wgpu::DeviceType::Cpu || super::vulkan::has_packed_dot(physical),
-        // The old shader compiler, FXC, has neither that instruction nor subgroups.
-        wgpu::Backend::Dx12 => physical.features().contains(Features::SUBGROUP),
-        // Metal emulates it, and a browser does not say whether it does.
-        _ => false,
-    }
-}
-
 /// An optional feature that makes kernels faster. [`GpuOptions::without`](super::GpuOptions::without) turns it off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -35,7 +24,7 @@ pub enum GpuFeature {
     Matrices,
     /// Dot products of packed int8 (DP4a).
     Int8,
-    /// Arithmetic in f16, which only the kernels on cooperative matrices use.
+    /// Arithmetic in f16, which cooperative matrices need too.
     F16,
     /// Subgroup operations, which cooperative matrices need too.
     Subgroups,
@@ -64,12 +53,20 @@ pub struct Caps {
     pub min_subgroup_threads: u32,
     /// Whether `dot4I8Packed` (DP4a) is an instruction of the device, and not emulated.
     pub packed_dot: bool,
-    /// The cooperative matrices (tensor cores), if the device has a shape that the kernels can use.
+    /// Whether the device computes in f16, at no less than the rate of f32.
+    pub packed_f16: bool,
+    /// The cooperative matrices (tensor cores), if they are not emulated and have a shape that the kernels can use.
     pub cooperative: Option<Cooperative>,
     /// Whether the device is a CPU, for which barriers and large kernels are very slow.
     pub software: bool,
     /// Whether the device works in the host's memory, as an integrated GPU does.
     pub unified_memory: bool,
+    /// Whether a desktop probably shares the device's own memory.
+    pub has_display: bool,
+    /// The device's size: how many workgroups of about 128 threads fill it. It is 64, 128, 256 or 512.
+    pub filling_workgroups: u32,
+    /// The fewest threads that a workgroup with a barrier should have.
+    pub min_barrier_threads: u32,
     /// The size of the largest storage buffer that can be bound.
     pub binding_bytes: u64,
     /// The most workgroup memory that a kernel may declare.
@@ -90,7 +87,13 @@ pub struct Cooperative {
 }
 
 impl Caps {
-    pub(super) fn new(physical: &wgpu::Adapter, features: Features, limits: &wgpu::Limits) -> Self {
+    /// Returns all that shaders may use on a device, fast or not, with a guess at its size. `speed.rs` judges those.
+    pub(super) fn offered(
+        physical: &wgpu::Adapter,
+        driver: DriverReport,
+        features: Features,
+        limits: &wgpu::Limits,
+    ) -> Self {
         let (info, features) = (physical.get_info(), features & useful_features(physical));
         let metal = info.backend == wgpu::Backend::Metal;
         let software = info.device_type == wgpu::DeviceType::Cpu;
@@ -103,18 +106,27 @@ impl Caps {
             })
         };
         let needed = Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SHADER_F16 | Features::SUBGROUP;
-        // Metal reports a range of subgroup sizes, but the GPUs with cooperative matrices all have 32.
-        let subgroup_threads = if metal { 32 } else { info.subgroup_max_size };
+        // Metal reports a range of subgroup sizes, and matrices on Intel Macs too. Only Apple's own GPUs always have 32.
+        let subgroup_threads = if driver.is_apple_silicon { 32 } else { info.subgroup_max_size };
         let has_large_workgroups = limits.max_compute_workgroup_storage_size >= 32 << 10
             && limits.max_compute_invocations_per_workgroup >= 8 * subgroup_threads;
-        let side = [16, 8].into_iter().find(offered).filter(|_| features.contains(needed) && has_large_workgroups);
+        let has_matrices = features.contains(needed) && has_large_workgroups && (driver.is_apple_silicon || !metal);
+        let side = [16, 8].into_iter().find(offered).filter(|_| has_matrices);
+        let unified_memory = info.device_type == wgpu::DeviceType::IntegratedGpu;
         Self {
             subgroups: features.contains(Features::SUBGROUP),
-            min_subgroup_threads: if metal && side.is_some() { subgroup_threads } else { info.subgroup_min_size },
-            packed_dot: has_packed_dot(physical),
+            min_subgroup_threads: if driver.is_apple_silicon { subgroup_threads } else { info.subgroup_min_size },
+            packed_dot: driver.int8 != Int8::SlowOrAbsent,
+            // A CPU converts to and from f16 around each operation. Tests run those kernels all the same.
+            packed_f16: features.contains(Features::SHADER_F16) && (!software || cfg!(test)),
             cooperative: side.map(|side| Cooperative { side, subgroup_threads, vec4_pointers: !metal }),
             software,
-            unified_memory: info.device_type == wgpu::DeviceType::IntegratedGpu,
+            unified_memory,
+            has_display: info.device_type == wgpu::DeviceType::DiscreteGpu && memory::has_display(),
+            filling_workgroups: if software || unified_memory { 64 } else { 256 },
+            // Barriers have given wrong results on an M2 in kernels of one subgroup
+            // (https://github.com/KhronosGroup/MoltenVK/issues/2711).
+            min_barrier_threads: if metal { 64 } else { 1 },
             // Shaders index with u32, and buffers are whole vec4s.
             binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) & !255,
             workgroup_bytes: limits.max_compute_workgroup_storage_size,
@@ -124,13 +136,14 @@ impl Caps {
 
     /// Returns the same limits with no optional feature.
     pub fn plain(self) -> Self {
-        Self { subgroups: false, packed_dot: false, cooperative: None, ..self }
+        Self { subgroups: false, packed_dot: false, packed_f16: false, cooperative: None, ..self }
     }
 
     /// Returns the capabilities of the same device without `feature`, and without what builds on that.
     pub fn without(self, feature: GpuFeature) -> Self {
         match feature {
-            GpuFeature::Matrices | GpuFeature::F16 => Self { cooperative: None, ..self },
+            GpuFeature::Matrices => Self { cooperative: None, ..self },
+            GpuFeature::F16 => Self { packed_f16: false, cooperative: None, ..self },
             GpuFeature::Int8 => Self { packed_dot: false, ..self },
             GpuFeature::Subgroups => Self { subgroups: false, cooperative: None, ..self },
         }
@@ -141,6 +154,7 @@ impl Caps {
         let features = [
             (self.subgroups, "subgroups"),
             (self.packed_dot, "packed int8 dot product"),
+            (self.packed_f16, "f16"),
             (side == Some(8), "cooperative matrices 8x8"),
             (side == Some(16), "cooperative matrices 16x16"),
         ];

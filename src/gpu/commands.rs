@@ -1,8 +1,11 @@
 //! Encodes plans, submits them, and tells when they are done.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use futures_channel::oneshot;
 
-use super::{Buffer, Gpu, Plan, Profile, Readback};
+use super::pass_counter::PassCount;
+use super::{Buffer, FaultKind, Gpu, Plan, Profile, Readback, record_fault};
 use crate::{Error, Result};
 
 /// An idle device gets its first submission after this many dispatches.
@@ -14,6 +17,8 @@ pub struct Commands<'a> {
     // The pass is declared before the encoder, so that it is dropped first.
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: wgpu::CommandEncoder,
+    /// The passes in the encoder that the device's pass counter counts, if it has one.
+    counted_passes: u32,
     downloads: Vec<(Buffer, u64)>,
     dispatches_per_submission: usize,
     /// The count of dispatches at which the next submission is due.
@@ -26,6 +31,7 @@ pub struct Commands<'a> {
 /// A command buffer that was encoded ahead of its step, while the host was waiting for the GPU.
 pub struct PreEncoded {
     encoded: wgpu::CommandBuffer,
+    counted_passes: u32,
     dispatches: usize,
     weight_bytes: u64,
 }
@@ -34,6 +40,7 @@ pub struct PreEncoded {
 pub struct Fence {
     submission: Option<wgpu::SubmissionIndex>,
     pending: Vec<oneshot::Receiver<Result<(), wgpu::BufferAsyncError>>>,
+    pass_count: Option<PassCount>,
 }
 
 impl Gpu {
@@ -42,6 +49,7 @@ impl Gpu {
             gpu: self,
             pass: None,
             encoder: self.encoder(),
+            counted_passes: 0,
             downloads: Vec::new(),
             dispatches_per_submission: usize::MAX,
             next_submission_at: usize::MAX,
@@ -60,8 +68,23 @@ impl Gpu {
         // wgpu treats polling a lost device as fatal, so look for that first.
         self.check()?;
         let how = if cfg!(target_arch = "wasm32") { wgpu::PollType::Poll } else { how };
-        self.0.device.poll(how).map_err(|cause| Error::Device(format!("the device does not answer: {cause}")))?;
+        // It also panics if the driver resets the device during the wait.
+        match catch_unwind(AssertUnwindSafe(|| self.0.device.poll(how))) {
+            Ok(Ok(_)) => {}
+            Ok(Err(cause)) => return Err(Error::Device(format!("the device does not answer: {cause}"))),
+            Err(_) => record_fault(&self.0.fault, FaultKind::Lost, "the device was lost: the driver reset it".into()),
+        }
         self.check()
+    }
+
+    /// Submits a command buffer with so many counted passes. Returns the number of those that the device has had in all.
+    fn submit(&self, encoded: wgpu::CommandBuffer, counted_passes: u32) -> (Option<wgpu::SubmissionIndex>, u32) {
+        let total = self.0.pass_counter.as_ref().map(|counter| counter.add(counted_passes));
+        #[cfg(test)]
+        if matches!(self.defect(), Some(super::Defect::DropsSubmissions)) && counted_passes > 0 {
+            return (None, 0);
+        }
+        (self.0.queue.submit([encoded]), total.map_or(0, |total| *total))
     }
 }
 
@@ -100,6 +123,10 @@ impl<'a> Commands<'a> {
     pub fn run<E>(&mut self, plan: &Plan<E>, extent: &E) {
         for entry in &plan.entries {
             let Some([x, y, z]) = entry.dispatch.grid(extent) else { continue };
+            #[cfg(test)]
+            if matches!(self.gpu.defect(), Some(super::Defect::SkipsKernels(skips)) if skips(&entry.dispatch.variant)) {
+                continue;
+            }
             let profile = self.profile.as_mut();
             let timestamp_writes = profile.and_then(|it| it.time(&entry.dispatch.label, entry.weight_bytes()));
             if timestamp_writes.is_some() {
@@ -126,8 +153,9 @@ impl<'a> Commands<'a> {
 
     /// Finishes the command buffer without submitting it.
     pub fn pre_encode(mut self) -> PreEncoded {
-        self.pass = None;
-        PreEncoded { encoded: self.encoder.finish(), dispatches: self.dispatches, weight_bytes: self.weight_bytes }
+        self.end_pass();
+        let Self { encoder, counted_passes, dispatches, weight_bytes, .. } = self;
+        PreEncoded { encoded: encoder.finish(), counted_passes, dispatches, weight_bytes }
     }
 
     /// Submits a pre-encoded command buffer at once. Returns false, and drops it, if dispatches were encoded before it,
@@ -136,7 +164,7 @@ impl<'a> Commands<'a> {
         let is_possible =
             self.dispatches == 0 && commands.dispatches <= self.dispatches_per_submission && self.profile.is_none();
         if is_possible {
-            self.gpu.0.queue.submit([commands.encoded]);
+            self.gpu.submit(commands.encoded, commands.counted_passes);
             (self.dispatches, self.weight_bytes) = (commands.dispatches, commands.weight_bytes);
             self.next_submission_at = self.dispatches.saturating_add(self.dispatches_per_submission);
         }
@@ -150,28 +178,39 @@ impl<'a> Commands<'a> {
     }
 
     pub fn submit(mut self) -> Fence {
-        let submission = self.submit_so_far();
+        let gpu = self.gpu;
+        let counter = gpu.0.pass_counter.as_ref().filter(|_| !self.downloads.is_empty());
+        let readback = counter.map(|counter| counter.download(&gpu.0.device, self.encoder()));
+        let (submission, expected) = self.submit_so_far();
         let (done, signal) = oneshot::channel();
         self.gpu.0.queue.on_submitted_work_done(move || drop(done.send(Ok(()))));
         let mut pending = vec![signal];
-        for (buffer, bytes) in &self.downloads {
+        let downloads = self.downloads.iter().map(|(buffer, bytes)| (buffer.raw(), *bytes));
+        for (buffer, bytes) in downloads.chain(readback.iter().map(|readback| (readback, readback.size()))) {
             let (mapped, signal) = oneshot::channel();
-            buffer.raw().map_async(wgpu::MapMode::Read, ..*bytes, move |outcome| drop(mapped.send(outcome)));
+            buffer.map_async(wgpu::MapMode::Read, ..bytes, move |outcome| drop(mapped.send(outcome)));
             pending.push(signal);
         }
-        Fence { submission, pending }
+        Fence { submission, pending, pass_count: readback.map(|readback| PassCount { readback, expected }) }
     }
 
     /// Ends the compute pass, and returns the encoder.
     pub(super) fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
-        self.pass = None;
+        self.end_pass();
         &mut self.encoder
     }
 
-    fn submit_so_far(&mut self) -> Option<wgpu::SubmissionIndex> {
+    fn end_pass(&mut self) {
+        if let (Some(mut pass), Some(counter), None) = (self.pass.take(), &self.gpu.0.pass_counter, &self.profile) {
+            counter.count(&mut pass);
+            self.counted_passes += 1;
+        }
+    }
+
+    fn submit_so_far(&mut self) -> (Option<wgpu::SubmissionIndex>, u32) {
         let next = self.gpu.encoder();
         let encoded = std::mem::replace(self.encoder(), next);
-        self.gpu.0.queue.submit([encoded.finish()])
+        self.gpu.submit(encoded.finish(), std::mem::take(&mut self.counted_passes))
     }
 }
 
@@ -184,7 +223,7 @@ impl Fence {
             self.pending.pop();
             check_signal(outcome)?;
         }
-        Ok(true)
+        self.check_passes(gpu).map(|()| true)
     }
 
     /// Waits for the fence. Outside a browser this blocks the thread, since only polling drives the device.
@@ -194,6 +233,16 @@ impl Fence {
             let outcome = signal.await;
             self.pending.pop();
             check_signal(outcome)?;
+        }
+        self.check_passes(gpu)
+    }
+
+    fn check_passes(&mut self, gpu: &Gpu) -> Result<()> {
+        if let (Some(count), Some(counter)) = (self.pass_count.take(), &gpu.0.pass_counter)
+            && !counter.is_complete(count)
+        {
+            let message = "it did not run all of its work, as when it is out of memory or a kernel takes too long";
+            record_fault(&gpu.0.fault, FaultKind::Lost, message.into());
         }
         gpu.check()
     }

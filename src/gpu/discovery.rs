@@ -1,6 +1,7 @@
 //! Lists the machine's GPUs and picks one.
 
-use super::{Caps, memory};
+use super::speed::Unjudged;
+use super::{driver, memory};
 use crate::{Error, Result};
 
 /// One GPU, as the engine sees it.
@@ -30,12 +31,13 @@ pub struct DeviceSummary {
 impl DeviceSummary {
     pub(super) fn new(index: usize, physical: &wgpu::Adapter) -> Self {
         let info = physical.get_info();
-        let caps = Caps::new(physical, physical.features(), &physical.limits());
+        let unjudged = Unjudged::new(physical, physical.features(), &physical.limits());
+        let caps = unjudged.caps(unjudged.stored_rates());
         Self {
             index,
             backend: info.backend.to_string(),
             kind: rank_and_kind(info.device_type).1.to_owned(),
-            driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned(),
+            driver: driver::name(physical),
             software: info.device_type == wgpu::DeviceType::Cpu,
             // Browsers do not reveal the name.
             name: if info.name.is_empty() { "the GPU".into() } else { info.name },
@@ -87,12 +89,20 @@ async fn enumerate() -> Vec<wgpu::Adapter> {
         return instance.request_adapter(&options).await.into_iter().collect();
     }
     let mut physical_devices = instance.enumerate_adapters(wgpu::Backends::all()).await;
-    // Where one GPU shows under two backends, DX12 is the one without cooperative matrices.
+    let all: Vec<_> = physical_devices.iter().map(wgpu::Adapter::get_info).collect();
+    physical_devices.retain(|physical| !is_twin(&physical.get_info(), &all));
     physical_devices.sort_by_cached_key(|physical| {
         let info = physical.get_info();
         (rank_and_kind(info.device_type).0, info.backend == wgpu::Backend::Dx12)
     });
     physical_devices
+}
+
+/// Windows lists a GPU under Vulkan and again under DX12, where it has no cooperative matrices. `WGPU_BACKEND=dx12`
+/// hides the first, and so shows the second.
+fn is_twin(info: &wgpu::AdapterInfo, all: &[wgpu::AdapterInfo]) -> bool {
+    let is_same = |other: &wgpu::AdapterInfo| (other.vendor, other.device) == (info.vendor, info.device);
+    info.backend == wgpu::Backend::Dx12 && all.iter().any(|it| it.backend == wgpu::Backend::Vulkan && is_same(it))
 }
 
 fn rank_and_kind(device_type: wgpu::DeviceType) -> (u8, &'static str) {
@@ -107,6 +117,16 @@ fn rank_and_kind(device_type: wgpu::DeviceType) -> (u8, &'static str) {
 
 #[cfg(test)]
 mod tests {
+    use wgpu::Backend::{Dx12, Vulkan};
+
+    #[test]
+    fn a_gpu_is_listed_under_dx12_only_if_vulkan_lacks_it() {
+        let all = [(Vulkan, 1), (Vulkan, 1), (Dx12, 1), (Dx12, 1), (Dx12, 2)].map(|(backend, device)| {
+            wgpu::AdapterInfo { device, ..wgpu::AdapterInfo::new(wgpu::DeviceType::DiscreteGpu, backend) }
+        });
+        assert_eq!(all.each_ref().map(|info| super::is_twin(info, &all)), [false, false, true, true, false]);
+    }
+
     #[test]
     fn a_gpu_is_found_by_index_or_by_part_of_its_name() {
         let names = ["NVIDIA GeForce RTX 4090".to_owned(), "llvmpipe (LLVM 21.1, 256 bits)".to_owned()];

@@ -10,14 +10,22 @@ mod allocator;
 mod buffer;
 mod caps;
 mod commands;
+#[cfg(test)]
+mod defect;
 mod discovery;
+#[cfg(not(target_arch = "wasm32"))]
+mod disk_cache;
+mod driver;
 mod memory;
 mod overlap;
+mod pass_counter;
 mod plan;
 #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the benchmark starts a profile"))]
 mod profile;
 mod shader;
+mod speed;
 mod staging;
+mod timing;
 mod unroll;
 #[cfg(any(target_os = "linux", target_os = "android", windows))]
 mod vulkan;
@@ -31,6 +39,8 @@ pub(crate) use buffer::{Buffer, Readback};
 pub use caps::GpuFeature;
 pub(crate) use caps::{Caps, Cooperative};
 pub(crate) use commands::{Commands, Fence, PreEncoded};
+#[cfg(test)]
+pub(crate) use defect::Defect;
 pub use discovery::{DeviceSummary, devices};
 pub(crate) use plan::{Dispatch, Plan, folded};
 #[cfg(feature = "cli")]
@@ -39,6 +49,9 @@ pub(crate) use profile::Profile;
 #[cfg(test)]
 pub(crate) use shader::Target;
 pub(crate) use shader::Variant;
+pub use timing::ArithmeticRates;
+#[cfg(test)]
+pub(crate) use timing::probe_variants;
 
 use crate::{Error, Result};
 
@@ -60,6 +73,8 @@ pub struct GpuOptions {
     pub without: Vec<GpuFeature>,
     /// The memory budget in bytes. Default: what the driver reports as free, if it reports anything.
     pub memory: Option<u64>,
+    /// Time the GPU's arithmetic again, even if an earlier run has stored the result.
+    pub time_again: bool,
 }
 
 /// An open device. Clones share it, along with its compiled kernels.
@@ -70,6 +85,8 @@ struct Shared {
     device: wgpu::Device,
     queue: wgpu::Queue,
     caps: Caps,
+    /// The timing that `caps` follows, if there is one.
+    rates: Option<ArithmeticRates>,
     summary: DeviceSummary,
     memory_limits: MemoryLimits,
     /// The bytes in live buffers, without those in host memory.
@@ -79,6 +96,9 @@ struct Shared {
     pipelines: Mutex<HashMap<Variant, Arc<shader::Pipeline>>>,
     last_flush: Mutex<Option<Fence>>,
     spare_staging: staging::SpareStaging,
+    pass_counter: Option<pass_counter::PassCounter>,
+    #[cfg(test)]
+    defect: Mutex<Option<Defect>>,
 }
 
 /// What is known about the memory besides the budget, which is in the [`DeviceSummary`].
@@ -104,11 +124,29 @@ impl MemoryLimits {
 /// An error that wgpu reported after the call that caused it. A browser reports a failed allocation in this way.
 struct Fault {
     message: String,
-    is_out_of_memory: bool,
+    kind: FaultKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum FaultKind {
+    /// A kernel or a command was rejected. Other kernels may work.
+    Rejected,
+    OutOfMemory,
+    /// The device was lost, or has dropped some work. Nothing on it can be trusted again.
+    Lost,
+}
+
+/// Keeps the first fault, unless that is only a rejection and this one is worse.
+fn record_fault(first: &Mutex<Option<Fault>>, kind: FaultKind, message: String) {
+    let mut first = locked(first);
+    if first.as_ref().is_none_or(|first| first.kind == FaultKind::Rejected && kind != FaultKind::Rejected) {
+        *first = Some(Fault { message, kind });
+    }
 }
 
 impl Gpu {
-    /// Opens a GPU with every feature that a kernel can use.
+    /// Opens a GPU with every feature that makes a kernel faster on it. To learn which those are, it times the GPU for
+    /// some tens of milliseconds. Outside a browser that happens once for each device and driver.
     pub async fn open(options: &GpuOptions) -> Result<Self> {
         let (physical, summary) = discovery::choose(options.device.as_deref()).await?;
         let mut descriptor = Self::device_descriptor(&physical);
@@ -121,27 +159,39 @@ impl Gpu {
             .request_device(&descriptor)
             .await
             .map_err(|cause| Error::Device(format!("cannot open {}: {cause}", summary.name)))?;
-        let mut caps = Caps::new(&physical, device.features(), &device.limits());
-        caps.packed_dot &= !options.portable;
-        for feature in &options.without {
-            caps = caps.without(*feature);
+        if driver::uses_fxc(&physical) {
+            log::warn!(
+                "Direct3D's old shader compiler is slow, and may reject some kernels; install the GPU's Vulkan driver, \
+                 or put Microsoft's dxcompiler.dll beside the program"
+            );
         }
+        let unjudged = speed::Unjudged::new(&physical, device.features(), &device.limits());
         let summary = DeviceSummary { memory: options.memory.or(summary.memory), ..summary };
         let memory_limits = MemoryLimits::new(&physical, &device, options.memory.is_some());
-        let gpu = Self::assemble(device, queue, caps, summary, memory_limits);
-
-        let fault = gpu.0.fault.clone();
-        let report = move |message: String, is_out_of_memory: bool| {
-            locked(&fault).get_or_insert(Fault { message, is_out_of_memory });
+        let untimed = Self::assemble(device, queue, unjudged.caps(None), None, summary, memory_limits).watched();
+        let rates = match unjudged.stored_rates().filter(|_| !options.time_again) {
+            None => unjudged.time(&untimed).await?,
+            stored => stored,
         };
-        let on_error = report.clone();
-        gpu.0.device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
-            on_error(error.to_string(), matches!(error, wgpu::Error::OutOfMemory { .. }));
+        let mut caps = options.without.iter().fold(unjudged.caps(rates), |caps, feature| caps.without(*feature));
+        caps.packed_dot &= !options.portable;
+        // A stated budget leaves the desktop whatever its owner wants to.
+        caps.has_display &= options.memory.is_none();
+        Ok(untimed.new_handle(caps, rates).watched())
+    }
+
+    /// Has the device report its errors and its loss to this handle.
+    fn watched(self) -> Self {
+        let (on_error, on_loss) = (self.0.fault.clone(), self.0.fault.clone());
+        self.0.device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
+            let is_out_of_memory = matches!(error, wgpu::Error::OutOfMemory { .. });
+            let kind = if is_out_of_memory { FaultKind::OutOfMemory } else { FaultKind::Rejected };
+            record_fault(&on_error, kind, error.to_string());
         }));
-        gpu.0
-            .device
-            .set_device_lost_callback(move |_, message| report(format!("the device was lost: {message}"), false));
-        Ok(gpu)
+        self.0.device.set_device_lost_callback(move |_, message| {
+            record_fault(&on_loss, FaultKind::Lost, format!("the device was lost: {message}"));
+        });
+        self
     }
 
     /// Returns what to request of `physical` so that a device given to [`Gpu::from_device`] gets the fastest kernels.
@@ -159,25 +209,33 @@ impl Gpu {
         }
     }
 
-    /// Runs on the caller's device, with whatever features it has. Its error handlers are left as they are.
+    /// Runs on the caller's device, with whatever features it has. Its error handlers are left as they are. The
+    /// device is not timed, but a timing that [`Gpu::open`] has stored is used.
     pub fn from_device(physical: &wgpu::Adapter, device: wgpu::Device, queue: wgpu::Queue) -> Self {
-        let caps = Caps::new(physical, device.features(), &device.limits());
+        let unjudged = speed::Unjudged::new(physical, device.features(), &device.limits());
+        let rates = unjudged.stored_rates();
         let memory_limits = MemoryLimits::new(physical, &device, false);
-        Self::assemble(device, queue, caps, DeviceSummary::new(0, physical), memory_limits)
+        Self::assemble(device, queue, unjudged.caps(rates), rates, DeviceSummary::new(0, physical), memory_limits)
     }
 
     fn assemble(
         device: wgpu::Device,
         queue: wgpu::Queue,
         caps: Caps,
+        rates: Option<ArithmeticRates>,
         summary: DeviceSummary,
         memory_limits: MemoryLimits,
     ) -> Self {
         let summary = DeviceSummary { features: caps.feature_names(), kernels: caps.kernel_names(), ..summary };
+        let hides_failures = summary.backend == wgpu::Backend::Metal.to_str() || cfg!(test);
         Self(Arc::new(Shared {
+            pass_counter: hides_failures.then(|| pass_counter::PassCounter::new(&device)),
+            #[cfg(test)]
+            defect: Mutex::default(),
             device,
             queue,
             caps,
+            rates,
             summary,
             memory_limits,
             allocated: Arc::default(),
@@ -196,7 +254,17 @@ impl Gpu {
     /// Returns a handle to the same device that offers only `caps`.
     #[cfg(test)]
     pub(crate) fn with_caps(&self, caps: Caps) -> Self {
-        Self::assemble(self.0.device.clone(), self.0.queue.clone(), caps, self.0.summary.clone(), self.0.memory_limits)
+        self.new_handle(caps, self.0.rates)
+    }
+
+    fn new_handle(&self, caps: Caps, rates: Option<ArithmeticRates>) -> Self {
+        let Shared { device, queue, summary, memory_limits, .. } = &*self.0;
+        Self::assemble(device.clone(), queue.clone(), caps, rates, summary.clone(), *memory_limits)
+    }
+
+    /// Returns the timing of the GPU's arithmetic. A software device has none.
+    pub fn rates(&self) -> Option<ArithmeticRates> {
+        self.0.rates
     }
 
     /// Loses the device, as a driver's reset would.
@@ -232,12 +300,12 @@ impl Gpu {
     pub(crate) fn check(&self) -> Result<()> {
         let Some(fault) = &*locked(&self.0.fault) else { return Ok(()) };
         let message = format!("{} failed: {}", self.0.summary.name, fault.message);
-        Err(if fault.is_out_of_memory { Error::OutOfMemory(message) } else { Error::Device(message) })
+        Err(if fault.kind == FaultKind::OutOfMemory { Error::OutOfMemory(message) } else { Error::Device(message) })
     }
 
-    /// Forgets a reported error, after the kernel that caused it has been replaced.
+    /// Forgets a reported error, after the kernel that caused it has been replaced. A loss and a lack of memory stay.
     pub(crate) fn clear_fault(&self) {
-        locked(&self.0.fault).take();
+        locked(&self.0.fault).take_if(|fault| fault.kind == FaultKind::Rejected);
     }
 
     /// Submits the pending writes and waits for those of the previous flush, which bounds staging memory.

@@ -121,7 +121,7 @@ impl PlanConfig {
 
     /// Returns how many threads a reduction gets that could use `wanted`. A CPU gets few, since its barriers are slow.
     pub(super) fn reduction_threads(self, wanted: u32) -> u32 {
-        if self.caps.software { wanted.min(16) } else { wanted }
+        if self.caps.software { wanted.min(16) } else { wanted.max(self.caps.min_barrier_threads) }
     }
 
     /// Starts the variant of a kernel that imports `lib/reduce`, with [`reduction_threads`](Self::reduction_threads).

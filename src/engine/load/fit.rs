@@ -8,6 +8,8 @@ use crate::weights::Partition;
 
 /// A cache of no stated size takes at most this, where the budget is unknown or is the host's own memory.
 const MODEST_CACHE_BYTES: u64 = 1 << 30;
+/// A cache leaves this for the windows of a desktop on the same GPU.
+const DISPLAY_BYTES: u64 = 1 << 30;
 /// The state pool searches all snapshots for the oldest, so more of them would slow the scheduler.
 const MAX_EXTRA_SNAPSHOTS: u64 = 1024;
 /// Where experts have to make way for it, a context that nobody asked for is no longer than this.
@@ -73,13 +75,15 @@ impl MemoryPlan {
         Ok(Allocation { partition, cache: self.cache_config(cache_allowance) })
     }
 
-    /// What the cache may grow to within `budget`. Other programs come and go, so it leaves them a tenth of the rest.
+    /// What the cache may grow to within `budget`. Other programs come and go, so it leaves them a tenth of the rest,
+    /// and more to a desktop: Windows pages an overfull GPU out, which is very slow.
     ///
     /// Unified memory is the user's RAM, of which the driver offers a fixed share whatever else runs. There, a cache
     /// of no stated size takes a quarter of the rest, or a modest size if that is more.
     fn growth_allowance(&self, budget: u64) -> u64 {
         let rest = budget.saturating_sub(self.fixed_bytes());
-        let most = rest / 10 * 9;
+        let for_display = if self.caps.has_display { DISPLAY_BYTES.min(rest / 2) } else { 0 };
+        let most = (rest / 10 * 9).min(rest - for_display);
         if self.caps.unified_memory && self.cache_tokens.is_none() {
             return most.min(MODEST_CACHE_BYTES.max(rest / 4));
         }

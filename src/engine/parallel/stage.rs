@@ -24,12 +24,13 @@ struct InFlightMicroBatch {
     readbacks: Vec<Readback>,
     fence: Fence,
     dispatches: usize,
-    submitted: Instant,
+    /// When the stage took the micro-batch up, unless it has compiled plans since.
+    started: Option<Instant>,
 }
 
 impl Stage {
     pub(in crate::engine) fn new(gpu: &Gpu, model: ModelRunner) -> Self {
-        let limiter = SubmissionLimiter::new();
+        let limiter = SubmissionLimiter::new(gpu.caps());
         Self { gpu: gpu.clone(), model, limiter, in_flight: VecDeque::new(), spare_readbacks: Vec::new() }
     }
 
@@ -38,10 +39,10 @@ impl Stage {
         if let Some(verify_step) = rollback {
             self.roll_back(verify_step)?;
         }
-        let rows = step.rows.len();
+        let (rows, started, compiled_before) = (step.rows.len(), Instant::now(), self.model.compiled_count());
         self.model.write_step(step, copies);
         self.model.write_inputs(rows, tensors)?;
-        let limit = self.limiter.dispatches_per_submission(Bucket::of(rows as u32));
+        let limit = self.limiter.dispatches_per_submission(step);
         let mut commands = self.gpu.commands().in_submissions_of(limit).starting_soon(self.in_flight.is_empty());
         self.model.encode(&mut commands, &PlanCall::copies_and_layers(step, copies))?;
 
@@ -56,10 +57,10 @@ impl Stage {
             }
         }
         let dispatches = commands.dispatches();
-        let submitted = Instant::now();
+        let started = (self.model.compiled_count() == compiled_before).then_some(started);
         let fence = commands.submit();
         self.model.pre_encode(step);
-        self.in_flight.push_back(InFlightMicroBatch { micro_batch, readbacks, fence, dispatches, submitted });
+        self.in_flight.push_back(InFlightMicroBatch { micro_batch, readbacks, fence, dispatches, started });
         Ok(())
     }
 
@@ -68,9 +69,9 @@ impl Stage {
         let Some(oldest) = self.in_flight.front_mut() else { return Ok(None) };
         let is_done = oldest.fence.has_passed(&self.gpu)?;
         let Some(done) = self.in_flight.pop_front_if(|_| is_done) else { return Ok(None) };
-        let InFlightMicroBatch { mut micro_batch, readbacks, dispatches, submitted, .. } = done;
+        let InFlightMicroBatch { mut micro_batch, readbacks, dispatches, started, .. } = done;
         let rows = micro_batch.step.rows.len();
-        self.limiter.finished(rows as u32, dispatches, submitted);
+        self.limiter.finished(&micro_batch.step, dispatches, started);
         micro_batch.tensors.clear();
         if rows > 0 {
             for (tensor, readback) in self.model.outputs.iter().zip(&readbacks) {

@@ -41,14 +41,11 @@ pub struct InFlightStep {
     pub cost: Cost,
     /// When the host took the step up. It is `None` if plans were compiled since, which spoils the step's timing.
     pub started: Option<Instant>,
-    /// When the step's last commands were submitted.
-    pub submitted: Instant,
 }
 
 impl InFlightStep {
     pub fn new(batch: ScheduledBatch, readbacks: ReadbackBuffers) -> Self {
-        let now = Instant::now();
-        Self { batch, recent_tokens: Vec::new(), readbacks, cost: Cost::default(), started: Some(now), submitted: now }
+        Self { batch, recent_tokens: Vec::new(), readbacks, cost: Cost::default(), started: Some(Instant::now()) }
     }
 
     /// Adds the dispatches of some plans to `commands`.
@@ -64,8 +61,6 @@ impl InFlightStep {
     pub fn submit(&mut self, commands: Commands) -> Fence {
         self.cost.dispatches += commands.dispatches();
         self.cost.weight_bytes += commands.weight_bytes();
-        // Recording a plan takes a while, and is no part of the step's time.
-        self.submitted = Instant::now();
         commands.submit()
     }
 

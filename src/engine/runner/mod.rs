@@ -48,7 +48,7 @@ use web_time::Instant;
 use super::batch::{PenaltyHistory, SampleMask, ScheduledBatch, SequenceOutputs, StepOutput};
 use crate::Result;
 use crate::gpu::{Fence, Gpu, Profile, Readback};
-use crate::kernels::{Bucket, Sampler};
+use crate::kernels::Sampler;
 
 /// With a second step queued, the GPU has work while the host reads the results of the first.
 const STEPS_AHEAD: usize = 2;
@@ -84,7 +84,7 @@ impl Runner {
             spare_readbacks: (0..depth).map(|_| ReadbackBuffers::new(gpu, &model)).collect::<Result<_>>()?,
             draft_readback: gpu.readback(model.buffers.sampler.recent_tokens.bytes())?,
             model,
-            limiter: SubmissionLimiter::new(),
+            limiter: SubmissionLimiter::new(gpu.caps()),
             profile: None,
             last_cost: Cost::default(),
             drafting: None,
@@ -108,7 +108,7 @@ impl Runner {
         for (index, draft) in std::mem::take(&mut step.batch.draft_steps).into_iter().enumerate() {
             let is_first = index == 0;
             self.model.write_step(&draft.step, &draft.copies);
-            let limit = self.limiter.dispatches_per_submission(Bucket::of(draft.step.rows.len() as u32));
+            let limit = self.limiter.dispatches_per_submission(&draft.step);
             let commands = self.gpu.commands().in_submissions_of(limit).starting_soon(is_first);
             let mut commands = commands.profiled(self.profile.as_mut());
             step.encode(&mut self.model, &mut commands, &PlanCall::draft_step(&draft, is_first))?;
@@ -181,7 +181,7 @@ impl Runner {
         let is_done = has_passed(self.in_flight.front_mut(), &self.gpu)?;
         let Some(FencedStep { step, .. }) = self.in_flight.pop_front_if(|_| is_done) else { return Ok(None) };
         let seconds = step.started.map(|started| self.limiter.seconds_since(started));
-        self.limiter.finished(step.batch.step.rows.len() as u32, step.cost.dispatches, step.submitted);
+        self.limiter.finished(&step.batch.step, step.cost.dispatches, step.started);
         self.last_cost = step.cost;
         let (output, readbacks) = step.read_results(&self.model, seconds)?;
         self.spare_readbacks.push(readbacks);
@@ -207,7 +207,7 @@ impl Runner {
         self.model.write_inputs(step.rows.len(), inputs)?;
         self.prepare_sampler(&in_flight.batch);
         let calls = [&PlanCall::copies_and_layers(step, copies)[..], &[PlanCall::head(step)]].concat();
-        let limit = self.limiter.dispatches_per_submission(Bucket::of(step.rows.len() as u32));
+        let limit = self.limiter.dispatches_per_submission(step);
         let commands = self.gpu.commands().in_submissions_of(limit).starting_soon(self.in_flight.is_empty());
         let mut commands = commands.profiled(self.profile.as_mut());
         in_flight.encode(&mut self.model, &mut commands, &calls)?;

@@ -15,7 +15,7 @@ use super::drafts::{WITH_DRAFTS, own_draft};
 use super::fixture::{Fixture, exact, load};
 use super::random_models::{abridged_checkpoint, random_checkpoint};
 use crate::engine::runner::{ForwardMode, PlanKey};
-use crate::gpu::{Caps, Target, Variant};
+use crate::gpu::{Caps, Target, Variant, probe_variants};
 use crate::kernels::{
     Bucket, Causality, Heads, KvCache, MAX_CONV_KERNEL, MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN, MAX_HEAD_SIZE,
     MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH,
@@ -205,7 +205,10 @@ fn shader_variants() {
     }
     collection.add_largest_sizes();
     collection.add_head_sizes();
-    collection.add(PORTABLE, &["util/random_init", "util/bandwidth_copy"].map(Variant::new));
+    collection.add(PORTABLE, &["util/random_init", "util/bandwidth_copy", "device/count_pass"].map(Variant::new));
+    for caps in every_caps() {
+        collection.add(caps, probe_variants(caps).iter().flatten().map(|(variant, _)| variant));
+    }
     // It runs while a plan is recorded, and is no part of one.
     collection.add(PORTABLE, gpu().compiled_variants().iter().filter(|variant| variant.file == "mla/absorb_kv_b_proj"));
 

@@ -1,0 +1,206 @@
+//! Times a device's arithmetic, since an API offers int8, f16 and cooperative matrices even where it emulates them.
+//!
+//! A probe is a kernel that does one kind of multiply-add and nothing else. Its grid grows until it runs for a few
+//! milliseconds. The probes then take turns, so that all meet the same clock, until a round is no faster than the ones
+//! before it: a GPU that was idle takes a while to reach its full clock.
+
+use serde::{Deserialize, Serialize};
+use web_time::Instant;
+
+use super::{Caps, Dispatch, Gpu, Plan, Variant, folded};
+use crate::Result;
+
+const THREADS: u32 = 128;
+const ROUNDS: u32 = 128;
+const UNROLLED: u32 = 8;
+/// A probe runs for at least this long, and for at least [`LATENCIES`] times as long as a wait for no work.
+const PROBE_SECONDS: f64 = 0.003;
+const LATENCIES: f64 = 4.0;
+/// Where a wait for no work takes longer, fences follow a timer, and say nothing of the work.
+const MAX_LATENCY_SECONDS: f64 = 0.02;
+/// A device that finishes so many workgroups within a probe's time does not run them.
+const MAX_WORKGROUPS: u32 = 1 << 23;
+/// No round starts after this long.
+const MAX_SECONDS: f64 = 0.4;
+const MIN_ROUNDS: usize = 3;
+/// Two rates are the same if they differ by less than this share.
+const STEADY_WITHIN: f64 = 0.1;
+
+/// The multiply-adds that a device does in a second. A kind that it lacks, or whose probe failed, has 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ArithmeticRates {
+    /// In f32.
+    pub f32: f64,
+    /// In f16.
+    pub f16: f64,
+    /// In dot products of packed int8, each of which counts as four.
+    pub int8: f64,
+    /// On cooperative matrices.
+    pub matrices: f64,
+}
+
+pub(super) struct Timing {
+    pub rates: ArithmeticRates,
+    /// Whether the last round agreed with the best one before it. If not, something else was using the GPU.
+    #[cfg_attr(target_arch = "wasm32", expect(dead_code, reason = "a browser stores no timing"))]
+    pub is_steady: bool,
+}
+
+fn library(path: &str) -> Option<&'static str> {
+    match path {
+        "device/vector_rate" => Some(include_str!("../../shaders/device/vector_rate.wgsl")),
+        "device/matrix_rate" => Some(include_str!("../../shaders/device/matrix_rate.wgsl")),
+        "lib/coopmat" => Some(include_str!("../../shaders/lib/coopmat.wgsl")),
+        _ => None,
+    }
+}
+
+/// Returns the probes for f32, f16, int8 and matrices, if `caps` has them, each with a workgroup's multiply-adds.
+pub fn probe_variants(caps: Caps) -> [Option<(Variant, u32)>; 4] {
+    let variant = |file| Variant::new(file).int("THREADS", THREADS).int("ROUNDS", ROUNDS);
+    let vector = variant("device/vector_rate").int("UNROLLED", UNROLLED);
+    let instructions = THREADS * 16 * ROUNDS * UNROLLED;
+    [
+        Some((vector.clone(), instructions)),
+        caps.packed_f16.then(|| (vector.clone().switch("F16", true), instructions)),
+        caps.packed_dot.then(|| (vector.switch("INT8", true), 4 * instructions)),
+        caps.cooperative.map(|it| {
+            let subgroups = THREADS.div_ceil(it.subgroup_threads);
+            let variant = variant("device/matrix_rate").switch("FRAGMENT_16", it.side == 16);
+            (variant, subgroups * 4 * ROUNDS * it.side.pow(3))
+        }),
+    ]
+}
+
+struct Probe {
+    plan: Plan<u32>,
+    workgroup_work: u32,
+    workgroups: u32,
+}
+
+impl Probe {
+    /// Compiles a probe, and runs it once, which is when a browser reports that it does not compile.
+    async fn new(gpu: &Gpu, variant: Variant, workgroup_work: u32) -> Result<Self> {
+        let dispatch = Dispatch::new(variant, |workgroups: &u32| folded(*workgroups));
+        let plan = Plan::compile(gpu, library, vec![dispatch.bind("words", &gpu.buffer("a probe's words", 16)?)])?;
+        let probe = Self { plan, workgroup_work, workgroups: 8 };
+        probe.seconds(gpu).await?;
+        Ok(probe)
+    }
+
+    async fn seconds(&self, gpu: &Gpu) -> Result<f64> {
+        seconds_of(gpu, &self.plan, self.workgroups).await
+    }
+
+    /// Grows the grid until it takes `seconds`. Returns false if no grid does.
+    async fn grow_to(&mut self, gpu: &Gpu, seconds: f64) -> Result<bool> {
+        while self.workgroups <= MAX_WORKGROUPS {
+            let mut taken = self.seconds(gpu).await?;
+            if taken >= seconds {
+                // The host may have been held up.
+                taken = taken.min(self.seconds(gpu).await?);
+            }
+            if taken >= seconds {
+                return Ok(true);
+            }
+            self.workgroups = (f64::from(self.workgroups) * (1.2 * seconds / taken).min(16.0)).ceil() as u32;
+        }
+        Ok(false)
+    }
+}
+
+async fn seconds_of(gpu: &Gpu, plan: &Plan<u32>, workgroups: u32) -> Result<f64> {
+    let start = Instant::now();
+    let mut commands = gpu.commands();
+    commands.run(plan, &workgroups);
+    commands.submit().wait(gpu).await?;
+    Ok(start.elapsed().as_secs_f64())
+}
+
+/// Times what `caps` offers. Returns `None` if the time of this device's work cannot be told.
+pub(super) async fn measure(gpu: &Gpu, caps: Caps) -> Result<Option<Timing>> {
+    let mut probes: [Option<Probe>; 4] = Default::default();
+    for (probe, wanted) in probes.iter_mut().zip(probe_variants(caps)) {
+        let Some((variant, workgroup_work)) = wanted else { continue };
+        match Probe::new(gpu, variant, workgroup_work).await {
+            Ok(compiled) => *probe = Some(compiled),
+            Err(fault) => {
+                log::debug!("a probe failed: {fault}");
+                gpu.clear_fault();
+                gpu.check()?;
+            }
+        }
+    }
+    let Some(plain) = &probes[0] else { return Ok(None) };
+    let mut latency = f64::MAX;
+    for _ in 0..3 {
+        latency = latency.min(seconds_of(gpu, &plain.plan, 1).await?);
+    }
+    if latency > MAX_LATENCY_SECONDS {
+        return Ok(None);
+    }
+    for probe in probes.iter_mut().flatten() {
+        if !probe.grow_to(gpu, PROBE_SECONDS.max(LATENCIES * latency)).await? {
+            return Ok(None);
+        }
+    }
+
+    let (start, mut rounds) = (Instant::now(), Rounds::default());
+    while !rounds.is_steady && (rounds.count < 2 || start.elapsed().as_secs_f64() < MAX_SECONDS) {
+        let mut rates = [0.0; 4];
+        for (rate, probe) in rates.iter_mut().zip(&probes) {
+            let Some(probe) = probe else { continue };
+            let seconds = probe.seconds(gpu).await?;
+            let work = f64::from(probe.workgroups) * f64::from(probe.workgroup_work);
+            *rate = work / (seconds - latency).max(seconds / 2.0);
+        }
+        rounds.add(rates);
+    }
+    let [f32, f16, int8, matrices] = rounds.best;
+    Ok(Some(Timing { rates: ArithmeticRates { f32, f16, int8, matrices }, is_steady: rounds.is_steady }))
+}
+
+/// The best rate of each probe so far. Whatever disturbs a probe only slows it.
+#[derive(Default)]
+struct Rounds {
+    count: usize,
+    best: [f64; 4],
+    is_steady: bool,
+}
+
+impl Rounds {
+    fn add(&mut self, rates: [f64; 4]) {
+        self.count += 1;
+        let agrees = rates.iter().zip(self.best).all(|(rate, best)| (rate - best).abs() <= STEADY_WITHIN * best);
+        self.is_steady = agrees && self.count >= MIN_ROUNDS;
+        self.best = std::array::from_fn(|probe| self.best[probe].max(rates[probe]));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pollster::block_on;
+
+    use super::*;
+    use crate::testing::gpu;
+
+    #[test]
+    fn every_probe_that_the_device_offers_compiles_and_runs() {
+        for (variant, work) in probe_variants(gpu().caps()).into_iter().flatten() {
+            block_on(Probe::new(gpu(), variant, work)).unwrap();
+        }
+    }
+
+    #[test]
+    fn rounds_go_on_while_the_clock_rises_or_a_probe_is_disturbed() {
+        let mut rounds = Rounds::default();
+        let speeds = [[1.0, 1.0], [2.0, 2.0], [3.0, 3.0], [3.0, 1.0], [3.1, 2.9]];
+        let steady = speeds.map(|[f32, int8]| {
+            rounds.add([f32, 0.0, int8, 0.0]);
+            rounds.is_steady
+        });
+        assert_eq!(steady, [false, false, false, false, true]);
+        assert_eq!(rounds.best, [3.1, 0.0, 3.0, 0.0]);
+    }
+}
