@@ -2,7 +2,7 @@
 // sampling parameters. `Step` in `src/kernels/` has the same constants and structs, and documents their fields.
 
 const MAX_ROWS = 512u;
-const MAX_SPANS = 128u;
+const MAX_SPANS = 256u;
 const PAGE_TOKENS = 32u;
 const MAX_VERIFY_ROWS = 16u;
 const RECENT_TOKENS = 32u;

@@ -51,7 +51,7 @@ pub struct ServeArgs {
     /// Tokens in the cache, over all replies [default: a context for each, or what fits]
     #[arg(long, value_name = "N")]
     cache_tokens: Option<NonZeroUsize>,
-    /// The most memory for a recurrent model's snapshots, beyond two for each sequence
+    /// The most memory for a recurrent model's snapshots, beyond the room that running replies leave
     #[arg(long, value_name = "SIZE", default_value = "2GB", value_parser = size::parse)]
     snapshot_memory: u64,
     #[command(flatten)]

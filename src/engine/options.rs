@@ -14,14 +14,15 @@ pub struct EngineOptions {
     pub precision: Precision,
     /// The longest sequence, reply included. Default: the model's, or what fits.
     pub context: Option<usize>,
-    /// How many sequences run at once, up to 128 and to what the device's limits allow; others wait. Each gets a whole
+    /// How many sequences run at once, up to 256 and to what the device's limits allow; others wait. Each gets a whole
     /// context if memory allows. Default: 4.
     pub max_sequences: usize,
     /// The most tokens of prefill in one step. A step never has more than 512, which is the default.
     pub chunk: usize,
     /// The most tokens in the KV cache, over all sequences. It holds one whole context in any case. Default: no limit.
     pub cache_tokens: Option<usize>,
-    /// The most memory for snapshots of a recurrent model's state, beyond two for each sequence. Default: 0.
+    /// More memory for snapshots of a recurrent model's state. Without it, they have two places of their own, and the
+    /// two of each sequence that is not running. Default: 0.
     pub snapshot_bytes: u64,
     /// Folders of PEFT LoRA adapters. A request chooses one by its index.
     pub adapters: Vec<Checkpoint>,

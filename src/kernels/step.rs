@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 /// A step has a row for each token that it computes, and at most so many.
 pub const MAX_ROWS: usize = 512;
 /// A step has a span for each of its sequences, and at most so many.
-pub const MAX_SPANS: usize = 128;
+pub const MAX_SPANS: usize = 256;
 /// A step that verifies draft tokens has at most so many rows. More would cost far more than one row does.
 pub const MAX_VERIFY_ROWS: usize = 16;
 /// One page (block) of the KV cache holds so many positions.

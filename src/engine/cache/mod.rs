@@ -36,13 +36,10 @@ pub use prefix_cache::{PrefixCache, common_prefix_length};
 use serde::{Deserialize, Serialize};
 pub use sliding_window::SlidingWindowCache;
 use state_pool::SnapshotKey;
-pub use state_pool::StatePool;
+pub use state_pool::{StatePool, fewest_states, most_sequences};
 
 use super::request::RequestId;
 use crate::kernels::{PAGE_TOKENS, Step};
-
-/// The recurrent states for each sequence slot: a step reads one and writes another, and two keep the latest snapshots.
-pub const STATES_PER_SEQUENCE: usize = 4;
 
 /// The part of the cache that one running sequence holds.
 #[derive(Debug)]
@@ -131,6 +128,9 @@ impl CacheManager {
     /// there is no room. The step that follows must make the `copies`.
     pub fn allocate(&mut self, query: CacheQuery, positions: usize, copies: &mut Copies) -> Option<SequenceCache> {
         let slot = *self.free_slots.front()?;
+        if self.states.as_ref().is_some_and(|states| !states.has_room()) {
+            return None;
+        }
         let hit = self.longest_hit(query, slot);
         let cached = hit.map_or(0, |hit| hit.length);
         let mut block_table = hit.map_or(Vec::new(), |hit| self.prefix_cache.block_table(hit.last_page));
@@ -157,8 +157,8 @@ impl CacheManager {
             previous_state: None,
             last_snapshot: None,
         };
-        if let (Some(states), Some(state)) = (&mut self.states, sequence.state) {
-            states.share(state);
+        if let Some(states) = &mut self.states {
+            states.admit(sequence.state);
         }
         // The partial page's resume points are read first, because growing may evict that page.
         let mut points = partial_page.map_or(Vec::new(), |page| self.prefix_cache.page(page).resume_points.clone());
@@ -224,6 +224,13 @@ impl CacheManager {
     pub fn note_written(&mut self, sequence: &SequenceCache, positions: usize) {
         if let Some(windows) = &mut self.windows {
             windows.note_written(sequence.slot, positions);
+        }
+    }
+
+    /// Sets two more recurrent states aside for each sequence, so that it can [borrow](Self::borrow_states) them.
+    pub fn allow_borrowing(&mut self) {
+        if let Some(states) = &mut self.states {
+            states.per_sequence += 2;
         }
     }
 
@@ -297,9 +304,7 @@ impl CacheManager {
             self.snapshot(&mut sequence);
         }
         if let Some(states) = &mut self.states {
-            for state in [sequence.state, sequence.previous_state].into_iter().flatten() {
-                states.release(state);
-            }
+            states.dismiss([sequence.state, sequence.previous_state]);
         }
         self.prefix_cache.release(&sequence.block_table);
         self.free_slots.push_back(sequence.slot);

@@ -1,7 +1,23 @@
 //! The pool of recurrent states, such as Mamba-2's. A step reads one state and writes another, so a snapshot is just a
-//! state that is not written again.
+//! state that is not written again. All sequences share the pool: snapshots stay in whatever states the running ones do
+//! not need, and the least recently used is evicted first.
 
 use std::collections::BTreeMap;
+
+/// A running sequence holds the state that a step reads and the one that it writes.
+const STATES_PER_SEQUENCE: usize = 2;
+/// Even a full batch leaves room for so many snapshots, which a single conversation needs for its next turn.
+const FEWEST_SNAPSHOTS: usize = 2;
+
+/// The size of the smallest pool for so many sequences.
+pub const fn fewest_states(sequences: usize) -> usize {
+    STATES_PER_SEQUENCE * sequences + FEWEST_SNAPSHOTS
+}
+
+/// The most sequences that a pool of this size is enough for.
+pub const fn most_sequences(states: u64) -> u64 {
+    states.saturating_sub(FEWEST_SNAPSHOTS as u64) / STATES_PER_SEQUENCE as u64
+}
 
 /// Where a snapshot belongs: after the first `position` tokens of a sequence, the last of which is in `page`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,41 +35,75 @@ struct State {
 }
 
 pub struct StatePool {
+    /// The states that are set aside for each running sequence.
+    pub per_sequence: usize,
+    sequences: usize,
     states: Vec<State>,
     snapshots: BTreeMap<SnapshotKey, u32>,
+    /// The snapshots without users, by the time of their last use.
+    evictable: BTreeMap<u64, SnapshotKey>,
     empty: Vec<u32>,
     clock: u64,
 }
 
 impl StatePool {
     pub fn new(count: usize) -> Self {
-        let empty = (0..count as u32).rev().collect();
-        Self { states: vec![State::default(); count], snapshots: BTreeMap::new(), empty, clock: 0 }
+        Self {
+            per_sequence: STATES_PER_SEQUENCE,
+            sequences: 0,
+            states: vec![State::default(); count],
+            snapshots: BTreeMap::new(),
+            evictable: BTreeMap::new(),
+            empty: (0..count as u32).rev().collect(),
+            clock: 0,
+        }
     }
 
     pub fn in_use(&self) -> usize {
-        self.states.iter().filter(|state| state.users > 0).count()
+        self.states.len() - self.empty.len() - self.evictable.len()
     }
 
     pub fn snapshot_count(&self) -> usize {
         self.snapshots.len()
     }
 
+    /// Whether one more sequence could always get its states.
+    pub fn has_room(&self) -> bool {
+        (self.sequences + 1) * self.per_sequence <= self.states.len()
+    }
+
+    /// Sets states aside for a sequence, which may start from a snapshot.
+    pub fn admit(&mut self, snapshot: Option<u32>) {
+        self.sequences += 1;
+        if let Some(number) = snapshot {
+            self.share(number);
+        }
+    }
+
+    /// Takes back what [`admit`](Self::admit) set aside, and the states that the sequence holds.
+    pub fn dismiss(&mut self, held: [Option<u32>; STATES_PER_SEQUENCE]) {
+        self.sequences -= 1;
+        for number in held.into_iter().flatten() {
+            self.release(number);
+        }
+    }
+
     /// Takes an empty state, or else evicts the least recently used snapshot.
     pub fn allocate(&mut self) -> u32 {
-        if self.empty.is_empty() {
-            let unused = self.states.iter().filter(|state| state.users == 0);
-            if let Some(key) = unused.min_by_key(|state| state.last_used).and_then(|state| state.snapshot) {
-                self.forget(key);
-            }
+        if self.empty.is_empty()
+            && let Some((_, &oldest)) = self.evictable.first_key_value()
+        {
+            self.forget(oldest);
         }
         let number = self.empty.pop().expect("the pool has room for the states that running sequences hold");
         self.share(number);
         number
     }
 
-    pub fn share(&mut self, number: u32) {
-        self.states[number as usize].users += 1;
+    fn share(&mut self, number: u32) {
+        let state = &mut self.states[number as usize];
+        state.users += 1;
+        self.evictable.remove(&state.last_used);
     }
 
     pub fn release(&mut self, number: u32) {
@@ -76,7 +126,10 @@ impl StatePool {
     pub fn touch(&mut self, key: SnapshotKey) {
         if let Some(number) = self.find(key) {
             self.clock += 1;
-            self.states[number as usize].last_used = self.clock;
+            let before = std::mem::replace(&mut self.states[number as usize].last_used, self.clock);
+            if self.evictable.remove(&before).is_some() {
+                self.evictable.insert(self.clock, key);
+            }
         }
     }
 
@@ -96,14 +149,19 @@ impl StatePool {
     fn forget(&mut self, key: SnapshotKey) {
         if let Some(number) = self.snapshots.remove(&key) {
             self.states[number as usize].snapshot = None;
+            self.evictable.remove(&self.states[number as usize].last_used);
             self.recycle(number);
         }
     }
 
     fn recycle(&mut self, number: u32) {
         let state = self.states[number as usize];
-        if state.users == 0 && state.snapshot.is_none() {
-            self.empty.push(number);
+        if state.users > 0 {
+            return;
+        }
+        match state.snapshot {
+            Some(key) => _ = self.evictable.insert(state.last_used, key),
+            None => self.empty.push(number),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::device::DeviceMemory;
 use super::memory_plan::{MemoryPlan, how_many_fit, largest_that_fits, pages_of, tokens_of};
-use crate::engine::cache::{CacheConfig, STATES_PER_SEQUENCE};
+use crate::engine::cache::{CacheConfig, fewest_states};
 use crate::error::{Alternatives, DoesNotFit};
 use crate::weights::Partition;
 
@@ -10,7 +10,7 @@ use crate::weights::Partition;
 const MODEST_CACHE_BYTES: u64 = 1 << 30;
 /// A cache leaves this for the windows of a desktop on the same GPU.
 const DISPLAY_BYTES: u64 = 1 << 30;
-/// The state pool searches all snapshots for the oldest, so more of them would slow the scheduler.
+/// More snapshots than this are of little use, however small they are.
 const MAX_EXTRA_SNAPSHOTS: u64 = 1024;
 /// Where experts have to make way for it, a context that nobody asked for is no longer than this.
 const CONTEXT_BESIDE_HOST_EXPERTS: usize = 8192;
@@ -113,13 +113,13 @@ impl MemoryPlan {
         // Each sequence writes to a page of its own.
         let sequences = sequences.min(pages);
 
-        let own_states = sequences * STATES_PER_SEQUENCE as u64;
+        let own_states = fewest_states(sequences as usize) as u64;
         CacheConfig {
             context: self.max_context.min(tokens_of(context_pages)),
             pages: pages as usize,
             sequences: sequences as usize,
             states: (own_states + snapshots).min(self.state.most_slots(binding_bytes)).max(own_states) as usize,
-            outputs: self.step_buffers.max_outputs(self.caps),
+            outputs: self.step_buffers.max_outputs(self.caps, self.sequences()),
         }
     }
 

@@ -18,7 +18,7 @@ use std::ops::Range;
 use super::device::REFERENCE_CAPS;
 use super::scratch::{activation_bytes, step_buffer_bytes};
 use super::spec::ModelSpec;
-use crate::engine::cache::{CacheConfig, STATES_PER_SEQUENCE};
+use crate::engine::cache::{CacheConfig, fewest_states, most_sequences};
 use crate::engine::options::EngineOptions;
 use crate::engine::runner::StepBufferShape;
 use crate::gpu::Caps;
@@ -143,8 +143,8 @@ impl MemoryPlan {
             context: tokens_of(context_pages),
             pages: context_pages as usize,
             sequences: self.ring_limited_sequences(context_pages),
-            states: STATES_PER_SEQUENCE * self.sequences(),
-            outputs: self.step_buffers.max_outputs(caps),
+            states: fewest_states(self.sequences()),
+            outputs: self.step_buffers.max_outputs(caps, self.sequences()),
         };
         let partition = Partition { layers: self.layers.clone(), expert_bytes: u64::MAX };
         activation_bytes(
@@ -194,8 +194,8 @@ impl MemoryPlan {
     /// The number of sequences that the binding limit lets run at once, apart from their rings. Each needs a row of
     /// logits in every step, and its recurrent states.
     pub(super) fn sequences(&self) -> usize {
-        let by_states = self.state.most_slots(self.caps.binding_bytes) / STATES_PER_SEQUENCE as u64;
-        let by_logits = self.step_buffers.max_outputs(self.caps) as u64;
+        let by_states = most_sequences(self.state.most_slots(self.caps.binding_bytes));
+        let by_logits = self.step_buffers.max_outputs(self.caps, self.max_sequences) as u64;
         by_states.min(by_logits).clamp(1, self.max_sequences as u64) as usize
     }
 
@@ -213,7 +213,7 @@ impl MemoryPlan {
 
     pub(super) fn fixed_scratch_bytes(&self) -> u64 {
         let sequences = self.sequences();
-        let states = self.state.bytes_per_slot().saturating_mul((STATES_PER_SEQUENCE * sequences) as u64);
+        let states = self.state.bytes_per_slot().saturating_mul(fewest_states(sequences) as u64);
         let buffers = step_buffer_bytes(self.step_buffers, self.caps, sequences);
         states.saturating_add(self.activation_bytes + buffers + self.reserve_bytes)
     }

@@ -58,7 +58,7 @@ fn placeholder_memory(
 /// The bytes of the logits, the sampler, the residual stream and the step's own data, without its block tables.
 pub(super) fn step_buffer_bytes(shape: StepBufferShape, caps: Caps, sequences: usize) -> u64 {
     let counter = Allocator::counting(Caps { binding_bytes: u64::MAX, ..caps });
-    let buffers = StepBuffers::new(&counter, shape, sequences, shape.max_outputs(caps));
+    let buffers = StepBuffers::new(&counter, shape, sequences, shape.max_outputs(caps, sequences));
     let _held = buffers.expect("counting fails only at a binding limit");
     counter.allocated_bytes() + Step::bytes(0)
 }

@@ -4,7 +4,7 @@ use crate::Result;
 use crate::gpu::{Allocator, Caps};
 use crate::kernels::{BLOCK, Bucket, CopyList, MAX_ROWS, MAX_VERIFY_ROWS, Sampler, Tensor};
 
-/// The logits of one step take at most this, unless a single tile of rows takes more.
+/// The logits of one step take at most this, unless a row for each sequence takes more.
 const LOGIT_BYTES: u64 = 64 << 20;
 /// The large-batch matmuls work on tiles of up to so many rows, which must all exist.
 const OUTPUT_TILE: usize = 128;
@@ -24,14 +24,15 @@ pub struct StepBufferShape {
 
 impl StepBufferShape {
     /// The most rows of one step that get logits: a whole number of tiles or, if a binding does not hold more than one
-    /// tile, only as many rows as the small-batch matmuls take.
-    pub fn max_outputs(self, caps: Caps) -> usize {
+    /// tile, only as many rows as the small-batch matmuls take. Each of `sequences` has a row if the binding allows.
+    pub fn max_outputs(self, caps: Caps, sequences: usize) -> usize {
         let row_bytes = 4 * u64::from(self.vocab_size.next_multiple_of(BLOCK));
         let rows_in = |bytes: u64| (bytes / row_bytes) as usize;
         if rows_in(caps.binding_bytes) <= OUTPUT_TILE {
             return Bucket::MAX_SMALL as usize;
         }
-        (rows_in(LOGIT_BYTES.min(caps.binding_bytes)) / OUTPUT_TILE * OUTPUT_TILE).clamp(OUTPUT_TILE, MAX_ROWS)
+        let wanted = rows_in(LOGIT_BYTES).max(sequences.next_multiple_of(OUTPUT_TILE));
+        wanted.min(rows_in(caps.binding_bytes)).min(MAX_ROWS) / OUTPUT_TILE * OUTPUT_TILE
     }
 }
 

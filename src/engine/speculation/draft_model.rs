@@ -20,7 +20,8 @@ pub struct DraftModelCache {
 }
 
 impl DraftModelCache {
-    pub fn new(manager: CacheManager) -> Self {
+    pub fn new(mut manager: CacheManager) -> Self {
+        manager.allow_borrowing();
         Self { manager, sequences: HashMap::new(), copies: Copies::default() }
     }
 

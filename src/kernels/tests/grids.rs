@@ -43,7 +43,12 @@ fn folded_kernels(operations: impl Fn(&mut Recorder, &Allocator)) -> Vec<&'stati
                 let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, bucket));
                 operations(&mut recorder, &allocator);
                 let rows = bucket.capacity();
-                let largest = DynamicDims { rows, spans: rows.min(128), longest_span: rows, max_pages: PAGES as u32 };
+                let largest = DynamicDims {
+                    rows,
+                    spans: rows.min(kernels::MAX_SPANS as u32),
+                    longest_span: rows,
+                    max_pages: PAGES as u32,
+                };
                 for dispatch in recorder.dispatches() {
                     let grid = dispatch.grid(&largest).unwrap_or_default();
                     assert!(grid.iter().all(|axis| *axis <= MAX_WORKGROUPS_PER_AXIS), "{}: {grid:?}", dispatch.label);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::model::*;
 use crate::engine::batch::{DraftStep, ScheduledBatch, StepOutput};
-use crate::engine::cache::{CacheManager, Copies, STATES_PER_SEQUENCE};
+use crate::engine::cache::{CacheManager, Copies, fewest_states};
 use crate::engine::cache::{PrefixCache, SlidingWindowCache, StatePool};
 use crate::kernels::{MAX_ROWS, PAGE_TOKENS, SampleParams, Sampler, Span, Step, TOKEN_NONE, TOKEN_PLACEHOLDER};
 
@@ -23,7 +23,7 @@ pub struct Limits {
 
 impl Limits {
     pub fn cache_manager(self) -> CacheManager {
-        let states = self.recurrent.then(|| StatePool::new(self.sequences * STATES_PER_SEQUENCE));
+        let states = self.recurrent.then(|| StatePool::new(fewest_states(self.sequences)));
         CacheManager::new(
             self.sequences,
             PrefixCache::new(self.pages),
@@ -55,7 +55,7 @@ impl Device {
         Self {
             limits,
             pages: vec![[0; PAGE_TOKENS]; limits.pages],
-            states: vec![0; limits.sequences * STATES_PER_SEQUENCE],
+            states: vec![0; fewest_states(limits.sequences)],
             rings: vec![[0; RING]; limits.sequences],
             draft: None,
             draft_hidden_states: BTreeMap::new(),
