@@ -16,6 +16,7 @@ use crate::config::{CONFIG_FILE, Config};
 use crate::error::{Error, Result};
 use crate::printable::printable;
 use crate::weights::checkpoint::read_small;
+use crate::weights::container::tensor_type::TensorType;
 use crate::weights::lora;
 use crate::weights::source::Source;
 
@@ -37,7 +38,8 @@ const LARGEST_HEADER_BYTES: u64 = 100_000_000;
 #[derive(Clone, Debug)]
 pub struct Tensor {
     pub name: String,
-    pub dtype: Dtype,
+    pub dtype: TensorType,
+    /// The last axis is the one whose values lie side by side.
     pub shape: Vec<u64>,
     pub file: Arc<str>,
     /// The bytes are counted from the start of the file.
@@ -251,7 +253,7 @@ fn parse_header(header: &[u8], file: Arc<str>, data: Range<u64>) -> Result<Vec<T
             _ if first > end => return Err(format!("has bytes before `{name}` that belong to no tensor")),
             _ => end = last,
         }
-        tensors.push(Tensor { name, dtype, shape, file: file.clone(), bytes: first..last });
+        tensors.push(Tensor { name, dtype: dtype.into(), shape, file: file.clone(), bytes: first..last });
     }
     match end.cmp(&data.end) {
         std::cmp::Ordering::Greater => Err(truncated(data.end, end)),

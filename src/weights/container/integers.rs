@@ -16,10 +16,12 @@ impl Checkpoint {
             return refuse(format!("has the shape {:?}, but config.json implies [{length}]", tensor.shape));
         }
         let bytes = self.read(tensor, 0..tensor.byte_count()).await?;
-        match tensor.dtype {
-            Dtype::I64 => Ok(bytemuck::pod_collect_to_vec(&bytes)),
-            Dtype::I32 => Ok(bytemuck::pod_collect_to_vec::<u8, i32>(&bytes).into_iter().map(i64::from).collect()),
-            other => refuse(format!("has the type {other}; only I64 and I32 are read")),
+        match tensor.dtype.scalar() {
+            Some(Dtype::I64) => Ok(bytemuck::pod_collect_to_vec(&bytes)),
+            Some(Dtype::I32) => {
+                Ok(bytemuck::pod_collect_to_vec::<u8, i32>(&bytes).into_iter().map(i64::from).collect())
+            }
+            _ => refuse(format!("has the type {}; only I64 and I32 are read", tensor.dtype)),
         }
     }
 }

@@ -4,3 +4,4 @@
 pub mod fingerprint;
 pub mod index;
 pub mod integers;
+pub mod tensor_type;

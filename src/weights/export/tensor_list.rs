@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernels::Format;
 use crate::weights::container::index::{HeaderEntry, Tensor};
 use crate::weights::load::layout::Layout;
@@ -48,8 +48,12 @@ pub fn output_tensors(
     }
     // A model may declare one tensor more than once.
     let copied: BTreeMap<_, _> = copied.into_iter().map(|tensor| (&tensor.name, tensor)).collect();
-    let copy = |it: &Tensor| ((it.name.clone(), it.dtype, it.shape.clone()), TensorSource::Copied(it.clone()));
-    tensors.extend(copied.into_values().map(copy));
+    for tensor in copied.into_values() {
+        let dtype = tensor.dtype.scalar().ok_or_else(|| {
+            Error::request(format!("the tensor `{}` is already quantised to {}", tensor.name, tensor.dtype))
+        })?;
+        tensors.push(((tensor.name.clone(), dtype, tensor.shape.clone()), TensorSource::Copied(tensor.clone())));
+    }
     Ok(tensors)
 }
 

@@ -94,7 +94,7 @@ impl<'a> Finder<'a> {
     /// Finds a module's weights. The type of its `weight` tensor tells its format.
     fn weights(&mut self, module: &Module, columns: u32) -> Result<StoredWeights> {
         let (name, shape) = (&module.name, |per_item: u32| module.shape((columns / per_item).into()));
-        let tensors = match self.tensors.get(&module.weight).map(|tensor| tensor.dtype) {
+        let tensors = match self.tensors.get(&module.weight).and_then(|tensor| tensor.dtype.scalar()) {
             Some(Dtype::F8_E4M3) => Fp8OrFp4Tensors {
                 format: self.block.map_or(Format::Fp8, ScaleBlock::format),
                 codes: self.claim(&module.weight, &shape(1))?,

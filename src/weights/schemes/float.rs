@@ -6,6 +6,7 @@ use safetensors::Dtype;
 
 use crate::kernels::Format;
 use crate::parallel;
+use crate::weights::container::tensor_type::TensorType;
 
 const BYTES_PER_TASK: usize = 1 << 18;
 
@@ -19,8 +20,8 @@ pub enum Float {
 }
 
 impl Float {
-    pub fn of(dtype: Dtype) -> Option<Self> {
-        match dtype {
+    pub fn of(dtype: impl Into<TensorType>) -> Option<Self> {
+        match dtype.into().scalar()? {
             Dtype::F64 => Some(Self::F64),
             Dtype::F32 => Some(Self::F32),
             Dtype::F16 => Some(Self::F16),

@@ -28,7 +28,11 @@ pub struct FloatValues {
 impl FloatValues {
     fn read(checkpoint: &Checkpoint, floats: &FloatTensor) -> Self {
         let shape = floats.tensor.shape.iter().map(|size| *size as usize).collect();
-        Self { dtype: floats.tensor.dtype, shape, values: block_on(floats.values(checkpoint)).unwrap() }
+        Self {
+            dtype: floats.tensor.dtype.scalar().unwrap(),
+            shape,
+            values: block_on(floats.values(checkpoint)).unwrap(),
+        }
     }
 
     pub fn random(seed: u64, shape: &[usize]) -> Self {
