@@ -21,6 +21,9 @@ pub enum Error {
     /// A checkpoint's file or tensor is missing, damaged or not understood.
     #[error("{0}")]
     Checkpoint(String),
+    /// A folder or a repository has several GGUF models, and the name that was given does not pick one.
+    #[error(transparent)]
+    SeveralModels(Box<SeveralModels>),
     /// A key of `config.json` is missing or has a value that is not supported.
     #[error("config.json: `{key}` {problem}")]
     Config {
@@ -84,6 +87,30 @@ pub struct FormatSize {
     pub quant: String,
     /// The bytes that the model would need on the device.
     pub needed: u64,
+}
+
+/// The GGUF models that there are to choose from.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct SeveralModels {
+    /// The smallest comes first.
+    pub choices: Vec<ModelChoice>,
+    pub(crate) message: String,
+}
+
+/// One of [`SeveralModels`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ModelChoice {
+    /// The path or the hub name that opens it, such as `owner/name:Q4_K_M`.
+    pub name: String,
+    /// The quantisation in its file's name, such as `Q4_K_M`.
+    pub quantisation: Option<String>,
+    /// The size of all its parts.
+    pub bytes: u64,
+    /// Whether, going by its name, it has only types that can be loaded.
+    pub is_supported: bool,
 }
 
 /// Why one request was refused. The engine stays usable.

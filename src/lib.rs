@@ -63,7 +63,7 @@ pub use engine::{
     Draft, Engine, EngineOptions, Event, FinishReason, Inspection, Logprobs, Occupancy, Prompt, Request, RequestId,
     Sampling, inspect,
 };
-pub use error::{Alternatives, DoesNotFit, Error, FormatSize, RequestError, Result};
+pub use error::{Alternatives, DoesNotFit, Error, FormatSize, ModelChoice, RequestError, Result, SeveralModels};
 pub use gpu::{ArithmeticRates, DeviceSummary, Gpu, GpuFeature, GpuOptions, devices};
 pub use kernels::Precision;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]

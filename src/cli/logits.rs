@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 use super::progress::token_bar;
 use super::{ModelArgs, input, print_json, signals};
 use crate::atomic::{self, AtomicFile};
+use crate::weights::gguf_part_names;
 use crate::{Engine, Error, Event, Prompt, Request, Result};
 
 #[derive(Debug, clap::Args)]
@@ -63,6 +64,9 @@ fn refuse_to_replace_an_input(args: &LogitsArgs) -> Result<()> {
     let mut inputs = vec![args.ids.clone()];
     for folder in args.model.folders() {
         inputs.extend(fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path()));
+        // A GGUF file stands for itself and its other parts.
+        let name = folder.file_name().unwrap_or_default().to_string_lossy();
+        inputs.extend(gguf_part_names(&name).into_iter().map(|part| folder.with_file_name(part)));
         // Even where there is no such file, a new one would be loaded in place of the model's shards.
         inputs.push(folder.join("model.safetensors"));
     }

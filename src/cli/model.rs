@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use super::output::note;
 use super::{job, progress_bars, size};
+use crate::printable::printable;
+use crate::runtime::gguf_choice::propose_file;
 use crate::runtime::source::ModelSource;
 use crate::weights::Hub;
 use crate::{
@@ -16,8 +18,8 @@ const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 // The option that names a checkpoint. clap would take a doc comment here for the command's description.
 #[derive(Clone, Debug, clap::Args)]
 pub(super) struct SourceArgs {
-    /// A checkpoint folder, or a Hugging Face id (owner/name)
-    #[arg(long, value_name = "FOLDER|ID", default_value = DEFAULT_MODEL)]
+    /// A checkpoint folder, a GGUF file, or a Hugging Face id (owner/name[@revision][:Q4_K_M]) or address
+    #[arg(long, value_name = "PATH|ID", default_value = DEFAULT_MODEL)]
     model: String,
 }
 
@@ -37,8 +39,8 @@ async fn open_or_fetch(flag: &str, model: &str, files: HubFiles) -> Result<Check
         }
         None => {
             let methods = if flag == "--draft" { "mtp, ngram, " } else { "" };
-            let forms = format!("{methods}a checkpoint folder, or a hub id such as {DEFAULT_MODEL}");
-            Err(Error::Checkpoint(format!("there is no folder {model:?}; {flag} takes {forms}")))
+            let forms = format!("{methods}a checkpoint folder, a GGUF file, or a hub id such as {DEFAULT_MODEL}");
+            Err(Error::Checkpoint(format!("there is no folder or file {model:?}; {flag} takes {forms}")))
         }
     }
 }
@@ -154,7 +156,28 @@ impl ModelArgs {
 
     /// Opens the folder, or fetches `files` from the hub with progress bars.
     pub async fn checkpoint(&self, files: HubFiles) -> Result<Checkpoint> {
-        self.source.checkpoint(files).await
+        match self.source.checkpoint(files).await {
+            Err(Error::SeveralModels(models)) => {
+                let budget = self.budget().await;
+                let proposal = match (propose_file(&models.choices, budget), budget.map(size::show)) {
+                    (Some(choice), Some(budget)) => format!("--model {} would fit the GPU's {budget}", choice.name),
+                    (Some(choice), None) => format!("try --model {}", choice.name),
+                    (None, Some(budget)) => format!("none that is supported would fit the GPU's {budget}"),
+                    (None, None) => "none of them is supported".into(),
+                };
+                Err(Error::request(format!("{models}\n{}", printable(proposal))))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Returns the memory of all chosen devices together, if it is known.
+    async fn budget(&self) -> Option<u64> {
+        let wanted = self.wanted_devices().await;
+        if let Some(each) = self.gpu_memory {
+            return Some(each.saturating_mul(wanted.len() as u64));
+        }
+        self.gpus().await.ok()?.iter().map(|gpu| gpu.summary().memory).sum()
     }
 
     /// Returns the engine's defaults, with what the options change, for a command that runs one sequence at a time.

@@ -57,6 +57,11 @@ impl Config {
         }
     }
 
+    /// Takes the keys of a file that is not JSON.
+    pub fn of_entries(file_name: &str, entries: Map<String, Value>) -> Self {
+        Self::new(file_name, String::new(), entries)
+    }
+
     fn new(file_name: &str, prefix: String, entries: Map<String, Value>) -> Self {
         let own = Section { prefix, entries: Arc::new(entries) };
         Self { file_name: file_name.into(), own, overlay: None, aliases: Vec::new(), defaults: Arc::default() }

@@ -25,7 +25,7 @@ impl From<&Error> for Problem {
                 "Free some space, for example by deleting a model under Models."
             }
             Error::Io { .. } => "Check that it is there and that you may use it, then try again.",
-            Error::Request(_) | Error::Template(_) => "",
+            Error::SeveralModels(_) | Error::Request(_) | Error::Template(_) => "",
         };
         Self { cause: error.to_string(), advice }
     }

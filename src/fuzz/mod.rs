@@ -14,6 +14,7 @@
 //! led to, and an input with a new outcome joins the corpus, so that mutations build on each other.
 
 mod checkpoint;
+mod gguf;
 
 use std::collections::HashSet;
 use std::hash::Hash;

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::common::{Decoder, MlpSpec, MoeSpec, RopeConfig, RouterConfig, expect_flag, expect_one_of};
-use super::{Family, MtpParts};
+use super::{Family, MtpParts, gguf};
 use crate::Result;
 use crate::config::{Config, Size};
 use crate::kernels::{MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM, MlaShape, ScoringFunc};
@@ -19,6 +19,7 @@ pub const DEEPSEEK_V3: Family = Family {
     with_defaults,
     declare,
     declare_mtp: Some(declare_mtp),
+    gguf: Some(&gguf::deepseek_v3::DEEPSEEK_V3),
 };
 
 /// The norms of the two latents have this epsilon, whatever `rms_norm_eps` says.

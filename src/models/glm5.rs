@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::common::expect_one_per_layer;
 use super::deepseek_v3::{self, DeepseekV3, split_layer};
-use super::{Family, MtpParts};
+use super::{Family, MtpParts, gguf};
 use crate::Result;
 use crate::config::{Config, Size};
 use crate::kernels::{IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K};
@@ -18,6 +18,7 @@ pub const GLM5: Family = Family {
     with_defaults,
     declare,
     declare_mtp: Some(declare_mtp),
+    gguf: Some(&gguf::glm5::GLM5),
 };
 
 /// The keys that GLM-5 adds to DeepSeek-V3's.

@@ -3,8 +3,8 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use super::Family;
 use super::common::{Decoder, HeadsConfig, LayerType, MlpSpec, RopeConfig, windows_by_layer_type};
+use super::{Family, gguf};
 use crate::Result;
 use crate::config::{Config, Size};
 use crate::kernels::Heads;
@@ -16,6 +16,7 @@ pub const LLAMA: Family = Family {
     with_defaults: llama_defaults,
     declare: declare_llama,
     declare_mtp: None,
+    gguf: Some(&gguf::llama::LLAMA),
 };
 
 pub const QWEN2: Family = Family {
@@ -24,6 +25,7 @@ pub const QWEN2: Family = Family {
     with_defaults: qwen2_defaults,
     declare: declare_qwen2,
     declare_mtp: None,
+    gguf: Some(&gguf::llama::QWEN2),
 };
 
 pub const QWEN3: Family = Family {
@@ -32,6 +34,7 @@ pub const QWEN3: Family = Family {
     with_defaults: qwen3_defaults,
     declare: declare_qwen3,
     declare_mtp: None,
+    gguf: Some(&gguf::llama::QWEN3),
 };
 
 /// The keys besides those of [`Decoder`], [`HeadsConfig`] and [`RopeConfig`].

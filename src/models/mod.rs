@@ -6,6 +6,7 @@
 mod common;
 mod deepseek_v3;
 mod drafts;
+mod gguf;
 mod glm5;
 mod llama;
 mod nemotron_h;
@@ -19,6 +20,8 @@ mod zaya;
 use common::expect_flag;
 pub use drafts::{Files, declare_draft};
 use drafts::{Mtp, MtpParts};
+#[allow(unused_imports)]
+pub use gguf::name_of_gguf_tensor;
 use registry::Family;
 
 use crate::config::Config;
@@ -29,6 +32,11 @@ use crate::{Error, RequestError, Result};
 /// Reads a checkpoint's config and, if it was opened with its weights, the index of its tensors. The two are made to
 /// agree on whether the LM head is tied to the embedding.
 pub async fn read_checkpoint(checkpoint: &Checkpoint) -> Result<(Config, Option<TensorIndex>)> {
+    if let Some(header) = checkpoint.gguf_header().await? {
+        let (config, tensors) = gguf::translate(checkpoint, header).await?;
+        checkpoint.keep_translated_config(&config);
+        return Ok((config, Some(tensors)));
+    }
     let mut config = checkpoint.config().await?;
     let Ok(family) = Family::of(&config) else {
         // This may be a draft that is no model of its own. Declaring anything else will refuse it.

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::common::{Decoder, HeadsConfig, RouterConfig, SILU, expect_one_of, expect_one_per_layer, layer_count};
-use super::{Family, MtpParts};
+use super::{Family, MtpParts, gguf};
 use crate::Result;
 use crate::config::{Config, Epsilon, LARGEST_SIZE, Size};
 use crate::kernels::{Heads, MAX_CONV_KERNEL, MAX_STATE_SIZE, MambaShape, ScoringFunc};
@@ -20,6 +20,7 @@ pub const NEMOTRON_H: Family = Family {
     with_defaults,
     declare,
     declare_mtp: Some(declare_mtp),
+    gguf: Some(&gguf::nemotron_h::NEMOTRON_H),
 };
 
 pub const NEMOTRON_H_PUZZLE: Family =

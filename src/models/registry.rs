@@ -1,5 +1,6 @@
 //! The list of model families, and how a config finds its own.
 
+use super::gguf::GgufMapping;
 use super::{MtpParts, deepseek_v3, glm5, llama, nemotron_h, ricursive, sarvam, zaya};
 use crate::Result;
 use crate::config::Config;
@@ -31,6 +32,8 @@ pub struct Family {
     pub declare: fn(&Config, &mut ModelBuilder, usize) -> Result<Model>,
     /// Declares the multi-token prediction (MTP) head, in a family whose checkpoints may have one.
     pub declare_mtp: Option<DeclareMtp>,
+    /// Reads the family's GGUF files, if llama.cpp's converter writes any.
+    pub gguf: Option<&'static GgufMapping>,
 }
 
 type DeclareMtp = fn(&Config, &mut ModelBuilder) -> Result<MtpParts>;

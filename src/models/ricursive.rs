@@ -22,6 +22,7 @@ pub const RICURSIVE: Family = Family {
     with_defaults,
     declare,
     declare_mtp: None,
+    gguf: None,
 };
 
 /// The keys besides those of [`DecoderConfig`], [`HeadsConfig`] and [`RopeConfig`].

@@ -6,9 +6,9 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use super::Family;
 use super::common::{Decoder, HeadsConfig, MlpSpec, MoeSpec, RopeConfig, RouterConfig, expect_flag};
 use super::deepseek_v3::{self, DeepseekV3};
+use super::{Family, gguf};
 use crate::Result;
 use crate::config::{Config, Size};
 use crate::kernels::ScoringFunc;
@@ -21,6 +21,7 @@ pub const SARVAM_MLA: Family = Family {
     with_defaults: mla_defaults,
     declare: declare_mla,
     declare_mtp: None,
+    gguf: None,
 };
 
 pub const SARVAM_MOE: Family = Family {
@@ -29,6 +30,7 @@ pub const SARVAM_MOE: Family = Family {
     with_defaults: moe_defaults,
     declare: declare_moe,
     declare_mtp: None,
+    gguf: Some(&gguf::sarvam::SARVAM_MOE),
 };
 
 /// The keys of both architectures, besides those of [`Decoder`], [`RouterConfig`] and the attention.

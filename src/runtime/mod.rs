@@ -7,6 +7,8 @@
 pub mod catalogue;
 #[cfg(any(feature = "desktop", feature = "web"))]
 pub mod fit;
+#[cfg(any(feature = "cli", feature = "desktop"))]
+pub mod gguf_choice;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 #[cfg(any(feature = "cli", feature = "desktop"))]

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::weights::HubAddress;
 #[cfg(feature = "desktop")]
 use crate::{Error, Result};
 
@@ -11,9 +12,9 @@ use crate::{Error, Result};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ModelSource {
-    /// A repository's id, such as `Qwen/Qwen3-0.6B`.
+    /// A repository's id, such as `Qwen/Qwen3-0.6B`, with any revision and GGUF tag.
     Hub(String),
-    /// The path of a checkpoint folder.
+    /// The path of a checkpoint folder or of a GGUF file.
     Folder(String),
 }
 
@@ -23,7 +24,7 @@ impl ModelSource {
     pub fn resolve(name: &str) -> Option<Self> {
         if Path::new(name).exists() {
             Some(Self::Folder(name.into()))
-        } else if looks_like_a_path(name) {
+        } else if !HubAddress::is_page(name) && looks_like_a_path(name) {
             None
         } else {
             Some(Self::Hub(name.into()))
@@ -36,8 +37,10 @@ impl ModelSource {
     /// Reads what a user typed or pasted where no shell has tidied it: a path, a hub id, or the URL of a model's page.
     pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim().trim_matches('"');
-        if let Some(page) = text.strip_prefix("https://huggingface.co/") {
-            return Ok(Self::Hub(page.split(['/', '?', '#']).take(2).collect::<Vec<_>>().join("/")));
+        if HubAddress::is_page(text)
+            && let Ok(address) = HubAddress::parse(text, "https://huggingface.co")
+        {
+            return Ok(Self::Hub(address.to_string()));
         }
         if let (Ok(rest), Some(home)) = (Path::new(text).strip_prefix("~"), std::env::home_dir())
             && home.join(rest).exists()
@@ -48,8 +51,8 @@ impl ModelSource {
             Some(Self::Folder(path)) => Self::folder(Path::new(&path)),
             Some(hub) => Ok(hub),
             None => {
-                let advice = "give a folder, or a hub id such as owner/name";
-                Err(Error::request(format!("there is no folder {text:?}; {advice}")))
+                let advice = "give a folder, a GGUF file, or a hub id such as owner/name";
+                Err(Error::request(format!("there is no folder or file {text:?}; {advice}")))
             }
         }
     }
@@ -84,11 +87,12 @@ impl ModelSource {
     }
 }
 
-/// Whether `name` is anything but a plausible `owner/name`.
+/// Whether `name` is anything but a plausible `owner/name`, before any revision or tag.
 fn looks_like_a_path(name: &str) -> bool {
+    let name = name.split(['@', ':']).next().unwrap_or(name);
     let Some((owner, repository)) = name.split_once('/') else { return true };
     name.starts_with(['/', '.', '~'])
-        || name.contains(['\\', ':'])
+        || name.contains('\\')
         || repository.is_empty()
         || repository.contains('/')
         || [".gguf", ".safetensors", ".json"].iter().any(|extension| repository.ends_with(extension))
@@ -104,6 +108,8 @@ mod tests {
         for path in ["", "llama", "./a", "../a", "/a", "~/a", "a/", "a/b/c", "C:/a", "a\\b/c", "a/b.gguf", "src/a"] {
             assert!(looks_like_a_path(path), "{path}");
         }
-        assert!(!looks_like_a_path("Qwen/Qwen3-0.6B"));
+        for id in ["Qwen/Qwen3-0.6B", "a/b:Q4_K_M", "a/b@refs/pr/1:big/model.gguf"] {
+            assert!(!looks_like_a_path(id), "{id}");
+        }
     }
 }

@@ -32,7 +32,7 @@ impl From<Error> for JsValue {
             Error::DoesNotFit(_) | Error::OutOfMemory(_) => "out-of-memory",
             Error::Device(_) => "device",
             Error::Hub(_) => "download",
-            Error::Checkpoint(_) | Error::Config { .. } | Error::Io { .. } => "model",
+            Error::Checkpoint(_) | Error::SeveralModels(_) | Error::Config { .. } | Error::Io { .. } => "model",
             Error::Request(RequestError::ContextOverflow { .. }) => "too-long",
             Error::Request(_) | Error::Template(_) => "request",
         };

@@ -9,11 +9,13 @@ use std::sync::{Arc, OnceLock};
 use crate::config::{CONFIG_FILE, Config};
 use crate::error::{Error, Result};
 use crate::printable::printable;
+use crate::weights::container::gguf::GgufSource;
+use crate::weights::container::gguf::header::Header;
 use crate::weights::container::index::{LFS_ADVICE, LFS_POINTER, Tensor, TensorIndex, weight_file_candidates};
 use crate::weights::lora;
 use crate::weights::schemes::modelopt::{DESCRIPTION_FILE, adopt_description};
 #[cfg(not(target_arch = "wasm32"))]
-use crate::weights::source::folder::Folder;
+use crate::weights::source::folder::{Folder, gguf_file_at};
 use crate::weights::source::{Bytes, Source};
 
 /// The files besides `config.json` that turn text into tokens, say how to sample, and describe quantised weights. Any
@@ -48,14 +50,16 @@ pub struct Progress<'a> {
     pub total: u64,
 }
 
-/// A model in the Hugging Face layout: `config.json`, safetensors weights and tokenizer files.
+/// A model in the Hugging Face layout, with `config.json`, safetensors weights and tokenizer files, or in GGUF files.
 ///
-/// Opening one reads none of them. Clones share the source.
+/// Opening one parses none of them. Clones share the source.
 #[derive(Clone)]
 pub struct Checkpoint {
     name: Arc<str>,
     source: Arc<dyn Source>,
     contents: Contents,
+    /// For a GGUF model, this is the same as `source`.
+    gguf: Option<Arc<GgufSource>>,
     /// This remembers whether the stored LM head equals the embedding, which takes reading both to find out.
     pub(super) head_equals_embedding: Arc<OnceLock<bool>>,
 }
@@ -75,16 +79,13 @@ pub(super) enum Contents {
 
 #[cfg(not(target_arch = "wasm32"))]
 impl Checkpoint {
-    /// Opens the checkpoint in `folder`.
-    pub async fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let folder = folder.as_ref();
-        if !folder.metadata().map_err(Error::io(folder))?.is_dir() {
-            return Err(Error::Checkpoint(format!(
-                "{} is a file; give the folder that holds config.json and the safetensors weights",
-                printable(folder.display())
-            )));
-        }
-        Ok(Self::new(folder.display(), Folder(folder.into()), Contents::Everything))
+    /// Opens a folder in the Hugging Face layout, a GGUF file or any part of one, or a folder with one GGUF model.
+    pub async fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Ok(match gguf_file_at(path)? {
+            Some((folder, file)) => Self::of_gguf(path.display(), folder, &file),
+            None => Self::new(path.display(), Folder(path.into()), Contents::Everything),
+        })
     }
 
     /// Makes a model of the shape in `config_file` with random weights, for benchmarks. `layers` keeps only the first
@@ -103,14 +104,50 @@ impl Checkpoint {
     /// Forgets the weights, so that the model's size is estimated from its config.
     #[cfg(feature = "cli")]
     pub(crate) fn without_weights(self) -> Self {
-        Self { contents: Contents::TextOnly, ..self }
+        if self.is_gguf() { self } else { Self { contents: Contents::TextOnly, ..self } }
     }
 }
 
 impl Checkpoint {
     #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
     pub(super) fn new(name: impl fmt::Display, source: impl Source + 'static, contents: Contents) -> Self {
-        Self { name: printable(name).into(), source: Arc::new(source), contents, head_equals_embedding: Arc::default() }
+        Self {
+            name: printable(name).into(),
+            source: Arc::new(source),
+            contents,
+            gguf: None,
+            head_equals_embedding: Arc::default(),
+        }
+    }
+
+    /// Takes the GGUF model that `file` is the whole or any part of.
+    #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
+    pub(crate) fn of_gguf(name: impl fmt::Display, files: impl Source + 'static, file: &str) -> Self {
+        let (name, gguf) = (printable(name).into(), GgufSource::new(files, file));
+        Self {
+            name,
+            source: gguf.clone(),
+            contents: Contents::Everything,
+            gguf: Some(gguf),
+            head_equals_embedding: Arc::default(),
+        }
+    }
+
+    pub(crate) fn is_gguf(&self) -> bool {
+        self.gguf.is_some()
+    }
+
+    /// Reads the metadata and the tensors of a GGUF model, as its files name them.
+    pub(crate) async fn gguf_header(&self) -> Result<Option<&Header>> {
+        let Some(gguf) = &self.gguf else { return Ok(None) };
+        gguf.header().await.map(Some)
+    }
+
+    /// Keeps what the family has made of a GGUF model's metadata. It is what [`config`](Self::config) gives from then on.
+    pub(crate) fn keep_translated_config(&self, config: &Config) {
+        if let Some(gguf) = &self.gguf {
+            gguf.config.get_or_init(|| config.clone());
+        }
     }
 
     /// Returns the path or the hub id that the checkpoint was opened with.
@@ -129,6 +166,9 @@ impl Checkpoint {
 
     /// Reads `config.json`, with what `hf_quant_config.json` adds to it.
     pub(crate) async fn config(&self) -> Result<Config> {
+        if let Some(config) = self.gguf.as_ref().and_then(|gguf| gguf.config.get()) {
+            return Ok(config.clone());
+        }
         let bytes = match &self.contents {
             Contents::Random { config_file, .. } => read_small(&*self.source, config_file).await?,
             _ => self.file(CONFIG_FILE).await?,
@@ -147,7 +187,7 @@ impl Checkpoint {
             return Ok("does not exist".into());
         }
         let Some(adapter_config) = self.file(lora::CONFIG_FILE).await? else {
-            return Ok("has no config.json; only the Hugging Face layout is read, not GGUF".into());
+            return Ok("has no config.json and no GGUF file".into());
         };
         let base = Config::parse(lora::CONFIG_FILE, adapter_config)?.get::<String>("base_model_name_or_path")?;
         let base = base.map_or("its base model".into(), printable);
@@ -172,6 +212,9 @@ impl Checkpoint {
         if !matches!(self.contents, Contents::Everything) {
             return Ok(None);
         }
+        if let Some(header) = self.gguf_header().await? {
+            return Ok(Some(header.tensors.clone()));
+        }
         let candidates = weight_file_candidates(self.file(CONFIG_FILE).await?.as_deref())?;
         TensorIndex::read(&*self.source, &self.name, &candidates).await.map(Some)
     }
@@ -182,7 +225,7 @@ impl Checkpoint {
 
     /// Reads the bytes `range` of a tensor, counted from its start.
     pub(super) async fn read(&self, tensor: &Tensor, range: Range<u64>) -> Result<Bytes> {
-        self.source.read(&tensor.file, tensor.bytes.start + range.start..tensor.bytes.start + range.end).await
+        tensor.read(&*self.source, range).await
     }
 
     /// Reads some `rows` of a tensor that has `all_rows`.
@@ -238,8 +281,8 @@ mod tests {
 
     #[test]
     fn refuses_what_is_not_a_checkpoint() {
-        let (folder, checkpoint) = folder_with(&[("model.gguf", b"GGUF"), ("tokenizer.json", LFS_POINTER)]);
-        assert!(message(block_on(Checkpoint::open(folder.path().join("model.gguf")))).contains("give the folder"));
+        let (folder, checkpoint) = folder_with(&[("model.bin", b"PK"), ("tokenizer.json", LFS_POINTER)]);
+        assert!(message(block_on(Checkpoint::open(folder.path().join("model.bin")))).contains("give the folder"));
         assert!(message(block_on(Checkpoint::open(folder.path().join("absent")))).contains("absent"));
         assert!(message(block_on(checkpoint.file("tokenizer.json"))).contains("git lfs pull"));
         std::fs::File::create(folder.path().join("huge")).unwrap().set_len(LARGEST_SIDE_FILE_BYTES + 1).unwrap();

@@ -6,7 +6,7 @@
 //! | folder | job |
 //! |---|---|
 //! | `source` | gives ranges of named files: a folder, the hub's cache, a browser's storage |
-//! | `container` | reads safetensors headers and the index of shards |
+//! | `container` | reads the headers of safetensors and GGUF files |
 //! | `spec` | lets a family say which tensors it needs, and how they are fused |
 //! | `schemes` | decodes and encodes floats, q8, q4, FP8 and NVFP4 |
 //! | `load` | matches the spec with the container, and streams the weights to the GPU |
@@ -29,7 +29,13 @@ mod tests;
 pub use checkpoint::{Checkpoint, Progress};
 #[cfg(feature = "mpi")]
 pub(crate) use container::fingerprint::fingerprint;
-pub(crate) use container::index::TensorIndex;
+pub(crate) use container::gguf::header::Header as GgufHeader;
+pub(crate) use container::gguf::metadata::Metadata as GgufMetadata;
+#[cfg(feature = "cli")]
+pub(crate) use container::gguf::parts::part_names as gguf_part_names;
+#[cfg(test)]
+pub(crate) use container::gguf::testing::GgufWriter;
+pub(crate) use container::index::{Tensor, TensorIndex};
 #[cfg(not(target_arch = "wasm32"))]
 pub(crate) use export::folder::write_quantised;
 pub(crate) use load::layout::Layout;
@@ -40,10 +46,10 @@ pub(crate) use load::tied_head::resolve_tied_head;
 pub(crate) use load::upload::Weights;
 pub(crate) use lora::{BaseModel, LoraAdapters};
 pub use schemes::quant::Quant;
-#[cfg(any(feature = "cli", feature = "desktop"))]
-pub(crate) use source::hub::Hub;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
 pub use source::hub::HubFiles;
+#[cfg(any(feature = "cli", feature = "desktop"))]
+pub(crate) use source::hub::{Address as HubAddress, Hub};
 #[cfg(all(feature = "web", target_arch = "wasm32"))]
 pub(crate) use source::{Bytes, Pending, Source};
 pub(crate) use spec::manifest::{Manifest, MatrixId, RandomInit, TensorId, VectorId};

@@ -43,6 +43,12 @@ impl Tokenizer {
     /// `special_tokens_map.json` and `added_tokens.json` list.
     pub async fn load(checkpoint: &Checkpoint) -> Result<Self> {
         Self::load_if_present(checkpoint).await?.ok_or_else(|| {
+            if checkpoint.is_gguf() {
+                return Error::Checkpoint(format!(
+                    "{} has no tokenizer, so it takes only token ids",
+                    checkpoint.name()
+                ));
+            }
             Error::Checkpoint(format!(
                 "{} has no tokenizer.json, so it takes only token ids. A tokenizer.model or tekken.json is not read; \
                  transformers' `save_pretrained` converts it",

@@ -123,7 +123,7 @@ fn is_draft(folder: &Path) -> bool {
     folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with(DRAFT_PREFIX))
 }
 
-/// Hashes the names, sizes and times of a folder's model files. It gives `None` if the weights are gone, and for the
+/// Hashes the names, sizes and times of a folder's model files, or of a GGUF file. It gives `None` if the weights are gone, and for the
 /// hub, whose cached files never change.
 fn fingerprint(source: &ModelSource) -> Option<String> {
     let ModelSource::Folder(folder) = source else { return None };
@@ -132,10 +132,15 @@ fn fingerprint(source: &ModelSource) -> Option<String> {
         let modified = metadata.modified().ok()?.duration_since(UNIX_EPOCH).ok()?;
         Some((path.file_name()?.to_str()?.to_owned(), metadata.len(), modified.as_nanos()))
     };
-    let mut files: Vec<_> = fs::read_dir(folder).ok()?.flatten().filter_map(|entry| describe(entry.path())).collect();
-    files.retain(|(name, ..)| [".safetensors", ".json", ".jinja"].iter().any(|extension| name.ends_with(extension)));
+    let mut files: Vec<_> = match fs::read_dir(folder) {
+        Ok(entries) => entries.flatten().filter_map(|entry| describe(entry.path())).collect(),
+        Err(_) => vec![describe(folder.into())?],
+    };
+    // GGUF files count only where there are no safetensors, as in loading.
+    let weights = if files.iter().any(|(name, ..)| name.ends_with(".safetensors")) { ".safetensors" } else { ".gguf" };
+    files.retain(|(name, ..)| [weights, ".json", ".jinja"].iter().any(|extension| name.ends_with(extension)));
     files.sort();
     let lines: Vec<_> = files.iter().map(|(name, bytes, modified)| format!("{name} {bytes} {modified}")).collect();
-    let has_weights = files.iter().any(|(name, ..)| name.ends_with(".safetensors"));
+    let has_weights = files.iter().any(|(name, ..)| name.ends_with(weights));
     has_weights.then(|| format!("{:x}", Sha256::digest(lines.join("\n"))))
 }

@@ -22,7 +22,7 @@ impl Session {
 
     /// Whether the model loads in this format with no download.
     pub fn has_files(&self, source: &ModelSource, quant: Quant) -> bool {
-        let is_local = matches!(source, ModelSource::Folder(path) if Path::new(path).is_dir());
+        let is_local = matches!(source, ModelSource::Folder(path) if Path::new(path).exists());
         is_local || self.stored_models.iter().any(|kept| kept.provides(source, quant))
     }
 

@@ -100,7 +100,7 @@ fn an_unfinished_download_is_listed_and_another_program_s_format_is_not() {
     assert_eq!(kinds(), [StoredKind::Download]);
     fs::remove_file(snapshot.join("model.safetensors")).unwrap();
     assert_eq!(kinds(), [StoredKind::UnfinishedDownload]);
-    fs::write(snapshot.join("model.gguf"), "GGUF").unwrap();
+    fs::write(snapshot.join("model.onnx"), "ONNX").unwrap();
     assert_eq!(kinds(), []);
 }
 

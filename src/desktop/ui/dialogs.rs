@@ -14,6 +14,11 @@ pub fn model_folder() -> impl Future<Output = Option<PathBuf>> {
     async { dialog.await.map(PathBuf::from) }
 }
 
+pub fn gguf_file() -> impl Future<Output = Option<PathBuf>> {
+    let dialog = AsyncFileDialog::new().set_title("Open a GGUF file").add_filter("GGUF", &["gguf"]).pick_file();
+    async { dialog.await.map(PathBuf::from) }
+}
+
 pub fn markdown_file(title: &str) -> impl Future<Output = Option<PathBuf>> + use<> {
     let name = title.replace(|character: char| character.is_control() || r#"/\:*?"<>|"#.contains(character), "");
     let dialog = AsyncFileDialog::new().set_title("Export as Markdown").add_filter("Markdown", &["md"]);

@@ -137,7 +137,7 @@ impl Window {
         let dropped: Vec<_> = ui.input(|input| input.raw.dropped_files.iter().map(|it| it.path().to_owned()).collect());
         match &dropped[..] {
             [] => {}
-            [folder] if folder.is_dir() => {
+            [folder] if folder.is_dir() || folder.extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf")) => {
                 self.models.open_folder(folder, session);
                 self.view.page = Page::Models;
             }

@@ -63,6 +63,7 @@ impl ModelList {
                     session.load(plan);
                     view.page = Page::Chat;
                 }
+                Decision::Open(source) => self.proposal = Some(Proposal::new(source, session)),
                 Decision::Cancel => session.refresh_stored_models(),
             }
         }
@@ -79,18 +80,23 @@ impl ModelList {
     fn any_model(&mut self, ui: &mut Ui, session: &mut Session) {
         let has_text = !self.typed.trim().is_empty();
         let field = |ui: &mut Ui| {
-            let editor = ui.add(widgets::line_edit(&mut self.typed, "A Hugging Face id, or a folder's path"));
+            let editor = ui.add(widgets::line_edit(&mut self.typed, "A Hugging Face id, or a path"));
             widgets::is_submitted(ui, &editor.accessible_name("Model id or folder"))
         };
-        let (is_submitted, (browses, opens)) = widgets::sides(ui, field, |ui| {
+        let (is_submitted, (browses, browses_files, opens)) = widgets::sides(ui, field, |ui| {
             let browses = ui.add(widgets::button(Icon::FolderOpen, "Open a folder")).clicked();
-            (browses, ui.add_enabled(has_text, widgets::button(Icon::Search, "Look up")).clicked())
+            let browses_files = ui.add(widgets::button(Icon::File, "Open a GGUF file")).clicked();
+            (browses, browses_files, ui.add_enabled(has_text, widgets::button(Icon::Search, "Look up")).clicked())
         });
         if has_text && (opens || is_submitted) {
             self.propose(ModelSource::parse(&self.typed), session);
         }
         if browses {
             let dialog = dialogs::model_folder();
+            self.folder_dialog = Some(Task::spawn(ui.ctx(), async move |_| Ok(dialog.await)));
+        }
+        if browses_files {
+            let dialog = dialogs::gguf_file();
             self.folder_dialog = Some(Task::spawn(ui.ctx(), async move |_| Ok(dialog.await)));
         }
         if let Some(Ok(Some(folder))) = self.folder_dialog.as_mut().and_then(Task::outcome) {

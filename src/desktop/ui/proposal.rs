@@ -1,6 +1,6 @@
 //! The dialog that proposes a format and a context, before any weights are fetched.
 
-use eframe::egui::{Context, Label, RadioButton, RichText, Slider, Ui};
+use eframe::egui::{Button, Context, Label, RadioButton, RichText, ScrollArea, Slider, Ui};
 
 use super::theme::Palette;
 use super::widgets::{self, aside, bold};
@@ -11,9 +11,10 @@ use crate::desktop::session::Session;
 use crate::desktop::task::Awaited;
 use crate::engine::SMALLEST_DEFAULT_CONTEXT;
 use crate::runtime::fit::{Choice, Fit, Format};
+use crate::runtime::gguf_choice::propose_file;
 use crate::runtime::size;
 use crate::runtime::source::ModelSource;
-use crate::{Inspection, Quant};
+use crate::{Error, Inspection, ModelChoice, Quant};
 
 pub struct Proposal {
     source: ModelSource,
@@ -24,6 +25,8 @@ pub struct Proposal {
 
 pub enum Decision {
     Load(Plan),
+    /// The user has picked one of several GGUF models, which needs a proposal of its own.
+    Open(ModelSource),
     Cancel,
 }
 
@@ -36,6 +39,9 @@ impl Proposal {
         let (decision, is_closed) = widgets::dialog(context, "proposal", 480.0, |ui| {
             ui.add(Label::new(bold(self.source.name()).size(18.0)).truncate());
             ui.add(Label::new(aside(self.source.location())).truncate());
+            if let Some(Err(Error::SeveralModels(models))) = self.inspection.get().filter(|_| session.gpus.is_some()) {
+                return choose_file(ui, &models.choices, &self.source, session);
+            }
             let plan = self.contents(ui, session);
             let has_files = plan.as_ref().is_none_or(|plan| session.has_files(&plan.source, plan.quant));
             ui.add_space(8.0);
@@ -85,6 +91,42 @@ impl Proposal {
         costs(ui, model, format, plan, session);
         Some(plan.clone())
     }
+}
+
+/// Lists the GGUF models that `source` has.
+fn choose_file(ui: &mut Ui, choices: &[ModelChoice], source: &ModelSource, session: &Session) -> Option<Decision> {
+    let (proposed, palette) = (propose_file(choices, session.budget()), Palette::of(ui));
+    let mut decision = None;
+    ui.add_space(4.0);
+    ui.label(bold("File"));
+    ScrollArea::vertical().max_height(320.0).show(ui, |ui| {
+        for choice in choices {
+            let (chosen, label) = match source {
+                ModelSource::Hub(_) => (ModelSource::Hub(choice.name.clone()), choice.name.rsplit(':').next()),
+                ModelSource::Folder(_) => {
+                    (ModelSource::Folder(choice.name.clone()), choice.name.rsplit(['/', '\\']).next())
+                }
+            };
+            let button =
+                |ui: &mut Ui| ui.add_enabled(choice.is_supported, Button::new(label.unwrap_or_default())).clicked();
+            let (is_clicked, ()) = widgets::sides(ui, button, |ui| {
+                ui.weak(size::show_rounded(choice.bytes));
+                if proposed == Some(choice) {
+                    widgets::badge(ui, "Proposed", palette.good);
+                } else if !choice.is_supported {
+                    widgets::badge(ui, "Not supported", palette.weak);
+                } else if session.budget().is_some_and(|budget| choice.bytes > budget) {
+                    widgets::badge(ui, "Too large", palette.bad);
+                }
+            });
+            if is_clicked {
+                decision = Some(Decision::Open(chosen));
+            }
+        }
+    });
+    ui.add_space(8.0);
+    let ((), cancels) = widgets::sides(ui, |_| {}, |ui| ui.button("Cancel").clicked());
+    decision.or(cancels.then_some(Decision::Cancel))
 }
 
 fn refusal(fit: &Fit, session: &Session) -> Problem {

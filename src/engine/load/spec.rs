@@ -38,7 +38,8 @@ pub struct DraftFiles {
 impl DraftFiles {
     /// Gives each of the draft's tensors its format. A draft that was saved quantised stays as it is.
     pub fn layout(&self, quant: Quant) -> Result<Layout> {
-        let quant = if Quant::stored(&self.config)? == Quant::None { quant } else { Quant::None };
+        let has_blocks = self.tensors.as_ref().and_then(TensorIndex::main_block_type).is_some();
+        let quant = if Quant::stored(&self.config)? == Quant::None && !has_blocks { quant } else { Quant::None };
         Layout::new(&self.builder.weights, self.tensors.as_ref(), &self.config, quant)
     }
 }

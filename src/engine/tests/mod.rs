@@ -10,6 +10,7 @@ mod devices;
 mod drafts;
 mod fixture;
 mod generation;
+mod gguf;
 mod host_memory;
 mod memory_plan;
 mod quantised;

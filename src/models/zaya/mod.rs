@@ -23,6 +23,7 @@ pub const ZAYA: Family = Family {
     with_defaults: settings::with_defaults,
     declare,
     declare_mtp: None,
+    gguf: None,
 };
 
 struct ZayaBlock {

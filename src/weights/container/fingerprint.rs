@@ -16,9 +16,13 @@ const SAMPLED_BYTES: u64 = 32 << 20;
 /// Fingerprints can be compared only within one build.
 pub async fn fingerprint(model: &Checkpoint, adapters: &[Checkpoint]) -> Result<u64> {
     let hasher = &mut DefaultHasher::new();
-    let mut config = Value::from(model.config().await?);
-    config.sort_all_objects();
-    (config.to_string(), model.layer_limit()).hash(hasher);
+    if let Some(header) = model.gguf_header().await? {
+        header.metadata.bytes().hash(hasher);
+    } else {
+        let mut config = Value::from(model.config().await?);
+        config.sort_all_objects();
+        (config.to_string(), model.layer_limit()).hash(hasher);
+    }
     hash_tensors(model, model.tensors().await?, hasher).await?;
     for adapter in adapters {
         adapter.file(CONFIG_FILE).await?.hash(hasher);

@@ -16,7 +16,8 @@ use crate::config::{CONFIG_FILE, Config};
 use crate::error::{Error, Result};
 use crate::printable::printable;
 use crate::weights::checkpoint::read_small;
-use crate::weights::container::tensor_type::TensorType;
+use crate::weights::container::tensor_type::{BlockType, TensorType};
+use crate::weights::container::view::View;
 use crate::weights::lora;
 use crate::weights::source::Source;
 
@@ -42,13 +43,18 @@ pub struct Tensor {
     /// The last axis is the one whose values lie side by side.
     pub shape: Vec<u64>,
     pub file: Arc<str>,
-    /// The bytes are counted from the start of the file.
+    /// The stored bytes, counted from the start of the file.
     pub bytes: Range<u64>,
+    pub view: View,
 }
 
 impl Tensor {
+    /// Returns the bytes that reading the whole tensor gives.
     pub fn byte_count(&self) -> u64 {
-        self.bytes.end - self.bytes.start
+        match self.view {
+            View::KeysAndValues(_) => self.dtype.bytes_of(self.shape.iter().product()).unwrap_or(u64::MAX),
+            _ => self.bytes.end - self.bytes.start,
+        }
     }
 }
 
@@ -62,7 +68,7 @@ pub struct HeaderEntry {
 }
 
 /// Every tensor of a checkpoint, by name.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct TensorIndex(BTreeMap<String, Tensor>);
 
 impl TensorIndex {
@@ -123,6 +129,30 @@ impl TensorIndex {
         if let Some(tensor) = self.0.remove(old) {
             self.0.insert(new.clone(), Tensor { name: new, ..tensor });
         }
+    }
+
+    /// Adds a tensor, and returns the one that had its name.
+    pub fn insert(&mut self, tensor: Tensor) -> Option<Tensor> {
+        self.0.insert(tensor.name.clone(), tensor)
+    }
+
+    pub fn remove(&mut self, name: &str) -> Option<Tensor> {
+        self.0.remove(name)
+    }
+
+    /// Keeps the tensors whose names pass the test.
+    pub fn retain(&mut self, keeps: impl Fn(&str) -> bool) {
+        self.0.retain(|name, _| keeps(name));
+    }
+
+    /// Returns the type of ggml's blocks that takes the most bytes, if any tensor is in blocks.
+    pub fn main_block_type(&self) -> Option<BlockType> {
+        let bytes = |block: BlockType| {
+            let tensors = self.tensors().filter(|tensor| tensor.dtype == TensorType::Blocks(block));
+            (block, tensors.map(Tensor::byte_count).sum::<u64>())
+        };
+        let used = BlockType::ALL.map(bytes).into_iter().filter(|(_, bytes)| *bytes > 0);
+        used.max_by_key(|(_, bytes)| *bytes).map(|(block, _)| block)
     }
 
     pub fn get(&self, name: &str) -> Option<&Tensor> {
@@ -195,8 +225,6 @@ pub fn no_weights(checkpoint_name: &str, candidates: &[String], names: &[String]
         format!("{} is a variant, so give it or its index the plain name", printable(variant))
     } else if has(lora::WEIGHTS_FILE) {
         "it is a LoRA adapter, so load its base model with it as an adapter".into()
-    } else if has(".gguf") {
-        "GGUF is not supported, so get the model's safetensors release".into()
     } else if has(".bin") || has(".pth") {
         "PyTorch's pickled files are not supported, so convert them to safetensors".into()
     } else {
@@ -205,11 +233,12 @@ pub fn no_weights(checkpoint_name: &str, candidates: &[String], names: &[String]
     Error::Checkpoint(format!("{checkpoint_name} has neither {WEIGHTS_FILE} nor {SHARD_LIST_FILE}; {advice}"))
 }
 
-fn damaged(file: &str, problem: String) -> Error {
-    Error::Checkpoint(format!("{file} {}", printable(problem)))
+/// Makes an error about a file. `problem` continues a sentence about it.
+pub(super) fn damaged(file: &str, problem: String) -> Error {
+    Error::Checkpoint(format!("{} {}", printable(file), printable(problem)))
 }
 
-fn truncated(length: u64, needed: u64) -> String {
+pub(super) fn truncated(length: u64, needed: u64) -> String {
     format!("is truncated: it has {length} bytes and needs at least {needed}; download it again")
 }
 
@@ -217,7 +246,7 @@ fn truncated(length: u64, needed: u64) -> String {
 fn data_start(opening: &[u8], length: u64) -> Result<u64, String> {
     match opening {
         _ if opening.starts_with(LFS_POINTER) => Err(LFS_ADVICE.into()),
-        [b'G', b'G', b'U', b'F', ..] => Err("is a GGUF file; only safetensors is supported".into()),
+        [b'G', b'G', b'U', b'F', ..] => Err("is a GGUF file; give it a name that ends in .gguf".into()),
         [b'P', b'K', 3, 4, rest @ ..] if rest.get(4) != Some(&b'{') => {
             Err("is a zip archive, as PyTorch writes; only safetensors is supported".into())
         }
@@ -253,7 +282,14 @@ fn parse_header(header: &[u8], file: Arc<str>, data: Range<u64>) -> Result<Vec<T
             _ if first > end => return Err(format!("has bytes before `{name}` that belong to no tensor")),
             _ => end = last,
         }
-        tensors.push(Tensor { name, dtype: dtype.into(), shape, file: file.clone(), bytes: first..last });
+        tensors.push(Tensor {
+            name,
+            dtype: dtype.into(),
+            shape,
+            file: file.clone(),
+            bytes: first..last,
+            view: View::AsStored,
+        });
     }
     match end.cmp(&data.end) {
         std::cmp::Ordering::Greater => Err(truncated(data.end, end)),
@@ -400,7 +436,6 @@ mod tests {
     #[test]
     fn names_weights_in_other_formats() {
         assert!(message(index(&[("model.fp16.safetensors", b"")])).contains("model.fp16.safetensors is a variant"));
-        assert!(message(index(&[("model-q4.gguf", b"")])).contains("GGUF"));
         assert!(message(index(&[("pytorch_model.bin", b"")])).contains("PyTorch"));
         assert!(message(index(&[])).contains("has neither"));
     }

@@ -1,4 +1,4 @@
-//! Tensors of whole numbers, which are read when a model is declared and never reach the GPU as they are.
+//! Short vectors that are read when a model is declared, and never reach the GPU as they are.
 
 use safetensors::Dtype;
 
@@ -6,8 +6,29 @@ use crate::error::{Error, Result};
 use crate::printable::printable;
 use crate::weights::checkpoint::Checkpoint;
 use crate::weights::container::index::Tensor;
+use crate::weights::schemes::float::Float;
 
 impl Checkpoint {
+    /// Reads a vector of at most `limit` floats.
+    pub(crate) async fn floats(&self, tensor: &Tensor, limit: u64) -> Result<Vec<f32>> {
+        match (Float::of(tensor.dtype), &tensor.shape[..]) {
+            (Some(float), &[length]) if length <= limit => {
+                Ok(float.widen(&self.read(tensor, 0..tensor.byte_count()).await?))
+            }
+            _ => Err(Error::Checkpoint(format!(
+                "the tensor `{}` must be a vector of at most {limit} floats",
+                printable(&tensor.name)
+            ))),
+        }
+    }
+
+    /// Reads a tensor of floats of any shape.
+    #[cfg(test)]
+    pub(crate) fn all_floats(&self, tensor: &Tensor) -> Vec<f32> {
+        let bytes = pollster::block_on(self.read(tensor, 0..tensor.byte_count())).unwrap();
+        Float::of(tensor.dtype).unwrap().widen(&bytes)
+    }
+
     /// Reads a vector of `length` values.
     pub(crate) async fn integers(&self, tensor: &Tensor, length: u32) -> Result<Vec<i64>> {
         let refuse =

@@ -27,6 +27,11 @@ pub struct Layout {
 impl Layout {
     /// Finds the manifest's tensors in `index`. Without an index, the weights are taken to be stored as `config` says.
     pub fn new(manifest: &Manifest, index: Option<&TensorIndex>, config: &Config, quant: Quant) -> Result<Self> {
+        if let Some(block) = index.filter(|_| quant != Quant::None).and_then(TensorIndex::main_block_type) {
+            return Err(
+                RequestError::AlreadyQuantised { stored: block.name().into(), wanted: quant.to_string() }.into()
+            );
+        }
         let stored_quant = Quant::stored(config)?;
         let quant = match (stored_quant, quant) {
             (Quant::None, quant) | (quant, Quant::None) => quant,

@@ -1,13 +1,18 @@
 //! A checkpoint's files in a folder on disk.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use memmap2::{Mmap, MmapOptions};
 
-use crate::error::Error;
+use crate::config::CONFIG_FILE;
+use crate::error::{Error, Result};
+use crate::printable::printable;
+use crate::weights::container::gguf::choice::{GgufFile, is_gguf_name, several_models};
+use crate::weights::container::gguf::header::MAGIC;
+use crate::weights::lora;
 use crate::weights::source::{Bytes, Pending, Source};
 
 /// Maps each range for only as long as it is in use, so that loading keeps little resident.
@@ -39,6 +44,48 @@ impl Source for Folder {
             fs::read_dir(&self.0).and_then(|entries| entries.map(name).collect()).map_err(Error::io(&self.0))
         })
     }
+}
+
+/// Returns the folder and the name of the GGUF file that `path` is, or of the only GGUF model in the folder `path`. A
+/// folder in the Hugging Face layout gives `None`, even if it also holds GGUF files.
+pub fn gguf_file_at(path: &Path) -> Result<Option<(Folder, String)>> {
+    let metadata = path.metadata().map_err(Error::io(path))?;
+    if metadata.is_dir() {
+        return Ok(only_gguf_model(path)?.map(|file| (Folder(path.into()), file)));
+    }
+    // Ollama keeps GGUF files under their hashes, with no extension.
+    let has_magic = || {
+        let mut magic = [0; 4];
+        metadata.is_file()
+            && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+            && magic == *MAGIC
+    };
+    match (path.parent(), path.file_name().and_then(|name| name.to_str())) {
+        (Some(folder), Some(name)) if is_gguf_name(name) || has_magic() => {
+            Ok(Some((Folder(folder.into()), name.into())))
+        }
+        _ => Err(Error::Checkpoint(format!(
+            "{} is a file, and not a GGUF one; give the folder that holds config.json and the safetensors weights",
+            printable(path.display())
+        ))),
+    }
+}
+
+fn only_gguf_model(folder: &Path) -> Result<Option<String>> {
+    let describe = |entry: fs::DirEntry| {
+        Some((entry.file_name().into_string().ok()?, entry.path().metadata().map_or(0, |metadata| metadata.len())))
+    };
+    let files: Vec<(String, u64)> = fs::read_dir(folder).into_iter().flatten().flatten().filter_map(describe).collect();
+    let has_config = files.iter().any(|(name, _)| name == CONFIG_FILE || name == lora::CONFIG_FILE);
+    if has_config && files.iter().any(|(name, _)| name.ends_with(".safetensors")) {
+        return Ok(None);
+    }
+    let mut models = GgufFile::among(files.iter().map(|(name, bytes)| (name.as_str(), *bytes)));
+    if models.len() > 1 {
+        let problem = format!("{} has several GGUF models", folder.display());
+        return Err(several_models(&problem, &models, |model| folder.join(&model.file).display().to_string()));
+    }
+    Ok(models.pop().map(|model| model.file))
 }
 
 fn map(path: &Path, range: Range<u64>) -> io::Result<Mmap> {

@@ -1,12 +1,13 @@
 //! One model's part of the hub cache.
 //!
 //! ```text
-//! models--owner--name/refs/main                  a commit
+//! models--owner--name/refs/REVISION              the commit of a branch or a tag, such as main
 //! models--owner--name/blobs/ETAG                 a verified file, or a link into the shared blob store
 //! models--owner--name/blobs/ETAG.incomplete      a download that can be resumed
 //! models--owner--name/snapshots/COMMIT/FILE      a link to a blob
 //! models--owner--name/.no_exist/COMMIT/FILE      empty: the commit has no such file
 //! models--owner--name/trees/COMMIT.json          all of the commit's files, if huggingface_hub has listed them
+//! models--owner--name/.gguf_files/COMMIT.json    the same with their sizes, if the commit has GGUF files
 //! .locks/models--owner--name/ETAG.lock           held while the blob is written
 //! ```
 
@@ -19,7 +20,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::HubFiles;
-use super::names::{Hash, ModelId};
+use super::names::{Hash, ModelId, Revision};
 use super::settings::Settings;
 use crate::atomic;
 use crate::config::CONFIG_FILE;
@@ -35,11 +36,12 @@ pub struct Cache<'a> {
     pub settings: &'a Settings,
     /// The name of the model's folder, such as `models--owner--name`.
     pub folder_name: String,
+    revision: Revision,
 }
 
 impl<'a> Cache<'a> {
-    pub fn new(settings: &'a Settings, id: &ModelId) -> Self {
-        Self { settings, folder_name: id.folder_name() }
+    pub fn new(settings: &'a Settings, id: &ModelId, revision: &Revision) -> Self {
+        Self { settings, folder_name: id.folder_name(), revision: revision.clone() }
     }
 
     pub fn folder(&self) -> PathBuf {
@@ -47,12 +49,12 @@ impl<'a> Cache<'a> {
     }
 
     pub fn main_ref(&self) -> PathBuf {
-        self.folder().join("refs").join("main")
+        self.folder().join("refs").join(self.revision.as_str())
     }
 
-    /// Returns the snapshot of the commit that the main branch had when a client last fetched from it.
+    /// Returns the snapshot of the commit that the revision had when a client last fetched from it.
     pub fn main(&self) -> Option<Snapshot<'_>> {
-        let commit = Hash::parse(&fs::read_to_string(self.main_ref()).ok()?)?;
+        let commit = self.revision.commit().or_else(|| Hash::parse(&fs::read_to_string(self.main_ref()).ok()?))?;
         Some(self.snapshot(commit)).filter(|snapshot| snapshot.folder().is_dir())
     }
 
@@ -169,7 +171,12 @@ impl Snapshot<'_> {
         }
     }
 
+    /// Records that the revision means this commit.
     pub fn make_main(&self) -> Result<()> {
+        fs::create_dir_all(self.folder()).map_err(Error::io(self.folder()))?;
+        if self.cache.revision.commit().is_some() {
+            return Ok(());
+        }
         let path = self.cache.main_ref();
         create_parent(&path)?;
         atomic::write(&path, self.commit.as_str())
@@ -217,7 +224,7 @@ impl Snapshot<'_> {
         self.cache.folder().join(".no_exist").join(self.commit.as_str()).join(file)
     }
 
-    fn damaged(&self, file: &str, error: Error) -> Error {
+    pub fn damaged(&self, file: &str, error: Error) -> Error {
         let path = self.folder().join(file);
         Error::Checkpoint(format!("{error}. It is cached as {}, and is fetched anew once deleted", path.display()))
     }
@@ -258,7 +265,7 @@ pub fn symlink(_target: &str, _link: &Path) -> io::Result<()> {
     Err(ErrorKind::Unsupported.into())
 }
 
-fn create_parent(path: &Path) -> Result<()> {
+pub fn create_parent(path: &Path) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder).map_err(Error::io(folder))
 }

@@ -1,19 +1,22 @@
 //! Requests to the hub, and what its answers mean.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::time::Duration;
 
+use serde::Deserialize;
 use ureq::http::{HeaderMap, Method, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::{Agent, Body};
 
-use super::names::{ETag, Hash, ModelId, Origin, resolve_location};
+use super::names::{ETag, Hash, ModelId, Origin, Revision, resolve_location};
 use super::retry::{Backoff, Failure, RetryPolicy, requested_wait};
 use super::settings::Settings;
 use crate::error::Error;
 use crate::printable::printable;
 
 const MAX_REDIRECTS: u32 = 8;
+const LARGEST_LISTING_BYTES: u64 = 32 << 20;
 const FAIL_FAST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The hub's own addresses, which get the token too when a mirror redirects to them.
@@ -49,6 +52,19 @@ pub struct Transfer<R> {
     pub body: R,
 }
 
+/// What the hub's API says about one commit of a model.
+#[derive(Deserialize)]
+struct ModelInfo {
+    sha: String,
+    siblings: Vec<Sibling>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
+    size: Option<u64>,
+}
+
 /// The last response of a chain of redirects.
 struct Answer {
     response: Response<Body>,
@@ -60,13 +76,19 @@ struct Answer {
 pub struct Client<'a> {
     pub id: &'a ModelId,
     pub retries: RetryPolicy<'a>,
-    settings: &'a Settings,
+    pub settings: &'a Settings,
+    revision: &'a Revision,
     etag_timeout: Duration,
     agent: Agent,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(settings: &'a Settings, id: &'a ModelId, on_rate_limit: &'a dyn Fn(Duration)) -> Self {
+    pub fn new(
+        settings: &'a Settings,
+        id: &'a ModelId,
+        revision: &'a Revision,
+        on_rate_limit: &'a dyn Fn(Duration),
+    ) -> Self {
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().provider(TLS_PROVIDER).root_certs(RootCerts::PlatformVerifier).build())
             .https_only(settings.endpoint.starts_with("https://"))
@@ -74,7 +96,7 @@ impl<'a> Client<'a> {
             .http_status_as_error(false)
             .user_agent(concat!("warpweft/", env!("CARGO_PKG_VERSION")));
         let retries = RetryPolicy { is_enabled: true, unit: settings.retry_unit, on_rate_limit };
-        Self { id, retries, settings, etag_timeout: settings.etag_timeout, agent: config.build().into() }
+        Self { id, retries, settings, revision, etag_timeout: settings.etag_timeout, agent: config.build().into() }
     }
 
     /// Makes each request be tried only once and briefly, for when the cache will do without an answer.
@@ -83,11 +105,41 @@ impl<'a> Client<'a> {
         self.etag_timeout = self.etag_timeout.min(FAIL_FAST_TIMEOUT);
     }
 
-    /// Returns the commit of the main branch, if that has `file`.
+    /// Returns the commit of the revision, if that has `file`.
     pub fn main_commit(&self, file: &str) -> Result<Option<Hash>, Failure> {
-        let Lookup::Found(response) = self.head("main", file)? else { return Ok(None) };
+        let response = match self.head(&self.revision.in_url(), file)? {
+            Lookup::Found(response) => response,
+            Lookup::NoSuchCommit => return Err(self.no_such_revision()),
+            Lookup::NoSuchFile | Lookup::NotServed => return Ok(None),
+        };
         let commit = header(&response, "x-repo-commit").and_then(Hash::parse);
         commit.map(Some).ok_or_else(|| self.not_a_hub(file))
+    }
+
+    /// Returns `commit`, or else that of the revision, with its files and their sizes.
+    pub fn list_files(&self, commit: Option<&Hash>) -> Result<(Hash, BTreeMap<String, u64>), Failure> {
+        const WHAT: &str = "the list of files";
+        let revision = match commit {
+            Some(commit) => format!("/revision/{}", commit.as_str()),
+            None if self.revision.is_main() => String::new(),
+            None => format!("/revision/{}", self.revision.in_url()),
+        };
+        let url = format!("{}/api/models/{}{revision}?blobs=true", self.settings.endpoint, self.id);
+        let body = self.retrying(|| {
+            let answer = self.follow(&Method::GET, url.clone(), WHAT, 0)?;
+            if header(&answer.response, "x-error-code") == Some("RevisionNotFound") {
+                return Err(self.no_such_revision());
+            }
+            if answer.response.status() != StatusCode::OK {
+                return Err(self.refusal(WHAT, &answer));
+            }
+            let (mut reader, mut body) =
+                (answer.response.into_body().into_reader().take(LARGEST_LISTING_BYTES), Vec::new());
+            reader.read_to_end(&mut body).map(|_| body).map_err(|cause| self.interruption(WHAT, cause))
+        })?;
+        let info: ModelInfo = serde_json::from_slice(&body).map_err(|_| self.not_a_hub(WHAT))?;
+        let commit = commit.cloned().or(Hash::parse(&info.sha)).ok_or_else(|| self.not_a_hub(WHAT))?;
+        Ok((commit, info.siblings.into_iter().map(|file| (file.rfilename, file.size.unwrap_or(0))).collect()))
     }
 
     pub fn look_up(&self, commit: &Hash, file: &str) -> Result<Lookup<RemoteFile>, Failure> {
@@ -141,10 +193,15 @@ impl<'a> Client<'a> {
     }
 
     fn head(&self, revision: &str, file: &str) -> Result<Lookup<Response<Body>>, Failure> {
+        self.retrying(|| self.head_once(revision, file))
+    }
+
+    /// Repeats `attempt` for as long as its failures may pass.
+    pub fn retrying<T>(&self, attempt: impl Fn() -> Result<T, Failure>) -> Result<T, Failure> {
         let mut failures = 0;
         loop {
-            match self.head_once(revision, file) {
-                Ok(lookup) => return Ok(lookup),
+            match attempt() {
+                Ok(answer) => return Ok(answer),
                 Err(failure) => {
                     failures += 1;
                     self.retries.wait_after(failure, failures)?;
@@ -167,10 +224,13 @@ impl<'a> Client<'a> {
         }
     }
 
+    fn send(&self, method: &Method, revision: &str, file: &str, start: u64) -> Result<Answer, Failure> {
+        self.follow(method, format!("{}/{}/resolve/{revision}/{file}", self.settings.endpoint, self.id), file, start)
+    }
+
     /// Sends a request and follows its redirects. A `HEAD` stops at a redirect that describes the file, because the
     /// storage behind it may accept only `GET`.
-    fn send(&self, method: &Method, revision: &str, file: &str, start: u64) -> Result<Answer, Failure> {
-        let mut url = format!("{}/{}/resolve/{revision}/{file}", self.settings.endpoint, self.id);
+    fn follow(&self, method: &Method, mut url: String, file: &str, start: u64) -> Result<Answer, Failure> {
         let mut inherited = HeaderMap::new();
         for _ in 0..=MAX_REDIRECTS {
             let mut answer = self.send_to(method, &url, file, start)?;
@@ -257,6 +317,10 @@ impl<'a> Client<'a> {
 
     fn cannot_fetch(&self, file: &str, cause: impl std::fmt::Display) -> String {
         format!("cannot fetch {file} of {} from {}: {}", self.id, self.host(), printable(cause))
+    }
+
+    fn no_such_revision(&self) -> Failure {
+        Error::Hub(format!("{} has no branch, tag or commit `{}`", self.id, self.revision.as_str())).into()
     }
 
     fn not_a_hub(&self, file: &str) -> Failure {

@@ -2,15 +2,16 @@
 
 use super::HubFiles;
 use super::cache::{Cache, Snapshot};
-use super::client::{Client, Lookup};
+use super::client::{Client, Lookup, RemoteFile};
 use super::download::download;
+use super::names::Hash;
 use super::retry::Failure;
 use crate::config::CONFIG_FILE;
 use crate::error::Error;
 use crate::weights::checkpoint::{Progress, TEXT_FILES};
 use crate::weights::container::index::{is_shard_list, no_weights};
 
-/// Completes the cached snapshot or, if there is none, that of the commit which the main branch has now.
+/// Completes the cached snapshot or, if there is none, that of the commit which the revision has now.
 pub fn fetch<'a>(
     client: &Client,
     cache: &'a Cache,
@@ -91,7 +92,7 @@ impl Fetcher<'_> {
         // change the replies. A plain mirror has no other way to say that a file is missing.
         let names = not_served.join(", ");
         if TEXT_FILES.iter().any(|file| self.snapshot.lacks(file)) {
-            return Err(self.not_served(&names));
+            return Err(not_served_error(self.client, &names));
         }
         log::warn!("going on without {names}, for which {} answered 404", self.client.host());
         Ok(())
@@ -102,53 +103,64 @@ impl Fetcher<'_> {
         let mut not_served = Vec::new();
         for file in &candidates {
             match self.obtain(file)? {
-                Outcome::Cached if is_shard_list(file) => return self.obtain_shards(file),
+                Outcome::Cached if is_shard_list(file) => {
+                    let shards = self.snapshot.shard_files(file)?;
+                    return fetch_together(self.client, self.snapshot, &shards, self.progress);
+                }
                 Outcome::Cached => return Ok(()),
                 Outcome::NotServed => not_served.push(file),
                 Outcome::Missing => {}
             }
         }
         match not_served[..] {
-            [file] => Err(self.not_served(file)),
-            _ => Err(no_weights(&self.client.id.to_string(), &candidates, &[]).into()),
+            [file] => Err(not_served_error(self.client, file)),
+            _ => Err(Failure::OtherLayout(no_weights(&self.client.id.to_string(), &candidates, &[]))),
         }
-    }
-
-    /// The shards are reported as one task, so that the time left is that of them all.
-    fn obtain_shards(&mut self, list_file: &str) -> Result<(), Failure> {
-        let (client, snapshot) = (self.client, self.snapshot);
-        let mut wanted = Vec::new();
-        for file in snapshot.shard_files(list_file)? {
-            if snapshot.has(&file) {
-                continue;
-            }
-            match client.look_up(&snapshot.commit, &file)? {
-                Lookup::Found(remote) => wanted.push((file, remote)),
-                Lookup::NotServed => return Err(self.not_served(&file)),
-                _ => return Err(Error::Hub(format!("{} on the hub lacks {file}", client.id)).into()),
-            }
-        }
-        let total = wanted.iter().try_fold(0_u64, |sum, (_, remote)| sum.checked_add(remote.bytes?));
-        let mut earlier = 0_u64;
-        for (file, remote) in wanted {
-            let mut report = |shard: Progress| match total {
-                Some(total) => {
-                    (self.progress)(Progress { what: "downloading the weights", done: earlier + shard.done, total });
-                }
-                None => (self.progress)(shard),
-            };
-            download(client, snapshot, &file, &remote, &mut report)?;
-            earlier = earlier.saturating_add(remote.bytes.unwrap_or(0));
-        }
-        Ok(())
-    }
-
-    fn not_served(&self, files: &str) -> Failure {
-        self.client.interruption(files, "the answer was a 404 that is not the hub's own, as from a proxy or a mirror")
     }
 }
 
+/// Downloads those of `files` that the snapshot lacks. They are reported as one task, so that the time left is that of
+/// them all.
+pub fn fetch_together(
+    client: &Client,
+    snapshot: &Snapshot,
+    files: &[String],
+    progress: &mut dyn FnMut(Progress),
+) -> Result<(), Failure> {
+    let missing: Vec<String> = files.iter().filter(|file| !snapshot.has(file)).cloned().collect();
+    let wanted = find_all(client, &snapshot.commit, &missing)?;
+    let total = wanted.iter().try_fold(0_u64, |sum, (_, remote)| sum.checked_add(remote.bytes?));
+    let mut earlier = 0_u64;
+    for (file, remote) in wanted {
+        let mut report = |shard: Progress| match total {
+            Some(total) => progress(Progress { what: "downloading the weights", done: earlier + shard.done, total }),
+            None => progress(shard),
+        };
+        download(client, snapshot, file, &remote, &mut report)?;
+        earlier = earlier.saturating_add(remote.bytes.unwrap_or(0));
+    }
+    Ok(())
+}
+
+/// Asks about each of `files`, all of which must exist.
+pub fn find_all<'a>(
+    client: &Client,
+    commit: &Hash,
+    files: &'a [String],
+) -> Result<Vec<(&'a str, RemoteFile)>, Failure> {
+    let find = |file: &'a String| match client.look_up(commit, file)? {
+        Lookup::Found(remote) => Ok((file.as_str(), remote)),
+        Lookup::NotServed => Err(not_served_error(client, file)),
+        _ => Err(Error::Hub(format!("{} on the hub lacks {file}", client.id)).into()),
+    };
+    files.iter().map(find).collect()
+}
+
+fn not_served_error(client: &Client, files: &str) -> Failure {
+    client.interruption(files, "the answer was a 404 that is not the hub's own, as from a proxy or a mirror")
+}
+
 fn no_config(client: &Client) -> Failure {
-    let advice = "check the id (GGUF repositories are not supported)";
-    Error::Hub(format!("the hub has no model {} with a {CONFIG_FILE}; {advice}", client.id)).into()
+    let problem = format!("the hub has no model {} with a {CONFIG_FILE} or GGUF files; check the id", client.id);
+    Failure::OtherLayout(Error::Hub(problem))
 }

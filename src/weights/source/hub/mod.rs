@@ -4,14 +4,17 @@
 //! a model, every missing file is fetched at that commit. A cached model therefore never changes by itself, and the
 //! `refs/main` that another client wrote is never moved.
 
+mod address;
 mod cache;
 mod client;
 mod download;
 mod fetch;
+mod gguf;
 #[cfg(feature = "desktop")]
 mod listing;
 mod names;
 mod proxy;
+mod remote;
 mod retry;
 mod settings;
 mod shared_blobs;
@@ -21,11 +24,13 @@ mod tests;
 use std::ffi::OsString;
 use std::time::Duration;
 
+pub use self::address::Address;
 use self::cache::{Cache, Snapshot};
 use self::client::Client;
-use self::names::ModelId;
+use self::gguf::Listing;
+use self::retry::Failure;
 use self::settings::Settings;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::weights::checkpoint::{Checkpoint, Contents, Progress};
 use crate::weights::source::folder::Folder;
 
@@ -33,15 +38,19 @@ use crate::weights::source::folder::Folder;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum HubFiles {
-    /// The config, the tokenizer and the chat template: enough to inspect a model or render a prompt.
+    /// The config, the tokenizer and the chat template: enough to inspect a model or render a prompt. Of a GGUF
+    /// model, this is the header, which is read from the hub and not kept.
     Text,
     /// The text files and the weights.
     All,
 }
 
 impl Checkpoint {
-    /// Opens the main branch of the model `id`, such as `Qwen/Qwen3-0.6B`. Files that the cache lacks are downloaded,
-    /// which blocks the calling thread; if it lacks none, the network is not used.
+    /// Opens the model `id`, such as `Qwen/Qwen3-0.6B`. `@REVISION` after it picks a branch, a tag or a commit, and
+    /// `:Q4_K_M` one of its GGUF models. The address of a repository's page or of a GGUF file will do too.
+    ///
+    /// Files that the cache lacks are downloaded, which blocks the calling thread; if it lacks none, the network is not
+    /// used.
     ///
     /// It follows `HF_HOME`, `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` and the other variables of the hub's clients.
     pub async fn from_hub(id: &str, files: HubFiles, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
@@ -74,20 +83,49 @@ impl Hub {
         progress: &mut dyn FnMut(Progress),
         on_rate_limit: &dyn Fn(Duration),
     ) -> Result<Checkpoint> {
-        let id = ModelId::parse(id)?;
-        let cache = Cache::new(&self.settings, &id);
-        let client = Client::new(&self.settings, &id, on_rate_limit);
-        let snapshot = self.complete_snapshot(client, &cache, files, progress)?;
+        let address = self.address(id)?;
+        let cache = Cache::new(&self.settings, &address.id, &address.revision);
+        let client = || Client::new(&self.settings, &address.id, &address.revision, on_rate_limit);
+        let listed = cache.main().and_then(|snapshot| Listing::cached(&snapshot));
+        if address.tag.is_some() || listed.is_some_and(|listing| listing.is_only_gguf()) {
+            return Ok(gguf::open(&client(), &cache, &address, files, progress)?);
+        }
+        let outcome = self.complete_snapshot(client(), &cache, files, progress);
+        // A repository of GGUF files has no config, or has one without weights and most often without a tokenizer.
+        let may_be_gguf = match &outcome {
+            Ok(snapshot) => !snapshot.has_weights() && snapshot.lacks("tokenizer.json") && !snapshot.has("vocab.json"),
+            Err(failure) => matches!(failure, Failure::OtherLayout(_)) || self.settings.offline.is_some(),
+        };
+        if may_be_gguf && self.has_only_gguf(&client(), &cache)? {
+            return Ok(gguf::open(&client(), &cache, &address, files, progress)?);
+        }
+        let snapshot = outcome?;
         snapshot.check_files(files)?;
         let contents = if files == HubFiles::All { Contents::Everything } else { Contents::TextOnly };
-        Ok(Checkpoint::new(&id, Folder(snapshot.folder()), contents))
+        Ok(Checkpoint::new(&address, Folder(snapshot.folder()), contents))
     }
 
     /// Returns the folder that holds the cached files of the model `id`, if there are any.
     #[cfg(feature = "cli")]
     pub fn cached_folder(&self, id: &str) -> Option<std::path::PathBuf> {
-        let cache = Cache::new(&self.settings, &ModelId::parse(id).ok()?);
-        cache.main().map(|snapshot| snapshot.folder())
+        let Address { id, revision, .. } = self.address(id).ok()?;
+        Cache::new(&self.settings, &id, &revision).main().map(|snapshot| snapshot.folder())
+    }
+
+    fn address(&self, text: &str) -> Result<Address> {
+        Address::parse(text, &self.settings.endpoint)
+    }
+
+    /// Whether the repository's only weights are GGUF files. A refusal to list the files counts as no.
+    fn has_only_gguf(&self, client: &Client, cache: &Cache) -> Result<bool> {
+        if self.settings.offline.is_some() {
+            return Ok(cache.main().is_some_and(|snapshot| !gguf::cached_models(&snapshot).is_empty()));
+        }
+        match Listing::obtain(client, cache) {
+            Ok((_, listing)) => Ok(listing.is_only_gguf()),
+            Err(Failure::Permanent(_)) => Ok(false),
+            Err(failure) => Err(failure.into()),
+        }
     }
 
     /// Returns a snapshot that has `files`, and asks the hub only for what the cache cannot answer.
@@ -97,14 +135,11 @@ impl Hub {
         cache: &'a Cache,
         files: HubFiles,
         progress: &mut dyn FnMut(Progress),
-    ) -> Result<Snapshot<'a>> {
+    ) -> Result<Snapshot<'a>, Failure> {
         let id = client.id;
         let Some(cached) = cache.main().filter(|snapshot| snapshot.is_usable(files)) else {
-            if let Some(variable) = self.settings.offline {
-                let folder = self.settings.cache.display();
-                return Err(Error::Hub(format!("{id} is not fully cached in {folder}, and {variable} is set")));
-            }
-            return Ok(fetch::fetch(&client, cache, files, progress)?);
+            self.settings.require_online(id)?;
+            return fetch::fetch(&client, cache, files, progress);
         };
         if self.settings.offline.is_some() || cached.unknown_text_files().is_empty() {
             return Ok(cached);

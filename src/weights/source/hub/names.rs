@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::printable::printable;
 
 /// A repository's id, which is `owner/name` or a bare name.
+#[derive(Clone)]
 pub struct ModelId(String);
 
 impl ModelId {
@@ -35,6 +36,51 @@ impl fmt::Display for ModelId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(formatter)
     }
+}
+
+/// A branch, a tag or a commit.
+#[derive(Clone)]
+pub struct Revision(String);
+
+impl Revision {
+    pub fn main() -> Self {
+        Self("main".into())
+    }
+
+    pub fn parse(name: &str) -> Result<Self> {
+        if is_plain_path(name) {
+            return Ok(Self(name.into()));
+        }
+        Err(Error::Hub(format!("`{}` is not the name of a branch, a tag or a commit", printable(name))))
+    }
+
+    pub fn is_main(&self) -> bool {
+        self.0 == "main"
+    }
+
+    /// Returns the commit, if the revision is one.
+    pub fn commit(&self) -> Option<Hash> {
+        Hash::parse(&self.0)
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// Spells the revision as one segment of a URL.
+    pub fn in_url(&self) -> String {
+        self.0.replace('/', "%2F")
+    }
+}
+
+/// Whether `path` stays within a folder, and means the same in a URL and on every system.
+pub fn is_plain_path(path: &str) -> bool {
+    let is_plain = |name: &str| {
+        (1..=200).contains(&name.len())
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-+".contains(&byte))
+            && !name.starts_with('.')
+    };
+    path.split('/').all(is_plain)
 }
 
 /// A SHA-1 or a SHA-256 in lower-case hexadecimal. It names a commit or a file's contents.

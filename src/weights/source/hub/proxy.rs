@@ -8,7 +8,7 @@ use ureq::Proxy;
 use super::names::Origin;
 use crate::error::{Error, Result};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ProxySettings {
     http: Option<String>,
     https: Option<String>,

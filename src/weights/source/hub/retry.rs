@@ -18,6 +18,8 @@ pub enum Failure {
     Transient { message: String, backoff: Backoff },
     /// Trying again would not help.
     Permanent(Error),
+    /// The repository is there, but not in the Hugging Face layout. It may have GGUF files.
+    OtherLayout(Error),
 }
 
 /// How long to wait before the next attempt.
@@ -100,7 +102,7 @@ impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Transient { message, .. } => message.fmt(formatter),
-            Self::Permanent(error) => error.fmt(formatter),
+            Self::Permanent(error) | Self::OtherLayout(error) => error.fmt(formatter),
         }
     }
 }
@@ -117,7 +119,7 @@ impl From<Failure> for Error {
             Failure::Transient { message, .. } => {
                 Self::Hub(format!("{message}; the next attempt goes on from where this one stopped"))
             }
-            Failure::Permanent(error) => error,
+            Failure::Permanent(error) | Failure::OtherLayout(error) => error,
         }
     }
 }

@@ -14,6 +14,7 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The settings do not implement `Debug`, which would print the token.
+#[derive(Clone)]
 pub struct Settings {
     /// The URL of the hub or a mirror, without a slash at its end.
     pub endpoint: String,
@@ -35,6 +36,12 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Refuses to fetch `model` if requests are forbidden.
+    pub fn require_online(&self, model: impl std::fmt::Display) -> Result<()> {
+        let Some(variable) = self.offline else { return Ok(()) };
+        Err(Error::Hub(format!("{model} is not fully cached in {}, and {variable} is set", self.cache.display())))
+    }
+
     pub fn new(variable: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let environment = Environment(&variable);
 

@@ -1,5 +1,7 @@
 //! The client against a stand-in for the hub on the loopback interface.
 
+mod gguf;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -9,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use pollster::block_on;
+use serde_json::json;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
@@ -135,6 +138,14 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
 
 fn answer(request: &str, state: &State) -> (String, Vec<u8>) {
     let path = request.split(' ').nth(1).unwrap();
+    if path.contains("/unknown-branch") {
+        return ("404 Not Found\r\nx-error-code: RevisionNotFound".into(), Vec::new());
+    }
+    if path.starts_with("/api/models/") && state.answer.is_none() && !state.is_plain_mirror {
+        let siblings = state.files.iter().map(|(file, bytes)| json!({"rfilename": file, "size": bytes.len()}));
+        let info = json!({"sha": state.main, "siblings": Vec::from_iter(siblings)});
+        return ("200 OK".into(), info.to_string().into());
+    }
     let file = state.files.keys().copied().find(|file| path.ends_with(&format!("/{file}"))).unwrap_or_default();
     let place = path.strip_suffix(file).unwrap().trim_end_matches('/');
     let code = if state.is_plain_mirror { "" } else { "\r\nx-error-code: EntryNotFound" };
@@ -158,7 +169,7 @@ fn answer(request: &str, state: &State) -> (String, Vec<u8>) {
             bytes[0] ^= u8::from(state.corrupts);
             ("200 OK".into(), bytes)
         }
-        _ if file.ends_with(".safetensors") => {
+        _ if file.ends_with(".safetensors") || file.ends_with(".gguf") => {
             let about = format!("x-linked-etag: \"{:x}\"\r\nx-linked-size: {}", Sha256::digest(&bytes), bytes.len());
             redirect(format!("{}/storage/{file}", state.storage_url), format!("{about}\r\nx-xet-hash: {XET_HASH}"))
         }
@@ -396,8 +407,9 @@ fn a_truncated_file_is_named_by_its_path_and_comes_back_once_deleted() {
 
 #[test]
 fn a_mirror_s_redirect_to_the_hub_keeps_the_token() {
-    let (hub, id) = (MockHub::start(), super::ModelId::parse(ID).unwrap());
-    let client = super::Client::new(&hub.client.settings, &id, &|_| ());
+    let (hub, id) = (MockHub::start(), super::names::ModelId::parse(ID).unwrap());
+    let revision = super::names::Revision::main();
+    let client = super::Client::new(&hub.client.settings, &id, &revision, &|_| ());
     let gets_token = |url| client.is_hub(&super::names::Origin::of(url).unwrap());
     assert!(gets_token("https://HuggingFace.co:443/a") && gets_token("https://hf.co"));
     for url in ["http://huggingface.co", "https://cdn.hf.co", "https://huggingface.co@other.test"] {
