@@ -1,6 +1,7 @@
 // The epilogue of a matmul: the row scale, the bias, the residual add (ADD) and the activation (SWIGLU, RELU_SQUARED).
+// A shard's rows lie ROW_STEP apart in the whole matrix.
 
-import constants::{FIRST_WEIGHT_ROW, SWIGLU_LIMIT, WEIGHT_ROWS};
+import constants::{FIRST_WEIGHT_ROW, ROW_STEP, SWIGLU_LIMIT, WEIGHT_ROWS};
 import package::lib::math::silu;
 import package::lib::matmul_tile::{Tile, output_start};
 import package::lib::pack::row_scale;
@@ -15,7 +16,7 @@ fn scale_of(tile: Tile, row: u32) -> f32 {
 }
 
 fn bias_of(row: u32) -> f32 {
-    @if(BIAS) return bias[FIRST_WEIGHT_ROW + min(row, WEIGHT_ROWS - 1)];
+    @if(BIAS) return bias[FIRST_WEIGHT_ROW + ROW_STEP * min(row, WEIGHT_ROWS - 1)];
     @else return 0.0;
 }
 
@@ -32,7 +33,7 @@ struct Epilogue {
 }
 
 fn load_epilogue(tile: Tile, token: u32, row: u32) -> Epilogue {
-    let columns = FIRST_WEIGHT_ROW + min(vec2(row, row + 1), vec2(WEIGHT_ROWS - 1));
+    let columns = FIRST_WEIGHT_ROW + ROW_STEP * min(vec2(row, row + 1), vec2(WEIGHT_ROWS - 1));
     let start = output_start(tile, token);
     let count = select(0, min(WEIGHT_ROWS - row, 2), row < WEIGHT_ROWS && token < tile.tokens);
     var epilogue = Epilogue(start + columns.x, count, vec2(0.0));
@@ -50,7 +51,7 @@ fn apply_epilogue(epilogue: Epilogue, products: vec2<f32>) {
         output[epilogue.offset] = results.x;
     }
     @if(!SWIGLU) if epilogue.count > 1 {
-        output[epilogue.offset + 1] = results.y;
+        output[epilogue.offset + ROW_STEP] = results.y;
     }
 }
 

@@ -1,23 +1,53 @@
 // What the weight formats share. `Format` in `src/kernels/` describes their bytes.
 //
-// A pack is 16 bytes of one row's codes: what a thread loads at once. Each file in `formats/` defines:
+// A pack is what a thread loads at once: 16 bytes of one row's codes, or the codes of 32 weights if those have fewer
+// than 8 bits. Each file in `formats/` defines:
 //   PACK_VEC4S                   the number of vec4s of weights in a pack
 //   scale_word(index)            loads the word that holds a pack's group scales; `index` counts packs in the shard
 //   pack_scales(word, index)     decodes those scales
 //   decode_f32(pack, vec4_idx)   returns four codes as f32
 //   decode_int8(pack, vec4_idx)  if the codes are integers: returns INT8_FACTOR times four codes, as signed bytes
 //   decode_f16(pack, vec4_idx)   with PLAIN_CODES: returns four codes as f16, in the order `xzyw`
+// For the GROUPED formats, `lib/grouped_row.wgsl` takes the place of the two functions about scales.
 
-@group(0) @binding(1) var<storage> codes: array<vec4<u32>>; // [WEIGHT_ROWS, packs]
+@if(NARROW_PACKS) alias PackWords = vec2<u32>;
+@if(!NARROW_PACKS) alias PackWords = vec4<u32>;
+
+@group(0) @binding(1) var<storage> codes: array<PackWords>; // [WEIGHT_ROWS, packs]
 @group(0) @binding(2) var<storage> group_scales: array<u32>; // [WEIGHT_ROWS, COLUMNS / 16] bytes, in most formats
 @group(0) @binding(3) var<storage> row_scales: array<f32>; // [WEIGHT_ROWS]
 
 // A quantisation group is 16 weights.
 const GROUP_VEC4S = 4u;
+// So many vec4s are summed before a scale is applied. With WIDE_GROUPS, both halves of a pack have the same scale and
+// offset.
+@if(WIDE_GROUPS) const SCALE_VEC4S = 8u;
+@if(!WIDE_GROUPS) const SCALE_VEC4S = GROUP_VEC4S;
 
 struct Pack {
     words: vec4<u32>,
     scales: vec2<f32>, // one for each group of 16 weights
+    @if(GROUPED) extra: vec4<u32>, // what `words` has no room for
+    @if(GROUPED) offsets: vec2<f32>, // with OFFSETS, added to each group's weights after the scale
+}
+
+// Multiplies a pack's weights by `factor`.
+fn scaled_pack(pack: Pack, factor: f32) -> Pack {
+    var scaled = pack;
+    scaled.scales *= factor;
+    @if(OFFSETS) scaled.offsets *= factor;
+    return scaled;
+}
+
+// Returns what the offsets of two groups add to a dot product, from the sums of those groups' inputs.
+fn offset_dot(offsets: vec2<f32>, input_sums: vec2<f32>) -> f32 {
+    @if(WIDE_GROUPS) return offsets.x * (input_sums.x + input_sums.y);
+    @else return dot(offsets, input_sums);
+}
+
+// Returns the sum of a word's four signed bytes.
+fn sum_of_int8(word: u32) -> i32 {
+    return dot4I8Packed(word, 0x01010101u);
 }
 
 fn row_scale(row: u32) -> f32 {

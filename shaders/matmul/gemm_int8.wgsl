@@ -1,6 +1,7 @@
 // GEMM on packed int8 dot products (DP4a): a quantised weight matrix times many tokens, for GPUs without cooperative
 // matrices. The activations are int8 with a scale for each block of 32 columns, and the weights have a scale for each
-// group of 16. `lib/gemm_tile.wgsl` describes the tiling.
+// group of 16. With OFFSETS they also have an offset, which multiplies the sum of the group's activations.
+// `lib/gemm_tile.wgsl` describes the tiling.
 
 import constants::{STAGE_BLOCKS, THREAD_ROWS, THREAD_TOKENS, TILE_ROWS, TILE_TOKENS};
 import package::format::{INT8_FACTOR, PACK_VEC4S, decode_int8};
@@ -10,6 +11,7 @@ import package::lib::gemm_tile::{
 };
 import package::lib::grid::unfold_group;
 import package::lib::matmul_tile::{Tile, input_row, tile_at};
+import package::lib::pack::{offset_dot, sum_of_int8};
 import package::lib::weights::decode_scales;
 
 @group(0) @binding(5) var<storage> int8_values: array<vec4<u32>>; // [tokens, ROW_BLOCKS, 2]
@@ -23,6 +25,8 @@ var<workgroup> sh_weights: array<array<vec4<u32>, TILE_ROWS + 2>, 2 * STAGE_BLOC
 var<workgroup> sh_weight_scales: array<array<vec2<f32>, TILE_ROWS>, STAGE_BLOCKS>;
 var<workgroup> sh_inputs: array<array<vec4<u32>, TILE_TOKENS + 2>, 2 * STAGE_BLOCKS>;
 var<workgroup> sh_input_scales: array<array<f32, TILE_TOKENS>, STAGE_BLOCKS>;
+var<workgroup> sh_weight_offsets: array<array<vec2<f32>, TILE_ROWS>, STAGE_BLOCKS>;
+var<workgroup> sh_input_sums: array<array<vec2<f32>, TILE_TOKENS>, STAGE_BLOCKS>;
 
 struct InputBlock {
     groups: array<vec4<u32>, 2>,
@@ -53,6 +57,7 @@ fn stage(thread: u32) {
                 decode_int8(pack, first), decode_int8(pack, first + 1),
                 decode_int8(pack, first + 2), decode_int8(pack, first + 3));
             group_scales[group] = pack.scales[group % PACK_GROUPS];
+            @if(OFFSETS) sh_weight_offsets[staged.block][staged.slot][group] = pack.offsets[group % PACK_GROUPS];
         }
         sh_weight_scales[staged.block][staged.slot] = group_scales;
     }
@@ -61,7 +66,17 @@ fn stage(thread: u32) {
         sh_inputs[2 * staged.block][staged.slot] = next_inputs[iter].groups[0];
         sh_inputs[2 * staged.block + 1][staged.slot] = next_inputs[iter].groups[1];
         sh_input_scales[staged.block][staged.slot] = next_inputs[iter].scale;
+        @if(OFFSETS) sh_input_sums[staged.block][staged.slot] = group_sums(next_inputs[iter]) * INT8_FACTOR;
     }
+}
+
+// Returns the sum of the activations of each of a block's groups.
+fn group_sums(block: InputBlock) -> vec2<f32> {
+    var sums = vec2(0);
+    @unroll for (var word = 0u; word < 8; word++) {
+        sums[word / 4] += sum_of_int8(block.groups[word / 4][word % 4]);
+    }
+    return vec2<f32>(sums) * block.scale;
 }
 
 // An integer under 2^22 that is added to the bits of this f32 adds itself to its value. That saves a conversion for
@@ -119,6 +134,8 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_inde
                         let first = fma(group_dot(weights[row][0], inputs[0]), scale.x, scale.z);
                         let both = fma(group_dot(weights[row][1], inputs[1]), scale.y, first);
                         sums[token][row] = fma(both, input_scale, sums[token][row]);
+                        @if(OFFSETS) sums[token][row] +=
+                            offset_dot(sh_weight_offsets[block][row_slot(thread, row)], sh_input_sums[block][slot]);
                     }
                 }
             }

@@ -12,7 +12,7 @@ import package::lib::epilogue::{apply_epilogue, bias_of, load_epilogue, scale_of
 import package::lib::gemv_input::{load_pack_input, pack_dot, pack_sum_of_squares};
 import package::lib::grid::{FoldedGrid, linear_workgroup_id};
 import package::lib::matmul_tile::{input_row, tile_at};
-import package::lib::pack::codes;
+import package::lib::pack::{codes, scaled_pack};
 import package::lib::prefetch::opaque_true;
 import package::lib::reduce::{MAX_WARPS, SEGMENT, Thread, warp, warp_sum, warps};
 import package::lib::weights::{ROW_PACKS, ROW_VEC4S, RawPack, decode_scales, fetch_pack};
@@ -52,8 +52,7 @@ fn main(grid: FoldedGrid, thread: Thread) {
         }
         @if(NORM) squares += pack_sum_of_squares(column * PACK_VEC4S);
         @unroll for (var row = 0u; row < TILE_ROWS; row++) {
-            var pack = decode_scales(fetched[row]);
-            pack.scales *= row_scales[row];
+            let pack = scaled_pack(decode_scales(fetched[row]), row_scales[row]);
             @unroll for (var token = 0u; token < TILE_TOKENS; token++) {
                 sums[token][row] +=
                     pack_dot(pack, load_pack_input(input_row(tile, token) * ROW_VEC4S + column * PACK_VEC4S));

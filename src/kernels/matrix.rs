@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{BLOCK, Format, Lora, PackedRows, sources};
-use crate::gpu::{Allocator, Buffer, Dispatch, Gpu, Plan, Variant, folded};
+use super::{BLOCK, Format, Lora, PackedRows};
+use crate::gpu::{Allocator, Buffer, Dispatch, Gpu, Variant};
 use crate::{Error, Result};
 
 /// A matrix, or a stack of matrices of one shape, whose weights stay packed in their format.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Matrix {
+    /// The format of the first rows. A fused matrix may have others too: see [`by_format`](Self::by_format).
     pub format: Format,
     /// The number of matrices in the stack, which is 1 for a dense matrix.
     pub experts: u32,
@@ -23,18 +24,49 @@ pub struct Matrix {
     pub(super) shards: Vec<Shard>,
 }
 
-/// A shard is as much of a matrix as fits one binding: whole experts, or consecutive rows of a dense matrix.
-#[derive(Debug)]
+/// Rows that have one format: the same rows of some consecutive experts.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Segment {
+    pub format: Format,
+    pub experts: Range<u32>,
+    /// The first row within an expert.
+    pub first_row: u32,
+    /// The distance between the segment's rows. It is 2 for a gate whose format is not that of what it gates.
+    pub row_step: u32,
+    /// The number of rows that the segment has of each of its experts.
+    pub rows: u32,
+}
+
+impl Segment {
+    /// Describes all of a matrix.
+    pub fn whole(format: Format, experts: u32, rows: u32) -> Self {
+        Self { format, experts: 0..experts, first_row: 0, row_step: 1, rows }
+    }
+
+    /// Returns the number of rows in all the segment's experts.
+    pub fn all_rows(&self) -> u64 {
+        u64::from(self.experts.end - self.experts.start) * u64::from(self.rows)
+    }
+}
+
+/// A shard is as much of a segment as fits one binding: whole experts, or consecutive rows of a single one.
+#[derive(Clone, Debug)]
 pub(super) struct Shard {
+    pub format: Format,
     pub first_expert: u32,
     pub experts: u32,
-    /// The first row within an expert. It is even, so that the rows of a gate and of what it gates stay together.
+    /// The first row within an expert. It is an even row of the segment, so that the rows of a gate and of what it
+    /// gates stay together.
     pub first_row: u32,
+    pub row_step: u32,
     /// The number of rows that the shard has of each of its experts.
     pub rows: u32,
+    /// The number of the segment, and the shard's rows counted through all experts of that segment.
+    segment: usize,
+    span: Range<u32>,
     codes: Buffer,
-    group_scales: Option<Buffer>,
-    row_scales: Option<Buffer>,
+    pub group_scales: Option<Buffer>,
+    pub row_scales: Option<Buffer>,
 }
 
 /// How many experts a stack has, and how many of them are in device memory.
@@ -57,182 +89,168 @@ impl Matrix {
         rows: u32,
         columns: u32,
     ) -> Result<Self> {
-        Self::allocate_partly(
-            allocator,
-            label,
-            format,
-            ExpertCounts { total: experts, resident: experts },
-            rows,
-            columns,
-        )
+        let counts = ExpertCounts { total: experts, resident: experts };
+        Self::allocate_segments(allocator, label, &[Segment::whole(format, experts, rows)], counts, rows, columns)
     }
 
-    /// Allocates a stack in which only the resident experts, which are the first ones, are in device memory. The others
-    /// are in host memory.
-    pub fn allocate_partly(
+    /// Allocates a stack whose rows `segments` share out. Only the resident experts, which are the first ones, are in
+    /// device memory. The others are in host memory.
+    pub fn allocate_segments(
         allocator: impl Into<Allocator>,
         label: &str,
-        format: Format,
+        segments: &[Segment],
         counts: ExpertCounts,
         rows: u32,
         columns: u32,
     ) -> Result<Self> {
         let (allocator, experts) = (&allocator.into(), counts.total);
         let too_large = |problem: String| Error::OutOfMemory(format!("{label} has {problem} for this device"));
-        let all_rows = experts.checked_mul(rows).ok_or_else(|| too_large(format!("{experts} experts, too many")))?;
-        let fitting_rows = (allocator.caps().binding_bytes / format.code_bytes(columns)).min(1 << 30) as u32;
-        let shard_rows = fitting_rows - fitting_rows % if experts > 1 { rows } else { 2 };
-        if shard_rows == 0 {
-            return Err(too_large(match experts {
-                1 => format!("rows of {columns} weights, too long"),
-                _ => format!("experts of {rows} × {columns} weights, each too large"),
-            }));
+        experts.checked_mul(rows).ok_or_else(|| too_large(format!("{experts} experts, too many")))?;
+        let mut shards = Vec::new();
+        for (number, segment) in segments.iter().enumerate() {
+            let fitting_rows = fitting_rows(segment.format, columns, allocator.caps().binding_bytes);
+            let shard_rows = fitting_rows - fitting_rows % if experts > 1 { segment.rows } else { 2 };
+            if shard_rows == 0 {
+                return Err(too_large(match experts {
+                    1 => format!("rows of {columns} weights, too long"),
+                    _ => format!("experts of {rows} × {columns} weights, each too large"),
+                }));
+            }
+            let Range { start, end } = segment.experts;
+            let resident_rows = (counts.resident.clamp(start, end) - start) * segment.rows;
+            for (span, is_resident) in [(0..resident_rows, true), (resident_rows..segment.all_rows() as u32, false)] {
+                let buffer = |bytes| {
+                    if is_resident { allocator.buffer(label, bytes) } else { allocator.host_buffer(label, bytes) }
+                };
+                for first in span.clone().step_by(shard_rows as usize) {
+                    let held = shard_rows.min(span.end - first);
+                    shards.push(Shard::allocate(number, segment, first..first + held, columns, buffer)?);
+                }
+            }
         }
-        let resident_rows = counts.resident * rows;
-        let shard = |first: u32| {
-            let is_resident = first < resident_rows;
-            let end = if is_resident { resident_rows } else { all_rows };
-            let held = shard_rows.min(end - first);
-            let buffer = |row_bytes: u64| {
-                let bytes = u64::from(held) * row_bytes;
-                if is_resident { allocator.buffer(label, bytes) } else { allocator.host_buffer(label, bytes) }
-            };
-            let scales =
-                |row_bytes: u64| (format.is_quantised() && row_bytes > 0).then(|| buffer(row_bytes)).transpose();
-            Ok(Shard {
-                first_expert: first / rows,
-                experts: held.div_ceil(rows),
-                first_row: first % rows,
-                rows: held.min(rows),
-                codes: buffer(format.code_bytes(columns))?,
-                group_scales: scales(format.group_scale_bytes(columns))?,
-                row_scales: scales(4)?,
-            })
-        };
-        let starts =
-            [0..resident_rows, resident_rows..all_rows].into_iter().flat_map(|it| it.step_by(shard_rows as usize));
-        let shards = starts.map(shard).collect::<Result<_>>()?;
-        Ok(Self { format, experts, rows, columns, bias: None, loras: Vec::new(), shards })
+        Ok(Self { format: segments[0].format, experts, rows, columns, bias: None, loras: Vec::new(), shards })
     }
 
-    /// Returns the rows of each shard, counted through all experts.
-    pub fn shard_rows(&self) -> impl Iterator<Item = Range<u32>> {
-        self.shards.iter().map(Shard::span)
+    /// Returns the rows of each shard of a segment, counted through all experts of that segment.
+    pub fn shard_rows(&self, segment: usize) -> impl Iterator<Item = Range<u32>> {
+        self.shards.iter().filter(move |shard| shard.segment == segment).map(|shard| shard.span.clone())
     }
 
-    /// Uploads consecutive rows. `first_row` counts through all experts, and must be an even row of its shard, because
-    /// buffers are written in whole words.
+    /// Uploads consecutive rows of a matrix that is one segment.
     pub fn write_rows(&self, gpu: &Gpu, first_row: u32, packed: &PackedRows) {
-        let code_bytes = self.format.code_bytes(self.columns) as usize;
-        let scale_bytes = self.format.group_scale_bytes(self.columns) as usize;
-        let end_row = first_row + (packed.codes.len() / code_bytes) as u32;
-        for shard in &self.shards {
-            let span = shard.span();
+        self.write_segment(gpu, 0, first_row, packed);
+    }
+
+    /// Uploads consecutive rows of a segment. `first_row` counts through all experts of the segment, and must be an
+    /// even row of its shard, because buffers are written in whole words.
+    pub fn write_segment(&self, gpu: &Gpu, segment: usize, first_row: u32, packed: &PackedRows) {
+        for shard in self.shards.iter().filter(|shard| shard.segment == segment) {
+            let Shard { format, span, .. } = shard;
+            let code_bytes = format.code_bytes(self.columns) as usize;
+            let end_row = first_row + (packed.codes.len() / code_bytes) as u32;
             let (start, end) = (first_row.max(span.start), end_row.min(span.end));
             if start >= end {
                 continue;
             }
-            let write = |buffer: &Buffer, source: &[u8], row_bytes: usize| {
+            let write = |buffer: &Buffer, skipped: usize, source: &[u8], row_bytes: usize| {
                 let rows = &source[(start - first_row) as usize * row_bytes..(end - first_row) as usize * row_bytes];
-                gpu.write(buffer, u64::from(start - span.start) * row_bytes as u64, rows);
+                gpu.write(buffer, skipped as u64 + u64::from(start - span.start) * row_bytes as u64, rows);
             };
-            write(&shard.codes, &packed.codes, code_bytes);
+            write(&shard.codes, 0, &packed.codes, code_bytes);
             if let Some(group_scales) = &shard.group_scales {
-                write(group_scales, &packed.group_scales, scale_bytes);
+                let row_bytes = format.group_scale_bytes(self.columns) as usize;
+                write(group_scales, size_of_val(format.grid()), &packed.group_scales, row_bytes);
             }
             if let Some(row_scales) = &shard.row_scales {
-                write(row_scales, bytemuck::cast_slice(&packed.row_scales), 4);
+                write(row_scales, 0, bytemuck::cast_slice(&packed.row_scales), 4);
+            }
+            if start == span.start {
+                shard.write_grid(gpu);
             }
         }
     }
 
-    /// Fills the matrix with noise of about the size that keeps a matmul's output as large as its input.
-    pub fn randomise(&self, gpu: &Gpu, seed: u32) -> Result<()> {
-        const E4M3_ONES: u32 = 0x3838_3838;
-        let size = (self.columns as f32).powf(-0.5);
-        // Floats get random mantissas and signs under one exponent. Random codes are made symmetric by their scales'
-        // signs.
-        let (random_bits, fixed_bits, typical_code) = match self.format {
-            Format::F32 => (0x807f_ffff, size.to_bits() & 0x7f80_0000, 1.0),
-            Format::Bf16 => (0x807f_807f, (size.to_bits() >> 16 & 0x7f80) * 0x1_0001, 1.0),
-            Format::F16 => (0x83ff_83ff, u32::from(half::f16::from_f32(size).to_bits() & 0x7c00) * 0x1_0001, 1.0),
-            Format::Q8 => (u32::MAX, 0, 110.0),
-            Format::Q4 => (u32::MAX, 0, 7.0),
-            Format::Fp8 | Format::BlockFp8 { .. } => (0x8787_8787, E4M3_ONES, 1.4),
-            // The codes are odd, so that none is a negative zero.
-            Format::Nvfp4 => (u32::MAX, 0x1111_1111, 5.0),
-        };
-        let (random_scale_bits, scales_of_one) = match self.format {
-            Format::Nvfp4 => (0x8787_8787, E4M3_ONES),
-            Format::BlockFp8 { .. } => (0, 1f32.to_bits()),
-            _ => (0x8f8f_8f8f, 0x7070_7070),
-        };
-        let mut dispatches = Vec::new();
-        for shard in &self.shards {
-            let fills = [
-                (Some(&shard.codes), random_bits, fixed_bits),
-                (shard.group_scales.as_ref(), random_scale_bits, scales_of_one),
-                (shard.row_scales.as_ref(), 0, (size / typical_code).to_bits()),
-            ];
-            for (buffer, random_bits, fixed_bits) in fills {
-                let Some(buffer) = buffer else { continue };
-                let vec4s = (buffer.bytes() / 16) as u32;
-                let recipe = gpu.buffer_with("noise", &[seed, shard.span().start, random_bits, fixed_bits, vec4s])?;
-                let dispatch =
-                    Dispatch::new(Variant::new("util/random_init"), move |_: &()| folded(vec4s.div_ceil(256)));
-                dispatches.push(dispatch.bind("params", &recipe).bind("words", buffer));
+    /// Returns a view for each format of the matrix. It has the whole matrix's shape, but only that format's shards.
+    pub(super) fn by_format(&self) -> Vec<Self> {
+        let mut views: Vec<Self> = Vec::new();
+        for &Shard { format, .. } in &self.shards {
+            if views.iter().all(|view| view.format != format) {
+                let mut view = Self { format, ..self.clone() };
+                view.shards.retain(|shard| shard.format == format);
+                views.push(view);
             }
         }
-        let mut commands = gpu.commands();
-        commands.run(&Plan::compile(gpu, sources::library, dispatches)?, &());
-        commands.submit();
-        Ok(())
+        views
     }
 
-    /// Returns the bytes that one matrix of the stack takes.
+    /// Whether each row lies in the same shard as the other row of its pair, as a gated epilogue needs.
+    pub(super) fn keeps_pairs_together(&self) -> bool {
+        self.shards.iter().all(|shard| shard.row_step == 1)
+    }
+
+    /// Returns the bytes that one matrix of the stack takes in [`format`](Self::format).
     pub fn bytes(&self) -> u64 {
         u64::from(self.rows) * self.format.row_bytes(self.columns)
     }
 
-    /// Returns how many 16-byte packs of codes a row has.
+    /// Returns how many packs of codes a row has.
     pub(super) fn row_packs(&self) -> u32 {
-        (self.format.code_bytes(self.columns) / 16) as u32
+        self.columns.next_multiple_of(BLOCK) / self.format.pack_weights()
     }
 
     /// Gives a kernel that imports `package::format` the decoder and the shape of one shard.
     pub(super) fn specialise(&self, variant: Variant, shard: &Shard) -> Variant {
-        let decoder = match self.format {
-            Format::F32 => "formats/f32",
-            Format::F16 => "formats/f16",
-            Format::Bf16 => "formats/bf16",
-            Format::Q8 => "formats/q8",
-            Format::Q4 => "formats/q4",
-            Format::Fp8 | Format::BlockFp8 { .. } => "formats/fp8",
-            Format::Nvfp4 => "formats/nvfp4",
-        };
-        let variant = match self.format {
-            Format::BlockFp8 { block_columns } => {
-                variant.switch("BLOCK_SCALES", true).int("BLOCK_COLUMNS", block_columns)
-            }
-            _ => variant,
-        };
-        variant
-            .alias("format", decoder)
-            .switch("QUANTISED", self.format.is_quantised())
-            .switch("PLAIN_CODES", matches!(self.format, Format::Q8 | Format::Q4))
+        assert_eq!(shard.format, self.format, "a kernel reads one format");
+        self.format
+            .specialise(variant, self.columns)
             .int("COLUMNS", self.columns.next_multiple_of(BLOCK))
             .int("FIRST_EXPERT", shard.first_expert)
             .int("SHARD_EXPERTS", shard.experts)
             .int("FIRST_WEIGHT_ROW", shard.first_row)
+            .int("ROW_STEP", shard.row_step)
             .int("WEIGHT_ROWS", shard.rows)
     }
 }
 
+/// Returns how many rows have buffers that each fit a binding.
+fn fitting_rows(format: Format, columns: u32, binding_bytes: u64) -> u32 {
+    let of_codes = binding_bytes / format.code_bytes(columns);
+    let free_bytes = binding_bytes.saturating_sub(size_of_val(format.grid()) as u64);
+    let of_scales = free_bytes.checked_div(format.group_scale_bytes(columns)).unwrap_or(u64::MAX);
+    of_codes.min(of_scales).min(1 << 30) as u32
+}
+
 impl Shard {
-    /// Returns the shard's rows, counted through all experts.
-    fn span(&self) -> Range<u32> {
-        let start = self.first_expert * self.rows + self.first_row;
-        start..start + self.experts * self.rows
+    /// Allocates the rows `span` of the segment with that `number`. `buffer` makes a buffer of so many bytes.
+    fn allocate(
+        number: usize,
+        segment: &Segment,
+        span: Range<u32>,
+        columns: u32,
+        buffer: impl Fn(u64) -> Result<Buffer>,
+    ) -> Result<Self> {
+        let (format, held) = (segment.format, span.end - span.start);
+        let scale_bytes = size_of_val(format.grid()) as u64 + u64::from(held) * format.group_scale_bytes(columns);
+        Ok(Self {
+            format,
+            first_expert: segment.experts.start + span.start / segment.rows,
+            experts: held.div_ceil(segment.rows),
+            first_row: segment.first_row + span.start % segment.rows * segment.row_step,
+            row_step: segment.row_step,
+            rows: held.min(segment.rows),
+            segment: number,
+            span,
+            codes: buffer(u64::from(held) * format.code_bytes(columns))?,
+            group_scales: (scale_bytes > 0).then(|| buffer(scale_bytes)).transpose()?,
+            row_scales: format.is_quantised().then(|| buffer(u64::from(held) * 4)).transpose()?,
+        })
+    }
+
+    /// Uploads the grid that the shard's codes index, if they do.
+    pub fn write_grid(&self, gpu: &Gpu) {
+        if let (Some(group_scales), grid @ [_, ..]) = (&self.group_scales, self.format.grid()) {
+            gpu.write(group_scales, 0, grid);
+        }
     }
 
     pub fn codes(&self) -> &Buffer {

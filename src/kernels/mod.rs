@@ -8,6 +8,8 @@
 mod attention;
 mod format;
 mod grid;
+mod grouped;
+mod iq3_grid;
 mod matmul;
 mod matrix;
 mod mla;
@@ -33,8 +35,10 @@ pub use attention::{
     Rope, cca_conv, flash_attention, rope_and_cache,
 };
 pub use format::{BLOCK, Format, GROUP, PackedRows};
+pub use grouped::{Codes, Grouped, Offsets, SUPER_BLOCK, Scales};
+pub use iq3_grid::IQ3_GRID;
 pub use matmul::{Epilogue, Lora, MatmulInput, expert_matmul, matmul, router_matmul};
-pub use matrix::{ExpertCounts, Matrix};
+pub use matrix::{ExpertCounts, Matrix, Segment};
 pub use mla::{
     Columns, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM,
     MlaLayer, MlaShape, Selection, indexer, mla_attention, mla_cache_write,

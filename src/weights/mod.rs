@@ -8,7 +8,7 @@
 //! | `source` | gives ranges of named files: a folder, the hub's cache, a browser's storage |
 //! | `container` | reads the headers of safetensors and GGUF files |
 //! | `spec` | lets a family say which tensors it needs, and how they are fused |
-//! | `schemes` | decodes and encodes floats, q8, q4, FP8 and NVFP4 |
+//! | `schemes` | decodes and encodes floats, q8, q4, GGUF's blocks and the quantised releases |
 //! | `load` | matches the spec with the container, and streams the weights to the GPU |
 //! | `export` | writes quantised checkpoints |
 //! | `lora` | reads PEFT's LoRA adapters |
@@ -56,5 +56,6 @@ pub(crate) use spec::manifest::{Manifest, MatrixId, RandomInit, TensorId, Vector
 pub(crate) use spec::matrix::{HeadSplit, MatrixSpec};
 #[cfg(test)]
 pub(crate) use testing::{
-    EditedFiles, FloatValues, MATRIX_BINDING_BYTES, dequantise, loaded_bytes, message, quantise, seeded,
+    EditedFiles, FloatValues, MATRIX_BINDING_BYTES, dequantise, grouped_formats, loaded_bytes, message, quantise,
+    seeded,
 };

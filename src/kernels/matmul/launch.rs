@@ -9,6 +9,7 @@ use crate::kernels::shapes::{Shape, assert_holds};
 use crate::kernels::{Bucket, DynamicDims, Matrix, Recorder, Routing, Scratch, Tensor};
 
 static PARTIAL_SUMS: Scratch = Scratch::new("split-K partial sums");
+pub(super) static SUMS_BEFORE_ACTIVATION: Scratch = Scratch::new("sums before the activation");
 
 /// Which matrix of a stack each input row meets. `shaders/lib/matmul_tile.wgsl` has the same three cases.
 #[derive(Clone, Copy)]
@@ -37,15 +38,15 @@ pub fn matmul(
     output: &Tensor,
 ) -> Result<()> {
     let op = Matmul { matrix, batching: Batching::Dense, epilogue, output };
-    let kernel = selection::for_dense(recorder.config, matrix, input.state());
-    record(recorder, op, input, kernel)
+    let kernels = for_each_format(matrix, |view| selection::for_dense(recorder.config, view, input.state()));
+    record(recorder, op, input, kernels)
 }
 
 /// Multiplies by a small matrix in f32 at any precision, because a router's choice can hang on the last digits.
 pub fn router_matmul(recorder: &mut Recorder, matrix: &Matrix, input: &mut MatmulInput, output: &Tensor) -> Result<()> {
     let op = Matmul { matrix, batching: Batching::Dense, epilogue: Epilogue::Store, output };
-    let kernel = selection::for_router(recorder.config, matrix);
-    record(recorder, op, input, kernel)
+    let kernels = for_each_format(matrix, |view| selection::for_router(recorder.config, view));
+    record(recorder, op, input, kernels)
 }
 
 /// Multiplies each token by each of its top-k experts (a grouped GEMM). `output` has a row for each of a token's
@@ -59,8 +60,9 @@ pub fn expert_matmul(
     output: &Tensor,
 ) -> Result<()> {
     let op = Matmul { matrix: experts, batching: Batching::Experts(routing), epilogue, output };
-    let kernel = selection::for_experts(recorder.config, experts, input.state(), routing.top_k);
-    record(recorder, op, input, kernel)
+    let kernels =
+        for_each_format(experts, |view| selection::for_experts(recorder.config, view, input.state(), routing.top_k));
+    record(recorder, op, input, kernels)
 }
 
 /// Multiplies each head by its own matrix. `output` has a row for each head, or else the heads side by side.
@@ -71,15 +73,26 @@ pub(in crate::kernels) fn head_matmul(
     output: &Tensor,
 ) -> Result<()> {
     let op = Matmul { matrix: matrices, batching: Batching::Heads, epilogue: Epilogue::Store, output };
-    let kernel = selection::for_dense(recorder.config, matrices, input.state());
-    record(recorder, op, input, kernel)
+    let kernels = for_each_format(matrices, |view| selection::for_dense(recorder.config, view, input.state()));
+    record(recorder, op, input, kernels)
 }
 
-fn record(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, kernel: Kernel) -> Result<()> {
+/// A view of each format of a matrix, with the kernel that it gets.
+pub(super) type Kernels = Vec<(Matrix, Kernel)>;
+
+pub(super) fn for_each_format(matrix: &Matrix, select: impl Fn(&Matrix) -> Kernel) -> Kernels {
+    let with_kernel = |view| {
+        let kernel = select(&view);
+        (view, kernel)
+    };
+    matrix.by_format().into_iter().map(with_kernel).collect()
+}
+
+fn record(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, kernels: Kernels) -> Result<()> {
     assert_shapes(recorder.config.bucket, op, input);
     match op.matrix.loras.first() {
-        Some(lora) if recorder.config.with_lora => lora::record_with_lora(recorder, op, lora, input, kernel),
-        _ => record_base(recorder, op, input, kernel),
+        Some(lora) if recorder.config.with_lora => lora::record_with_lora(recorder, op, lora, input, kernels),
+        _ => record_base(recorder, op, input, kernels),
     }
 }
 
@@ -119,16 +132,29 @@ fn assert_shapes(bucket: Bucket, op: Matmul, input: &MatmulInput) {
 }
 
 /// Records a matmul without any LoRA.
-pub(super) fn record_base(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, kernel: Kernel) -> Result<()> {
-    // A matmul on a concurrent branch needs no split-K, since other kernels fill the device beside it.
-    if kernel.k_splits == 1 || op.output.is_concurrent {
-        return record_shards(recorder, op, input, Kernel { k_splits: 1, ..kernel });
+pub(super) fn record_base(
+    recorder: &mut Recorder,
+    op: Matmul,
+    input: &mut MatmulInput,
+    kernels: Kernels,
+) -> Result<()> {
+    let Kernel { k_splits, tile_tokens, .. } = kernels[0].1;
+    // All formats write into the same partial sums, so they must agree on their number. A matmul on a concurrent branch
+    // needs no split-K, since other kernels fill the device beside it.
+    let may_split = !op.output.is_concurrent && kernels.iter().all(|(_, kernel)| kernel.k_splits == k_splits);
+    let k_splits = if may_split { k_splits } else { 1 };
+    let sums = if k_splits > 1 {
+        Some(recorder.tensor_with_rows(&PARTIAL_SUMS, (k_splits * tile_tokens) as usize, op.matrix.rows)?)
+    } else if op.epilogue.is_gated() && !op.matrix.keeps_pairs_together() {
+        Some(recorder.expanded_tensor(&SUMS_BEFORE_ACTIVATION, op.output.rows_per_token, op.matrix.rows)?)
+    } else {
+        None
+    };
+    let first = sums.as_ref().map_or(op, |sums| Matmul { epilogue: Epilogue::Store, output: sums, ..op });
+    for (view, kernel) in kernels {
+        record_shards(recorder, Matmul { matrix: &view, ..first }, input, Kernel { k_splits, ..kernel })?;
     }
-    let k_splits = kernel.k_splits;
-    let partials =
-        &recorder.tensor_with_rows(&PARTIAL_SUMS, (k_splits * kernel.tile_tokens) as usize, op.matrix.rows)?;
-    record_shards(recorder, Matmul { epilogue: Epilogue::Store, output: partials, ..op }, input, kernel)?;
-    split_k_reduce(recorder, partials, k_splits, op.epilogue, op.output)
+    sums.as_ref().map_or(Ok(()), |sums| split_k_reduce(recorder, sums, k_splits, op.epilogue, op.output))
 }
 
 /// Adds up `parts` partial sums and applies the epilogue. Each part has all rows of the bucket.
@@ -149,6 +175,7 @@ pub(super) fn split_k_reduce(
         .int("THREADS", THREADS)
         .int("WIDTH", sums.width)
         .int("PARTS", parts)
+        .int("ROW_STEP", 1)
         .int("PART_ROWS", part_rows)
         .int("INPUT_STRIDE", sums.stride())
         .int("OUTPUT_STRIDE", output.stride());

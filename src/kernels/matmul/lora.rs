@@ -1,8 +1,9 @@
 //! What LoRAs add to a matmul. They run as experts do: each token meets only the matrices of its own LoRA.
 
-use super::launch::{Batching, Matmul, expert_matmul, record_base, split_k_reduce};
-use super::selection::{self, Kernel};
-use super::{Epilogue, MatmulInput};
+use super::launch::{
+    Batching, Kernels, Matmul, SUMS_BEFORE_ACTIVATION, expert_matmul, for_each_format, record_base, split_k_reduce,
+};
+use super::{Epilogue, MatmulInput, selection};
 use crate::Result;
 use crate::gpu::Variant;
 use crate::kernels::grid::per_item;
@@ -10,7 +11,6 @@ use crate::kernels::moe::{RoutingKind, RoutingShape, route};
 use crate::kernels::{Matrix, Recorder, Routing, Scratch};
 
 static LOW_RANK: Scratch = Scratch::new("LoRA A outputs");
-static SUMS_BEFORE_ACTIVATION: Scratch = Scratch::new("sums before the activation");
 
 /// The update `B · A · x` of all loaded LoRAs to one matrix. Both are stacks: for one LoRA after the other, they have a
 /// matrix for each expert of the base matrix.
@@ -28,7 +28,7 @@ pub(super) fn record_with_lora(
     op: Matmul,
     lora: &Lora,
     input: &mut MatmulInput,
-    kernel: Kernel,
+    kernels: Kernels,
 ) -> Result<()> {
     let lora_shape = (lora.b.experts, lora.b.rows, lora.b.columns);
     assert_eq!(lora_shape, (lora.a.experts, op.matrix.rows, lora.a.rows), "B fits A and the base matrix");
@@ -43,13 +43,14 @@ pub(super) fn record_with_lora(
     } else {
         (recorder.expanded_tensor(&SUMS_BEFORE_ACTIVATION, routing.top_k, op.matrix.rows)?, Epilogue::Store)
     };
-    record_base(recorder, Matmul { epilogue: base_epilogue, output: &sums, ..op }, input, kernel)?;
+    record_base(recorder, Matmul { epilogue: base_epilogue, output: &sums, ..op }, input, kernels)?;
 
     let low_rank = &mut MatmulInput::plain(low_rank);
     let update =
         Matmul { matrix: &lora.b, batching: Batching::Experts(routing), epilogue: Epilogue::Add, output: &sums };
-    let kernel = selection::for_experts(recorder.config, &lora.b, low_rank.state(), routing.top_k);
-    record_base(recorder, update, low_rank, kernel)?;
+    let kernels =
+        for_each_format(&lora.b, |b| selection::for_experts(recorder.config, b, low_rank.state(), routing.top_k));
+    record_base(recorder, update, low_rank, kernels)?;
     if !op.epilogue.is_linear() {
         split_k_reduce(recorder, &sums, 1, op.epilogue, op.output)?;
     }

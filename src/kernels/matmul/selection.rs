@@ -111,7 +111,9 @@ pub(in crate::kernels) fn preferred_encoding(config: PlanConfig, matrix: &Matrix
     if config.with_lora && !matrix.loras.is_empty() {
         return Encoding::F32;
     }
-    for_dense(config, matrix, InputState { fusable_norm_epsilon: None, int8_is_free: true }).encoding
+    let input = InputState { fusable_norm_epsilon: None, int8_is_free: true };
+    let encodings = matrix.by_format().into_iter().map(|view| for_dense(config, &view, input).encoding);
+    encodings.reduce(|one, other| if one == other { one } else { Encoding::F32 }).unwrap_or(Encoding::F32)
 }
 
 /// Returns the most tokens of one expert that a GEMM workgroup takes.
@@ -128,7 +130,7 @@ fn gemv_encoding(config: PlanConfig, matrix: &Matrix, input: InputState, rows: u
 
 fn gemv(config: PlanConfig, matrix: &Matrix, tokens: u32, encoding: Encoding) -> Kernel {
     let packs = matrix.row_packs();
-    let dequantises = encoding == Encoding::F32 && matrix.format.code_bits() < 16;
+    let dequantises = encoding == Encoding::F32 && matrix.format.is_quantised();
     let is_small = matrix.bytes() < SMALL_MATRIX_BYTES;
     // Every row and token takes a register, and without subgroups a place in workgroup memory for each thread.
     let max_sums = if config.caps.subgroups { 64 } else { 32 };
@@ -153,7 +155,7 @@ fn gemv(config: PlanConfig, matrix: &Matrix, tokens: u32, encoding: Encoding) ->
 /// Fuses the input's norm into a GEMV of one token. Quantised weights are too few bytes to hide that work behind.
 fn gemv_with_norm(config: PlanConfig, matrix: &Matrix, input: InputState) -> Option<Kernel> {
     let epsilon = input.fusable_norm_epsilon?;
-    if config.bucket != Bucket::of(1) || matrix.format.code_bits() < 16 || matrix.bias.is_some() {
+    if config.bucket != Bucket::of(1) || matrix.format.is_quantised() || matrix.bias.is_some() {
         return None;
     }
     let kernel = gemv(config, matrix, 1, Encoding::F32BeforeNorm);
@@ -170,7 +172,7 @@ fn gemv_batched(config: PlanConfig, matrix: &Matrix, tokens: u32, encoding: Enco
         return None;
     }
     let is_int8 = encoding == Encoding::Int8;
-    let pack_columns = 128 / matrix.format.code_bits();
+    let pack_columns = matrix.format.pack_weights();
     let token_bytes = LANES * if is_int8 { pack_columns + 4 } else { 4 * pack_columns };
     let tile_tokens = tokens.min(1 << (config.caps.workgroup_bytes.min(MAX_STAGED_BYTES) / token_bytes).ilog2());
     // More rows share each staged input, but a low matrix then has too few workgroups to keep memory busy.
@@ -190,7 +192,7 @@ fn gemm_m16(config: PlanConfig, matrix: &Matrix, tokens: u32) -> Option<Kernel> 
     if tokens != Bucket::MAX_SMALL {
         return None;
     }
-    let is_dense_q4 = matrix.format.code_bits() == 4 && matrix.experts == 1;
+    let is_dense_q4 = matrix.format.pack_weights() == BLOCK && matrix.experts == 1;
     if is_dense_q4 && coopmat.vec4_pointers && coopmat.subgroup_threads <= 64 {
         return Some(gemm_q4_m16(matrix, coopmat));
     }
@@ -320,7 +322,7 @@ impl CoopmatTile {
     /// Each stage takes at least 8 values of a pack. A row's last fetch may reach past its end, which must waste
     /// little.
     fn stages_per_fetch(&self, matrix: &Matrix) -> u32 {
-        let most = self.max_stages.min(16 / matrix.format.code_bits());
+        let most = self.max_stages.min(matrix.format.pack_weights() / 8);
         let waste = |stages: u32| matrix.columns.next_multiple_of(self.depth.max(64) * stages) - matrix.columns;
         [4, 2].into_iter().find(|stages| *stages <= most && waste(*stages) <= matrix.columns / 16).unwrap_or(1)
     }

@@ -2,14 +2,15 @@
 
 use super::harness::*;
 use crate::kernels::{
-    self, Bucket, EmbeddedToken, PlanConfig, Precision, Recorder, Sampler, Step, TOKEN_NONE, TOKEN_PLACEHOLDER,
+    self, Bucket, EmbeddedToken, Format, PlanConfig, Precision, Recorder, Sampler, Step, TOKEN_NONE, TOKEN_PLACEHOLDER,
 };
 use crate::testing::{Random, gpu, widened};
+use crate::weights::grouped_formats;
 
 #[test]
 fn rows_come_from_any_shard_from_the_last_sample_or_from_the_host() {
     const WIDTH: u32 = 301;
-    for format in FORMATS {
+    for format in FORMATS.into_iter().chain(grouped_formats().into_iter().map(Format::Grouped)) {
         let mut random = Random::new(2);
         let (table, rows) = random_matrix(&mut random, format, [37, WIDTH], Some(20));
         let mut step = Step::default();

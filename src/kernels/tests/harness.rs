@@ -128,7 +128,11 @@ pub fn random_experts(
     shard_rows: Option<u32>,
 ) -> (Matrix, Vec<Vec<f32>>) {
     let caps = gpu().caps();
-    let binding_bytes = shard_rows.map_or(caps.binding_bytes, |rows| u64::from(rows) * format.code_bytes(columns));
+    let of_rows = |rows: u64| {
+        (rows * format.code_bytes(columns))
+            .max(rows * format.group_scale_bytes(columns) + size_of_val(format.grid()) as u64)
+    };
+    let binding_bytes = shard_rows.map_or(caps.binding_bytes, |rows| of_rows(rows.into()));
     let device = gpu().with_caps(Caps { binding_bytes, ..caps });
     let matrix = Matrix::allocate_experts(&device, "a matrix", format, experts, rows, columns).unwrap();
     assert_eq!(matrix.shards.len() > 1, shard_rows.is_some());

@@ -2,6 +2,7 @@
 
 mod attention;
 mod embedding;
+mod formats;
 mod grids;
 mod harness;
 mod matmul;

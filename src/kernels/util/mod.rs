@@ -5,6 +5,7 @@ mod bandwidth;
 mod copy_blocks;
 mod copy_rows;
 mod embedding;
+mod random_init;
 mod tables;
 
 #[cfg(feature = "cli")]

@@ -8,7 +8,6 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use safetensors::Dtype;
 use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -61,7 +60,7 @@ impl Tensor {
 /// A tensor as a header describes it.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct HeaderEntry {
-    pub dtype: Dtype,
+    pub dtype: TensorType,
     pub shape: Vec<u64>,
     /// These offsets are counted from the end of the header.
     pub data_offsets: [u64; 2],
@@ -273,8 +272,9 @@ fn parse_header(header: &[u8], file: Arc<str>, data: Range<u64>) -> Result<Vec<T
     let mut end = data.start;
     for (name, HeaderEntry { dtype, shape, data_offsets }) in entries {
         let [first, last] = data_offsets.map(|offset| offset.saturating_add(data.start));
-        let bits = shape.iter().try_fold(dtype.bitsize() as u64, |bits, &size| bits.checked_mul(size));
-        if bits.is_none() || bits != last.checked_sub(first).and_then(|bytes| bytes.checked_mul(8)) {
+        let values = shape.iter().try_fold(1, |values: u64, &size| values.checked_mul(size));
+        let bytes = values.and_then(|values| dtype.bytes_of(values));
+        if bytes.is_none() || bytes != last.checked_sub(first) {
             return Err(format!("gives `{name}` the bytes {data_offsets:?}, which do not fit {dtype} {shape:?}"));
         }
         match tensors.last() {
@@ -282,14 +282,7 @@ fn parse_header(header: &[u8], file: Arc<str>, data: Range<u64>) -> Result<Vec<T
             _ if first > end => return Err(format!("has bytes before `{name}` that belong to no tensor")),
             _ => end = last,
         }
-        tensors.push(Tensor {
-            name,
-            dtype: dtype.into(),
-            shape,
-            file: file.clone(),
-            bytes: first..last,
-            view: View::AsStored,
-        });
+        tensors.push(Tensor { name, dtype, shape, file: file.clone(), bytes: first..last, view: View::AsStored });
     }
     match end.cmp(&data.end) {
         std::cmp::Ordering::Greater => Err(truncated(data.end, end)),

@@ -3,12 +3,18 @@
 use std::fmt;
 
 use safetensors::Dtype;
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+const E4M3_FNUZ: &str = "F8_E4M3FNUZ";
 
 /// The type of a stored tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TensorType {
     /// Each value stands alone. GGUF's F32, F16 and BF16 are among these.
     Scalar(Dtype),
+    /// AMD's variant of FP8 E4M3, which safetensors files may hold but [`Dtype`] lacks.
+    E4m3Fnuz,
     /// Each row is a whole number of blocks. The tensor's shape counts values, not blocks.
     Blocks(BlockType),
 }
@@ -19,6 +25,7 @@ impl TensorType {
         let (unit_values, unit_bytes) = match self {
             Self::Scalar(dtype) if dtype.bitsize() < 8 => (8, dtype.bitsize()),
             Self::Scalar(dtype) => (1, dtype.bitsize() / 8),
+            Self::E4m3Fnuz => (1, 1),
             Self::Blocks(block) => (block.values() as u64, block.bytes()),
         };
         if values.is_multiple_of(unit_values) { (values / unit_values).checked_mul(unit_bytes as u64) } else { None }
@@ -46,7 +53,24 @@ impl fmt::Display for TensorType {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Scalar(dtype) => dtype.fmt(formatter),
+            Self::E4m3Fnuz => formatter.write_str(E4M3_FNUZ),
             Self::Blocks(block) => formatter.write_str(block.name()),
+        }
+    }
+}
+
+/// A type is written by its name, as in the header of a safetensors file.
+impl Serialize for TensorType {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for TensorType {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match String::deserialize(deserializer)? {
+            name if name == E4M3_FNUZ => Ok(Self::E4m3Fnuz),
+            name => Dtype::deserialize(name.into_deserializer()).map(Self::Scalar),
         }
     }
 }

@@ -14,8 +14,9 @@ use crate::weights::checkpoint::Checkpoint;
 use crate::weights::container::index::WEIGHTS_FILE;
 use crate::weights::export::tensor_list::{TensorSource, byte_count, header, output_tensors};
 use crate::weights::load::layout::Layout;
-use crate::weights::load::reader::{Chunk, MatrixReader};
+use crate::weights::load::reader::MatrixReader;
 use crate::weights::schemes::modelopt::DESCRIPTION_FILE;
+use crate::weights::schemes::scheme::Chunk;
 use crate::weights::source::{Bytes, Pending, Source};
 use crate::weights::spec::manifest::Manifest;
 
@@ -113,7 +114,7 @@ impl Converted {
             Some((_, chunk)) => chunk,
             None => {
                 let Rows { matrix, module, rows } = wanted.clone();
-                let (spec, format) = (&self.manifest.matrices[matrix], self.layout.formats[matrix]);
+                let (spec, format) = (&self.manifest.matrices[matrix], self.layout.formats[matrix][module]);
                 let reader = MatrixReader::new(&self.original, self.layout.stored()?, matrix, spec, format).await?;
                 Arc::new(reader.module_rows(module, rows).await?)
             }

@@ -14,8 +14,9 @@ use crate::weights::export::shards::ShardWriter;
 use crate::weights::export::tensor_list::{TensorSource, byte_count, output_tensors};
 use crate::weights::load::layout::Layout;
 use crate::weights::load::reader::MatrixReader;
-use crate::weights::load::stored::{packed_tensors, require_finite};
+use crate::weights::load::stored::packed_tensors;
 use crate::weights::schemes::modelopt::DESCRIPTION_FILE;
+use crate::weights::schemes::scheme::require_finite;
 use crate::weights::spec::manifest::Manifest;
 
 /// Writes a folder that loads to the same bytes on the GPU as `checkpoint` does with `layout`.
@@ -60,7 +61,7 @@ async fn write_weights(
     progress: &mut dyn FnMut(Progress),
 ) -> Result<()> {
     let stored = layout.stored()?;
-    let is_packed = |index: usize| layout.formats[index] == format;
+    let is_packed = |index: usize| layout.formats[index].contains(&format);
     let (tensors, sources): (Vec<_>, Vec<_>) = output_tensors(manifest, layout, format)?.into_iter().unzip();
 
     let (mut done, total) = (0, tensors.iter().map(byte_count).sum());
@@ -73,7 +74,9 @@ async fn write_weights(
     };
     for (index, spec) in manifest.matrices.iter().enumerate().filter(|&(index, _)| is_packed(index)) {
         let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
-        for (module_index, module) in spec.modules.iter().enumerate() {
+        for (module_index, module) in
+            spec.modules.iter().enumerate().filter(|&(at, _)| layout.formats[index][at] == format)
+        {
             let tensors = packed_tensors(module, spec.columns, format);
             for rows in reader.chunks(0..module.rows()) {
                 let chunk = reader.module_rows(module_index, rows).await?;

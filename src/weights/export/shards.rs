@@ -32,7 +32,7 @@ impl ShardWriter {
                 _ => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
             };
             // With the widest types first, every tensor is aligned.
-            shard.sort_by_key(|(_, dtype, _)| std::cmp::Reverse(dtype.bitsize()));
+            shard.sort_by_key(|(_, dtype, _)| std::cmp::Reverse(dtype.bytes_of(1)));
             let header = header(&shard);
             let mut offset = header.len() as u64;
             for tensor in &shard {

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use safetensors::Dtype;
 use serde_json::json;
 
 use crate::error::{Error, Result};
 use crate::kernels::Format;
 use crate::weights::container::index::{HeaderEntry, Tensor};
+use crate::weights::container::tensor_type::TensorType;
 use crate::weights::load::layout::Layout;
 use crate::weights::load::stored::packed_tensors;
 use crate::weights::spec::manifest::Manifest;
 
 /// A tensor's name, type and shape.
-pub type Declaration = (String, Dtype, Vec<u64>);
+pub type Declaration = (String, TensorType, Vec<u64>);
 
 /// Where the bytes of a quantised checkpoint's tensor come from.
 #[derive(Clone, Debug)]
@@ -38,7 +38,7 @@ pub fn output_tensors(
     for (matrix, spec) in manifest.matrices.iter().enumerate() {
         for (module, stored) in stored.matrices[matrix].modules.iter().enumerate() {
             copied.extend(stored.bias.as_ref().map(|bias| &bias.tensor));
-            if layout.formats[matrix] == format {
+            if layout.formats[matrix][module] == format {
                 let planes = (0..).map(|plane| TensorSource::Packed { matrix, module, plane });
                 tensors.extend(packed_tensors(&spec.modules[module], spec.columns, format).into_iter().zip(planes));
             } else {
@@ -49,16 +49,17 @@ pub fn output_tensors(
     // A model may declare one tensor more than once.
     let copied: BTreeMap<_, _> = copied.into_iter().map(|tensor| (&tensor.name, tensor)).collect();
     for tensor in copied.into_values() {
-        let dtype = tensor.dtype.scalar().ok_or_else(|| {
-            Error::request(format!("the tensor `{}` is already quantised to {}", tensor.name, tensor.dtype))
-        })?;
-        tensors.push(((tensor.name.clone(), dtype, tensor.shape.clone()), TensorSource::Copied(tensor.clone())));
+        if let TensorType::Blocks(_) = tensor.dtype {
+            let problem = format!("the tensor `{}` is already quantised to {}", tensor.name, tensor.dtype);
+            return Err(Error::request(problem));
+        }
+        tensors.push(((tensor.name.clone(), tensor.dtype, tensor.shape.clone()), TensorSource::Copied(tensor.clone())));
     }
     Ok(tensors)
 }
 
 pub fn byte_count((_, dtype, shape): &Declaration) -> u64 {
-    shape.iter().product::<u64>() * dtype.bitsize() as u64 / 8
+    dtype.bytes_of(shape.iter().product()).expect("a tensor that was read or packed is whole bytes")
 }
 
 /// Returns all that comes before the data in a safetensors file, padded to a multiple of 8 bytes.

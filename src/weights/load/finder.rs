@@ -5,16 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use safetensors::Dtype;
 
-use super::stored::{
-    FloatTensor, Fp8OrFp4Tensors, PackedTensors, Stored, StoredMatrix, StoredModule, StoredWeights, packed_tensors,
-    refuse,
-};
+use super::stored::{PackedTensors, Stored, StoredMatrix, StoredModule, StoredWeights, packed_tensors};
 use crate::error::{Error, Result};
 use crate::kernels::{Format, GROUP};
 use crate::weights::container::index::{Tensor, TensorIndex};
+use crate::weights::container::tensor_type::TensorType;
 use crate::weights::schemes::block_fp8::ScaleBlock;
 use crate::weights::schemes::float::Float;
+use crate::weights::schemes::fp8::{Fp8, Granularity};
+use crate::weights::schemes::ggml::Blocks;
 use crate::weights::schemes::modelopt::UNUSED_SCALES;
+use crate::weights::schemes::nvfp4::Nvfp4;
+use crate::weights::schemes::scheme::{FloatTensor, Scheme, refuse};
 use crate::weights::spec::manifest::Manifest;
 use crate::weights::spec::matrix::{MatrixSpec, Module};
 
@@ -73,10 +75,9 @@ impl<'a> Finder<'a> {
 
     fn matrix(&mut self, spec: &MatrixSpec, packed: Option<Format>) -> Result<StoredMatrix> {
         self.unstack_experts(spec);
-        // A quantised checkpoint keeps some matrices as the original had them.
-        let packed = packed.filter(|_| spec.quantisable && !self.tensors.contains_key(&spec.modules[0].weight));
         let module = |module: &Module| {
-            let weights = match packed {
+            // A quantised checkpoint keeps some modules as the original had them.
+            let weights = match packed.filter(|_| spec.quantisable && !self.tensors.contains_key(&module.weight)) {
                 None => self.weights(module, spec.columns)?,
                 Some(format) => {
                     let [codes, group_scales, row_scales] = packed_tensors(module, spec.columns, format)
@@ -94,33 +95,33 @@ impl<'a> Finder<'a> {
     /// Finds a module's weights. The type of its `weight` tensor tells its format.
     fn weights(&mut self, module: &Module, columns: u32) -> Result<StoredWeights> {
         let (name, shape) = (&module.name, |per_item: u32| module.shape((columns / per_item).into()));
-        let tensors = match self.tensors.get(&module.weight).and_then(|tensor| tensor.dtype.scalar()) {
-            Some(Dtype::F8_E4M3) => Fp8OrFp4Tensors {
-                format: self.block.map_or(Format::Fp8, ScaleBlock::format),
+        let scheme: Box<dyn Scheme> = match self.tensors.get(&module.weight).map(|tensor| tensor.dtype) {
+            Some(TensorType::Blocks(block)) => {
+                Box::new(Blocks { tensor: self.claim(&module.weight, &shape(1))?, block })
+            }
+            Some(TensorType::Scalar(Dtype::F8_E4M3) | TensorType::E4m3Fnuz) => Box::new(Fp8 {
                 codes: self.claim(&module.weight, &shape(1))?,
-                group_scales: None,
-                block: self.block,
-                scale: match self.block {
+                scales: match self.block {
                     // Despite their name, these scales multiply the codes.
                     Some(block) => {
                         self.floats(&format!("{}_scale_inv", module.weight), &block.grid_shape(module, columns))?
                     }
                     None => self.scalar(&format!("{name}.weight_scale"))?,
                 },
-            },
-            Some(Dtype::U8) if !columns.is_multiple_of(GROUP) => {
+                granularity: self.block.map_or(Granularity::Tensor, Granularity::Block),
+            }),
+            Some(TensorType::Scalar(Dtype::U8)) if !columns.is_multiple_of(GROUP) => {
                 return Err(refuse(&module.weight, format!("is U8, but NVFP4 cannot hold rows of {columns} weights")));
             }
-            Some(Dtype::U8) => Fp8OrFp4Tensors {
-                format: Format::Nvfp4,
+            Some(TensorType::Scalar(Dtype::U8)) => Box::new(Nvfp4 {
                 codes: self.claim(&module.weight, &shape(2))?,
-                group_scales: Some(self.exactly(&format!("{name}.weight_scale"), Dtype::F8_E4M3, &shape(GROUP))?),
-                block: None,
+                group_scales: self.exactly(&format!("{name}.weight_scale"), Dtype::F8_E4M3, &shape(GROUP))?,
                 scale: self.scalar(&format!("{name}.weight_scale_2"))?,
-            },
+                divides: false,
+            }),
             _ => return self.floats(&module.weight, &shape(1)).map(StoredWeights::Floats),
         };
-        Ok(StoredWeights::Fp8OrFp4(Box::new(tensors)))
+        Ok(StoredWeights::Released(scheme))
     }
 
     /// Finds a single float, whose shape may be `[]` or `[1]`.
@@ -137,8 +138,8 @@ impl<'a> Finder<'a> {
         }
     }
 
-    fn exactly(&mut self, name: &str, dtype: Dtype, shape: &[u64]) -> Result<Tensor> {
-        let tensor = self.claim(name, shape)?;
+    fn exactly(&mut self, name: &str, dtype: impl Into<TensorType>, shape: &[u64]) -> Result<Tensor> {
+        let (tensor, dtype) = (self.claim(name, shape)?, dtype.into());
         if tensor.dtype != dtype {
             return Err(refuse(name, format!("has the type {}, not {dtype}", tensor.dtype)));
         }

@@ -1,9 +1,10 @@
 //! Matches a manifest with a checkpoint: where each weight is stored, and which format it gets on the GPU.
 
 use super::finder;
+use super::segments::{expert_bytes, segments};
 use crate::config::Config;
 use crate::error::{Error, RequestError, Result};
-use crate::kernels::{BLOCK, Format};
+use crate::kernels::{BLOCK, Format, Segment};
 use crate::weights::container::index::TensorIndex;
 use crate::weights::load::stored::Stored;
 use crate::weights::schemes::block_fp8::ScaleBlock;
@@ -11,14 +12,14 @@ use crate::weights::schemes::float::Float;
 use crate::weights::schemes::modelopt::Description;
 use crate::weights::schemes::quant::Quant;
 use crate::weights::spec::manifest::Manifest;
-use crate::weights::spec::matrix::MatrixSpec;
+use crate::weights::spec::matrix::{MatrixSpec, Module};
 
 /// A plan for loading: where the weights are, their formats on the GPU, and their size. Making one reads no weights.
 #[derive(Debug)]
 pub struct Layout {
     quant: Quant,
-    /// This has the GPU format of each matrix of the manifest.
-    pub(in crate::weights) formats: Vec<Format>,
+    /// This has the GPU format of each module of each matrix of the manifest.
+    pub(in crate::weights) formats: Vec<Vec<Format>>,
     stored: Option<Stored>,
     bytes: u64,
     parameters: u64,
@@ -47,14 +48,18 @@ impl Layout {
         let stored = index.map(|index| finder::find(manifest, index, stored_quant.format(), block)).transpose()?;
         let mut formats = Vec::new();
         for (index, spec) in manifest.matrices.iter().enumerate() {
-            let format = match &stored {
-                Some(stored) => common_format(stored.matrices[index].modules.iter().map(|it| it.weights.format())),
-                None => estimated_format(spec, &description, declared_float(config)?),
+            let as_stored: Vec<Format> = match &stored {
+                Some(stored) => stored.matrices[index].modules.iter().map(|it| it.weights.format()).collect(),
+                None => estimated_formats(spec, &description, declared_float(config)?),
             };
-            formats.push(if spec.quantisable { quant.applied_to(format) } else { format });
+            formats.push(if spec.quantisable {
+                as_stored.into_iter().map(|format| quant.applied_to(format)).collect()
+            } else {
+                vec![common_float(&as_stored); as_stored.len()]
+            });
         }
 
-        let matrices = manifest.matrices.iter().zip(&formats).map(|(spec, &format)| matrix_bytes(spec, format));
+        let matrices = manifest.matrices.iter().zip(&formats).map(|(spec, formats)| matrix_bytes(spec, formats));
         let vectors = manifest.vectors.iter().map(|spec| vector_bytes(manifest.source_length(spec)));
         let bytes = matrices.chain(vectors).fold(0, u64::saturating_add);
         let small_tensors = manifest.tensors.iter().map(|spec| spec.length());
@@ -92,28 +97,32 @@ impl Layout {
         Ok(large.chain(tensors.iter().map(|floats| &floats.tensor)).map(|tensor| (&*tensor.file, &tensor.bytes)))
     }
 
+    /// Returns the segments of the manifest's matrix number `index`.
+    pub(in crate::weights) fn segments(&self, manifest: &Manifest, index: usize) -> Vec<Segment> {
+        segments(&manifest.matrices[index], &self.formats[index])
+    }
+
     pub(in crate::weights) fn stored(&self) -> Result<&Stored> {
         self.stored.as_ref().ok_or_else(|| Error::request("the checkpoint was opened without its weights"))
     }
 }
 
 /// Returns the bytes that a matrix and its bias take on the GPU.
-pub(super) fn matrix_bytes(spec: &MatrixSpec, format: Format) -> u64 {
+pub(super) fn matrix_bytes(spec: &MatrixSpec, formats: &[Format]) -> u64 {
     let bias_bytes = if spec.has_bias() { vector_bytes(spec.all_rows()) } else { 0 };
-    spec.all_rows().saturating_mul(format.row_bytes(spec.columns)).saturating_add(bias_bytes)
+    (0..spec.experts).map(|expert| expert_bytes(spec, formats, expert)).fold(bias_bytes, u64::saturating_add)
 }
 
 fn matrix_parameters(spec: &MatrixSpec) -> u64 {
     spec.all_rows().saturating_mul(u64::from(spec.columns) + u64::from(spec.has_bias()))
 }
 
-/// Guesses how a matrix is stored from the config alone.
-fn estimated_format(spec: &MatrixSpec, description: &Description, float: Float) -> Format {
-    if !spec.quantisable {
-        return float.format();
-    }
-    let modules = spec.expert_parts(0).iter().map(|part| &spec.modules[part.module]);
-    common_format(modules.map(|module| description.format(&module.name).unwrap_or(float.format())))
+/// Guesses how each module is stored from the config alone. All experts are taken to be like the first.
+fn estimated_formats(spec: &MatrixSpec, description: &Description, float: Float) -> Vec<Format> {
+    let of_first = spec.modules.iter().take(spec.modules.len().div_ceil(spec.experts as usize));
+    let estimate = |module: &Module| description.format(&module.name).filter(|_| spec.quantisable);
+    let formats: Vec<Format> = of_first.map(|module| estimate(module).unwrap_or(float.format())).collect();
+    formats.into_iter().cycle().take(spec.modules.len()).collect()
 }
 
 /// Returns the bytes of an f32 vector, which is padded to a whole block.
@@ -121,9 +130,10 @@ pub(in crate::weights) fn vector_bytes(length: u64) -> u64 {
     length.div_ceil(BLOCK.into()).saturating_mul(u64::from(BLOCK) * 4)
 }
 
-/// Returns the format that all modules share, or else f32, which holds any of them.
-fn common_format(formats: impl Iterator<Item = Format>) -> Format {
-    formats.reduce(|a, b| if a == b { a } else { Format::F32 }).unwrap_or(Format::F32)
+/// Returns the float format that all modules share, or else f32, which holds any weights. A router's kernels take no other.
+fn common_float(formats: &[Format]) -> Format {
+    let is_shared = formats.iter().all(|format| *format == formats[0] && !format.is_quantised());
+    if is_shared { formats[0] } else { Format::F32 }
 }
 
 fn declared_float(config: &Config) -> Result<Float> {

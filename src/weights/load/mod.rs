@@ -5,6 +5,7 @@ pub mod layout;
 pub mod partition;
 pub mod random_init;
 pub mod reader;
+pub mod segments;
 pub mod stored;
 pub mod tied_head;
 pub mod upload;

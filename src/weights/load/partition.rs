@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::layout::{Layout, matrix_bytes, vector_bytes};
+use super::segments::expert_bytes;
 use crate::weights::spec::manifest::Manifest;
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -28,10 +29,12 @@ impl Layout {
             } else if spec.experts == 1 {
                 counts.push(Some(1));
             } else {
-                let each = self.bytes_per_expert(manifest, index);
-                let count = (free_bytes / each).min(spec.experts.into());
-                free_bytes -= count * each;
-                counts.push(Some(count as u32));
+                let mut count = 0;
+                for bytes in self.expert_sizes(manifest, index) {
+                    let Some(left) = free_bytes.checked_sub(bytes) else { break };
+                    (free_bytes, count) = (left, count + 1);
+                }
+                counts.push(Some(count));
             }
         }
         counts
@@ -45,9 +48,9 @@ impl Layout {
             if let Some(resident) = resident
                 && experts > 1
             {
-                let each = self.bytes_per_expert(manifest, index);
-                on_device = on_device.saturating_add(each.saturating_mul(resident.into()));
-                on_host = on_host.saturating_add(each.saturating_mul((experts - resident).into()));
+                let mut sizes = self.expert_sizes(manifest, index);
+                on_device = sizes.by_ref().take(resident as usize).fold(on_device, u64::saturating_add);
+                on_host = sizes.fold(on_host, u64::saturating_add);
             }
         }
         [on_device, on_host]
@@ -56,13 +59,14 @@ impl Layout {
     /// Returns the bytes that the weights of these layers take, on the device and on the host together.
     pub fn bytes_of(&self, manifest: &Manifest, layers: &Range<usize>) -> u64 {
         let matrices = (0..manifest.matrices.len()).filter(|index| manifest.reads_matrix(layers, *index));
-        let matrices = matrices.map(|index| matrix_bytes(&manifest.matrices[index], self.formats[index]));
+        let matrices = matrices.map(|index| matrix_bytes(&manifest.matrices[index], &self.formats[index]));
         let vectors = manifest.vectors.iter().filter(|spec| layers.contains(&spec.layer));
         matrices.chain(vectors.map(|spec| vector_bytes(manifest.source_length(spec)))).fold(0, u64::saturating_add)
     }
 
-    fn bytes_per_expert(&self, manifest: &Manifest, index: usize) -> u64 {
+    /// Returns the bytes of each expert of a matrix.
+    fn expert_sizes(&self, manifest: &Manifest, index: usize) -> impl Iterator<Item = u64> {
         let spec = &manifest.matrices[index];
-        u64::from(spec.rows()) * self.formats[index].row_bytes(spec.columns)
+        (0..spec.experts).map(move |expert| expert_bytes(spec, &self.formats[index], expert))
     }
 }

@@ -2,14 +2,10 @@
 
 use safetensors::Dtype;
 
-use crate::error::{Error, Result};
 use crate::kernels::Format;
-use crate::printable::printable;
-use crate::weights::checkpoint::Checkpoint;
 use crate::weights::container::index::Tensor;
-use crate::weights::schemes::block_fp8::ScaleBlock;
-use crate::weights::schemes::float::Float;
-use crate::weights::schemes::fp8_fp4::{E2M1, LARGEST_E4M3, has_e4m3_nan};
+use crate::weights::container::tensor_type::TensorType;
+use crate::weights::schemes::scheme::{FloatTensor, Scheme};
 use crate::weights::spec::matrix::Module;
 
 /// The tensors of each matrix, and the small tensors, in the manifest's order.
@@ -33,8 +29,10 @@ pub struct StoredModule {
 #[derive(Debug)]
 pub enum StoredWeights {
     Floats(FloatTensor),
+    /// The module was saved by `quantize`.
     Packed(Box<PackedTensors>),
-    Fp8OrFp4(Box<Fp8OrFp4Tensors>),
+    /// The module was released in some quantised form.
+    Released(Box<dyn Scheme>),
 }
 
 impl StoredWeights {
@@ -42,7 +40,7 @@ impl StoredWeights {
         match self {
             Self::Floats(floats) => floats.float.format(),
             Self::Packed(packed) => packed.format,
-            Self::Fp8OrFp4(minifloats) => minifloats.format,
+            Self::Released(scheme) => scheme.format(),
         }
     }
 
@@ -51,40 +49,9 @@ impl StoredWeights {
         match self {
             Self::Floats(floats) => vec![&floats.tensor],
             Self::Packed(packed) => packed.tensors.iter().collect(),
-            Self::Fp8OrFp4(module) => {
-                [&module.codes, &module.scale.tensor].into_iter().chain(&module.group_scales).collect()
-            }
+            Self::Released(scheme) => scheme.tensors(),
         }
     }
-}
-
-/// A module in FP8 or NVFP4.
-#[derive(Debug)]
-pub struct Fp8OrFp4Tensors {
-    pub format: Format,
-    pub codes: Tensor,
-    /// NVFP4 has these scales, which are E4M3 of the shape `[rows, columns / GROUP]`.
-    pub group_scales: Option<Tensor>,
-    /// This is the size of the blocks that share a scale. It is `None` if the whole module shares one.
-    pub block: Option<ScaleBlock>,
-    /// This has one value for each block, or one for the whole module.
-    pub(super) scale: FloatTensor,
-}
-
-impl Fp8OrFp4Tensors {
-    pub async fn scales(&self, checkpoint: &Checkpoint) -> Result<Vec<f32>> {
-        let scales = self.scale.values(checkpoint).await?;
-        if scales.iter().any(|scale| (scale * LARGEST_E4M3 * E2M1[7]).is_infinite()) {
-            return Err(refuse(&self.scale.tensor.name, "is so large that weights would be infinite".into()));
-        }
-        Ok(scales)
-    }
-}
-
-#[derive(Debug)]
-pub struct FloatTensor {
-    pub tensor: Tensor,
-    pub float: Float,
 }
 
 /// A module in q8 or q4.
@@ -96,37 +63,11 @@ pub struct PackedTensors {
 }
 
 /// Returns the name, type and shape of a quantised module's codes, group scales and row scales.
-pub fn packed_tensors(module: &Module, columns: u32, format: Format) -> [(String, Dtype, Vec<u64>); 3] {
+pub fn packed_tensors(module: &Module, columns: u32, format: Format) -> [(String, TensorType, Vec<u64>); 3] {
     let name = &module.name;
     [
-        (format!("{name}.codes"), Dtype::U8, module.shape(format.code_bytes(columns))),
-        (format!("{name}.group_scales"), Dtype::U8, module.shape(format.group_scale_bytes(columns))),
-        (format!("{name}.row_scales"), Dtype::F32, module.row_shape.clone()),
+        (format!("{name}.codes"), Dtype::U8.into(), module.shape(format.code_bytes(columns))),
+        (format!("{name}.group_scales"), Dtype::U8.into(), module.shape(format.group_scale_bytes(columns))),
+        (format!("{name}.row_scales"), Dtype::F32.into(), module.row_shape.clone()),
     ]
-}
-
-impl FloatTensor {
-    /// Reads the whole tensor as f32, and refuses NaN and infinity.
-    pub async fn values(&self, checkpoint: &Checkpoint) -> Result<Vec<f32>> {
-        let bytes = checkpoint.read(&self.tensor, 0..self.tensor.byte_count()).await?;
-        require_finite(&self.tensor, &bytes)?;
-        Ok(self.float.widen(&bytes))
-    }
-}
-
-/// Refuses NaN and infinity in `bytes`, which are some or all of `tensor`.
-pub fn require_finite(tensor: &Tensor, bytes: &[u8]) -> Result<()> {
-    let is_finite = match Float::of(tensor.dtype) {
-        Some(float) => float.all_finite(bytes),
-        None => tensor.dtype != Dtype::F8_E4M3 || !has_e4m3_nan(bytes),
-    };
-    if is_finite {
-        return Ok(());
-    }
-    Err(refuse(&tensor.name, format!("holds NaN or infinity; {} is damaged", tensor.file)))
-}
-
-/// Makes an error about a tensor. `problem` continues a sentence about it.
-pub(super) fn refuse(name: &str, problem: String) -> Error {
-    Error::Checkpoint(format!("the tensor `{}` {}", printable(name), printable(problem)))
 }

@@ -4,7 +4,7 @@ use std::ops::{Index, Range};
 
 use crate::error::Result;
 use crate::gpu::{Allocator, Buffer, Gpu};
-use crate::kernels::{BLOCK, ExpertCounts, Format, Matrix};
+use crate::kernels::{BLOCK, ExpertCounts, Matrix, Segment};
 use crate::parallel;
 use crate::weights::checkpoint::{Checkpoint, Progress};
 use crate::weights::load::layout::{Layout, vector_bytes};
@@ -49,17 +49,27 @@ impl Weights {
 
         let mut matrices = Vec::new();
         for (index, resident_experts) in layout.resident_experts(manifest, partition).into_iter().enumerate() {
-            let (spec, format) = (&manifest.matrices[index], layout.formats[index]);
             let Some(resident_experts) = resident_experts else {
                 matrices.push(None);
                 continue;
             };
-            let mut matrix = upload.allocate(spec, format, resident_experts)?;
-            if let Some(stored) = stored {
-                let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
-                matrix = upload.stored_matrix(matrix, spec, &reader).await?;
+            let (spec, segments) = (&manifest.matrices[index], layout.segments(manifest, index));
+            let mut matrix = upload.allocate(spec, &segments, resident_experts)?;
+            let bias = if let Some(stored) = stored {
+                let reader = |format| MatrixReader::new(checkpoint, stored, index, spec, format);
+                for (number, segment) in segments.iter().enumerate() {
+                    upload.stored_segment(&matrix, number, segment, &reader(segment.format).await?).await?;
+                }
+                stored.matrices[index].bias(checkpoint, spec).await?
             } else {
-                matrix = upload.random_matrix(matrix, spec, index as u32).await?;
+                matrix.randomise(gpu, index as u32)?;
+                let sizes = segments.iter().map(|it| it.all_rows() * it.format.row_bytes(spec.columns));
+                upload.advance(sizes.sum()).await?;
+                let values = random_init::uniform(index as u64, RANDOM_BIAS_RANGE);
+                spec.has_bias().then(|| values.take(spec.rows() as usize).collect())
+            };
+            if let Some(bias) = bias {
+                matrix.bias = Some(upload.vector(label(spec), bias, spec.all_rows()).await?);
             }
             matrices.push(Some(matrix));
         }
@@ -97,10 +107,10 @@ impl Weights {
                 matrices.push(None);
                 continue;
             };
-            let (spec, format) = (&manifest.matrices[index], layout.formats[index]);
+            let (spec, segments) = (&manifest.matrices[index], layout.segments(manifest, index));
             let experts = ExpertCounts { total: spec.experts, resident: resident_experts };
             let mut matrix =
-                Matrix::allocate_partly(allocator, label(spec), format, experts, spec.rows(), spec.columns)?;
+                Matrix::allocate_segments(allocator, label(spec), &segments, experts, spec.rows(), spec.columns)?;
             if spec.has_bias() {
                 matrix.bias = Some(allocator.buffer(label(spec), vector_bytes(spec.all_rows()))?);
             }
@@ -162,48 +172,37 @@ struct Upload<'a> {
 }
 
 impl Upload<'_> {
-    fn allocate(&self, spec: &MatrixSpec, format: Format, resident_experts: u32) -> Result<Matrix> {
+    fn allocate(&self, spec: &MatrixSpec, segments: &[Segment], resident_experts: u32) -> Result<Matrix> {
         let gpu = self.gpu;
         #[cfg(test)]
         let gpu = &crate::weights::testing::narrowed_if_asked(gpu);
         let experts = ExpertCounts { total: spec.experts, resident: resident_experts };
-        Matrix::allocate_partly(gpu, label(spec), format, experts, spec.rows(), spec.columns)
+        Matrix::allocate_segments(gpu, label(spec), segments, experts, spec.rows(), spec.columns)
     }
 
-    async fn stored_matrix(
+    /// Uploads `segment`, which has that `number` in the matrix.
+    async fn stored_segment(
         &mut self,
-        mut matrix: Matrix,
-        spec: &MatrixSpec,
+        matrix: &Matrix,
+        number: usize,
+        segment: &Segment,
         reader: &MatrixReader<'_>,
-    ) -> Result<Matrix> {
-        let chunks = matrix.shard_rows().flat_map(|shard| reader.chunks(shard.start.into()..shard.end.into()));
+    ) -> Result<()> {
+        let chunks = matrix.shard_rows(number).flat_map(|shard| reader.chunks(shard.start.into()..shard.end.into()));
         // Packed chunks take less staging memory, and with more at once fewer cores wait for the last.
-        let at_once = CHUNKS_AT_ONCE * (16 / matrix.format.code_bits()).max(1) as usize;
+        let at_once = CHUNKS_AT_ONCE * segment.format.pack_weights().div_ceil(8) as usize;
         for batch in chunks.collect::<Vec<_>>().chunks(at_once) {
-            let (gpu, matrix) = (self.gpu, &matrix);
+            let gpu = self.gpu;
             let write = |rows: Range<u64>| async move {
-                let chunk = reader.rows(rows.clone()).await?;
-                matrix.write_rows(gpu, rows.start as u32, &chunk.packed());
+                let chunk = reader.rows(segment, rows.clone()).await?;
+                matrix.write_segment(gpu, number, rows.start as u32, &chunk.packed());
                 Ok(())
             };
             parallel::try_each(batch.to_vec(), write).await?;
             let rows: u64 = batch.iter().map(|rows| rows.end - rows.start).sum();
-            self.advance(rows * matrix.format.row_bytes(spec.columns)).await?;
+            self.advance(rows * segment.format.row_bytes(matrix.columns)).await?;
         }
-        if let Some(bias) = reader.bias().await? {
-            matrix.bias = Some(self.vector(label(spec), bias, spec.all_rows()).await?);
-        }
-        Ok(matrix)
-    }
-
-    async fn random_matrix(&mut self, mut matrix: Matrix, spec: &MatrixSpec, seed: u32) -> Result<Matrix> {
-        matrix.randomise(self.gpu, seed)?;
-        self.advance(spec.all_rows() * matrix.format.row_bytes(spec.columns)).await?;
-        if spec.has_bias() {
-            let bias = random_init::uniform(seed.into(), RANDOM_BIAS_RANGE).take(spec.rows() as usize).collect();
-            matrix.bias = Some(self.vector(label(spec), bias, spec.all_rows()).await?);
-        }
-        Ok(matrix)
+        Ok(())
     }
 
     /// Uploads a vector. Progress advances by `counted`, the length that the layout took it to have.

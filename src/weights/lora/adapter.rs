@@ -9,8 +9,8 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::printable::printable;
 use crate::weights::container::index::Tensor;
-use crate::weights::load::stored::FloatTensor;
 use crate::weights::schemes::float::Float;
+use crate::weights::schemes::scheme::FloatTensor;
 use crate::weights::{Checkpoint, Manifest};
 
 const MAX_RANK: u64 = 1024;

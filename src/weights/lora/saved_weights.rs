@@ -12,8 +12,9 @@ use super::config::{LoraConfig, is_tail};
 use crate::error::Result;
 use crate::weights::container::index::Tensor;
 use crate::weights::load::reader::MatrixReader;
-use crate::weights::load::stored::{FloatTensor, Stored, StoredWeights};
+use crate::weights::load::stored::{Stored, StoredWeights};
 use crate::weights::schemes::float::Float;
+use crate::weights::schemes::scheme::FloatTensor;
 use crate::weights::{Checkpoint, Layout, Manifest, Quant};
 
 /// One of the base model's tensors, by its indices in the manifest.
@@ -135,7 +136,7 @@ impl SavedCopy<'_> {
                 StoredWeights::Packed(_) => {
                     reader.convert(self.floats.float, own).planes() == reader.module_rows(module, rows).await?.planes()
                 }
-                StoredWeights::Fp8OrFp4(_) => false,
+                StoredWeights::Released(_) => false,
             };
             if !is_same {
                 return Ok(false);

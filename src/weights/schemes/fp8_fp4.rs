@@ -1,4 +1,4 @@
-//! The bytes of FP8 and NVFP4 weights.
+//! The bytes of FP8 and FP4 weights, and of their scales.
 
 use std::array;
 
@@ -9,11 +9,20 @@ use crate::parallel;
 pub const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 pub const LARGEST_E4M3: f32 = 448.0;
 
-/// Returns the value of an E4M3 byte that is not NaN.
+/// Returns the value of an E4M3 byte. What would be NaN counts as ±480, as it does on the GPU.
 pub fn e4m3(byte: u8) -> f32 {
     let (exponent, mantissa) = (u32::from(byte >> 3 & 15), u32::from(byte & 7));
     let magnitude = if exponent == 0 { mantissa << 1 } else { (8 + mantissa) << exponent } as f32 / 1024.0;
     if byte < 0x80 { magnitude } else { -magnitude }
+}
+
+/// Returns the value of an E8M0 byte, which is a power of two or NaN.
+pub fn e8m0(byte: u8) -> f32 {
+    match byte {
+        0 => f32::MIN_POSITIVE / 2.0,
+        u8::MAX => f32::NAN,
+        _ => f32::from_bits(u32::from(byte) << 23),
+    }
 }
 
 pub fn has_e4m3_nan(bytes: &[u8]) -> bool {

@@ -1,8 +1,13 @@
-//! The ways in which weights are stored: plain floats, q8 and q4, ModelOpt's FP8 and NVFP4, and FP8 in blocks.
+//! The ways in which weights are stored: plain floats, q8 and q4, GGUF's blocks, and the quantised safetensors releases.
 
 pub mod block_fp8;
 pub mod float;
+pub mod fp8;
 pub mod fp8_fp4;
+pub mod ggml;
+pub mod grouped;
 pub mod modelopt;
+pub mod nvfp4;
 pub mod quant;
 pub mod quantiser;
+pub mod scheme;

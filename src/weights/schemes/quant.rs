@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::kernels::Format;
+use crate::kernels::{Codes, Format, Grouped};
 use crate::printable::printable;
 use crate::weights::schemes::block_fp8;
 use crate::weights::schemes::modelopt;
@@ -45,7 +45,8 @@ impl Quant {
     /// smaller.
     pub(in crate::weights) fn applied_to(self, stored: Format) -> Format {
         match (self, stored) {
-            (_, Format::Nvfp4) | (Self::Q8, Format::Fp8 | Format::BlockFp8 { .. }) => stored,
+            (Self::Q4, Format::Grouped(Grouped { codes: Codes::Integer(8), .. })) => Format::Q4,
+            (_, Format::Nvfp4 | Format::Grouped(_)) | (Self::Q8, Format::Fp8 | Format::BlockFp8 { .. }) => stored,
             _ => self.format().unwrap_or(stored),
         }
     }

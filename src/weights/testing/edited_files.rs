@@ -13,8 +13,8 @@ use crate::config::CONFIG_FILE;
 use crate::error::Result;
 use crate::weights::container::index::WEIGHTS_FILE;
 use crate::weights::load::reader::MatrixReader;
-use crate::weights::load::stored::FloatTensor;
 use crate::weights::schemes::float::Float;
+use crate::weights::schemes::scheme::FloatTensor;
 use crate::weights::{Checkpoint, Layout, Manifest, lora};
 
 /// A tensor of floats in memory.
@@ -62,9 +62,9 @@ impl EditedFiles {
     pub fn dequantised(checkpoint: &Checkpoint, manifest: &Manifest, layout: &Layout) -> Self {
         let (stored, mut tensors) = (layout.stored().unwrap(), BTreeMap::new());
         let mut small_tensors: Vec<&FloatTensor> = stored.tensors.iter().collect();
-        for (index, (spec, &format)) in manifest.matrices.iter().zip(&layout.formats).enumerate() {
-            let reader = block_on(MatrixReader::new(checkpoint, stored, index, spec, format)).unwrap();
-            for (number, module) in spec.modules.iter().enumerate() {
+        for (index, (spec, formats)) in manifest.matrices.iter().zip(&layout.formats).enumerate() {
+            for (number, (module, &format)) in spec.modules.iter().zip(formats).enumerate() {
+                let reader = block_on(MatrixReader::new(checkpoint, stored, index, spec, format)).unwrap();
                 let rows = block_on(reader.module_rows(number, 0..module.rows())).unwrap();
                 let shape = module.shape(spec.columns.into()).iter().map(|size| *size as usize).collect();
                 let values = dequantise(format, spec.columns, &rows.packed());
@@ -103,10 +103,12 @@ impl EditedFiles {
 pub fn loaded_bytes(checkpoint: &Checkpoint, manifest: &Manifest, layout: &Layout) -> Result<Vec<Vec<u8>>> {
     let (stored, mut loaded) = (layout.stored()?, Vec::new());
     for (index, spec) in manifest.matrices.iter().enumerate() {
-        let reader = block_on(MatrixReader::new(checkpoint, stored, index, spec, layout.formats[index]))?;
         let mut bytes = Vec::new();
-        for rows in reader.chunks(0..spec.all_rows()) {
-            bytes.extend(block_on(reader.rows(rows))?.planes().concat());
+        for segment in layout.segments(manifest, index) {
+            let reader = block_on(MatrixReader::new(checkpoint, stored, index, spec, segment.format))?;
+            for rows in reader.chunks(0..segment.all_rows()) {
+                bytes.extend(block_on(reader.rows(&segment, rows))?.planes().concat());
+            }
         }
         loaded.push(bytes);
     }

@@ -1,10 +1,12 @@
 //! What the tests of weights, and of the kernels that read them, share.
 
 mod edited_files;
+mod grouped;
 
 use std::cell::Cell;
 
 pub use edited_files::{EditedFiles, FloatValues, loaded_bytes};
+pub use grouped::{grouped_formats, random_grouped_row};
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
@@ -13,10 +15,10 @@ use crate::gpu::{Caps, Gpu};
 use crate::kernels::{BLOCK, Format, GROUP, PackedRows};
 use crate::weights::Checkpoint;
 use crate::weights::load::random_init;
-use crate::weights::load::reader::pad_rows;
 use crate::weights::schemes::float::Float;
 use crate::weights::schemes::fp8_fp4::{E2M1, LARGEST_E4M3, e4m3, repack_nvfp4, widen};
 use crate::weights::schemes::quantiser::{Quantiser, scale_value};
+use crate::weights::schemes::scheme::pad_rows;
 
 thread_local! {
     /// Makes this thread's loads cut matrices into shards of so many bytes. All other buffers keep the device's limit.
@@ -50,8 +52,11 @@ pub fn bell_curve(seed: u64, count: usize) -> Vec<f32> {
     (0..count).map(|_| uniform.by_ref().take(12).sum()).collect()
 }
 
-/// Packs `values`, `[rows, columns]`, in any format.
+/// Packs `values`, `[rows, columns]`, in any format. A grouped format takes only their size.
 pub fn quantise(format: Format, columns: u32, values: &[f32]) -> PackedRows<'static> {
+    if let Format::Grouped(format) = format {
+        return grouped::random_like(format, columns, values);
+    }
     if matches!(format, Format::Fp8 | Format::BlockFp8 { .. } | Format::Nvfp4) {
         return nearest_fp8_or_fp4(format, columns, values);
     }
@@ -64,6 +69,9 @@ pub fn quantise(format: Format, columns: u32, values: &[f32]) -> PackedRows<'sta
 
 /// Returns the weights that `packed` stands for, `[rows, columns]`, without the padding.
 pub fn dequantise(format: Format, columns: u32, packed: &PackedRows) -> Vec<f32> {
+    if let Format::Grouped(format) = format {
+        return crate::weights::schemes::grouped::widen(format, columns, packed);
+    }
     if matches!(format, Format::Fp8 | Format::BlockFp8 { .. } | Format::Nvfp4) {
         return widen(format, columns, packed);
     }

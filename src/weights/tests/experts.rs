@@ -55,6 +55,26 @@ fn experts_follow_each_other_and_survive_an_export() {
 }
 
 #[test]
+fn experts_of_different_types_keep_them() {
+    use Format::{Bf16, F32};
+    let (manifest, mut model) = (manifest(), Model::of(&manifest(), Dtype::BF16));
+    model.tensor("up2.weight").0 = Dtype::F32;
+    let (_folder, checkpoint) = model.save();
+    let layout = layout_of(&manifest, &checkpoint, Quant::None).unwrap();
+    let odd = |format, first_row| Segment { format, experts: 2..3, first_row, row_step: 2, rows: ROWS };
+    assert_eq!(layout.segments(&manifest, 1), [Segment::whole(Bf16, 2, 2 * ROWS), odd(Bf16, 0), odd(F32, 1)]);
+    let codes = |format, values| quantise(format, COLUMNS, values).codes.to_vec();
+    let (paired, loaded) = (&assembled(&model)[1], matrix_bytes_of(&manifest, &checkpoint, Quant::None).unwrap());
+    let (gate, up) = (&model.0["gate2.weight"].2[..], &model.0["up2.weight"].2[..]);
+    assert!(loaded[1][0] == [codes(Bf16, &paired[..4 * up.len()]), codes(Bf16, gate), codes(F32, up)].concat());
+
+    // The first matrix and two experts of the second fit. So do the smaller experts of later ones.
+    let module = u64::from(ROWS) * Bf16.row_bytes(COLUMNS);
+    let partition = crate::weights::Partition { layers: 0..1, expert_bytes: 9 * module };
+    assert_eq!(layout.expert_bytes(&manifest, &partition), [9 * module, 16 * module]);
+}
+
+#[test]
 fn a_shard_holds_whole_experts() {
     let (gpu, mut manifest) = (block_on(Gpu::open(&GpuOptions::default())).unwrap(), Manifest::default());
     let id = manifest.matrix(MatrixSpec::stacked_experts("downs".into(), EXPERTS, ROWS, COLUMNS, false));
@@ -68,7 +88,7 @@ fn a_shard_holds_whole_experts() {
     for (binding_bytes, shards) in [(1024, vec![0..17, 17..34, 34..51]), (2048, vec![0..34, 34..51])] {
         let matrix = &load(binding_bytes).unwrap()[id];
         assert_eq!((matrix.experts, matrix.rows, matrix.bytes()), (EXPERTS, ROWS, 17 * (48 + 6 + 4)));
-        assert_eq!(matrix.shard_rows().collect::<Vec<_>>(), shards);
+        assert_eq!(matrix.shard_rows(0).collect::<Vec<_>>(), shards);
     }
     assert!(message(load(768)).contains("downs has experts of 17 × 72 weights, each too large"));
 }

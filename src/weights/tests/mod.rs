@@ -14,7 +14,7 @@ use super::*;
 use crate::config::{CONFIG_FILE, Config};
 use crate::error::Result;
 use crate::gpu::{Gpu, GpuOptions};
-use crate::kernels::{Format, PackedRows};
+use crate::kernels::{Format, Segment};
 use crate::weights::container::index::WEIGHTS_FILE;
 use crate::weights::load::reader::MatrixReader;
 use crate::weights::schemes::float::Float;
@@ -101,11 +101,14 @@ pub(super) fn matrix_bytes(checkpoint: &Checkpoint, quant: Quant) -> Result<Vec<
 pub(super) fn matrix_bytes_of(manifest: &Manifest, checkpoint: &Checkpoint, quant: Quant) -> Result<Vec<[Vec<u8>; 3]>> {
     let layout = layout_of(manifest, checkpoint, quant)?;
     let read = |(index, spec): (usize, &MatrixSpec)| {
-        let reader = block_on(MatrixReader::new(checkpoint, layout.stored()?, index, spec, layout.formats[index]))?;
         let mut planes = [const { Vec::new() }; 3];
-        for rows in reader.chunks(0..spec.all_rows()) {
-            assert_eq!(rows.start % 2, 0);
-            planes.iter_mut().zip(block_on(reader.rows(rows))?.planes()).for_each(|(all, chunk)| all.extend(chunk));
+        for segment in layout.segments(manifest, index) {
+            let reader = block_on(MatrixReader::new(checkpoint, layout.stored()?, index, spec, segment.format))?;
+            for rows in reader.chunks(0..segment.all_rows()) {
+                assert_eq!(rows.start % 2, 0);
+                let chunk = block_on(reader.rows(&segment, rows))?;
+                planes.iter_mut().zip(chunk.planes()).for_each(|(all, chunk)| all.extend(chunk));
+            }
         }
         Ok(planes)
     };
@@ -190,13 +193,20 @@ fn the_norm_that_feeds_a_matrix_steers_its_q4() {
 }
 
 #[test]
-fn parts_of_different_types_widen() {
+fn parts_of_different_types_keep_them() {
+    use Format::{Bf16, F16, F32};
     let mut model = Model::new(Dtype::BF16);
-    model.tensor("k.weight").0 = Dtype::F16;
+    model.tensor("v.weight").0 = Dtype::F16;
+    model.tensor("up.weight").0 = Dtype::F32;
     let (_folder, checkpoint) = model.save();
-    assert_eq!(layout(&checkpoint, Quant::None).unwrap().formats, [Format::F32, Format::Bf16, Format::Bf16]);
-    let expected = quantise(Format::F32, COLUMNS, &model.assembled("weight", COLUMNS as usize)[0]);
-    assert_eq!(matrix_bytes(&checkpoint, Quant::None).unwrap()[0][0], *expected.codes);
+    let (layout, loaded) = (layout(&checkpoint, Quant::None).unwrap(), matrix_bytes(&checkpoint, Quant::None).unwrap());
+    let segment = |format, first_row, row_step, rows| Segment { format, experts: 0..1, first_row, row_step, rows };
+    assert_eq!(layout.segments(&manifest(), 0), [segment(Bf16, 0, 1, 38), segment(F16, 38, 1, 5)]);
+    assert_eq!(layout.segments(&manifest(), 1), [segment(Bf16, 0, 2, 21), segment(F32, 1, 2, 21)]);
+    let codes = |format, module| quantise(format, COLUMNS, &model.0[&format!("{module}.weight")].2).codes.to_vec();
+    assert_eq!(loaded[0][0], [codes(Bf16, "q"), codes(Bf16, "k"), codes(F16, "v")].concat());
+    assert_eq!(loaded[1][0], [codes(Bf16, "gate"), codes(F32, "up")].concat());
+    assert_eq!(layout.bytes(), (135 + 21) * 96 * 2 + (64 + 64 + 96) * 4);
 }
 
 #[test]
@@ -225,8 +235,8 @@ fn a_faulty_tensor_is_named() {
 fn without_weights_the_config_gives_the_type() {
     let layout =
         |config: &str| Layout::new(&manifest(), None, &Config::parse(CONFIG_FILE, config).unwrap(), Quant::None);
-    assert_eq!(layout(r#"{"torch_dtype": "float16"}"#).unwrap().formats[0], Format::F16);
-    assert_eq!(layout(r#"{"dtype": "float32", "torch_dtype": "float16"}"#).unwrap().formats[0], Format::F32);
+    assert_eq!(layout(r#"{"torch_dtype": "float16"}"#).unwrap().formats[0][0], Format::F16);
+    assert_eq!(layout(r#"{"dtype": "float32", "torch_dtype": "float16"}"#).unwrap().formats[0][0], Format::F32);
     let default = layout("{}").unwrap();
     assert_eq!((default.parameters(), default.bytes()), (135 * 72 + 43 + 42 + 72, 135 * 96 * 2 + (64 + 64 + 96) * 4));
     assert_eq!(default.bits_per_weight(), 26816.0 * 8.0 / 9877.0);

@@ -135,10 +135,10 @@ fn every_kernel_decodes_every_code_and_scale() {
     let weights =
         block_on(Weights::load(&gpu, &checkpoint, &manifest(), &layout, &crate::weights::Partition::ALL, &mut |_| ()))
             .unwrap();
-    for index in [0, 1] {
+    for (index, modules) in MATRICES.into_iter().enumerate().take(2) {
         for (precision, tokens) in [Precision::Exact, Precision::Fast].map(|each| [(each, 2), (each, WIDTH)]).concat() {
             let found = weights_by_products(&gpu, &weights[MatrixId(index)], precision, tokens);
-            for (at, (found, expected)) in found.into_iter().zip(release.stacked(MATRICES[index])).enumerate() {
+            for (at, (found, expected)) in found.into_iter().zip(release.stacked(modules)).enumerate() {
                 let is_close = (found - expected).abs() <= 1e-6 * expected.abs();
                 assert!(is_close, "{found} for {expected} at {at} of matrix {index}, {precision:?}, {tokens} tokens");
             }
@@ -147,25 +147,23 @@ fn every_kernel_decodes_every_code_and_scale() {
 }
 
 #[test]
-fn mixed_parts_widen_and_mixed_models_survive_an_export() {
-    use Format::{Bf16, F32, Fp8, Nvfp4, Q4, Q8};
+fn mixed_parts_keep_their_formats_and_survive_an_export() {
+    use Format::{Bf16, Fp8, Nvfp4, Q4, Q8};
     let (manifest, release) = (manifest(), release());
     let (_folder, checkpoint) = release.save();
-    for (quant, formats) in
-        Quant::ALL.into_iter().zip([[Fp8, Nvfp4, Bf16, F32], [Fp8, Nvfp4, Q8, Q8], [Q4, Nvfp4, Q4, Q4]])
-    {
-        assert_eq!(layout_of(&manifest, &checkpoint, quant).unwrap().formats, formats);
-        let loaded = matrix_bytes_of(&manifest, &checkpoint, quant).unwrap();
-        for (([codes, group_scales, row_scales], format), modules) in
-            loaded.clone().into_iter().zip(formats).zip(MATRICES)
-        {
-            let packed = PackedRows { codes: codes.into(), group_scales, row_scales: Float::F32.widen(&row_scales) };
-            let mut expected = release.stacked(modules);
+    for (quant, [fp8, bf16]) in Quant::ALL.into_iter().zip([[Fp8, Bf16], [Fp8, Q8], [Q4, Q4]]) {
+        let (layout, formats) =
+            (layout_of(&manifest, &checkpoint, quant).unwrap(), [fp8, fp8, Nvfp4, Nvfp4, bf16, fp8, Nvfp4, bf16]);
+        assert_eq!(layout.formats.concat(), formats);
+        let restored = EditedFiles::dequantised(&checkpoint, &manifest, &layout).tensors;
+        for (module, format) in MATRICES.concat().into_iter().zip(formats) {
+            let mut expected = release.weights[module].clone();
             if matches!(format, Q8 | Q4) {
                 expected = dequantise(format, WIDTH as u32, &quantise(format, WIDTH as u32, &expected));
             }
-            assert!(dequantise(format, WIDTH as u32, &packed) == expected, "{modules:?} in {quant}");
+            assert!(restored[&format!("{module}.weight")].values == expected, "{module} in {quant}");
         }
+        let loaded = matrix_bytes_of(&manifest, &checkpoint, quant).unwrap();
         if quant != Quant::None {
             let (_folder, saved) = exported(&manifest, &checkpoint, quant);
             assert!(matrix_bytes_of(&manifest, &saved, Quant::None).unwrap() == loaded, "{quant}");
@@ -202,19 +200,20 @@ fn a_faulty_tensor_is_named() {
     }
     let huge =
         |release: &mut Release| release.tensors.get_mut("a.q.weight_scale").unwrap().2 = 1e38f32.to_le_bytes().into();
-    assert!(refusal(&huge).contains("`a.q.weight_scale` is so large"));
+    assert!(refusal(&huge).contains("`a.q.weight_scale` has a value that would make weights infinite"));
 }
 
 #[test]
 fn without_tensors_the_description_gives_the_formats() {
-    use Format::{Bf16, F32, Fp8, Nvfp4};
+    use Format::{Bf16, Fp8, Nvfp4};
     let from_either_file = |section: &str| {
         let config = format!(r#"{{"quantization_config": {{"quant_method": "modelopt", {section}}}}}"#);
         let description = format!(r#"{{"quantization": {{{section}}}}}"#);
         [&[(CONFIG_FILE, config.as_bytes())][..], &[(CONFIG_FILE, b"{}"), (DESCRIPTION_FILE, description.as_bytes())]]
             .map(|files| {
                 let (_folder, checkpoint) = folder_with(files);
-                Ok(Layout::new(&manifest(), None, &block_on(checkpoint.config())?, Quant::None)?.formats)
+                let layout = Layout::new(&manifest(), None, &block_on(checkpoint.config())?, Quant::None)?;
+                Ok(layout.formats.iter().map(|modules| modules[0]).collect::<Vec<_>>())
             })
     };
     let mixed = |algorithm: &str| {
@@ -223,7 +222,7 @@ fn without_tensors_the_description_gives_the_formats() {
     for (section, expected) in [
         (r#""quant_algo": "FP8", "ignore": ["b*"]"#, [Fp8, Bf16, Bf16, Fp8]),
         (r#""quant_algo": "NVFP4", "exclude_modules": ["a.q", "a.k"]"#, [Bf16, Nvfp4, Bf16, Nvfp4]),
-        (&mixed("W4A16_NVFP4"), [Bf16, Bf16, Bf16, F32]),
+        (&mixed("W4A16_NVFP4"), [Bf16, Bf16, Bf16, Nvfp4]),
     ] {
         assert_eq!(from_either_file(section).map(Result::unwrap), [expected, expected], "{section}");
     }

@@ -158,7 +158,8 @@ fn dense_in_fast_precision() {
 
 #[test]
 fn sparse_in_fast_precision() {
-    Case { shape: ROUND, format: Format::Q4, top_k: Some(35), ..DENSE }.check_decode_and_prefill(Precision::Fast);
+    Case { shape: ROUND, format: Format::Grouped(kernels::Grouped::Q5_K), top_k: Some(35), ..DENSE }
+        .check_decode_and_prefill(Precision::Fast);
 }
 
 #[test]
