@@ -171,7 +171,7 @@ fn widened(tensor: &Tensor, bytes: &[u8], dtype: TensorType) -> Vec<u8> {
     let values = match tensor.dtype {
         own if own == dtype => return bytes.to_vec(),
         TensorType::Blocks(_) => unreachable!("halves in blocks are refused"),
-        TensorType::Scalar(own) => Float::of(own).expect("a GGUF file's scalars are floats").widen(bytes),
+        own => Float::of(own).expect("a GGUF file's scalars are floats").widen(bytes),
     };
     bytemuck::pod_collect_to_vec(&values)
 }
