@@ -7,6 +7,7 @@ import package::lib::pack::{E4M3_UNIT, Pack, e4m3, group_scales, scale_bytes, si
 
 const PACK_VEC4S = 8u;
 const INT8_FACTOR = 1.0;
+const MAX_WEIGHT = 4096.0;
 
 fn scale_word(index: u32) -> u32 {
     return group_scales[index / 2];

@@ -5,6 +5,7 @@ import package::lib::pack::{Pack, group_scale, group_scales, scale_bytes, signed
 
 const PACK_VEC4S = 8u;
 const INT8_FACTOR = 16.0;
+const MAX_WEIGHT = 16.0;
 
 fn scale_word(index: u32) -> u32 {
     return group_scales[index / 2];

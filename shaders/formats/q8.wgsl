@@ -4,6 +4,7 @@ import package::lib::pack::{Pack, group_scale, group_scales, scale_bytes, signed
 
 const PACK_VEC4S = 4u;
 const INT8_FACTOR = 1.0;
+const MAX_WEIGHT = 256.0;
 
 fn scale_word(index: u32) -> u32 {
     return group_scales[index / 4];

@@ -20,10 +20,6 @@ fn bias_of(row: u32) -> f32 {
     @else return 0.0;
 }
 
-fn scale_and_bias(tile: Tile, row: u32, sums: vec2<f32>) -> vec2<f32> {
-    return sums * vec2(scale_of(tile, row), scale_of(tile, row + 1)) + vec2(bias_of(row), bias_of(row + 1));
-}
-
 // All that the epilogue of one pair of outputs reads from memory, so that a kernel can load it early. A pair is the
 // results of the weight rows `row`, which is even, and `row + 1`. With SWIGLU they are the gate and the up projection.
 struct Epilogue {

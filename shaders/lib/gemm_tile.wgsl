@@ -1,13 +1,14 @@
-// How the int8 GEMM divides its work. A workgroup computes a tile of TILE_TOKENS tokens by TILE_ROWS weight rows,
-// and each of its threads accumulates THREAD_TOKENS by THREAD_ROWS of those results in registers. Both operands
-// pass through workgroup memory, STAGE_BLOCKS blocks of 32 columns at a time.
+// How the int8 and the f16 GEMM divide their work. A workgroup computes a tile of TILE_TOKENS tokens by TILE_ROWS
+// weight rows, and each of its threads accumulates THREAD_TOKENS by THREAD_ROWS of those results in registers. Both
+// operands pass through workgroup memory, STAGE_BLOCKS blocks of 32 columns at a time.
 //
 // A thread's rows and tokens are strided over the tile, so that neighbouring threads read neighbouring addresses.
 
 import constants::{COLUMNS, STAGE_BLOCKS, THREAD_ROWS, THREAD_TOKENS, TILE_ROWS, TILE_TOKENS};
 import package::format::PACK_VEC4S;
-import package::lib::epilogue::{apply_epilogue, load_epilogue, scale_and_bias};
-import package::lib::matmul_tile::Tile;
+import package::lib::epilogue::{apply_epilogue, load_epilogue, scale_of};
+import package::lib::matmul_tile::{Tile, has_token};
+import package::lib::split_k::{ColumnRange, output_tile, split_biases, split_columns};
 import package::lib::weights::{RawPack, fetch_pack, row_packs};
 
 const ROW_LANES = TILE_ROWS / THREAD_ROWS;
@@ -47,13 +48,12 @@ fn row_in_slot(slot: u32) -> u32 {
 
 // Returns whether any thread has a token at this index. Most tiles of an expert are only partly filled.
 fn has_tokens(tile: Tile, own_token: u32) -> bool {
-    @if(SORTED) return own_token * TOKEN_LANES < tile.tokens;
-    @else return true;
+    return has_token(tile, own_token * TOKEN_LANES);
 }
 
-// Returns ROW_BLOCKS in a way that keeps a driver from unrolling the main loop.
-fn row_blocks() -> u32 {
-    return row_packs() / BLOCK_PACKS;
+// Returns a split's blocks, in a way that keeps a driver from unrolling the main loop.
+fn split_blocks(split: u32) -> ColumnRange {
+    return split_columns(split, row_packs() / BLOCK_PACKS, STAGE_BLOCKS);
 }
 
 // These registers hold the weights that were prefetched for the next stage.
@@ -70,7 +70,8 @@ fn prefetch_weights(tile: Tile, first_row: u32, first_block: u32, thread: u32) {
 }
 
 // Applies the epilogue to one token's sums for the thread's rows `own_row` and `own_row + 1`.
-fn store_pair(tile: Tile, first_row: u32, thread: u32, own_token: u32, own_row: u32, sums: vec2<f32>) {
+fn store_pair(tile: Tile, split: u32, first_row: u32, thread: u32, own_token: u32, own_row: u32, sums: vec2<f32>) {
     let row = first_row + row_in_slot(row_slot(thread, own_row));
-    apply_epilogue(load_epilogue(tile, token_slot(thread, own_token), row), scale_and_bias(tile, row, sums));
+    let products = sums * vec2(scale_of(tile, row), scale_of(tile, row + 1)) + split_biases(split, row);
+    apply_epilogue(load_epilogue(output_tile(tile, split), token_slot(thread, own_token), row), products);
 }

@@ -1,5 +1,5 @@
 // Maps a matmul's workgroup to its tokens and its weights. The weights are those of:
-//   a dense matrix      by default
+//   a dense matrix      by default; with PARTIAL_TILES, the last tile ends at the step's last token
 //   one head            with BY_HEAD
 //   one expert          with EXPERTS, for one MoE assignment or, with SORTED, for a tile that `moe_align` made
 
@@ -8,6 +8,7 @@ import constants::{
     WEIGHT_ROWS,
 };
 import package::lib::moe_routing::{Assignment, ExpertTile};
+import package::lib::step::batch;
 
 @group(0) @binding(10) var<storage> assignments: array<Assignment>; // [rows, experts for each row]
 @group(0) @binding(11) var<storage> expert_tiles: array<ExpertTile>; // [tiles], from `moe_align`
@@ -24,7 +25,19 @@ fn tile_at(index: u32) -> Tile {
     @if(SORTED) return tile_in_shard(expert_tiles[index]);
     @elif(EXPERTS) return tile_in_shard(ExpertTile(assignments[index].expert, index, 1));
     @elif(BY_HEAD) return tile_in_shard(ExpertTile(index % HEADS, index / HEADS * TILE_TOKENS, TILE_TOKENS));
+    @elif(PARTIAL_TILES) return Tile(index * TILE_TOKENS, min(token_count() - index * TILE_TOKENS, TILE_TOKENS), 0, 0);
     @else return Tile(index * TILE_TOKENS, TILE_TOKENS, 0, 0);
+}
+
+fn token_count() -> u32 {
+    @if(OUTPUT_ROWS) return batch.output_count;
+    @else return batch.row_count;
+}
+
+// Returns whether a tile has a token at this index. A kernel may skip the work on those that it lacks.
+fn has_token(tile: Tile, token: u32) -> bool {
+    @if(SORTED || PARTIAL_TILES) return token == 0 || token < tile.tokens;
+    @else return true;
 }
 
 fn tile_in_shard(group: ExpertTile) -> Tile {
@@ -32,9 +45,11 @@ fn tile_in_shard(group: ExpertTile) -> Tile {
     return Tile(group.first, select(0, group.count, expert < SHARD_EXPERTS), expert * WEIGHT_ROWS, group.expert);
 }
 
-// Returns the output row of one of a tile's tokens. With SORTED, `token` is clamped to the tile's last one.
+// Returns the output row of one of a tile's tokens. In a tile that may be partly filled, `token` is clamped to the
+// last one.
 fn output_row(tile: Tile, token: u32) -> u32 {
     @if(SORTED) return sorted_assignments[tile.first + min(token, tile.tokens - 1)];
+    @elif(PARTIAL_TILES) return tile.first + min(token, tile.tokens - 1);
     @else return tile.first + token;
 }
 

@@ -3,6 +3,7 @@
 // A pack is what a thread loads at once: 16 bytes of one row's codes, or the codes of 32 weights if those have fewer
 // than 8 bits. Each file in `formats/` defines:
 //   PACK_VEC4S                   the number of vec4s of weights in a pack
+//   MAX_WEIGHT                   if the codes are integers: a power of two that no code times its scale exceeds
 //   scale_word(index)            loads the word that holds a pack's group scales; `index` counts packs in the shard
 //   pack_scales(word, index)     decodes those scales
 //   decode_f32(pack, vec4_idx)   returns four codes as f32

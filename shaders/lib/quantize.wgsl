@@ -27,8 +27,11 @@ fn f16_scale(absmax: f32) -> f32 {
     return absmax / F16_ABSMAX;
 }
 
-// Returns the offset of a quantised vec4: row-major or, with TILES, in the tiles that `gemm_q4_m16` reads.
+// Returns the offset of a quantised vec4: row-major or, with TILES, in the tiles that `gemm_skinny` reads.
 fn quantized_offset(row: u32, vec4_idx: u32, row_vec4s: u32) -> u32 {
-    @if(TILES) return ((vec4_idx / 32 * 8 + vec4_idx % 8) * 16 + row) * 4 + vec4_idx / 8 % 4;
+    @if(TILES) {
+        let chunk = row / 16 * ((row_vec4s + 127) / 128 * 4) + vec4_idx / 32;
+        return ((chunk * 8 + vec4_idx % 8) * 16 + row % 16) * 4 + vec4_idx / 8 % 4;
+    }
     @else return row * row_vec4s + vec4_idx;
 }

@@ -1,21 +1,23 @@
 // GEMM on cooperative matrices (tensor cores): a weight matrix times many tokens. M runs along the tokens, N along the
 // weight rows and K along the columns. A warp is one subgroup.
 //
-// A workgroup stages TILE_K columns of its tokens and of its dequantised weight rows in f16, and prefetches the next
-// stage into registers meanwhile. Each of its WARPS_M × WARPS_N warps accumulates FRAGMENTS_M × FRAGMENTS_N
-// fragments. A small tile has WARPS_K times as many warps, which split K between them.
+// A workgroup stages TILE_K columns of its tokens and of its dequantised weight rows in f16. Each of its WARPS_M ×
+// WARPS_N warps accumulates FRAGMENTS_M × FRAGMENTS_N fragments, and skips those past the tile's last token. A small
+// tile has WARPS_K times as many warps, which split K between them.
 //
 // Short loads waste memory bandwidth, so a row's packs are fetched for STAGES stages at once. The order of the columns
 // does not matter to a sum, so a stage takes one slice of each pack, which gives every thread work in every stage.
+// Both operands are prefetched into registers STAGES stages ahead, since one stage is shorter than memory's latency.
 
 import constants::{FRAGMENTS_M, FRAGMENTS_N, STAGES, THREADS, TILE_K, TILE_TOKENS, WARPS_K, WARPS_M, WARPS_N};
 import package::format::PACK_VEC4S;
 import package::lib::coopmat::{
     ELEMENT_SIZE, Element, FRAGMENT_SIZE, FragmentA, FragmentB, FragmentC, Half8, VEC4_ELEMENTS, element_of, vec4_of,
 };
-import package::lib::epilogue::{Epilogue, apply_epilogue, bias_of, load_epilogue, scale_of};
+import package::lib::epilogue::{Epilogue, apply_epilogue, load_epilogue, scale_of};
 import package::lib::grid::unfold_group;
-import package::lib::matmul_tile::{Tile, input_row, tile_at};
+import package::lib::matmul_tile::{Tile, has_token, input_row, tile_at};
+import package::lib::split_k::{k_split, output_tile, split_biases, split_columns};
 import package::lib::weights::{ROW_PACKS, ROW_VEC4S, RawPack, decode_scales, dequantize_f16, fetch_pack, row_packs};
 
 enable f16;
@@ -30,6 +32,8 @@ const WARPS_MN = WARPS_M * WARPS_N;
 const TILE_ROWS = WARPS_N * FRAGMENTS_N * FRAGMENT_SIZE;
 // The padding spreads a fragment's rows over the banks of workgroup memory.
 const PITCH = (TILE_K + 8) / ELEMENT_SIZE;
+// A warp goes through its share of a stage in this many fragments.
+const K_STEPS = TILE_K / FRAGMENT_SIZE / WARPS_K;
 const STAGE_VEC4S = TILE_K / 4;
 const SLICE_VEC4S = PACK_VEC4S / STAGES;
 const FETCH_PACKS = STAGE_VEC4S / SLICE_VEC4S;
@@ -47,9 +51,9 @@ var<workgroup> sh_weights: array<Element, TILE_ROWS * PITCH>;
 var<workgroup> sh_sums: array<f32, WARPS_K * SUMS>;
 var<workgroup> sh_scales: array<f32, TILE_TOKENS + TILE_ROWS>; // the tokens' scales, then the weight rows'
 
-// These registers hold this thread's part of the next stage, and the offsets of its input rows.
+// These registers hold this thread's part of the next STAGES stages, and the offsets of its input rows.
 var<private> next_packs: array<RawPack, THREAD_PACKS>;
-var<private> next_inputs: array<Half8, THREAD_HALF8S>;
+var<private> next_inputs: array<array<Half8, THREAD_HALF8S>, STAGES>;
 var<private> input_starts: array<u32, THREAD_HALF8S>;
 
 // Slices of two vec4s are staged faster if neighbouring threads' stores fall into different banks of workgroup memory.
@@ -87,18 +91,18 @@ fn fetch_inputs(first_pack: u32, stage_index: u32, thread: u32) {
     let pack = min(first_pack + own_vec4(thread) / SLICE_VEC4S, ROW_PACKS - 1);
     let vec4_idx = pack * PACK_VEC4S + stage_index * SLICE_VEC4S + own_vec4(thread) % SLICE_VEC4S;
     @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
-        next_inputs[iter] = f16_values[input_starts[iter] + vec4_idx / 2];
+        next_inputs[stage_index][iter] = f16_values[input_starts[iter] + vec4_idx / 2];
     }
 }
 
-fn stage(first_pack: u32, stage_index: u32, thread: u32) {
+fn stage(packs: array<RawPack, THREAD_PACKS>, first_pack: u32, stage_index: u32, thread: u32) {
     @unroll for (var iter = 0u; iter < THREAD_PACKS; iter++) {
         let item = iter * THREADS + thread;
         if PACKS % THREADS == 0 || item < PACKS {
             @unroll for (var vec4_idx = 0u; vec4_idx < SLICE_VEC4S; vec4_idx++) {
                 let offset =
                     staged_row(item / FETCH_PACKS) * PITCH + staged_vec4(item % FETCH_PACKS * SLICE_VEC4S, vec4_idx);
-                let weights = dequantize_f16(decode_scales(next_packs[iter]), stage_index * SLICE_VEC4S + vec4_idx);
+                let weights = dequantize_f16(decode_scales(packs[iter]), stage_index * SLICE_VEC4S + vec4_idx);
                 @unroll for (var element = 0u; element < VEC4_ELEMENTS; element++) {
                     sh_weights[offset + element] = element_of(weights, element);
                 }
@@ -109,7 +113,7 @@ fn stage(first_pack: u32, stage_index: u32, thread: u32) {
     @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
         let item = iter * THREADS + thread;
         if HALF8S % THREADS == 0 || item < HALF8S {
-            let half8 = select(Half8(), next_inputs[iter], within_row);
+            let half8 = select(Half8(), next_inputs[stage_index][iter], within_row);
             @unroll for (var element = 0u; element < 2 * VEC4_ELEMENTS; element++) {
                 let offset =
                     staged_row(item / STAGE_HALF8S) * PITCH + staged_vec4(own_vec4(thread), element / VEC4_ELEMENTS);
@@ -120,10 +124,16 @@ fn stage(first_pack: u32, stage_index: u32, thread: u32) {
     }
 }
 
-// Returns the token and the weight row, within the tile, at which one of a warp's fragments starts.
+// Returns the token and the weight row, within the tile, at which one of a warp's fragments starts. The warps take
+// turns along the tokens, so that they share the work of a partly filled tile.
 fn fragment_origin(warp: u32, token_fragment: u32, row_fragment: u32) -> vec2<u32> {
-    let first = vec2(warp / WARPS_N * FRAGMENTS_M, warp % WARPS_N * FRAGMENTS_N);
-    return (first + vec2(token_fragment, row_fragment)) * FRAGMENT_SIZE;
+    let fragment = vec2(token_fragment * WARPS_M + warp / WARPS_N, warp % WARPS_N * FRAGMENTS_N + row_fragment);
+    return fragment * FRAGMENT_SIZE;
+}
+
+// Returns the element of `sh_inputs` or `sh_weights` at which a fragment starts, given its first row.
+fn fragment_offset(row: u32, k_step: u32, warp_k: u32) -> u32 {
+    return row * PITCH + (k_step * WARPS_K + warp_k) * FRAGMENT_SIZE / ELEMENT_SIZE;
 }
 
 // Returns the token and the weight row, within the tile, of an offset in `sh_sums`.
@@ -156,38 +166,51 @@ fn main(
     // A driver may choose smaller subgroups than the largest, and so make more of them. The extra ones repeat work.
     let warp = subgroup % WARPS_MN;
     let warp_k = subgroup / WARPS_MN % WARPS_K;
+    let split = k_split(group.z);
+    let columns = split_columns(split, row_packs(), FETCH_PACKS);
 
-    fetch_packs(tile, first_row, 0, thread);
+    fetch_packs(tile, first_row, columns.start, thread);
     @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
         let token = staged_row(min(iter * THREADS + thread, HALF8S - 1) / STAGE_HALF8S);
         input_starts[iter] = input_row(tile, token) * (ROW_VEC4S / 2);
     }
-    fetch_inputs(0, 0, thread);
+    @unroll for (var stage_index = 0u; stage_index < STAGES; stage_index++) {
+        fetch_inputs(columns.start, stage_index, thread);
+    }
+    @unroll for (var iter = 0u; iter < THREAD_SCALES; iter++) {
+        let item = min(iter * THREADS + thread, TILE_TOKENS + TILE_ROWS - 1);
+        let of_token = scales[input_row(tile, item % TILE_TOKENS)];
+        let of_row = scale_of(tile, first_row + max(item, TILE_TOKENS) - TILE_TOKENS);
+        sh_scales[item] = select(of_row, of_token, item < TILE_TOKENS);
+    }
     var sums: array<array<FragmentC, FRAGMENTS_N>, FRAGMENTS_M>;
-    for (var first_pack = 0u; first_pack < row_packs(); first_pack += FETCH_PACKS) {
+    for (var first_pack = columns.start; first_pack < columns.end; first_pack += FETCH_PACKS) {
+        let packs = next_packs;
         @unroll for (var stage_index = 0u; stage_index < STAGES; stage_index++) {
-            stage(first_pack, stage_index, thread);
+            stage(packs, first_pack, stage_index, thread);
             workgroupBarrier();
             // The branch also keeps a driver from moving these loads down to their use.
-            let next_first = first_pack + (stage_index + 1) / STAGES * FETCH_PACKS;
-            if next_first < row_packs() {
-                if stage_index == STAGES - 1 {
-                    fetch_packs(tile, first_row, next_first, thread);
+            if first_pack + FETCH_PACKS < columns.end {
+                fetch_inputs(first_pack + FETCH_PACKS, stage_index, thread);
+                if stage_index == 0 {
+                    fetch_packs(tile, first_row, first_pack + FETCH_PACKS, thread);
                 }
-                fetch_inputs(next_first, (stage_index + 1) % STAGES, thread);
             }
-            @unroll for (var k_step = 0u; k_step < TILE_K / FRAGMENT_SIZE / WARPS_K; k_step++) {
-                let column = (k_step * WARPS_K + warp_k) * FRAGMENT_SIZE / ELEMENT_SIZE;
-                var weights: array<FragmentB, FRAGMENTS_N>;
+            var weights: array<array<FragmentB, FRAGMENTS_N>, K_STEPS>;
+            @unroll for (var k_step = 0u; k_step < K_STEPS; k_step++) {
                 @unroll for (var n = 0u; n < FRAGMENTS_N; n++) {
-                    weights[n] =
-                        coopLoad<FragmentB>(&sh_weights[fragment_origin(warp, 0, n).y * PITCH + column], PITCH);
+                    let offset = fragment_offset(fragment_origin(warp, 0, n).y, k_step, warp_k);
+                    weights[k_step][n] = coopLoad<FragmentB>(&sh_weights[offset], PITCH);
                 }
-                @unroll for (var m = 0u; m < FRAGMENTS_M; m++) {
-                    let inputs =
-                        coopLoadT<FragmentA>(&sh_inputs[fragment_origin(warp, m, 0).x * PITCH + column], PITCH);
-                    @unroll for (var n = 0u; n < FRAGMENTS_N; n++) {
-                        sums[m][n] = coopMultiplyAdd(inputs, weights[n], sums[m][n]);
+            }
+            @unroll for (var m = 0u; m < FRAGMENTS_M; m++) {
+                if has_token(tile, m * WARPS_M * FRAGMENT_SIZE) {
+                    @unroll for (var k_step = 0u; k_step < K_STEPS; k_step++) {
+                        let offset = fragment_offset(fragment_origin(warp, m, 0).x, k_step, warp_k);
+                        let inputs = coopLoadT<FragmentA>(&sh_inputs[offset], PITCH);
+                        @unroll for (var n = 0u; n < FRAGMENTS_N; n++) {
+                            sums[m][n] = coopMultiplyAdd(inputs, weights[k_step][n], sums[m][n]);
+                        }
                     }
                 }
             }
@@ -195,33 +218,29 @@ fn main(
         }
     }
 
-    @unroll for (var iter = 0u; iter < THREAD_SCALES; iter++) {
-        let item = min(iter * THREADS + thread, TILE_TOKENS + TILE_ROWS - 1);
-        let of_token = scales[input_row(tile, item % TILE_TOKENS)];
-        let of_row = scale_of(tile, first_row + max(item, TILE_TOKENS) - TILE_TOKENS);
-        sh_scales[item] = select(of_row, of_token, item < TILE_TOKENS);
-    }
     // A fragment's elements can be reached only through memory.
     @unroll for (var m = 0u; m < FRAGMENTS_M; m++) {
-        @unroll for (var n = 0u; n < FRAGMENTS_N; n++) {
-            var epilogues: array<Epilogue, THREAD_PAIRS>;
-            @unroll for (var iter = 0u; iter < THREAD_PAIRS; iter++) {
-                let at = sum_origin(2 * (iter * THREADS + thread) % SUMS, m, n);
-                epilogues[iter] = load_epilogue(tile, at.x, first_row + at.y);
-            }
-            coopStoreT(sums[m][n], &sh_sums[warp_k * SUMS + warp * FRAGMENT_SIZE * FRAGMENT_SIZE], FRAGMENT_SIZE);
-            workgroupBarrier();
-            @unroll for (var iter = 0u; iter < THREAD_PAIRS; iter++) {
-                let offset = 2 * (iter * THREADS + thread);
-                if SUMS % (2 * THREADS) == 0 || offset < SUMS {
-                    let at = sum_origin(offset, m, n);
-                    let factors =
-                        sh_scales[at.x] * vec2(sh_scales[TILE_TOKENS + at.y], sh_scales[TILE_TOKENS + at.y + 1]);
-                    let biases = vec2(bias_of(first_row + at.y), bias_of(first_row + at.y + 1));
-                    apply_epilogue(epilogues[iter], stored_pair(offset) * factors + biases);
+        if has_token(tile, m * WARPS_M * FRAGMENT_SIZE) {
+            @unroll for (var n = 0u; n < FRAGMENTS_N; n++) {
+                var epilogues: array<Epilogue, THREAD_PAIRS>;
+                @unroll for (var iter = 0u; iter < THREAD_PAIRS; iter++) {
+                    let at = sum_origin(2 * (iter * THREADS + thread) % SUMS, m, n);
+                    epilogues[iter] = load_epilogue(output_tile(tile, split), at.x, first_row + at.y);
                 }
+                coopStoreT(sums[m][n], &sh_sums[warp_k * SUMS + warp * FRAGMENT_SIZE * FRAGMENT_SIZE], FRAGMENT_SIZE);
+                workgroupBarrier();
+                @unroll for (var iter = 0u; iter < THREAD_PAIRS; iter++) {
+                    let offset = 2 * (iter * THREADS + thread);
+                    if SUMS % (2 * THREADS) == 0 || offset < SUMS {
+                        let at = sum_origin(offset, m, n);
+                        let factors =
+                            sh_scales[at.x] * vec2(sh_scales[TILE_TOKENS + at.y], sh_scales[TILE_TOKENS + at.y + 1]);
+                        let biases = split_biases(split, first_row + at.y);
+                        apply_epilogue(epilogues[iter], stored_pair(offset) * factors + biases);
+                    }
+                }
+                workgroupBarrier();
             }
-            workgroupBarrier();
         }
     }
 }

@@ -6,12 +6,13 @@
 import constants::{STAGE_BLOCKS, THREAD_ROWS, THREAD_TOKENS, TILE_ROWS, TILE_TOKENS};
 import package::format::{INT8_FACTOR, PACK_VEC4S, decode_int8};
 import package::lib::gemm_tile::{
-    BLOCK_PACKS, INPUT_ITERS, ROW_BLOCKS, THREADS, WEIGHT_ITERS, has_tokens, next_packs, prefetch_weights, row_blocks,
-    row_slot, staged_block, store_pair, token_slot,
+    BLOCK_PACKS, INPUT_ITERS, ROW_BLOCKS, THREADS, WEIGHT_ITERS, has_tokens, next_packs, prefetch_weights, row_slot,
+    split_blocks, staged_block, store_pair, token_slot,
 };
 import package::lib::grid::unfold_group;
 import package::lib::matmul_tile::{Tile, input_row, tile_at};
 import package::lib::pack::{offset_dot, sum_of_int8};
+import package::lib::split_k::k_split;
 import package::lib::weights::decode_scales;
 
 @group(0) @binding(5) var<storage> int8_values: array<vec4<u32>>; // [tokens, ROW_BLOCKS, 2]
@@ -107,10 +108,12 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_inde
     }
 
     var sums: array<array<f32, THREAD_ROWS>, THREAD_TOKENS>;
-    prefetch(tile, first_row, 0, thread);
-    for (var first_block = 0u; first_block < row_blocks(); first_block += STAGE_BLOCKS) {
+    let split = k_split(workgroup.z);
+    let blocks = split_blocks(split);
+    prefetch(tile, first_row, blocks.start, thread);
+    for (var first_block = blocks.start; first_block < blocks.end; first_block += STAGE_BLOCKS) {
         stage(thread);
-        if first_block + STAGE_BLOCKS < row_blocks() {
+        if first_block + STAGE_BLOCKS < blocks.end {
             prefetch(tile, first_row, first_block + STAGE_BLOCKS, thread);
         }
         workgroupBarrier();
@@ -146,7 +149,7 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_inde
     @unroll for (var token = 0u; token < THREAD_TOKENS; token++) {
         @unroll for (var pair = 0u; pair < THREAD_ROWS / 2; pair++) {
             let results = vec2(sums[token][2 * pair], sums[token][2 * pair + 1]) / INT8_FACTOR;
-            store_pair(tile, first_row, thread, token, 2 * pair, results);
+            store_pair(tile, split, first_row, thread, token, 2 * pair, results);
         }
     }
 }

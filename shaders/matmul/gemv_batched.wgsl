@@ -1,4 +1,4 @@
-// Batched GEMV: a large weight matrix times 2 to 16 tokens, where reading the activations for every row would take
+// Batched GEMV: a weight matrix times a tile of 2 to 16 tokens, where reading the activations for every row would take
 // longer than reading the weights. So a workgroup stages each activation once in workgroup memory, and all its rows
 // share it.
 //
@@ -10,7 +10,7 @@ import package::format::PACK_VEC4S;
 import package::lib::epilogue::{apply_epilogue, bias_of, load_epilogue, scale_of};
 import package::lib::gemv_input::{PACK_WORDS, PackInput, load_pack_input, pack_dot};
 import package::lib::grid::{FoldedGrid, linear_workgroup_id};
-import package::lib::matmul_tile::{Tile, input_row, tile_at};
+import package::lib::matmul_tile::{Tile, has_token, input_row, tile_at};
 import package::lib::pack::Pack;
 import package::lib::prefetch::opaque_true;
 import package::lib::weights::{ROW_PACKS, ROW_VEC4S, RawPack, decode_scales, fetch_pack, row_packs};
@@ -49,7 +49,7 @@ fn fetch(tile: Tile, first_row: u32, group_index: u32, column: u32) {
             load_pack_input(input_row(tile, staged_token(group_index, iter)) * ROW_VEC4S + pack * PACK_VEC4S);
     }
     @unroll for (var row = 0u; row < THREAD_ROWS; row++) {
-        next_packs[row] = fetch_pack(0, first_row + row, pack);
+        next_packs[row] = fetch_pack(tile.expert_row, first_row + row, pack);
     }
 }
 
@@ -85,6 +85,9 @@ fn sum_of_lanes(pair: u32) -> vec2<f32> {
 @compute @workgroup_size(THREADS)
 fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32) {
     let tile = tile_at(grid.group.z);
+    if tile.tokens == 0 {
+        return;
+    }
     let tile_row = linear_workgroup_id(grid) * TILE_ROWS;
     let group_index = thread / LANES;
     let lane = thread % LANES;
@@ -110,9 +113,11 @@ fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32) {
         workgroupBarrier();
         if ROW_PACKS % LANES == 0 || first + lane < ROW_PACKS {
             @unroll for (var token = 0u; token < TILE_TOKENS; token++) {
-                let inputs = staged(token, lane);
-                @unroll for (var row = 0u; row < THREAD_ROWS; row++) {
-                    sums[token][row] += pack_dot(packs[row], inputs);
+                if has_token(tile, token) {
+                    let inputs = staged(token, lane);
+                    @unroll for (var row = 0u; row < THREAD_ROWS; row++) {
+                        sums[token][row] += pack_dot(packs[row], inputs);
+                    }
                 }
             }
         }

@@ -109,14 +109,20 @@ impl PlanConfig {
         if self.is_exact() { None } else { self.caps.cooperative }
     }
 
-    /// Whether a matmul with integer weights may take its input as int8.
-    pub(super) fn allows_int8(self) -> bool {
-        if self.is_large_batch() { self.has_int8_gemm() } else { !self.is_exact() && self.caps.packed_dot }
+    /// Whether the device has fast int8 dot products, and the precision allows them.
+    pub(super) fn has_int8(self) -> bool {
+        !self.is_exact() && self.caps.packed_dot
     }
 
-    /// Whether large batches multiply integer weights in int8. Cooperative matrices are faster still.
-    pub(super) fn has_int8_gemm(self) -> bool {
-        !self.is_exact() && self.caps.packed_dot && self.caps.cooperative.is_none()
+    /// Whether a dense matmul with integer weights may take its input as int8. In a large batch, cooperative matrices
+    /// are faster still.
+    pub(super) fn allows_int8(self) -> bool {
+        self.has_int8() && (self.bucket.is_small() || self.caps.cooperative.is_none())
+    }
+
+    /// Whether experts are likely to take their input as int8. Below the large bucket each has few tokens.
+    pub(super) fn allows_int8_experts(self) -> bool {
+        self.allows_int8() || (self.has_int8() && self.bucket != Bucket::Large)
     }
 
     /// Returns how many threads a reduction gets that could use `wanted`. A CPU gets few, since its barriers are slow.

@@ -25,6 +25,7 @@ pub fn every_caps() -> Vec<Caps> {
         for (subgroups, packed_dot) in [(false, false), (true, false), (false, true), (true, true)] {
             all.push(Caps { software, subgroups, packed_dot, ..PORTABLE });
         }
+        all.push(Caps { software, packed_f16: true, ..PORTABLE });
         let roomy = Caps { subgroups: true, packed_dot: true, workgroup_bytes: 32 << 10, software, ..PORTABLE };
         all.extend([8, 16].map(|side| Caps {
             cooperative: Some(Cooperative { side, subgroup_threads: 32, vec4_pointers: side == 16 }),

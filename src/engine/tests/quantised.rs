@@ -11,6 +11,8 @@ use crate::{EngineOptions, Precision, Quant};
 /// The reference models, made to round to f16, are off by at most 0.003 and 0.005. The fixtures give up
 /// to 0.0011 and 0.0013.
 const F16_LIMITS: [f64; 2] = [0.003, 0.005];
+/// Sums in f16 round 2.4 times as much, as the kernels' tests derive.
+const F16_SUMS_LIMITS: [f64; 2] = [2.4 * F16_LIMITS[0], 2.4 * F16_LIMITS[1]];
 /// int8 rounds a block by about 0.6% of its size, some twenty times what f16 does. The fixtures give up to 0.021
 /// and 0.025, while a mistake in the weights' decoding gives 0.2 or more.
 pub const INT8_LIMITS: [f64; 2] = [0.05, 0.08];
@@ -24,11 +26,12 @@ fn check(fixture: &Fixture, quant: Quant, (path, caps): (&str, Caps)) {
     let mut dequantised = fixture.load_dequantised(&EngineOptions { quant, ..exact() });
     let expected = logits(&mut dequantised, &fixture.ids[..PREFILL.0], usize::MAX);
 
-    // Cooperative matrices serve only steps of many rows. A path with neither those nor int8 has the same matmuls in
-    // both precisions, so it takes the stricter test.
+    // f16 serves only steps of many rows. A path with neither f16 nor int8 has the same matmuls in both precisions, so
+    // it takes the stricter test.
     let (runs, limits) = match caps {
         Caps { packed_dot: true, .. } => (&[PREFILL, DECODE][..], Some(INT8_LIMITS)),
         Caps { cooperative: Some(_), .. } => (&[PREFILL][..], Some(F16_LIMITS)),
+        Caps { packed_f16: true, .. } => (&[PREFILL][..], Some(F16_SUMS_LIMITS)),
         _ => (&[PREFILL, DECODE][..], None),
     };
     let precision = if limits.is_some() { Precision::Fast } else { Precision::Exact };

@@ -1,11 +1,12 @@
 //! The input of a matmul: activations, with the quantised copies of them that are current.
 
-use super::selection::{InputState, Q4_M16_ROUND_COLUMNS};
+use super::gemm::{MAX_SKINNY_TOKENS, SKINNY_ROUND_COLUMNS};
+use super::selection::InputState;
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch};
 use crate::kernels::norm::norm_quantize;
 use crate::kernels::shapes::assert_holds;
-use crate::kernels::{BLOCK, Bucket, DynamicDims, Recorder, RmsNorm, Tensor};
+use crate::kernels::{BLOCK, DynamicDims, Recorder, RmsNorm, Tensor};
 
 /// The form in which a matmul kernel reads its input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -15,7 +16,7 @@ pub(in crate::kernels) enum Encoding {
     F32BeforeNorm,
     /// f16, with a scale for each row.
     F16,
-    /// 16 rows of f16 with a scale each, in tiles that are cooperative matrix fragments.
+    /// 16 or 32 rows of f16 with a scale each, in tiles that are cooperative matrix fragments.
     F16Tiles,
     /// int8, with a scale for each block.
     Int8,
@@ -33,21 +34,17 @@ impl Encoded {
     /// Returns the scratch buffers for a copy of `tensor`, which the caller has to fill.
     pub fn allocate(recorder: &mut Recorder, tensor: &Tensor, encoding: Encoding) -> Result<Self> {
         let (rows, stride) = (tensor.rows(), u64::from(tensor.stride()));
-        let small_rows = u64::from(Bucket::MAX_SMALL * tensor.rows_per_token);
-        let int8_rows = if recorder.config.has_int8_gemm() { rows } else { small_rows };
+        let skinny_rows = u64::from(MAX_SKINNY_TOKENS);
         let (value_bytes, scale_count) = match encoding {
             Encoding::F32 | Encoding::F32BeforeNorm => (rows * stride * 4, None),
             Encoding::F16 => (rows * stride * 2, Some(rows)),
             Encoding::F16Tiles => {
-                (small_rows * stride.next_multiple_of(Q4_M16_ROUND_COLUMNS.into()) * 2, Some(small_rows))
+                (skinny_rows * stride.next_multiple_of(SKINNY_ROUND_COLUMNS.into()) * 2, Some(skinny_rows))
             }
-            Encoding::Int8 => (int8_rows * stride, Some(int8_rows * stride / u64::from(BLOCK))),
+            Encoding::Int8 => (rows * stride, Some(rows * stride / u64::from(BLOCK))),
         };
         let workspace = &mut *recorder.workspace;
-        // An int8 copy has to grow if the engine falls back from cooperative matrices to the int8 GEMM.
-        if let Some(encoded) = workspace.encodings.get(&(tensor.id, encoding))
-            && encoded.values.bytes() >= value_bytes
-        {
+        if let Some(encoded) = workspace.encodings.get(&(tensor.id, encoding)) {
             return Ok(encoded.clone());
         }
         let label = format!("{} as {encoding:?}", tensor.label);
@@ -176,7 +173,7 @@ impl MatmulInput {
         let wanted = Encoded::allocate(recorder, &self.tensor, encoding)?;
         let mut copies = vec![wanted.clone()];
         // An f32 copy is mostly for a router, and the experts after it will want int8.
-        if encoding == Encoding::F32 && recorder.config.allows_int8() {
+        if encoding == Encoding::F32 && recorder.config.allows_int8_experts() {
             copies.push(Encoded::allocate(recorder, &self.tensor, Encoding::Int8)?);
         }
         norm_quantize(recorder, self, &copies)?;

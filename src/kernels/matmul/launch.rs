@@ -6,7 +6,7 @@ use crate::Result;
 use crate::gpu::{Dispatch, Variant, folded};
 use crate::kernels::grid::Axis;
 use crate::kernels::shapes::{Shape, assert_holds};
-use crate::kernels::{Bucket, DynamicDims, Matrix, Recorder, Routing, Scratch, Tensor};
+use crate::kernels::{BLOCK, Bucket, DynamicDims, Matrix, Recorder, Routing, Scratch, Tensor};
 
 static PARTIAL_SUMS: Scratch = Scratch::new("split-K partial sums");
 pub(super) static SUMS_BEFORE_ACTIVATION: Scratch = Scratch::new("sums before the activation");
@@ -61,7 +61,7 @@ pub fn expert_matmul(
 ) -> Result<()> {
     let op = Matmul { matrix: experts, batching: Batching::Experts(routing), epilogue, output };
     let kernels =
-        for_each_format(experts, |view| selection::for_experts(recorder.config, view, input.state(), routing.top_k));
+        for_each_format(experts, |view| selection::for_experts(recorder.config, view, input.state(), routing));
     record(recorder, op, input, kernels)
 }
 
@@ -138,13 +138,13 @@ pub(super) fn record_base(
     input: &mut MatmulInput,
     kernels: Kernels,
 ) -> Result<()> {
-    let Kernel { k_splits, tile_tokens, .. } = kernels[0].1;
+    let k_splits = kernels[0].1.k_splits;
     // All formats write into the same partial sums, so they must agree on their number. A matmul on a concurrent branch
     // needs no split-K, since other kernels fill the device beside it.
     let may_split = !op.output.is_concurrent && kernels.iter().all(|(_, kernel)| kernel.k_splits == k_splits);
     let k_splits = if may_split { k_splits } else { 1 };
     let sums = if k_splits > 1 {
-        Some(recorder.tensor_with_rows(&PARTIAL_SUMS, (k_splits * tile_tokens) as usize, op.matrix.rows)?)
+        Some(partial_sums(recorder, k_splits, op.matrix.rows)?)
     } else if op.epilogue.is_gated() && !op.matrix.keeps_pairs_together() {
         Some(recorder.expanded_tensor(&SUMS_BEFORE_ACTIVATION, op.output.rows_per_token, op.matrix.rows)?)
     } else {
@@ -155,6 +155,15 @@ pub(super) fn record_base(
         record_shards(recorder, Matmul { matrix: &view, ..first }, input, Kernel { k_splits, ..kernel })?;
     }
     sums.as_ref().map_or(Ok(()), |sums| split_k_reduce(recorder, sums, k_splits, op.epilogue, op.output))
+}
+
+/// Returns a tensor for `parts` partial sums of all rows of the bucket. Nothing reads its padding, so matmuls of any
+/// width can share a buffer, and rounding the size up makes them do so.
+fn partial_sums(recorder: &mut Recorder, parts: u32, width: u32) -> Result<Tensor> {
+    let blocks = parts * recorder.config.bucket.capacity() * width.div_ceil(BLOCK);
+    let mut tensor = recorder.tensor_with_rows(&PARTIAL_SUMS, blocks.next_power_of_two() as usize, BLOCK)?;
+    tensor.width = width;
+    Ok(tensor)
 }
 
 /// Adds up `parts` partial sums and applies the epilogue. Each part has all rows of the bucket.
@@ -187,7 +196,7 @@ pub(super) fn split_k_reduce(
 /// Records one dispatch for each shard of the matrix.
 fn record_shards(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, kernel: Kernel) -> Result<()> {
     let Matmul { matrix, batching, epilogue, output } = op;
-    let Kernel { variant, encoding, tile_tokens, tile_rows, k_splits, grid_order } = kernel;
+    let Kernel { variant, encoding, tile_tokens, tile_rows, k_splits, grid_order, skips_unused_tokens } = kernel;
     let routing = if let Batching::Experts(routing) = batching { Some(routing) } else { None };
     // A LoRA of per-head matrices runs as experts whose results may lie side by side in a row, as heads do.
     let heads = match batching {
@@ -196,11 +205,16 @@ fn record_shards(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, k
         Batching::Heads => matrix.experts,
     };
     let experts_per_input_row = routing.map_or(1, |routing| routing.top_k / input.tensor.rows_per_token);
+    let has_partial_tiles = skips_unused_tokens && matches!(batching, Batching::Dense);
     let variant = epilogue
         .specialise(variant)
         .switch("BIAS", matrix.bias.is_some())
         .switch("EXPERTS", routing.is_some())
-        .switch("SORTED", routing.is_some() && grid_order == GridOrder::TokensFirst)
+        .switch("SORTED", routing.is_some_and(Routing::is_sorted))
+        .switch("PARTIAL_TILES", has_partial_tiles)
+        .switch("OUTPUT_ROWS", has_partial_tiles && input.gathers_outputs)
+        .int("K_SPLITS", k_splits)
+        .int("PART_ROWS", if k_splits > 1 { recorder.config.bucket.capacity() } else { 0 })
         .switch("BY_HEAD", matches!(batching, Batching::Heads))
         .int("ASSIGNMENTS_PER_INPUT", experts_per_input_row)
         .int("TILE_TOKENS", tile_tokens)
@@ -222,7 +236,7 @@ fn record_shards(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, k
                     let [x, y, _] = folded(row_tiles);
                     [x, y, token_tiles * k_splits]
                 }
-                GridOrder::TokensFirst => [token_tiles, row_tiles, 1],
+                GridOrder::TokensFirst => [token_tiles, row_tiles, k_splits],
             }
         };
         let dispatch = Dispatch::new(matrix.specialise(variant.clone(), shard), grid);

@@ -48,8 +48,7 @@ pub(super) fn record_with_lora(
     let low_rank = &mut MatmulInput::plain(low_rank);
     let update =
         Matmul { matrix: &lora.b, batching: Batching::Experts(routing), epilogue: Epilogue::Add, output: &sums };
-    let kernels =
-        for_each_format(&lora.b, |b| selection::for_experts(recorder.config, b, low_rank.state(), routing.top_k));
+    let kernels = for_each_format(&lora.b, |b| selection::for_experts(recorder.config, b, low_rank.state(), routing));
     record_base(recorder, update, low_rank, kernels)?;
     if !op.epilogue.is_linear() {
         split_k_reduce(recorder, &sums, 1, op.epilogue, op.output)?;

@@ -1,9 +1,11 @@
 //! Matrix multiplication of packed weights and activations: GEMV, GEMM and LoRA.
 //!
-//! `launch` has the operations, `selection` chooses their kernels and tiles, and `input` brings activations into the
-//! encoding that the chosen kernel reads.
+//! `launch` has the operations, `selection` chooses their kernels, `gemv` and `gemm` give those their tiles, and
+//! `input` brings activations into the encoding that the chosen kernel reads.
 
 mod epilogue;
+mod gemm;
+mod gemv;
 mod input;
 mod launch;
 mod lora;

@@ -89,9 +89,17 @@ impl ExpertTiles {
 }
 
 impl Routing {
+    pub(in crate::kernels) fn is_sorted(&self) -> bool {
+        self.sorted.is_some()
+    }
+
+    /// Returns the most tokens that a tile has. Where the tokens are not sorted, each is a tile of its own.
+    pub(in crate::kernels) fn tile_tokens(&self) -> u32 {
+        self.sorted.as_ref().map_or(1, |sorted| sorted.tile_tokens)
+    }
+
     pub(in crate::kernels) fn tiles(&self) -> ExpertTiles {
-        let tile_tokens = self.sorted.as_ref().map_or(1, |sorted| sorted.tile_tokens);
-        ExpertTiles { top_k: self.top_k, experts: self.experts, tile_tokens }
+        ExpertTiles { top_k: self.top_k, experts: self.experts, tile_tokens: self.tile_tokens() }
     }
 
     pub(in crate::kernels) fn bind(&self, dispatch: Dispatch<DynamicDims>) -> Dispatch<DynamicDims> {
@@ -128,7 +136,7 @@ pub(in crate::kernels) fn moe_align(
     if !config.is_large_batch() {
         return Ok(routing);
     }
-    let (pairs, tile_tokens) = (MAX_ROWS as u64 * u64::from(top_k), expert_tile_tokens(config));
+    let (pairs, tile_tokens) = (MAX_ROWS as u64 * u64::from(top_k), expert_tile_tokens(config, experts, top_k));
     let tile_count = pairs / u64::from(tile_tokens) + u64::from(experts);
     routing.sorted = Some(Sorted {
         tiles: recorder.workspace.buffer(&EXPERT_TILES, kind.scratch_instance(), 12 * tile_count)?,

@@ -29,6 +29,9 @@ pub const FORMATS: [Format; 8] = [
 pub const F32_LIMIT: f64 = 1e-5;
 /// Two factors are rounded by up to 5e-4 each, and a gate doubles that.
 pub const F16_LIMIT: f64 = 2e-3;
+/// A sum that is kept in f16 for 16 terms is rounded 17 times more, by amounts that grow with it. The variance is then
+/// 11.5 times that of one rounding, where two rounded factors give 2, so the error is 2.4 times as large.
+pub const F16_SUMS_LIMIT: f64 = 2.4 * F16_LIMIT;
 /// Steps of 1/127 of a block's peak are 0.4% of uniform values and 0.6% of normalised ones; a gate can triple that.
 pub const INT8_LIMIT: f64 = 2e-2;
 
@@ -36,6 +39,7 @@ pub fn matmul_limit(caps: Caps, format: Format, precision: Precision) -> f64 {
     match precision {
         Precision::Fast if caps.packed_dot && format.has_integer_codes() => INT8_LIMIT,
         Precision::Fast if caps.cooperative.is_some() => F16_LIMIT,
+        Precision::Fast if caps.packed_f16 && format.has_integer_codes() => F16_SUMS_LIMIT,
         _ => F32_LIMIT,
     }
 }

@@ -70,7 +70,9 @@ impl Case {
         sources.truncate(self.tokens);
 
         let mut workspace = new_workspace(1);
-        workspace.write_step(&Step { outputs: sources.clone(), ..Step::default() });
+        let mut step = Step { outputs: sources.clone(), ..Step::default() };
+        add_span(&mut step, 0, &vec![0; inputs.len()], &[]);
+        workspace.write_step(&step);
         let mut recorder =
             Recorder::new(&mut workspace, PlanConfig::new(caps, self.precision, Bucket::of(self.tokens as u32)));
         let input = tensor("input", self.columns);
@@ -107,11 +109,15 @@ pub fn twin(weights: &[Vec<f32>], bias: &[f32], input: &[f64], epilogue: Epilogu
 }
 
 /// Epilogues and biases take turns, so that each meets every format and every bucket without all being compiled.
+/// So do the buckets above 32 rows, whose kernels differ only in their tiles.
 #[test]
 fn every_format_in_every_bucket() {
     for (first_turn, format) in FORMATS.into_iter().enumerate() {
         for (turn, bucket) in (first_turn..).zip(buckets()) {
-            let tokens = (bucket.capacity() as usize * 3).div_ceil(4).min(131);
+            if bucket.capacity() > 32 && turn % 4 != 0 {
+                continue;
+            }
+            let tokens = (bucket.capacity() as usize * 3).div_ceil(4).min(bucket.capacity() as usize / 2 + 5);
             Case { format, tokens, epilogue: EPILOGUES[turn % EPILOGUES.len()], bias: turn % 3 == 0, ..USUAL }.check();
         }
     }
@@ -124,7 +130,7 @@ fn rows_longer_than_a_workgroup_reads_at_once() {
     }
 }
 
-/// Such rows get `gemv_batched`, or `gemm_q4_m16`. Their last round is a partial one, and as floats the larger
+/// Such rows get `gemv_batched`, or `gemm_skinny`. Their last round is a partial one, and as floats the larger
 /// numbers of tokens take more than one tile.
 #[test]
 fn several_tokens_meet_long_rows() {
@@ -134,8 +140,9 @@ fn several_tokens_meet_long_rows() {
         (Format::Bf16, 7, 300),
         (Format::Nvfp4, 11, 1200),
         (Format::Q4, 16, 2200),
+        (Format::Q4, 27, 1100),
     ];
-    for ((format, tokens, columns), epilogue) in cases.into_iter().zip(EPILOGUES) {
+    for ((format, tokens, columns), epilogue) in cases.into_iter().zip(EPILOGUES.into_iter().cycle()) {
         Case { format, tokens, columns, epilogue, bias: tokens % 2 == 1, ..USUAL }.check();
     }
 }
@@ -145,12 +152,15 @@ fn several_tokens_meet_a_tall_matrix() {
     Case { format: Format::Bf16, tokens: 3, outputs: 16_387, columns: 260, ..USUAL }.check();
 }
 
-/// `gemm_q4_m16` cuts these nine rounds into four unequal parts.
+/// `gemm_skinny` cuts these nine rounds into four unequal parts, and the other GEMMs split them too.
 #[test]
 fn split_k_sums_get_their_bias_and_epilogue_once() {
     let split = Case { format: Format::Q4, tokens: 13, columns: 4200, bias: true, ..USUAL };
     Case { epilogue: Epilogue::Add, ..split }.check();
     Case { epilogue: Epilogue::SwiGlu, shard_rows: Some(101), ..split }.check();
+    Case { epilogue: Epilogue::Add, tokens: 41, columns: 1700, ..split }.check();
+    Case { epilogue: Epilogue::SwiGlu, format: Format::Q8, tokens: 70, columns: 1100, gathered: false, ..split }
+        .check();
 }
 
 #[test]

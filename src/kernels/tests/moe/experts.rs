@@ -4,7 +4,7 @@ use crate::gpu::Caps;
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::matmul::twin;
 use crate::kernels::tests::moe::top_k_ids::{
-    EXPERTS, SKIP, TOP_K, mixture, routing, skewed_assignments, stale_outputs,
+    EXPERTS, SKIP, TOP_K, mixture, routing_among, skewed_assignments, stale_outputs,
 };
 use crate::kernels::{
     self, Bucket, Epilogue, Format, MAX_ROWS, MatmulInput, PlanConfig, Precision, Recorder, RmsNorm, Step,
@@ -12,13 +12,14 @@ use crate::kernels::{
 use crate::testing::{Random, paths, widened};
 
 const OUTPUTS: u32 = 71;
-const COLUMNS: u32 = 75;
 const EPSILON: f32 = 0.05;
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
     format: Format,
     tokens: usize,
+    experts: u32,
+    columns: u32,
     activation: Epilogue,
     /// Whether each of a token's experts has an input of its own, or shares its row's.
     own_inputs: bool,
@@ -30,6 +31,8 @@ struct Case {
 const UP: Case = Case {
     format: Format::Q4,
     tokens: 1,
+    experts: EXPERTS,
+    columns: 75,
     activation: Epilogue::SwiGlu,
     own_inputs: false,
     shard_experts: None,
@@ -54,11 +57,12 @@ impl Case {
         let mut random = Random::new(4);
         let rows = if self.activation == Epilogue::SwiGlu { 2 * OUTPUTS } else { OUTPUTS };
         let shard_rows = self.shard_experts.map(|experts| experts * rows);
-        let (matrix, weights) = random_experts(&mut random, self.format, [EXPERTS, rows, COLUMNS], shard_rows);
+        let (matrix, weights) =
+            random_experts(&mut random, self.format, [self.experts, rows, self.columns], shard_rows);
         let assignments = skewed_assignments(&mut random, self.tokens);
         let assignments_per_input = if self.own_inputs { 1 } else { TOP_K };
-        let inputs = random.rows(assignments.len() / assignments_per_input, COLUMNS, 1.0);
-        let gain = random.values(COLUMNS as usize, 2.0);
+        let inputs = random.rows(assignments.len() / assignments_per_input, self.columns, 1.0);
+        let gain = random.values(self.columns as usize, 2.0);
         let earlier = random.rows(self.tokens, OUTPUTS, 1.0);
 
         let mut step = Step::default();
@@ -67,9 +71,12 @@ impl Case {
         workspace.write_step(&step);
         let mut recorder =
             Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::of(self.tokens as u32)));
-        let routing = &routing(&mut recorder, &assignments);
-        let input =
-            if self.own_inputs { tensor_per_expert("input", COLUMNS, routing) } else { tensor("input", COLUMNS) };
+        let routing = &routing_among(&mut recorder, &assignments, self.experts);
+        let input = if self.own_inputs {
+            tensor_per_expert("input", self.columns, routing)
+        } else {
+            tensor("input", self.columns)
+        };
         let outputs = tensor_per_expert("outputs", OUTPUTS, routing);
         let mixed = tensor("mixed", OUTPUTS);
         write_rows(&input, &inputs);
@@ -102,14 +109,15 @@ impl Case {
         let outputs = read_rows(&outputs, assignments.len());
         let zeros = vec![0.0; rows as usize];
         // Among a thousand rows, the rounding to int8 alone is now and then large enough to hide a fault. So the twin of
-        // the int8 GEMM rounds its input too, and is held to half the limit.
-        let is_int8_gemm = caps.packed_dot && caps.cooperative.is_none() && !Bucket::of(self.tokens as u32).is_small();
-        let limit = if is_int8_gemm { INT8_LIMIT / 2.0 } else { matmul_limit(caps, self.format, Precision::Fast) };
+        // a sorted int8 kernel rounds its input too, and is held to half the limit.
+        let is_sorted_int8 =
+            caps.packed_dot && caps.cooperative.is_none() && !Bucket::of(self.tokens as u32).is_small();
+        let limit = if is_sorted_int8 { INT8_LIMIT / 2.0 } else { matmul_limit(caps, self.format, Precision::Fast) };
         let computed = assignments.iter().enumerate().filter(|(_, assignment)| assignment.expert != SKIP).map(
             |(index, assignment)| {
                 let own_weights = &weights[(assignment.expert * rows) as usize..][..rows as usize];
                 let input = rms_norm(&widened(&inputs[index / assignments_per_input]), &gain, EPSILON);
-                let input = if is_int8_gemm { rounded_to_int8(&input) } else { input };
+                let input = if is_sorted_int8 { rounded_to_int8(&input) } else { input };
                 (outputs[index].clone(), twin(own_weights, &zeros, &input, self.activation, &[]))
             },
         );
@@ -154,6 +162,13 @@ fn a_large_batch_is_sorted_into_expert_tiles_of_any_length() {
         Case { tokens, ..UP }.check();
         Case { tokens, ..DOWN }.check();
     }
+}
+
+/// The more experts there are, the fewer tokens a tile has: these get batched GEMVs of 8 and of 4.
+#[test]
+fn a_medium_batch_among_many_experts_has_short_tiles() {
+    Case { tokens: 29, experts: 9, columns: 300, ..UP }.check();
+    Case { tokens: 40, experts: 32, columns: 150, ..DOWN }.check();
 }
 
 #[test]

@@ -33,10 +33,18 @@ pub fn skewed_assignments(random: &mut Random, rows: usize) -> Vec<Assignment> {
 
 /// Returns the routing of `assignments`. Those of the rows after them are left over from an earlier step.
 pub fn routing(recorder: &mut Recorder, assignments: &[Assignment]) -> Routing {
+    routing_among(recorder, assignments, EXPERTS)
+}
+
+/// Does the same for a layer with more experts, of which only the first are chosen.
+pub fn routing_among(recorder: &mut Recorder, assignments: &[Assignment], experts: u32) -> Routing {
     let mut assignments = assignments.to_vec();
+    for assignment in assignments.iter_mut().filter(|assignment| assignment.expert == SKIP) {
+        assignment.expert = experts;
+    }
     assignments.resize(MAX_ROWS * TOP_K, Assignment { expert: 0, weight: f32::NAN });
     let top_k_ids = gpu().buffer_with("top-k ids", &assignments).unwrap();
-    moe_align(recorder, top_k_ids, RoutingShape::of_experts(EXPERTS, TOP_K as u32)).unwrap()
+    moe_align(recorder, top_k_ids, RoutingShape::of_experts(experts, TOP_K as u32)).unwrap()
 }
 
 /// Returns random expert outputs. No kernel writes the row of an assignment that skips, so that may hold anything.

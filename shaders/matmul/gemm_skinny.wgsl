@@ -1,32 +1,32 @@
-// GEMM of a 4-bit weight matrix and 16 tokens on cooperative matrices, with split-K. With so few tokens the time goes
-// into moving values through workgroup memory, so only the weights pass through it. The activations' fragments are
-// loaded straight from the tiles that `norm_quantize` wrote.
+// A skinny GEMM on cooperative matrices: a weight matrix with 32 weights in a pack times 16 or 32 tokens. With so few
+// tokens the time goes into moving values through workgroup memory, so only the weights pass through it. The
+// activations' fragments are loaded straight from the tiles that `norm_quantize` wrote.
 //
-// A workgroup computes two strips of 16 weight rows. In a round, each of its four warps (subgroups) takes a chunk of
-// 128 columns, and keeps those activations for both strips. A chunk is 8 tiles of 16 × 16, and tile q holds vec4 q of
-// each of the chunk's four packs. Few tiles are staged at a time, because less workgroup memory means higher occupancy.
-//
-// The workgroups along z split the rounds between them. Each writes its partial sums as if it had 16 tokens of its own,
-// and `split_k_reduce` adds them up.
+// A workgroup computes STRIPS strips of 16 weight rows. In a round, each of its four warps (subgroups) takes a chunk of
+// 128 columns, and keeps those activations for all strips. For each 16 tokens a chunk is 8 tiles of 16 × 16, and tile q
+// holds vec4 q of each of the chunk's four packs. Few tiles are staged at a time, because less workgroup memory means
+// higher occupancy.
 
-import constants::THREADS;
+import constants::{STRIPS, THREADS, TILE_TOKENS};
 import package::lib::coopmat::{FRAGMENT_SIZE, FragmentA, FragmentB, FragmentC};
-import package::lib::epilogue::{Epilogue, apply_epilogue, bias_of, load_epilogue, scale_of};
+import package::lib::epilogue::{Epilogue, apply_epilogue, load_epilogue, scale_of};
 import package::lib::grid::{FoldedGrid, linear_workgroup_id};
 import package::lib::matmul_tile::tile_at;
 import package::lib::pack::codes;
 import package::lib::prefetch::opaque_true;
-import package::lib::weights::{ROW_PACKS, RawPack, decode_scales, dequantize_f16, fetch_pack};
+import package::lib::split_k::{k_split, output_tile, split_biases, split_columns};
+import package::lib::weights::{ROW_PACKS, RawPack, decode_scales, dequantize_f16, fetch_pack, row_packs};
 
 enable f16;
 enable wgpu_cooperative_matrix;
 // naga takes every loop for divergent, and reports cooperative operations in one under this rule.
 diagnostic(off, derivative_uniformity);
 
-@group(0) @binding(4) var<storage> f16_values: array<vec4<f16>>; // [chunks, 8, 16 tokens, 4], zero past the last column
+// [TOKEN_TILES, ROUNDS * WARPS chunks, 8, 16 tokens, 4], zero past the last column
+@group(0) @binding(4) var<storage> f16_values: array<vec4<f16>>;
 @group(0) @binding(5) var<storage> scales: array<f32>; // [tokens]
 
-const STRIPS = 2u;
+const TOKEN_TILES = TILE_TOKENS / 16;
 const WARPS = 4u;
 const CHUNK_TILES = 8u;
 const CHUNK_PACKS = 4u;
@@ -87,18 +87,21 @@ fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32, @builtin
     let first_row = linear_workgroup_id(grid) * 16 * STRIPS;
     // A driver may choose smaller subgroups than the largest, and so make more of them. The extra ones repeat work.
     let warp = subgroup % WARPS;
-    let split = grid.group.z;
-    let start = split * ROUNDS / grid.groups.z * ROUND_PACKS;
-    let end = (split + 1) * ROUNDS / grid.groups.z * ROUND_PACKS;
-    var next_packs = fetch(first_row, start, end, thread);
-    var sums: array<StripSums, STRIPS>;
-    for (var first_pack = start; first_pack < end; first_pack += ROUND_PACKS) {
-        var inputs: array<array<FragmentA, PARTS * PARTS>, CHUNK_TILES>;
+    let split = k_split(grid.group.z);
+    let columns = split_columns(split, row_packs(), ROUND_PACKS);
+    let end = columns.end;
+    var next_packs = fetch(first_row, columns.start, end, thread);
+    var sums: array<array<StripSums, TOKEN_TILES>, STRIPS>;
+    for (var first_pack = columns.start; first_pack < end; first_pack += ROUND_PACKS) {
+        var inputs: array<array<array<FragmentA, PARTS * PARTS>, CHUNK_TILES>, TOKEN_TILES>;
         @unroll for (var tile = 0u; tile < CHUNK_TILES; tile++) {
-            let source = ((first_pack / CHUNK_PACKS + warp) * CHUNK_TILES + tile) * 16 * CHUNK_PACKS;
-            @unroll for (var part = 0u; part < PARTS * PARTS; part++) {
-                inputs[tile][part] =
-                    coopLoadT<FragmentA>(&f16_values[source + fragment_offset(part, CHUNK_PACKS, 4)], CHUNK_PACKS);
+            @unroll for (var tokens = 0u; tokens < TOKEN_TILES; tokens++) {
+                let chunk = tokens * ROUNDS * WARPS + first_pack / CHUNK_PACKS + warp;
+                let source = (chunk * CHUNK_TILES + tile) * 16 * CHUNK_PACKS;
+                @unroll for (var part = 0u; part < PARTS * PARTS; part++) {
+                    inputs[tokens][tile][part] =
+                        coopLoadT<FragmentA>(&f16_values[source + fragment_offset(part, CHUNK_PACKS, 4)], CHUNK_PACKS);
+                }
             }
         }
         let strip_packs = next_packs;
@@ -113,30 +116,32 @@ fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32, @builtin
                     let source =
                         staged_offset(first_tile + next, 0) + warp * CHUNK_PACKS + fragment_offset(part, PITCH, 4);
                     let weights = coopLoad<FragmentB>(&sh_weights[source], PITCH);
-                    @unroll for (var m = 0u; m < PARTS; m++) {
-                        let own = inputs[first_tile + next][m * PARTS + part % PARTS];
-                        let sum = m * PARTS + part / PARTS;
-                        sums[strip][sum] = coopMultiplyAdd(own, weights, sums[strip][sum]);
+                    @unroll for (var m = 0u; m < TOKEN_TILES * PARTS; m++) {
+                        let own = inputs[m / PARTS][first_tile + next][m % PARTS * PARTS + part % PARTS];
+                        let sum = m % PARTS * PARTS + part / PARTS;
+                        sums[strip][m / PARTS][sum] = coopMultiplyAdd(own, weights, sums[strip][m / PARTS][sum]);
                     }
                 }
             }
         }
     }
     @unroll for (var strip = 0u; strip < STRIPS; strip++) {
-        reduce_and_store(sums[strip], first_row + 16 * strip, split, warp, thread);
+        @unroll for (var tokens = 0u; tokens < TOKEN_TILES; tokens++) {
+            reduce_and_store(sums[strip][tokens], 16 * tokens, first_row + 16 * strip, split, warp, thread);
+        }
     }
 }
 
 // Reduces the warps' sums and applies the epilogue. A fragment's elements can be reached only through memory.
-fn reduce_and_store(sums: StripSums, first_row: u32, split: u32, warp: u32, thread: u32) {
+fn reduce_and_store(sums: StripSums, first_token: u32, first_row: u32, split: u32, warp: u32, thread: u32) {
     let row = first_row + 2 * thread % 16;
     var epilogues: array<Epilogue, THREAD_PAIRS>;
     var factors: array<vec2<f32>, THREAD_PAIRS>;
     if opaque_true(0, arrayLength(&codes)) {
         @unroll for (var iter = 0u; iter < THREAD_PAIRS; iter++) {
-            let token = (iter * THREADS + thread) / 8;
-            epilogues[iter] = load_epilogue(tile_at(split), token % 16, row);
-            factors[iter] = vec2(scale_of(tile_at(0), row), scale_of(tile_at(0), row + 1)) * scales[token % 16];
+            let token = first_token + (iter * THREADS + thread) / 8 % 16;
+            epilogues[iter] = load_epilogue(output_tile(tile_at(0), split), token, row);
+            factors[iter] = vec2(scale_of(tile_at(0), row), scale_of(tile_at(0), row + 1)) * scales[token];
         }
     }
     var pairs: array<vec2<f32>, THREAD_PAIRS>;
@@ -155,7 +160,7 @@ fn reduce_and_store(sums: StripSums, first_row: u32, split: u32, warp: u32, thre
         }
         workgroupBarrier();
     }
-    let biases = f32(split == 0) * vec2(bias_of(row), bias_of(row + 1));
+    let biases = split_biases(split, row);
     @unroll for (var iter = 0u; iter < THREAD_PAIRS; iter++) {
         if iter * THREADS + thread < 128 {
             apply_epilogue(epilogues[iter], pairs[iter] * factors[iter] + biases);
