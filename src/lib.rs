@@ -60,8 +60,8 @@ mod weights;
 #[cfg(not(target_arch = "wasm32"))]
 pub use engine::quantize;
 pub use engine::{
-    Draft, Engine, EngineOptions, Event, FinishReason, Inspection, Logprobs, Occupancy, Prompt, Request, RequestId,
-    Sampling, inspect,
+    Draft, Engine, EngineOptions, Event, FinishReason, Inspection, Logprobs, Occupancy, Precompile, Prompt, Request,
+    RequestId, Sampling, inspect,
 };
 pub use error::{Alternatives, DoesNotFit, Error, FormatSize, ModelChoice, RequestError, Result, SeveralModels};
 pub use gpu::{ArithmeticRates, DeviceSummary, Gpu, GpuFeature, GpuOptions, devices};

@@ -145,6 +145,7 @@ impl ModelArgs {
             without: self.without.clone(),
             memory: self.gpu_memory,
             time_again: false,
+            rates: None,
         };
         let gpu = Gpu::open(&options).await?;
         let summary = gpu.summary();
@@ -181,6 +182,7 @@ impl ModelArgs {
     }
 
     /// Returns the engine's defaults, with what the options change, for a command that runs one sequence at a time.
+    /// Shaders are then compiled as they are needed.
     pub async fn engine_options(&self) -> Result<EngineOptions> {
         self.options_for_one(HubFiles::All).await
     }
@@ -189,7 +191,11 @@ impl ModelArgs {
         if self.lora.len() > 1 {
             return Err(Error::request("only `serve` takes more than one --lora"));
         }
-        Ok(EngineOptions { max_sequences: 1, ..self.options_with(&self.lora, draft_files).await? })
+        Ok(EngineOptions {
+            max_sequences: 1,
+            precompile: crate::Precompile::Nothing,
+            ..self.options_with(&self.lora, draft_files).await?
+        })
     }
 
     pub(super) async fn options_with(

@@ -41,6 +41,7 @@ pub use load::{DeviceMemory, Placed, inspect_for, place};
 pub use load::{Inspection, inspect};
 pub use options::{Draft, EngineOptions};
 pub use request::{Event, FinishReason, Limits, Logprobs, Prompt, Request, RequestId, Sampling};
+pub use runner::Precompile;
 use runner::Runner;
 #[cfg(feature = "mpi")]
 pub use runner::{MicroBatch, PipelineClient, StageConfig};
@@ -140,6 +141,12 @@ impl Engine {
     /// The bits that a weight takes on average, scales included.
     pub fn bits_per_weight(&self) -> f64 {
         self.bits_per_weight
+    }
+
+    /// Names the optional features of the device that have not failed a check or been rejected.
+    #[cfg(feature = "web")]
+    pub(crate) fn features(&self) -> Vec<&'static str> {
+        self.runner.model.caps().feature_names()
     }
 
     #[cfg(feature = "http")]

@@ -1,5 +1,6 @@
 //! How a model is to be loaded and run.
 
+use super::runner::Precompile;
 use crate::kernels::{MAX_ROWS, MAX_SPANS};
 use crate::layers::Model;
 use crate::{Checkpoint, Error, Precision, Quant, Result};
@@ -30,6 +31,8 @@ pub struct EngineOptions {
     pub draft: Option<Draft>,
     /// In a model that is split: the first layer of each device but the first. Default: in proportion to their memory.
     pub split: Vec<usize>,
+    /// Which shaders are compiled while the weights load. Default: on a GPU, all that generating can need.
+    pub precompile: Precompile,
 }
 
 /// A source of draft tokens. Replies follow the same distribution with any of them, and with none.
@@ -57,6 +60,7 @@ impl Default for EngineOptions {
             adapters: Vec::new(),
             draft: None,
             split: Vec::new(),
+            precompile: Precompile::Auto,
         }
     }
 }

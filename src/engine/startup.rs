@@ -6,7 +6,8 @@ use super::parallel::Stage;
 use super::runner::{PipelineClient, Runner, StageConfig};
 use super::scheduler::Scheduler;
 use super::speculation::Speculator;
-use super::{Engine, EngineOptions, Limits};
+use super::{Engine, EngineOptions, Limits, Precompile, Prompt, Request};
+use crate::kernels::Bucket;
 use crate::{Checkpoint, Gpu, Progress, Result};
 
 impl Engine {
@@ -39,6 +40,21 @@ impl Engine {
         let count = stages.len();
         let pipeline = (count > 0).then(|| PipelineClient::new(stages, count));
         last.load(&gpus[count], pipeline, progress).await
+    }
+
+    /// Runs a short prefill and a decode step, which leave nothing in the cache. They pay what only a first step does:
+    /// wgpu zeroes a buffer when it is first used, and a driver may put off work on a pipeline until it is launched.
+    async fn warm_up(&mut self) -> Result<()> {
+        const REPLY_TOKENS: usize = 2;
+        let length = (Bucket::MAX_SMALL as usize + 1).min(self.limits.context.saturating_sub(REPLY_TOKENS));
+        if length > 0 {
+            let request = Request::generate(Prompt::Ids(vec![0; length]), REPLY_TOKENS);
+            self.submit(Request { cache_prompt: false, ..request })?;
+        }
+        while !self.is_idle() {
+            self.next_events().await?;
+        }
+        Ok(())
     }
 }
 
@@ -86,7 +102,7 @@ impl<'a> LastStage<'a> {
         }
         let bits_per_weight = spec.layout(options.quant)?.bits_per_weight();
         let runner = Runner::new(gpu, upload(gpu, checkpoint, spec, config, progress).await?, pipeline)?;
-        Ok(Engine {
+        let mut engine = Engine {
             scheduler,
             runner,
             events: Vec::new(),
@@ -94,7 +110,11 @@ impl<'a> LastStage<'a> {
             limits,
             chunk: options.chunk,
             bits_per_weight,
-        })
+        };
+        if options.precompile.on(gpu.caps()) == Precompile::All {
+            engine.warm_up().await?;
+        }
+        Ok(engine)
     }
 
     fn speculator(&self) -> Option<Speculator> {

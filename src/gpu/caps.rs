@@ -13,6 +13,7 @@ pub(super) fn useful_features(physical: &wgpu::Adapter) -> Features {
     let info = physical.get_info();
     let is_unsound = info.device_type == wgpu::DeviceType::Cpu && info.subgroup_max_size != 8;
     useful.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, !is_unsound);
+    useful.insert(Features::PIPELINE_CACHE);
     useful & physical.features()
 }
 
@@ -149,7 +150,7 @@ impl Caps {
         }
     }
 
-    pub(super) fn feature_names(&self) -> Vec<&'static str> {
+    pub fn feature_names(&self) -> Vec<&'static str> {
         let side = self.cooperative.map(|cooperative| cooperative.side);
         let features = [
             (self.subgroups, "subgroups"),

@@ -7,9 +7,12 @@
 //! `physical` here.
 
 mod allocator;
+#[cfg(target_arch = "wasm32")]
+mod browser;
 mod buffer;
 mod caps;
 mod commands;
+mod compiler;
 #[cfg(test)]
 mod defect;
 mod discovery;
@@ -19,6 +22,8 @@ mod driver;
 mod memory;
 mod overlap;
 mod pass_counter;
+#[cfg(not(target_arch = "wasm32"))]
+mod pipeline_cache;
 mod plan;
 #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the benchmark starts a profile"))]
 mod profile;
@@ -30,7 +35,6 @@ mod unroll;
 #[cfg(any(target_os = "linux", target_os = "android", windows))]
 mod vulkan;
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -75,6 +79,8 @@ pub struct GpuOptions {
     pub memory: Option<u64>,
     /// Time the GPU's arithmetic again, even if an earlier run has stored the result.
     pub time_again: bool,
+    /// An earlier result of [`Gpu::rates`] for this GPU, to use in place of any timing.
+    pub rates: Option<ArithmeticRates>,
 }
 
 /// An open device. Clones share it, along with its compiled kernels.
@@ -93,7 +99,7 @@ struct Shared {
     allocated: Arc<AtomicU64>,
     /// The first error that wgpu reported outside an error scope.
     fault: Arc<Mutex<Option<Fault>>>,
-    pipelines: Mutex<HashMap<Variant, Arc<shader::Pipeline>>>,
+    pipelines: compiler::Pipelines,
     last_flush: Mutex<Option<Fence>>,
     spare_staging: staging::SpareStaging,
     pass_counter: Option<pass_counter::PassCounter>,
@@ -169,7 +175,7 @@ impl Gpu {
         let summary = DeviceSummary { memory: options.memory.or(summary.memory), ..summary };
         let memory_limits = MemoryLimits::new(&physical, &device, options.memory.is_some());
         let untimed = Self::assemble(device, queue, unjudged.caps(None), None, summary, memory_limits).watched();
-        let rates = match unjudged.stored_rates().filter(|_| !options.time_again) {
+        let rates = match options.rates.or_else(|| unjudged.stored_rates().filter(|_| !options.time_again)) {
             None => unjudged.time(&untimed).await?,
             stored => stored,
         };
@@ -240,7 +246,7 @@ impl Gpu {
             memory_limits,
             allocated: Arc::default(),
             fault: Arc::default(),
-            pipelines: Mutex::default(),
+            pipelines: Default::default(),
             last_flush: Mutex::default(),
             spare_staging: Default::default(),
         }))

@@ -4,8 +4,9 @@
 
 use std::sync::Arc;
 
+use super::compiler::Pipeline;
 use super::overlap::{Access, groups};
-use super::shader::{Binding, Library, Pipeline};
+use super::shader::{Binding, Library};
 use super::{Buffer, Gpu, Variant};
 use crate::{Error, Result};
 

@@ -1,17 +1,16 @@
-//! Links WGSL files into one shader, and compiles it.
+//! Links WGSL files into one shader.
 //!
 //! A file imports others as `package::…`, its shapes from `constants`, and tests switches with `@if`, and may mark
 //! loops `@unroll`. Names are not mangled, and whatever `main` does not reach is dropped, bindings included.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use wesl::syntax::{AccessMode, Attribute, DeclarationKind, GlobalDeclaration, PathOrigin};
 use wesl::{CompileOptions, ModulePath, ResolveError};
 
+use super::Gpu;
 use super::unroll::{Loops, unroll};
-use super::{Gpu, locked};
 use crate::{Error, Result};
 
 /// Finds a WGSL file's text by its path, which has no extension.
@@ -62,12 +61,6 @@ pub struct Binding {
     pub name: String,
     pub number: u32,
     pub is_written: bool,
-}
-
-pub(super) struct Pipeline {
-    pub raw: wgpu::ComputePipeline,
-    pub layout: wgpu::BindGroupLayout,
-    pub bindings: Vec<Binding>,
 }
 
 impl Variant {
@@ -148,51 +141,12 @@ impl wesl::Resolver for Files<'_> {
 }
 
 impl Gpu {
-    fn target(&self) -> Target {
+    pub(super) fn target(&self) -> Target {
         match (cfg!(target_arch = "wasm32"), self.summary().software) {
             (true, true) => Target::BrowserCpu,
             (true, false) => Target::Browser,
             (false, true) => Target::Cpu,
             (false, false) => Target::Gpu,
         }
-    }
-
-    #[cfg(test)]
-    pub(crate) fn compiled_variants(&self) -> Vec<Variant> {
-        locked(&self.0.pipelines).keys().cloned().collect()
-    }
-
-    /// Compiles a variant, the first time that it is asked for.
-    pub(super) fn pipeline(&self, library: Library, variant: &Variant) -> Result<Arc<Pipeline>> {
-        if let Some(pipeline) = locked(&self.0.pipelines).get(variant) {
-            return Ok(pipeline.clone());
-        }
-        let Linked { wgsl, bindings } = variant.link(library, self.target())?;
-        let label = Some(variant.file);
-        let (raw, layout) = self
-            .catching(|device| {
-                let source = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(wgsl.into()) };
-                // SAFETY: the shaders are this crate's own. Their loops end, and every index comes from shapes and
-                // ids that the host has checked. The checks would cost the cooperative kernels 40% of their speed.
-                let module =
-                    unsafe { device.create_shader_module_trusted(source, wgpu::ShaderRuntimeChecks::unchecked()) };
-                let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-                    label,
-                    layout: None,
-                    module: &module,
-                    entry_point: Some("main"),
-                    compilation_options: wgpu::PipelineCompilationOptions {
-                        zero_initialize_workgroup_memory: false,
-                        ..Default::default()
-                    },
-                    cache: None,
-                });
-                let layout = raw.get_bind_group_layout(0);
-                (raw, layout)
-            })
-            .map_err(|cause| Error::Device(format!("the {} kernel does not compile: {cause}", variant.file)))?;
-        let pipeline = Arc::new(Pipeline { raw, layout, bindings });
-        locked(&self.0.pipelines).insert(variant.clone(), pipeline.clone());
-        Ok(pipeline)
     }
 }

@@ -55,7 +55,6 @@ pub use plan_config::{Bucket, PlanConfig, Precision};
 pub use recorder::Recorder;
 pub use sampling::{LogprobRequest, LogprobResult, MAX_TOP_LOGPROBS, Sampler, logprobs, sample};
 pub use self_check::working_caps;
-#[cfg(test)]
 pub use sources::library;
 pub use speculation::{
     BlockConv, BlockConvSide, CandidateSelector, MAX_CANDIDATES, block_conv, block_draft_sampling, rejection_sampling,

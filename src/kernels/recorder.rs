@@ -102,7 +102,6 @@ impl<'a> Recorder<'a> {
         &self.dispatches
     }
 
-    #[cfg(test)]
     pub fn variants(&self) -> impl Iterator<Item = &crate::gpu::Variant> {
         self.dispatches.iter().map(|dispatch| &dispatch.variant)
     }

@@ -6,7 +6,7 @@ use wasm_bindgen::prelude::*;
 
 use super::files::Files;
 use super::to_js;
-use crate::{EngineOptions, Error, Event, Gpu, GpuOptions, Precision, Progress, Prompt, Request, Result};
+use crate::{EngineOptions, Error, Event, Gpu, GpuOptions, Precision, Precompile, Progress, Prompt, Request, Result};
 
 /// Returns the options for a tab, which runs one request at a time.
 pub fn one_at_a_time() -> EngineOptions {
@@ -27,6 +27,10 @@ struct LoadOptions {
     precision: Option<String>,
     context: Option<usize>,
     portable: Option<bool>,
+    without: Option<Vec<String>>,
+    rates: Option<crate::ArithmeticRates>,
+    chunk: Option<usize>,
+    precompile: Option<bool>,
     gpu_memory: Option<u64>,
 }
 
@@ -37,9 +41,17 @@ impl Engine {
         let options: LoadOptions = serde_wasm_bindgen::from_value(options)
             .map_err(|cause| Error::request(format!("the options are not understood: {cause}")))?;
         let precision = options.precision.as_deref().map_or(Ok(Precision::Fast), str::parse)?;
-        let engine_options = EngineOptions { precision, context: options.context, ..one_at_a_time() };
-        let (portable, memory) = (options.portable.unwrap_or(false), options.gpu_memory);
-        let gpu = Gpu::open(&GpuOptions { portable, memory, ..GpuOptions::default() }).await?;
+        let precompile = match options.precompile {
+            None => Precompile::Auto,
+            Some(true) => Precompile::All,
+            Some(false) => Precompile::Nothing,
+        };
+        let defaults = one_at_a_time();
+        let chunk = options.chunk.unwrap_or(defaults.chunk);
+        let engine_options = EngineOptions { precision, context: options.context, chunk, precompile, ..defaults };
+        let without = options.without.iter().flatten().map(|name| name.parse()).collect::<Result<_>>()?;
+        let (portable, memory, rates) = (options.portable.unwrap_or(false), options.gpu_memory, options.rates);
+        let gpu = Gpu::open(&GpuOptions { portable, without, memory, rates, ..GpuOptions::default() }).await?;
         let mut report = |Progress { done, total, .. }: Progress| {
             _ = progress.call2(&JsValue::NULL, &(done as f64).into(), &(total as f64).into());
         };
@@ -54,7 +66,7 @@ impl Engine {
             "context": self.inner.context(),
             "vocabSize": self.inner.vocab_size(),
             "gpuBytes": self.gpu.allocated_bytes(),
-            "device": {"software": device.software, "features": device.features},
+            "device": {"software": device.software, "features": self.inner.features(), "rates": self.gpu.rates()},
         }))
     }
 

@@ -37,7 +37,7 @@ for (const fixture of ONE_OF_EACH_FAMILY) {
     const { logits, features } = await logitsOf(`/fixtures/${fixture}`, referenceOf(fixture).ids, {
       precision: "exact",
     });
-    assert.deepEqual(features, ["subgroups"]);
+    assert.deepEqual(features, ["subgroups", "packed int8 dot product"]);
     t.diagnostic(assertMatchesReference(fixture, "exact", logits));
   });
 }
@@ -49,6 +49,15 @@ test("so does a device with default limits and no optional feature", async (t) =
   });
   assert.deepEqual(features, []);
   t.diagnostic(assertMatchesReference("llama", "fast", logits));
+});
+
+test("prefill and decoding on int8 dot products stay near the reference", async (t) => {
+  for (const chunk of [512, 1]) {
+    const options = { quant: /** @type {const} */ ("q8"), keep: false, chunk };
+    const ids = referenceOf("llama").ids;
+    const { logits } = await logitsOf("/fixtures/llama", ids, options);
+    t.diagnostic(assertMatchesReference("llama", "q8", logits));
+  }
 });
 
 test("a load that quantises, fails and resumes keeps a small copy that equals a folder from `quantize`", async () => {

@@ -122,15 +122,17 @@ def run_logits(
         return read_tensor(out, "logits")
 
 
-def check(args: argparse.Namespace, fixture: Path, mode: Mode) -> tuple[bool, str]:
-    """Whether the mode passes, and its figures."""
+def input_ids(fixture: Path) -> list[int]:
+    return [int(value) for value in read_tensor(fixture / "expected.safetensors", "input_ids", "I32")[1]]
+
+
+def score(fixture: Path, mode: Mode, found: list[int], logits: tuple[float, ...]) -> tuple[bool, str]:
+    """Whether logits of the shape `found` pass the mode, and their figures."""
     source = fixture / "expected.safetensors"
-    ids = [int(value) for value in read_tensor(source, "input_ids", "I32")[1]]
     shape, expected = read_tensor(source, "logits_with_adapter" if mode.adapter else "logits")
     clear = [margin >= MARGIN for margin in read_tensor(source, "margin")[1]]
     if not any(clear):
         raise Failure("no position is clear of ties; make the fixture with another seed")
-    found, logits = run_logits(args, fixture, mode, ids)
     if found != shape:
         raise Failure(f"shape {found}, not {shape}")
     for index, value in enumerate(logits):
@@ -173,7 +175,8 @@ def main() -> int:
             if MODES[name].adapter and not (fixture / "adapter").is_dir():
                 continue
             try:
-                passed, detail = check(args, fixture, MODES[name])
+                found, logits = run_logits(args, fixture, MODES[name], input_ids(fixture))
+                passed, detail = score(fixture, MODES[name], found, logits)
             except Failure as failure:
                 passed, detail = False, str(failure)
             outcomes.append(passed)

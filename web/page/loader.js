@@ -106,6 +106,7 @@ function showProgress({ loadedBytes, totalBytes, downloadedBytes, secondsLeft, r
   else bar.removeAttribute("value");
   find("#loading-counts").textContent = listed(
     totalBytes > 0 ? `${bytes(loadedBytes)} of ${bytes(totalBytes)} on the GPU` : "Reading the tokenizer",
+    totalBytes > 0 && loadedBytes === totalBytes && "compiling shaders",
     downloadedBytes > 0 && `${bytes(downloadedBytes)} downloaded`,
     rateLimitedUntil !== null
       ? `the server limits requests; waiting until ${new Date(rateLimitedUntil).toLocaleTimeString()}`

@@ -22,7 +22,9 @@ pub async fn chat(args: &RunArgs) -> Result<()> {
     let (checkpoint, _) = args.model.preview().await?;
     let chat = load_chat(&checkpoint).await?;
     let settings = args.settings.apply_to(chat.settings())?;
-    let engine = args.model.load(&args.model.engine_options().await?).await?;
+    let mut options = args.model.engine_options().await?;
+    options.precompile = crate::Precompile::Auto;
+    let engine = args.model.load(&options).await?;
     let mut session = Session { args, chat, settings, engine, conversation: args.empty_conversation() };
 
     let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build();

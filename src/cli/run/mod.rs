@@ -16,7 +16,7 @@ use super::{ModelArgs, input, job, print_json};
 use crate::chat::{Chat, Conversation, Message, Reply, ReplyDecoder, ReplyStream, Role, Settings, Tokenizer};
 use crate::runtime::speed::ReplyTimer;
 use crate::runtime::text_file;
-use crate::{Checkpoint, Error, FinishReason, Inspection, Request, Result};
+use crate::{Checkpoint, Error, FinishReason, Inspection, Precompile, Request, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct RunArgs {
@@ -53,6 +53,7 @@ pub async fn run(args: &RunArgs, json: bool) -> Result<()> {
     if options.context.is_none() && needed <= longest {
         options.context = Some(needed);
     }
+    options.precompile = Precompile::OnePrompt(prompt_tokens);
     let mut engine = args.model.load(&options).await?;
 
     let context = engine.context();

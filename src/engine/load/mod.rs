@@ -27,5 +27,7 @@ pub use placement::configure_stages;
 pub use placement::{Placed, place};
 #[cfg(not(target_arch = "wasm32"))]
 pub use quantize::quantize;
+#[cfg(test)]
+pub use scratch::precompiled_variants;
 pub use spec::ModelSpec;
 pub use upload::upload;

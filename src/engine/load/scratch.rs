@@ -1,9 +1,12 @@
-//! Measures scratch memory, by doing what the model runner does with an allocator that only counts.
+//! Does what the model runner does, with an allocator that only counts. That tells a stage's scratch memory and its
+//! shader variants before it has any weights.
+
+use std::collections::HashSet;
 
 use super::spec::ModelSpec;
 use crate::Result;
 use crate::engine::runner::{ModelMemory, PlanSource, StageConfig, StepBufferShape, StepBuffers};
-use crate::gpu::{Allocator, Caps};
+use crate::gpu::{Allocator, Caps, Variant};
 use crate::kernels::Step;
 use crate::weights::{Layout, LoraAdapters, Partition, Weights};
 
@@ -16,27 +19,54 @@ pub(super) fn activation_bytes(
     has_lora: bool,
     caps: Caps,
 ) -> Result<u64> {
-    // What this allocator counts is known by other means. Its buffers exist only to be checked and bound.
+    with_placeholders(spec, layout, config, caps, |source| {
+        let counter = Allocator::counting(caps);
+        let mut workspace = source.new_workspace(&counter)?;
+        let step_data_bytes = counter.allocated_bytes();
+        for layer in [config.partition.layers.start, config.partition.layers.end] {
+            source.stage_inputs(&mut workspace, caps, layer)?;
+        }
+        for key in source.all_keys(has_lora) {
+            source.record(&mut workspace, caps, key)?;
+        }
+        Ok(counter.allocated_bytes() - step_data_bytes)
+    })
+}
+
+/// Returns the variants of the plans that are compiled while a stage loads, each once.
+pub fn precompiled_variants(
+    spec: &ModelSpec,
+    layout: &Layout,
+    config: &StageConfig,
+    caps: Caps,
+) -> Result<HashSet<Variant>> {
+    with_placeholders(spec, layout, config, caps, |source| {
+        let mut workspace = source.new_workspace(&Allocator::counting(caps))?;
+        let mut variants = HashSet::new();
+        for key in source.precompiled_keys(caps) {
+            variants.extend(source.record(&mut workspace, caps, key)?.variants().cloned());
+        }
+        Ok(variants)
+    })
+}
+
+/// Gives `record` a stage whose buffers exist only to be checked and bound.
+fn with_placeholders<T>(
+    spec: &ModelSpec,
+    layout: &Layout,
+    config: &StageConfig,
+    caps: Caps,
+    record: impl FnOnce(PlanSource) -> Result<T>,
+) -> Result<T> {
     let placeholders = &Allocator::counting(caps);
     let shape = spec.step_buffer_shape(&config.partition.layers, config.speculates);
-    let source = PlanSource {
+    record(PlanSource {
         model: &spec.model,
         drafter: spec.draft.as_ref().filter(|_| shape.has_head).map(|draft| &*draft.drafter),
         config,
         memory: &placeholder_memory(placeholders, spec, layout, config)?,
         buffers: &StepBuffers::new(placeholders, shape, config.cache.sequences, config.cache.outputs)?,
-    };
-
-    let counter = Allocator::counting(caps);
-    let mut workspace = source.new_workspace(&counter)?;
-    let step_data_bytes = counter.allocated_bytes();
-    for layer in [config.partition.layers.start, config.partition.layers.end] {
-        source.stage_inputs(&mut workspace, caps, layer)?;
-    }
-    for key in source.all_keys(has_lora) {
-        source.record(&mut workspace, caps, key)?;
-    }
-    Ok(counter.allocated_bytes() - step_data_bytes)
+    })
 }
 
 fn placeholder_memory(

@@ -141,6 +141,9 @@ impl ModelSpec {
             precision: options.precision,
             speculates: options.draft.is_some(),
             aux_layers: self.draft.as_ref().map_or(Vec::new(), |draft| draft.drafter.aux_layers().to_vec()),
+            has_lora: !options.adapters.is_empty(),
+            chunk: options.chunk.min(crate::kernels::MAX_ROWS),
+            precompile: options.precompile,
         }
     }
 

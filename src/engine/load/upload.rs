@@ -1,10 +1,11 @@
-//! Streams one stage's weights to its device, and allocates its cache.
+//! Streams one stage's weights to its device while its shaders compile, and allocates its cache.
 
 use super::fit::size;
+use super::scratch::precompiled_variants;
 use super::spec::ModelSpec;
 use crate::engine::runner::{LoadedModel, ModelRunner, StageConfig};
 use crate::weights::{Partition, Weights};
-use crate::{Checkpoint, Gpu, Progress, Result};
+use crate::{Checkpoint, Gpu, Progress, Result, kernels};
 
 pub async fn upload(
     gpu: &Gpu,
@@ -24,6 +25,7 @@ pub async fn upload(
             size(on_device + on_host)
         );
     }
+    let compilation = gpu.compile_ahead(kernels::library, &precompiled_variants(&spec, &layout, &config, gpu.caps())?);
     let mut weights = Weights::load(gpu, checkpoint, manifest, &layout, &config.partition, progress).await?;
     weights.load_lora(gpu, manifest, &spec.adapters).await?;
 
@@ -37,7 +39,12 @@ pub async fn upload(
     let memory = spec.allocate_state(&gpu.into(), &config, weights, draft_weights)?;
     let shape = spec.step_buffer_shape(&config.partition.layers, config.speculates);
     let loaded = LoadedModel { model: spec.model, drafter: spec.draft.map(|draft| draft.drafter), config, memory };
+    compilation.finish().await;
+    // A browser reports a failed allocation late, and the self-check must not take that for a kernel's fault.
+    gpu.finish().await?;
     let runner = ModelRunner::new(gpu, loaded, shape).await?;
     gpu.finish().await?;
+    #[cfg(not(target_arch = "wasm32"))]
+    gpu.save_pipelines();
     Ok(runner)
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::precompile::Precompile;
 use crate::engine::cache::CacheConfig;
 use crate::weights::Partition;
 use crate::{Precision, Quant};
@@ -18,4 +19,9 @@ pub struct StageConfig {
     pub speculates: bool,
     /// The layers whose input a draft head reads, as its auxiliary hidden states.
     pub aux_layers: Vec<usize>,
+    /// Whether the engine has any LoRA adapter.
+    pub has_lora: bool,
+    /// The most rows of prefill in one step.
+    pub chunk: usize,
+    pub precompile: Precompile,
 }

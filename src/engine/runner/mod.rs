@@ -24,6 +24,7 @@ mod limiter;
 mod model_runner;
 mod pipeline_client;
 mod plan_key;
+mod precompile;
 mod recording;
 
 use std::collections::VecDeque;
@@ -42,6 +43,7 @@ pub use plan_key::ForwardMode;
 pub use plan_key::PlanCall;
 #[cfg(not(target_arch = "wasm32"))]
 pub use plan_key::PlanKey;
+pub use precompile::Precompile;
 pub use recording::{ModelMemory, PlanSource};
 use web_time::Instant;
 

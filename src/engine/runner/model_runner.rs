@@ -1,16 +1,16 @@
-//! A loaded model with its compiled plans. A plan is recorded and compiled when a step first needs it, and replayed by
-//! all later steps.
+//! A loaded model with its compiled plans. A plan is recorded and compiled with the model or when a step first needs
+//! it, and replayed by all later steps.
 
 use std::collections::HashMap;
 
 use super::buffers::{StepBufferShape, StepBuffers};
 use super::config::StageConfig;
-use super::plan_key::{DraftPlanKey, PlanCall, PlanKey, small_buckets};
+use super::plan_key::{PlanCall, PlanKey};
 use super::recording::{ModelMemory, PlanSource};
 use crate::engine::cache::Copies;
-use crate::gpu::{Allocator, Caps, Commands, Gpu, Plan, PreEncoded};
-use crate::kernels::{Bucket, DynamicDims, IntermediateTensor, Recorder, Step, Workspace, working_caps};
-use crate::layers::{DraftMethod, Drafter, Model};
+use crate::gpu::{Allocator, Caps, Commands, Gpu, GpuFeature, Plan, PreEncoded};
+use crate::kernels::{DynamicDims, IntermediateTensor, Recorder, Step, Workspace, library, working_caps};
+use crate::layers::{Drafter, Model};
 use crate::{Error, Result};
 
 /// One stage of a model whose weights and cache are on the device.
@@ -51,6 +51,7 @@ impl ModelRunner {
         let buffers = StepBuffers::new(allocator, shape, config.cache.sequences, config.cache.outputs)?;
         let source = loaded.plan_source(&buffers);
         let mut workspace = source.new_workspace(allocator)?;
+        let precompiled_keys = source.precompiled_keys(caps);
         let mut runner = Self {
             inputs: source.stage_inputs(&mut workspace, caps, config.partition.layers.start)?,
             #[cfg(not(target_arch = "wasm32"))]
@@ -62,29 +63,21 @@ impl ModelRunner {
             compiled: HashMap::new(),
             pre_encoded: None,
         };
-        if runner.speculates() && !caps.software {
-            runner.compile_for_speculation()?;
+        for key in precompiled_keys {
+            runner.precompile(gpu, key).await?;
         }
         Ok(runner)
+    }
+
+    /// Returns the features that plans are made with.
+    #[cfg(any(test, feature = "web"))]
+    pub fn caps(&self) -> Caps {
+        self.caps
     }
 
     /// Whether steps may verify draft tokens.
     pub fn speculates(&self) -> bool {
         self.loaded.config.speculates
-    }
-
-    /// Drafts change their length as they go, and compiling for each would stall a request for longer than they save.
-    fn compile_for_speculation(&mut self) -> Result<()> {
-        let source = self.loaded.plan_source(&self.buffers);
-        let mut keys: Vec<_> =
-            small_buckets().flat_map(|bucket| PlanKey::for_speculation(bucket, source.has_head())).collect();
-        if source.draft_method() == Some(DraftMethod::DraftModel) {
-            keys.push(PlanKey::Draft(DraftPlanKey::Forward { bucket: Bucket::Large, is_first_step: true }));
-        }
-        for key in keys {
-            self.plan(key)?;
-        }
-        Ok(())
     }
 
     /// Uploads a step's data, which takes effect with the next submission.
@@ -143,20 +136,45 @@ impl ModelRunner {
     /// Returns a compiled plan. If the driver rejects a kernel, the plan is made again with fewer optional features.
     fn plan(&mut self, key: PlanKey) -> Result<&Plan<DynamicDims>> {
         while !self.compiled.contains_key(&key) {
-            let caps = self.caps;
-            let fallback = if caps.cooperative.is_some() { Caps { cooperative: None, ..caps } } else { caps.plain() };
-            match self.record(key)?.compile() {
-                Ok(plan) => {
-                    self.compiled.insert(key, plan);
-                }
-                Err(Error::Device(fault)) if fallback != caps => {
-                    log::warn!("falling back to more portable kernels: {fault}");
-                    self.caps = fallback;
-                }
-                Err(error) => return Err(error),
-            }
+            let outcome = self.record(key)?.compile();
+            self.keep_or_fall_back(key, outcome)?;
         }
         Ok(&self.compiled[&key])
+    }
+
+    /// Does what [`plan`](Self::plan) does, but waits for the compiler, without which a browser reports no rejection.
+    async fn precompile(&mut self, gpu: &Gpu, key: PlanKey) -> Result<()> {
+        while !self.compiled.contains_key(&key) {
+            let recorder = self.record(key)?;
+            gpu.compile_ahead(library, recorder.variants()).finish().await;
+            let outcome = recorder.compile();
+            self.keep_or_fall_back(key, outcome)?;
+        }
+        Ok(())
+    }
+
+    /// After a failure, gives up the first feature without which the plan has no rejected kernel, or else all of them.
+    fn keep_or_fall_back(&mut self, key: PlanKey, outcome: Result<Plan<DynamicDims>>) -> Result<()> {
+        let fault = match outcome {
+            Ok(plan) => {
+                self.compiled.insert(key, plan);
+                return Ok(());
+            }
+            Err(Error::Device(fault)) => fault,
+            Err(error) => return Err(error),
+        };
+        let (gpu, caps) = (self.workspace.gpu().clone(), self.caps);
+        let features = [GpuFeature::Matrices, GpuFeature::F16, GpuFeature::Int8, GpuFeature::Subgroups];
+        let fallbacks = features.into_iter().map(|feature| caps.without(feature)).chain([caps.plain()]);
+        for fallback in fallbacks.filter(|fallback| *fallback != caps) {
+            let recorder = self.loaded.plan_source(&self.buffers).record(&mut self.workspace, fallback, key)?;
+            if !recorder.variants().any(|variant| gpu.has_rejected(variant)) {
+                log::warn!("falling back to more portable kernels: {fault}");
+                self.caps = fallback;
+                return Ok(());
+            }
+        }
+        Err(Error::Device(fault))
     }
 
     pub fn record(&mut self, key: PlanKey) -> Result<Recorder<'_>> {
@@ -171,6 +189,10 @@ impl ModelRunner {
         self.caps = caps;
         self.loaded.config.precision = precision;
         self.compiled.clear();
+    }
+
+    pub fn config(&self) -> &StageConfig {
+        &self.loaded.config
     }
 
     pub fn all_keys(&self, has_lora: bool) -> Vec<PlanKey> {

@@ -110,7 +110,8 @@ pub fn floats(tensor: &TensorView) -> Vec<f32> {
 }
 
 pub fn exact() -> EngineOptions {
-    EngineOptions { precision: Precision::Exact, context: Some(256), ..EngineOptions::default() }
+    let precompile = crate::Precompile::Nothing;
+    EngineOptions { precision: Precision::Exact, context: Some(256), precompile, ..EngineOptions::default() }
 }
 
 pub fn load(checkpoint: &Checkpoint, options: &EngineOptions) -> Engine {

@@ -13,6 +13,7 @@ mod generation;
 mod gguf;
 mod host_memory;
 mod memory_plan;
+mod precompile;
 mod quantised;
 mod random_models;
 mod reference;

@@ -39,7 +39,7 @@ for (const fixture of ONE_OF_EACH_FAMILY) {
         .map(({ name }) => new File([readFileSync(join(folder, name))], name));
       const engine = await Engine.load(new LocalFiles(fixture, files), { context: 256, precision }, () => {});
       assert.ok(devices[0].features.has("shader-f16"));
-      assert.deepEqual(engine.summary().device.features, ["subgroups"]);
+      assert.deepEqual(engine.summary().device.features, ["subgroups", "packed int8 dot product"]);
       const logits = await engine.logits(Uint32Array.from(referenceOf(fixture).ids));
       t.diagnostic(assertMatchesReference(fixture, precision, [...logits]));
     });

@@ -15,7 +15,7 @@ const FLAGS = [
 ];
 
 /** Only so that nothing waits for ever: a software adapter on a busy machine is very slow. */
-const PATIENCE_MS = 5 * 60_000;
+export const PATIENCE_MS = 5 * 60_000;
 
 /** A folder that goes when the process ends. */
 export function scratchFolder() {

@@ -38,7 +38,10 @@ export class Conversion {
   read: Files["read"];
 }
 
-export type EngineOptions = Pick<LoadOptions, "context" | "precision" | "portable" | "gpuMemory">;
+export type EngineOptions = Pick<
+  LoadOptions,
+  "context" | "precision" | "portable" | "without" | "rates" | "chunk" | "precompile" | "gpuMemory"
+>;
 
 export class Engine {
   static load(files: Files, options: EngineOptions, progress: (done: number, total: number) => void): Promise<Engine>;

@@ -7,6 +7,17 @@ export type ModelSource = string | URL | FileList | File[] | Pick<Copy, "id">;
 /** `none` keeps weights as stored; the others take about 8.5 and 4.5 bits a weight. */
 export type Quant = "none" | "q8" | "q4";
 
+/** What makes kernels faster: dot products of packed int8, arithmetic in f16, and subgroup operations. */
+export type Feature = "int8" | "f16" | "subgroups";
+
+/** The multiply-adds that a GPU does in a second. A kind that it lacks has 0. */
+export interface Rates {
+  f32: number;
+  f16: number;
+  int8: number;
+  matrices: number;
+}
+
 export interface InspectOptions {
   /** The address of a mirror of the hub. Default: `https://huggingface.co`. */
   hub?: string;
@@ -22,10 +33,21 @@ export interface LoadOptions extends InspectOptions {
   context?: number;
   /** Whether to use and keep a copy in browser storage. Default: yes. */
   keep?: boolean;
-  /** `exact` keeps the cache in f32, not f16. Default: `fast`. */
+  /** `exact` keeps the cache and the matmuls in f32, where `fast` may use f16 and int8. Default: `fast`. */
   precision?: "fast" | "exact";
   /** Whether to use only WebGPU's default limits and no optional feature. Default: no. */
   portable?: boolean;
+  /** Act as a GPU that lacks these. Default: none. */
+  without?: Feature[];
+  /** The `device.rates` of an earlier model on this GPU. Default: the GPU is timed, to learn which features are fast. */
+  rates?: Rates | null;
+  /** The most tokens of a prompt that run in one step. Default, and at most: 512. */
+  chunk?: number;
+  /**
+   * Whether shaders compile while the weights load. If not, a request waits for those that it needs, and fails if the
+   * browser rejects one. Default: yes, except on a software adapter.
+   */
+  precompile?: boolean;
   /** Whether to load the tokenizer and the chat template, without which only `logits` works. Default: yes. */
   text?: boolean;
   onProgress?: (progress: Progress) => void;
@@ -55,8 +77,8 @@ export interface Model {
   /** GPU memory in use after loading, and the most that WebAssembly had taken by then. */
   readonly gpuBytes: number;
   readonly wasmBytes: number;
-  /** `features` are the optional ones that kernels use. */
-  readonly device: { software: boolean; features: string[] };
+  /** `features` are the optional ones that kernels use. A software adapter is not timed, and has no `rates`. */
+  readonly device: { software: boolean; features: string[]; rates: Rates | null };
   /** What the checkpoint recommends, and a request gets unless it says otherwise. Empty without `text`. */
   readonly sampling: Sampling;
   /** The id of its complete copy in browser storage, if it has one. */

@@ -4,6 +4,7 @@ import init, { Chat, Engine, catalogue, inspect } from "./bindings.js";
 import { WarpweftError, describe } from "./error.js";
 import { KeptFiles } from "./kept-files.js";
 import { ProgressMeter } from "./progress.js";
+import { workAroundQuirks } from "./quirks.js";
 import { openFiles } from "./sources.js";
 
 /** @import { EngineOptions, Step } from "./bindings.js" */
@@ -18,6 +19,7 @@ import { openFiles } from "./sources.js";
 
 /** @typedef {typeof methods} Methods */
 
+workAroundQuirks();
 const wasm = init().catch((error) => {
   throw new WarpweftError("download", `cannot start the engine's WebAssembly: ${describe(error).message}`);
 });
