@@ -19,6 +19,8 @@ pub struct Matrix {
     pub columns: u32,
     /// The bias is an f32 for each row.
     pub bias: Option<Buffer>,
+    /// If the columns are reordered, this has a u32 for each: the column of the input that it is multiplied with.
+    pub column_order: Option<Buffer>,
     /// The LoRA updates: none or one, or for a `kv_b_proj` one for its keys' half and one for its values' half.
     pub loras: Vec<Arc<Lora>>,
     pub(super) shards: Vec<Shard>,
@@ -128,7 +130,16 @@ impl Matrix {
                 }
             }
         }
-        Ok(Self { format: segments[0].format, experts, rows, columns, bias: None, loras: Vec::new(), shards })
+        Ok(Self {
+            format: segments[0].format,
+            experts,
+            rows,
+            columns,
+            bias: None,
+            column_order: None,
+            loras: Vec::new(),
+            shards,
+        })
     }
 
     /// Returns the rows of each shard of a segment, counted through all experts of that segment.

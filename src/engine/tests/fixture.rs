@@ -49,6 +49,15 @@ impl Fixture {
         Self::open(Path::new("tests/fixtures").join(name))
     }
 
+    /// Lists the quantised releases, which are no family's fixtures.
+    pub fn releases() -> impl Iterator<Item = Self> {
+        entries("tests/formats").into_iter().filter(|path| path.is_dir()).map(Self::open)
+    }
+
+    pub fn release(name: &str) -> Self {
+        Self::open(Path::new("tests/formats").join(name))
+    }
+
     fn open(folder: PathBuf) -> Self {
         let bytes = std::fs::read(folder.join("expected.safetensors")).unwrap();
         let tensors = SafeTensors::deserialize(&bytes).unwrap();

@@ -18,6 +18,7 @@ mod quantised;
 mod random_models;
 mod reference;
 mod refusals;
+mod releases;
 mod shader_variants;
 mod sliding_window_cache;
 mod split;

@@ -17,11 +17,13 @@ use super::random_models::{abridged_checkpoint, random_checkpoint};
 use crate::engine::runner::{ForwardMode, PlanKey};
 use crate::gpu::{Caps, Target, Variant, probe_variants};
 use crate::kernels::{
-    Bucket, Causality, Heads, KvCache, MAX_CONV_KERNEL, MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN, MAX_HEAD_SIZE,
-    MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH,
-    MAX_ROPE_HEAD_DIM, MAX_STATE_SIZE, PlanConfig, QUERIES, Recorder, Workspace, flash_attention, library,
+    Bucket, Causality, Epilogue, Format, Heads, KvCache, MAX_CONV_KERNEL, MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN,
+    MAX_HEAD_SIZE, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_MLP_ROUTER_CLASSES,
+    MAX_MLP_ROUTER_WIDTH, MAX_ROPE_HEAD_DIM, MAX_STATE_SIZE, MatmulInput, Matrix, PlanConfig, QUERIES, Recorder,
+    Workspace, flash_attention, library, matmul,
 };
 use crate::testing::{buckets, entries, gpu, released_configs};
+use crate::weights::grouped_formats;
 use crate::{Checkpoint, EngineOptions, Precision, Quant};
 
 /// Where the check that runs a browser's compiler looks.
@@ -116,6 +118,21 @@ impl Collection {
         }
     }
 
+    /// Each grouped format meets every kind of device, and the buckets take turns.
+    fn add_grouped_formats(&mut self) {
+        for (first_turn, format) in grouped_formats().into_iter().enumerate() {
+            let matrix = Matrix::allocate(gpu(), "a matrix", Format::Grouped(format), 64, 4096).unwrap();
+            for (caps, bucket) in every_caps().into_iter().zip(buckets().into_iter().cycle().skip(first_turn)) {
+                let mut workspace = Workspace::new(gpu(), 1).unwrap();
+                let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, bucket));
+                let [input, output] = [4096, 64].map(|width| recorder.tensor(&QUERIES, width).unwrap());
+                let input = &mut MatmulInput::plain(&input).at_outputs();
+                matmul(&mut recorder, &matrix, input, Epilogue::Store, &output).unwrap();
+                self.add(caps, recorder.variants());
+            }
+        }
+    }
+
     /// Attention's workgroup memory follows the head size, and a config may give any.
     fn add_head_sizes(&mut self) {
         let pool = gpu().buffer("a pool", 16).unwrap();
@@ -197,6 +214,9 @@ fn shader_variants() {
     for fixture in WITH_DRAFTS.map(Fixture::named) {
         collection.add_loaded(&fixture.checkpoint(), &EngineOptions { draft: Some(own_draft(&fixture)), ..exact() });
     }
+    for name in ["gptq-act-order", "mlx-experts"] {
+        collection.add_model(&Fixture::release(name).checkpoint(), Quant::None);
+    }
     // The fixtures' shapes are many, and too small to come near a limit.
     collection.portable.clear();
     for config in released_configs() {
@@ -204,6 +224,7 @@ fn shader_variants() {
         collection.add_every_quant(&checkpoint);
     }
     collection.add_largest_sizes();
+    collection.add_grouped_formats();
     collection.add_head_sizes();
     collection.add(PORTABLE, &["util/random_init", "util/bandwidth_copy", "device/count_pass"].map(Variant::new));
     for caps in every_caps() {

@@ -1,5 +1,6 @@
 //! The matmul operations, and the dispatches that they become.
 
+use super::gather_columns::gather_columns;
 use super::selection::{self, GridOrder, Kernel};
 use super::{Epilogue, MatmulInput, lora};
 use crate::Result;
@@ -138,6 +139,8 @@ pub(super) fn record_base(
     input: &mut MatmulInput,
     kernels: Kernels,
 ) -> Result<()> {
+    let mut gathered = op.matrix.column_order.as_ref().map(|it| gather_columns(recorder, input, it)).transpose()?;
+    let input = gathered.as_mut().unwrap_or(input);
     let k_splits = kernels[0].1.k_splits;
     // All formats write into the same partial sums, so they must agree on their number. A matmul on a concurrent branch
     // needs no split-K, since other kernels fill the device beside it.

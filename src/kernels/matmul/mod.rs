@@ -4,6 +4,7 @@
 //! `input` brings activations into the encoding that the chosen kernel reads.
 
 mod epilogue;
+mod gather_columns;
 mod gemm;
 mod gemv;
 mod input;

@@ -117,6 +117,9 @@ pub(in crate::kernels) fn preferred_encoding(config: PlanConfig, matrix: &Matrix
     if config.with_lora && !matrix.loras.is_empty() {
         return Encoding::F32;
     }
+    if matrix.column_order.is_some() {
+        return Encoding::F32;
+    }
     let input = InputState { fusable_norm_epsilon: None, int8_is_free: true };
     let encodings = matrix.by_format().into_iter().map(|view| for_dense(config, &view, input).encoding);
     encodings.reduce(|one, other| if one == other { one } else { Encoding::F32 }).unwrap_or(Encoding::F32)

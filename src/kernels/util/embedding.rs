@@ -1,10 +1,10 @@
 //! The embedding look-up.
 
-use crate::Result;
 use crate::gpu::Variant;
 use crate::kernels::grid::per_item;
 use crate::kernels::shapes::Shape;
 use crate::kernels::{Matrix, Recorder, Sampler, Tensor};
+use crate::{Error, Result};
 
 /// Which token a row gets the embedding of.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,6 +23,9 @@ pub fn embedding(
     output: &Tensor,
 ) -> Result<()> {
     assert_eq!(table.experts, 1, "an embedding is one matrix");
+    if table.column_order.is_some() {
+        return Err(Error::Checkpoint("the embedding is in activation order, which is not supported".into()));
+    }
     output.assert_shape(Shape::tokens(recorder.config.bucket, table.columns));
     for shard in &table.shards {
         let variant = table

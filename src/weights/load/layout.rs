@@ -7,9 +7,8 @@ use crate::error::{Error, RequestError, Result};
 use crate::kernels::{BLOCK, Format, Segment};
 use crate::weights::container::index::TensorIndex;
 use crate::weights::load::stored::Stored;
-use crate::weights::schemes::block_fp8::ScaleBlock;
 use crate::weights::schemes::float::Float;
-use crate::weights::schemes::modelopt::Description;
+use crate::weights::schemes::methods::{Method, method_of};
 use crate::weights::schemes::quant::Quant;
 use crate::weights::spec::manifest::Manifest;
 use crate::weights::spec::matrix::{MatrixSpec, Module};
@@ -20,6 +19,8 @@ pub struct Layout {
     quant: Quant,
     /// This has the GPU format of each module of each matrix of the manifest.
     pub(in crate::weights) formats: Vec<Vec<Format>>,
+    /// This says whether each matrix has its columns in activation order.
+    pub(super) is_reordered: Vec<bool>,
     stored: Option<Stored>,
     bytes: u64,
     parameters: u64,
@@ -43,14 +44,13 @@ impl Layout {
                 );
             }
         };
-        let block = ScaleBlock::of(config)?;
-        let description = Description::of(config, manifest)?;
-        let stored = index.map(|index| finder::find(manifest, index, stored_quant.format(), block)).transpose()?;
+        let method = &*method_of(config, manifest)?;
+        let stored = index.map(|index| finder::find(manifest, index, stored_quant.format(), method)).transpose()?;
         let mut formats = Vec::new();
         for (index, spec) in manifest.matrices.iter().enumerate() {
             let as_stored: Vec<Format> = match &stored {
                 Some(stored) => stored.matrices[index].modules.iter().map(|it| it.weights.format()).collect(),
-                None => estimated_formats(spec, &description, declared_float(config)?),
+                None => estimated_formats(spec, method, declared_float(config)?),
             };
             formats.push(if spec.quantisable {
                 as_stored.into_iter().map(|format| quant.applied_to(format)).collect()
@@ -59,13 +59,18 @@ impl Layout {
             });
         }
 
+        let mut is_reordered = vec![false; formats.len()];
+        for (index, matrix) in stored.iter().flat_map(|stored| &stored.matrices).enumerate() {
+            is_reordered[index] = matrix.is_reordered(&manifest.matrices[index], &formats[index])?;
+        }
+
         let matrices = manifest.matrices.iter().zip(&formats).map(|(spec, formats)| matrix_bytes(spec, formats));
         let vectors = manifest.vectors.iter().map(|spec| vector_bytes(manifest.source_length(spec)));
         let bytes = matrices.chain(vectors).fold(0, u64::saturating_add);
         let small_tensors = manifest.tensors.iter().map(|spec| spec.length());
         let parameters =
             manifest.matrices.iter().map(matrix_parameters).chain(small_tensors).fold(0, u64::saturating_add);
-        Ok(Self { quant, formats, stored, bytes, parameters })
+        Ok(Self { quant, formats, is_reordered, stored, bytes, parameters })
     }
 
     /// Returns how the loaded matrices are quantised, whether on request or in the checkpoint.
@@ -118,9 +123,9 @@ fn matrix_parameters(spec: &MatrixSpec) -> u64 {
 }
 
 /// Guesses how each module is stored from the config alone. All experts are taken to be like the first.
-fn estimated_formats(spec: &MatrixSpec, description: &Description, float: Float) -> Vec<Format> {
+fn estimated_formats(spec: &MatrixSpec, method: &dyn Method, float: Float) -> Vec<Format> {
     let of_first = spec.modules.iter().take(spec.modules.len().div_ceil(spec.experts as usize));
-    let estimate = |module: &Module| description.format(&module.name).filter(|_| spec.quantisable);
+    let estimate = |module: &Module| method.estimate(&module.name, spec.columns, float).filter(|_| spec.quantisable);
     let formats: Vec<Format> = of_first.map(|module| estimate(module).unwrap_or(float.format())).collect();
     formats.into_iter().cycle().take(spec.modules.len()).collect()
 }

@@ -1,5 +1,6 @@
 //! Matches a manifest with a checkpoint, and streams the weights to the GPU.
 
+mod activation_order;
 mod finder;
 pub mod layout;
 pub mod partition;

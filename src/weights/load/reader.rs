@@ -5,10 +5,11 @@ use std::ops::Range;
 use crate::error::Result;
 use crate::kernels::{Format, Segment};
 use crate::weights::checkpoint::Checkpoint;
+use crate::weights::load::activation_order::restore_order;
 use crate::weights::load::stored::{PackedTensors, Stored, StoredMatrix, StoredWeights};
 use crate::weights::schemes::float::Float;
 use crate::weights::schemes::quantiser::Quantiser;
-use crate::weights::schemes::scheme::{Chunk, FloatTensor, ModuleRows, padded};
+use crate::weights::schemes::scheme::{Chunk, FloatTensor, ModuleRows, RecentTensors, padded};
 use crate::weights::schemes::{fp8_fp4, grouped};
 use crate::weights::source::Bytes;
 use crate::weights::spec::matrix::MatrixSpec;
@@ -23,6 +24,7 @@ pub struct MatrixReader<'a> {
     stored: &'a StoredMatrix,
     format: Format,
     quantiser: Option<Quantiser>,
+    recent: RecentTensors,
 }
 
 impl<'a> MatrixReader<'a> {
@@ -40,7 +42,14 @@ impl<'a> MatrixReader<'a> {
         };
         let quantiser = matches!(format, Format::Q8 | Format::Q4)
             .then(|| Quantiser::new(format, spec.columns, norm_weight.as_deref()));
-        Ok(Self { checkpoint, spec, stored: &stored.matrices[index], format, quantiser })
+        Ok(Self {
+            checkpoint,
+            spec,
+            stored: &stored.matrices[index],
+            format,
+            quantiser,
+            recent: RecentTensors::default(),
+        })
     }
 
     /// Cuts `rows` into chunks that start an even number of rows after its first. As far as that allows, chunks end
@@ -90,8 +99,8 @@ impl<'a> MatrixReader<'a> {
 
     /// Reads rows of one module, counted from its own first.
     pub async fn module_rows(&self, module: usize, rows: Range<u64>) -> Result<Chunk> {
-        let columns = self.spec.columns;
-        let wanted = ModuleRows { checkpoint: self.checkpoint, module: &self.spec.modules[module], columns, rows };
+        let (checkpoint, columns, recent) = (self.checkpoint, self.spec.columns, &self.recent);
+        let wanted = ModuleRows { checkpoint, module: &self.spec.modules[module], columns, rows, recent };
         match &self.stored.modules[module].weights {
             StoredWeights::Floats(FloatTensor { tensor, float }) => {
                 Ok(self.convert(*float, wanted.read(tensor).await?))
@@ -106,11 +115,14 @@ impl<'a> MatrixReader<'a> {
             }
             StoredWeights::Released(scheme) => {
                 let chunk = scheme.read(wanted).await?;
-                let weights = match scheme.format() {
+                let mut weights = match scheme.format() {
                     format if format == self.format => return Ok(chunk),
                     Format::Grouped(format) => grouped::widen(format, columns, &chunk.packed()),
                     format => fp8_fp4::widen(format, columns, &chunk.packed()),
                 };
+                if let Some(groups) = scheme.activation_order() {
+                    restore_order(&mut weights, &groups.order(checkpoint).await?);
+                }
                 Ok(self.convert(Float::F32, Box::new(bytemuck::pod_collect_to_vec::<f32, u8>(&weights))))
             }
         }

@@ -60,6 +60,10 @@ impl Weights {
                 for (number, segment) in segments.iter().enumerate() {
                     upload.stored_segment(&matrix, number, segment, &reader(segment.format).await?).await?;
                 }
+                if layout.is_reordered[index] {
+                    let order = stored.matrices[index].column_order(checkpoint).await?;
+                    matrix.column_order = Some(gpu.buffer_with(label(spec), &order)?);
+                }
                 stored.matrices[index].bias(checkpoint, spec).await?
             } else {
                 matrix.randomise(gpu, index as u32)?;
@@ -113,6 +117,9 @@ impl Weights {
                 Matrix::allocate_segments(allocator, label(spec), &segments, experts, spec.rows(), spec.columns)?;
             if spec.has_bias() {
                 matrix.bias = Some(allocator.buffer(label(spec), vector_bytes(spec.all_rows()))?);
+            }
+            if layout.is_reordered[index] {
+                matrix.column_order = Some(allocator.buffer(label(spec), 4 * u64::from(spec.columns))?);
             }
             matrix.loras = adapters.allocate(allocator, index, spec)?;
             matrices.push(Some(matrix));

@@ -25,17 +25,20 @@ impl ScaleBlock {
         if section.or("quant_method", String::new())? != METHOD && !section.has(SIZE_KEY) {
             return Ok(None);
         }
-        if let Some(other) = section.get::<String>("fmt")?.filter(|name| name != "e4m3") {
-            return Err(section.refuse("fmt", format!("is {other:?}; only e4m3 is supported")));
+        if let Some(other) = section.get::<String>("fmt")?.filter(|name| name != "e4m3" && name != "e4m3fnuz") {
+            return Err(section.refuse("fmt", format!("is {other:?}; only e4m3 and e4m3fnuz are supported")));
         }
-        match section.size_list(SIZE_KEY)?.as_deref() {
+        // Without blocks, each module has one scale.
+        section.size_list(SIZE_KEY)?.map(|_| Self::read(&section, SIZE_KEY)).transpose()
+    }
+
+    /// Reads the `[rows, columns]` under `key`.
+    pub fn read(section: &Config, key: &str) -> Result<Self> {
+        match section.size_list(key)?.as_deref() {
             Some(&[rows, columns]) if rows > 0 && columns > 0 && columns.is_multiple_of(GROUP) => {
-                Ok(Some(Self { rows, columns }))
+                Ok(Self { rows, columns })
             }
-            Some(_) => {
-                Err(section.refuse(SIZE_KEY, format!("must be [rows, columns], the columns a multiple of {GROUP}")))
-            }
-            None => Err(section.refuse(SIZE_KEY, "is missing; the fp8 method is supported only with block scales")),
+            _ => Err(section.refuse(key, format!("must be [rows, columns], the columns a multiple of {GROUP}"))),
         }
     }
 
@@ -76,7 +79,7 @@ mod tests {
 
     #[test]
     fn a_block_that_cannot_be_read_is_refused_by_its_key() {
-        let sizes = ["null", "128", "[128]", "[0, 128]", "[128, 0]", "[128, 24]", "[1, 16, 16]", "[-1, 16]"];
+        let sizes = ["128", "[128]", "[0, 128]", "[128, 0]", "[128, 24]", "[1, 16, 16]", "[-1, 16]"];
         let sizes = sizes.map(|size| (SIZE_KEY, size));
         for (key, value) in sizes.into_iter().chain([("fmt", "\"e5m2\"")]) {
             let json = format!(r#"{{"{CONFIG_KEY}": {{"quant_method": "fp8", "{key}": {value}}}}}"#);

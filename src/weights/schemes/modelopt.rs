@@ -1,23 +1,30 @@
 //! What a release in FP8 or NVFP4, such as NVIDIA's ModelOpt makes, says about its own quantisation.
 //!
-//! Its tensors decide each module's format. This description serves to refuse other methods, and to estimate the
-//! formats where there are no tensors.
+//! The types of its tensors decide each module's format. This description serves to refuse other algorithms, and to
+//! estimate the formats where there are no tensors.
 
 use std::collections::BTreeMap;
+
+use safetensors::Dtype;
 
 use crate::config::Config;
 use crate::error::Result;
 use crate::kernels::{Format, GROUP};
+use crate::weights::container::tensor_type::TensorType;
 use crate::weights::schemes::block_fp8::{self, ScaleBlock};
+use crate::weights::schemes::claims::Claims;
+use crate::weights::schemes::float::Float;
+use crate::weights::schemes::fp8::{Fp8, Granularity};
+use crate::weights::schemes::methods::{Method, declared_module, is_linear};
+use crate::weights::schemes::nvfp4::Nvfp4;
 use crate::weights::schemes::quant::CONFIG_KEY;
+use crate::weights::schemes::scheme::{Scheme, refuse};
 use crate::weights::spec::manifest::Manifest;
+use crate::weights::spec::matrix::Module;
 
 /// Some releases are described only in this file.
 pub const DESCRIPTION_FILE: &str = "hf_quant_config.json";
 pub const METHOD: &str = "modelopt";
-
-/// Tensors whose names end so are scales for activations and the KV cache, which stay in floating point here.
-pub const UNUSED_SCALES: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
 
 #[derive(Debug, Default)]
 pub struct Description {
@@ -27,6 +34,8 @@ pub struct Description {
     excluded: Vec<String>,
     /// A checkpoint of mixed precision gives each module its own format.
     formats: BTreeMap<String, Format>,
+    /// The size of the blocks that share a scale in FP8, unless whole modules do.
+    block: Option<ScaleBlock>,
 }
 
 impl Description {
@@ -34,34 +43,27 @@ impl Description {
     /// release.
     pub fn of(config: &Config, manifest: &Manifest) -> Result<Self> {
         let Some(section) = config.section(CONFIG_KEY)? else { return Ok(Self::default()) };
-        let Self { format, excluded, formats } = match section.or("quant_method", String::new())?.as_str() {
+        let block = ScaleBlock::of(config)?;
+        let Self { format, excluded, formats, .. } = match section.or("quant_method", String::new())?.as_str() {
             METHOD => Self::read(&section)?,
             block_fp8::METHOD => Self {
-                format: ScaleBlock::of(config)?.map(ScaleBlock::format),
+                format: Some(block.map_or(Format::Fp8, ScaleBlock::format)),
                 // These releases leave the head in floats whether or not they list it.
                 excluded: [section.or("modules_to_not_convert", Vec::new())?, vec!["lm_head".into()]].concat(),
-                formats: BTreeMap::new(),
+                ..Self::default()
             },
-            _ => return Ok(Self::default()),
+            _ => Self::default(),
         };
-        // Names are remapped as those of tensors, which go on after their module's with a dot.
-        let remap = |module: String| manifest.canonical_name(&(module + ".")).trim_end_matches('.').to_string();
+        let remap = |module: String| declared_module(manifest, &module);
         let formats = formats.into_iter().map(|(module, format)| (remap(module), format)).collect();
-        Ok(Self { format, excluded: excluded.into_iter().map(remap).collect(), formats })
-    }
-
-    /// Returns the format that `module` probably has, unless it is stored as plain floats.
-    pub fn format(&self, module: &str) -> Option<Format> {
-        let is_linear = !module.rsplit('.').next().is_some_and(|last| last.starts_with("embed"));
-        let is_included = |_: &Format| is_linear && !self.excluded.iter().any(|pattern| matches(pattern, module));
-        self.formats.get(module).copied().or(self.format.filter(is_included))
+        Ok(Self { format, excluded: excluded.into_iter().map(remap).collect(), formats, block })
     }
 
     fn read(section: &Config) -> Result<Self> {
         let excluded =
             [section.or("exclude_modules", Vec::<String>::new())?, section.or("ignore", Vec::new())?].concat();
         if section.get::<String>("quant_algo")?.as_deref() != Some("MIXED_PRECISION") {
-            return Ok(Self { format: algorithm(section)?, excluded, formats: BTreeMap::new() });
+            return Ok(Self { format: algorithm(section)?, excluded, ..Self::default() });
         }
         let mut formats = BTreeMap::new();
         if let Some(layers) = section.section("quantized_layers")? {
@@ -70,7 +72,41 @@ impl Description {
                 formats.extend(algorithm(&layer)?.map(|format| (module.clone(), format)));
             }
         }
-        Ok(Self { format: None, excluded, formats })
+        Ok(Self { format: None, excluded, formats, block: None })
+    }
+}
+
+impl Method for Description {
+    fn find(&self, claims: &mut Claims, module: &Module, columns: u32) -> Result<Option<Box<dyn Scheme>>> {
+        let (name, shape) = (&module.name, |per_item: u32| module.shape((columns / per_item).into()));
+        // Despite their name, the scales that end in `_inv` multiply the codes.
+        let (scale, scale_inv) = (format!("{name}.weight_scale"), format!("{}_scale_inv", module.weight));
+        Ok(Some(match claims.dtype(&module.weight) {
+            Some(TensorType::Scalar(Dtype::F8_E4M3) | TensorType::E4m3Fnuz) => Box::new(Fp8 {
+                codes: claims.claim(&module.weight, &shape(1))?,
+                scales: match self.block {
+                    Some(block) => claims.floats(&scale_inv, &block.grid_shape(module, columns))?,
+                    None if claims.get(&scale_inv).is_some() => claims.scalar(&scale_inv)?,
+                    None => claims.scalar(&scale)?,
+                },
+                granularity: self.block.map_or(Granularity::Tensor, Granularity::Block),
+            }),
+            Some(TensorType::Scalar(Dtype::U8)) if !columns.is_multiple_of(GROUP) => {
+                return Err(refuse(&module.weight, format!("is U8, but NVFP4 cannot hold rows of {columns} weights")));
+            }
+            Some(TensorType::Scalar(Dtype::U8)) => Box::new(Nvfp4 {
+                codes: claims.claim(&module.weight, &shape(2))?,
+                group_scales: claims.exactly(&scale, Dtype::F8_E4M3, &shape(GROUP))?,
+                scale: claims.scalar(&format!("{name}.weight_scale_2"))?,
+                divides: false,
+            }),
+            _ => return Ok(None),
+        }))
+    }
+
+    fn estimate(&self, module: &str, _: u32, _: Float) -> Option<Format> {
+        let is_included = |_: &Format| is_linear(module) && !self.excluded.iter().any(|it| matches(it, module));
+        self.formats.get(module).copied().or(self.format.filter(is_included))
     }
 }
 

@@ -7,11 +7,11 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::kernels::{Codes, Format, Grouped};
 use crate::printable::printable;
-use crate::weights::schemes::block_fp8;
-use crate::weights::schemes::modelopt;
+#[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
+use crate::weights::schemes::{block_fp8, methods};
 
 pub(in crate::weights) const CONFIG_KEY: &str = "quantization_config";
-const METHOD: &str = "warpweft";
+pub(in crate::weights) const METHOD: &str = "warpweft";
 /// This version rises whenever the bytes of a quantised checkpoint change their meaning.
 const FORMAT_VERSION: u32 = 1;
 
@@ -51,16 +51,11 @@ impl Quant {
         }
     }
 
-    /// Reads whether the checkpoint that `config` describes is already in q8 or q4, and refuses unknown methods.
+    /// Reads whether the checkpoint that `config` describes is already in q8 or q4.
     pub(crate) fn stored(config: &Config) -> Result<Self> {
         let Some(section) = config.section(CONFIG_KEY)? else { return Ok(Self::None) };
-        let method = section.or("quant_method", String::new())?;
-        if method == modelopt::METHOD || method == block_fp8::METHOD {
+        if section.or("quant_method", String::new())? != METHOD {
             return Ok(Self::None);
-        }
-        if method != METHOD {
-            let problem = format!("is {method:?}, which is not supported; load the unquantised model as q8 or q4");
-            return Err(section.refuse("quant_method", problem));
         }
         let version = section.size("format_version")?;
         if version > FORMAT_VERSION {
@@ -81,6 +76,9 @@ impl Quant {
         // Modules that stay in FP8 cannot be read without their blocks' size.
         if let Ok(Some(block)) = block_fp8::ScaleBlock::of(config) {
             section[block_fp8::SIZE_KEY] = [block.rows, block.columns].into();
+        }
+        if let Ok(Some(release)) = methods::release_section(config) {
+            section[methods::RELEASE_KEY] = release.into();
         }
         config.set(CONFIG_KEY, section);
         // The copy has its weights under the usual names.
@@ -120,15 +118,13 @@ mod tests {
     }
 
     #[test]
-    fn reads_its_own_record_and_no_other() {
+    fn reads_its_own_record() {
         let mut config = Config::parse(CONFIG_FILE, "{}").unwrap();
         assert_eq!(Quant::stored(&config).unwrap(), Quant::None);
         Quant::Q4.record(&mut config);
         assert_eq!(Quant::stored(&config).unwrap(), Quant::Q4);
 
         for (section, expected) in [
-            (r#"{"quant_method": "gptq"}"#, "`quantization_config.quant_method` is \"gptq\""),
-            (r#"{"bits": 4}"#, "`quantization_config.quant_method`"),
             (r#"{"quant_method": "warpweft", "format_version": 2, "quant": "q3"}"#, "update warpweft"),
             (r#"{"quant_method": "warpweft", "format_version": 1, "quant": "none"}"#, "`quantization_config.quant`"),
         ] {

@@ -1,7 +1,9 @@
 //! The seam between loading and the ways in which releases store quantised weights.
 
+use std::collections::VecDeque;
 use std::fmt::Debug;
 use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use safetensors::Dtype;
 
@@ -11,6 +13,7 @@ use crate::printable::printable;
 use crate::weights::checkpoint::Checkpoint;
 use crate::weights::container::index::Tensor;
 use crate::weights::container::tensor_type::TensorType;
+use crate::weights::schemes::column_groups::ColumnGroups;
 use crate::weights::schemes::float::Float;
 use crate::weights::schemes::fp8_fp4::has_e4m3_nan;
 use crate::weights::source::{Bytes, Pending};
@@ -24,6 +27,11 @@ pub trait Scheme: Debug + Send + Sync {
     #[cfg_attr(not(feature = "web"), allow(dead_code, reason = "only conversions ask, and a bare wasm build has none"))]
     fn tensors(&self) -> Vec<&Tensor>;
 
+    /// Returns the groups by which the columns are sorted in that format, if they are.
+    fn activation_order(&self) -> Option<&ColumnGroups> {
+        None
+    }
+
     /// Reads some rows, in that format.
     fn read<'a>(&'a self, wanted: ModuleRows<'a>) -> Pending<'a, Chunk>;
 }
@@ -34,6 +42,27 @@ pub struct ModuleRows<'a> {
     pub module: &'a Module,
     pub columns: u32,
     pub rows: Range<u64>,
+    pub recent: &'a RecentTensors,
+}
+
+/// The tensors that were last read whole, by name. Each chunk of a transposed module has a share of all its bytes.
+#[derive(Default)]
+pub struct RecentTensors(Mutex<VecDeque<(String, Arc<Bytes>)>>);
+
+impl RecentTensors {
+    /// This many hold the codes, the scales and the zero points of two modules whose rows take turns.
+    const CAPACITY: usize = 6;
+
+    fn get(&self, name: &str) -> Option<Arc<Bytes>> {
+        let recent = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        recent.iter().find(|(known, _)| known == name).map(|(_, bytes)| bytes.clone())
+    }
+
+    fn insert(&self, name: &str, bytes: Arc<Bytes>) {
+        let mut recent = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        recent.truncate(Self::CAPACITY - 1);
+        recent.push_front((name.into(), bytes));
+    }
 }
 
 impl ModuleRows<'_> {
@@ -45,6 +74,16 @@ impl ModuleRows<'_> {
     pub async fn read(&self, tensor: &Tensor) -> Result<Bytes> {
         let bytes = self.checkpoint.read_rows(tensor, self.module.rows(), &self.rows).await?;
         require_finite(tensor, &bytes)?;
+        Ok(bytes)
+    }
+
+    /// Reads all of a tensor, unless that was done lately.
+    pub async fn whole(&self, tensor: &Tensor) -> Result<Arc<Bytes>> {
+        if let Some(bytes) = self.recent.get(&tensor.name) {
+            return Ok(bytes);
+        }
+        let bytes = Arc::new(self.checkpoint.read(tensor, 0..tensor.byte_count()).await?);
+        self.recent.insert(&tensor.name, bytes.clone());
         Ok(bytes)
     }
 }
