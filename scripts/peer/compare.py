@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Times llama.cpp's Vulkan and CUDA builds, and warpweft beside them, on random weights of released shapes.
 
-A case is CONFIG.json:{q4|q8|none}, then any of ,layers=N ,prompt=512 ,generate=128 ,depth=0 ,batch=1 ,matrices=0.
+A case is CONFIG.json:QUANT, then any of ,layers=N ,prompt=512 ,generate=128 ,depth=0 ,batch=1 ,matrices=0.
+With q4, q8 or none each engine has its own format of that size. With q4_k_m, q4_0 or q8_0 all load the same GGUF file.
 With matrices=0 neither engine may use cooperative matrices, as on a GPU that has none, and CUDA is left out.
 Speeds are median tokens a second, summed over the batch.
 """
@@ -24,7 +25,8 @@ from typing import Any
 
 import random_gguf
 
-KINDS = {"q4": "q4_0", "q8": "q8_0", "none": "bf16"}
+SAME_FILE = ["q4_k_m", "q4_0", "q8_0"]
+KINDS = {"q4": "q4_0", "q8": "q8_0", "none": "bf16"} | {recipe: recipe for recipe in SAME_FILE}
 DEFAULTS = {"layers": None, "prompt": 512, "generate": 128, "depth": 0, "batch": 1, "matrices": 1}
 SPEEDS = ["prefill_tps", "decode_tps"]
 ENGINES = ["ours", "vulkan", "cuda"]
@@ -46,7 +48,7 @@ def parse_case(text: str) -> Case:
     path, _, rest = text.rpartition(":")
     quant, *options = rest.split(",")
     if not path or quant not in KINDS:
-        raise argparse.ArgumentTypeError(f"{text}: expected CONFIG.json:q4, :q8 or :none")
+        raise argparse.ArgumentTypeError(f"{text}: expected CONFIG.json:QUANT, with one of {', '.join(KINDS)}")
     try:
         family = json.loads(Path(path).read_text()).get("model_type")
     except (OSError, ValueError) as error:
@@ -118,9 +120,16 @@ class Peer:
         return {"gpu": self.gpu_name} | (self.batched if case["batch"] > 1 else self.single)(gguf.result(), case)
 
 
-def measure_ours(args: argparse.Namespace, case: Case) -> Result:
-    keys = ["config", "quant", "layers", "prompt", "generate", "depth", "batch"]
-    options = [word for key in keys if case[key] is not None for word in (f"--{key}", case[key])]
+def measure_ours(args: argparse.Namespace, gguf: Future[Path] | None, case: Case) -> Result:
+    keys = ["prompt", "generate", "depth", "batch"]
+    options: list[object] = []
+    if case["quant"] not in SAME_FILE:
+        keys += ["config", "quant", "layers"]
+    elif gguf:
+        options += ["--model", gguf.result()]
+    else:
+        return {}
+    options += [word for key in keys if case[key] is not None for word in (f"--{key}", case[key])]
     options += [] if case["matrices"] else ["--without", "matrices"]
     repeats = 5 if case["batch"] == 1 else 2
     result: Result = json.loads(run(args.ours.resolve(), *options, "--repeat", repeats, "--json"))
@@ -170,7 +179,8 @@ def main() -> int:
     rows = []
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory(dir="/dev/shm") as weights:
         peers = {name: Peer(args.kit, folder, {"vulkan": "Vulkan", "cuda": "CUDA"}[name]) for name in wanted}
-        models = {model_of(case) for case in args.cases if peers and case["family"] in random_gguf.FAMILIES}
+        in_gguf = [case for case in args.cases if peers or case["quant"] in SAME_FILE]
+        models = {model_of(case) for case in in_gguf if case["family"] in random_gguf.FAMILIES}
         with ThreadPoolExecutor() as pool:
             ggufs = {model: pool.submit(write_gguf, weights, *model) for model in models}
         show("case", [f"{key[:-4]}: ours" if engine == "ours" else engine for key in SPEEDS for engine in ENGINES])
@@ -179,7 +189,9 @@ def main() -> int:
             for name, peer in peers.items():
                 row[name] = attempt(f"{case['name']}, {name}", partial(peer.measure, ggufs.get(model_of(case)), case))
             if args.ours:
-                row["ours"] = attempt(f"{case['name']}, ours", partial(measure_ours, args, case))
+                row["ours"] = attempt(
+                    f"{case['name']}, ours", partial(measure_ours, args, ggufs.get(model_of(case)), case)
+                )
             rows.append(row)
             show(case["name"], [cell(row[engine], key) for key in SPEEDS for engine in ENGINES])
             if args.json:

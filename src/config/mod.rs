@@ -97,6 +97,10 @@ impl Config {
         self
     }
 
+    pub fn file_name(&self) -> &str {
+        &self.file_name
+    }
+
     /// Returns a config of the same file that has no keys.
     pub fn blank(&self) -> Self {
         Self::new(&self.file_name, String::new(), Map::new())

@@ -24,7 +24,7 @@ use drafts::{Mtp, MtpParts};
 pub use gguf::name_of_gguf_tensor;
 use registry::Family;
 
-use crate::config::Config;
+use crate::config::{CONFIG_FILE, Config};
 use crate::layers::{Drafter, Model, ModelBuilder};
 use crate::weights::{Checkpoint, Manifest, TensorIndex, resolve_tied_head};
 use crate::{Error, RequestError, Result};
@@ -64,7 +64,11 @@ pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Mode
     }
     let mut builder = ModelBuilder::default();
     accept_transformers_names(&mut builder.weights);
-    builder.weights.defaulted_keys = config.defaulted_sizes();
+    if config.file_name() == CONFIG_FILE {
+        builder.weights.defaulted_keys = config.defaulted_sizes();
+    } else {
+        builder.weights.gguf_file = Some(config.file_name().into());
+    }
     let model = (family.declare)(config, &mut builder, layer_limit.map_or(usize::MAX, |limit| limit as usize))?;
     Ok((model, builder))
 }

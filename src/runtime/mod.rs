@@ -7,7 +7,7 @@
 pub mod catalogue;
 #[cfg(any(feature = "desktop", feature = "web"))]
 pub mod fit;
-#[cfg(any(feature = "cli", feature = "desktop"))]
+#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
 pub mod gguf_choice;
 #[cfg(feature = "mpi")]
 pub mod mpi;

@@ -18,6 +18,10 @@ extern "C" {
     #[wasm_bindgen(method, getter)]
     fn name(this: &Files) -> String;
 
+    /// Names the GGUF file that is the model, or one of its parts.
+    #[wasm_bindgen(method, getter)]
+    fn gguf(this: &Files) -> Option<String>;
+
     #[wasm_bindgen(method, catch, js_name = length)]
     async fn file_length(this: &Files, file: &str) -> Result<JsValue, JsValue>;
 
@@ -30,7 +34,10 @@ extern "C" {
 
 impl Files {
     pub fn into_checkpoint(self) -> Checkpoint {
-        Checkpoint::of_source(self.name(), self)
+        match self.gguf() {
+            Some(file) => Checkpoint::of_gguf(self.name(), self, &file),
+            None => Checkpoint::of_source(self.name(), self),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod chat;
 mod engine;
 mod files;
 mod fit;
+mod gguf;
 
 use js_sys::Reflect;
 use serde::Serialize;

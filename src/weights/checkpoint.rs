@@ -121,7 +121,7 @@ impl Checkpoint {
     }
 
     /// Takes the GGUF model that `file` is the whole or any part of.
-    #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
+    #[cfg_attr(not(feature = "web"), allow(dead_code, reason = "a bare wasm build has no sources"))]
     pub(crate) fn of_gguf(name: impl fmt::Display, files: impl Source + 'static, file: &str) -> Self {
         let (name, gguf) = (printable(name).into(), GgufSource::new(files, file));
         Self {

@@ -29,6 +29,8 @@ mod tests;
 pub use checkpoint::{Checkpoint, Progress};
 #[cfg(feature = "mpi")]
 pub(crate) use container::fingerprint::fingerprint;
+#[cfg(all(feature = "web", target_arch = "wasm32"))]
+pub(crate) use container::gguf::choice::GgufFile;
 pub(crate) use container::gguf::header::Header as GgufHeader;
 pub(crate) use container::gguf::metadata::Metadata as GgufMetadata;
 #[cfg(feature = "cli")]

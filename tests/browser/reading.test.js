@@ -48,6 +48,27 @@ test("a source is a hub id, a model's page or a folder's URL", async () => {
   }
 });
 
+test("a source may name a revision and a GGUF model", async () => {
+  const page = "https://huggingface.co/a/b";
+  for (const [source, name] of [
+    ["a/b:Q4_K_M", "a/b:Q4_K_M"],
+    ["hf.co/a/b@v1:x/m.gguf", "a/b@v1:x/m.gguf"],
+    [`${page}/tree/refs%2Fpr%2F3`, "a/b@refs/pr/3"],
+    [`${page}/blob/dev/config.json`, "a/b@dev"],
+    [`${page}/resolve/main/m.gguf?download=true`, "a/b:m.gguf"],
+    [`${page}?show_file_info=x%2Fm.gguf`, "a/b:x/m.gguf"],
+  ]) {
+    assert.equal(Object(await originOf(source)).name, name);
+    assert.deepEqual(await originOf(name), await originOf(source));
+  }
+  const expected = { kind: "url", name: "m.gguf", key: "http://h.example/x/", tag: "m.gguf" };
+  assert.deepEqual(await originOf("http://h.example/x/m.gguf"), expected);
+  for (const source of ["a/b:", "a/b:../m.gguf", "a/b@x?y"])
+    await assert.rejects(originOf(source), { code: "request" });
+  const listing = await (await remote("owner/name:Q4_K_M")).list();
+  assert.deepEqual(listing.find(([file]) => file === WEIGHTS)?.[1], weights.length);
+});
+
 test("the hub is held to one commit, and asked for a redirect again only when it has expired", async () => {
   const files = await remote("owner/name");
   assert.equal(await files.length("absent.json"), undefined);

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bench;
+mod gguf;
 mod output;
 mod quantize;
 mod reports;

@@ -6,7 +6,7 @@ import { noticeNode } from "./notices.js";
 import { showPlan } from "./plan.js";
 import { QUANT_NAMES, bytes, listed } from "./wording.js";
 
-/** @import { CatalogueEntry, Copy, ModelSource } from "../package/src/types.js" */
+/** @import { CatalogueEntry, Copy, ModelChoice, ModelSource } from "../package/src/types.js" */
 /** @import { Loader } from "./loader.js" */
 /** @import { Candidate } from "./plan.js" */
 /** @import { Preferences } from "./preferences.js" */
@@ -36,6 +36,13 @@ export class Picker {
       const files = [...(folder.files ?? [])];
       folder.value = "";
       this.#lookUp(files, files[0]?.webkitRelativePath.split("/")[0] ?? "the folder");
+    };
+    const gguf = find("#gguf-input", "input");
+    find("#open-gguf").onclick = () => gguf.click();
+    gguf.onchange = () => {
+      const files = [...(gguf.files ?? [])];
+      gguf.value = "";
+      this.#lookUp(files, files[0]?.name ?? "the file");
     };
     const memory = find("#gpu-memory", "input");
     memory.onchange = () => {
@@ -127,8 +134,28 @@ export class Picker {
       const downloadBytes = typeof source === "string" ? inspection.formats[0].weightBytes : 0;
       this.#propose({ source, name, inspection, downloadBytes, fixedQuant: copy?.quant });
     } catch (error) {
-      if (!signal.aborted) this.#report(`${name} cannot be used.`)(error);
+      if (signal.aborted) return;
+      const { choices } = Object(error);
+      if (choices && typeof source === "string") this.#listFiles(name, choices);
+      else if (choices) this.#report(`${name} has several models. Use “Open a GGUF file” to pick one.`)(error);
+      else this.#report(`${name} cannot be used.`)(error);
     }
+  }
+
+  /**
+   * @param {string} repository
+   * @param {ModelChoice[]} choices
+   */
+  #listFiles(repository, choices) {
+    const rows = choices.map(({ name, bytes: size, isSupported, isProposed }) => {
+      const isTooLarge = size > this.#preferences.values.gpuMemory;
+      const verdict = isProposed ? "Proposed" : !isSupported ? "Not supported" : isTooLarge ? "Too large" : "";
+      const tag = name.slice(name.lastIndexOf(":") + 1);
+      const button = choice(tag, `${bytes(size)} download`, verdict, () => this.#lookUp(name, name));
+      button.disabled = !isSupported;
+      return element("li", {}, button);
+    });
+    this.#status.replaceChildren(element("h3", {}, `GGUF files for ${repository}`), element("ul", {}, ...rows));
   }
 
   /** @param {Candidate} candidate */

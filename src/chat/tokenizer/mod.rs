@@ -2,6 +2,8 @@
 
 mod config;
 mod encode;
+#[cfg(test)]
+mod gguf_tests;
 mod load;
 #[cfg(test)]
 mod tests;

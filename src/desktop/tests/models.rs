@@ -13,6 +13,7 @@ use super::super::task::Task;
 use super::desk::Desk;
 use crate::chat::testing::seeded;
 use crate::runtime::source::ModelSource;
+use crate::weights::GgufWriter;
 use crate::{Error, Quant};
 
 fn plan(desk: &Desk) -> Plan {
@@ -51,6 +52,27 @@ fn the_quantised_copy_loads_once_the_download_is_deleted() {
     app.click("Delete for good");
     app.wait_until("deleted it", |app| !app.shows("Load small"));
     assert_eq!(fs::read_dir(desk.path("data/models")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_folder_of_gguf_files_lists_them_and_loads_the_chosen_one() {
+    let desk = Desk::new();
+    let file = GgufWriter::llama().with(serde_json::json!({
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", "▁", "a"],
+        "tokenizer.ggml.token_type": [2, 3, 3, 1, 1],
+        "tokenizer.ggml.scores": [0, 0, 0, 0, 0],
+        "tokenizer.chat_template": "{% for message in messages %}{{ message.content }}</s>{% endfor %}",
+    }));
+    fs::create_dir(desk.path("files")).unwrap();
+    fs::write(desk.path("files/m-F32.gguf"), file.bytes()).unwrap();
+    fs::write(desk.path("files/m-Q2_K.gguf"), "").unwrap();
+    let mut app = desk.start();
+    app.drop_file(desk.path("files"));
+    app.wait_for("Not supported");
+    app.click("m-F32.gguf");
+    app.load();
+    assert_eq!(app.session().model.as_ref().unwrap().plan.source.name(), "m-F32.gguf");
 }
 
 #[test]

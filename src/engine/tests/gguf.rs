@@ -89,7 +89,11 @@ fn refuses_by_name_what_it_cannot_run() {
         (llama().with(json!({"llama.attention.head_count_kv": [1]})), Quant::None, "is a list"),
         (llama().with(json!({"llama.attention.sliding_window": 4})), Quant::None, "sliding_window` is not supported"),
         (llama().with(json!({"llama.rope.scaling.type": "longrope"})), Quant::None, "is \"longrope\""),
-        (llama().with(json!({"llama.feed_forward_length": 16})), Quant::None, "has the shape [8, 8]"),
+        (
+            llama().with(json!({"llama.feed_forward_length": 16})),
+            Quant::None,
+            "[8, 8], but the metadata of m.gguf implies [16, 8]",
+        ),
         (blocks.clone(), Quant::None, "`blk.0.more.weight`"),
         (blocks, Quant::Q4, "already quantised to Q8_0"),
     ] {

@@ -44,6 +44,11 @@ async fn tokens(checkpoint: &Checkpoint) -> Result<Option<Value>> {
     #[derive(Deserialize)]
     struct Tokenizer {
         model: Table,
+        added_tokens: Option<Vec<AddedToken>>,
+    }
+    #[derive(Deserialize)]
+    struct AddedToken {
+        content: String,
     }
     #[derive(Deserialize)]
     struct Table {
@@ -51,7 +56,13 @@ async fn tokens(checkpoint: &Checkpoint) -> Result<Option<Value>> {
     }
     let Some(bytes) = checkpoint.file("tokenizer.json").await? else { return Ok(None) };
     match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
-        Ok(Tokenizer { model }) => Ok(Some(model.vocab)),
+        Ok(Tokenizer { mut model, added_tokens }) => {
+            // Some files also list them in the vocabulary, as the tokenizer of a GGUF file always does.
+            if let Value::Object(vocab) = &mut model.vocab {
+                added_tokens.iter().flatten().for_each(|token| _ = vocab.swap_remove(&token.content));
+            }
+            Ok(Some(model.vocab))
+        }
         Err(cause) => {
             Err(Error::Checkpoint(format!("the tokenizer.json of {} is damaged: {cause}", checkpoint.name())))
         }

@@ -194,7 +194,8 @@ impl<'a> GgufModel<'a> {
         const TYPE: &str = "rope.scaling.type";
         let scaling = |key: &str| self.get::<f64>(&format!("rope.scaling.{key}"));
         // The oldest files have only a linear factor, under a name of its own.
-        let factor = scaling("factor")?.or(self.get("rope.scale_linear")?).filter(|factor| *factor != 0.0);
+        let factor =
+            scaling("factor")?.or(self.get("rope.scale_linear")?).filter(|factor| ![0.0, 1.0].contains(factor));
         let mut rope = match (self.or(TYPE, String::from("linear"))?.as_str(), factor, &self.rope_divisors) {
             ("none", _, None) | ("linear" | "yarn", None, None) => json!({"rope_type": "default"}),
             // These factors are LongRoPE's for short sequences, if all sequences count as short.

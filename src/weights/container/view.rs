@@ -10,6 +10,7 @@ use crate::printable::printable;
 use crate::weights::container::index::Tensor;
 use crate::weights::container::tensor_type::TensorType;
 use crate::weights::schemes::float::Float;
+use crate::weights::schemes::ggml::dequantise;
 use crate::weights::source::{Bytes, Source};
 
 /// How a tensor's bytes follow from those that are stored.
@@ -94,9 +95,6 @@ impl Tensor {
             }
             _ => return Err(keys.refuse_shape(&format!("does not go with the values' {:?}", values.shape))),
         };
-        if keys.dtype.scalar().and(values.dtype.scalar()).is_none() {
-            return Err(keys.refuse_shape("is quantised"));
-        }
         let dtype = keys.dtype.scalar().filter(|&dtype| values.dtype == dtype).unwrap_or(Dtype::F32).into();
         Ok(Self { shape, dtype, view: View::KeysAndValues(Arc::new([keys.clone(), values])), ..keys })
     }
@@ -170,7 +168,7 @@ fn deinterleave(heads: &[u8], head_bytes: usize, head_rows: usize) -> Vec<u8> {
 fn widened(tensor: &Tensor, bytes: &[u8], dtype: TensorType) -> Vec<u8> {
     let values = match tensor.dtype {
         own if own == dtype => return bytes.to_vec(),
-        TensorType::Blocks(_) => unreachable!("halves in blocks are refused"),
+        TensorType::Blocks(block) => dequantise(block, bytes),
         own => Float::of(own).expect("a GGUF file's scalars are floats").widen(bytes),
     };
     bytemuck::pod_collect_to_vec(&values)

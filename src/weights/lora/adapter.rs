@@ -47,6 +47,9 @@ struct Factors<'a> {
 impl LoraAdapter {
     /// Reads the config and the tensors' header, and checks every tensor against the model.
     pub async fn open(files: &Checkpoint, base: BaseModel<'_>) -> Result<Self> {
+        if files.is_gguf() {
+            return Err(refuse(files, "is a GGUF file; only PEFT's folders are read as adapters"));
+        }
         let Some(config) = files.file(CONFIG_FILE).await? else {
             return Err(Error::Checkpoint(format!("{} has no {CONFIG_FILE}, so it is no PEFT adapter", files.name())));
         };

@@ -71,7 +71,7 @@ impl<'a> Claims<'a> {
             return Err(self.mismatch(name, format!("is missing from the checkpoint{cause}")));
         };
         if tensor.shape != shape {
-            let problem = format!("has the shape {:?}, but config.json implies {shape:?}", tensor.shape);
+            let problem = format!("has the shape {:?}, but {} implies {shape:?}", tensor.shape, self.manifest.origin());
             return Err(self.mismatch(name, problem));
         }
         self.unclaimed.remove(name);
@@ -113,7 +113,10 @@ impl<'a> Claims<'a> {
             0 => String::new(),
             count => format!(", like {count} more,"),
         };
-        let problem = format!("is in the checkpoint but{others} has no place in the model of its config.json");
+        let problem = format!(
+            "is in the checkpoint but{others} has no place in the model that {} describes",
+            self.manifest.origin()
+        );
         Err(self.mismatch(&self.tensors[first].name, problem))
     }
 

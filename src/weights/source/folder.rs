@@ -10,7 +10,7 @@ use memmap2::{Mmap, MmapOptions};
 use crate::config::CONFIG_FILE;
 use crate::error::{Error, Result};
 use crate::printable::printable;
-use crate::weights::container::gguf::choice::{GgufFile, is_gguf_name, several_models};
+use crate::weights::container::gguf::choice::{GgufFile, is_gguf_name};
 use crate::weights::container::gguf::header::MAGIC;
 use crate::weights::lora;
 use crate::weights::source::{Bytes, Pending, Source};
@@ -80,12 +80,10 @@ fn only_gguf_model(folder: &Path) -> Result<Option<String>> {
     if has_config && files.iter().any(|(name, _)| name.ends_with(".safetensors")) {
         return Ok(None);
     }
-    let mut models = GgufFile::among(files.iter().map(|(name, bytes)| (name.as_str(), *bytes)));
-    if models.len() > 1 {
-        let problem = format!("{} has several GGUF models", folder.display());
-        return Err(several_models(&problem, &models, |model| folder.join(&model.file).display().to_string()));
-    }
-    Ok(models.pop().map(|model| model.file))
+    let models = GgufFile::among(files.iter().map(|(name, bytes)| (name.as_str(), *bytes)));
+    GgufFile::choose(models, None, &folder.display().to_string(), |model| {
+        folder.join(&model.file).display().to_string()
+    })
 }
 
 fn map(path: &Path, range: Range<u64>) -> io::Result<Mmap> {

@@ -6,6 +6,7 @@
 use std::fmt;
 use std::ops::Range;
 
+use crate::config::CONFIG_FILE;
 use crate::weights::spec::matrix::MatrixSpec;
 
 /// Names a matrix of a [`Manifest`], and of the weights loaded from it.
@@ -73,6 +74,8 @@ pub struct Manifest {
     pub layer: usize,
     /// The sizes that config.json leaves to their defaults. An error about a tensor names them as a likely cause.
     pub defaulted_keys: Vec<String>,
+    /// The name of the GGUF file whose metadata describes the model, where no config.json does.
+    pub gguf_file: Option<String>,
     /// This has the two layers that read each matrix. They differ only for a tied or shared embedding.
     readers: Vec<[usize; 2]>,
     pub(in crate::weights) matrices: Vec<MatrixSpec>,
@@ -91,6 +94,11 @@ impl Manifest {
         modules.filter_map(|(it, columns)| {
             Some((it.lora_name.as_deref()?, &*it.weight, [it.rows() as usize, columns as usize]))
         })
+    }
+
+    /// Names what the model was declared from, for an error about a tensor that contradicts it.
+    pub(in crate::weights) fn origin(&self) -> String {
+        self.gguf_file.as_ref().map_or(CONFIG_FILE.into(), |file| format!("the metadata of {file}"))
     }
 
     /// Declares a matrix of the current layer.

@@ -1,7 +1,7 @@
 // A file server on the loopback address that answers as static hosts and the hub do, and can be made to fail.
 
 import { once } from "node:events";
-import { createReadStream, statSync } from "node:fs";
+import { createReadStream, readdirSync, statSync } from "node:fs";
 import { createServer } from "node:http";
 import { extname, join } from "node:path";
 import { pipeline } from "node:stream";
@@ -72,6 +72,16 @@ export class Server {
     );
     if (this.intercept(request, response)) return;
 
+    const [, repository] = /^\/api\/models(\/[^/]+\/[^/]+)/.exec(pathname) ?? [];
+    const [, listed] = this.#folders.find(([prefix]) => prefix === `${repository}/`) ?? [];
+    if (listed) {
+      const siblings = readdirSync(listed).map((name) => ({
+        rfilename: name,
+        size: statSync(join(listed, name)).size,
+      }));
+      return void response.end(JSON.stringify({ sha: COMMIT, siblings }));
+    }
+
     const path = pathname.replace(/\/resolve\/\w+\//, "/").replace(/\/$/, "/index.html");
     const isHub = pathname.includes("/resolve/");
     if (isHub) response.setHeader("x-repo-commit", COMMIT);
@@ -82,7 +92,7 @@ export class Server {
 
     // The hub signs a redirect to storage for the range that was asked for, or for any range if there was none.
     const askedRange = request.headers.range ?? "any";
-    if (isHub && path.endsWith(".safetensors")) {
+    if (isHub && /\.(safetensors|gguf)$/.test(path)) {
       return void response.writeHead(302, { location: `${path}?signed=${askedRange}` }).end();
     }
     if (![null, "any", askedRange].includes(searchParams.get("signed"))) {

@@ -5,6 +5,8 @@ import type { CatalogueEntry, Inspection, LoadOptions, Model, Quant, Sampling } 
 /** Named files that can be read in ranges. */
 export interface Files {
   readonly name: string;
+  /** The GGUF file that is the model, or one of its parts. */
+  readonly gguf?: string;
   /** Undefined if there is no such file. */
   length(file: string): Promise<number | undefined>;
   /** The bytes from `start` up to `end`. */
@@ -30,6 +32,18 @@ export default function init(options?: { module_or_path: BufferSource }): Promis
 
 export function catalogue(budget?: number): Promise<CatalogueEntry[]>;
 export function inspect(files: Files, budget?: number): Promise<Inspection>;
+
+export interface GgufQuery {
+  /** The name of the folder or the repository. */
+  place: string;
+  /** Each file's path and size. */
+  files: [string, number][];
+  tag?: string;
+  budget?: number;
+}
+
+/** Gives the first file of the one model that is meant, if there are GGUF files. Its error has the `choices`. */
+export function chooseGguf(query: GgufQuery): string | undefined;
 
 export class Conversion {
   static open(files: Files, quant: Quant): Promise<Conversion>;

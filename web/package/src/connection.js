@@ -23,7 +23,7 @@ export class Connection {
     this.#worker.onmessage = ({ data: { id, event, result, error } }) => {
       const call = this.#pending.get(id);
       if (event) call?.onEvent?.(event);
-      else if (error) call?.reject(new WarpweftError(error.code, error.message));
+      else if (error) call?.reject(new WarpweftError(error.code, error.message, error.choices));
       else call?.resolve(result);
     };
     // Only a script that fails to load gives no message.

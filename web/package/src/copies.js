@@ -28,16 +28,19 @@ const VERSION = 1;
 const database = new Database("warpweft-models", ["copies", "pieces"]);
 
 /** @param {Pick<CopyRecord, "origin" | "quant">} record */
-export const idOf = ({ origin, quant }) => `${quant} ${origin.key}`;
+export function idOf({ origin: { key, branch, tag }, quant }) {
+  return `${quant} ${key}${branch ? `@${branch}` : ""}${tag ? `:${tag}` : ""}`;
+}
 
 /**
  * @param {Origin} origin
  * @param {Quant} quant
  * @returns {CopyRecord}
  */
-export function newRecord({ kind, name, key }, quant) {
+export function newRecord({ kind, name, key, branch, tag }, quant) {
+  const origin = { kind, name, key, branch, tag };
   const revision = { commit: null, stamps: {} };
-  return { version: VERSION, origin: { kind, name, key }, quant, revision, lengths: {}, bytes: 0, isComplete: false };
+  return { version: VERSION, origin, quant, revision, lengths: {}, bytes: 0, isComplete: false };
 }
 
 /** @param {unknown} record */

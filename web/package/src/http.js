@@ -54,6 +54,15 @@ export class Downloader {
   }
 
   /**
+   * Asks for all of something small.
+   * @param {string} url
+   * @param {number} mostBytes
+   */
+  getWhole(url, mostBytes) {
+    return this.#withRetries(url, () => this.#attempt(url, {}, mostBytes));
+  }
+
+  /**
    * Asks about a whole file. The response's `url` is where the redirects ended.
    * @param {string} url
    */

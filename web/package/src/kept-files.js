@@ -28,6 +28,7 @@ export class KeptFiles {
    */
   constructor(record, origin, onFailure) {
     this.name = origin.name;
+    this.gguf = origin.gguf;
     this.#record = record;
     this.#origin = origin;
     this.#onFailure = onFailure;

@@ -11,7 +11,7 @@ export function pathInFolder(file) {
 }
 
 /**
- * The files of a folder that the user has opened.
+ * The files that the user has opened.
  * @implements {Files}
  */
 export class LocalFiles {
@@ -38,6 +38,11 @@ export class LocalFiles {
     } catch {
       throw new WarpweftError("model", `${file} was changed or moved after it was chosen; open its folder again`);
     }
+  }
+
+  /** @returns {Promise<[string, number][]>} each file's path and size */
+  async list() {
+    return [...this.#files].map(([path, { size }]) => [path, size]);
   }
 
   names() {

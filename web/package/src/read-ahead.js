@@ -19,9 +19,13 @@ export class ReadAhead {
   /** @type {Chunk[]} in the order of reading */
   #chunks = [];
 
-  /** @param {Files} files */
-  constructor(files) {
+  /**
+   * @param {Files} files
+   * @param {string} [gguf] the one of them that is the model
+   */
+  constructor(files, gguf) {
     this.name = files.name;
+    this.gguf = gguf;
     this.#files = files;
   }
 

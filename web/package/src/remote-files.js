@@ -1,5 +1,6 @@
 import { WarpweftError } from "./error.js";
 import { Downloader } from "./http.js";
+import { isGguf, isPlainPath } from "./origin.js";
 
 /** @import { Files } from "./bindings.js" */
 /** @import { Origin } from "./origin.js" */
@@ -9,6 +10,7 @@ import { Downloader } from "./http.js";
  * @typedef {object} Revision
  * @property {string | null} commit on the hub
  * @property {Record<string, string>} stamps elsewhere: each file's length and validator
+ * @property {string} [gguf] the GGUF file that was chosen, or its first part
  */
 
 /**
@@ -63,11 +65,34 @@ export class RemoteFiles {
     if (found.whole || start === end) return found.whole?.slice(start, end) ?? new Uint8Array();
     const fromStorage = await this.#readFromStorage(file, found, start, end);
     const { response, bytes } = fromStorage ?? (await this.#downloader.get(this.#url(file), start, end));
-    if (!response.ok) throw this.#refusal(file, response);
+    if (!response.ok) throw this.#refusal(this.#url(file), response);
     const range = contentRange(response);
     this.#checkStamp(file, range?.length ?? found.length, response);
     if (bytes?.length !== end - start || range?.start !== start) throw this.#withoutRanges(file);
     return bytes;
+  }
+
+  /**
+   * Lists a repository on the hub. Nothing else can be listed.
+   * @returns {Promise<[string, number][]>} each file's path and size
+   */
+  async list() {
+    const { kind, name, key, branch } = this.#origin;
+    if (kind !== "hub") return [];
+    const [id] = name.split(/[@:]/);
+    const revision = this.#revision.commit ?? branch;
+    const path = revision ? `${id}/revision/${encodeURIComponent(revision)}` : id;
+    const url = `${key.slice(0, -id.length - 1)}api/models/${path}?blobs=true`;
+    const { response, bytes } = await this.#downloader.getWhole(url, LARGEST_SIDE_FILE_BYTES);
+    if (!response.ok) throw this.#refusal(url, response);
+    try {
+      /** @type {{ sha: string, siblings: { rfilename: string, size?: number }[] }} */
+      const { sha, siblings } = JSON.parse(new TextDecoder().decode(bytes ?? undefined));
+      if (/^[0-9a-f]{40,64}$/.test(sha)) this.#revision.commit ??= sha;
+      return siblings.filter(({ rfilename }) => isPlainPath(rfilename)).map((it) => [it.rfilename, it.size ?? 0]);
+    } catch {
+      throw new WarpweftError("download", `${url} does not answer as the hub does`);
+    }
   }
 
   names() {
@@ -76,8 +101,9 @@ export class RemoteFiles {
 
   /** @param {string} file */
   #url(file) {
-    const { kind, key } = this.#origin;
-    return kind === "hub" ? `${key}resolve/${this.#revision.commit ?? "main"}/${file}` : key + file;
+    const { kind, key, branch = "main" } = this.#origin;
+    const revision = this.#revision.commit ?? encodeURIComponent(branch);
+    return kind === "hub" ? `${key}resolve/${revision}/${file}` : key + file;
   }
 
   /** @param {string} file */
@@ -91,7 +117,7 @@ export class RemoteFiles {
    * @returns {Promise<RemoteFile | undefined>}
    */
   async #probe(file) {
-    const isWeights = file.endsWith(".safetensors");
+    const isWeights = file.endsWith(".safetensors") || isGguf(file);
     const inStorage = isWeights && this.#revision.commit && (await this.#probeStorage(file));
     if (inStorage) return inStorage;
 
@@ -101,11 +127,14 @@ export class RemoteFiles {
     // Servers of single-page applications answer every path with the page, and S3 hides what is missing behind 403.
     const isPage = response.ok && headers.get("content-type")?.startsWith("text/html");
     const isHidden = status === 403 && this.#origin.kind === "url" && file !== "config.json";
+    if (headers.get("x-error-code") === "RevisionNotFound") {
+      throw new WarpweftError("model", `${this.name} names no branch, tag or commit that the hub has`);
+    }
     if (status === 404) this.#checkAbsence(file, response);
     if (status === 404 || isPage || isHidden) return undefined;
     // Only an empty file has no first byte.
     if (status === 416) return { length: 0, isRedirected: false };
-    if (!response.ok) throw this.#refusal(file, response);
+    if (!response.ok) throw this.#refusal(this.#url(file), response);
     if (this.#origin.kind === "hub") this.#revision.commit ??= headers.get("x-repo-commit");
 
     const whole = status === 200 && bytes ? bytes : undefined;
@@ -165,7 +194,7 @@ export class RemoteFiles {
    */
   #checkAbsence(file, response) {
     if (response.headers.get("x-error-code") === "EntryNotFound") this.#marksMissingFiles = true;
-    else if (this.#marksMissingFiles) throw this.#refusal(file, response);
+    else if (this.#marksMissingFiles) throw this.#refusal(this.#url(file), response);
   }
 
   /**
@@ -192,15 +221,15 @@ export class RemoteFiles {
   }
 
   /**
-   * @param {string} file
+   * @param {string} url
    * @param {Response} response
    */
-  #refusal(file, { status }) {
+  #refusal(url, { status }) {
     if (this.#origin.kind === "hub" && (status === 401 || status === 403)) {
       const advice = "check the id, or download it with your account and open its folder";
       return new WarpweftError("model", `${this.name} is not on the hub, or is private or gated; ${advice}`);
     }
-    return new WarpweftError("download", `cannot fetch ${this.#url(file)}: the server answers ${status}`);
+    return new WarpweftError("download", `cannot fetch ${url}: the server answers ${status}`);
   }
 }
 

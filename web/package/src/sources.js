@@ -2,11 +2,12 @@
 //
 //     RemoteFiles or LocalFiles → ReadAhead → Conversion → KeptFiles → the engine
 
-import { Conversion } from "./bindings.js";
+import { Conversion, chooseGguf } from "./bindings.js";
 import { findRecord, idOf, newRecord } from "./copies.js";
 import { WarpweftError } from "./error.js";
 import { KeptFiles } from "./kept-files.js";
 import { LocalFiles } from "./local-files.js";
+import { isGguf } from "./origin.js";
 import { ReadAhead } from "./read-ahead.js";
 import { RemoteFiles } from "./remote-files.js";
 
@@ -26,47 +27,66 @@ import { RemoteFiles } from "./remote-files.js";
 /**
  * A model's files as they would be if it were stored as `quant`.
  * @param {Source} source
- * @param {{ quant: Quant, keep: boolean }} options
+ * @param {{ quant: Quant, keep: boolean, gpuMemory?: number }} options
  * @param {Listeners} listeners
  * @returns {Promise<Files>}
  */
-export async function openFiles(source, { quant, keep }, listeners) {
+export async function openFiles(source, { quant, keep, gpuMemory }, listeners) {
   const { onWarning } = listeners;
   if (source.kind === "copy") {
     const record = await findRecord(source.id);
     if (!record) throw new WarpweftError("model", "the copy is no longer in browser storage; load the model anew");
-    return new KeptFiles(record, converted(record.origin, record, listeners), onWarning);
+    return new KeptFiles(record, await converted(record.origin, record, listeners), onWarning);
   }
   const fresh = newRecord(source, quant);
   const record = keep && (await findRecord(idOf(fresh)).then((stored) => stored ?? fresh, onWarning));
-  const files = converted(source, record || fresh, listeners);
+  const files = await converted(source, record || fresh, listeners, gpuMemory);
   return record ? new KeptFiles(record, files, onWarning) : files;
 }
 
 /**
- * The origin is opened when it is first read from.
+ * The origin of a stored copy is opened when it is first read from. Any other is opened at once, which shows whether
+ * it is a GGUF model.
  * @param {Origin} origin
  * @param {CopyRecord} record
  * @param {Listeners} listeners
- * @returns {Files}
+ * @param {number} [gpuMemory]
+ * @returns {Promise<Files>}
  */
-function converted(origin, { quant, revision }, { onBytes, onRateLimit }) {
-  const { kind, name, files } = origin;
+async function converted(origin, { quant, revision, bytes }, { onBytes, onRateLimit }, gpuMemory) {
+  const { kind, name, files, tag } = origin;
   const open = async () => {
     if (kind === "folder" && !files) {
       throw new WarpweftError("model", `the stored copy of ${name} lacks a part; open its folder again`);
     }
-    const original = new ReadAhead(
-      files ? new LocalFiles(name, files) : new RemoteFiles(origin, revision, onBytes, onRateLimit),
-    );
-    const conversion = await Conversion.open(original, quant);
-    original.expect(conversion.readingOrder());
-    return conversion;
+    const found = files ? new LocalFiles(name, files) : new RemoteFiles(origin, revision, onBytes, onRateLimit);
+    const convert = async () => {
+      const original = new ReadAhead(found, revision.gguf);
+      const conversion = await Conversion.open(original, quant);
+      original.expect(conversion.readingOrder());
+      return conversion;
+    };
+    const choose = (/** @type {[string, number][]} */ files) =>
+      chooseGguf({ place: tag ? name.slice(0, -tag.length - 1) : name, files, tag, budget: gpuMemory });
+
+    // A file's own name needs no listing.
+    if (tag) revision.gguf ??= isGguf(tag) ? tag : choose(await found.list());
+    if (tag && !revision.gguf) throw new WarpweftError("model", `${name} is in a repository that has no GGUF files`);
+    if (revision.gguf) return convert();
+    return convert().catch(async (error) => {
+      // What is not in the Hugging Face layout may be in GGUF files.
+      const listing = Object(error).code === "model" ? await found.list().catch(() => []) : [];
+      if (!listing.some(([file]) => /^[^/]*\.safetensors$/.test(file))) revision.gguf = choose(listing);
+      if (!revision.gguf) throw error;
+      return convert();
+    });
   };
-  /** @type {Promise<Conversion> | undefined} */
-  let conversion;
+  let conversion = bytes === 0 ? open() : undefined;
+  await conversion;
   return {
     name,
+    // A quantised copy is in safetensors, whatever it was made from.
+    gguf: quant === "none" ? revision.gguf : undefined,
     length: async (file) => (await (conversion ??= open())).length(file),
     read: async (file, start, end) => (await (conversion ??= open())).read(file, start, end),
     names: () => [],

@@ -1,8 +1,9 @@
 /**
- * Where a model's files are: a hub id such as `"Qwen/Qwen3-0.6B"`; the URL of a folder (a relative one starts with `/`
- * or `.`); the files of a local folder, as `<input webkitdirectory>` gives them; or a copy in browser storage.
+ * Where a model's files are: a hub id such as `"Qwen/Qwen3-0.6B"`, with any `@revision` and a GGUF model's `:Q4_K_M`;
+ * the URL of a folder or a GGUF file (a relative one starts with `/` or `.`); the files of a local folder, as
+ * `<input webkitdirectory>` gives them; a local GGUF file with all its parts; or a copy in browser storage.
  */
-export type ModelSource = string | URL | FileList | File[] | Pick<Copy, "id">;
+export type ModelSource = string | URL | File | FileList | File[] | Pick<Copy, "id">;
 
 /** `none` keeps weights as stored; the others take about 8.5 and 4.5 bits a weight. */
 export type Quant = "none" | "q8" | "q4";
@@ -258,6 +259,18 @@ export type ErrorCode =
 
 /** What every failure gives, except that an aborted call gives its signal's `reason`. */
 export class WarpweftError extends Error {
-  constructor(code: ErrorCode, message: string);
+  constructor(code: ErrorCode, message: string, choices?: ModelChoice[]);
   readonly code: ErrorCode;
+  /** If the source has several GGUF models and names none of them, these are they, with the smallest first. */
+  readonly choices?: ModelChoice[];
+}
+
+export interface ModelChoice {
+  /** For a repository on the hub, this is the source that loads it, such as `"owner/name:Q4_K_M"`. */
+  name: string;
+  bytes: number;
+  /** Whether, going by its name, it has only types that can be loaded. */
+  isSupported: boolean;
+  /** At most one is proposed: the finest that suits `gpuMemory`. */
+  isProposed: boolean;
 }

@@ -38,7 +38,7 @@ const methods = {
   /** @param {{ source: Source, gpuMemory?: number }} options */
   async inspect({ source, gpuMemory }) {
     const listeners = { onBytes() {}, onRateLimit() {}, onWarning() {} };
-    return inspect(await openFiles(source, { quant: "none", keep: false }, listeners), gpuMemory);
+    return inspect(await openFiles(source, { quant: "none", keep: false, gpuMemory }, listeners), gpuMemory);
   },
 
   /**
@@ -53,7 +53,11 @@ const methods = {
     const onBytes = (/** @type {number} */ count) => meter.downloaded(count);
     const onRateLimit = (/** @type {number} */ seconds) => meter.rateLimited(seconds);
     const onWarning = (/** @type {unknown} */ error) => emit({ warning: describe(error) });
-    const files = await openFiles(source, { quant, keep }, { onBytes, onRateLimit, onWarning });
+    const files = await openFiles(
+      source,
+      { quant, keep, gpuMemory: options.gpuMemory },
+      { onBytes, onRateLimit, onWarning },
+    );
     // First, so that a model that cannot chat is refused before its weights are downloaded.
     if (text) chat = await Chat.load(files);
     engine = await Engine.load(files, options, (done, total) => meter.loaded(done, total));

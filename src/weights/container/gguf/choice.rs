@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::parts::{part_names, split_name};
-use crate::error::{Error, ModelChoice, SeveralModels};
+use crate::error::{Error, ModelChoice, Result, SeveralModels};
 use crate::printable::printable;
 
 /// The recipes whose names start so have tensors of types that are not read.
@@ -41,8 +41,26 @@ impl GgufFile {
         models
     }
 
+    /// Returns the first file of the one model that `tag` picks, or of the only one. It gives `None` if there are no
+    /// `models`. `place` names their folder or repository, and `name` gives what a user opens each with.
+    pub fn choose(
+        models: Vec<Self>,
+        tag: Option<&str>,
+        place: &str,
+        name: impl Fn(&Self) -> String,
+    ) -> Result<Option<String>> {
+        let mut matching: Vec<Self> =
+            models.iter().filter(|model| tag.is_none_or(|tag| model.matches(tag))).cloned().collect();
+        match (matching.len(), tag) {
+            (0, Some(tag)) if !models.is_empty() => {
+                Err(several_models(&format!("{place} has no {tag}"), &models, name))
+            }
+            (0 | 1, _) => Ok(matching.pop().map(|model| model.file)),
+            _ => Err(several_models(&format!("{place} has several GGUF models"), &matching, name)),
+        }
+    }
+
     /// Whether `tag` is this model's quantisation, in any case, or names one of its files or their folder.
-    #[cfg(feature = "hub")]
     pub fn matches(&self, tag: &str) -> bool {
         has_quantisation(&self.file, tag)
             || part_names(tag)[0] == self.file
@@ -51,7 +69,7 @@ impl GgufFile {
 }
 
 /// Makes the error that follows `problem` with a table of `models`. `name` gives what a user opens each with.
-pub fn several_models(problem: &str, models: &[GgufFile], name: impl Fn(&GgufFile) -> String) -> Error {
+fn several_models(problem: &str, models: &[GgufFile], name: impl Fn(&GgufFile) -> String) -> Error {
     let describe = |model: &GgufFile| {
         let quantisation = quantisation(&model.file).map(str::to_ascii_uppercase);
         let recipe = quantisation.as_deref().map_or("", |it| it.trim_start_matches("UD-"));

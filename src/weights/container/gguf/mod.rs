@@ -4,7 +4,7 @@
 //! [`GgufSource`] writes the tokenizer's files from the metadata. Each family translates the rest of the metadata into
 //! its config, and the tensors into those of its releases.
 
-#[cfg(not(target_arch = "wasm32"))]
+#[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
 pub mod choice;
 mod cursor;
 pub mod header;
@@ -41,7 +41,6 @@ pub struct GgufSource {
 
 impl GgufSource {
     /// Takes the model that `file` is the whole or any part of.
-    #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
     pub fn new(files: impl Source + 'static, file: &str) -> Arc<Self> {
         let (header, config, latest) = Default::default();
         Arc::new(Self { files: Box::new(files), parts: part_names(file), header, config, latest })

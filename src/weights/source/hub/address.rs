@@ -35,6 +35,7 @@ impl Address {
     }
 
     /// Whether `text` can only be meant as the address of a page.
+    #[cfg(any(feature = "cli", feature = "desktop"))]
     pub fn is_page(text: &str) -> bool {
         ["https://", "http://"].iter().chain(&SITES).any(|start| text.starts_with(start))
     }
@@ -74,10 +75,6 @@ impl Address {
         }
         let revision = revision.map_or(Ok(Revision::main()), Revision::parse)?;
         Ok(Self { id: ModelId::parse(id)?, revision, tag: tag.map(Into::into) })
-    }
-
-    pub fn with_tag(&self, tag: &str) -> Self {
-        Self { tag: Some(tag.into()), ..self.clone() }
     }
 }
 

@@ -17,7 +17,7 @@ use super::retry::Failure;
 use crate::atomic;
 use crate::error::Error;
 use crate::weights::checkpoint::{Checkpoint, Progress};
-use crate::weights::container::gguf::choice::{GgufFile, is_gguf_name, several_models};
+use crate::weights::container::gguf::choice::{GgufFile, is_gguf_name};
 use crate::weights::container::gguf::parts::part_names;
 use crate::weights::source::folder::Folder;
 
@@ -152,12 +152,7 @@ fn choose<'a>(client: &Client, cache: &'a Cache, address: &Address) -> Result<(S
     }
 
     let (snapshot, listing) = Listing::obtain(client, cache)?;
-    let (all, id) = (listing.models(), &address.id);
-    let name = |model: &GgufFile| address.with_tag(&model.tag).to_string();
-    match (&matching(all.clone())[..], tag) {
-        ([only], _) => Ok((snapshot, only.file.clone())),
-        _ if all.is_empty() => Err(Error::Hub(format!("{id} has no GGUF files")).into()),
-        ([], Some(tag)) => Err(several_models(&format!("{id} has no {tag}"), &all, name).into()),
-        (several, _) => Err(several_models(&format!("{address} has several GGUF models"), several, name).into()),
-    }
+    let place = Address { tag: None, ..address.clone() }.to_string();
+    let file = GgufFile::choose(listing.models(), tag, &place, |model| format!("{place}:{}", model.tag))?;
+    Ok((snapshot, file.ok_or_else(|| Error::Hub(format!("{place} has no GGUF files")))?))
 }
