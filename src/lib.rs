@@ -65,7 +65,7 @@ pub use engine::{
 };
 pub use error::{Alternatives, DoesNotFit, Error, FormatSize, ModelChoice, RequestError, Result, SeveralModels};
 pub use gpu::{ArithmeticRates, DeviceSummary, Gpu, GpuFeature, GpuOptions, devices};
-pub use kernels::Precision;
+pub use kernels::{KvFormat, Precision};
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
 pub use weights::HubFiles;
 pub use weights::{Checkpoint, Progress, Quant};

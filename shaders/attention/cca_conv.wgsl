@@ -1,14 +1,16 @@
 // The front half of compressed convolutional attention (CCA): from the fused projection to the queries and the KV cache
 // write.
 //
-// A workgroup takes one query or key head, for TILE rows of one sequence, through a depthwise convolution, a
+// A workgroup takes one query or key head, for TILE rows of the step, through a depthwise convolution, a
 // convolution grouped by head, the query-key mean, the L2 norm and RoPE. One more workgroup writes those rows' values,
 // whose second half is shifted: it comes from the token before.
 
 import constants::{
-    FIRST_KERNEL, HEADS, HEAD_VEC4S, INPUT_VEC4S, KV_HEADS, QUERY_VEC4S, ROTARY_PAIRS, SECOND_KERNEL, SLICES, TILE,
+    FIRST_KERNEL, HEADS, HEAD_VEC4S, INPUT_VEC4S, KV_HEADS, QUERY_VEC4S, ROTARY_PAIRS, SECOND_KERNEL, SLICES, THREADS,
+    TILE,
 };
-import package::lib::kv_cache::{KvVec4, encode_kv, kv_offset};
+import package::lib::kv_cache::kv_offset;
+import package::lib::kv_write::{encode_in_block, store_key, store_value};
 import package::lib::math::sum_of;
 import package::lib::rope::{rope_coefficients, rope_partner};
 import package::lib::step::{Span, batch};
@@ -18,10 +20,7 @@ import package::lib::step::{Span, batch};
 @group(0) @binding(2) var<storage> table: array<vec4<f32>>; // the layer's small parameters; see the offsets below
 @group(0) @binding(3) var<storage, read_write> state: array<vec4<f32>>; // [state slots, STATE_VEC4S]
 @group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_VEC4S]
-@group(0) @binding(5) var<storage, read_write> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_VEC4S]
-@group(0) @binding(6) var<storage, read_write> values: array<KvVec4>; // shaped as the keys
 
-const THREADS = SLICES * HEAD_VEC4S;
 const GROUP_HEADS = HEADS / KV_HEADS;
 const QK_VEC4S = (HEADS + KV_HEADS) * HEAD_VEC4S;
 const VALUE_VEC4S = KV_HEADS * HEAD_VEC4S;
@@ -39,14 +38,31 @@ const FIRST_WEIGHTS = SECOND_BIAS + QK_VEC4S; // [FIRST_KERNEL, QK_VEC4S]
 const SECOND_WEIGHTS = FIRST_WEIGHTS + FIRST_KERNEL * QK_VEC4S; // [head size, SECOND_KERNEL, QK_VEC4S]
 const TEMPERATURES = SECOND_WEIGHTS + 4 * HEAD_VEC4S * SECOND_KERNEL * QK_VEC4S; // [KV_HEADS] floats
 
-var<workgroup> sh_depthwise: array<array<vec4<f32>, HEAD_VEC4S>, TILE + SECOND_KERNEL - 1>;
+var<workgroup> sh_depthwise: array<array<vec4<f32>, HEAD_VEC4S>, TILE * SECOND_KERNEL>;
 var<workgroup> sh_parts: array<vec4<f32>, THREADS>;
 var<workgroup> sh_heads: array<array<vec4<f32>, HEAD_VEC4S>, TILE>;
 
-// Returns one vec4 of the projection, with its bias. `row` is clamped to the span's last one.
+// A row of the step, as its span and its index in that.
+struct SpanRow {
+    span: Span,
+    row: u32,
+}
+
+// `step_row` is clamped to the step's last one.
+fn span_row(step_row: u32) -> SpanRow {
+    @if(ONE_ROW) {
+        return SpanRow(batch.spans[0], 0);
+    }
+    @else {
+        let clamped = min(step_row, batch.row_count - 1);
+        let span = batch.spans[batch.rows[clamped].span];
+        return SpanRow(span, clamped - span.first_row);
+    }
+}
+
+// Returns one vec4 of the projection, with its bias.
 fn projected(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
-    return input[(span.first_row + min(row, span.rows - 1)) * INPUT_VEC4S + vec4_idx]
-        + table[PROJECTION_BIAS + vec4_idx];
+    return input[(span.first_row + row) * INPUT_VEC4S + vec4_idx] + table[PROJECTION_BIAS + vec4_idx];
 }
 
 // Returns one vec4 of the queries and keys. Rows count from the start of the convolution state. Both buffers are read,
@@ -66,12 +82,16 @@ fn value(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
     return select(from_state, table[PROJECTION_BIAS + QK_VEC4S + vec4_idx], span.position == 0);
 }
 
-fn write_values(span: Span, first: u32, thread: u32) {
-    for (var item = thread; item < min(TILE, span.rows - first) * VALUE_VEC4S; item += THREADS) {
-        let row = first + item / VALUE_VEC4S;
-        let vec4_idx = item % VALUE_VEC4S;
-        let offset = kv_offset(span.block_table, span.position + row, vec4_idx / HEAD_VEC4S) + vec4_idx % HEAD_VEC4S;
-        values[offset] = encode_kv(value(span, row, vec4_idx));
+// Every thread must call this.
+fn write_values(first: u32, rows: u32, thread: u32) {
+    for (var first_item = 0u; first_item < rows * VALUE_VEC4S; first_item += THREADS) {
+        let item = first_item + thread;
+        let own = span_row(first + item / VALUE_VEC4S);
+        let offset = kv_offset(own.span.block_table, own.span.position + own.row, item % VALUE_VEC4S / HEAD_VEC4S);
+        let encoded = encode_in_block(thread, item % HEAD_VEC4S, value(own.span, own.row, item % VALUE_VEC4S));
+        if item < rows * VALUE_VEC4S {
+            store_value(offset, item % HEAD_VEC4S, encoded);
+        }
     }
 }
 
@@ -119,17 +139,16 @@ fn grouped_conv_weights(source: u32, channels: u32) -> array<mat4x4<f32>, SECOND
 
 // All that the last phase reads from memory for one vec4 of a head, so that it can be loaded early.
 struct Epilogue {
-    offset: u32, // in `queries` or in `keys`
+    key_offset: u32,
     temperature: f32,
     rotations: array<vec2<f32>, 4>,
 }
 
-fn load_epilogue(span: Span, row: u32, head: u32, vec4_idx: u32) -> Epilogue {
-    let position = span.position + min(row, span.rows - 1);
+fn load_epilogue(own: SpanRow, head: u32, vec4_idx: u32) -> Epilogue {
+    let position = own.span.position + own.row;
     let kv_head = max(head, HEADS) - HEADS;
     var epilogue: Epilogue;
-    let query_start = (span.first_row + row) * QUERY_VEC4S + head * HEAD_VEC4S;
-    epilogue.offset = select(kv_offset(span.block_table, position, kv_head), query_start, head < HEADS) + vec4_idx;
+    epilogue.key_offset = kv_offset(own.span.block_table, position, kv_head);
     epilogue.temperature = select(table[TEMPERATURES + kv_head / 4][kv_head % 4], 1.0, head < HEADS);
     @if(ROTARY) @unroll for (var lane = 0u; lane < 4; lane++) {
         epilogue.rotations[lane] = rope_coefficients(4 * vec4_idx + lane, position);
@@ -153,16 +172,16 @@ fn norm_and_rope(row: u32, vec4_idx: u32, epilogue: Epilogue) -> vec4<f32> {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let span = batch.spans[group.z];
     let head = group.x;
     let first = group.y * TILE;
-    if first >= span.rows {
-        return;
-    }
+    let rows = select(min(TILE, batch.row_count - first), 1, TILE == 1);
     if head == HEADS + KV_HEADS {
-        write_values(span, first, thread);
-        if first == 0 {
-            save_state(span, thread);
+        write_values(first, rows, thread);
+        for (var row = 0u; row < rows; row++) {
+            let own = span_row(first + row);
+            if own.row == 0 {
+                save_state(own.span, thread);
+            }
         }
         return;
     }
@@ -171,18 +190,21 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let slice = thread / HEAD_VEC4S;
     let channels = head * HEAD_VEC4S + vec4_idx;
     // The grouped convolution's weights are the largest read, so their first loads are issued at once.
-    var weights = grouped_conv_weights(slice, channels);
+    var weights = grouped_conv_weights(min(slice, HEAD_VEC4S - 1), channels);
     // Different slices of threads compute the depthwise convolution and the means, and load the epilogues.
-    for (var task = SLICES - 1 - slice; task < 2 * TILE + SECOND_KERNEL - 1; task += SLICES) {
-        if task < TILE {
-            sh_heads[task][vec4_idx] = table[SECOND_BIAS + channels] + qk_mean(span, first + task, head, vec4_idx);
+    for (var task = SLICES - 1 - slice; task < TILE * (SECOND_KERNEL + 1); task += SLICES) {
+        let row = task % TILE;
+        let k = task / TILE;
+        let own = span_row(first + row);
+        if k == SECOND_KERNEL {
+            sh_heads[row][vec4_idx] = table[SECOND_BIAS + channels] + qk_mean(own.span, own.row, head, vec4_idx);
         } else {
-            sh_depthwise[task - TILE][vec4_idx] = depthwise_conv(span, first + task - TILE, channels);
+            sh_depthwise[row * SECOND_KERNEL + k][vec4_idx] = depthwise_conv(own.span, own.row + k, channels);
         }
     }
     var epilogue: Epilogue;
     if slice < TILE {
-        epilogue = load_epilogue(span, first + slice, head, vec4_idx);
+        epilogue = load_epilogue(span_row(first + slice), head, vec4_idx);
     }
     workgroupBarrier();
 
@@ -191,7 +213,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     for (var source = slice; source < HEAD_VEC4S; source += SLICES) {
         @unroll for (var k = 0u; k < SECOND_KERNEL; k++) {
             @unroll for (var row = 0u; row < TILE; row++) {
-                parts[row] += weights[k] * sh_depthwise[row + k][source];
+                parts[row] += weights[k] * sh_depthwise[row * SECOND_KERNEL + k][source];
             }
         }
         if SLICES < HEAD_VEC4S {
@@ -211,15 +233,20 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         workgroupBarrier();
     }
 
-    for (var row = slice; row < min(TILE, span.rows - first); row += SLICES) {
-        if row > slice {
-            epilogue = load_epilogue(span, first + row, head, vec4_idx);
+    for (var first_row = 0u; first_row < rows; first_row += SLICES) {
+        let row = first_row + slice;
+        var result = vec4(0.0);
+        if row < rows {
+            if first_row > 0 {
+                epilogue = load_epilogue(span_row(first + row), head, vec4_idx);
+            }
+            result = norm_and_rope(row, vec4_idx, epilogue);
         }
-        let result = norm_and_rope(row, vec4_idx, epilogue);
-        if head < HEADS {
-            queries[epilogue.offset] = result;
-        } else {
-            keys[epilogue.offset] = encode_kv(result);
+        let encoded = encode_in_block(thread, vec4_idx, result);
+        if row < rows && head < HEADS {
+            queries[(first + row) * QUERY_VEC4S + channels] = result;
+        } else if row < rows {
+            store_key(epilogue.key_offset, vec4_idx, encoded);
         }
     }
 }

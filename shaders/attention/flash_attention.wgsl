@@ -1,19 +1,18 @@
 // Flash attention over the paged KV cache, with no optional feature: softmax(Q·Kᵀ·scale)·V by an online softmax, after
-// Dao et al., "FlashAttention" (2022). A workgroup takes QUERIES queries through their keys, one page at a time.
+// Dao et al., "FlashAttention" (2022). A workgroup takes the few QUERIES of a decoding row through their keys, one page
+// at a time. Each value of the cache goes from memory straight to the thread that uses it.
 
-import constants::{HEAD_VEC4S, KEY_GROUPS, QUERIES, SCALE, SPLITS, VALUE_VEC4S};
+import constants::{HEAD_VEC4S, KEY_GROUPS, QUERIES, SCALE, VALUE_VEC4S};
 import package::lib::attention::{
-    SoftmaxState, Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, write_output,
+    SoftmaxState, Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, publish_splits,
+    write_output,
 };
 import package::lib::grid::unfold_group;
 import package::lib::kv_cache::{KvVec4, decode_kv};
+import package::lib::kv_read::{keys, load_key, load_value};
 import package::lib::math::NEG_INF;
 import package::lib::prefetch::opaque_true;
-import package::lib::step::{PAGE_TOKENS, batch};
-
-@group(0) @binding(2) var<storage> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_VEC4S]
-// shaped as the keys; only a head's first VALUE_VEC4S are read
-@group(0) @binding(3) var<storage> values: array<KvVec4>;
+import package::lib::step::PAGE_TOKENS;
 
 // A page takes three phases, and each divides the work in its own way:
 //   Q·Kᵀ      a thread has one key and a quarter of its channels
@@ -31,9 +30,14 @@ var<workgroup> sh_probs: array<array<f32, 4 * QUERY_ITERS>, PAGE_TOKENS>;
 var<workgroup> sh_rescale: array<f32, 4 * QUERY_ITERS>;
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn main(
+    @builtin(workgroup_id) folded: vec3<u32>,
+    @builtin(num_workgroups) groups: vec3<u32>,
+    @builtin(local_invocation_index) thread: u32,
+) {
     let group = unfold_group(folded);
-    let task = make_task(batch.spans[group.z], group.x / SPLITS, group.x % SPLITS, group.y * QUERIES, QUERIES);
+    let task = make_task(group, groups.x, QUERIES);
+    publish_splits(task, group, thread);
     if is_empty(task) {
         return;
     }
@@ -51,16 +55,16 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, @builtin(local_invocation_inde
     }
     var acc: array<vec4<f32>, QUERIES>;
 
-    for (var start = task.first_page_start; start <= task.last_key; start += SPLITS * PAGE_TOKENS) {
+    for (var start = task.first_page_start; start <= task.last_key; start += task.splits * PAGE_TOKENS) {
         var own_keys: array<KvVec4, KEY_ITERS>;
         var own_values: array<KvVec4, GROUP_KEYS>;
         if opaque_true((start - task.first_page_start) / PAGE_TOKENS, arrayLength(&keys)) {
             let page = key_range(task, start);
             @unroll for (var iter = 0u; iter < KEY_ITERS; iter++) {
-                own_keys[iter] = keys[key_offset(page, thread / 4) + min(4 * iter + thread % 4, HEAD_VEC4S - 1)];
+                own_keys[iter] = load_key(key_offset(page, thread / 4), min(4 * iter + thread % 4, HEAD_VEC4S - 1));
             }
             @unroll for (var iter = 0u; iter < GROUP_KEYS; iter++) {
-                own_values[iter] = values[key_offset(page, group_key + iter) + thread % VALUE_VEC4S];
+                own_values[iter] = load_value(key_offset(page, group_key + iter), thread % VALUE_VEC4S);
             }
         }
         workgroupBarrier();

@@ -5,25 +5,31 @@
 // Fragments can be rescaled only through memory, so rescaling is lazy. A query's probabilities are relative to a score
 // that was once its maximum, and the workgroup rescales only when a score exceeds that by RESCALE_THRESHOLD.
 
-import constants::{CHANNEL_WARPS, HEAD_VEC4S, KEYS, QUERY_WARPS, SCALE, SPLITS, THREADS, VALUE_VEC4S};
+import constants::{CHANNEL_WARPS, HEAD_VEC4S, KEYS, QUERY_WARPS, SCALE, THREADS, VALUE_VEC4S};
 import package::lib::attention::{
-    SoftmaxState, Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, queries, write_output,
+    SoftmaxState, Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, publish_splits, queries,
+    write_output,
 };
 import package::lib::coopmat::{
     ELEMENT_SIZE, Element, FRAGMENT_SIZE, FragmentA, FragmentB, FragmentC, Half8, VEC4_ELEMENTS, element_of, vec4_of,
 };
 import package::lib::grid::unfold_group;
+import package::lib::kv_cache::{bytes_as_f16, kv_scale_offset};
 import package::lib::math::NEG_INF;
 import package::lib::prefetch::opaque_true;
-import package::lib::step::{PAGE_TOKENS, batch};
+import package::lib::step::PAGE_TOKENS;
 
 enable f16;
 enable wgpu_cooperative_matrix;
 // naga takes every loop for divergent, and reports cooperative operations in one under this rule.
 diagnostic(off, derivative_uniformity);
 
-@group(0) @binding(2) var<storage> keys: array<Half8>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_VEC4S / 2]
-@group(0) @binding(3) var<storage> values: array<Half8>; // shaped as the keys
+// The cache is read two elements, which are eight values, at a time.
+@if(KV_Q8) alias KvPair = vec2<u32>;
+@if(!KV_Q8) alias KvPair = Half8;
+
+@group(0) @binding(2) var<storage> keys: array<KvPair>; // [pages, KV_HEADS, PAGE_TOKENS, KV_PITCH / 2]
+@group(0) @binding(3) var<storage> values: array<KvPair>; // shaped as the keys
 
 const QUERIES = QUERY_WARPS * FRAGMENT_SIZE;
 // One warp holds this many fragments of its queries, and of their accumulators.
@@ -50,6 +56,7 @@ var<workgroup> sh_probs: array<f16, KEYS * PROB_PITCH>; // [key, query]
 var<workgroup> sh_exp_sums: array<f32, THREADS>;
 var<workgroup> sh_rescaled_at: array<atomic<u32>, 4>; // only the first is used; the others keep the size at 16 bytes
 
+// With KV_Q8 each of these holds two words of bytes, and then the pair of words that has their scale.
 var<private> next_keys: array<Half8, THREAD_HALF8S>;
 var<private> next_values: array<Half8, THREAD_HALF8S>;
 
@@ -57,9 +64,17 @@ fn fetch(task: Task, start: u32, thread: u32) {
     let keys_in_page = key_range(task, start);
     @unroll for (var iter = 0u; iter < THREAD_HALF8S; iter++) {
         let item = 2 * min(iter * THREADS + thread, HALF8S - 1);
-        let source = (key_offset(keys_in_page, item / HEAD_VEC4S) + item % HEAD_VEC4S) / 2;
-        next_keys[iter] = keys[source];
-        @if(!VALUES_IN_KEYS) next_values[iter] = values[source];
+        let head = key_offset(keys_in_page, item / HEAD_VEC4S) / 2;
+        let source = head + item % HEAD_VEC4S / 2;
+        @if(KV_Q8) {
+            let scales = head + kv_scale_offset(item % HEAD_VEC4S) / 2;
+            next_keys[iter] = vec4(keys[source], keys[scales]);
+            @if(!VALUES_IN_KEYS) next_values[iter] = vec4(values[source], values[scales]);
+        }
+        @else {
+            next_keys[iter] = keys[source];
+            @if(!VALUES_IN_KEYS) next_values[iter] = values[source];
+        }
     }
 }
 
@@ -88,10 +103,23 @@ fn stage_queries(task: Task, first: u32, thread: u32) {
     }
 }
 
+// Returns one of the two vec4s that `fetch` loaded as its `item`.
+fn fetched_vec4(item: u32, fetched: Half8, vec4_idx: u32) -> vec4<f16> {
+    @if(KV_Q8) {
+        let scale = bitcast<f32>(select(fetched.z, fetched.w, kv_scale_offset(2 * item % HEAD_VEC4S) % 2 == 1));
+        let biased = vec4_of(vec4(bytes_as_f16(fetched.x), bytes_as_f16(fetched.y)), vec4_idx);
+        // The scale alone would often be subnormal in f16, so a factor of 128 moves to it from the bytes.
+        return fma(biased, vec4(0.0078125h), vec4(-9.0h)) * f16(128.0 * scale);
+    }
+    @else {
+        return vec4_of(fetched, vec4_idx);
+    }
+}
+
 fn stage_half8(item: u32, half8: Half8) {
     @unroll for (var element = 0u; element < 2 * VEC4_ELEMENTS; element++) {
         let offset = item / (HEAD_VEC4S / 2) * HEAD_PITCH + item % (HEAD_VEC4S / 2) * 2 * VEC4_ELEMENTS + element;
-        sh_heads[offset] = element_of(vec4_of(half8, element / VEC4_ELEMENTS), element % VEC4_ELEMENTS);
+        sh_heads[offset] = element_of(fetched_vec4(item, half8, element / VEC4_ELEMENTS), element % VEC4_ELEMENTS);
     }
 }
 
@@ -162,8 +190,8 @@ fn main(
 ) {
     // Under a causal mask the last queries have the most keys, so their workgroups start first.
     let group = unfold_group(vec3(folded.x, groups.y - 1 - folded.y, folded.z));
-    let first_query = group.y * QUERIES;
-    let task = make_task(batch.spans[group.z], group.x / SPLITS, group.x % SPLITS, first_query, QUERIES);
+    let task = make_task(group, groups.x, QUERIES);
+    publish_splits(task, group, thread);
     if is_empty(task) {
         return;
     }
@@ -196,7 +224,7 @@ fn main(
     while start <= task.last_key {
         stage_keys(thread);
         workgroupBarrier();
-        let next_start = start + KEYS + select(0, (SPLITS - 1) * PAGE_TOKENS, (start + KEYS) % PAGE_TOKENS == 0);
+        let next_start = start + KEYS + select(0, (task.splits - 1) * PAGE_TOKENS, (start + KEYS) % PAGE_TOKENS == 0);
         if next_start <= task.last_key {
             fetch(task, next_start, thread);
         }

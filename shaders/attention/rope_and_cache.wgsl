@@ -1,12 +1,13 @@
 // QK-norm, RoPE and the KV cache write, in one dispatch. It takes the heads out of a fused QKV projection, normalises
 // (NORM) and rotates (ROTARY) the queries and keys, and writes the keys and values to the paged KV cache. A thread
-// computes one vec4.
+// computes one vec4, and a workgroup has whole heads.
 
 import constants::{
     ATTENTION_FACTOR, EPSILON, FIRST_VALUE_VEC4, FIRST_VEC4, HEADS, HEAD_VEC4S, INPUT_VEC4S, KV_HEADS, QUERY_VEC4S,
     ROTARY_PAIRS, THREADS, VALUE_INPUT_VEC4S,
 };
-import package::lib::kv_cache::{KvVec4, encode_kv, kv_offset};
+import package::lib::kv_cache::kv_offset;
+import package::lib::kv_write::{encode_in_block, store_key, store_value};
 import package::lib::rope::{rope, rope_partner};
 import package::lib::step::batch;
 
@@ -15,8 +16,6 @@ import package::lib::step::batch;
 @group(0) @binding(2) var<storage> value_input: array<vec4<f32>>; // [rows, VALUE_INPUT_VEC4S]
 @group(0) @binding(3) var<storage> norm_weights: array<f32>; // [2, head size]: the weights of q_norm and k_norm
 @group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_VEC4S]
-@group(0) @binding(5) var<storage, read_write> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_VEC4S]
-@group(0) @binding(6) var<storage, read_write> values: array<KvVec4>; // shaped as the keys
 
 fn weighted_channel(source: u32, head: u32, channel: u32) -> f32 {
     let value = input[source + channel / 4][channel % 4];
@@ -45,20 +44,24 @@ fn norm_and_rope(source: u32, head: u32, vec4_idx: u32, position: u32) -> vec4<f
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let row = batch.rows[id.y];
     let head = id.x / HEAD_VEC4S;
     let vec4_idx = id.x % HEAD_VEC4S;
+    let kv_head = (max(head, HEADS) - HEADS) % KV_HEADS;
+    let offset = kv_offset(row.block_table, row.position, kv_head);
+    var channels: vec4<f32>;
     if head < HEADS + KV_HEADS {
-        let result = norm_and_rope(id.y * INPUT_VEC4S + FIRST_VEC4 + head * HEAD_VEC4S, head, vec4_idx, row.position);
-        if head < HEADS {
-            queries[id.y * QUERY_VEC4S + id.x] = result;
-        } else {
-            keys[kv_offset(row.block_table, row.position, head - HEADS) + vec4_idx] = encode_kv(result);
-        }
+        channels = norm_and_rope(id.y * INPUT_VEC4S + FIRST_VEC4 + head * HEAD_VEC4S, head, vec4_idx, row.position);
+    } else {
+        channels = value_input[id.y * VALUE_INPUT_VEC4S + FIRST_VALUE_VEC4 + kv_head * HEAD_VEC4S + vec4_idx];
+    }
+    let encoded = encode_in_block(thread, vec4_idx, channels);
+    if head < HEADS {
+        queries[id.y * QUERY_VEC4S + id.x] = channels;
+    } else if head < HEADS + KV_HEADS {
+        store_key(offset, vec4_idx, encoded);
     } else if head < HEADS + 2 * KV_HEADS {
-        let kv_head = head - HEADS - KV_HEADS;
-        let channels = value_input[id.y * VALUE_INPUT_VEC4S + FIRST_VALUE_VEC4 + kv_head * HEAD_VEC4S + vec4_idx];
-        values[kv_offset(row.block_table, row.position, kv_head) + vec4_idx] = encode_kv(channels);
+        store_value(offset, vec4_idx, encoded);
     }
 }

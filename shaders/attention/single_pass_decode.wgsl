@@ -4,19 +4,17 @@
 // A workgroup computes one head of one row. A thread group lies within a subgroup, has one thread for each vec4 of the
 // head, and takes GROUP_KEYS keys at a time.
 
-import constants::{OUTPUT_VEC4S, SCALE, THREADS, THREAD_GROUP_BITS, THREAD_GROUP_SIZE};
+import constants::{KV_HEADS, OUTPUT_VEC4S, SCALE, THREADS, THREAD_GROUP_BITS, THREAD_GROUP_SIZE};
 import package::lib::attention::{
     Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, row_and_head,
 };
 import package::lib::attention_partials::{EMPTY_PARTIAL, Partial, THREAD_GROUPS, merge_and_write, merge_partials};
 import package::lib::kv_cache::{KvVec4, decode_kv};
+import package::lib::kv_read::{keys, load_key, load_value};
 import package::lib::math::NEG_INF;
 import package::lib::prefetch::opaque_true;
 import package::lib::reduce::Thread;
-import package::lib::step::{PAGE_TOKENS, batch};
-
-@group(0) @binding(2) var<storage> keys: array<KvVec4>; // [pages, KV_HEADS, PAGE_TOKENS, HEAD_VEC4S]
-@group(0) @binding(3) var<storage> values: array<KvVec4>; // shaped as the keys
+import package::lib::step::PAGE_TOKENS;
 
 // This number must divide PAGE_TOKENS.
 const GROUP_KEYS = 8u;
@@ -36,8 +34,8 @@ fn attend_to_keys(start: u32, task: Task, query: vec4<f32>, vec4_idx: u32) -> Pa
     if opaque_true((start - task.first_page_start) / PAGE_TOKENS, arrayLength(&keys)) {
         let keys_in_page = key_range(task, start);
         @unroll for (var key = 0u; key < GROUP_KEYS; key++) {
-            own_keys[key] = keys[key_offset(keys_in_page, key) + vec4_idx];
-            own_values[key] = values[key_offset(keys_in_page, key) + vec4_idx];
+            own_keys[key] = load_key(key_offset(keys_in_page, key), vec4_idx);
+            own_values[key] = load_value(key_offset(keys_in_page, key), vec4_idx);
         }
     }
     var scores: array<f32, GROUP_KEYS>;
@@ -58,7 +56,7 @@ fn attend_to_keys(start: u32, task: Task, query: vec4<f32>, vec4_idx: u32) -> Pa
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, own: Thread) {
-    let task = make_task(batch.spans[group.z], group.x, 0, group.y, 1);
+    let task = make_task(group, KV_HEADS, 1);
     if is_empty(task) {
         return;
     }
@@ -74,6 +72,6 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, own: Thread) {
         partial = merge_partials(partial, attend_to_keys(start, task, query, vec4_idx));
     }
     let row_head = row_and_head(task, 0);
-    let offset = (task.span.first_row + row_head.x) * OUTPUT_VEC4S + row_head.y * THREAD_GROUP_SIZE + vec4_idx;
+    let offset = (task.rows.first + row_head.x) * OUTPUT_VEC4S + row_head.y * THREAD_GROUP_SIZE + vec4_idx;
     merge_and_write(thread, partial, (task.last_key - task.first_page_start) / GROUP_KEYS + 1, offset, true);
 }

@@ -28,6 +28,11 @@ struct Span {
     non_causal_limit: u32,
 }
 
+struct SortedSpan {
+    span: u32,
+    first_sorted_row: u32,
+}
+
 struct SampleParams {
     output: u32,
     score_row: u32,
@@ -57,6 +62,12 @@ struct Step {
     spans: array<Span, MAX_SPANS>,
     outputs: array<u32, MAX_ROWS>,
     samples: array<SampleParams, MAX_SPANS>,
+    // These list the decode spans and their rows first, and then the prefill spans and theirs.
+    sorted_rows: array<u32, MAX_ROWS>,
+    sorted_spans: array<SortedSpan, MAX_SPANS>,
+    span_count: u32,
+    decode_span_count: u32,
+    decode_row_count: u32,
     row_count: u32,
     output_count: u32,
     longest_ring: u32,

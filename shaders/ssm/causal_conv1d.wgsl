@@ -1,5 +1,5 @@
-// Mamba-2's causal depthwise convolution and its SiLU, for prefill. It also saves the convolution state. A thread
-// computes one channel of one row.
+// Mamba-2's causal depthwise convolution and its SiLU, for a step of many rows. It also saves the convolution state. A
+// thread computes one channel of one row.
 
 import constants::{CHANNEL_VEC4S, THREADS};
 import package::lib::mamba::{CHANNELS, conv_silu, load_conv_window, save_conv_state};

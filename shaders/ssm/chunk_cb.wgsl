@@ -1,5 +1,5 @@
 // The matrix C·Bᵀ of each chunk of Mamba-2's selective scan: C_t · B_s for each row t and each row s ≤ t in its chunk.
-// All heads of a group share it. A thread computes one entry.
+// All heads of a group share it. A thread computes one entry, for one row of a prefill span.
 
 import constants::{CHANNEL_VEC4S, GROUPS, STATE_SIZE, THREADS};
 import package::lib::mamba::{CHUNK, b_offset, c_offset};
@@ -11,17 +11,18 @@ import package::lib::step::batch;
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let group = id.x / CHUNK;
-    let earlier = id.y - (id.y - batch.spans[batch.rows[id.y].span].first_row) % CHUNK + id.x % CHUNK;
+    let row = batch.sorted_rows[batch.decode_row_count + id.y];
+    let earlier = row - (row - batch.spans[batch.rows[row].span].first_row) % CHUNK + id.x % CHUNK;
     if group >= GROUPS {
         return;
     }
     var sum = 0.0;
-    if earlier <= id.y {
-        let c = id.y * CHANNEL_VEC4S + c_offset(group) / 4;
+    if earlier <= row {
+        let c = row * CHANNEL_VEC4S + c_offset(group) / 4;
         let b = earlier * CHANNEL_VEC4S + b_offset(group) / 4;
         for (var vec4_idx = 0u; vec4_idx < STATE_SIZE / 4; vec4_idx++) {
             sum += dot(channels[c + vec4_idx], channels[b + vec4_idx]);
         }
     }
-    chunk_cb[id.y * GROUPS * CHUNK + id.x] = sum;
+    chunk_cb[row * GROUPS * CHUNK + id.x] = sum;
 }

@@ -64,7 +64,7 @@ fn advance_state(first_row: u32, last_row: u32, group: u32, n: u32) {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let span = batch.spans[id.z];
+    let span = batch.spans[batch.sorted_spans[batch.decode_span_count + id.z].span];
     let head = id.y;
     let first = id.x * SLICE;
     for (var item = thread; item < SLICE_VEC4S * STATE_SIZE; item += THREADS) {

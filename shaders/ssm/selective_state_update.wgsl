@@ -1,8 +1,11 @@
 // Mamba-2's selective scan for decode, one token after the other: the convolution, the state update and the output, in
 // one dispatch. A workgroup handles SLICE channels of one head, and LANES threads keep each channel's state in
 // registers.
+//
+// In a step of many rows (CONVOLVED) it takes the decode spans, and `causal_conv1d` has done the convolution.
 
 import constants::{GROUPS, HEADS, HEAD_SIZE, LANES, OUTPUT_STRIDE, SLICE, STATE_SIZE, THREADS};
+@if(CONVOLVED) import constants::CHANNEL_VEC4S;
 import package::lib::mamba::{
     ConvWindow, D_OFFSET, TimeStep, b_offset, c_offset, conv_silu, group_of, input, load_conv_window, load_time_step,
     save_conv_state, state_index, table,
@@ -14,6 +17,7 @@ import package::lib::step::batch;
 // [state slots, HEADS, HEAD_SIZE, STATE_VEC4S]
 @group(0) @binding(4) var<storage, read_write> ssm_state_vec4s: array<vec4<f32>>;
 @group(0) @binding(5) var<storage, read_write> output: array<f32>; // [rows, OUTPUT_STRIDE]
+@group(0) @binding(6) var<storage> channels: array<f32>; // [rows, 4 * CHANNEL_VEC4S]
 
 const STATE_VEC4S = STATE_SIZE / 4;
 const ITERS = (STATE_VEC4S + LANES - 1) / LANES;
@@ -36,7 +40,8 @@ fn convolved_vec4(vec4_idx: u32) -> vec4<f32> {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let span = batch.spans[id.z];
+    @if(CONVOLVED) let span = batch.spans[batch.sorted_spans[id.z].span];
+    @else let span = batch.spans[id.z];
     let head = id.y;
     let first = id.x * SLICE;
     let own = min(thread / LANES, SLICE - 1);
@@ -50,7 +55,15 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     }
     for (var row = 0u; row < span.rows; row++) {
         var time_step: TimeStep;
-        for (var first_item = 0u; first_item < ITEMS; first_item += THREADS) {
+        @if(CONVOLVED) {
+            time_step = load_time_step(span.first_row + row, head);
+            @unroll for (var iter = 0u; iter < (ITEMS + THREADS - 1) / THREADS; iter++) {
+                let item = min(iter * THREADS + thread, ITEMS - 1);
+                let channel = channel_of(item, head, first);
+                sh_convolved[item] = channels[(span.first_row + row) * 4 * CHANNEL_VEC4S + channel];
+            }
+        }
+        @else for (var first_item = 0u; first_item < ITEMS; first_item += THREADS) {
             let item = min(first_item + thread, ITEMS - 1);
             var window: ConvWindow;
             if opaque_true(row, arrayLength(&input)) {
@@ -88,8 +101,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         }
     }
     // Only the first workgroup of a group saves the convolution state of the group's B and C.
-    let first_saved = select(FIRST_X, 0, first == 0 && head % (HEADS / GROUPS) == 0);
-    for (var item = first_saved + thread; item < FIRST_X + min(SLICE, HEAD_SIZE - first); item += THREADS) {
-        save_conv_state(span, channel_of(item, head, first));
+    @if(!CONVOLVED) {
+        let first_saved = select(FIRST_X, 0, first == 0 && head % (HEADS / GROUPS) == 0);
+        for (var item = first_saved + thread; item < FIRST_X + min(SLICE, HEAD_SIZE - first); item += THREADS) {
+            save_conv_state(span, channel_of(item, head, first));
+        }
     }
 }

@@ -78,9 +78,12 @@ pub struct ModelArgs {
     /// Keep the weights as stored, or quantise them while loading
     #[arg(long, value_name = "none|q8|q4", default_value = "none")]
     pub quant: Quant,
-    /// `exact` keeps activations and caches in f32; `fast` may use f16 and int8
+    /// `exact` keeps activations in f32; `fast` may use f16 and int8
     #[arg(long, value_name = "fast|exact", default_value = "fast")]
     pub precision: Precision,
+    /// The format of the KV cache; `q8` takes 56% of the memory of `f16` [default: f16, or f32 in exact precision]
+    #[arg(long, value_name = "f32|f16|q8")]
+    pub kv: Option<crate::KvFormat>,
     /// Use only what every WebGPU device has
     #[arg(long)]
     pub portable: bool,
@@ -208,6 +211,7 @@ impl ModelArgs {
         Ok(EngineOptions {
             quant: self.quant,
             precision: self.precision,
+            kv: self.kv,
             context,
             adapters,
             draft: self.draft(draft_files).await?,

@@ -3,7 +3,7 @@
 use super::runner::Precompile;
 use crate::kernels::{MAX_ROWS, MAX_SPANS};
 use crate::layers::Model;
-use crate::{Checkpoint, Error, Precision, Quant, Result};
+use crate::{Checkpoint, Error, KvFormat, Precision, Quant, Result};
 
 /// The settings of an [`Engine`](super::Engine).
 #[derive(Clone, Debug)]
@@ -13,6 +13,8 @@ pub struct EngineOptions {
     pub quant: Quant,
     /// How much the kernels may round. Default: fast.
     pub precision: Precision,
+    /// The format of the KV cache. Default: f16 in fast precision, and f32 in exact precision.
+    pub kv: Option<KvFormat>,
     /// The longest sequence, reply included. Default: the model's, or what fits.
     pub context: Option<usize>,
     /// How many sequences run at once, up to 256 and to what the device's limits allow; others wait. Each gets a whole
@@ -52,6 +54,7 @@ impl Default for EngineOptions {
         Self {
             quant: Quant::None,
             precision: Precision::Fast,
+            kv: None,
             context: None,
             max_sequences: 4,
             chunk: MAX_ROWS,
@@ -66,6 +69,10 @@ impl Default for EngineOptions {
 }
 
 impl EngineOptions {
+    pub(super) fn kv_format(&self) -> KvFormat {
+        self.kv.unwrap_or(KvFormat::default_for(self.precision))
+    }
+
     pub(super) fn check(&self, model: &Model) -> Result<()> {
         let ranges = [
             ("the context", self.context.unwrap_or(1), model.max_context as usize, " for this model"),

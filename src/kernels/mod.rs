@@ -31,8 +31,8 @@ mod util;
 mod workspace;
 
 pub use attention::{
-    Causality, CcaBuffers, CcaShape, CcaWeights, Heads, KvCache, MAX_CONV_KERNEL, MAX_HEAD_SIZE, QUERIES, QkTransform,
-    Rope, cca_conv, flash_attention, rope_and_cache,
+    Causality, CcaBuffers, CcaShape, CcaWeights, Heads, KvCache, KvFormat, MAX_CONV_KERNEL, MAX_HEAD_SIZE, QUERIES,
+    QkTransform, Rope, cca_conv, flash_attention, rope_and_cache,
 };
 pub use format::{BLOCK, Format, GROUP, PackedRows};
 pub use grouped::{Codes, Grouped, Offsets, SUPER_BLOCK, Scales};

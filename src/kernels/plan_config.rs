@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::MAX_ROWS;
+use super::{KvFormat, MAX_ROWS};
 use crate::gpu::{Caps, Cooperative, Variant};
 use crate::{Error, Result};
 
@@ -11,10 +11,10 @@ use crate::{Error, Result};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Precision {
-    /// The KV cache is f16, and matmuls may take their inputs as f16 or int8. Sums stay in f32.
+    /// Matmuls may take their inputs as f16 or int8, and the KV cache is f16 by default. Sums stay in f32.
     #[default]
     Fast,
-    /// Activations and caches are f32.
+    /// Activations are f32, and so by default is the KV cache.
     Exact,
 }
 
@@ -82,6 +82,7 @@ impl Bucket {
 pub struct PlanConfig {
     pub caps: Caps,
     pub precision: Precision,
+    pub kv_format: KvFormat,
     pub bucket: Bucket,
     /// Whether any token may have a LoRA. If none may, the plan leaves the LoRA matmuls out.
     pub with_lora: bool,
@@ -90,9 +91,10 @@ pub struct PlanConfig {
 }
 
 impl PlanConfig {
-    /// Returns the settings of a plan with no LoRA and no rollback.
+    /// Returns the settings of a plan with no LoRA, no rollback, and the precision's own format of the KV cache.
     pub fn new(caps: Caps, precision: Precision, bucket: Bucket) -> Self {
-        Self { caps, precision, bucket, with_lora: false, may_roll_back: false }
+        let kv_format = KvFormat::default_for(precision);
+        Self { caps, precision, kv_format, bucket, with_lora: false, may_roll_back: false }
     }
 
     pub(super) fn is_exact(self) -> bool {

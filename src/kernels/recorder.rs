@@ -3,9 +3,7 @@
 use std::collections::HashMap;
 
 use super::grid::{self, Axis};
-use super::{
-    Bucket, DynamicDims, MAX_ROWS, MAX_SPANS, MAX_VERIFY_ROWS, PlanConfig, Routing, Scratch, Tensor, Workspace, sources,
-};
+use super::{Bucket, DynamicDims, MAX_ROWS, MAX_VERIFY_ROWS, PlanConfig, Routing, Scratch, Tensor, Workspace, sources};
 use crate::Result;
 use crate::gpu::{Dispatch, Plan};
 
@@ -85,9 +83,10 @@ impl<'a> Recorder<'a> {
         let mut largest = [0; 3];
         // Grids grow with every dimension, except that some kernels serve only short contexts.
         for max_pages in [1, self.workspace.max_sequence_pages as u32] {
-            let dims = DynamicDims { rows, spans: rows.min(MAX_SPANS as u32), longest_span: rows, max_pages };
-            let grid = dispatch.grid(&dims).unwrap_or_default();
-            largest = std::array::from_fn(|axis| largest[axis].max(grid[axis]));
+            for dims in DynamicDims::extremes(rows, max_pages) {
+                let grid = dispatch.grid(&dims).unwrap_or_default();
+                largest = std::array::from_fn(|axis| largest[axis].max(grid[axis]));
+            }
         }
         largest
     }

@@ -3,12 +3,16 @@
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
+use super::Bucket;
+
 /// A step has a row for each token that it computes, and at most so many.
 pub const MAX_ROWS: usize = 512;
 /// A step has a span for each of its sequences, and at most so many.
 pub const MAX_SPANS: usize = 256;
 /// A step that verifies draft tokens has at most so many rows. More would cost far more than one row does.
 pub const MAX_VERIFY_ROWS: usize = 16;
+/// A span of up to so many rows is a decode span. Longer ones are prefill spans, except in a step of a small bucket.
+const MAX_DECODE_SPAN_ROWS: u32 = 4;
 /// One page (block) of the KV cache holds so many positions.
 pub const PAGE_TOKENS: usize = 32;
 
@@ -55,6 +59,16 @@ pub struct Span {
     pub adapter: u32,
     /// The last position that the span's rows see where attention is not causal, as in some drafts.
     pub non_causal_limit: u32,
+}
+
+/// An entry of the list that has a step's decode spans first, and then its prefill spans.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct SortedSpan {
+    /// The index in [`Step::spans`].
+    span: u32,
+    /// The number of rows of the spans before it in this list.
+    first_sorted_row: u32,
 }
 
 /// Asks for one token to be sampled. The settings are those of `Sampling`.
@@ -117,8 +131,9 @@ pub struct Step {
 pub struct DynamicDims {
     pub rows: u32,
     pub spans: u32,
-    /// The rows of the longest span.
-    pub longest_span: u32,
+    /// The rows that belong to decode spans. The others belong to prefill spans.
+    pub decode_rows: u32,
+    pub decode_spans: u32,
     /// The pages of the longest sequence.
     pub max_pages: u32,
 }
@@ -127,6 +142,22 @@ impl DynamicDims {
     /// Returns the dimensions for a plan that knows nothing of sequences.
     pub fn of_rows(rows: usize) -> Self {
         Self { rows: rows as u32, ..Self::default() }
+    }
+
+    /// Returns the dimensions of the steps of so many rows that have the largest grids: one that only decodes, and one
+    /// that only prefills.
+    pub fn extremes(rows: u32, max_pages: u32) -> [Self; 2] {
+        let spans = rows.min(MAX_SPANS as u32);
+        let prefill = Self { rows, spans, decode_rows: 0, decode_spans: 0, max_pages };
+        [Self { decode_rows: rows, decode_spans: spans, ..prefill }, prefill]
+    }
+
+    pub fn prefill_rows(&self) -> u32 {
+        self.rows - self.decode_rows
+    }
+
+    pub fn prefill_spans(&self) -> u32 {
+        self.spans - self.decode_spans
     }
 }
 
@@ -160,13 +191,32 @@ impl Step {
     }
 
     pub fn extent(&self) -> DynamicDims {
-        let longest = |length: fn(&Span) -> u32| self.spans.iter().map(length).max().unwrap_or(0);
+        let decoding = self.spans.iter().filter(|span| self.is_decode_span(span));
+        let longest = self.spans.iter().map(|span| span.position + span.rows).max().unwrap_or(0);
         DynamicDims {
             rows: self.rows.len() as u32,
             spans: self.spans.len() as u32,
-            longest_span: longest(|span| span.rows),
-            max_pages: longest(|span| span.position + span.rows).div_ceil(PAGE_TOKENS as u32),
+            decode_rows: decoding.clone().map(|span| span.rows).sum(),
+            decode_spans: decoding.count() as u32,
+            max_pages: longest.div_ceil(PAGE_TOKENS as u32),
         }
+    }
+
+    /// Whether attention and recurrences take a span row by row, and not in tiles.
+    fn is_decode_span(&self, span: &Span) -> bool {
+        span.rows <= MAX_DECODE_SPAN_ROWS || Bucket::of(self.rows.len() as u32).is_small()
+    }
+
+    /// Lists the rows and the spans, with those that decode first.
+    fn decodes_first(&self) -> (Vec<u32>, Vec<SortedSpan>) {
+        let (decodes, prefills): (Vec<_>, Vec<_>) =
+            self.spans.iter().zip(0..).partition(|(span, _)| self.is_decode_span(span));
+        let (mut rows, mut spans) = (Vec::new(), Vec::new());
+        for (span, index) in decodes.into_iter().chain(prefills) {
+            spans.push(SortedSpan { span: index, first_sorted_row: rows.len() as u32 });
+            rows.extend(span.first_row..span.first_row + span.rows);
+        }
+        (rows, spans)
     }
 
     /// Lays the step out as the shaders read it. Every list but the last has a fixed place, so that a kernel finds its
@@ -181,6 +231,10 @@ impl Step {
         append(&mut words, &self.spans, MAX_SPANS);
         append(&mut words, &self.outputs, MAX_ROWS);
         append(&mut words, &self.samples, MAX_SPANS);
+        let ((sorted_rows, sorted_spans), dims) = (self.decodes_first(), self.extent());
+        append(&mut words, &sorted_rows, MAX_ROWS);
+        append(&mut words, &sorted_spans, MAX_SPANS);
+        words.extend([dims.spans, dims.decode_spans, dims.decode_rows]);
         words.extend([self.rows.len() as u32, self.outputs.len() as u32, self.longest_ring]);
         words.extend_from_slice(&self.block_tables);
         words

@@ -107,7 +107,7 @@ impl Mla {
                 norm.width,
                 shape.heads * shape.v_head_dim,
             )),
-            pool: builder.state.pool(shape.cached_values()),
+            pool: builder.state.latent_pool(shape.cached_values()),
             spec,
         }
     }
@@ -164,7 +164,7 @@ impl Indexer {
             shape,
             weights_proj: builder.weights.matrix(weights_proj),
             key_norm: builder.table(key_norm, |parts| parts.concat()),
-            pool: builder.state.pool(shape.size),
+            pool: builder.state.indexer_pool(shape.size),
         }
     }
 }

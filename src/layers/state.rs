@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::Pass;
 use crate::Result;
 use crate::gpu::{Allocator, Buffer};
-use crate::kernels::{self, CopyList, Heads, KvCache, PAGE_TOKENS, Precision, Recorder, Scratch, Tensor, ring_pages};
+use crate::kernels::{self, CopyList, Heads, KvCache, KvFormat, PAGE_TOKENS, Recorder, Scratch, Tensor, ring_pages};
 
 /// Names a pool of pages.
 #[derive(Clone, Copy, Debug)]
@@ -41,19 +41,22 @@ pub trait Recurrence: Debug + Send + Sync {
 #[derive(Clone, Copy, Debug)]
 struct PoolSpec {
     layer: usize,
-    values_per_token: u32,
+    /// A token has so many heads, of `head_size` values each.
+    heads: u32,
+    head_size: u32,
+    may_be_quantised: bool,
     /// In a sliding-window layer, each sequence slot has so many pages to itself, unless the context is shorter.
     ring_pages: Option<u32>,
 }
 
 impl PoolSpec {
-    fn page_bytes(&self, precision: Precision) -> u64 {
-        let value_bytes = if precision == Precision::Exact { 4 } else { 2 };
-        u64::from(self.values_per_token) * value_bytes * PAGE_TOKENS as u64
+    fn page_bytes(&self, format: KvFormat) -> u64 {
+        let format = if self.may_be_quantised { format } else { format.unquantised() };
+        u64::from(self.heads) * format.head_bytes(self.head_size) * PAGE_TOKENS as u64
     }
 
-    fn ring_bytes(&self, precision: Precision, context_pages: u64) -> Option<u64> {
-        self.ring_pages.map(|pages| context_pages.min(pages.into()) * self.page_bytes(precision))
+    fn ring_bytes(&self, format: KvFormat, context_pages: u64) -> Option<u64> {
+        self.ring_pages.map(|pages| context_pages.min(pages.into()) * self.page_bytes(format))
     }
 }
 
@@ -95,18 +98,29 @@ pub struct StateSpec {
 }
 
 impl StateSpec {
-    /// Declares a paged pool.
-    pub fn pool(&mut self, values_per_token: u32) -> PoolId {
-        self.add_pool(values_per_token, None)
+    /// Declares a paged pool of MLA's latents.
+    pub fn latent_pool(&mut self, size: u32) -> PoolId {
+        self.add_pool(self.single_head(size))
+    }
+
+    /// Declares a paged pool of an indexer's keys.
+    pub fn indexer_pool(&mut self, size: u32) -> PoolId {
+        self.add_pool(PoolSpec { may_be_quantised: false, ..self.single_head(size) })
     }
 
     /// Declares the pools of the keys and of the values. They are rings if the heads have a sliding window.
     pub fn kv_pools(&mut self, heads: Heads) -> [PoolId; 2] {
-        std::array::from_fn(|_| self.add_pool(heads.kv_width(), heads.window.map(ring_pages)))
+        let pool =
+            PoolSpec { heads: heads.kv, ring_pages: heads.window.map(ring_pages), ..self.single_head(heads.size) };
+        std::array::from_fn(|_| self.add_pool(pool))
     }
 
-    fn add_pool(&mut self, values_per_token: u32, ring_pages: Option<u32>) -> PoolId {
-        self.pools.push(PoolSpec { layer: self.layer, values_per_token, ring_pages });
+    fn single_head(&self, head_size: u32) -> PoolSpec {
+        PoolSpec { layer: self.layer, heads: 1, head_size, may_be_quantised: true, ring_pages: None }
+    }
+
+    fn add_pool(&mut self, pool: PoolSpec) -> PoolId {
+        self.pools.push(pool);
         PoolId(self.pools.len() - 1)
     }
 
@@ -139,7 +153,7 @@ impl StateSpec {
         let mut spec = self.clone();
         for pool in &mut spec.pools {
             if !layers.contains(&pool.layer) {
-                pool.values_per_token = 0;
+                pool.heads = 0;
             }
         }
         for buffer in &mut spec.recurrent {
@@ -152,13 +166,13 @@ impl StateSpec {
     }
 
     /// Returns what one token takes in the paged KV cache.
-    pub fn bytes_per_token(&self, precision: Precision) -> u64 {
-        self.page_bytes(precision).sum::<u64>() / PAGE_TOKENS as u64
+    pub fn bytes_per_token(&self, format: KvFormat) -> u64 {
+        self.page_bytes(format).sum::<u64>() / PAGE_TOKENS as u64
     }
 
     /// Returns the size of each sliding-window ring of one sequence slot.
-    pub fn ring_bytes(&self, precision: Precision, context_pages: u64) -> impl Iterator<Item = u64> {
-        self.pools.iter().filter_map(move |pool| pool.ring_bytes(precision, context_pages))
+    pub fn ring_bytes(&self, format: KvFormat, context_pages: u64) -> impl Iterator<Item = u64> {
+        self.pools.iter().filter_map(move |pool| pool.ring_bytes(format, context_pages))
     }
 
     /// Returns how many positions a sequence takes before one of its rings wraps, if it has any.
@@ -172,8 +186,8 @@ impl StateSpec {
     }
 
     /// Returns the most pages that a device can have, given that each pool is one binding.
-    pub fn most_pages(&self, precision: Precision, binding_bytes: u64) -> u64 {
-        binding_bytes.checked_div(self.page_bytes(precision).max().unwrap_or(0)).unwrap_or(u64::MAX)
+    pub fn most_pages(&self, format: KvFormat, binding_bytes: u64) -> u64 {
+        binding_bytes.checked_div(self.page_bytes(format).max().unwrap_or(0)).unwrap_or(u64::MAX)
     }
 
     /// Returns the most slots that a device can have, given that each recurrent buffer is one binding.
@@ -181,13 +195,13 @@ impl StateSpec {
         binding_bytes.checked_div(self.slot_bytes().max().unwrap_or(0)).unwrap_or(u64::MAX)
     }
 
-    pub fn allocate(&self, allocator: impl Into<Allocator>, precision: Precision, capacity: Capacity) -> Result<State> {
+    pub fn allocate(&self, allocator: impl Into<Allocator>, format: KvFormat, capacity: Capacity) -> Result<State> {
         let allocator = allocator.into();
         let mut pools = Vec::new();
         for pool in &self.pools {
-            let (block_bytes, blocks) = match pool.ring_bytes(precision, capacity.context_pages) {
+            let (block_bytes, blocks) = match pool.ring_bytes(format, capacity.context_pages) {
                 Some(ring_bytes) => (ring_bytes, capacity.sequence_slots),
-                None => (pool.page_bytes(precision), capacity.pages),
+                None => (pool.page_bytes(format), capacity.pages),
             };
             let buffer = allocator.buffer("the cache", block_bytes * blocks)?;
             pools.push(Pool { buffer, block_bytes, has_rings: pool.ring_pages.is_some() });
@@ -202,8 +216,8 @@ impl StateSpec {
     }
 
     /// Returns the size of a page in each paged pool.
-    fn page_bytes(&self, precision: Precision) -> impl Iterator<Item = u64> {
-        self.pools.iter().filter(|pool| pool.ring_pages.is_none()).map(move |pool| pool.page_bytes(precision))
+    fn page_bytes(&self, format: KvFormat) -> impl Iterator<Item = u64> {
+        self.pools.iter().filter(|pool| pool.ring_pages.is_none()).map(move |pool| pool.page_bytes(format))
     }
 }
 

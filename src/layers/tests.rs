@@ -25,7 +25,8 @@ fn rollback_kernels(builder: &ModelBuilder, layers: Range<usize>) -> Vec<&'stati
     let (caps, precision) = (gpu().caps(), Precision::Fast);
     let allocator = &Allocator::counting(caps);
     let capacity = Capacity { pages: 1, context_pages: 1, sequence_slots: 1, state_slots: 2 };
-    let state = &builder.state.within(&layers).allocate(allocator, precision, capacity).unwrap();
+    let state =
+        &builder.state.within(&layers).allocate(allocator, crate::KvFormat::default_for(precision), capacity).unwrap();
     let layout =
         Layout::new(&builder.weights, None, &Config::parse("config.json", "{}").unwrap(), Quant::None).unwrap();
     let partition = Partition { layers, ..Partition::ALL };

@@ -25,6 +25,7 @@ pub struct Engine {
 #[serde(rename_all = "camelCase")]
 struct LoadOptions {
     precision: Option<String>,
+    kv: Option<String>,
     context: Option<usize>,
     portable: Option<bool>,
     without: Option<Vec<String>>,
@@ -41,6 +42,7 @@ impl Engine {
         let options: LoadOptions = serde_wasm_bindgen::from_value(options)
             .map_err(|cause| Error::request(format!("the options are not understood: {cause}")))?;
         let precision = options.precision.as_deref().map_or(Ok(Precision::Fast), str::parse)?;
+        let kv = options.kv.as_deref().map(str::parse).transpose()?;
         let precompile = match options.precompile {
             None => Precompile::Auto,
             Some(true) => Precompile::All,
@@ -48,7 +50,7 @@ impl Engine {
         };
         let defaults = one_at_a_time();
         let chunk = options.chunk.unwrap_or(defaults.chunk);
-        let engine_options = EngineOptions { precision, context: options.context, chunk, precompile, ..defaults };
+        let engine_options = EngineOptions { precision, kv, context: options.context, chunk, precompile, ..defaults };
         let without = options.without.iter().flatten().map(|name| name.parse()).collect::<Result<_>>()?;
         let (portable, memory, rates) = (options.portable.unwrap_or(false), options.gpu_memory, options.rates);
         let gpu = Gpu::open(&GpuOptions { portable, without, memory, rates, ..GpuOptions::default() }).await?;

@@ -25,7 +25,7 @@ use crate::gpu::Caps;
 use crate::kernels::PAGE_TOKENS;
 use crate::layers::StateSpec;
 use crate::weights::{Layout, Partition};
-use crate::{Precision, Quant, Result};
+use crate::{KvFormat, Quant, Result};
 
 /// A context that nobody asked for must hold at least this many tokens.
 pub const SMALLEST_DEFAULT_CONTEXT: usize = 256;
@@ -48,7 +48,7 @@ pub struct MemoryPlan {
     pub(in crate::engine) reserve_bytes: u64,
     pub(super) step_buffers: StepBufferShape,
     pub(super) state: StateSpec,
-    pub(super) precision: Precision,
+    pub(super) kv_format: KvFormat,
     pub(super) caps: Caps,
     /// The number of sequences that the options ask for.
     pub(super) max_sequences: usize,
@@ -123,7 +123,7 @@ impl MemoryPlan {
             step_buffers: spec.step_buffer_shape(&layers, options.draft.is_some()),
             state: spec.state(&layers),
             layers,
-            precision: options.precision,
+            kv_format: options.kv_format(),
             caps,
             max_sequences: options.max_sequences,
             min_context: options.context.unwrap_or(SMALLEST_DEFAULT_CONTEXT.min(default_context)),
@@ -163,7 +163,7 @@ impl MemoryPlan {
 
     /// What the KV cache takes for each token, in the layers that have no sliding window.
     pub fn cache_bytes_per_token(&self) -> u64 {
-        self.state.bytes_per_token(self.precision)
+        self.state.bytes_per_token(self.kv_format)
     }
 
     /// All that is neither weights nor paged KV cache, with a context of this length.
@@ -229,19 +229,19 @@ impl MemoryPlan {
 
     /// The sliding-window rings and the block tables of all sequences, which follow the length of the context.
     pub(super) fn per_sequence_bytes(&self, context_pages: u64) -> u64 {
-        let rings: u64 = self.state.ring_bytes(self.precision, context_pages).sum();
+        let rings: u64 = self.state.ring_bytes(self.kv_format, context_pages).sum();
         let block_table = context_pages * size_of::<u32>() as u64;
         (rings + block_table).saturating_mul(self.sequences() as u64)
     }
 
     /// One sequence's ring in the layer where it is largest, or 0 if there are no rings.
     fn largest_ring_bytes(&self, context_pages: u64) -> u64 {
-        self.state.ring_bytes(self.precision, context_pages).max().unwrap_or(0)
+        self.state.ring_bytes(self.kv_format, context_pages).max().unwrap_or(0)
     }
 
     /// The most pages that the KV cache can have. A layer's keys are one binding, and so are its values.
     pub(super) fn bindable_pages(&self) -> u64 {
-        self.state.most_pages(self.precision, self.caps.binding_bytes)
+        self.state.most_pages(self.kv_format, self.caps.binding_bytes)
     }
 
     /// The pages of the longest context whose KV cache and rings can be bound.

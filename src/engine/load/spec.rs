@@ -109,7 +109,7 @@ impl ModelSpec {
         draft_weights: Option<Weights>,
     ) -> Result<ModelMemory> {
         let layers = &config.partition.layers;
-        let allocate = |spec: &StateSpec| spec.allocate(allocator, config.precision, config.cache.capacity());
+        let allocate = |spec: &StateSpec| spec.allocate(allocator, config.kv_format, config.cache.capacity());
         let draft_state = match self.draft_model_state() {
             Some(spec) if self.has_head(layers) => Some(allocate(spec)?),
             _ => None,
@@ -139,6 +139,7 @@ impl ModelSpec {
             cache,
             quant: options.quant,
             precision: options.precision,
+            kv_format: options.kv_format(),
             speculates: options.draft.is_some(),
             aux_layers: self.draft.as_ref().map_or(Vec::new(), |draft| draft.drafter.aux_layers().to_vec()),
             has_lora: !options.adapters.is_empty(),

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::precompile::Precompile;
 use crate::engine::cache::CacheConfig;
 use crate::weights::Partition;
-use crate::{Precision, Quant};
+use crate::{KvFormat, Precision, Quant};
 
 /// The settings of one pipeline stage. A model that is not split has a single stage.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -15,6 +15,7 @@ pub struct StageConfig {
     pub cache: CacheConfig,
     pub quant: Quant,
     pub precision: Precision,
+    pub kv_format: KvFormat,
     /// Whether steps may verify draft tokens.
     pub speculates: bool,
     /// The layers whose input a draft head reads, as its auxiliary hidden states.

@@ -188,7 +188,13 @@ impl ModelRunner {
     pub fn assume(&mut self, caps: Caps, precision: crate::Precision) {
         self.caps = caps;
         self.loaded.config.precision = precision;
+        self.loaded.config.kv_format = crate::KvFormat::default_for(precision);
         self.compiled.clear();
+    }
+
+    /// Follows [`assume`](Self::assume), for a KV cache in another format than the precision's own.
+    pub fn assume_kv_format(&mut self, kv_format: crate::KvFormat) {
+        self.loaded.config.kv_format = kv_format;
     }
 
     pub fn config(&self) -> &StageConfig {

@@ -98,6 +98,7 @@ impl<'a> PlanSource<'a> {
         let Self { model, config, memory, .. } = self;
         let StepBuffers { residual, logits, sampler, page_copies, ring_copies, .. } = self.buffers;
         let plan_config = PlanConfig {
+            kv_format: config.kv_format,
             with_lora: key.mode() == ForwardMode::Lora,
             may_roll_back: config.speculates && key.bucket().is_small() && !matches!(key, PlanKey::Draft(_)),
             ..PlanConfig::new(caps, config.precision, key.bucket())

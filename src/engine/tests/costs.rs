@@ -49,7 +49,7 @@ const LONG_PAGES: u32 = 1000;
 
 /// In fast precision. The plans are only recorded, so nothing is compiled.
 fn decode_dispatches(engine: &mut Engine, caps: Caps, context_pages: u32) -> usize {
-    let dims = DynamicDims { rows: 1, spans: 1, longest_span: 1, max_pages: context_pages };
+    let dims = DynamicDims { rows: 1, spans: 1, decode_rows: 1, decode_spans: 1, max_pages: context_pages };
     let model = &mut engine.runner.model;
     model.assume(caps, Precision::Fast);
     let keys = [

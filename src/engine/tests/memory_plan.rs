@@ -92,7 +92,7 @@ fn the_binding_limit_lowers_the_number_of_sequences() {
     });
     let options = EngineOptions { context: Some(131_072), ..options };
     let spec = Fixture::named("qwen2").spec();
-    let values = spec.builder.state.bytes_per_token(Precision::Exact) / (2 * spec.model.layers.len() as u64);
+    let values = spec.builder.state.bytes_per_token(crate::KvFormat::F32) / (2 * spec.model.layers.len() as u64);
     let found = place_on_portable(changed_fixture("qwen2", &changes), &options).unwrap().cache.sequences;
     assert_eq!(found as u64, PORTABLE.binding_bytes / (131_072 * values));
 }

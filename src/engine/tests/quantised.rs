@@ -3,7 +3,7 @@
 use super::fixture::{Fixture, assert_same_logits, errors, exact, logits};
 use crate::gpu::Caps;
 use crate::testing::paths;
-use crate::{EngineOptions, Precision, Quant};
+use crate::{EngineOptions, KvFormat, Precision, Quant};
 
 // Limits on the median and the upper quartile of the positions' errors. Rounding can flip a top-k cut at a few
 // positions, so fast precision cannot bound the worst one.
@@ -70,4 +70,20 @@ fn q8_in_every_family() {
 #[test]
 fn q4_in_every_family() {
     check_every_other_path(Quant::Q4, 1);
+}
+
+/// Everything but the cache is exact, so all of the error is the cache's.
+#[test]
+fn a_kv_cache_in_8_bits_in_every_family() {
+    for fixture in Fixture::one_of_each_family() {
+        let ids = &fixture.ids[..PREFILL.0];
+        let expected = logits(&mut fixture.load(&exact()), ids, usize::MAX);
+        let mut engine = fixture.load(&EngineOptions { kv: Some(KvFormat::Q8), ..exact() });
+        // A prefill is followed by a step of a small bucket.
+        let mut errors = errors(&logits(&mut engine, ids, PREFILL.0 - 8), &expected);
+        errors.sort_by(f64::total_cmp);
+        let quantiles = [ids.len() / 2, 3 * ids.len() / 4].map(|count| errors[count - 1]);
+        assert!(quantiles[0] <= INT8_LIMITS[0] && quantiles[1] <= INT8_LIMITS[1], "{}: {quantiles:?}", fixture.name);
+        assert!(quantiles[0] > 1e-4, "{}: nothing was rounded", fixture.name);
+    }
 }

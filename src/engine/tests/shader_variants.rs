@@ -24,10 +24,13 @@ use crate::kernels::{
 };
 use crate::testing::{buckets, entries, gpu, released_configs};
 use crate::weights::grouped_formats;
-use crate::{Checkpoint, EngineOptions, Precision, Quant};
+use crate::{Checkpoint, EngineOptions, KvFormat, Precision, Quant};
 
 /// Where the check that runs a browser's compiler looks.
 const BROWSER_FOLDER: &str = "target/tmp/shaders";
+
+const ROUNDINGS: [(Precision, KvFormat); 3] =
+    [(Precision::Fast, KvFormat::F16), (Precision::Fast, KvFormat::Q8), (Precision::Exact, KvFormat::F32)];
 
 const PORTABLE_BUFFERS: usize = 8;
 
@@ -70,8 +73,9 @@ impl Collection {
         let keys = keys.chain(for_speculation.filter(|_| options.draft.is_some()));
         for key in keys.chain([PlanKey::Sample, PlanKey::Logprobs, PlanKey::CopyPages, PlanKey::CopyRings]) {
             for caps in every_caps() {
-                for precision in [Precision::Fast, Precision::Exact] {
+                for (precision, kv_format) in ROUNDINGS {
                     model.assume(caps, precision);
+                    model.assume_kv_format(kv_format);
                     self.add(caps, model.record(key).unwrap().variants());
                 }
             }

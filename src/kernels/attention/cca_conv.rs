@@ -84,20 +84,25 @@ pub fn cca_conv(
 
     let queries = recorder.tensor(&QUERIES, heads.query_width())?;
     let head_vec4s = heads.size / 4;
-    // The rows of a tile share each load of the weights, and take workgroup memory twice over.
-    let tile = if config.is_large_batch() { (1024 / heads.size).min(8) } else { 1 };
     let slices = (1..=config.widest_workgroup() / head_vec4s).rfind(|slices| head_vec4s.is_multiple_of(*slices));
+    let slices = slices.unwrap_or(1).max(config.caps.min_barrier_threads.div_ceil(head_vec4s));
+    // The rows of a tile share each load of the weights. They get the workgroup memory that the threads' own leaves.
+    let tile_bytes = config.caps.workgroup_bytes.min(20 << 10).saturating_sub(20 * slices * head_vec4s + 16);
+    let row_bytes = 4 * heads.size * (shape.conv_kernels[1] + 1);
+    let tile = if config.is_large_batch() { (tile_bytes / row_bytes).clamp(1, 8) } else { 1 };
     let variant = heads
         .specialise(config, Variant::new("attention/cca_conv"), &queries)
+        .switch("ONE_ROW", config.bucket.capacity() == 1)
         .switch("ROTARY", !frequencies.is_empty())
         .int("ROTARY_PAIRS", frequencies.len() as u32)
         .int("INPUT_VEC4S", qkv.vec4s())
         .int("FIRST_KERNEL", shape.conv_kernels[0])
         .int("SECOND_KERNEL", shape.conv_kernels[1])
         .int("TILE", tile)
-        .int("SLICES", slices.unwrap_or(1));
+        .int("SLICES", slices)
+        .int("THREADS", slices * head_vec4s);
     // Each query head and key head has a workgroup, and one more writes the values.
-    let grid = move |dims: &DynamicDims| [heads.query + heads.kv + 1, dims.longest_span.div_ceil(tile), dims.spans];
+    let grid = move |dims: &DynamicDims| [heads.query + heads.kv + 1, dims.rows.div_ceil(tile), 1];
     let dispatch = Dispatch::new(variant, grid)
         .bind("input", &qkv.buffer)
         .bind("table", buffers.table)

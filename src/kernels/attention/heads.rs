@@ -1,5 +1,6 @@
 //! The shape of grouped-query attention (GQA), and of its KV cache.
 
+use super::KvFormat;
 use crate::gpu::{Buffer, Variant};
 use crate::kernels::{PlanConfig, Scratch, Tensor};
 
@@ -43,7 +44,9 @@ impl Heads {
     pub(in crate::kernels) fn specialise(self, config: PlanConfig, variant: Variant, queries: &Tensor) -> Variant {
         assert!(self.size.is_multiple_of(4) && self.window != Some(0), "{self:?}");
         variant
-            .switch("EXACT", config.is_exact())
+            .switch("KV_F32", config.kv_format == KvFormat::F32)
+            .switch("KV_Q8", config.kv_format == KvFormat::Q8)
+            .int("KV_PITCH", config.kv_format.head_elements(self.size))
             .int("WINDOW", self.window.unwrap_or(u32::MAX))
             .int("HEADS", self.query)
             .int("KV_HEADS", self.kv)
@@ -52,7 +55,7 @@ impl Heads {
     }
 }
 
-/// One layer's KV cache. Each pool is `[pages, KV heads, PAGE_TOKENS, head size]`, in f32 if exact and else in f16.
+/// One layer's KV cache. Each pool is `[pages, KV heads, PAGE_TOKENS, head size]`, in the plan's [`KvFormat`].
 #[derive(Clone, Copy)]
 pub struct KvCache<'a> {
     pub keys: &'a Buffer,

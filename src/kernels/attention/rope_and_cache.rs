@@ -3,10 +3,9 @@
 use super::rope::frequency_table;
 use super::{Heads, KvCache, MAX_HEAD_SIZE, QUERIES};
 use crate::Result;
-use crate::gpu::Variant;
-use crate::kernels::grid::per_item;
+use crate::gpu::{Dispatch, Variant};
 use crate::kernels::shapes::{Shape, assert_holds};
-use crate::kernels::{Recorder, RmsNorm, Tensor};
+use crate::kernels::{DynamicDims, Recorder, RmsNorm, Tensor};
 
 /// What is done to queries and keys before they meet.
 #[derive(Clone, Copy, Default)]
@@ -57,7 +56,9 @@ pub fn rope_and_cache(
         .int("FIRST_VALUE_VEC4", (values.width - heads.kv_width()) / 4)
         .int("VALUE_INPUT_VEC4S", values.vec4s())
         .int("INPUT_VEC4S", qkv.vec4s());
-    let dispatch = per_item(variant, all_heads_width / 4)
+    let threads = 64u32.next_multiple_of(heads.size / 4);
+    let grid = move |dims: &DynamicDims| [(all_heads_width / 4).div_ceil(threads), dims.rows, 1];
+    let dispatch = Dispatch::new(variant.int("THREADS", threads), grid)
         .bind("input", &qkv.buffer)
         .bind("value_input", &values.buffer)
         .bind("norm_weights", norm.map(|norm| norm.weight))

@@ -4,7 +4,9 @@ use crate::Result;
 use crate::gpu::{Buffer, Dispatch, Variant};
 use crate::kernels::grid::{Axis, per_item};
 use crate::kernels::shapes::{Shape, assert_holds};
-use crate::kernels::{DynamicDims, IntermediateTensor, MAX_ROWS, PAGE_TOKENS, Recorder, Rope, Scratch, Tensor};
+use crate::kernels::{
+    DynamicDims, IntermediateTensor, KvFormat, MAX_ROWS, PAGE_TOKENS, Recorder, Rope, Scratch, Tensor,
+};
 
 /// The queries of several heads have to fit workgroup memory.
 pub const MAX_INDEX_HEAD_SIZE: u32 = 256;
@@ -82,7 +84,7 @@ pub fn indexer(recorder: &mut Recorder, inputs: IndexerInputs, shape: IndexerSha
     let queries = recorder.tensor(&QUERIES, shape.heads * shape.size)?;
     let variant_of = |file| {
         Variant::new(file)
-            .switch("EXACT", config.is_exact())
+            .switch("KV_F32", config.kv_format.unquantised() == KvFormat::F32)
             .int("INDEX_HEADS", shape.heads)
             .int("INDEX_VEC4S", shape.size / 4)
     };

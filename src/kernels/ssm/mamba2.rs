@@ -1,7 +1,7 @@
 //! Mamba-2 between its two projections: the causal convolution, the selective scan and the gated RMS norm.
 //!
-//! Dao and Gu, "Transformers are SSMs" (2024). A large batch takes the chunked scan. A small one updates the state
-//! token by token, with the convolution in the same dispatch.
+//! Dao and Gu, "Transformers are SSMs" (2024). Prefill spans take the chunked scan, and decode spans update the state
+//! token by token. In a small bucket the convolution is in the same dispatch as that update.
 
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch, Variant};
@@ -132,33 +132,41 @@ pub fn selective_scan(
 
     let output = recorder.tensor(&OUTPUT, shape.intermediate_size())?;
     let bindings = Bindings { input, output: &output, shape, buffers };
-    // A workgroup has `slice` channels of one head of one sequence.
-    let per_slice = |variant: Variant, slice: u32| {
-        let grid = move |dims: &DynamicDims| [shape.head_size.div_ceil(slice), shape.heads, dims.spans];
+    // A workgroup has `slice` channels of one head of one span.
+    let per_slice = |variant: Variant, slice: u32, spans: fn(&DynamicDims) -> u32| {
+        let grid = move |dims: &DynamicDims| [shape.head_size.div_ceil(slice), shape.heads, spans(dims)];
         Dispatch::new(variant.int("SLICE", slice), grid)
     };
+    const UPDATE_SLICE: u32 = 16;
     if config.is_large_batch() {
         let convolved = recorder.tensor(&CONVOLVED, shape.conv_dim())?;
         let chunk_cb =
             recorder.workspace.buffer(&CHUNK_CB, 0, MAX_ROWS as u64 * u64::from(4 * shape.groups * CHUNK))?;
         let variant_of = |file| Variant::new(file).int("CHANNEL_VEC4S", convolved.vec4s());
+        // With many spans the memory's bandwidth sets the speed, so each thread has several loads in flight.
+        let lanes = if config.caps.software { 2 } else { 8 };
+        let update = variant_of("ssm/selective_state_update")
+            .switch("CONVOLVED", true)
+            .int("LANES", lanes)
+            .int("THREADS", UPDATE_SLICE * lanes);
+        let chunk_cb_grid = move |dims: &DynamicDims| [shape.groups.div_ceil(2), dims.prefill_rows(), 1];
         // The state of a slice takes up to 8 KiB of workgroup memory.
-        let slice = if shape.state_size <= 128 { 16 } else { 8 };
+        let scan_slice = if shape.state_size <= 128 { 16 } else { 8 };
         let stages = [
             per_item(variant_of("ssm/causal_conv1d"), shape.conv_dim()),
-            per_item(variant_of("ssm/chunk_cb"), shape.groups * CHUNK),
-            per_slice(variant_of("ssm/selective_scan"), slice),
+            per_slice(update, UPDATE_SLICE, |dims| dims.decode_spans),
+            Dispatch::new(variant_of("ssm/chunk_cb").int("THREADS", 2 * CHUNK), chunk_cb_grid),
+            per_slice(variant_of("ssm/selective_scan"), scan_slice, DynamicDims::prefill_spans),
         ];
         for stage in stages {
             recorder.push(bindings.bind(stage).bind("channels", &convolved.buffer).bind("chunk_cb", &chunk_cb))?;
         }
     } else {
-        const SLICE: u32 = 16;
         let lanes = if config.caps.software { 4 } else { 16 };
         // If the device allows, each channel that a workgroup convolves has a thread too.
-        let threads = (2 * shape.state_size + SLICE).min(config.widest_workgroup()).max(SLICE * lanes);
+        let threads = (2 * shape.state_size + UPDATE_SLICE).min(config.widest_workgroup()).max(UPDATE_SLICE * lanes);
         let variant = Variant::new("ssm/selective_state_update").int("LANES", lanes).int("THREADS", threads);
-        recorder.push(bindings.bind(per_slice(variant, SLICE)))?;
+        recorder.push(bindings.bind(per_slice(variant, UPDATE_SLICE, |dims| dims.spans)))?;
     }
     Ok(output)
 }

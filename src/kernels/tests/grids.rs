@@ -42,16 +42,15 @@ fn folded_kernels(operations: impl Fn(&mut Recorder, &Allocator)) -> Vec<&'stati
             for bucket in buckets() {
                 let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, bucket));
                 operations(&mut recorder, &allocator);
-                let rows = bucket.capacity();
-                let largest = DynamicDims {
-                    rows,
-                    spans: rows.min(kernels::MAX_SPANS as u32),
-                    longest_span: rows,
-                    max_pages: PAGES as u32,
-                };
+                let largest = DynamicDims::extremes(bucket.capacity(), PAGES as u32);
                 for dispatch in recorder.dispatches() {
-                    let grid = dispatch.grid(&largest).unwrap_or_default();
-                    assert!(grid.iter().all(|axis| *axis <= MAX_WORKGROUPS_PER_AXIS), "{}: {grid:?}", dispatch.label);
+                    for grid in largest.iter().filter_map(|dims| dispatch.grid(dims)) {
+                        assert!(
+                            grid.iter().all(|axis| *axis <= MAX_WORKGROUPS_PER_AXIS),
+                            "{}: {grid:?}",
+                            dispatch.label
+                        );
+                    }
                     if dispatch.variant.kind().contains("-fold_") {
                         folded.push(dispatch.variant.file);
                     }
@@ -98,7 +97,7 @@ fn attention_with_the_most_heads_fits() {
             kernels::flash_attention(recorder, &queries, heads, cache, Causality::Causal).unwrap();
         }
     });
-    assert_eq!(folded, ["attention/flash_attention"]);
+    assert_eq!(folded, [""; 0]);
 }
 
 #[test]

@@ -6,8 +6,8 @@ use pollster::block_on;
 
 use crate::gpu::{Buffer, Caps, Plan};
 use crate::kernels::{
-    BLOCK, DynamicDims, Format, Heads, KvCache, MAX_ROWS, Matrix, PAGE_TOKENS, Precision, Rope, Routing, Row, Span,
-    Step, Tensor, Workspace,
+    BLOCK, Bucket, DynamicDims, Format, Heads, KvCache, KvFormat, MAX_ROWS, Matrix, PAGE_TOKENS, PlanConfig, Precision,
+    Rope, Routing, Row, Span, Step, Tensor, Workspace,
 };
 use crate::testing::{Random, gpu, relative_error};
 use crate::weights::{dequantise, quantise};
@@ -45,8 +45,19 @@ pub fn matmul_limit(caps: Caps, format: Format, precision: Precision) -> f64 {
 }
 
 /// Returns the limit for values that have been through the KV cache.
-pub fn cache_limit(precision: Precision) -> f64 {
-    if precision == Precision::Exact { F32_LIMIT } else { F16_LIMIT }
+pub fn cache_limit(format: KvFormat) -> f64 {
+    match format {
+        KvFormat::F32 => F32_LIMIT,
+        KvFormat::F16 => F16_LIMIT,
+        // No gate follows the cache.
+        KvFormat::Q8 => INT8_LIMIT / 2.0,
+    }
+}
+
+/// Returns the settings for a cache in `kv_format`: in exact precision for f32, and else in fast precision.
+pub fn cache_config(caps: Caps, kv_format: KvFormat, bucket: Bucket) -> PlanConfig {
+    let precision = if kv_format == KvFormat::F32 { Precision::Exact } else { Precision::Fast };
+    PlanConfig { kv_format, ..PlanConfig::new(caps, precision, bucket) }
 }
 
 #[track_caller]
@@ -169,10 +180,9 @@ pub fn add_span(step: &mut Step, position: u32, tokens: &[u32], pages: &[u32]) {
     step.block_tables.extend(pages);
 }
 
-/// Returns a pool that starts as NaN in either precision, as if an earlier sequence had left that behind.
-pub fn stale_pool(values_a_token: u32, pages: usize, precision: Precision) -> Buffer {
-    let values = pages * PAGE_TOKENS * values_a_token as usize;
-    let words = vec![u32::MAX; if precision == Precision::Exact { values } else { values / 2 }];
+/// Returns a pool for one head that starts as NaN in any format, as if an earlier sequence had left that behind.
+pub fn stale_pool(head_size: u32, pages: usize, format: KvFormat) -> Buffer {
+    let words = vec![u32::MAX; pages * PAGE_TOKENS * format.head_bytes(head_size) as usize / 4];
     gpu().buffer_with("a pool", &words).unwrap()
 }
 
@@ -180,8 +190,8 @@ pub fn stale_pool(values_a_token: u32, pages: usize, precision: Precision) -> Bu
 pub struct StalePools(pub [Buffer; 2]);
 
 impl StalePools {
-    pub fn new(heads: Heads, pages: usize, precision: Precision) -> Self {
-        Self([(); 2].map(|()| stale_pool(heads.kv * heads.size, pages, precision)))
+    pub fn new(heads: Heads, pages: usize, format: KvFormat) -> Self {
+        Self([(); 2].map(|()| stale_pool(heads.size, heads.kv as usize * pages, format)))
     }
 
     pub fn cache(&self) -> KvCache<'_> {

@@ -13,6 +13,10 @@ pub type Batch = &'static [(usize, usize)];
 pub const ONE_LATE_ROW: Batch = &[(300, 1)];
 pub const FEW_ROWS: Batch = &[(0, 1), (31, 2), (94, 5), (200, 1)];
 pub const MANY_ROWS: Batch = &[(0, 37), (70, 27), (128, 1)];
+/// Decode spans and prefill spans take turns, and some of each have contexts long enough to be split.
+pub const MIXED_ROWS: Batch = &[(0, 6), (300, 1), (130, 17), (0, 3), (9, 5), (20, 1), (28, 8)];
+/// The rows are too many for a small bucket, and none is a prefill.
+pub const MANY_DECODES: Batch = &[(260, 1), (0, 4), (31, 1), (30, 4), (64, 1), (7, 2), (0, 1), (95, 3)];
 
 /// A step, and an input for each of its rows.
 #[derive(Default)]
@@ -47,6 +51,15 @@ impl Sequences {
             sequences.whole.push(whole);
         }
         sequences
+    }
+
+    /// Rounds the inputs to what a cache in 8 bits holds exactly, if its heads have `size` channels.
+    pub fn round_to_q8(&mut self, size: u32) {
+        let rows = self.whole.iter_mut().chain([&mut self.earlier.inputs, &mut self.added.inputs]).flatten();
+        for block in rows.flat_map(|row| row.chunks_mut(size as usize)).flat_map(|head| head.chunks_mut(32)) {
+            let scale = block.iter().fold(0.0, |absmax, value| value.abs().max(absmax)) / 127.0;
+            block.iter_mut().for_each(|value| *value = (*value / scale).round() * scale);
+        }
     }
 
     pub fn bucket(&self) -> Bucket {

@@ -54,7 +54,7 @@ export class Conversion {
 
 export type EngineOptions = Pick<
   LoadOptions,
-  "context" | "precision" | "portable" | "without" | "rates" | "chunk" | "precompile" | "gpuMemory"
+  "context" | "precision" | "kv" | "portable" | "without" | "rates" | "chunk" | "precompile" | "gpuMemory"
 >;
 
 export class Engine {

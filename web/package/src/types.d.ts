@@ -36,6 +36,8 @@ export interface LoadOptions extends InspectOptions {
   keep?: boolean;
   /** `exact` keeps the cache and the matmuls in f32, where `fast` may use f16 and int8. Default: `fast`. */
   precision?: "fast" | "exact";
+  /** The format of the KV cache. `q8` takes 56% of the memory of `f16`. Default: `f16`, or `f32` if exact. */
+  kv?: "f32" | "f16" | "q8";
   /** Whether to use only WebGPU's default limits and no optional feature. Default: no. */
   portable?: boolean;
   /** Act as a GPU that lacks these. Default: none. */

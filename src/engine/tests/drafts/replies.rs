@@ -79,3 +79,15 @@ fn a_model_that_drafts_for_itself_is_always_right() {
         assert!(occupancy.accepted == occupancy.drafted && occupancy.drafted > 20, "{name}: {occupancy:?}");
     }
 }
+
+/// The draft has the model's weights, so it agrees with the model only if its own cache is read as it was written.
+#[test]
+fn a_draft_model_has_its_cache_in_8_bits_too() {
+    let options = crate::EngineOptions { kv: Some(crate::KvFormat::Q8), draft: Some(model_draft("llama")), ..exact() };
+    let fixture = Fixture::named("llama");
+    let mut engine = fixture.load(&options);
+    pin(&mut engine, 3);
+    assert_eq!(complete(&mut engine, generate(&fixture.ids[..30], 20)).tokens.len(), 20);
+    let occupancy = engine.occupancy();
+    assert!(occupancy.accepted == occupancy.drafted && occupancy.drafted > 0, "{occupancy:?}");
+}

@@ -3,7 +3,7 @@
 use crate::kernels::tests::attention::rope_and_cache::{cached_rows, rotated};
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::recurrent_state::{convolved, schedule, stale_slots};
-use crate::kernels::{self, Bucket, CcaBuffers, CcaShape, CcaWeights, Heads, PlanConfig, Precision, Recorder};
+use crate::kernels::{self, Bucket, CcaBuffers, CcaShape, CcaWeights, Heads, KvFormat, Recorder};
 use crate::testing::{Random, paths_without_products};
 
 /// Returns the queries, the keys and the values of each position.
@@ -49,7 +49,7 @@ fn twin(shape: CcaShape, weights: &CcaWeights, frequencies: &[f64], inputs: &[Ve
     (0..inputs.len() as isize).map(of_position).collect()
 }
 
-fn check([query, kv, size]: [u32; 3], taps: [u32; 2], rotary_pairs: i32, precision: Precision) {
+fn check([query, kv, size]: [u32; 3], taps: [u32; 2], rotary_pairs: i32, kv_format: KvFormat) {
     let heads = Heads { query, kv, size, window: None };
     let shape = CcaShape { heads, conv_kernels: taps };
     let (channels, width) = (shape.channels(), shape.channels() + kv * size);
@@ -66,17 +66,17 @@ fn check([query, kv, size]: [u32; 3], taps: [u32; 2], rotary_pairs: i32, precisi
     let expected: Vec<_> =
         stages.iter().map(|stage| stage.rows_of(|inputs| twin(shape, &weights, &frequencies, inputs))).collect();
     let table = &vector(&weights.table());
-    let cache_limit = if precision == Precision::Exact { F32_LIMIT } else { F16_LIMIT };
+    let cache_limit = cache_limit(kv_format);
 
     for (path, caps) in paths_without_products() {
         let state = &stale_slots(shape.state_values());
         for (number, (stage, expected)) in stages.iter().zip(&expected).enumerate() {
             let step = &stage.step;
-            let pools = StalePools::new(heads, step.block_tables.len(), precision);
+            let pools = StalePools::new(heads, step.block_tables.len(), kv_format);
             let mut workspace = new_workspace(step.block_tables.len());
             workspace.write_step(step);
             let mut recorder =
-                Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::of(step.rows.len() as u32)));
+                Recorder::new(&mut workspace, cache_config(caps, kv_format, Bucket::of(step.rows.len() as u32)));
             let fused = tensor("fused", width);
             write_rows(&fused, &stage.inputs());
             let buffers = CcaBuffers { table, state, cache: pools.cache() };
@@ -84,7 +84,7 @@ fn check([query, kv, size]: [u32; 3], taps: [u32; 2], rotary_pairs: i32, precisi
             run(&recorder.compile().unwrap(), step.extent());
 
             let queries = read_rows(&queries, step.rows.len());
-            let [keys, values] = pools.0.each_ref().map(|pool| cached_rows(pool, step, heads, precision));
+            let [keys, values] = pools.0.each_ref().map(|pool| cached_rows(pool, step, heads, kv_format));
             let parts = [("queries", queries, F32_LIMIT), ("keys", keys, cache_limit), ("values", values, cache_limit)];
             for (part, (name, found, limit)) in parts.into_iter().enumerate() {
                 let expected: Vec<Vec<f64>> = expected.iter().map(|row| row[part].clone()).collect();
@@ -96,15 +96,20 @@ fn check([query, kv, size]: [u32; 3], taps: [u32; 2], rotary_pairs: i32, precisi
 
 #[test]
 fn heads_of_the_released_shape() {
-    check([4, 1, 128], [2, 2], 32, Precision::Fast);
+    check([4, 1, 128], [2, 2], 32, KvFormat::F16);
 }
 
 #[test]
 fn a_history_longer_than_many_spans() {
-    check([6, 2, 20], [4, 4], 3, Precision::Exact);
+    check([6, 2, 20], [4, 4], 3, KvFormat::F32);
 }
 
 #[test]
 fn kernels_of_size_one_keep_only_the_delayed_values() {
-    check([3, 3, 8], [1, 1], 0, Precision::Exact);
+    check([3, 3, 8], [1, 1], 0, KvFormat::F32);
+}
+
+#[test]
+fn a_cache_in_8_bits() {
+    check([2, 2, 40], [2, 2], 8, KvFormat::Q8);
 }

@@ -2,8 +2,10 @@
 
 use crate::gpu::Caps;
 use crate::kernels::tests::harness::*;
-use crate::kernels::tests::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW, PAGES, Sequences};
-use crate::kernels::{self, Bucket, Causality, Heads, MAX_HEAD_SIZE, PlanConfig, Precision, QkTransform, Recorder};
+use crate::kernels::tests::sequences::{
+    Batch, FEW_ROWS, MANY_DECODES, MANY_ROWS, MIXED_ROWS, ONE_LATE_ROW, PAGES, Sequences,
+};
+use crate::kernels::{self, Bucket, Causality, Heads, KvFormat, MAX_HEAD_SIZE, QkTransform, Recorder};
 use crate::testing::{paths, widened};
 
 /// Returns what the last of `fused`, which are rows of `[queries | keys | values]`, gets from all of them.
@@ -19,21 +21,21 @@ fn twin(heads: Heads, fused: &[Vec<f32>]) -> Vec<f64> {
     attended.collect()
 }
 
-fn found(caps: Caps, heads: Heads, precision: Precision, sequences: &Sequences) -> Vec<Vec<f32>> {
+fn found(caps: Caps, heads: Heads, kv_format: KvFormat, sequences: &Sequences) -> Vec<Vec<f32>> {
     let Sequences { earlier, added, .. } = sequences;
-    let pools = StalePools::new(heads, PAGES, precision);
+    let pools = StalePools::new(heads, PAGES, kv_format);
     let mut workspace = new_workspace(PAGES);
     let fused = tensor("fused", (heads.query + 2 * heads.kv) * heads.size);
 
     workspace.write_step(&earlier.step);
     write_rows(&fused, &earlier.inputs);
-    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::Large));
+    let mut recorder = Recorder::new(&mut workspace, cache_config(caps, kv_format, Bucket::Large));
     kernels::rope_and_cache(&mut recorder, &fused, None, heads, QkTransform::default(), pools.cache()).unwrap();
     run(&recorder.compile().unwrap(), earlier.step.extent());
 
     workspace.write_step(&added.step);
     write_rows(&fused, &added.inputs);
-    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, sequences.bucket()));
+    let mut recorder = Recorder::new(&mut workspace, cache_config(caps, kv_format, sequences.bucket()));
     let queries =
         kernels::rope_and_cache(&mut recorder, &fused, None, heads, QkTransform::default(), pools.cache()).unwrap();
     let attended =
@@ -43,39 +45,42 @@ fn found(caps: Caps, heads: Heads, precision: Precision, sequences: &Sequences) 
 }
 
 /// Inputs are up to `size`.
-fn check(heads: Heads, precision: Precision, batch: Batch, size: f32) {
-    let sequences = Sequences::new(batch, (heads.query + 2 * heads.kv) * heads.size, size);
+fn check(heads: Heads, kv_format: KvFormat, batch: Batch, size: f32) {
+    let mut sequences = Sequences::new(batch, (heads.query + 2 * heads.kv) * heads.size, size);
+    if kv_format == KvFormat::Q8 {
+        sequences.round_to_q8(heads.size);
+    }
     let inputs = sequences.map(|input, _| input.to_vec());
     let expected: Vec<Vec<f64>> = sequences.seen(&inputs).map(|seen| twin(heads, seen)).collect();
     for (path, caps) in paths() {
-        let rounds = precision == Precision::Fast && caps.cooperative.is_some();
+        let rounds = kv_format != KvFormat::F32 && caps.cooperative.is_some();
         // An error in a score is a relative error in its weight, and scores grow with the square of the inputs.
         let limit = if rounds { F16_LIMIT } else { F32_LIMIT * f64::from(size / 2.0).powi(2) };
-        let case = format!("{path}: {heads:?}, {precision:?}, {batch:?}");
-        assert_close(&found(caps, heads, precision, &sequences), &expected, limit, &case);
+        let case = format!("{path}: {heads:?}, {kv_format:?}, {batch:?}");
+        assert_close(&found(caps, heads, kv_format, &sequences), &expected, limit, &case);
     }
 }
 
-/// One row has its context split among workgroups, and many rows do not. The precisions take turns.
-fn check_batches(heads: Heads, [one, other]: [Precision; 2]) {
-    for (batch, precision) in [(ONE_LATE_ROW, one), (FEW_ROWS, other), (MANY_ROWS, one)] {
-        check(heads, precision, batch, 2.0);
+/// One row has its context split among workgroups, and many rows do not. The formats take turns.
+fn check_batches(heads: Heads, [one, other]: [KvFormat; 2]) {
+    for (batch, kv_format) in [(ONE_LATE_ROW, one), (FEW_ROWS, other), (MANY_ROWS, one)] {
+        check(heads, kv_format, batch, 2.0);
     }
 }
 
 #[test]
 fn a_kv_head_for_each_query_head() {
-    check_batches(Heads { query: 2, kv: 2, size: 20, window: None }, [Precision::Exact, Precision::Fast]);
+    check_batches(Heads { query: 2, kv: 2, size: 20, window: None }, [KvFormat::F32, KvFormat::F16]);
 }
 
 #[test]
 fn groups_of_three_in_a_window() {
-    check_batches(Heads { query: 6, kv: 2, size: 64, window: Some(40) }, [Precision::Fast, Precision::Exact]);
+    check_batches(Heads { query: 6, kv: 2, size: 64, window: Some(40) }, [KvFormat::F16, KvFormat::F32]);
 }
 
 #[test]
 fn a_group_of_sixteen() {
-    check_batches(Heads { query: 16, kv: 1, size: 128, window: None }, [Precision::Fast, Precision::Exact]);
+    check_batches(Heads { query: 16, kv: 1, size: 128, window: None }, [KvFormat::F16, KvFormat::F32]);
 }
 
 /// Subgroups of 8 hold such heads, so `single_pass_decode` takes them: for ten rows, up to 160 positions.
@@ -83,29 +88,51 @@ fn a_group_of_sixteen() {
 fn short_contexts_and_the_first_that_is_not() {
     let heads = Heads { query: 32, kv: 4, size: 32, window: None };
     for batch in [&[(27, 9), (159, 1)], &[(27, 9), (160, 1)]] {
-        check(heads, Precision::Fast, batch, 2.0);
+        check(heads, KvFormat::F16, batch, 2.0);
     }
-    check(Heads { query: 8, window: Some(13), ..heads }, Precision::Exact, FEW_ROWS, 16.0);
+    check(Heads { query: 8, window: Some(13), ..heads }, KvFormat::F32, FEW_ROWS, 16.0);
+}
+
+#[test]
+fn decode_spans_and_prefill_spans_share_a_step() {
+    check(Heads { query: 4, kv: 1, size: 32, window: None }, KvFormat::F16, MIXED_ROWS, 2.0);
+    check(Heads { query: 6, kv: 2, size: 20, window: Some(270) }, KvFormat::F32, MIXED_ROWS, 2.0);
+}
+
+#[test]
+fn more_decode_rows_than_a_small_bucket_holds() {
+    check(Heads { query: 16, kv: 1, size: 32, window: None }, KvFormat::F16, MANY_DECODES, 2.0);
+}
+
+/// The second heads end within a block, and have an odd number of scales.
+#[test]
+fn a_cache_in_8_bits() {
+    for batch in [FEW_ROWS, MIXED_ROWS] {
+        check(Heads { query: 4, kv: 2, size: 32, window: None }, KvFormat::Q8, batch, 2.0);
+        check(Heads { query: 5, kv: 1, size: 80, window: Some(40) }, KvFormat::Q8, batch, 2.0);
+    }
 }
 
 #[test]
 fn the_smallest_heads_in_the_smallest_window() {
-    check(Heads { query: 3, kv: 1, size: 4, window: Some(1) }, Precision::Fast, FEW_ROWS, 2.0);
+    check(Heads { query: 3, kv: 1, size: 4, window: Some(1) }, KvFormat::F16, FEW_ROWS, 2.0);
 }
 
 #[test]
 fn the_largest_heads() {
-    check(Heads { query: 1, kv: 1, size: MAX_HEAD_SIZE, window: None }, Precision::Fast, ONE_LATE_ROW, 2.0);
+    for batch in [ONE_LATE_ROW, &[(20, 17)]] {
+        check(Heads { query: 1, kv: 1, size: MAX_HEAD_SIZE, window: None }, KvFormat::F16, batch, 2.0);
+    }
 }
 
 #[test]
 fn scores_whose_exponentials_overflow() {
     for batch in [ONE_LATE_ROW, MANY_ROWS] {
-        check(Heads { query: 2, kv: 2, size: 20, window: None }, Precision::Exact, batch, 16.0);
+        check(Heads { query: 2, kv: 2, size: 20, window: None }, KvFormat::F32, batch, 16.0);
     }
 }
 
 #[test]
 fn folded_grids_give_the_same_results() {
-    with_folded_grids(|| check(Heads { query: 6, kv: 2, size: 16, window: None }, Precision::Fast, MANY_ROWS, 2.0));
+    with_folded_grids(|| check(Heads { query: 6, kv: 2, size: 16, window: None }, KvFormat::F16, MANY_ROWS, 2.0));
 }

@@ -4,9 +4,7 @@ use pollster::block_on;
 
 use crate::gpu::Buffer;
 use crate::kernels::tests::harness::*;
-use crate::kernels::{
-    self, Bucket, Heads, PAGE_TOKENS, PlanConfig, Precision, QkTransform, Recorder, RmsNorm, Rope, Step,
-};
+use crate::kernels::{self, Bucket, Heads, KvFormat, PAGE_TOKENS, QkTransform, Recorder, RmsNorm, Rope, Step};
 use crate::testing::{Random, gpu, paths_without_products, widened};
 
 const EPSILON: f32 = 0.05;
@@ -22,13 +20,21 @@ pub fn rotated(head: &[f64], position: u32, frequencies: &[f64]) -> Vec<f64> {
 }
 
 /// Returns what a pool holds for each row of the step. It must hold nothing else.
-pub fn cached_rows(pool: &Buffer, step: &Step, heads: Heads, precision: Precision) -> Vec<Vec<f32>> {
+pub fn cached_rows(pool: &Buffer, step: &Step, heads: Heads, kv_format: KvFormat) -> Vec<Vec<f32>> {
     let (kv, size) = (heads.kv as usize, heads.size as usize);
-    let count = pool.bytes() as usize / if precision == Precision::Exact { 4 } else { 2 };
-    let values: Vec<f32> = match precision {
-        Precision::Exact => block_on(gpu().read(pool, count)).unwrap(),
-        Precision::Fast => block_on(gpu().read(pool, count)).unwrap().into_iter().map(half::f16::to_f32).collect(),
+    let words: Vec<u32> = block_on(gpu().read(pool, pool.bytes() as usize / 4)).unwrap();
+    let decoded = |head: &[u32]| -> Vec<f32> {
+        let quantised = |at: usize| {
+            let byte = head[at / 4].to_le_bytes()[[0, 2, 1, 3][at % 4]];
+            (f32::from(byte) - 128.0) * f32::from_bits(head[size / 4 + at / 32])
+        };
+        match kv_format {
+            KvFormat::F32 => bytemuck::cast_slice(head).to_vec(),
+            KvFormat::F16 => bytemuck::cast_slice(head).iter().copied().map(half::f16::to_f32).collect(),
+            KvFormat::Q8 => (0..size).map(quantised).collect(),
+        }
     };
+    let values: Vec<f32> = words.chunks(kv_format.head_bytes(heads.size) as usize / 4).flat_map(decoded).collect();
     assert_eq!(values.iter().filter(|value| !value.is_nan()).count(), step.rows.len() * kv * size);
     let rows = step.rows.iter().map(|row| {
         let position = row.position as usize;
@@ -39,7 +45,7 @@ pub fn cached_rows(pool: &Buffer, step: &Step, heads: Heads, precision: Precisio
     rows.collect()
 }
 
-fn check(size: u32, norm: bool, rotary_pairs: u32, precision: Precision) {
+fn check(size: u32, norm: bool, rotary_pairs: u32, kv_format: KvFormat) {
     let heads = Heads { query: 3, kv: 2, size, window: None };
     let (query_width, kv_width) = ((heads.query * size) as usize, (heads.kv * size) as usize);
     let frequencies: Vec<f64> =
@@ -71,11 +77,11 @@ fn check(size: u32, norm: bool, rotary_pairs: u32, precision: Precision) {
     };
 
     for (path, caps) in paths_without_products() {
-        let pools = StalePools::new(heads, PAGES, precision);
+        let pools = StalePools::new(heads, PAGES, kv_format);
         let mut workspace = new_workspace(step.block_tables.len());
         workspace.write_step(&step);
         let mut recorder =
-            Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::of(step.rows.len() as u32)));
+            Recorder::new(&mut workspace, cache_config(caps, kv_format, Bucket::of(step.rows.len() as u32)));
         let fused = tensor("fused", width);
         write_rows(&fused, &inputs);
         let encoding =
@@ -83,9 +89,9 @@ fn check(size: u32, norm: bool, rotary_pairs: u32, precision: Precision) {
         let queries = kernels::rope_and_cache(&mut recorder, &fused, None, heads, encoding, pools.cache()).unwrap();
         run(&recorder.compile().unwrap(), step.extent());
 
-        let case = |part| format!("{path}: {part} of size {size}, {precision:?}");
-        let [keys, values] = pools.0.each_ref().map(|pool| cached_rows(pool, &step, heads, precision));
-        let limit = cache_limit(precision);
+        let case = |part| format!("{path}: {part} of size {size}, {kv_format:?}");
+        let [keys, values] = pools.0.each_ref().map(|pool| cached_rows(pool, &step, heads, kv_format));
+        let limit = cache_limit(kv_format);
         let queries = read_rows(&queries, step.rows.len());
         assert_close(&queries, &expected(0, query_width, Some(&gains[0])), F32_LIMIT, &case("queries"));
         assert_close(&keys, &expected(query_width, kv_width, Some(&gains[1])), limit, &case("keys"));
@@ -95,18 +101,25 @@ fn check(size: u32, norm: bool, rotary_pairs: u32, precision: Precision) {
 
 #[test]
 fn rope_is_as_exact_at_position_one_million_as_at_the_start() {
-    check(20, false, 10, Precision::Exact);
-    check(128, false, 64, Precision::Fast);
+    check(20, false, 10, KvFormat::F32);
+    check(128, false, 64, KvFormat::F16);
 }
 
 #[test]
 fn queries_and_keys_are_normalised_by_their_own_weights_before_rope() {
-    check(20, true, 10, Precision::Fast);
-    check(128, true, 64, Precision::Exact);
+    check(20, true, 10, KvFormat::F16);
+    check(128, true, 64, KvFormat::F32);
 }
 
 #[test]
 fn only_the_channels_with_a_frequency_are_rotated() {
-    check(20, false, 3, Precision::Exact);
-    check(20, true, 0, Precision::Exact);
+    check(20, false, 3, KvFormat::F32);
+    check(20, true, 0, KvFormat::F32);
+}
+
+#[test]
+fn each_block_of_a_head_in_8_bits_has_its_own_scale() {
+    for size in [20, 80, 128] {
+        check(size, true, 10, KvFormat::Q8);
+    }
 }

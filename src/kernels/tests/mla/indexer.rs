@@ -7,8 +7,8 @@ use crate::kernels::mla::{INDEXER_SCORE_BYTES, ScoreBuffer, indexer_top_k};
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW, PAGES, Sequences, places};
 use crate::kernels::{
-    self, Bucket, Columns, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, PAGE_TOKENS, PlanConfig, Precision,
-    Recorder, Selection, Step, Workspace,
+    self, Bucket, Columns, IndexerInputs, IndexerShape, KvFormat, MAX_INDEX_HEAD_SIZE, PAGE_TOKENS, PlanConfig,
+    Precision, Recorder, Selection, Step, Workspace,
 };
 use crate::testing::{Random, gpu, paths_without_products, widened};
 
@@ -129,7 +129,8 @@ impl Indexer {
 
     fn run(&self, workspace: &mut Workspace, caps: Caps, precision: Precision) -> Selection {
         let [first_query, first_key, width] = Self::columns(self.shape);
-        let (pool, table) = (&stale_pool(self.shape.size, PAGES, precision), &vector(&self.table));
+        let (pool, table) =
+            (&stale_pool(self.shape.size, PAGES, KvFormat::default_for(precision)), &vector(&self.table));
         let fused = &tensor("fused", width);
         let steps = [(&self.sequences.earlier, Bucket::Large), (&self.sequences.added, self.sequences.bucket())];
         let [_, selection] = steps.map(|(rows, bucket)| {
@@ -165,7 +166,7 @@ impl Indexer {
             let scored = found.iter().zip(&expected).filter(|(row, _)| row.len() > self.shape.top_k as usize);
             let (scored, expected): (Vec<_>, Vec<_>) = scored.map(|(row, twin)| (row.clone(), twin.clone())).unzip();
             assert!(!scored.is_empty(), "{case}");
-            assert_close(&scored, &expected, cache_limit(precision), &case);
+            assert_close(&scored, &expected, cache_limit(KvFormat::default_for(precision)), &case);
             let found: Vec<_> = found.iter().map(|row| widened(row)).collect();
             assert_selects(&selection, &self.sequences.added.step, &found, &case);
         }

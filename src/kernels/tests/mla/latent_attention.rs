@@ -2,10 +2,12 @@
 
 use crate::gpu::Caps;
 use crate::kernels::tests::harness::*;
-use crate::kernels::tests::sequences::{Batch, FEW_ROWS, MANY_ROWS, ONE_LATE_ROW, PAGES, Sequences, places};
+use crate::kernels::tests::sequences::{
+    Batch, FEW_ROWS, MANY_ROWS, MIXED_ROWS, ONE_LATE_ROW, PAGES, Sequences, places,
+};
 use crate::kernels::{
-    self, Bucket, Causality, Format, MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM, MlaLayer, MlaShape, PAGE_TOKENS, PlanConfig,
-    Precision, Recorder, RmsNorm, Selection,
+    self, Bucket, Causality, Format, KvFormat, MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM, MlaLayer, MlaShape, PAGE_TOKENS,
+    Recorder, RmsNorm, Selection,
 };
 use crate::testing::{Random, gpu, paths, widened};
 
@@ -73,7 +75,7 @@ fn twin(seen: &[Vec<Head>], chosen: &[usize], softmax_factor: f32) -> Vec<f64> {
 }
 
 impl Case {
-    fn check(self, batch: Batch, precision: Precision) {
+    fn check(self, batch: Batch, kv_format: KvFormat) {
         let (shape, mut random) = (self.shape, Random::new(9));
         let width = shape.latent_start() + shape.kv_lora_rank + shape.qk_rope_head_dim;
         let sequences = Sequences::new(batch, width, 1.0);
@@ -102,18 +104,18 @@ impl Case {
         let query_gain = (shape.q_lora_rank > 0).then(|| vector(&query_gain));
         let query_norm = query_gain.as_ref().map(|gain| RmsNorm { weight: gain, epsilon: EPSILON });
         let found = |caps: Caps| {
-            let layer = MlaLayer { shape, rope, pool: &stale_pool(shape.cached_values(), PAGES, precision) };
+            let layer = MlaLayer { shape, rope, pool: &stale_pool(shape.cached_values(), PAGES, kv_format) };
             let mut workspace = new_workspace(PAGES);
             let fused = &tensor("fused", width);
             workspace.write_step(&sequences.earlier.step);
             write_rows(fused, &sequences.earlier.inputs);
-            let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::Large));
+            let mut recorder = Recorder::new(&mut workspace, cache_config(caps, kv_format, Bucket::Large));
             kernels::mla_cache_write(&mut recorder, fused, layer, norm, query_norm).unwrap();
             run(&recorder.compile().unwrap(), sequences.earlier.step.extent());
 
             workspace.write_step(step);
             write_rows(fused, &sequences.added.inputs);
-            let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, sequences.bucket()));
+            let mut recorder = Recorder::new(&mut workspace, cache_config(caps, kv_format, sequences.bucket()));
             let query_latent = kernels::mla_cache_write(&mut recorder, fused, layer, norm, query_norm).unwrap();
             let attended =
                 kernels::mla_attention(&mut recorder, fused, layer, &matrix, selection.as_ref(), Causality::Causal)
@@ -122,8 +124,8 @@ impl Case {
             (read_rows(&attended, step.rows.len()), query_latent.map(|latent| read_rows(&latent, step.rows.len())))
         };
         for (path, caps) in paths() {
-            let ((attended, query_latent), case) = (found(caps), format!("{path}: {self:?}, {precision:?}, {batch:?}"));
-            assert_close(&attended, &expected, cache_limit(precision), &case);
+            let ((attended, query_latent), case) = (found(caps), format!("{path}: {self:?}, {kv_format:?}, {batch:?}"));
+            assert_close(&attended, &expected, cache_limit(kv_format), &case);
             assert_eq!(query_latent.is_some(), shape.q_lora_rank > 0, "{case}");
             if let Some(found) = query_latent {
                 assert_close(&found, &query_latents, F32_LIMIT, &format!("the queries' latent, {case}"));
@@ -131,8 +133,8 @@ impl Case {
         }
     }
 
-    fn check_decode_and_prefill(self, precision: Precision) {
-        [ONE_LATE_ROW, MANY_ROWS].into_iter().for_each(|batch| self.check(batch, precision));
+    fn check_decode_and_prefill(self, kv_format: KvFormat) {
+        [ONE_LATE_ROW, MANY_ROWS].into_iter().for_each(|batch| self.check(batch, kv_format));
     }
 }
 
@@ -142,40 +144,46 @@ fn unused_place(pages: &[u32]) -> u32 {
 
 #[test]
 fn dense_with_ragged_sizes() {
-    DENSE.check_decode_and_prefill(Precision::Exact);
+    DENSE.check_decode_and_prefill(KvFormat::F32);
 }
 
 #[test]
 fn sparse_with_ragged_sizes() {
     let sparse = Case { top_k: Some(35), ..DENSE };
-    [FEW_ROWS, MANY_ROWS].into_iter().for_each(|batch| sparse.check(batch, Precision::Exact));
+    [FEW_ROWS, MANY_ROWS].into_iter().for_each(|batch| sparse.check(batch, KvFormat::F32));
 }
 
 #[test]
 fn dense_in_fast_precision() {
-    Case { shape: ROUND, format: Format::Q4, ..DENSE }.check_decode_and_prefill(Precision::Fast);
+    Case { shape: ROUND, format: Format::Q4, ..DENSE }.check_decode_and_prefill(KvFormat::F16);
 }
 
 #[test]
 fn sparse_in_fast_precision() {
     Case { shape: ROUND, format: Format::Grouped(kernels::Grouped::Q5_K), top_k: Some(35), ..DENSE }
-        .check_decode_and_prefill(Precision::Fast);
+        .check_decode_and_prefill(KvFormat::F16);
+}
+
+#[test]
+fn latents_in_8_bits() {
+    Case { shape: ROUND, ..DENSE }.check(ONE_LATE_ROW, KvFormat::Q8);
+    Case { shape: ROUND, top_k: Some(260), ..DENSE }.check(MIXED_ROWS, KvFormat::Q8);
 }
 
 #[test]
 fn shards_and_scale_blocks_may_end_within_a_head() {
     let format = Format::BlockFp8 { block_columns: 16 };
-    Case { format, shard_rows: Some(50), ..DENSE }.check(ONE_LATE_ROW, Precision::Exact);
+    Case { format, shard_rows: Some(50), ..DENSE }.check(ONE_LATE_ROW, KvFormat::F32);
 }
 
 #[test]
 fn the_latents_of_released_models() {
     let shape = MlaShape { q_lora_rank: 0, kv_lora_rank: 512, qk_rope_head_dim: 64, ..ROUND };
-    Case { shape, top_k: Some(70), ..DENSE }.check(ONE_LATE_ROW, Precision::Fast);
+    Case { shape, top_k: Some(70), ..DENSE }.check(ONE_LATE_ROW, KvFormat::F16);
 }
 
 #[test]
 fn the_largest_latents() {
     let shape = MlaShape { kv_lora_rank: MAX_KV_LORA_RANK, qk_rope_head_dim: MAX_ROPE_HEAD_DIM, ..RAGGED };
-    Case { shape, ..DENSE }.check(ONE_LATE_ROW, Precision::Exact);
+    Case { shape, ..DENSE }.check(ONE_LATE_ROW, KvFormat::F32);
 }
