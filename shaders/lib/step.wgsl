@@ -4,7 +4,6 @@
 const MAX_ROWS = 512u;
 const MAX_SPANS = 256u;
 const PAGE_TOKENS = 32u;
-const MAX_VERIFY_ROWS = 16u;
 const RECENT_TOKENS = 32u;
 const TOKEN_PLACEHOLDER = 0xffffffffu;
 const TOKEN_NONE = 0xfffffffeu;
@@ -37,6 +36,7 @@ struct SampleParams {
     output: u32,
     score_row: u32,
     sequence_slot: u32,
+    table_row: u32,
     position: u32,
     drafts_before: u32,
     seed_low: u32,

@@ -12,9 +12,9 @@ import package::lib::reduce::{Thread, workgroup_max, workgroup_sum};
 import package::lib::step::{SAMPLE_BIASED, SAMPLE_MASKED, SampleParams, batch, recent_index};
 
 @group(0) @binding(1) var<storage> logits: array<vec4<f32>>; // [logit rows, VEC4S]
-@group(0) @binding(2) var<storage> token_counts: array<vec4<u32>>; // [sequence slots, VEC4S]
+@group(0) @binding(2) var<storage> token_counts: array<vec4<u32>>; // [table rows, VEC4S]
 @group(0) @binding(3) var<storage, read_write> chunks: array<ChunkStats>; // [samples, CHUNKS]
-@group(0) @binding(4) var<storage> biases: array<vec4<f32>>; // [sequence slots, VEC4S]
+@group(0) @binding(4) var<storage> biases: array<vec4<f32>>; // [table rows, VEC4S]
 @group(0) @binding(5) var<storage> masks: array<u32>; // [samples, VEC4S / 8]: one bit for each token
 @group(0) @binding(6) var<storage, read_write> all_scores: array<vec4<f32>>; // [score rows, VEC4S]
 @group(0) @binding(7) var<storage> recent_tokens: array<u32>; // [sequence slots, RECENT_TOKENS]
@@ -22,10 +22,10 @@ import package::lib::step::{SAMPLE_BIASED, SAMPLE_MASKED, SampleParams, batch, r
 fn processed_logits(params: SampleParams, vec4_idx: u32) -> vec4<f32> {
     var scores = logits[params.output * VEC4S + vec4_idx];
     if (params.flags & SAMPLE_BIASED) != 0 {
-        scores += biases[params.sequence_slot * VEC4S + vec4_idx];
+        scores += biases[params.table_row * VEC4S + vec4_idx];
     }
     if is_penalised(params) {
-        var counts = token_counts[params.sequence_slot * VEC4S + vec4_idx];
+        var counts = token_counts[params.table_row * VEC4S + vec4_idx];
         // The draft tokens before this position are not in the counts yet.
         for (var position = params.position - params.drafts_before; position < params.position; position++) {
             counts +=

@@ -10,7 +10,7 @@ import package::lib::step::{Step, TOKEN_NONE, TOKEN_PLACEHOLDER, recent_index};
 // [samples]; a rejected one becomes TOKEN_PLACEHOLDER
 @group(0) @binding(1) var<storage, read_write> sampled_tokens: array<u32>;
 @group(0) @binding(2) var<storage, read_write> recent_tokens: array<u32>; // [sequence slots, RECENT_TOKENS]
-@group(0) @binding(3) var<storage, read_write> token_counts: array<u32>; // [sequence slots, 4 * VEC4S]
+@group(0) @binding(3) var<storage, read_write> token_counts: array<u32>; // [table rows, 4 * VEC4S]
 
 @compute @workgroup_size(1)
 fn main(@builtin(workgroup_id) group: vec3<u32>) {
@@ -24,7 +24,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>) {
             recent_tokens[offset] = token;
             verified.spans[group.x].rows = row + 1;
             if token != TOKEN_NONE && is_penalised(verified.samples[span.first_row]) {
-                token_counts[span.sequence_slot * 4 * VEC4S + token] += 1;
+                token_counts[verified.samples[span.first_row].table_row * 4 * VEC4S + token] += 1;
             }
         } else {
             sampled_tokens[span.first_row + row] = TOKEN_PLACEHOLDER;

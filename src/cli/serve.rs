@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
@@ -14,7 +15,8 @@ use crate::engine::{MAX_SEQUENCES, MemoryPlan};
 use crate::server::{self, Access, Model};
 use crate::{Checkpoint, Engine, EngineOptions, Error, HubFiles, Result, inspect};
 
-const DEFAULT_SEQUENCES: usize = 16;
+/// The default batch of a CPU, and of a GPU whose memory is not known.
+const MODEST_SEQUENCES: usize = 16;
 /// A CPU takes seconds over a full chunk, and every stream would wait for it.
 const SOFTWARE_CHUNK: usize = 64;
 
@@ -39,7 +41,7 @@ pub struct ServeArgs {
     /// Let pages from this origin call the server; may be repeated, * for any
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
-    /// Replies in one batch [default: 16, or what fits]
+    /// The most replies in one batch [default: 256, or what fits]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_SEQUENCES as i64))]
     max_sequences: Option<u32>,
     /// Replies that may wait besides; more get 429
@@ -48,9 +50,12 @@ pub struct ServeArgs {
     /// The largest request; larger ones get 413
     #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = size::parse)]
     max_body: u64,
-    /// Tokens in the cache, over all replies [default: a context for each, or what fits]
+    /// The most tokens that the cache grows to, over all replies [default: a context for each, or what fits]
     #[arg(long, value_name = "N")]
     cache_tokens: Option<NonZeroUsize>,
+    /// After so long without a request, give the cache's memory back, and with it the cached prefixes
+    #[arg(long, value_name = "SECONDS", default_value_t = EngineOptions::default().cache_idle.as_secs())]
+    cache_idle: u64,
     /// The most memory for a recurrent model's snapshots, beyond the room that running replies leave
     #[arg(long, value_name = "SIZE", default_value = "2GB", value_parser = size::parse)]
     snapshot_memory: u64,
@@ -71,8 +76,9 @@ async fn run(args: ServeArgs) -> Result<()> {
 
     let (adapter_names, folders): (_, Vec<String>) = args.model.lora.iter().map(|adapter| named(adapter)).unzip();
     let options = EngineOptions {
-        max_sequences: args.max_sequences.map_or(DEFAULT_SEQUENCES, |count| count as usize),
+        max_sequences: args.max_sequences.map_or(MODEST_SEQUENCES, |count| count as usize),
         cache_tokens: args.cache_tokens.map(NonZeroUsize::get),
+        cache_idle: Duration::from_secs(args.cache_idle),
         snapshot_bytes: args.snapshot_memory,
         ..args.model.options_with(&folders, HubFiles::Text).await?
     };
@@ -85,7 +91,7 @@ async fn run(args: ServeArgs) -> Result<()> {
     let server_options = server::Options {
         model: Model::load(&checkpoint, name, adapter_names).await?,
         access: Access { hosts, origins: args.allow_origin.clone(), api_keys: args.api_key.clone() },
-        queue_capacity: options.max_sequences + usize::from(args.max_queue),
+        max_queue: args.max_queue.into(),
         max_body_bytes: args.max_body.try_into().unwrap_or(usize::MAX),
         log: |line| note(line),
     };
@@ -99,13 +105,17 @@ async fn run(args: ServeArgs) -> Result<()> {
 impl ServeArgs {
     async fn load(&self, checkpoint: &Checkpoint, mut options: EngineOptions) -> Result<Engine> {
         let gpus = self.model.gpus().await?;
-        if gpus.iter().any(|gpu| gpu.summary().software) {
+        let is_software = gpus.iter().any(|gpu| gpu.summary().software);
+        if is_software {
             options.chunk = SOFTWARE_CHUNK;
         }
         if self.max_sequences.is_none()
             && let Some(smallest) = gpus.iter().min_by_key(|gpu| gpu.summary().memory)
             && let Some(budget) = smallest.summary().memory
         {
+            if !is_software {
+                options.max_sequences = MAX_SEQUENCES;
+            }
             let plan = MemoryPlan::for_model(checkpoint, &options, smallest.caps()).await?;
             options.max_sequences = plan.affordable_sequences(budget);
         }

@@ -87,9 +87,9 @@ pub struct DraftStep {
     pub copies: Copies,
 }
 
-/// What the sampler has to know of a sequence that has just been admitted.
+/// What the sampler has to know of a sequence with penalties or a logit bias that has just been admitted.
 pub struct SamplerInit {
-    pub slot: u32,
+    pub table_row: u32,
     /// The tokens so far, if the request has penalties.
     pub history: Option<PenaltyHistory>,
     pub logit_bias: Vec<(u32, f32)>,

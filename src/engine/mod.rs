@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `cache/` | block tables, the prefix cache, recurrent states and sliding windows |
 //! | `speculation/` | plans the drafts and verify steps of speculative decoding |
-//! | `scheduler/` | continuous batching: admission, preemption and each step's token budget |
+//! | `scheduler/` | continuous batching: admission, preemption, each step's token budget, and when the cache grows |
 //! | `runner/` | records plans, submits steps and reads their results back |
 //! | `parallel/` | the earlier stages of a model that is split over devices |
 //! | `load/` | declares a model, plans its memory and uploads it |
@@ -16,8 +16,10 @@ mod batch;
 mod cache;
 mod grammar;
 mod load;
+mod masks;
 #[cfg(feature = "cli")]
 mod measure;
+mod memory;
 mod options;
 mod parallel;
 mod request;
@@ -39,6 +41,7 @@ pub use load::quantize;
 #[cfg(feature = "cli")]
 pub use load::{DeviceMemory, Placed, inspect_for, place};
 pub use load::{Inspection, inspect};
+use memory::CacheClock;
 pub use options::{Draft, EngineOptions};
 pub use request::{Event, FinishReason, Limits, Logprobs, Prompt, Request, RequestId, Sampling};
 pub use runner::Precompile;
@@ -67,9 +70,12 @@ pub(crate) use crate::{
 ///
 /// Requests share a prefix cache, which outlasts them, so the start that a prompt has in common with an earlier
 /// sequence is not computed again. [`Request::cache_salt`] says which requests share it.
+///
+/// The cache starts small and grows as requests need it. If there is no memory for that, they wait until there is.
 pub struct Engine {
     scheduler: Scheduler,
     runner: Runner,
+    cache_clock: CacheClock,
     /// The events that have not been handed to the caller yet.
     events: Vec<(RequestId, Event)>,
     /// The number of requests so far, which gives the next one its id.
@@ -86,6 +92,7 @@ impl Engine {
         request.check(self.limits)?;
         let id = RequestId(self.submitted);
         self.submitted += 1;
+        self.cache_clock.note_busy();
         self.scheduler.add(Sequence::new(id, request, self.limits.width, self.limits.context));
         Ok(id)
     }
@@ -97,11 +104,11 @@ impl Engine {
         self.scheduler.remove(id)?.cached_tokens
     }
 
-    /// Takes what the GPU has finished and gives it more to do, without waiting for it.
+    /// Takes what the GPU has finished and gives it more to do, without waiting for it. Once the engine has been idle
+    /// for [`EngineOptions::cache_idle`], these calls give the cache's memory back.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
-        while let Some(output) = self.runner.collect()? {
-            self.scheduler.update_from_output(output, &mut self.events);
-        }
+        self.keep_time();
+        self.collect_steps()?;
         self.submit_steps()?;
         Ok(std::mem::take(&mut self.events))
     }
@@ -109,6 +116,7 @@ impl Engine {
     /// Waits for the GPU to finish one step, and gives its events. A step in the middle of a prompt has none.
     pub async fn next_events(&mut self) -> Result<Vec<(RequestId, Event)>> {
         self.submit_steps()?;
+        self.wait_for_memory().await?;
         self.runner.wait().await?;
         self.step()
     }
@@ -160,12 +168,27 @@ impl Engine {
         self.runner.gpu.finish().await
     }
 
+    fn collect_steps(&mut self) -> Result<()> {
+        while let Some(output) = self.runner.collect()? {
+            self.scheduler.update_from_output(output, &mut self.events);
+        }
+        Ok(())
+    }
+
     fn submit_steps(&mut self) -> Result<()> {
         loop {
             self.runner.advance(|sequences, recent| self.scheduler.masks(sequences, recent, &mut self.events))?;
+            self.poll_resize()?;
             let Some(budget) = self.runner.prefill_budget() else { return Ok(()) };
-            let Some(batch) = self.scheduler.schedule(budget.min(self.chunk).min(MAX_ROWS)) else { return Ok(()) };
-            self.runner.submit(batch)?;
+            if self.start_resize() {
+                continue;
+            }
+            match self.scheduler.schedule(budget.min(self.chunk).min(MAX_ROWS)) {
+                Some(batch) => self.runner.submit(batch)?,
+                // Admission may have found the cache too small.
+                None if self.start_resize() => {}
+                None => return Ok(()),
+            }
         }
     }
 }

@@ -1,5 +1,7 @@
 //! How a model is to be loaded and run.
 
+use std::time::Duration;
+
 use super::runner::Precompile;
 use crate::kernels::{MAX_ROWS, MAX_SPANS};
 use crate::layers::Model;
@@ -17,13 +19,16 @@ pub struct EngineOptions {
     pub kv: Option<KvFormat>,
     /// The longest sequence, reply included. Default: the model's, or what fits.
     pub context: Option<usize>,
-    /// How many sequences run at once, up to 256 and to what the device's limits allow; others wait. Each gets a whole
-    /// context if memory allows. Default: 4.
+    /// How many sequences run at once, up to 256 and to what the device's limits allow; others wait. The cache grows to
+    /// a whole context for each if they need it and memory allows. Default: 4.
     pub max_sequences: usize,
     /// The most tokens of prefill in one step. A step never has more than 512, which is the default.
     pub chunk: usize,
     /// The most tokens in the KV cache, over all sequences. It holds one whole context in any case. Default: no limit.
     pub cache_tokens: Option<usize>,
+    /// After this long without a request, a cache that has grown returns to its first size, and its cached prefixes are
+    /// lost. That takes a call of [`Engine::step`](super::Engine::step). Default: 10 minutes.
+    pub cache_idle: Duration,
     /// More memory for snapshots of a recurrent model's state. Without it, they have two places of their own, and the
     /// two of each sequence that is not running. Default: 0.
     pub snapshot_bytes: u64,
@@ -59,6 +64,7 @@ impl Default for EngineOptions {
             max_sequences: 4,
             chunk: MAX_ROWS,
             cache_tokens: None,
+            cache_idle: Duration::from_secs(600),
             snapshot_bytes: 0,
             adapters: Vec::new(),
             draft: None,

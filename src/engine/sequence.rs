@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::batch::{PenaltyHistory, SamplerInit};
 use super::cache::{CacheQuery, Namespace, SequenceCache};
-use super::grammar::Matcher;
+use super::masks::{Masker, Spawn};
 use super::request::{FinishReason, Prompt, Request, RequestId};
 use crate::kernels::{PAGE_TOKENS, SampleParams, TOKEN_NONE, TOKEN_PLACEHOLDER};
 use crate::{Error, Result};
@@ -28,8 +28,8 @@ pub struct Sequence {
     pub cached_tokens: Option<usize>,
     /// The older sequence whose prefill this one is waiting to reuse.
     pub awaited_prefix: Option<SharedPrefix>,
-    /// The state of the request's grammar. It can be large, so it is made only when the first mask is needed.
-    matcher: Option<Box<dyn Matcher>>,
+    /// The state of the request's grammar, if it has one.
+    pub masker: Option<Masker>,
     /// The length at which the sequence ends, prompt included.
     max_length: usize,
 }
@@ -81,7 +81,7 @@ impl Sequence {
             next_logits: if wants_logits { request.first_logits } else { tokens.len() },
             cached_tokens: None,
             awaited_prefix: None,
-            matcher: None,
+            masker: request.grammar.clone().map(|grammar| Masker::new(grammar, &request.end_tokens)),
             max_length: tokens.len().saturating_add(request.max_tokens).min(context),
             tokens,
             request,
@@ -95,7 +95,13 @@ impl Sequence {
             max_cached = max_cached.min(self.next_logits);
         }
         let Self { id, namespace, prompt_length, .. } = *self;
-        CacheQuery { id, namespace, tokens: &self.tokens, prompt_length, max_cached }
+        let needs_table_row = self.needs_table_row();
+        CacheQuery { id, namespace, tokens: &self.tokens, prompt_length, max_cached, needs_table_row }
+    }
+
+    /// Whether the sampler has to keep token counts or a logit bias for the sequence.
+    pub fn needs_table_row(&self) -> bool {
+        self.request.sampling.has_penalties() || !self.request.sampling.logit_bias.is_empty()
     }
 
     /// Whether the prompt is token ids rather than embeddings.
@@ -122,13 +128,13 @@ impl Sequence {
         boundaries.chain(before_last_token).chain([self.prompt_length]).filter(|snapshot| *snapshot > position).min()
     }
 
-    pub fn sampler_init(&self, slot: u32) -> SamplerInit {
+    pub fn sampler_init(&self, table_row: u32) -> SamplerInit {
         let sampling = &self.request.sampling;
         let (prompt, completion) = self.tokens.split_at(self.prompt_length);
         let history = sampling
             .has_penalties()
             .then(|| PenaltyHistory { prompt: prompt.to_vec(), completion: completion.to_vec() });
-        SamplerInit { slot, history, logit_bias: sampling.logit_bias.clone() }
+        SamplerInit { table_row, history, logit_bias: sampling.logit_bias.clone() }
     }
 
     /// How many positions could have run by now. The last token of a completion is sampled but never run.
@@ -164,21 +170,21 @@ impl Sequence {
 
     /// The parameters for sampling the next token, or the one after `drafts_before` draft tokens. The caller says
     /// which logits to read and where to keep the scores.
-    pub fn sample_params(&self, slot: u32, drafts_before: usize) -> SampleParams {
+    pub fn sample_params(&self, cache: &SequenceCache, drafts_before: usize) -> SampleParams {
         let sampling = &self.request.sampling;
         let is_greedy = sampling.temperature < GREEDY_TEMPERATURE || sampling.top_k == 1;
         let mut flags = 0;
         if !sampling.logit_bias.is_empty() {
             flags |= SampleParams::BIASED;
         }
-        let free_tokens = self.matcher.as_ref().map_or(0, |matcher| matcher.free_tokens());
-        if self.request.grammar.is_some() && self.pending_tokens + drafts_before >= free_tokens {
+        if self.masker.as_ref().is_some_and(|masker| self.pending_tokens + drafts_before >= masker.free_tokens()) {
             flags |= SampleParams::MASKED;
         }
         SampleParams {
             output: 0,
             score_row: 0,
-            sequence_slot: slot,
+            sequence_slot: cache.slot,
+            table_row: cache.table_row.unwrap_or(0),
             position: (self.length() + drafts_before) as u32,
             drafts_before: drafts_before as u32,
             seed: [sampling.seed as u32, (sampling.seed >> 32) as u32],
@@ -193,32 +199,27 @@ impl Sequence {
         }
     }
 
-    /// The grammar's mask for the next token, and one for the token after each draft token. After a draft token that
-    /// the grammar cannot follow, the masks are empty. Without a grammar there are no masks.
-    pub fn masks(&mut self, draft_tokens: impl Iterator<Item = u32>) -> Result<Vec<Vec<u32>>> {
-        let Some(grammar) = &self.request.grammar else { return Ok(Vec::new()) };
-        let matcher = self.matcher.get_or_insert_with(|| grammar.start());
-        let mut masks = vec![matcher.mask()?];
-        let mut fork = None;
-        for token in draft_tokens {
-            let word = masks.last().and_then(|mask| mask.get(token as usize / 32));
-            let is_allowed = word.is_some_and(|word| (word >> (token % 32)) & 1 == 1);
-            let mut mask = Vec::new();
-            if is_allowed && !self.request.end_tokens.contains(&token) {
-                let fork = fork.get_or_insert_with(|| matcher.fork());
-                mask = fork.accept(token).and_then(|()| fork.mask()).unwrap_or_default();
-            }
-            masks.push(mask);
+    /// Whether a step that sampled the next token would probably wait for its mask for longer than `patience` seconds.
+    /// If so, the mask is started as soon as the tokens before it are known.
+    pub fn awaits_slow_mask(&mut self, patience: f64, spawn: Spawn) -> bool {
+        let is_over = self.tokens_left() == 0;
+        let Some(masker) = &mut self.masker else { return false };
+        if is_over || masker.seconds <= patience || self.pending_tokens < masker.free_tokens() {
+            return false;
         }
-        Ok(masks)
+        if self.pending_tokens > 0 {
+            return true;
+        }
+        masker.start(Vec::new(), spawn);
+        !masker.is_ready()
     }
 
     /// Appends a token that was read back, and says whether it ends the sequence.
     pub fn append(&mut self, token: u32) -> Result<Option<FinishReason>> {
         if token == TOKEN_NONE {
             // A grammar that failed after a draft token left no token to sample, and can say why.
-            if let Some(matcher) = &mut self.matcher {
-                matcher.mask()?;
+            if let Some(masker) = &mut self.masker {
+                masker.check()?;
             }
             return Err(Error::Checkpoint(
                 "the model's logits are not finite; its weights may be damaged, or it may need exact precision".into(),
@@ -229,8 +230,8 @@ impl Sequence {
         if self.request.end_tokens.contains(&token) {
             return Ok(Some(FinishReason::Stop));
         }
-        if let Some(matcher) = &mut self.matcher {
-            matcher.accept(token)?;
+        if let Some(masker) = &mut self.masker {
+            masker.accept(token)?;
         }
         Ok((self.tokens.len() == self.max_length).then_some(FinishReason::Length))
     }

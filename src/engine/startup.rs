@@ -1,6 +1,7 @@
 //! Puts an engine together: it loads the model, and gives it a scheduler and a runner.
 
 use super::load::{DeviceMemory, ModelSpec, configure_stages, upload};
+use super::memory::CacheClock;
 #[cfg(not(target_arch = "wasm32"))]
 use super::parallel::Stage;
 use super::runner::{PipelineClient, Runner, StageConfig};
@@ -96,7 +97,7 @@ impl<'a> LastStage<'a> {
             adapters: options.adapters.len(),
             max_sequences: cache.sequences,
         };
-        let mut scheduler = Scheduler::new(cache.manager(&spec.builder.state), cache.outputs, speculator);
+        let mut scheduler = Scheduler::new(&cache, cache.manager(&spec.builder.state), speculator);
         if let Some(pipeline) = &pipeline {
             scheduler.stages += pipeline.stages;
         }
@@ -105,6 +106,7 @@ impl<'a> LastStage<'a> {
         let mut engine = Engine {
             scheduler,
             runner,
+            cache_clock: CacheClock::new(options.cache_idle),
             events: Vec::new(),
             submitted: 0,
             limits,
@@ -122,7 +124,7 @@ impl<'a> LastStage<'a> {
         let cache = self.config.cache;
         let method = self.spec.draft.as_ref().map(|draft| draft.drafter.method());
         let draft_cache = self.spec.draft_model_state().map(|state| cache.manager(state));
-        Some(Speculator::new(method, draft_cache, cache.context))
+        Some(Speculator::new(method, draft_cache, &cache))
     }
 }
 

@@ -27,6 +27,7 @@ mod pipeline_cache;
 mod plan;
 #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the benchmark starts a profile"))]
 mod profile;
+mod resize;
 mod shader;
 mod speed;
 mod staging;
@@ -50,6 +51,7 @@ pub(crate) use plan::{Dispatch, Plan, folded};
 #[cfg(feature = "cli")]
 pub(crate) use profile::KernelTime;
 pub(crate) use profile::Profile;
+pub(crate) use resize::{Replacements, Resizing};
 #[cfg(test)]
 pub(crate) use shader::Target;
 pub(crate) use shader::Variant;
@@ -108,8 +110,10 @@ struct Shared {
 }
 
 /// What is known about the memory besides the budget, which is in the [`DeviceSummary`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 struct MemoryLimits {
+    /// The device, whose driver can be asked what is free.
+    physical: wgpu::Adapter,
     /// Whether the budget comes from the caller, and not from the driver.
     is_stated: bool,
     /// The most host memory that kernels can read weights from.
@@ -123,7 +127,7 @@ impl MemoryLimits {
         let is_readable = has_separate_memory && device.features().contains(wgpu::Features::MAPPABLE_PRIMARY_BUFFERS);
         let host_bytes =
             if is_readable { memory::free_memory(physical, memory::Heap::Host).unwrap_or(u64::MAX) } else { 0 };
-        Self { is_stated, host_bytes }
+        Self { physical: physical.clone(), is_stated, host_bytes }
     }
 }
 
@@ -265,7 +269,7 @@ impl Gpu {
 
     fn new_handle(&self, caps: Caps, rates: Option<ArithmeticRates>) -> Self {
         let Shared { device, queue, summary, memory_limits, .. } = &*self.0;
-        Self::assemble(device.clone(), queue.clone(), caps, rates, summary.clone(), *memory_limits)
+        Self::assemble(device.clone(), queue.clone(), caps, rates, summary.clone(), memory_limits.clone())
     }
 
     /// Returns the timing of the GPU's arithmetic. A software device has none.
@@ -290,6 +294,11 @@ impl Gpu {
     /// Returns what is left of the memory budget, if there is one.
     pub(crate) fn free_bytes(&self) -> Option<u64> {
         self.0.summary.memory.map(|budget| budget.saturating_sub(self.allocated_bytes()))
+    }
+
+    /// Returns what the driver now reports as free, which follows what other programs take and give back.
+    fn driver_free_bytes(&self) -> Option<u64> {
+        memory::free_memory(&self.0.memory_limits.physical, memory::Heap::Device)
     }
 
     /// Whether the budget is the caller's figure, and not the driver's.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::compiler::Pipeline;
 use super::overlap::{Access, groups};
 use super::shader::{Binding, Library};
-use super::{Buffer, Gpu, Variant};
+use super::{Buffer, Gpu, Replacements, Variant};
 use crate::{Error, Result};
 
 type Grid<E> = Box<dyn Fn(&E) -> [u32; 3] + Send + Sync>;
@@ -76,6 +76,11 @@ pub(super) struct Entry<E> {
 impl<E> Entry<E> {
     fn new(gpu: &Gpu, library: Library, dispatch: Dispatch<E>) -> Result<(Self, Access<wgpu::Buffer>)> {
         let pipeline = gpu.pipeline(library, &dispatch.variant)?;
+        let (bind_group, access) = Self::bind(gpu, &pipeline, &dispatch)?;
+        Ok((Self { dispatch, pipeline, bind_group, early_reads: Vec::new() }, access))
+    }
+
+    fn bind(gpu: &Gpu, pipeline: &Pipeline, dispatch: &Dispatch<E>) -> Result<(wgpu::BindGroup, Access<wgpu::Buffer>)> {
         let fault = |problem: String| Error::Device(format!("cannot bind the {} kernel: {problem}", dispatch.label));
         let mut entries = Vec::new();
         let mut access = Access { reads: Vec::new(), writes: Vec::new() };
@@ -92,7 +97,7 @@ impl<E> Entry<E> {
         let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
         let bind_group =
             gpu.catching(|device| device.create_bind_group(&descriptor)).map_err(|cause| fault(cause.to_string()))?;
-        Ok((Self { dispatch, pipeline, bind_group, early_reads: Vec::new() }, access))
+        Ok((bind_group, access))
     }
 
     pub fn weight_bytes(&self) -> u64 {
@@ -119,5 +124,24 @@ impl<E> Plan<E> {
             ordered[first].early_reads = group[1..].iter().flat_map(|index| accesses[*index].reads.clone()).collect();
         }
         Ok(Self { entries: ordered })
+    }
+
+    /// Binds the dispatches that use replaced buffers to the new ones.
+    pub fn rebind(&mut self, gpu: &Gpu, replacements: &Replacements) -> Result<()> {
+        for entry in &mut self.entries {
+            let mut has_changed = false;
+            for (_, buffer) in &mut entry.dispatch.buffers {
+                has_changed |= replacements.apply(buffer);
+            }
+            if has_changed {
+                entry.bind_group = Entry::bind(gpu, &entry.pipeline, &entry.dispatch)?.0;
+            }
+            for buffer in &mut entry.early_reads {
+                if let Some(new) = replacements.0.get(buffer) {
+                    *buffer = new.raw().clone();
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -53,7 +53,7 @@ pub use norm::{
 };
 pub use plan_config::{Bucket, PlanConfig, Precision};
 pub use recorder::Recorder;
-pub use sampling::{LogprobRequest, LogprobResult, MAX_TOP_LOGPROBS, Sampler, logprobs, sample};
+pub use sampling::{LogprobRequest, LogprobResult, MAX_TOP_LOGPROBS, Sampler, SamplerRows, logprobs, sample};
 pub use self_check::working_caps;
 pub use sources::library;
 pub use speculation::{

@@ -68,6 +68,12 @@ impl Bucket {
         matches!(self, Self::Small(_))
     }
 
+    /// Returns the rows that a tensor needs if a matmul of this bucket writes it. Larger ones write whole tiles.
+    pub fn written_rows(self) -> usize {
+        const TILE_ROWS: u32 = 128;
+        (if self.is_small() { Self::MAX_SMALL } else { self.capacity().max(TILE_ROWS) }) as usize
+    }
+
     /// Returns the most tokens that a step in this bucket has.
     pub fn capacity(self) -> u32 {
         match self {

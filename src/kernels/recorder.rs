@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::grid::{self, Axis};
-use super::{Bucket, DynamicDims, MAX_ROWS, MAX_VERIFY_ROWS, PlanConfig, Routing, Scratch, Tensor, Workspace, sources};
+use super::{Bucket, DynamicDims, MAX_ROWS, PlanConfig, Routing, Scratch, Tensor, Workspace, sources};
 use crate::Result;
 use crate::gpu::{Dispatch, Plan};
 
@@ -54,7 +54,7 @@ impl<'a> Recorder<'a> {
     /// run, so in a plan that may be rolled back each `owner` gets a tensor of its own.
     pub fn recurrence_input(&mut self, scratch: &'static Scratch, owner: usize, width: u32) -> Result<Tensor> {
         if self.config.may_roll_back {
-            self.workspace.tensor(scratch, owner, MAX_VERIFY_ROWS, width)
+            self.workspace.tensor(scratch, owner, self.config.bucket.written_rows(), width)
         } else {
             self.tensor(scratch, width)
         }

@@ -9,7 +9,7 @@ use super::Bucket;
 pub const MAX_ROWS: usize = 512;
 /// A step has a span for each of its sequences, and at most so many.
 pub const MAX_SPANS: usize = 256;
-/// A step that verifies draft tokens has at most so many rows. More would cost far more than one row does.
+/// A span that verifies draft tokens has at most so many rows. Later draft tokens would hardly ever be accepted.
 pub const MAX_VERIFY_ROWS: usize = 16;
 /// A span of up to so many rows is a decode span. Longer ones are prefill spans, except in a step of a small bucket.
 const MAX_DECODE_SPAN_ROWS: u32 = 4;
@@ -35,7 +35,7 @@ pub struct Row {
     pub position: u32,
     /// The index of the row's span in [`Step::spans`].
     pub span: u32,
-    /// The index in [`Step::block_tables`] at which the sequence's block table starts.
+    /// The index among the GPU's block tables at which the sequence's starts.
     pub block_table: u32,
 }
 
@@ -47,7 +47,7 @@ pub struct Span {
     pub rows: u32,
     /// The position of the span's first row.
     pub position: u32,
-    /// The index in [`Step::block_tables`] at which the sequence's block table starts.
+    /// The index among the GPU's block tables at which the sequence's starts.
     pub block_table: u32,
     /// The sequence slot, which indexes all that the GPU keeps for each sequence.
     pub sequence_slot: u32,
@@ -77,10 +77,12 @@ struct SortedSpan {
 pub struct SampleParams {
     /// The index of the logits in [`Step::outputs`].
     pub output: u32,
-    /// The sampler's row for the scores. It is the sample's own index or, for a draft token, [`MAX_VERIFY_ROWS`] past
-    /// that of the sample that verifies it.
+    /// The sampler's row for the scores. It is the sample's own index, or twice that in a verify step, where a draft
+    /// token's row follows that of the sample that verifies it.
     pub score_row: u32,
     pub sequence_slot: u32,
+    /// The sequence's row in the sampler's tables of token counts and logit biases, if it has penalties or a bias.
+    pub table_row: u32,
     /// The position of the sampled token.
     pub position: u32,
     /// So many positions just before this one have draft tokens, which the penalties have not counted yet.
@@ -121,8 +123,9 @@ pub struct Step {
     pub samples: Vec<SampleParams>,
     /// No sliding-window ring has more pages than this, which is the number of pages of the context.
     pub longest_ring: u32,
-    /// The block tables: each sequence lists its sequence slot, which only sliding windows need, and then its pages in
-    /// the order of its positions.
+    /// Entries for the start of the GPU's block tables, where each sequence lists its sequence slot, which only sliding
+    /// windows need, and then its pages in the order of its positions. The tables outlast the step, so the engine leaves
+    /// this empty and [writes what has changed](super::Workspace::write_block_table).
     pub block_tables: Vec<u32>,
 }
 
@@ -166,23 +169,20 @@ impl Step {
     pub fn add_span(
         &mut self,
         sequence_slot: u32,
-        pages: &[u32],
+        block_table: u32,
         position: usize,
         tokens: impl Iterator<Item = u32>,
     ) -> &mut Span {
-        self.block_tables.push(sequence_slot);
-        let [first_row, span, block_table] =
-            [self.rows.len(), self.spans.len(), self.block_tables.len()].map(|it| it as u32);
+        let (first_row, span) = (self.rows.len() as u32, self.spans.len() as u32);
         let position = position as u32;
         self.rows.extend(tokens.zip(position..).map(|(token, position)| Row { token, position, span, block_table }));
         let rows = self.rows.len() as u32 - first_row;
-        self.block_tables.extend(&pages[..((position + rows) as usize).div_ceil(PAGE_TOKENS)]);
         self.spans.push_mut(Span { first_row, rows, position, block_table, sequence_slot, ..Span::zeroed() })
     }
 
-    /// Returns the size of a step whose sequences list so many pages in all.
-    pub fn bytes(pages: usize) -> u64 {
-        (size_of_val(&Self::default().words()[..]) + 4 * (MAX_SPANS + pages)) as u64
+    /// Returns the size of a step with block tables of so many entries in all.
+    pub fn bytes(table_entries: usize) -> u64 {
+        (size_of_val(&Self::default().words()[..]) + 4 * table_entries) as u64
     }
 
     /// Whether any sequence has a LoRA.

@@ -48,7 +48,7 @@ impl Tensor {
     }
 
     /// Returns the number of rows that the buffer has room for.
-    pub(super) fn rows(&self) -> u64 {
+    pub fn rows(&self) -> u64 {
         self.buffer.bytes() / (4 * u64::from(self.stride()))
     }
 }

@@ -59,6 +59,8 @@ pub struct Workspace {
     pub(super) max_sequence_pages: usize,
     /// The serialised [`Step`], which every kernel may read.
     pub(super) step: Buffer,
+    /// The byte of the step's buffer at which the block tables start.
+    block_tables_offset: u64,
     tensors: HashMap<TensorKey, Tensor>,
     buffers: HashMap<BufferKey, Buffer>,
     tables: HashMap<Vec<u32>, Buffer>,
@@ -72,11 +74,12 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    /// `pages` is the most that the block tables of one step may list together.
+    /// `pages` is the most entries of all block tables together, which must be at least one.
     pub fn new(allocator: impl Into<Allocator>, pages: usize) -> Result<Self> {
         let allocator = allocator.into();
         Ok(Self {
             step: allocator.buffer("the step", Step::bytes(pages))?,
+            block_tables_offset: Step::bytes(0),
             allocator,
             max_sequence_pages: pages,
             tensors: HashMap::new(),
@@ -102,6 +105,16 @@ impl Workspace {
     /// Uploads a step's data, which takes effect with the next submission.
     pub fn write_step(&self, step: &Step) {
         self.gpu().write(&self.step, 0, &step.words());
+    }
+
+    /// Sets the entries of the block tables from `start` on, for the next submission and all later ones.
+    pub fn write_block_table(&self, start: u32, entries: &[u32]) {
+        self.gpu().write(&self.step, self.block_tables_offset + 4 * u64::from(start), entries);
+    }
+
+    /// Sets all entries of the block tables to 0, so that none names a page that no longer exists.
+    pub fn clear_block_tables(&self) {
+        self.write_block_table(0, &vec![0; (self.step.bytes() - self.block_tables_offset) as usize / 4]);
     }
 
     /// Returns a scratch tensor. Callers that must not share one pass different values of `instance`.

@@ -206,9 +206,12 @@ impl StateSpec {
             let buffer = allocator.buffer("the cache", block_bytes * blocks)?;
             pools.push(Pool { buffer, block_bytes, has_rings: pool.ring_pages.is_some() });
         }
-        let recurrent =
-            self.slot_bytes().map(|bytes| allocator.buffer("the recurrent state", bytes * capacity.state_slots));
-        Ok(State { pools, recurrent: recurrent.collect::<Result<_>>()?, rollbacks: self.rollbacks.clone() })
+        let mut recurrent = Vec::new();
+        for slot_bytes in self.slot_bytes() {
+            let buffer = allocator.buffer("the recurrent state", slot_bytes * capacity.state_slots)?;
+            recurrent.push(RecurrentBuffer { buffer, slot_bytes });
+        }
+        Ok(State { pools, recurrent, rollbacks: self.rollbacks.clone() })
     }
 
     fn slot_bytes(&self) -> impl Iterator<Item = u64> {
@@ -224,7 +227,7 @@ impl StateSpec {
 /// The allocated state of the layers on one device.
 pub struct State {
     pools: Vec<Pool>,
-    recurrent: Vec<Buffer>,
+    recurrent: Vec<RecurrentBuffer>,
     rollbacks: Vec<Rollback>,
 }
 
@@ -235,7 +238,23 @@ struct Pool {
     has_rings: bool,
 }
 
+struct RecurrentBuffer {
+    buffer: Buffer,
+    slot_bytes: u64,
+}
+
 impl State {
+    /// Lists the buffers, each with the bytes that it needs for another capacity with the same context. Pages, rings
+    /// and slots all lie one after the other, so a buffer that keeps its start keeps them.
+    pub fn sized_for(&mut self, capacity: Capacity) -> impl Iterator<Item = (&mut Buffer, u64)> {
+        let pools = self.pools.iter_mut().map(move |pool| {
+            let blocks = if pool.has_rings { capacity.sequence_slots } else { capacity.pages };
+            (&mut pool.buffer, pool.block_bytes * blocks)
+        });
+        let recurrent = self.recurrent.iter_mut();
+        pools.chain(recurrent.map(move |state| (&mut state.buffer, state.slot_bytes * capacity.state_slots)))
+    }
+
     pub fn kv_cache(&self, [keys, values]: [PoolId; 2]) -> KvCache<'_> {
         KvCache { keys: &self[keys], values: &self[values] }
     }
@@ -275,6 +294,6 @@ impl Index<RecurrentStateId> for State {
     type Output = Buffer;
 
     fn index(&self, id: RecurrentStateId) -> &Buffer {
-        &self.recurrent[id.0]
+        &self.recurrent[id.0].buffer
     }
 }

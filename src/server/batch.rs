@@ -41,13 +41,14 @@ impl Batch {
     pub fn admit(server: &Server, tenant: Tenant, generation: &Generation, prompts: usize) -> Result<Self, ApiError> {
         let limits = server.worker.limits()?;
         let (model_name, adapter) = server.options.model.choose(generation.model.as_deref())?;
-        let capacity = server.options.queue_capacity;
+        let queue = server.queue(limits.max_sequences);
+        let capacity = queue.capacity;
         let reply_count = prompts.saturating_mul(generation.replies_per_prompt);
         if !(1..=capacity).contains(&reply_count) {
             let limit = format!("it must be from 1 to {capacity}, which --max-queue raises");
             return Err(Error::request(format!("the request asks for {reply_count} replies; {limit}")).into());
         }
-        let permits = server.queue.clone().try_acquire_many_owned(reply_count as u32).map_err(|_| {
+        let permits = queue.permits.clone().try_acquire_many_owned(reply_count as u32).map_err(|_| {
             let message = format!("the queue is full: --max-sequences and --max-queue allow {capacity} replies");
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("rate_limit_exceeded")
         })?;

@@ -46,7 +46,7 @@ pub async fn report(State(server): State<Arc<Server>>) -> impl IntoResponse {
         ("up", "Whether the engine can answer", server.worker.limits().is_ok().into()),
         ("requests_running", "Replies in the batch", engine.running),
         ("requests_waiting", "Replies that wait for a place in the batch", engine.waiting),
-        ("pages", "Pages of the KV cache, of 32 tokens each", engine.pages),
+        ("pages", "Pages that the KV cache has now, of 32 tokens each", engine.pages),
         ("pages_in_use", "Pages that running replies hold", engine.pages_in_use),
         ("slots_in_use", "Slots of recurrent state that running replies hold", engine.slots_in_use),
         ("snapshots", "Recurrent states that a later request could go on from", engine.snapshots),
@@ -56,6 +56,7 @@ pub async fn report(State(server): State<Arc<Server>>) -> impl IntoResponse {
     // The library appends `_total` to the name of each counter.
     for (name, help, value) in [
         ("preemptions", "Replies that had to give up their pages and wait", engine.preemptions),
+        ("cache_resizes", "Times that a part of the cache grew, or the cache was given back", engine.resizes),
         ("prompt_tokens", "Tokens in the prompts of finished replies", stats.prompt_tokens as u64),
         ("cached_tokens", "Prompt tokens that were in the prefix cache", stats.cached_tokens as u64),
         ("generated_tokens", "Tokens generated", stats.generated_tokens as u64),

@@ -19,7 +19,7 @@ mod routes;
 mod tests;
 
 use std::net::TcpListener;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use access::Access;
 pub use model::Model;
@@ -38,8 +38,8 @@ const STACK_BYTES: usize = 8 << 20;
 pub struct Options {
     pub model: Model,
     pub access: Access,
-    /// How many replies may run or wait.
-    pub queue_capacity: usize,
+    /// How many replies may wait, besides those in the engine's batch.
+    pub max_queue: usize,
     pub max_body_bytes: usize,
     /// Writes the line about each request.
     pub log: fn(&str),
@@ -49,12 +49,19 @@ pub struct Options {
 pub struct Server {
     options: Options,
     worker: Worker,
-    /// Each reply holds a permit from its admission to its end.
-    queue: Arc<Semaphore>,
+    /// The queue's size follows that of the batch, which is known only once the model has loaded.
+    queue: OnceLock<Queue>,
     body_limits: BodyLimits,
     /// Each tenant has its own, so that none can read or displace another's items.
     item_stores: Vec<ItemStore>,
     metrics: Metrics,
+}
+
+/// The replies that run or wait.
+struct Queue {
+    capacity: usize,
+    /// Each reply holds a permit from its admission to its end.
+    permits: Arc<Semaphore>,
 }
 
 impl Server {
@@ -62,12 +69,17 @@ impl Server {
     pub fn new(options: Options, worker: Worker) -> Arc<Self> {
         Arc::new(Self {
             worker,
-            queue: Arc::new(Semaphore::new(options.queue_capacity)),
+            queue: OnceLock::new(),
             body_limits: BodyLimits::new(options.max_body_bytes),
             item_stores: (0..options.access.tenants()).map(|_| ItemStore::default()).collect(),
             metrics: Metrics::new(),
             options,
         })
+    }
+
+    fn queue(&self, max_sequences: usize) -> &Queue {
+        let capacity = max_sequences + self.options.max_queue;
+        self.queue.get_or_init(|| Queue { capacity, permits: Arc::new(Semaphore::new(capacity)) })
     }
 }
 

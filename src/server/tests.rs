@@ -13,7 +13,7 @@ use crate::{Checkpoint, Engine, EngineOptions, Error, Gpu, GpuOptions};
 fn after_a_lost_device_requests_fail_health_says_so_and_the_engine_comes_back() {
     let checkpoint = block_on(Checkpoint::open("tests/fixtures/llama")).unwrap();
     let model = block_on(Model::load(&checkpoint, "llama".into(), Vec::new())).unwrap();
-    let options = Options { model, access: Access::default(), queue_capacity: 4, max_body_bytes: 1000, log: |_| {} };
+    let options = Options { model, access: Access::default(), max_queue: 0, max_body_bytes: 1000, log: |_| {} };
     // Each load waits for a device.
     let (provide, devices) = mpsc::channel::<Option<Gpu>>();
     let load = move || {

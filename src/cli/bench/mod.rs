@@ -102,6 +102,8 @@ async fn measure(args: &BenchArgs, draft_config: Option<String>) -> Result<Repor
         options.draft = Some(Draft::Checkpoint(Checkpoint::random(config, None).await?));
     }
     options.context = options.context.or([prefill, decode, verify].map(Workload::context).into_iter().max());
+    // The rounds rely on what `fill_cache` has left, however long they take.
+    options.cache_idle = Duration::MAX;
     let start = Instant::now();
     let engine = &mut job::load(&gpus, &checkpoint, &options).await?;
     let load_s = start.elapsed().as_secs_f64();
@@ -145,18 +147,19 @@ async fn tokens_per_second(engine: &mut Engine, workload: Workload, repeat: u32)
     if workload.tokens == 0 {
         return Ok(None);
     }
-    let mut timed = async |round: usize| -> Result<Duration> {
+    // A round gives its time, and whether the cache grew in it.
+    let mut timed = async |round: usize| -> Result<(Duration, bool)> {
         workload.fill_cache(engine).await?;
-        let start = Instant::now();
+        let (start, resizes) = (Instant::now(), engine.occupancy().resizes);
         workload.run(engine, round).await?;
-        Ok(start.elapsed())
+        Ok((start.elapsed(), engine.occupancy().resizes > resizes))
     };
     // The first round compiles the plans, and the GPU idles meanwhile.
-    let mut warm_up = if timed(0).await? > 10 * WARM_UP { WARM_UP } else { Duration::ZERO };
+    let mut warm_up = if timed(0).await?.0 > 10 * WARM_UP { WARM_UP } else { Duration::ZERO };
     let mut times = Vec::new();
     for round in 1.. {
-        let time = timed(round).await?;
-        if warm_up < WARM_UP {
+        let (time, has_grown) = timed(round).await?;
+        if warm_up < WARM_UP || has_grown {
             warm_up += time;
         } else {
             times.push(time.as_secs_f64());

@@ -134,7 +134,7 @@ async fn upload(
     let options = server::Options {
         model,
         access: Access::default(),
-        queue_capacity: API_QUEUE_CAPACITY,
+        max_queue: API_QUEUE_CAPACITY,
         max_body_bytes: API_MAX_BODY_BYTES,
         log: |line| log::info!("{line}"),
     };

@@ -19,6 +19,8 @@ pub struct CacheQuery<'a> {
     pub prompt_length: usize,
     /// The most tokens to take from the cache. The others have to run, because their logits are needed.
     pub max_cached: usize,
+    /// Whether the sequence needs a row of the sampler's tables.
+    pub needs_table_row: bool,
 }
 
 /// A cached prefix, and the places that hold each kind of state at its end.
@@ -41,6 +43,14 @@ struct Candidate {
 }
 
 impl CacheManager {
+    /// Lists the whole pages of its longest cached prefix, which a sequence would share if it were admitted now.
+    pub fn shared_pages(&self, query: CacheQuery) -> Vec<u32> {
+        let Some(hit) = self.longest_hit(query, 0) else { return Vec::new() };
+        let mut pages = self.prefix_cache.block_table(hit.last_page);
+        pages.truncate(hit.length / PAGE_TOKENS);
+        pages
+    }
+
     /// `slot` is the sequence slot that the sequence will get. Its own rings are preferred, since they need no copy.
     pub(super) fn longest_hit(&self, query: CacheQuery, slot: u32) -> Option<CacheHit> {
         let rings = self.windows.as_ref().map(|windows| windows.matches(query.namespace, query.tokens));

@@ -16,11 +16,15 @@
 //!
 //! State counts as cached once its step has been submitted, before the GPU has run it. That is safe because steps run
 //! in order. For the same reason, a page that is freed can be given to the very next step.
+//!
+//! The block tables stay on the GPU, where each slot has a fixed place, and a step carries only their new entries. The
+//! cache's [size](CacheSize) can change between steps: it grows, and keeps all that it holds, or is dropped whole.
 
 mod access;
 mod config;
 mod lookup;
 mod prefix_cache;
+mod size;
 mod sliding_window;
 mod state_pool;
 
@@ -34,12 +38,13 @@ pub use lookup::CacheQuery;
 use prefix_cache::Parent;
 pub use prefix_cache::{PrefixCache, common_prefix_length};
 use serde::{Deserialize, Serialize};
+pub use size::{CacheSize, Part, Resize};
 pub use sliding_window::SlidingWindowCache;
 use state_pool::SnapshotKey;
-pub use state_pool::{StatePool, fewest_states, most_sequences};
+pub use state_pool::{STATES_PER_SEQUENCE, StatePool, fewest_states, most_sequences};
 
 use super::request::RequestId;
-use crate::kernels::{PAGE_TOKENS, Step};
+use crate::kernels::{PAGE_TOKENS, Span, Step};
 
 /// The part of the cache that one running sequence holds.
 #[derive(Debug)]
@@ -52,6 +57,12 @@ pub struct SequenceCache {
     pub num_computed_tokens: usize,
     /// Whether any position has been submitted since the sequence got this slot.
     pub has_run: bool,
+    /// The sequence's row of the sampler's tables, if it has penalties or a logit bias.
+    pub table_row: Option<u32>,
+    /// The index among the GPU's block tables of the sequence's first page.
+    table_start: u32,
+    /// How many pages of the block table have been sent to the GPU.
+    uploaded_pages: usize,
     id: RequestId,
     namespace: Namespace,
     prompt_length: usize,
@@ -65,18 +76,49 @@ pub struct SequenceCache {
 }
 
 impl SequenceCache {
+    /// Adds the sequence's rows from `position` on to a step. Their pages must have been [uploaded](Self::upload_table).
+    pub fn add_span<'a>(&self, step: &'a mut Step, position: usize, tokens: impl Iterator<Item = u32>) -> &'a mut Span {
+        step.add_span(self.slot, self.table_start, position, tokens)
+    }
+
+    /// The entries of the block table that the GPU lacks, if there are any.
+    pub fn new_table_entries(&self) -> Option<TableEntries> {
+        let pages = &self.block_table[self.uploaded_pages..];
+        if pages.is_empty() {
+            None
+        } else if self.uploaded_pages == 0 {
+            Some(TableEntries { start: self.table_start - 1, entries: [&[self.slot], pages].concat() })
+        } else {
+            Some(TableEntries { start: self.table_start + self.uploaded_pages as u32, entries: pages.to_vec() })
+        }
+    }
+
+    /// Sends the new entries of the block table along with the step that makes these `copies`.
+    pub fn upload_table(&mut self, copies: &mut Copies) {
+        copies.tables.extend(self.new_table_entries());
+        self.uploaded_pages = self.block_table.len();
+    }
+
     /// The page that holds the token just before `position`.
     fn page_before(&self, position: usize) -> u32 {
         self.block_table[(position - 1) / PAGE_TOKENS]
     }
 }
 
-/// What has to be copied before a step runs. Each entry is `[from, to]`, and the copies are made in their order.
+/// Consecutive entries of the GPU's block tables.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TableEntries {
+    pub start: u32,
+    pub entries: Vec<u32>,
+}
+
+/// What has to be copied before a step runs. Copies within the GPU are `[from, to]`, and are made in their order.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Copies {
     pub pages: Vec<[u32; 2]>,
     /// The sequence slots whose sliding-window rings are copied.
     pub rings: Vec<[u32; 2]>,
+    pub tables: Vec<TableEntries>,
 }
 
 /// The recurrent state that a step reads for a sequence, and the one that it writes.
@@ -96,6 +138,11 @@ pub enum FreeReason {
 }
 
 pub struct CacheManager {
+    config: CacheConfig,
+    size: CacheSize,
+    /// The number of block tables on the GPU that come before this manager's.
+    first_table: usize,
+    free_table_rows: Vec<u32>,
     /// The free sequence slots. The one that was freed longest ago comes first, so that rings last as long as they can.
     free_slots: VecDeque<u32>,
     pub prefix_cache: PrefixCache,
@@ -106,13 +153,56 @@ pub struct CacheManager {
 }
 
 impl CacheManager {
-    pub fn new(
-        slots: usize,
-        prefix_cache: PrefixCache,
-        states: Option<StatePool>,
-        windows: Option<SlidingWindowCache>,
-    ) -> Self {
-        Self { free_slots: (0..slots as u32).collect(), prefix_cache, states, windows }
+    /// Makes an empty cache of the config's initial size.
+    pub fn new(config: &CacheConfig, states: Option<StatePool>, windows: Option<SlidingWindowCache>) -> Self {
+        let mut manager = Self {
+            config: *config,
+            size: CacheSize::default(),
+            first_table: 0,
+            free_table_rows: Vec::new(),
+            free_slots: VecDeque::new(),
+            prefix_cache: PrefixCache::default(),
+            states,
+            windows,
+        };
+        manager.resize(config.initial);
+        manager
+    }
+
+    pub fn size(&self) -> CacheSize {
+        self.size
+    }
+
+    /// Grows the cache. A size of zero drops all that it holds instead, and no sequence may then be running.
+    pub fn resize(&mut self, size: CacheSize) {
+        let old = std::mem::replace(&mut self.size, size);
+        if size.is_zero() {
+            self.free_slots.clear();
+            self.free_table_rows.clear();
+            self.prefix_cache = PrefixCache::default();
+        }
+        for slot in (old.slots as u32..size.slots as u32).rev() {
+            self.free_slots.push_front(slot);
+        }
+        self.free_table_rows.extend(old.table_rows as u32..size.table_rows as u32);
+        self.prefix_cache.grow_to(size.pages);
+        match &mut self.states {
+            Some(states) if size.is_zero() => states.reset(),
+            Some(states) => states.grow_to(size.states),
+            None => {}
+        }
+        if let Some(windows) = &mut self.windows {
+            windows.resize(size.slots);
+        }
+    }
+
+    /// Whether the next admission would overwrite the sliding windows that an earlier sequence has left.
+    pub fn would_overwrite_rings(&self) -> bool {
+        self.windows.as_ref().zip(self.free_slots.front()).is_some_and(|(windows, slot)| windows.is_filled(*slot))
+    }
+
+    pub fn table_rows_in_use(&self) -> usize {
+        self.size.table_rows - self.free_table_rows.len()
     }
 
     pub fn empty_step(&self) -> Step {
@@ -128,7 +218,8 @@ impl CacheManager {
     /// there is no room. The step that follows must make the `copies`.
     pub fn allocate(&mut self, query: CacheQuery, positions: usize, copies: &mut Copies) -> Option<SequenceCache> {
         let slot = *self.free_slots.front()?;
-        if self.states.as_ref().is_some_and(|states| !states.has_room()) {
+        let lacks_table_row = query.needs_table_row && self.free_table_rows.is_empty();
+        if lacks_table_row || self.states.as_ref().is_some_and(|states| !states.has_room()) {
             return None;
         }
         let hit = self.longest_hit(query, slot);
@@ -150,6 +241,9 @@ impl CacheManager {
             block_table,
             num_computed_tokens: cached,
             has_run: false,
+            table_row: self.free_table_rows.pop_if(|_| query.needs_table_row),
+            table_start: ((self.first_table + slot as usize) * self.config.table_length() + 1) as u32,
+            uploaded_pages: 0,
             id: query.id,
             namespace: query.namespace,
             prompt_length: query.prompt_length,
@@ -227,11 +321,14 @@ impl CacheManager {
         }
     }
 
-    /// Sets two more recurrent states aside for each sequence, so that it can [borrow](Self::borrow_states) them.
-    pub fn allow_borrowing(&mut self) {
+    /// Makes this the cache of a draft model. Its block tables follow the target's, and two more recurrent states are
+    /// set aside for each sequence, so that it can [borrow](Self::borrow_states) them.
+    pub fn for_draft_model(mut self) -> Self {
+        self.first_table = self.config.sequences;
         if let Some(states) = &mut self.states {
             states.per_sequence += 2;
         }
+        self
     }
 
     /// Lends two recurrent states to steps whose results will not be kept. A sequence may borrow one pair at a time.
@@ -307,6 +404,7 @@ impl CacheManager {
             states.dismiss([sequence.state, sequence.previous_state]);
         }
         self.prefix_cache.release(&sequence.block_table);
+        self.free_table_rows.extend(sequence.table_row);
         self.free_slots.push_back(sequence.slot);
     }
 

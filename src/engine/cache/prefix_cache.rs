@@ -39,6 +39,7 @@ pub struct Match {
     pub end: usize,
 }
 
+#[derive(Default)]
 pub struct PrefixCache {
     /// The pages that hold anything, by their numbers.
     pages: HashMap<u32, Page>,
@@ -48,6 +49,10 @@ pub struct PrefixCache {
     /// here has no children.
     evictable: BTreeMap<u64, u32>,
     clock: u64,
+    /// What the clock read at the last call of [`Self::age`].
+    aged_at: u64,
+    /// The pages that were released by this time are stale: they are not worth more memory.
+    stale_until: u64,
 }
 
 /// The length of the common prefix of two sequences. Positions that were given as embeddings match nothing.
@@ -56,14 +61,26 @@ pub fn common_prefix_length(one: &[u32], other: &[u32]) -> usize {
 }
 
 impl PrefixCache {
-    pub fn new(count: usize) -> Self {
-        Self {
-            pages: HashMap::new(),
-            children: HashMap::new(),
-            empty: (0..count as u32).rev().collect(),
-            evictable: BTreeMap::new(),
-            clock: 0,
+    /// Adds empty pages, up to `count` in all.
+    pub fn grow_to(&mut self, count: usize) {
+        self.empty.extend((self.count() as u32..count as u32).rev());
+    }
+
+    /// Makes the pages stale that nothing has used since the last call.
+    pub fn age(&mut self) {
+        self.stale_until = std::mem::replace(&mut self.aged_at, self.clock);
+    }
+
+    /// How many of `wanted` new pages would take the place of a page that is not stale, or find no place at all, once
+    /// those of `shared` are in use.
+    pub fn shortfall(&self, wanted: usize, shared: &[u32]) -> usize {
+        if wanted <= self.empty.len() {
+            return 0;
         }
+        let is_stale = |page: &Page| page.users == 0 && page.released_at <= self.stale_until;
+        let wanted = wanted + shared.iter().filter(|page| is_stale(self.page(**page))).count();
+        let stale = self.evictable.range(..=self.stale_until).take(wanted).count();
+        wanted.saturating_sub(self.empty.len() + stale)
     }
 
     pub fn count(&self) -> usize {

@@ -37,8 +37,18 @@ pub struct SlidingWindowCache {
 }
 
 impl SlidingWindowCache {
-    pub fn new(slots: usize, shortest_ring: usize, context: usize) -> Self {
-        Self { shortest_ring, context, rings: vec![Ring::default(); slots] }
+    pub fn new(shortest_ring: usize, context: usize) -> Self {
+        Self { shortest_ring, context, rings: Vec::new() }
+    }
+
+    /// Adds empty rings, or drops the last ones.
+    pub fn resize(&mut self, slots: usize) {
+        self.rings.resize(slots, Ring::default());
+    }
+
+    /// Whether the slot's rings hold the window of an earlier sequence.
+    pub fn is_filled(&self, slot: u32) -> bool {
+        self.rings[slot as usize].owner.is_some()
     }
 
     /// The most pages of any ring, which are those of the context.

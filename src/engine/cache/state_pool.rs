@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 /// A running sequence holds the state that a step reads and the one that it writes.
-const STATES_PER_SEQUENCE: usize = 2;
+pub const STATES_PER_SEQUENCE: usize = 2;
 /// Even a full batch leaves room for so many snapshots, which a single conversation needs for its next turn.
 const FEWEST_SNAPSHOTS: usize = 2;
 
@@ -47,16 +47,22 @@ pub struct StatePool {
 }
 
 impl StatePool {
-    pub fn new(count: usize) -> Self {
+    pub fn new() -> Self {
         Self {
             per_sequence: STATES_PER_SEQUENCE,
             sequences: 0,
-            states: vec![State::default(); count],
+            states: Vec::new(),
             snapshots: BTreeMap::new(),
             evictable: BTreeMap::new(),
-            empty: (0..count as u32).rev().collect(),
+            empty: Vec::new(),
             clock: 0,
         }
+    }
+
+    /// Adds empty states, up to `count` in all.
+    pub fn grow_to(&mut self, count: usize) {
+        self.empty.extend((self.states.len() as u32..count as u32).rev());
+        self.states.resize(count, State::default());
     }
 
     pub fn in_use(&self) -> usize {
@@ -65,6 +71,11 @@ impl StatePool {
 
     pub fn snapshot_count(&self) -> usize {
         self.snapshots.len()
+    }
+
+    /// Drops all states. No sequence may be running.
+    pub fn reset(&mut self) {
+        *self = Self { per_sequence: self.per_sequence, ..Self::new() };
     }
 
     /// Whether one more sequence could always get its states.

@@ -2,7 +2,7 @@
 
 use super::device::DeviceMemory;
 use super::memory_plan::{MemoryPlan, how_many_fit, largest_that_fits, pages_of, tokens_of};
-use crate::engine::cache::{CacheConfig, fewest_states};
+use crate::engine::cache::{CacheConfig, CacheSize, STATES_PER_SEQUENCE, fewest_states};
 use crate::error::{Alternatives, DoesNotFit};
 use crate::weights::Partition;
 
@@ -15,7 +15,14 @@ const MAX_EXTRA_SNAPSHOTS: u64 = 1024;
 /// Where experts have to make way for it, a context that nobody asked for is no longer than this.
 const CONTEXT_BESIDE_HOST_EXPERTS: usize = 8192;
 
-/// What one device is to allocate.
+/// The KV cache starts with at most so many bytes and tokens. A usual first request then need not wait for it to grow.
+const INITIAL_CACHE_BYTES: u64 = 256 << 20;
+const INITIAL_CACHE_TOKENS: usize = 4096;
+/// The cache starts with at most so many sequence slots, and with fewer if their state would take more than so much.
+const INITIAL_SLOTS: u64 = 16;
+const INITIAL_SLOT_BYTES: u64 = 64 << 20;
+
+/// What one device may allocate.
 pub(super) struct Allocation {
     pub partition: Partition,
     pub cache: CacheConfig,
@@ -24,7 +31,7 @@ pub(super) struct Allocation {
 impl MemoryPlan {
     /// The context that the engine chooses within `budget` bytes if it is given none, with all weights on the device.
     /// It is 0 if the model does not fit so.
-    #[cfg(any(test, feature = "desktop", feature = "web"))]
+    #[cfg(any(test, feature = "server", feature = "desktop", feature = "web"))]
     pub fn default_context(&self, budget: u64) -> usize {
         if !self.fits(budget) {
             return 0;
@@ -32,18 +39,28 @@ impl MemoryPlan {
         self.cache_config(self.growth_allowance(budget)).context
     }
 
-    /// Halves the options' number of sequences until their state takes at most half of the memory that one sequence
-    /// leaves of `budget`. If the weights do not all fit, their state may take a tenth of the budget.
+    /// The most sequences, up to the options' number, that a server should run within `budget`.
+    ///
+    /// Their state may take half of the memory that one sequence leaves or, if the weights do not all fit, a tenth of the
+    /// budget. Beyond a modest batch, they must not shorten the context either.
     #[cfg(feature = "server")]
     pub fn affordable_sequences(&self, budget: u64) -> usize {
+        const MODEST_BATCH: usize = 16;
         let alone = self.with_sequences(1);
         let allowance = match budget.checked_sub(alone.total_bytes(self.min_context)) {
             Some(left) => left / 2,
             None => budget / 10,
         };
         let limit = alone.scratch_bytes(self.max_context).saturating_add(allowance);
+        // A sixteenth of the context is little to give for many more sequences.
+        let least_context = self.with_sequences(MODEST_BATCH).default_context(budget) / 16 * 15;
+        let is_affordable = |sequences: usize| {
+            let plan = self.with_sequences(sequences);
+            let keeps_context = sequences <= MODEST_BATCH || plan.default_context(budget) >= least_context.max(1);
+            keeps_context && plan.scratch_bytes(self.max_context) <= limit
+        };
         let mut sequences = self.max_sequences;
-        while self.with_sequences(sequences).scratch_bytes(self.max_context) > limit {
+        while !is_affordable(sequences) {
             sequences /= 2;
         }
         sequences
@@ -119,8 +136,19 @@ impl MemoryPlan {
             pages: pages as usize,
             sequences: sequences as usize,
             states: (own_states + snapshots).min(self.state.most_slots(binding_bytes)).max(own_states) as usize,
-            outputs: self.step_buffers.max_outputs(self.caps, self.sequences()),
+            initial: self.initial_size(context_pages, pages, sequences),
+            ..self.cache_for_one_context(context_pages)
         }
+    }
+
+    /// The size that a cache starts with if it may grow to so many `pages` and `sequences`.
+    fn initial_size(&self, context_pages: u64, pages: u64, sequences: u64) -> CacheSize {
+        let rings = self.per_sequence_bytes(context_pages) / self.sequences() as u64;
+        let slot_bytes = rings + STATES_PER_SEQUENCE as u64 * self.state.bytes_per_slot();
+        let slots = how_many_fit(INITIAL_SLOT_BYTES, slot_bytes).clamp(1, INITIAL_SLOTS.min(sequences)) as usize;
+        let most_pages = pages.min(pages_of(INITIAL_CACHE_TOKENS));
+        let pages = how_many_fit(INITIAL_CACHE_BYTES, self.page_bytes()).clamp(1, most_pages) as usize;
+        CacheSize { slots, states: fewest_states(slots), table_rows: 1, pages }
     }
 
     /// `movable` is the bytes of experts that host memory could take.

@@ -11,14 +11,14 @@
 //!
 //! A [`MemoryPlan`] is those figures for one weight format. It is plain data, made once, and all questions about a
 //! budget, a context or a number of sequences are then arithmetic. [`fit`](super::fit) turns it into the sizes that
-//! the engine allocates: the KV cache gets what the rest leaves, and experts move to host memory if nothing is left.
+//! the engine may grow to: the KV cache gets what the rest leaves, and experts move to host memory if nothing is left.
 
 use std::ops::Range;
 
 use super::device::REFERENCE_CAPS;
 use super::scratch::{activation_bytes, step_buffer_bytes};
 use super::spec::ModelSpec;
-use crate::engine::cache::{CacheConfig, fewest_states, most_sequences};
+use crate::engine::cache::{CacheConfig, CacheSize, fewest_states, most_sequences};
 use crate::engine::options::EngineOptions;
 use crate::engine::runner::StepBufferShape;
 use crate::gpu::Caps;
@@ -139,13 +139,8 @@ impl MemoryPlan {
     /// Records the plans for the longest context that may be chosen, and returns the bytes of their activations.
     fn record(&self, spec: &ModelSpec, layout: &Layout, options: &EngineOptions, caps: Caps) -> Result<u64> {
         let context_pages = pages_of(self.max_context).min(self.bindable_context_pages()).max(1);
-        let cache = CacheConfig {
-            context: tokens_of(context_pages),
-            pages: context_pages as usize,
-            sequences: self.ring_limited_sequences(context_pages),
-            states: fewest_states(self.sequences()),
-            outputs: self.step_buffers.max_outputs(caps, self.sequences()),
-        };
+        let sequences = self.ring_limited_sequences(context_pages);
+        let cache = CacheConfig { sequences, ..self.cache_for_one_context(context_pages) };
         let partition = Partition { layers: self.layers.clone(), expert_bytes: u64::MAX };
         activation_bytes(
             spec,
@@ -154,6 +149,20 @@ impl MemoryPlan {
             !options.adapters.is_empty(),
             caps,
         )
+    }
+
+    /// The sizes with which all sequences share the pages of one context, and have the fewest recurrent states.
+    pub(super) fn cache_for_one_context(&self, context_pages: u64) -> CacheConfig {
+        let sequences = self.sequences();
+        CacheConfig {
+            context: tokens_of(context_pages),
+            pages: context_pages as usize,
+            sequences,
+            states: fewest_states(sequences),
+            outputs: self.step_buffers.max_outputs(self.caps, sequences),
+            verify_rows: self.step_buffers.max_verify_rows(self.caps, sequences),
+            initial: CacheSize::default(),
+        }
     }
 
     /// The same plan for another number of sequences.
@@ -214,7 +223,7 @@ impl MemoryPlan {
     pub(super) fn fixed_scratch_bytes(&self) -> u64 {
         let sequences = self.sequences();
         let states = self.state.bytes_per_slot().saturating_mul(fewest_states(sequences) as u64);
-        let buffers = step_buffer_bytes(self.step_buffers, self.caps, sequences);
+        let buffers = step_buffer_bytes(self.step_buffers, self.caps, &self.cache_for_one_context(0));
         states.saturating_add(self.activation_bytes + buffers + self.reserve_bytes)
     }
 
@@ -230,8 +239,9 @@ impl MemoryPlan {
     /// The sliding-window rings and the block tables of all sequences, which follow the length of the context.
     pub(super) fn per_sequence_bytes(&self, context_pages: u64) -> u64 {
         let rings: u64 = self.state.ring_bytes(self.kv_format, context_pages).sum();
-        let block_table = context_pages * size_of::<u32>() as u64;
-        (rings + block_table).saturating_mul(self.sequences() as u64)
+        let tables = if self.step_buffers.has_drafter { 2 } else { 1 };
+        let block_tables = tables * (1 + context_pages) * size_of::<u32>() as u64;
+        (rings + block_tables).saturating_mul(self.sequences() as u64)
     }
 
     /// One sequence's ring in the layer where it is largest, or 0 if there are no rings.

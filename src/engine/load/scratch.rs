@@ -5,6 +5,7 @@ use std::collections::HashSet;
 
 use super::spec::ModelSpec;
 use crate::Result;
+use crate::engine::cache::CacheConfig;
 use crate::engine::runner::{ModelMemory, PlanSource, StageConfig, StepBufferShape, StepBuffers};
 use crate::gpu::{Allocator, Caps, Variant};
 use crate::kernels::Step;
@@ -65,7 +66,7 @@ fn with_placeholders<T>(
         drafter: spec.draft.as_ref().filter(|_| shape.has_head).map(|draft| &*draft.drafter),
         config,
         memory: &placeholder_memory(placeholders, spec, layout, config)?,
-        buffers: &StepBuffers::new(placeholders, shape, config.cache.sequences, config.cache.outputs)?,
+        buffers: &StepBuffers::new(placeholders, shape, &config.cache, config.cache.limit())?,
     })
 }
 
@@ -82,13 +83,13 @@ fn placeholder_memory(
             Some(Weights::placeholders(allocator, manifest, layout, &Partition::ALL, &LoraAdapters::default())?);
     }
     let weights = Weights::placeholders(allocator, &spec.builder.weights, layout, &config.partition, &spec.adapters)?;
-    spec.allocate_state(allocator, config, weights, draft_weights)
+    spec.allocate_state(allocator, config, config.cache.limit(), weights, draft_weights)
 }
 
 /// The bytes of the logits, the sampler, the residual stream and the step's own data, without its block tables.
-pub(super) fn step_buffer_bytes(shape: StepBufferShape, caps: Caps, sequences: usize) -> u64 {
+pub(super) fn step_buffer_bytes(shape: StepBufferShape, caps: Caps, cache: &CacheConfig) -> u64 {
     let counter = Allocator::counting(Caps { binding_bytes: u64::MAX, ..caps });
-    let buffers = StepBuffers::new(&counter, shape, sequences, shape.max_outputs(caps, sequences));
+    let buffers = StepBuffers::new(&counter, shape, cache, cache.limit());
     let _held = buffers.expect("counting fails only at a binding limit");
     counter.allocated_bytes() + Step::bytes(0)
 }

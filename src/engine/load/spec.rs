@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::config::Config;
-use crate::engine::cache::CacheConfig;
+use crate::engine::cache::{CacheConfig, CacheSize};
 use crate::engine::options::{Draft, EngineOptions};
 use crate::engine::runner::{ModelMemory, StageConfig, StepBufferShape};
 use crate::gpu::Allocator;
@@ -100,16 +100,17 @@ impl ModelSpec {
         if drafter.method() == DraftMethod::DraftModel { Some(&files.as_ref()?.builder.state) } else { None }
     }
 
-    /// Allocates a stage's cache, and that of a draft model beside it, to go with their weights.
+    /// Allocates a stage's cache in this `size`, and that of a draft model beside it, to go with their weights.
     pub(super) fn allocate_state(
         &self,
         allocator: &Allocator,
         config: &StageConfig,
+        size: CacheSize,
         weights: Weights,
         draft_weights: Option<Weights>,
     ) -> Result<ModelMemory> {
         let layers = &config.partition.layers;
-        let allocate = |spec: &StateSpec| spec.allocate(allocator, config.kv_format, config.cache.capacity());
+        let allocate = |spec: &StateSpec| spec.allocate(allocator, config.kv_format, config.cache.capacity(size));
         let draft_state = match self.draft_model_state() {
             Some(spec) if self.has_head(layers) => Some(allocate(spec)?),
             _ => None,

@@ -36,7 +36,7 @@ pub async fn upload(
         draft_weights = Some(Weights::load(gpu, &draft.checkpoint, manifest, layout, &Partition::ALL, progress).await?);
     }
 
-    let memory = spec.allocate_state(&gpu.into(), &config, weights, draft_weights)?;
+    let memory = spec.allocate_state(&gpu.into(), &config, config.cache.initial, weights, draft_weights)?;
     let shape = spec.step_buffer_shape(&config.partition.layers, config.speculates);
     let loaded = LoadedModel { model: spec.model, drafter: spec.draft.map(|draft| draft.drafter), config, memory };
     compilation.finish().await;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use web_time::Instant;
 
 use crate::Result;
-use crate::engine::cache::Copies;
+use crate::engine::cache::{Copies, Resize};
 use crate::engine::runner::{MicroBatch, ModelRunner, PlanCall, PlanKey, SubmissionLimiter, Transport};
 use crate::gpu::{Fence, Gpu, Readback};
 use crate::kernels::{Bucket, Step};
@@ -34,8 +34,15 @@ impl Stage {
         Self { gpu: gpu.clone(), model, limiter, in_flight: VecDeque::new(), spare_readbacks: Vec::new() }
     }
 
-    pub fn submit(&mut self, micro_batch: MicroBatch) -> Result<()> {
-        let MicroBatch { rollback, step, copies, tensors } = &micro_batch;
+    pub fn submit(&mut self, mut micro_batch: MicroBatch) -> Result<()> {
+        // Later stages need not grow once one has failed to, but all must give their memory back.
+        if let Some(resize) = micro_batch.resize
+            && !self.resize(resize)?
+            && !resize.size.is_zero()
+        {
+            micro_batch.resize = None;
+        }
+        let MicroBatch { rollback, step, copies, tensors, .. } = &micro_batch;
         if let Some(verify_step) = rollback {
             self.roll_back(verify_step)?;
         }
@@ -80,6 +87,17 @@ impl Stage {
         }
         self.spare_readbacks.push(readbacks);
         Ok(Some(micro_batch))
+    }
+
+    /// Changes the size of the cache, and says whether it could.
+    fn resize(&mut self, resize: Resize) -> Result<bool> {
+        let mut resizing = self.model.start_resize(resize);
+        loop {
+            if let Some(has_succeeded) = self.model.poll_resize(resize, &mut resizing)? {
+                return Ok(has_succeeded);
+            }
+            pollster::block_on(resizing.wait(&self.gpu))?;
+        }
     }
 
     /// Takes the rejected draft tokens of a verify step out of the recurrent state, if these layers have any.

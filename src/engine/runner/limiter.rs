@@ -150,7 +150,7 @@ mod tests {
     fn a_small_gpu_starts_with_a_small_chunk_and_learns_nothing_from_a_step_that_compiled() {
         let mut limiter = limiter(64);
         let mut step = Step::default();
-        step.add_span(0, &[0, 1], 0, 0..64);
+        step.add_span(0, 1, 0, 0..64);
         limiter.finished(&step, 300, None);
         assert_eq!(state(&limiter), (64, CAUTIOUS_DISPATCHES));
         limiter.learn(timed(64, 0, 0.001));

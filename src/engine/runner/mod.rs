@@ -15,6 +15,9 @@
 //! it needs, [`Runner::advance`] moves steps on, and [`Runner::collect`] takes them out. Steps never overtake one
 //! another: while one is in the first or the third queue, the runner takes no new step.
 //!
+//! Between two steps the cache may be [resized](Runner::start_resize). That waits for the first three queues to empty,
+//! and no new step is taken until it is over.
+//!
 //! The dispatches themselves come from the [`ModelRunner`], which records a plan for each part of a step and replays it.
 
 mod buffers;
@@ -48,8 +51,9 @@ pub use recording::{ModelMemory, PlanSource};
 use web_time::Instant;
 
 use super::batch::{PenaltyHistory, SampleMask, ScheduledBatch, SequenceOutputs, StepOutput};
+use super::cache::Resize;
 use crate::Result;
-use crate::gpu::{Fence, Gpu, Profile, Readback};
+use crate::gpu::{Fence, Gpu, Profile, Readback, Resizing};
 use crate::kernels::Sampler;
 
 /// With a second step queued, the GPU has work while the host reads the results of the first.
@@ -76,6 +80,9 @@ pub struct Runner {
     pipeline: Option<PipelineClient>,
     awaiting_masks: Option<InFlightStep>,
     in_flight: VecDeque<FencedStep>,
+    /// The change of the cache's size that has been asked for, and this device's work on it once that has begun.
+    resize: Option<Resize>,
+    resizing: Option<Resizing>,
 }
 
 impl Runner {
@@ -93,16 +100,52 @@ impl Runner {
             pipeline,
             awaiting_masks: None,
             in_flight: VecDeque::new(),
+            resize: None,
+            resizing: None,
         })
     }
 
     /// If another step can be submitted, returns the most rows of prefill that it should have.
     pub fn prefill_budget(&self) -> Option<usize> {
-        if self.spare_readbacks.is_empty() || self.drafting.is_some() || self.awaiting_masks.is_some() {
+        if self.spare_readbacks.is_empty()
+            || self.drafting.is_some()
+            || self.awaiting_masks.is_some()
+            || self.is_resizing()
+        {
             return None;
         }
         // No watchdog guards a CPU, and fixed chunks keep its results repeatable.
         Some(if self.gpu.caps().software { usize::MAX } else { self.limiter.chunk() })
+    }
+
+    /// Takes a change of the cache's size in the place of a step.
+    pub fn start_resize(&mut self, resize: Resize) {
+        self.resize = Some(resize);
+    }
+
+    /// Whether no step and no resize is under way.
+    pub fn is_idle(&self) -> bool {
+        let is_piped = self.pipeline.as_ref().is_some_and(PipelineClient::has_steps);
+        let is_waiting = is_piped || self.drafting.is_some() || self.awaiting_masks.is_some();
+        !is_waiting && self.in_flight.is_empty() && !self.is_resizing()
+    }
+
+    pub fn is_resizing(&self) -> bool {
+        self.resize.is_some()
+    }
+
+    /// Goes on with a resize, if there is one. At its end, says whether all devices have made it.
+    pub fn poll_resize(&mut self) -> Result<Option<bool>> {
+        let is_busy = self.awaiting_masks.is_some() || self.pipeline.as_ref().is_some_and(PipelineClient::has_steps);
+        let Some(resize) = self.resize.filter(|_| !is_busy) else { return Ok(None) };
+        let resizing = self.resizing.get_or_insert_with(|| self.model.start_resize(resize));
+        let Some(has_succeeded) = self.model.poll_resize(resize, resizing)? else { return Ok(None) };
+        self.resize = None;
+        self.resizing = None;
+        match &mut self.pipeline {
+            Some(pipeline) if has_succeeded || resize.size.is_zero() => pipeline.resize(resize).map(Some),
+            _ => Ok(Some(has_succeeded)),
+        }
     }
 
     pub fn submit(&mut self, batch: ScheduledBatch) -> Result<()> {
@@ -160,8 +203,11 @@ impl Runner {
         }
     }
 
-    /// Returns once a step is done, or can move on.
+    /// Returns once a step is done, or a step or a resize can move on.
     pub async fn wait(&mut self) -> Result<()> {
+        if let Some(resizing) = &mut self.resizing {
+            return resizing.wait(&self.gpu).await;
+        }
         let mut oldest = self.in_flight.front_mut().or(self.drafting.as_mut());
         if let Some(pipeline) = &mut self.pipeline
             && pipeline.has_steps()
@@ -234,9 +280,9 @@ impl Runner {
         }
         for init in &batch.sampler_inits {
             if let Some(PenaltyHistory { prompt, completion }) = &init.history {
-                sampler.init_penalties(&self.gpu, init.slot, prompt, completion);
+                sampler.init_penalties(&self.gpu, init.table_row, prompt, completion);
             }
-            sampler.set_logit_bias(&self.gpu, init.slot, &init.logit_bias);
+            sampler.set_logit_bias(&self.gpu, init.table_row, &init.logit_bias);
         }
     }
 }

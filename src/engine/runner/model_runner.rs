@@ -7,8 +7,8 @@ use super::buffers::{StepBufferShape, StepBuffers};
 use super::config::StageConfig;
 use super::plan_key::{PlanCall, PlanKey};
 use super::recording::{ModelMemory, PlanSource};
-use crate::engine::cache::Copies;
-use crate::gpu::{Allocator, Caps, Commands, Gpu, GpuFeature, Plan, PreEncoded};
+use crate::engine::cache::{CacheSize, Copies, Resize, TableEntries};
+use crate::gpu::{Allocator, Buffer, Caps, Commands, Gpu, GpuFeature, Plan, PreEncoded, Resizing};
 use crate::kernels::{DynamicDims, IntermediateTensor, Recorder, Step, Workspace, library, working_caps};
 use crate::layers::{Drafter, Model};
 use crate::{Error, Result};
@@ -48,7 +48,7 @@ impl ModelRunner {
         let config = &loaded.config;
         let caps = working_caps(gpu, config.precision).await?;
         let allocator = &Allocator::from(gpu);
-        let buffers = StepBuffers::new(allocator, shape, config.cache.sequences, config.cache.outputs)?;
+        let buffers = StepBuffers::new(allocator, shape, &config.cache, config.cache.initial)?;
         let source = loaded.plan_source(&buffers);
         let mut workspace = source.new_workspace(allocator)?;
         let precompiled_keys = source.precompiled_keys(caps);
@@ -83,6 +83,9 @@ impl ModelRunner {
     /// Uploads a step's data, which takes effect with the next submission.
     pub fn write_step(&self, step: &Step, copies: &Copies) {
         self.workspace.write_step(step);
+        for TableEntries { start, entries } in &copies.tables {
+            self.workspace.write_block_table(*start, entries);
+        }
         self.buffers.page_copies.write(self.workspace.gpu(), &copies.pages);
         self.buffers.ring_copies.write(self.workspace.gpu(), &copies.rings);
     }
@@ -127,6 +130,38 @@ impl ModelRunner {
             commands.run(plan, &call.dims);
             self.pre_encoded = Some((call, commands.pre_encode()));
         }
+    }
+
+    /// Starts to give the cache another size. No plan may run until [`poll_resize`](Self::poll_resize) has ended that.
+    pub fn start_resize(&mut self, resize: Resize) -> Resizing {
+        let gpu = self.workspace.gpu().clone();
+        let buffers = self.cache_buffers(resize.size).map(|(buffer, bytes)| (buffer.clone(), bytes));
+        Resizing::new(&gpu, buffers, resize.is_essential)
+    }
+
+    /// Goes on with a resize. At its end, binds the plans to the new buffers, and says whether it has succeeded.
+    pub fn poll_resize(&mut self, resize: Resize, resizing: &mut Resizing) -> Result<Option<bool>> {
+        let Some(has_succeeded) = resizing.poll(self.workspace.gpu())? else { return Ok(None) };
+        for (buffer, _) in self.cache_buffers(resize.size) {
+            resizing.replacements.apply(buffer);
+        }
+        for plan in self.compiled.values_mut() {
+            plan.rebind(self.workspace.gpu(), &resizing.replacements)?;
+        }
+        self.pre_encoded = None;
+        if resize.size.is_zero() {
+            self.workspace.clear_block_tables();
+        }
+        Ok(Some(has_succeeded))
+    }
+
+    /// Lists the buffers that follow the size of the cache, each with the bytes that it needs for `size`.
+    fn cache_buffers(&mut self, size: CacheSize) -> impl Iterator<Item = (&mut Buffer, u64)> {
+        let cache = self.loaded.config.cache;
+        let capacity = cache.capacity(size);
+        let ModelMemory { state, draft_state, .. } = &mut self.loaded.memory;
+        let states = std::iter::once(state).chain(draft_state).flat_map(move |state| state.sized_for(capacity));
+        states.chain(self.buffers.sampler.sized_for(self.buffers.shape.sampler_rows(&cache, size)))
     }
 
     pub fn compiled_count(&self) -> usize {

@@ -11,7 +11,7 @@ use web_time::Instant;
 use super::in_flight::InFlightStep;
 use crate::Result;
 use crate::engine::batch::StepOutput;
-use crate::engine::cache::Copies;
+use crate::engine::cache::{Copies, Resize};
 use crate::kernels::{Sampler, Step, TOKEN_PLACEHOLDER};
 
 /// A step on its way through the stages.
@@ -21,6 +21,8 @@ pub struct MicroBatch {
     pub rollback: Option<Step>,
     pub step: Step,
     pub copies: Copies,
+    /// A change of the cache's size, which comes with an empty step. A stage that cannot make it takes it out.
+    pub resize: Option<Resize>,
     /// The step's rows of each intermediate tensor, one tensor after the other. The first stage gets only a prompt's
     /// embeddings.
     #[serde(skip)]
@@ -68,9 +70,32 @@ impl PipelineClient {
         if batch.is_verify_step() {
             self.rollback = Some(step.clone());
         }
-        self.transport.send(MicroBatch { rollback, step, copies: batch.copies.clone(), tensors: embeddings })?;
+        self.transport.send(MicroBatch {
+            rollback,
+            step,
+            copies: batch.copies.clone(),
+            resize: None,
+            tensors: embeddings,
+        })?;
         self.steps.push_back(in_flight);
         Ok(())
+    }
+
+    /// Has the earlier stages change the size of their caches, and says whether all of them could. No step may be in
+    /// the stages. This waits for them, as sending a step to another process does.
+    pub(super) fn resize(&mut self, resize: Resize) -> Result<bool> {
+        if resize.size.is_zero() {
+            // The recurrent states that it would roll back are dropped.
+            self.rollback = None;
+        }
+        self.transport.send(MicroBatch { resize: Some(resize), ..MicroBatch::default() })?;
+        let start = Instant::now();
+        loop {
+            if let Some(micro_batch) = self.transport.receive()? {
+                return Ok(micro_batch.resize.is_some());
+            }
+            pause(start);
+        }
     }
 
     /// Whether the oldest step has passed all earlier stages.

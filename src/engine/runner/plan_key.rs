@@ -147,7 +147,7 @@ fn bucket_of<T>(rows: &[T]) -> Bucket {
     Bucket::of(rows.len() as u32)
 }
 
-/// Lists the small batch buckets, the smallest first. Every verify step is in one of these.
+/// Lists the small batch buckets, the smallest first.
 pub(super) fn small_buckets() -> impl Iterator<Item = Bucket> {
     Bucket::all().filter(|bucket| bucket.is_small())
 }

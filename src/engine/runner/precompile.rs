@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::plan_key::{DraftPlanKey, PlanKey, small_buckets};
+use super::plan_key::{DraftPlanKey, PlanKey};
 use super::recording::PlanSource;
 use crate::gpu::Caps;
 use crate::kernels::{Bucket, MAX_ROWS};
@@ -54,7 +54,7 @@ impl PlanSource<'_> {
         // Drafts change their length as they go, and compiling for each would stall a request for longer than they save.
         let mut for_speculation = Vec::new();
         if config.speculates && !caps.software {
-            for_speculation.extend(small_buckets().flat_map(|it| PlanKey::for_speculation(it, self.has_head())));
+            for_speculation.extend(self.verify_buckets().flat_map(|it| PlanKey::for_speculation(it, self.has_head())));
         }
         let all = self.all_keys(config.has_lora).into_iter();
         all.filter(|key| is_wanted(key) || for_speculation.contains(key)).collect()

@@ -35,8 +35,9 @@ impl<'a> PlanSource<'a> {
     pub fn new_workspace(self, allocator: &Allocator) -> Result<Workspace> {
         let context_pages = self.config.cache.context.div_ceil(PAGE_TOKENS);
         // A block table also lists the pages that its sequence shares with others, so each can be of full length.
-        Ok(Workspace::new(allocator, self.config.cache.sequences * context_pages)?
-            .with_max_sequence_pages(context_pages))
+        // A draft model has block tables of its own.
+        let tables = self.config.cache.sequences * if self.buffers.shape.has_drafter { 2 } else { 1 };
+        Ok(Workspace::new(allocator, tables * self.config.cache.table_length())?.with_max_sequence_pages(context_pages))
     }
 
     pub fn has_head(self) -> bool {
@@ -45,6 +46,12 @@ impl<'a> PlanSource<'a> {
 
     pub fn draft_method(self) -> Option<DraftMethod> {
         self.drafter.map(Drafter::method)
+    }
+
+    /// Lists the batch buckets that a verify step can be in, the smallest first.
+    pub fn verify_buckets(self) -> impl Iterator<Item = Bucket> + use<> {
+        let rows = self.config.cache.verify_rows;
+        Bucket::all().filter(move |bucket| bucket.capacity() as usize <= rows)
     }
 
     /// Lists every plan that a step can need, given whether the engine has any LoRA adapter.
@@ -64,13 +71,13 @@ impl<'a> PlanSource<'a> {
             keys.extend([PlanKey::Sample, PlanKey::Logprobs]);
         }
         if self.config.speculates {
-            for key in small_buckets().flat_map(|bucket| PlanKey::for_speculation(bucket, self.has_head())) {
+            for key in self.verify_buckets().flat_map(|bucket| PlanKey::for_speculation(bucket, self.has_head())) {
                 if !keys.contains(&key) {
                     keys.push(key);
                 }
             }
         }
-        let larger_buckets = || Bucket::all().filter(|bucket| !bucket.is_small());
+        let larger_buckets = || Bucket::all().skip(self.verify_buckets().count());
         if self.config.speculates && self.has_head() {
             keys.extend(larger_buckets().map(|bucket| PlanKey::Draft(DraftPlanKey::Extend(bucket))));
         }
@@ -100,7 +107,9 @@ impl<'a> PlanSource<'a> {
         let plan_config = PlanConfig {
             kv_format: config.kv_format,
             with_lora: key.mode() == ForwardMode::Lora,
-            may_roll_back: config.speculates && key.bucket().is_small() && !matches!(key, PlanKey::Draft(_)),
+            may_roll_back: config.speculates
+                && self.verify_buckets().any(|bucket| bucket == key.bucket())
+                && !matches!(key, PlanKey::Draft(_)),
             ..PlanConfig::new(caps, config.precision, key.bucket())
         };
         let recorder = Recorder::new(workspace, plan_config);

@@ -16,7 +16,8 @@ impl Scheduler {
                 index += 1;
             } else {
                 let youngest = self.free(self.running.len() - 1, FreeReason::Preempted);
-                self.waiting.push_front(youngest);
+                let place = self.waiting.partition_point(|sequence| sequence.id < youngest.id);
+                self.waiting.insert(place, youngest);
                 self.preemptions += 1;
             }
         }
@@ -39,13 +40,18 @@ impl Scheduler {
                 index += 1;
                 continue;
             }
+            if self.asks_for_pages(index) {
+                break;
+            }
+            let next = &mut self.waiting[index];
             let Some(cache) = self.cache.allocate(next.cache_query(), next.runnable_length(), &mut batch.copies) else {
                 break;
             };
             next.cached_tokens.get_or_insert(cache.num_computed_tokens);
-            batch.sampler_inits.push(next.sampler_init(cache.slot));
+            batch.sampler_inits.extend(cache.table_row.map(|row| next.sampler_init(row)));
             let sequence = self.waiting.remove(index).expect("the sequence was just found at this index");
-            self.running.push(RunningSequence { sequence, cache });
+            let place = self.running.partition_point(|running| running.sequence.id < sequence.id);
+            self.running.insert(place, RunningSequence { sequence, cache });
         }
         self.running.len() > already_running
     }
@@ -57,7 +63,11 @@ impl Scheduler {
 /// waits only for older ones, which bounds its wait however many similar requests arrive after it.
 fn prefix_to_await(waiting: &Sequence, running: &[RunningSequence]) -> Option<SharedPrefix> {
     let max_cached = waiting.cache_query().max_cached;
-    for RunningSequence { sequence: other, cache } in running {
+    // The sequence that it has been waiting for is the likeliest, and is tried first.
+    let awaited = waiting.awaited_prefix.and_then(|known| {
+        running.binary_search_by_key(&known.owner, |running| running.sequence.id).ok().map(|index| &running[index])
+    });
+    for RunningSequence { sequence: other, cache } in awaited.into_iter().chain(running) {
         let page_end = (cache.num_computed_tokens / PAGE_TOKENS + 1) * PAGE_TOKENS;
         if other.namespace != waiting.namespace || other.id > waiting.id || page_end > other.prompt_length {
             continue;

@@ -10,6 +10,9 @@ use crate::engine::sequence::{RunningSequence, Sequence};
 use crate::engine::speculation::Acceptance;
 use crate::kernels::Sampler;
 
+/// A mask that takes less than this is not worth a step without its sequence.
+const QUICK_MASK_SECONDS: f64 = 1e-3;
+
 impl Scheduler {
     /// Computes the mask of each sample that is under a grammar. All earlier steps must have been accounted for. In a
     /// verify step, `recent` is a copy of the sampler's recent tokens, which has the draft tokens.
@@ -19,12 +22,20 @@ impl Scheduler {
         recent: &[u32],
         events: &mut Vec<(RequestId, Event)>,
     ) -> Vec<SampleMask> {
+        let spawn = self.spawn_masks;
+        let sampling = sequences.iter().filter(|outputs| !outputs.samples.is_empty());
+        for SequenceOutputs { id, samples, .. } in sampling.clone() {
+            // Only a verify step needs the slot, and its sequences are all running.
+            let slot = self.running_index(*id).map_or(0, |index| self.running[index].cache.slot);
+            if let Some(Sequence { tokens, masker: Some(masker), .. }) = self.find(*id) {
+                let positions = (tokens.len()..).take(samples.len() - 1);
+                masker.start(positions.map(|position| recent[Sampler::recent_index(slot, position)]).collect(), spawn);
+            }
+        }
         let mut masks = Vec::new();
-        for SequenceOutputs { id, samples, .. } in sequences.iter().filter(|outputs| !outputs.samples.is_empty()) {
-            let Some(RunningSequence { sequence, cache }) = find_running(&mut self.running, *id) else { continue };
-            let positions = (sequence.tokens.len()..).take(samples.len() - 1);
-            let draft_tokens = positions.map(|position| recent[Sampler::recent_index(cache.slot, position)]);
-            match sequence.masks(draft_tokens) {
+        for SequenceOutputs { id, samples, .. } in sampling {
+            let Some(Sequence { masker: Some(masker), .. }) = self.find(*id) else { continue };
+            match masker.take() {
                 Ok(found) => {
                     let numbered = (samples.start as u32..).zip(found);
                     masks.extend(numbered.map(|(sample, allowed)| SampleMask { sample, allowed }));
@@ -40,12 +51,15 @@ impl Scheduler {
 
     /// Turns a step's results into events, and ends the sequences that are finished.
     pub fn update_from_output(&mut self, mut output: StepOutput, events: &mut Vec<(RequestId, Event)>) {
+        self.steps_in_flight -= 1;
+        if let Some(seconds) = output.seconds {
+            // A step lasts at least as long as its masks, so only those that are well within it count as hidden.
+            self.mask_patience = QUICK_MASK_SECONDS.max(seconds / 2.0);
+        }
         self.roll_back_rejected_drafts(&output);
         for outputs in take(&mut output.sequences) {
             let id = outputs.id;
-            // A sequence may have been preempted since the step was scheduled, or have ended.
-            let running = self.running.iter_mut().map(|running| &mut running.sequence);
-            let Some(sequence) = running.chain(&mut self.waiting).find(|it| it.id == id) else { continue };
+            let Some(sequence) = self.find(id) else { continue };
             let last_event = match report(sequence, &outputs, &mut output, |event| events.push((id, event))) {
                 Ok(None) => continue,
                 Ok(Some(reason)) => Event::Finished { reason, cached_tokens: sequence.cached_tokens.unwrap_or(0) },
@@ -67,7 +81,8 @@ impl Scheduler {
             acceptances.push(Acceptance { class: outputs.draft_class, proposed, accepted });
             self.drafted += proposed as u64;
             self.accepted += accepted as u64;
-            if let Some(RunningSequence { sequence, cache }) = find_running(&mut self.running, outputs.id) {
+            if let Ok(index) = self.running.binary_search_by_key(&outputs.id, |running| running.sequence.id) {
+                let RunningSequence { sequence, cache } = &mut self.running[index];
                 sequence.pending_tokens -= proposed - accepted;
                 cache.num_computed_tokens -= proposed - accepted;
             }
@@ -79,10 +94,6 @@ impl Scheduler {
             self.awaits_verify_step = false;
         }
     }
-}
-
-fn find_running(running: &mut [RunningSequence], id: RequestId) -> Option<&mut RunningSequence> {
-    running.iter_mut().find(|running| running.sequence.id == id)
 }
 
 /// Emits one sequence's events from a step, appends its new tokens, and says whether it has finished.

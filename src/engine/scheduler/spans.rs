@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::Scheduler;
 use crate::engine::batch::{HostToken, ScheduledBatch, SequenceOutputs};
+use crate::engine::cache::SequenceCache;
 use crate::engine::request::Prompt;
 use crate::engine::sequence::{RunningSequence, Sequence};
 use crate::kernels::{LogprobRequest, MAX_ROWS};
@@ -17,6 +18,15 @@ struct Budget {
 }
 
 impl Scheduler {
+    /// Leaves out the `decoding` sequences whose grammar masks would hold the step up. Each joins a later step, once its
+    /// mask is ready. If nothing else could run, they all stay, since the forward pass then hides part of the wait.
+    pub(super) fn without_slow_masks(&mut self, decoding: Vec<usize>, has_prefills: bool) -> Vec<usize> {
+        let (patience, spawn) = (self.mask_patience, self.spawn_masks);
+        let (slow, others): (Vec<_>, Vec<_>) =
+            decoding.into_iter().partition(|index| self.running[*index].sequence.awaits_slow_mask(patience, spawn));
+        if others.is_empty() && !has_prefills { slow } else { others }
+    }
+
     /// Adds one row for each of the `decoding` sequences, which are indices into `running`.
     pub(super) fn schedule_decodes(&mut self, mut decoding: Vec<usize>, batch: &mut ScheduledBatch) {
         if self.stages > 1 {
@@ -36,7 +46,6 @@ impl Scheduler {
     /// short prompt does not wait for a long one, and a long one ages: it becomes the oldest, and then cannot starve.
     pub(super) fn schedule_prefills(&mut self, mut prefilling: Vec<usize>, chunk: usize, batch: &mut ScheduledBatch) {
         let max_rows = (batch.step.rows.len() + chunk).min(MAX_ROWS);
-        prefilling.sort_by_key(|index| self.running[*index].sequence.id);
         let Some((&mut oldest, others)) = prefilling.split_first_mut() else { return };
         others.sort_by_key(|index| self.running[*index].remaining_rows());
 
@@ -67,7 +76,8 @@ impl Scheduler {
         }
 
         let tokens = (start..end).map(|position| sequence.token(position));
-        let span = batch.step.add_span(cache.slot, &cache.block_table, start, tokens);
+        cache.upload_table(&mut batch.copies);
+        let span = cache.add_span(&mut batch.step, start, tokens);
         let state = self.cache.advance(cache, end - start);
         span.state_in = state.read;
         span.state_out = state.written;
@@ -89,13 +99,18 @@ impl Scheduler {
             let rows = values[start * hidden_size..end.min(sequence.prompt_length) * hidden_size].chunks(hidden_size);
             batch.embeddings.extend((first_row..).zip(rows.map(<[f32]>::to_vec)));
         }
-        request_outputs(sequence, cache.slot, start..end, batch);
+        request_outputs(sequence, cache, start..end, batch);
     }
 }
 
 /// Asks for the logits, log-probabilities and sample that a sequence needs from the step's last rows, which run its
 /// `positions`.
-fn request_outputs(sequence: &mut Sequence, slot: u32, positions: Range<usize>, batch: &mut ScheduledBatch) {
+fn request_outputs(
+    sequence: &mut Sequence,
+    cache: &SequenceCache,
+    positions: Range<usize>,
+    batch: &mut ScheduledBatch,
+) {
     let first_row = batch.step.rows.len() - positions.len();
     let row_of = |position: usize| (first_row + position - positions.start) as u32;
     let mut outputs = SequenceOutputs {
@@ -133,7 +148,7 @@ fn request_outputs(sequence: &mut Sequence, slot: u32, positions: Range<usize>, 
         if !wanted.contains(&last) {
             batch.step.outputs.push(row_of(last));
         }
-        batch.add_sample(sequence.sample_params(slot, 0), sequence.request.logprobs);
+        batch.add_sample(sequence.sample_params(cache, 0), sequence.request.logprobs);
         sequence.pending_tokens += 1;
     }
     outputs.samples = first_sample..batch.step.samples.len();

@@ -98,15 +98,31 @@ impl DraftLengthController {
         if self.plain_seconds(sequences).is_none() || self.verify_steps_since_timing >= STEPS_BETWEEN_TIMINGS {
             return 0;
         }
+        match self.best_length(budgets) {
+            Some((length, speed_up)) if speed_up > 1.0 || self.credit > 0.0 => length,
+            _ => 0,
+        }
+    }
+
+    /// Does what [`length`](Self::length) does, but makes no experiment. Those would hold up a prefill for nothing.
+    pub fn winning_length(&self, budgets: &[DraftBudget]) -> usize {
+        if self.pinned_length.is_some() {
+            return self.length(budgets);
+        }
+        let is_informed = self.verify_steps >= WARM_UP_STEPS && self.plain_seconds(budgets.len()).is_some();
+        self.best_length(budgets).filter(|(_, speed_up)| is_informed && *speed_up > 1.0).map_or(0, |(length, _)| length)
+    }
+
+    /// The draft length that promises the most tokens a second, and its speed-up over plain steps.
+    fn best_length(&self, budgets: &[DraftBudget]) -> Option<(usize, f64)> {
+        let sequences = budgets.len();
         let speed_up = |length: usize| {
             let tokens: f64 = budgets.iter().map(|it| self.expected_tokens(it.class, length.min(it.max_length))).sum();
             tokens / sequences as f64 / self.cost(StepShape { sequences, length })
         };
+        let max_length = budgets.iter().map(|budget| budget.max_length).max()?;
         let speed_ups = (1..=max_length).map(|length| (length, speed_up(length)));
-        match speed_ups.max_by(|(_, one), (_, other)| one.total_cmp(other)) {
-            Some((length, speed_up)) if speed_up > 1.0 || self.credit > 0.0 => length,
-            _ => 0,
-        }
+        speed_ups.max_by(|(_, one), (_, other)| one.total_cmp(other))
     }
 
     /// Learns from a step that has finished. `seconds` is `None` if the step's duration says nothing of later ones.
@@ -133,7 +149,7 @@ impl DraftLengthController {
             }
         }
         if let Some(seconds) = seconds {
-            let timings = self.seconds.entry(shape).or_default();
+            let timings = self.seconds.entry(timing_key(shape)).or_default();
             timings.truncate(KEPT_TIMINGS - 1);
             timings.push_front(seconds);
         }
@@ -149,7 +165,8 @@ impl DraftLengthController {
     /// The duration of a verify step, in plain steps. A length that has not been timed is scaled from the nearest one
     /// that has.
     fn cost(&self, shape: StepShape) -> f64 {
-        let timed = self.seconds.keys().filter(|other| other.sequences == shape.sequences && other.is_verify_step());
+        let sequences = timing_key(shape).sequences;
+        let timed = self.seconds.keys().filter(|other| other.sequences == sequences && other.is_verify_step());
         let nearest = timed.min_by_key(|other| (other.length.abs_diff(shape.length), other.length));
         let cost_per_token = match (nearest, self.plain_seconds(shape.sequences)) {
             (Some(other), Some(plain)) => (typical(&self.seconds[other]) / plain - 1.0).max(0.0) / other.length as f64,
@@ -159,9 +176,16 @@ impl DraftLengthController {
     }
 
     fn plain_seconds(&self, sequences: usize) -> Option<f64> {
-        let timings = self.seconds.get(&StepShape { sequences, length: 0 });
+        let timings = self.seconds.get(&timing_key(StepShape { sequences, length: 0 }));
         timings.filter(|timings| timings.len() >= ENOUGH_TIMINGS).map(typical).filter(|seconds| *seconds > 0.0)
     }
+}
+
+/// Rounds the number of sequences up to three significant bits. In a large batch it changes all the time, and steps
+/// with nearly as many sequences take nearly as long.
+fn timing_key(shape: StepShape) -> StepShape {
+    let unit = shape.sequences.next_power_of_two().div_ceil(8);
+    StepShape { sequences: shape.sequences.next_multiple_of(unit), ..shape }
 }
 
 /// The mean of the timings, without the longest if there are several: a busy host makes a step seem slow.
@@ -209,6 +233,17 @@ mod tests {
             assert!(speed(controller, 5000, 0.0, cost).0 > 0.975);
             assert!(speed(controller, 1000, 0.9, cost).0 > 1.25);
         }
+    }
+
+    #[test]
+    fn beside_a_prefill_only_a_draft_that_wins_runs() {
+        let budgets = [DraftBudget { class: 0, max_length: 3 }];
+        let controller = &mut DraftLengthController::new(3);
+        assert_eq!([controller.length(&budgets), controller.winning_length(&budgets)], [3, 0]);
+        speed(controller, 300, 0.9, |k| 1.0 + 0.1 * k);
+        assert_eq!(controller.winning_length(&budgets), 3);
+        speed(controller, 1000, 0.0, |k| 1.0 + 0.1 * k);
+        assert_eq!(controller.winning_length(&budgets), 0);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::iter::{once, repeat};
 
 use super::drafted::DraftedSequence;
 use crate::engine::batch::DraftStep;
-use crate::engine::cache::CacheManager;
+use crate::engine::cache::{CacheManager, Copies};
 use crate::kernels::{Step, TOKEN_PLACEHOLDER};
 
 /// One step for each draft token, as EAGLE3 and MTP heads need. The longest drafts must come first, so that a sequence
@@ -17,12 +17,11 @@ pub fn autoregressive_steps(drafted: &[DraftedSequence], cache: &CacheManager) -
         for (row, drafted) in drafted.iter().take_while(|drafted| drafted.length > index).enumerate() {
             // The head pairs the hidden state at a position with the next token, so it runs one position behind.
             let start = drafted.last_position() - 1;
-            let span =
-                step.add_span(drafted.cache.slot, &drafted.cache.block_table, start + index, once(TOKEN_PLACEHOLDER));
+            let span = drafted.cache.add_span(&mut step, start + index, once(TOKEN_PLACEHOLDER));
             span.non_causal_limit = start as u32;
             drafted.sample_draft_token(index, &mut step, row);
         }
-        steps.push(in_target_cache(step));
+        steps.push(in_target_cache(step, if index == 0 { drafted } else { &[] }));
     }
     steps
 }
@@ -42,16 +41,18 @@ pub fn block_step(
         let first_row = step.rows.len();
         let rows = block_rows.min(context - start);
         let tokens = once(drafted.sequence.tokens[start]).chain(repeat(mask_token)).take(rows);
-        let span = step.add_span(drafted.cache.slot, &drafted.cache.block_table, start, tokens);
+        let span = drafted.cache.add_span(&mut step, start, tokens);
         span.non_causal_limit = span.position + span.rows - 1;
         for index in 0..drafted.length {
             drafted.sample_draft_token(index, &mut step, first_row + 1 + index);
         }
     }
-    in_target_cache(step)
+    in_target_cache(step, drafted)
 }
 
-/// A head needs no copies of its own, since the target's copies cover the head's part of each page.
-fn in_target_cache(step: Step) -> DraftStep {
-    DraftStep { step, ..DraftStep::default() }
+/// A head copies no pages, since the target's copies cover the head's part of each. But it runs before the target's
+/// step, so it needs the new entries of the block tables too.
+fn in_target_cache(step: Step, drafted: &[DraftedSequence]) -> DraftStep {
+    let tables = drafted.iter().filter_map(|drafted| drafted.cache.new_table_entries()).collect();
+    DraftStep { step, copies: Copies { tables, ..Copies::default() } }
 }

@@ -7,7 +7,7 @@ use std::mem::take;
 
 use super::drafted::DraftedSequence;
 use crate::engine::batch::DraftStep;
-use crate::engine::cache::{CacheManager, CacheQuery, Copies, FreeReason, Namespace, SequenceCache};
+use crate::engine::cache::{CacheManager, CacheQuery, CacheSize, Copies, FreeReason, Namespace, SequenceCache};
 use crate::engine::sequence::RunningSequence;
 use crate::kernels::{Step, TOKEN_PLACEHOLDER};
 
@@ -20,9 +20,19 @@ pub struct DraftModelCache {
 }
 
 impl DraftModelCache {
-    pub fn new(mut manager: CacheManager) -> Self {
-        manager.allow_borrowing();
-        Self { manager, sequences: HashMap::new(), copies: Copies::default() }
+    pub fn new(manager: CacheManager) -> Self {
+        Self { manager: manager.for_draft_model(), sequences: HashMap::new(), copies: Copies::default() }
+    }
+
+    pub fn resize(&mut self, size: CacheSize) {
+        self.manager.resize(size);
+        if size.is_zero() {
+            self.copies = Copies::default();
+        }
+    }
+
+    pub fn states_per_sequence(&self) -> usize {
+        self.manager.states.as_ref().map_or(0, |states| states.per_sequence)
     }
 
     /// Finds pages for the sequence and for all but the last of `length` draft tokens. Returns false if there are too
@@ -33,7 +43,8 @@ impl DraftModelCache {
         if let Some(cache) = self.sequences.get_mut(&target.slot) {
             return self.manager.grow(cache, positions);
         }
-        let query = CacheQuery { namespace: sequence.namespace.without_lora(), ..sequence.cache_query() };
+        let namespace = sequence.namespace.without_lora();
+        let query = CacheQuery { namespace, needs_table_row: false, ..sequence.cache_query() };
         let Some(cache) = self.manager.allocate(query, positions, &mut self.copies) else { return false };
         self.sequences.insert(target.slot, cache);
         true
@@ -78,8 +89,7 @@ impl DraftModelCache {
             self.manager.note_written(cache, known + drafted.length - 1);
             for (index, step) in steps[..drafted.length].iter_mut().enumerate() {
                 if index > 0 {
-                    let span =
-                        step.add_span(cache.slot, &cache.block_table, known + index - 1, once(TOKEN_PLACEHOLDER));
+                    let span = cache.add_span(step, known + index - 1, once(TOKEN_PLACEHOLDER));
                     span.sequence_slot = drafted.cache.slot;
                     span.state_in = state;
                     span.state_out = borrowed[index % 2];
@@ -103,12 +113,13 @@ impl DraftModelCache {
     /// Adds the sequence's rows up to `end`, if it has any left, and returns the recurrent state that they leave.
     fn add_known_tokens(&mut self, drafted: &DraftedSequence, end: usize, step: &mut Step) -> u32 {
         let Some(cache) = self.sequences.get_mut(&drafted.cache.slot) else { return 0 };
+        cache.upload_table(&mut self.copies);
         let start = cache.num_computed_tokens;
         if start >= end {
             return 0;
         }
         let tokens = &drafted.sequence.tokens;
-        let span = step.add_span(cache.slot, &cache.block_table, start, tokens[start..end].iter().copied());
+        let span = cache.add_span(step, start, tokens[start..end].iter().copied());
         // Rings go by the draft's own slot, which precedes the block table, and draft tokens by the target's.
         span.sequence_slot = drafted.cache.slot;
         let state = self.manager.advance(cache, end - start);

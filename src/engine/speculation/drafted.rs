@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use crate::engine::cache::SequenceCache;
 use crate::engine::sequence::{RunningSequence, Sequence};
-use crate::kernels::{MAX_VERIFY_ROWS, SampleParams, Step};
+use crate::kernels::{SampleParams, Step};
 
 /// Changes the seed for draft tokens, which must not share their noise with the samples that verify them.
 const SEED_SALT: u32 = 0x9e37_79b9;
@@ -21,10 +21,11 @@ pub struct DraftedSequence<'a> {
 
 impl<'a> DraftedSequence<'a> {
     /// Lists the sequences whose draft length is not 0.
-    pub fn longest_first(running: &'a [RunningSequence], lengths: &[usize]) -> Vec<Self> {
+    pub fn longest_first(running: &'a [&mut RunningSequence], lengths: &[usize]) -> Vec<Self> {
         let mut drafted = Vec::new();
         let mut first_row = 0;
-        for (RunningSequence { sequence, cache }, &length) in running.iter().zip(lengths) {
+        for (running, &length) in running.iter().zip(lengths) {
+            let RunningSequence { sequence, cache } = &**running;
             if length > 0 {
                 drafted.push(Self { sequence, cache, first_row, length });
             }
@@ -41,9 +42,9 @@ impl<'a> DraftedSequence<'a> {
 
     /// Samples the draft token number `index` from a row of the draft's `step`.
     pub fn sample_draft_token(&self, index: usize, step: &mut Step, row: usize) {
-        let mut params = self.sequence.sample_params(self.cache.slot, index);
+        let mut params = self.sequence.sample_params(self.cache, index);
         params.output = step.outputs.len() as u32;
-        params.score_row = (MAX_VERIFY_ROWS + self.first_row + index) as u32;
+        params.score_row = (2 * (self.first_row + index) + 1) as u32;
         params.seed[1] ^= SEED_SALT;
         // A grammar constrains only the samples that verify.
         params.flags &= !SampleParams::MASKED;

@@ -4,6 +4,8 @@
 //!
 //! Draft tokens come from [n-gram look-up](ngram), from a [draft head](draft_head) that reads the target's hidden
 //! states, or from a separate [draft model](draft_model). The [controller] chooses how many are worth their time.
+//!
+//! A verify step has no prefill. While prompts are being read, verify steps take turns with the steps that read them.
 
 mod controller;
 mod draft_head;
@@ -20,10 +22,16 @@ use drafted::DraftedSequence;
 use ngram::NgramMatch;
 
 use super::batch::{HostToken, ScheduledBatch, SequenceOutputs, StepShape};
-use super::cache::{CacheManager, FreeReason, Namespace};
+use super::cache::{CacheConfig, CacheManager, CacheSize, FreeReason, Namespace};
 use super::sequence::{RunningSequence, Sequence};
-use crate::kernels::{MAX_VERIFY_ROWS, SampleParams, TOKEN_PLACEHOLDER};
+use crate::kernels::{MAX_ROWS, MAX_SPANS, MAX_VERIFY_ROWS, SampleParams, TOKEN_PLACEHOLDER};
 use crate::layers::DraftMethod;
+
+/// The rows that a verify step of so many sequences may have: three draft tokens for each, as far as a step has room
+/// for their samples, and more for a few.
+pub fn verify_rows(sequences: usize) -> usize {
+    (4 * sequences).next_power_of_two().clamp(MAX_VERIFY_ROWS, MAX_SPANS)
+}
 
 /// What the next step should be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,14 +48,24 @@ pub struct Speculator {
     method: Option<DraftMethod>,
     draft_model: Option<DraftModelCache>,
     context: usize,
+    max_verify_rows: usize,
+    /// Whether the last step that was planned is a verify step.
+    has_just_verified: bool,
     pub controller: DraftLengthController,
 }
 
 impl Speculator {
     /// `draft_cache` is the cache of a draft that is a whole model.
-    pub fn new(method: Option<DraftMethod>, draft_cache: Option<CacheManager>, context: usize) -> Self {
+    pub fn new(method: Option<DraftMethod>, draft_cache: Option<CacheManager>, config: &CacheConfig) -> Self {
         let controller = DraftLengthController::new(default_draft_length(method));
-        Self { method, draft_model: draft_cache.map(DraftModelCache::new), context, controller }
+        Self {
+            method,
+            draft_model: draft_cache.map(DraftModelCache::new),
+            context: config.context,
+            max_verify_rows: config.verify_rows,
+            has_just_verified: false,
+            controller,
+        }
     }
 
     /// Forgets what earlier verify steps have shown.
@@ -64,6 +82,18 @@ impl Speculator {
         }
     }
 
+    /// Gives a draft model's cache the size that the target's has got.
+    pub fn resize(&mut self, size: CacheSize) {
+        if let Some(draft_model) = &mut self.draft_model {
+            draft_model.resize(size);
+        }
+    }
+
+    /// The recurrent states that a draft model needs for each sequence.
+    pub fn states_per_sequence(&self) -> usize {
+        self.draft_model.as_ref().map_or(0, DraftModelCache::states_per_sequence)
+    }
+
     /// Drops what a draft model has cached in a namespace.
     pub fn clear(&mut self, namespace: Namespace) {
         if let Some(draft_model) = &mut self.draft_model {
@@ -72,27 +102,39 @@ impl Speculator {
     }
 
     /// Chooses the kind of the next step, and fills in `batch` if that is a verify step. `chunk` is the most rows that
-    /// a draft model should prefill at once.
+    /// a draft model should prefill at once, and `is_drained` says that no step is in flight.
     pub fn plan(
         &mut self,
         running: &mut [RunningSequence],
         cache: &mut CacheManager,
         chunk: usize,
+        is_drained: bool,
         batch: &mut ScheduledBatch,
     ) -> StepKind {
-        if running.is_empty() || !running.iter().all(RunningSequence::can_speculate) {
+        let has_prefills = running.iter().any(|running| !running.can_speculate() && running.remaining_rows() > 0);
+        let mut running: Vec<_> = running.iter_mut().filter(|running| running.can_speculate()).collect();
+        let is_turn_of_prefills = std::mem::take(&mut self.has_just_verified) && has_prefills;
+        if is_turn_of_prefills || running.is_empty() {
             return StepKind::Plain;
         }
-        batch.shape = Some(StepShape { sequences: running.len(), length: 0 });
+        if !has_prefills {
+            batch.shape = Some(StepShape { sequences: running.len(), length: 0 });
+        }
         // Each sequence takes one row of a verify step for its last token, and one for each draft token.
-        let max_length = (MAX_VERIFY_ROWS / running.len()).saturating_sub(1);
+        let rows = verify_rows(running.len()).min(self.max_verify_rows);
+        let max_length = (rows / running.len()).saturating_sub(1);
         if max_length == 0 {
             return StepKind::Plain;
         }
-        let (ngrams, budgets): (Vec<_>, Vec<_>) =
+        let (ngrams, mut budgets): (Vec<_>, Vec<_>) =
             running.iter().map(|running| self.draft_budget(&running.sequence, max_length)).unzip();
-        let chosen_length = self.controller.length(&budgets);
-        if chosen_length > 0 && running.iter().any(|running| running.sequence.pending_tokens > 0) {
+        // The blocks of all sequences are one step of the draft.
+        for budget in budgets.iter_mut().skip(MAX_ROWS / self.block_rows().unwrap_or(1)) {
+            budget.max_length = 0;
+        }
+        let chosen_length =
+            if has_prefills { self.controller.winning_length(&budgets) } else { self.controller.length(&budgets) };
+        if chosen_length > 0 && !is_drained {
             return StepKind::Wait;
         }
 
@@ -104,11 +146,12 @@ impl Speculator {
         }
         let longest = lengths.iter().copied().max().unwrap_or(0);
         if longest == 0
-            || !self.add_draft_steps(&DraftedSequence::longest_first(running, &lengths), cache, chunk, batch)
+            || !self.add_draft_steps(&DraftedSequence::longest_first(&running, &lengths), cache, chunk, batch)
         {
             return StepKind::Plain;
         }
         batch.shape = Some(StepShape { sequences: running.len(), length: longest });
+        self.has_just_verified = true;
         for ((running, length), ngram) in running.iter_mut().zip(lengths).zip(ngrams) {
             for (position, token) in (running.sequence.tokens.len()..).zip(ngram.tokens).take(length) {
                 batch.host_tokens.push(HostToken { slot: running.cache.slot, position, token });
@@ -117,6 +160,14 @@ impl Speculator {
             batch.sequences.push(SequenceOutputs { draft_class: ngram.matched, ..outputs });
         }
         StepKind::Verify
+    }
+
+    /// The rows that a block draft runs for each sequence, however few of its tokens are verified.
+    fn block_rows(&self) -> Option<usize> {
+        match self.method {
+            Some(DraftMethod::Block { rows, .. }) => Some(rows as usize),
+            _ => None,
+        }
     }
 
     /// Finds how many tokens could be drafted for a sequence, and with n-gram look-up also which.
@@ -140,10 +191,7 @@ impl Speculator {
     /// Finds pages for `length` draft tokens, in the target's cache and in a draft model's. Returns false if there are
     /// too few.
     fn reserve(&mut self, running: &mut RunningSequence, cache: &mut CacheManager, length: usize) -> bool {
-        let rows = match self.method {
-            Some(DraftMethod::Block { rows, .. }) => rows as usize,
-            _ => length + 1,
-        };
+        let rows = self.block_rows().unwrap_or(length + 1);
         let positions = (running.cache.num_computed_tokens + rows).min(self.context);
         cache.note_written(&running.cache, positions);
         cache.grow(&mut running.cache, positions)
@@ -159,7 +207,7 @@ impl Speculator {
         batch: &mut ScheduledBatch,
     ) -> bool {
         if let Some(draft_model) = &mut self.draft_model {
-            if let Some(step) = draft_model.catch_up(drafted, chunk.max(2 * MAX_VERIFY_ROWS)) {
+            if let Some(step) = draft_model.catch_up(drafted, chunk.max(2 * verify_rows(drafted.len()))) {
                 batch.draft_steps = vec![step];
                 batch.shape = None;
                 return false;
@@ -183,7 +231,8 @@ impl Speculator {
     ) -> SequenceOutputs {
         let RunningSequence { sequence, cache } = running;
         let tokens = once(sequence.token(cache.num_computed_tokens)).chain(repeat_n(TOKEN_PLACEHOLDER, length));
-        let span = batch.step.add_span(cache.slot, &cache.block_table, cache.num_computed_tokens, tokens);
+        cache.upload_table(&mut batch.copies);
+        let span = cache.add_span(&mut batch.step, cache.num_computed_tokens, tokens);
         let state = manager.advance(cache, length + 1);
         span.state_in = state.read;
         span.state_out = state.written;
@@ -191,7 +240,7 @@ impl Speculator {
         let first_row = span.first_row as usize;
         let first_logprob = batch.logprob_requests.len();
         for index in 0..=length {
-            let mut params = sequence.sample_params(cache.slot, index);
+            let mut params = sequence.sample_params(cache, index);
             params.flags |= SampleParams::VERIFIES;
             // Rejection sampling needs the draft's probabilities, unless the draft token was certain.
             if index < length && self.method.is_some() && params.temperature > 0.0 {
@@ -199,6 +248,8 @@ impl Speculator {
             }
             batch.step.outputs.push((first_row + index) as u32);
             batch.add_sample(params, sequence.request.logprobs);
+            // The odd rows of the scores are the draft's.
+            batch.step.samples[first_row + index].score_row *= 2;
         }
         sequence.pending_tokens += length + 1;
         let samples = first_row..first_row + length + 1;

@@ -21,6 +21,8 @@ fn assert_planned(gpu: &Gpu, fixture: &Fixture, options: &EngineOptions) {
     let checkpoint = fixture.checkpoint();
     let plan = block_on(MemoryPlan::for_model(&checkpoint, options, gpu.caps())).unwrap();
     let mut engine = block_on(Engine::load(gpu, &checkpoint, options, &mut |_| {})).unwrap();
+    engine.scheduler.growth.initial = engine.scheduler.growth.limit;
+    block_on(engine.release_memory()).unwrap();
     for key in engine.runner.model.all_keys(!options.adapters.is_empty()) {
         engine.runner.model.record(key).unwrap();
     }
@@ -82,7 +84,7 @@ fn changed_fixture(name: &str, changes: &serde_json::Value) -> String {
 
 #[test]
 fn the_binding_limit_lowers_the_number_of_sequences() {
-    let options = EngineOptions { max_sequences: 128, ..exact() };
+    let options = EngineOptions { max_sequences: 256, ..exact() };
     let huge_vocabulary = changed_fixture("llama", &json!({"vocab_size": 262_272}));
     assert_eq!(place_on_portable(huge_vocabulary, &options).unwrap().cache.sequences, 16);
 

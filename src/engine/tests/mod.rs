@@ -11,6 +11,7 @@ mod drafts;
 mod fixture;
 mod generation;
 mod gguf;
+mod growth;
 mod host_memory;
 mod memory_plan;
 mod precompile;

@@ -5,4 +5,4 @@ mod sampler;
 
 pub(super) use sample::logits_variant;
 pub use sample::{logprobs, sample};
-pub use sampler::{LogprobRequest, LogprobResult, MAX_TOP_LOGPROBS, Sampler};
+pub use sampler::{LogprobRequest, LogprobResult, MAX_TOP_LOGPROBS, Sampler, SamplerRows};

@@ -4,12 +4,12 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::Result;
 use crate::gpu::{Allocator, Buffer, Gpu};
-use crate::kernels::{BLOCK, MAX_ROWS, MAX_VERIFY_ROWS, Tensor};
+use crate::kernels::{BLOCK, MAX_ROWS, MAX_SPANS, Tensor};
 
 /// This bit of a token's count says that the token is in the prompt.
 const IN_PROMPT: u32 = 1 << 31;
 /// The sampler keeps so many of each sequence's latest tokens, as in `shaders/lib/step.wgsl`. They are more than one
-/// verify step has.
+/// verify step has of it.
 const RECENT_TOKENS: usize = 32;
 
 /// The most tokens whose log-probabilities can be reported at one position.
@@ -40,6 +40,24 @@ pub struct LogprobResult {
     pub logprobs: [f32; MAX_TOP_LOGPROBS],
 }
 
+/// The rows of the sampler's large buffers, each of which is as long as the vocabulary.
+#[derive(Clone, Copy, Debug)]
+pub struct SamplerRows {
+    /// There is one for each sample of a step, and one for each draft token.
+    pub scores: usize,
+    /// There is one for each running sequence with penalties or a logit bias.
+    pub tables: usize,
+}
+
+impl SamplerRows {
+    /// Returns the bytes of the token counts, the logit biases, the masks and the scores. They are multiplied as u64,
+    /// because they can pass a 32-bit usize before a binding refuses them.
+    fn bytes(self, stride: usize) -> [u64; 4] {
+        let [scores, tables, stride] = [self.scores, self.tables, stride].map(|count| count as u64);
+        [tables * 4 * stride, tables * 4 * stride, scores * stride / 8, scores * 4 * stride]
+    }
+}
+
 /// The buffers of the sampling kernels. `stride` is the vocabulary, rounded up to a whole block.
 pub struct Sampler {
     /// `[sequences, RECENT_TOKENS]`: the tokens that were sampled or drafted for each sequence's latest positions. The
@@ -50,9 +68,9 @@ pub struct Sampler {
     /// This has a result for each logprob request of the last step.
     pub logprob_results: Buffer,
     pub(super) logprob_requests: Buffer,
-    /// `[sequences, stride]`: for the penalties, how often each token is in the completion, and [`IN_PROMPT`].
+    /// `[table rows, stride]`: for the penalties, how often each token is in the completion, and [`IN_PROMPT`].
     pub(in crate::kernels) token_counts: Buffer,
-    /// `[sequences, stride]`: what is added to the logits.
+    /// `[table rows, stride]`: what is added to the logits.
     pub(super) logit_biases: Buffer,
     /// `[score rows, stride]` bits: the tokens that a grammar allows.
     pub(super) token_masks: Buffer,
@@ -64,33 +82,45 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Returns how many rows of scores are kept at a time: one for each sequence or, with speculation, at least those
-    /// of a verify step and of its draft tokens.
-    pub fn score_rows(sequences: usize, with_speculation: bool) -> usize {
-        if with_speculation { sequences.max(2 * MAX_VERIFY_ROWS) } else { sequences }
+    /// Makes a sampler with a table row for each of its `sequences`.
+    #[cfg(test)]
+    pub fn new(allocator: impl Into<Allocator>, sequences: usize, score_rows: usize, vocab_size: u32) -> Result<Self> {
+        Self::with_rows(allocator, sequences, SamplerRows { scores: score_rows, tables: sequences }, vocab_size)
     }
 
-    pub fn new(allocator: impl Into<Allocator>, sequences: usize, score_rows: usize, vocab_size: u32) -> Result<Self> {
+    /// Makes a sampler for up to so many `sequences`, whose large buffers can be [resized](Self::sized_for) later.
+    pub fn with_rows(
+        allocator: impl Into<Allocator>,
+        sequences: usize,
+        rows: SamplerRows,
+        vocab_size: u32,
+    ) -> Result<Self> {
         let allocator = allocator.into();
         let stride = vocab_size.next_multiple_of(BLOCK) as usize;
-        // The sizes are multiplied as u64, because they can pass a 32-bit usize before a binding refuses them.
-        let buffer = |label, rows: usize, row_bytes: usize| allocator.buffer(label, rows as u64 * row_bytes as u64);
+        let [count_bytes, bias_bytes, mask_bytes, score_bytes] = rows.bytes(stride);
+        let buffer = |label, rows: usize, row_bytes: usize| allocator.buffer(label, (rows * row_bytes) as u64);
         Ok(Self {
             recent_tokens: buffer("recent tokens", sequences, 4 * RECENT_TOKENS)?,
-            sampled_tokens: buffer("sampled tokens", score_rows, 4)?,
+            sampled_tokens: buffer("sampled tokens", MAX_SPANS, 4)?,
             logprob_results: buffer("log-probabilities", MAX_ROWS, size_of::<LogprobResult>())?,
             logprob_requests: buffer("logprob requests", MAX_ROWS, size_of::<LogprobRequest>())?,
-            token_counts: buffer("the token counts of all sequences", sequences, 4 * stride)?,
-            logit_biases: buffer("the logit biases of all sequences", sequences, 4 * stride)?,
-            token_masks: buffer("the masks of all sequences", score_rows, stride / 8)?,
-            scores: buffer("the scores of all sequences", score_rows, 4 * stride)?,
-            truncations: buffer("truncated distributions", score_rows, 12)?,
+            token_counts: allocator.buffer("the token counts of all sequences", count_bytes)?,
+            logit_biases: allocator.buffer("the logit biases of all sequences", bias_bytes)?,
+            token_masks: allocator.buffer("the masks of all sequences", mask_bytes)?,
+            scores: allocator.buffer("the scores of all sequences", score_bytes)?,
+            truncations: buffer("truncated distributions", 2 * MAX_SPANS, 12)?,
             stride,
         })
     }
 
-    /// Tells the penalties which tokens a sequence has so far. The GPU counts later samples itself.
-    pub fn init_penalties(&self, gpu: &Gpu, sequence_slot: u32, prompt: &[u32], completion: &[u32]) {
+    /// Lists the large buffers, each with the bytes that it needs for so many rows.
+    pub fn sized_for(&mut self, rows: SamplerRows) -> impl Iterator<Item = (&mut Buffer, u64)> {
+        let buffers = [&mut self.token_counts, &mut self.logit_biases, &mut self.token_masks, &mut self.scores];
+        buffers.into_iter().zip(rows.bytes(self.stride))
+    }
+
+    /// Tells the penalties which tokens the sequence with this table row has so far. The GPU counts later samples itself.
+    pub fn init_penalties(&self, gpu: &Gpu, table_row: u32, prompt: &[u32], completion: &[u32]) {
         let mut counts = vec![0; self.stride];
         for token in prompt {
             // A prompt of embeddings has no real token ids.
@@ -101,11 +131,11 @@ impl Sampler {
         for token in completion {
             counts[*token as usize] += 1;
         }
-        write_row(gpu, &self.token_counts, sequence_slot, &counts);
+        write_row(gpu, &self.token_counts, table_row, &counts);
     }
 
     /// Sets the logit bias for those of a sequence's samples that are flagged `BIASED`.
-    pub fn set_logit_bias(&self, gpu: &Gpu, sequence_slot: u32, logit_bias: &[(u32, f32)]) {
+    pub fn set_logit_bias(&self, gpu: &Gpu, table_row: u32, logit_bias: &[(u32, f32)]) {
         if logit_bias.is_empty() {
             return;
         }
@@ -113,7 +143,7 @@ impl Sampler {
         for (token, bias) in logit_bias {
             biases[*token as usize] += bias;
         }
-        write_row(gpu, &self.logit_biases, sequence_slot, &biases);
+        write_row(gpu, &self.logit_biases, table_row, &biases);
     }
 
     /// Supplies the token, or the draft token, that a sequence has at a position.

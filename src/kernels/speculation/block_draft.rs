@@ -5,7 +5,7 @@ use crate::gpu::{Buffer, Variant};
 use crate::kernels::grid::{per_item, per_row};
 use crate::kernels::sampling::logits_variant;
 use crate::kernels::shapes::{Shape, assert_holds};
-use crate::kernels::{MAX_VERIFY_ROWS, Recorder, Sampler, Scratch, Tensor};
+use crate::kernels::{MAX_SPANS, Recorder, Sampler, Scratch, Tensor};
 
 /// The scores of a position's candidates have to fit workgroup memory.
 pub const MAX_CANDIDATES: u32 = 256;
@@ -92,7 +92,7 @@ pub fn block_draft_sampling(
         assert_holds(codebook, u64::from(logits.width) * u64::from(rank), "a selector's codebook");
     }
 
-    let candidates = recorder.workspace.buffer(&CANDIDATES, 0, 8 * MAX_VERIFY_ROWS as u64 * u64::from(top_k))?;
+    let candidates = recorder.workspace.buffer(&CANDIDATES, 0, 8 * MAX_SPANS as u64 * u64::from(top_k))?;
     let variant_of = |file| logits_variant(config, file, logits, sampler).int("CANDIDATES", top_k);
     let find_candidates = per_row(variant_of("speculation/draft_top_k")).bind("logits", &logits.buffer);
     let variant = variant_of("speculation/block_draft_sampling")

@@ -21,6 +21,7 @@ const PLAIN: SampleParams = SampleParams {
     output: 0,
     score_row: 0,
     sequence_slot: 0,
+    table_row: 0,
     position: 0,
     drafts_before: 0,
     seed: [0, 0],
@@ -59,7 +60,11 @@ impl Rig {
 
     fn step(&self, logits: &[Vec<f32>], draws: &[SampleParams]) -> Vec<u32> {
         write_rows(&self.logits, logits);
-        let in_slots = draws.iter().zip(0..).map(|(draw, slot)| SampleParams { score_row: slot, ..*draw });
+        let in_slots = draws.iter().zip(0..).map(|(draw, slot)| SampleParams {
+            score_row: slot,
+            table_row: draw.sequence_slot,
+            ..*draw
+        });
         self.workspace.write_step(&Step { samples: in_slots.collect(), ..Step::default() });
         run(&self.plan, DynamicDims::of_rows(draws.len()));
         block_on(gpu().read(&self.sampler.sampled_tokens, draws.len())).unwrap()
@@ -200,6 +205,19 @@ fn a_seed_draws_the_same_token_in_any_batch_and_on_any_path() {
         assert_eq!(rig.draw(&logits, draws.clone()), alone, "{}", rig.path);
         let reversed = rig.draw(&logits, draws.iter().rev().copied());
         assert!(reversed.iter().rev().eq(&alone), "{}", rig.path);
+    }
+}
+
+/// A sample that needs its probabilities always finds the filters' threshold first.
+#[test]
+fn trying_tokens_gives_what_the_threshold_gives() {
+    let filters = [(0, 0.95, 0.0), (0, 0.4, 0.0), (0, 0.05, 0.0), (40, 1.0, 0.0), (3, 1.0, 0.0), (0, 0.9, 0.002)];
+    let (logits, rig) = (logits(), Rig::new("the device's own", gpu().caps()));
+    for (top_k, top_p, min_p) in filters {
+        let draw = SampleParams { temperature: 2.0, top_k, top_p, min_p, ..PLAIN };
+        let [tried, searched] =
+            [0, SampleParams::WEIGHED].map(|flags| rig.draw(&logits, seeded(SampleParams { flags, ..draw }, 100)));
+        assert_eq!(tried, searched, "{draw:?}");
     }
 }
 

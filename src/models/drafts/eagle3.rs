@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{Files, LayerSide, aux_layers, expect_neutral, expect_size};
 use crate::config::{Config, Epsilon, Size};
-use crate::kernels::{self, Causality, Epilogue, MAX_VERIFY_ROWS, MatmulInput, NormOutputs, RowCopy, Tensor};
+use crate::kernels::{self, Causality, Epilogue, MatmulInput, NormOutputs, RowCopy, Tensor};
 use crate::layers::{
     AttentionMode, AttentionSpec, AuxHiddenStates, DRAFT_INPUT, DRAFT_LOGITS, DraftMethod, DraftResidual, Drafter,
     EmbeddingConcat, FeedForwardSpec, GroupedAttention, Hidden, Layer, Mlp, Model, ModelBuilder, Norm, Pass, Target,
@@ -197,7 +197,7 @@ impl Drafter for Eagle3 {
     fn record_sampling(&self, pass: &mut Pass, target: Target, logits: &Tensor) -> Result<()> {
         let residual = self.residual.tensor(pass)?;
         let own_logits =
-            pass.recorder.tensor_with_rows(&DRAFT_LOGITS, MAX_VERIFY_ROWS, pass.weights[self.head].rows)?;
+            pass.recorder.tensor_with_rows(&DRAFT_LOGITS, logits.rows() as usize, pass.weights[self.head].rows)?;
         let input = &mut self.final_norm.of(pass.weights, &residual).at_outputs();
         pass.matmul(self.head, input, Epilogue::Store, &own_logits)?;
         kernels::scatter_logits(&mut pass.recorder, &own_logits, &pass.weights[self.head_rows], logits)?;

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Files;
-use crate::kernels::{self, MAX_VERIFY_ROWS, Tensor};
+use crate::kernels::{self, Tensor};
 use crate::layers::{DRAFT_LOGITS, DraftMethod, DraftResidual, Drafter, LayerRange, Model, ModelBuilder, Pass, Target};
 use crate::weights::{Checkpoint, VectorId};
 use crate::{Error, Result, models};
@@ -94,7 +94,7 @@ impl Drafter for SmallerModel {
         if let Some(head_rows) = self.head_rows {
             let own_logits = pass.recorder.tensor_with_rows(
                 &DRAFT_LOGITS,
-                MAX_VERIFY_ROWS,
+                logits.rows() as usize,
                 self.model.embedding_and_head.vocab_size,
             )?;
             self.model.record_head(pass, &residual, &own_logits)?;

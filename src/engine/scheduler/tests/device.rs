@@ -4,9 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::model::*;
 use crate::engine::batch::{DraftStep, ScheduledBatch, StepOutput};
-use crate::engine::cache::{CacheManager, Copies, fewest_states};
-use crate::engine::cache::{PrefixCache, SlidingWindowCache, StatePool};
-use crate::kernels::{MAX_ROWS, PAGE_TOKENS, SampleParams, Sampler, Span, Step, TOKEN_NONE, TOKEN_PLACEHOLDER};
+use crate::engine::cache::{
+    CacheConfig, CacheManager, CacheSize, Copies, SlidingWindowCache, StatePool, fewest_states,
+};
+use crate::engine::speculation::verify_rows;
+use crate::kernels::{
+    MAX_ROWS, MAX_SPANS, PAGE_TOKENS, SampleParams, Sampler, Span, Step, TOKEN_NONE, TOKEN_PLACEHOLDER,
+};
 
 const WINDOW: usize = 9;
 const RING: usize = WINDOW + MAX_ROWS;
@@ -22,14 +26,17 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn cache_manager(self) -> CacheManager {
-        let states = self.recurrent.then(|| StatePool::new(fewest_states(self.sequences)));
-        CacheManager::new(
-            self.sequences,
-            PrefixCache::new(self.pages),
-            states,
-            self.windows.then(|| SlidingWindowCache::new(self.sequences, RING, self.context)),
-        )
+    /// The config of a cache that starts at its largest size.
+    pub fn config(self) -> CacheConfig {
+        let Self { sequences, pages, context, outputs, .. } = self;
+        let states = fewest_states(sequences);
+        let initial = CacheSize { slots: sequences, states, table_rows: sequences, pages };
+        CacheConfig { context, pages, sequences, states, outputs, verify_rows: outputs.min(MAX_SPANS), initial }
+    }
+
+    pub fn cache_manager(self, config: &CacheConfig) -> CacheManager {
+        let windows = self.windows.then(|| SlidingWindowCache::new(RING, self.context));
+        CacheManager::new(config, self.recurrent.then(StatePool::new), windows)
     }
 }
 
@@ -39,6 +46,8 @@ pub struct Device {
     pub draft: Option<Box<Self>>,
     /// The hidden state from which the draft made this step's first draft token, by sequence slot.
     draft_hidden_states: BTreeMap<u32, u64>,
+    tables: Vec<u32>,
+    score_rows: usize,
     pages: Vec<[u64; PAGE_TOKENS]>,
     /// The hidden state of the last position that went into each recurrent state.
     states: Vec<u64>,
@@ -51,18 +60,47 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn new(limits: Limits) -> Self {
-        Self {
+    pub fn new(limits: Limits, size: CacheSize) -> Self {
+        let mut device = Self {
             limits,
-            pages: vec![[0; PAGE_TOKENS]; limits.pages],
-            states: vec![0; fewest_states(limits.sequences)],
-            rings: vec![[0; RING]; limits.sequences],
+            tables: vec![u32::MAX; 2 * limits.sequences * limits.config().table_length()],
+            pages: Vec::new(),
+            states: Vec::new(),
+            rings: Vec::new(),
+            score_rows: 0,
             draft: None,
             draft_hidden_states: BTreeMap::new(),
             masks: BTreeMap::new(),
             recent: vec![0; Sampler::recent_index(limits.sequences as u32, 0)],
-            histories: vec![History::default(); limits.sequences],
+            histories: Vec::new(),
+        };
+        device.resize(size);
+        device
+    }
+
+    /// Keeps what is within both sizes. A step that reaches past the size panics.
+    pub fn resize(&mut self, size: CacheSize) {
+        self.pages.resize(size.pages, [0; PAGE_TOKENS]);
+        // Without recurrent layers, every span names state 0.
+        self.states.resize(size.states.max(usize::from(!self.limits.recurrent)), 0);
+        self.rings.resize(size.slots, [0; RING]);
+        self.score_rows = size.slots.max(2 * verify_rows(size.slots));
+        self.histories.resize(size.table_rows, History::default());
+        if let Some(draft) = &mut self.draft {
+            draft.resize(size);
         }
+    }
+
+    fn write_tables(&mut self, copies: &Copies) {
+        for update in &copies.tables {
+            self.tables[update.start as usize..][..update.entries.len()].copy_from_slice(&update.entries);
+        }
+    }
+
+    /// The pages of a span's sequence, up to the span's end.
+    fn block_table(&self, span: &Span) -> Vec<u32> {
+        self.tables[span.block_table as usize..][..((span.position + span.rows) as usize).div_ceil(PAGE_TOKENS)]
+            .to_vec()
     }
 
     /// Returns the hidden states of the step's outputs.
@@ -76,7 +114,7 @@ impl Device {
         }
         for sampler_init in &batch.sampler_inits {
             if let Some(history) = &sampler_init.history {
-                self.histories[sampler_init.slot as usize] =
+                self.histories[sampler_init.table_row as usize] =
                     History { prompt: history.prompt.clone(), completion: history.completion.clone() };
             }
         }
@@ -106,7 +144,7 @@ impl Device {
             sampled.push(id);
             if id != TOKEN_PLACEHOLDER {
                 if params.presence_penalty != 0.0 {
-                    self.histories[params.sequence_slot as usize].completion.push(id);
+                    self.histories[params.table_row as usize].completion.push(id);
                 }
                 if !batch.is_verify_step() {
                     self.recent[place] = id;
@@ -139,7 +177,7 @@ impl Device {
     }
 
     fn token(&self, params: &SampleParams, hidden_state: u64) -> u32 {
-        let penalised = (params.presence_penalty != 0.0).then_some(&self.histories[params.sequence_slot as usize]);
+        let penalised = (params.presence_penalty != 0.0).then(|| &self.histories[params.table_row as usize]);
         token(hidden_state, params.seed[0].into(), params.position as usize, penalised)
     }
 
@@ -155,6 +193,10 @@ impl Device {
 
     /// The draft is the model itself, but errs now and then.
     fn propose(&mut self, DraftStep { step, copies }: &DraftStep) {
+        if self.draft.is_none() {
+            self.write_tables(copies);
+        }
+        assert!(step.rows.len() <= MAX_ROWS && step.samples.iter().all(|it| (it.score_row as usize) < self.score_rows));
         let outputs = self.draft.as_mut().map(|draft| {
             draft.recent.clone_from(&self.recent);
             draft.run(step, copies, &BTreeMap::new())
@@ -171,7 +213,8 @@ impl Device {
     /// Acts as a draft head: it reads the target's pages before the last token, and spoils the later positions.
     fn peek(&mut self, step: &Step, params: &SampleParams) -> u64 {
         let span = step.spans[step.rows[step.outputs[params.output as usize] as usize].span as usize];
-        let page = |position: usize| step.block_tables[span.block_table as usize + position / PAGE_TOKENS] as usize;
+        let table = self.tables[span.block_table as usize..].to_vec();
+        let page = |position: usize| table[position / PAGE_TOKENS] as usize;
         let (anchor, end) =
             ((params.position - params.drafts_before - 1) as usize, (span.position + span.rows) as usize);
         assert!(end <= self.limits.context);
@@ -193,6 +236,7 @@ impl Device {
     }
 
     fn run(&mut self, step: &Step, copies: &Copies, embeddings: &BTreeMap<usize, &f32>) -> Vec<u64> {
+        self.write_tables(copies);
         self.check_limits(step);
         for &[from, to] in &copies.pages {
             self.pages[to as usize] = self.pages[from as usize];
@@ -206,7 +250,8 @@ impl Device {
     }
 
     fn run_span(&mut self, step: &Step, span: &Span, embeddings: &BTreeMap<usize, &f32>) -> Vec<u64> {
-        let page = |position: usize| step.block_tables[span.block_table as usize + position / PAGE_TOKENS] as usize;
+        let table = self.block_table(span);
+        let page = |position: usize| table[position / PAGE_TOKENS] as usize;
         let start = span.position as usize;
         let mut hidden_states: Vec<u64> = (0..start).map(|at| self.pages[page(at)][at % PAGE_TOKENS]).collect();
         if self.limits.recurrent && start > 0 {
@@ -216,7 +261,7 @@ impl Device {
                 "the recurrent state is another position's"
             );
         }
-        let ring = &mut self.rings[step.block_tables[span.block_table as usize - 1] as usize];
+        let ring = &mut self.rings[self.tables[span.block_table as usize - 1] as usize];
         let mut window = start.saturating_sub(WINDOW)..start;
         assert!(
             !self.limits.windows || window.all(|at| ring[at % RING] == hidden_states[at]),
@@ -243,16 +288,19 @@ impl Device {
     fn check_limits(&self, step: &Step) {
         let all_differ = |numbers: Vec<u32>| numbers.iter().collect::<BTreeSet<_>>().len() == numbers.len();
         assert!(step.rows.len() <= MAX_ROWS && step.outputs.len() <= self.limits.outputs);
+        assert!(
+            step.samples.len() <= MAX_SPANS && step.samples.iter().all(|it| (it.score_row as usize) < self.score_rows)
+        );
         assert!(step.spans.iter().all(|span| span.rows > 0));
         assert!(step.spans.iter().all(|span| (span.position + span.rows) as usize <= self.limits.context));
         let pages_of = |span: &Span| {
-            let pages = &step.block_tables[span.block_table as usize..]
-                [..((span.position + span.rows) as usize).div_ceil(PAGE_TOKENS)];
-            pages.split_at(span.position as usize / PAGE_TOKENS)
+            let mut read = self.block_table(span);
+            let written = read.split_off(span.position as usize / PAGE_TOKENS);
+            (read, written)
         };
         let read = step.spans.iter().flat_map(|span| pages_of(span).0).collect::<BTreeSet<_>>();
         let written = step.spans.iter().flat_map(|span| pages_of(span).1);
-        assert!(all_differ(written.chain(read).copied().collect()), "a page is written that another sequence uses");
+        assert!(all_differ(written.chain(read).collect()), "a page is written that another sequence uses");
         assert!(
             all_differ(step.spans.iter().map(|span| span.sequence_slot).collect()),
             "a sequence slot has two owners"

@@ -2,8 +2,10 @@
 
 mod device;
 mod fairness;
+mod growth;
 mod model;
 mod privacy;
+mod speculation;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -13,6 +15,7 @@ use model::{Chain, VOCABULARY, alone};
 
 use super::Scheduler;
 use crate::engine::batch::{ScheduledBatch, StepOutput};
+use crate::engine::cache::{CacheConfig, CacheSize, Part};
 use crate::engine::speculation::Speculator;
 use crate::engine::{self, RequestId, Sequence};
 use crate::kernels::{MAX_ROWS, MAX_SPANS, MAX_VERIFY_ROWS, PAGE_TOKENS, TOKEN_NONE, TOKEN_PLACEHOLDER};
@@ -26,6 +29,14 @@ const STEPS_AHEAD: usize = 2;
 struct Simulation {
     scheduler: Scheduler,
     device: Device,
+    config: CacheConfig,
+    /// The memory for the cache, in which each page, slot, state and row counts as one.
+    memory: usize,
+    failed_resizes: usize,
+    /// How often the cache was dropped so that a waiting request could run.
+    dropped_caches: usize,
+    /// Whether every grammar mask counts as slow.
+    has_slow_masks: bool,
     in_flight: VecDeque<StepOutput>,
     /// A step that waits for masks, with its outputs.
     awaiting_masks: Option<(ScheduledBatch, Vec<u64>)>,
@@ -37,9 +48,20 @@ struct Simulation {
 
 impl Simulation {
     fn new(limits: Limits) -> Self {
+        Self::starting_with(limits, limits.config().initial)
+    }
+
+    fn starting_with(limits: Limits, initial: CacheSize) -> Self {
+        let config = CacheConfig { initial, ..limits.config() };
+        let scheduler = Scheduler::new(&config, limits.cache_manager(&config), None);
         Self {
-            scheduler: Scheduler::new(limits.cache_manager(), limits.outputs, None),
-            device: Device::new(limits),
+            scheduler: Scheduler { spawn_masks: |job| job(), ..scheduler },
+            device: Device::new(limits, initial),
+            config,
+            memory: usize::MAX,
+            failed_resizes: 0,
+            dropped_caches: 0,
+            has_slow_masks: false,
             in_flight: VecDeque::new(),
             requests: Vec::new(),
             events: Vec::new(),
@@ -51,10 +73,10 @@ impl Simulation {
     /// Turns speculation on. Without a method, drafts come from n-gram look-up.
     fn speculate(&mut self, method: Option<DraftMethod>, pinned_length: Option<usize>) {
         let (limits, is_model) = (self.device.limits, method == Some(DraftMethod::DraftModel));
-        self.device.draft = is_model.then(|| Box::new(Device::new(limits)));
+        self.device.draft = is_model.then(|| Box::new(Device::new(limits, self.config.initial)));
         self.scheduler
             .speculator
-            .insert(Speculator::new(method, is_model.then(|| limits.cache_manager()), limits.context))
+            .insert(Speculator::new(method, is_model.then(|| limits.cache_manager(&self.config)), &self.config))
             .restart(pinned_length);
     }
 
@@ -82,10 +104,10 @@ impl Simulation {
                 self.in_flight.push_back(self.device.sample(batch, outputs));
             }
             let has_room = self.in_flight.len() < STEPS_AHEAD && self.awaiting_masks.is_none();
-            let Some(batch) = has_room.then(|| self.scheduler.schedule(chunk)).flatten() else { break };
+            let Some(batch) = has_room.then(|| self.resize_and_schedule(chunk)).flatten() else { break };
             let single_rows = batch.step.spans.iter().filter(|span| span.rows == 1).count();
             assert!(if batch.is_verify_step() {
-                batch.step.rows.len() <= MAX_VERIFY_ROWS
+                batch.step.spans.iter().all(|span| span.rows as usize <= MAX_VERIFY_ROWS)
             } else {
                 batch.step.rows.len() - single_rows <= chunk
             });
@@ -101,16 +123,57 @@ impl Simulation {
                 self.in_flight.push_back(self.device.sample(batch, outputs));
             }
         }
-        assert!(self.scheduler.is_idle() || !self.in_flight.is_empty(), "requests wait, and nothing runs");
+        let is_waiting_with_cause = !self.in_flight.is_empty() || self.scheduler.is_out_of_memory();
+        assert!(self.scheduler.is_idle() || is_waiting_with_cause, "requests wait, and nothing runs");
         for output in self.in_flight.drain(..finished.min(self.in_flight.len())) {
             self.scheduler.update_from_output(output, &mut self.events);
         }
+    }
+
+    fn resize_and_schedule(&mut self, chunk: usize) -> Option<ScheduledBatch> {
+        if self.has_slow_masks {
+            self.scheduler.mask_patience = -1.0;
+        }
+        for _ in 0..100 {
+            if self.resize() {
+                continue;
+            }
+            match self.scheduler.schedule(chunk) {
+                None if self.resize() => {}
+                batch => return batch,
+            }
+        }
+        panic!("the resizes do not end");
+    }
+
+    /// Makes the resize that the scheduler asks for, if any. The old pages exist beside the new ones for a while.
+    fn resize(&mut self) -> bool {
+        let Some(resize) = self.scheduler.next_resize() else { return false };
+        let (old, new) = (self.scheduler.cache.size(), resize.size);
+        assert_eq!(new.combine(self.config.limit(), usize::min), new, "the cache outgrows its limit");
+        if new.is_zero() {
+            assert!(self.scheduler.running.is_empty());
+            self.dropped_caches += usize::from(!self.scheduler.is_idle());
+        } else {
+            assert_eq!(new.combine(old, usize::max), new, "a part shrinks, and loses what it holds");
+        }
+        let peak = units(new) + if new.pages > old.pages { old.pages } else { 0 };
+        let has_succeeded = peak <= self.memory;
+        if has_succeeded {
+            self.device.resize(new);
+        }
+        self.failed_resizes += usize::from(!has_succeeded);
+        self.scheduler.resized(has_succeeded);
+        true
     }
 
     fn finish(&mut self, chunk: usize) {
         for _ in 0..100_000 {
             if self.scheduler.is_idle() {
                 return;
+            }
+            if self.scheduler.is_out_of_memory() {
+                self.scheduler.resume_growth();
             }
             self.turn(chunk, 1);
         }
@@ -151,9 +214,16 @@ impl Simulation {
         }
         let occupancy = self.scheduler.occupancy();
         assert_eq!([occupancy.pages_in_use, occupancy.slots_in_use], [0, 0], "pages or slots have leaked");
-        assert_eq!(self.scheduler.cache.free_slot_count(), limits.sequences, "sequence slots have leaked");
+        let cache = &self.scheduler.cache;
+        assert_eq!([cache.free_slot_count(), cache.table_rows_in_use()], [cache.size().slots, 0], "slots have leaked");
     }
 }
+
+fn units(size: CacheSize) -> usize {
+    Part::ALL.into_iter().map(|part| size[part]).sum()
+}
+
+const SMALLEST_CACHE: CacheSize = CacheSize { slots: 1, states: 4, table_rows: 1, pages: 1 };
 
 fn random_request(random: &mut Random, simulation: &Simulation) -> Request {
     let context = simulation.device.limits.context;
@@ -197,6 +267,10 @@ struct Coverage {
     had_cache_hit: bool,
     /// Whether draft tokens were both accepted and rejected.
     had_mixed_drafts: bool,
+    had_growth: bool,
+    had_failed_growth: bool,
+    had_dropped_cache: bool,
+    had_release: bool,
 }
 
 fn simulate(seed: u64, recurrent: bool, windows: bool) -> Coverage {
@@ -205,7 +279,12 @@ fn simulate(seed: u64, recurrent: bool, windows: bool) -> Coverage {
     let least_pages = context.div_ceil(PAGE_TOKENS);
     let pages = random.pick(&[least_pages, least_pages + 1, sequences * least_pages]);
     let outputs = random.pick(&[2, 16, MAX_ROWS]);
-    let mut simulation = Simulation::new(Limits { sequences, pages, context, outputs, recurrent, windows });
+    let limits = Limits { sequences, pages, context, outputs, recurrent, windows };
+    let largest = limits.config().limit();
+    let mut simulation = Simulation::starting_with(limits, random.pick(&[largest, SMALLEST_CACHE, SMALLEST_CACHE]));
+    simulation.has_slow_masks = random.chance(0.3);
+    let is_memory_shared = random.chance(0.5);
+    let mut had_release = false;
     if outputs >= MAX_VERIFY_ROWS && random.chance(0.6) {
         let method = random.pick(&[
             None,
@@ -218,6 +297,20 @@ fn simulate(seed: u64, recurrent: bool, windows: bool) -> Coverage {
     simulation.scheduler.stages = random.pick(&[1, 1, 2, 3]);
     let chunks = [1, 3, 7, 32, 100, MAX_ROWS];
     for _ in 0..random.within(1..14) {
+        if is_memory_shared {
+            simulation.memory = random.within(0..2 * units(largest));
+        }
+        if random.chance(0.5) {
+            simulation.scheduler.resume_growth();
+        }
+        if random.chance(0.2) {
+            simulation.scheduler.age_cache();
+        }
+        if random.chance(0.2) {
+            simulation.scheduler.release_cache();
+            had_release |= simulation.scheduler.growth.is_releasing;
+            simulation.turn(1, random.within(0..STEPS_AHEAD + 1));
+        }
         let request = random_request(&mut random, &simulation);
         let last = simulation.submit(request);
         for _ in 0..random.pick(&[0, 0, 1, 3, 10, 60]) {
@@ -227,6 +320,8 @@ fn simulate(seed: u64, recurrent: bool, windows: bool) -> Coverage {
             simulation.cancel(RequestId(random.within(0..last.0 as usize + 1) as u64));
         }
     }
+    // This is enough for the largest cache, and leaves no room for a copy.
+    simulation.memory = units(largest);
     simulation.finish(random.pick(&chunks));
     let reused = (0..simulation.requests.len()).any(|id| simulation.cached_tokens(RequestId(id as u64)) > 0);
     let Scheduler { preemptions, drafted, accepted, .. } = simulation.scheduler;
@@ -234,6 +329,10 @@ fn simulate(seed: u64, recurrent: bool, windows: bool) -> Coverage {
         had_preemption: preemptions > 0,
         had_cache_hit: reused,
         had_mixed_drafts: (1..drafted).contains(&accepted),
+        had_growth: simulation.scheduler.growth.resizes > 0,
+        had_failed_growth: simulation.failed_resizes > 0,
+        had_dropped_cache: simulation.dropped_caches > 0,
+        had_release,
     };
     simulation.check_outcome();
     seen
@@ -249,6 +348,10 @@ fn simulate_many(recurrent: bool, windows: bool) {
         (runs_with(|seen| seen.had_preemption), "preemption"),
         (runs_with(|seen| seen.had_cache_hit), "reuse"),
         (runs_with(|seen| seen.had_mixed_drafts), "verify steps"),
+        (runs_with(|seen| seen.had_growth), "growth"),
+        (runs_with(|seen| seen.had_failed_growth), "failed growth"),
+        (runs_with(|seen| seen.had_dropped_cache), "a dropped cache"),
+        (runs_with(|seen| seen.had_release), "a cache that was given back"),
     ] {
         assert!(count > 100, "only {count} runs had {what}");
     }

@@ -1,32 +1,34 @@
 //! The thread that owns an engine and runs every reply on it, as one continuous batch.
 //!
 //! A front end submits [`Job`]s and receives each one's [`Update`]s on a channel. If the device is lost, the running
-//! jobs fail and the engine is loaded again.
+//! jobs fail and the engine is loaded again. A second thread makes the [replies] from the engine's tokens.
+
+mod replies;
 
 use std::any::Any;
-use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use pollster::block_on;
+use replies::{Message, Replies};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::chat::{ReplyDecoder, ReplyEvent};
+use crate::chat::ReplyDecoder;
 use crate::engine::Limits;
 use crate::printable::printable;
 use crate::protocol::Update;
-use crate::{Engine, Error, Event, Occupancy, Request, RequestId, Result};
+use crate::{Engine, Error, Occupancy, Request, RequestId, Result};
 
-/// How often an idle device is checked.
+/// How often an idle engine checks its device, and whether to give its cache back.
 const IDLE_CHECK: Duration = Duration::from_secs(1);
 /// The pause before a failed engine is loaded again doubles from the first of these to the second.
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(30);
-/// Shader compilers and grammar matchers recurse, so the thread gets as large a stack as a main thread has.
+/// Shader compilers, grammar matchers and reply parsers recurse, so each thread gets as large a stack as a main thread has.
 const STACK_BYTES: usize = 8 << 20;
 
 /// One reply to generate. It is cancelled when its `updates` are no longer received.
@@ -69,7 +71,7 @@ pub struct WorkerStats {
 /// A handle on the thread, which ends once every clone is dropped and its jobs are done.
 #[derive(Clone)]
 pub struct Worker {
-    jobs: mpsc::Sender<Job>,
+    jobs: Sender<Job>,
     status: Arc<Status>,
 }
 
@@ -146,21 +148,34 @@ fn run(mut load: impl FnMut() -> Result<Engine>, inbox: &Receiver<Job>, status: 
     let mut engine = catching_panics(&mut load)?;
     loop {
         *locked(&status.limits) = Some(Ok(engine.limits()));
-        let mut batch = Batch { engine, running: HashMap::new(), status };
-        let Err(error) = catching_panics(|| batch.serve(inbox)) else { return Ok(()) };
-
-        status.report_failure(&error);
-        locked(&status.stats).engine_failures += 1;
-        // Dropping a lost device may take a while, and clients should not wait for that.
-        for (_, job) in batch.running.drain() {
-            status.turn_away(&job);
+        if serve(&mut engine, inbox, status).is_ok() {
+            return Ok(());
         }
-        drop(batch);
+        // Dropping a lost device may take a while, so the clients have been answered first.
+        drop(engine);
         match reload(&mut load, inbox, status) {
             Some(reloaded) => engine = reloaded,
             None => return Ok(()),
         }
     }
+}
+
+/// Runs jobs until no more can come, or else until the engine fails, which is then reported to its jobs.
+fn serve(engine: &mut Engine, inbox: &Receiver<Job>, status: &Status) -> Result<()> {
+    thread::scope(|scope| {
+        let (replies, messages) = mpsc::channel();
+        let (cancel, cancellations) = mpsc::channel();
+        let builder = thread::Builder::new().name("replies".into()).stack_size(STACK_BYTES);
+        let started = builder.spawn_scoped(scope, move || Replies::new(cancel, status).run(messages));
+        let mut batch = Batch { engine, replies, cancellations, status };
+        let outcome =
+            started.map_err(Error::io("the replies' thread")).and_then(|_| catching_panics(|| batch.run(inbox)));
+        if let Err(error) = &outcome {
+            status.report_failure(error);
+            locked(&status.stats).engine_failures += 1;
+        }
+        outcome
+    })
 }
 
 /// Tries `load` until it succeeds, turning jobs away in between. Returns `None` when no more jobs can come.
@@ -201,15 +216,15 @@ impl Job {
 }
 
 struct Batch<'a> {
-    engine: Engine,
-    running: HashMap<RequestId, Job>,
+    engine: &'a mut Engine,
+    replies: Sender<Message>,
+    cancellations: Receiver<RequestId>,
     status: &'a Status,
 }
 
 impl Batch<'_> {
-    fn serve(&mut self, inbox: &Receiver<Job>) -> Result<()> {
+    fn run(&mut self, inbox: &Receiver<Job>) -> Result<()> {
         loop {
-            locked(&self.status.stats).occupancy = self.engine.occupancy();
             if self.engine.is_idle() {
                 match inbox.recv_timeout(IDLE_CHECK) {
                     Ok(job) => self.start(job),
@@ -220,65 +235,29 @@ impl Batch<'_> {
             for job in inbox.try_iter() {
                 self.start(job);
             }
-            for (id, _) in self.running.extract_if(|_, job| job.updates.is_closed()) {
-                self.engine.cancel(id);
-                locked(&self.status.stats).cancellations += 1;
-            }
-            for (id, event) in block_on(self.engine.next_events())? {
-                // A fault in decoding one reply must not end the others.
-                let outcome = catch_unwind(AssertUnwindSafe(|| self.pass_on(id, event)));
-                if let Err(error) = outcome.unwrap_or_else(|panic| Err(JobError::Failed(describe_panic(&*panic)))) {
-                    self.engine.cancel(id);
-                    if let Some(job) = self.running.remove(&id) {
-                        job.send(Err(error));
-                    }
+            while let Ok(request) = self.cancellations.try_recv() {
+                if let Some(cached_tokens) = self.engine.cancel(request) {
+                    self.send(Message::Cancelled { request, cached_tokens });
                 }
             }
+            locked(&self.status.stats).occupancy = self.engine.occupancy();
+            let events = block_on(self.engine.next_events())?;
+            self.send(Message::Events(events));
         }
     }
 
     fn start(&mut self, job: Job) {
         match self.engine.submit(job.request.clone()) {
-            Ok(id) => drop(self.running.insert(id, job)),
+            Ok(request) => self.send(Message::Started(request, Box::new(job))),
             Err(error) => job.send(Err(error.into())),
         }
     }
 
-    /// Decodes one of the engine's events, and sends the update to its job.
-    fn pass_on(&mut self, request: RequestId, event: Event) -> Result<(), JobError> {
-        let Some(job) = self.running.get_mut(&request) else { return Ok(()) };
-        match event {
-            Event::PromptLogprobs { logprobs, .. } => job.send(Ok(Update::Prompt(logprobs))),
-            Event::Token { id, logprobs } if !job.decoder.is_done() => {
-                locked(&self.status.stats).generated_tokens += 1;
-                let events = job.decoder.push(id)?;
-                job.send(Ok(Update::Token { id, logprobs, events }));
-                // If the engine has ended the request too, there is nothing to cancel, and its last event will follow.
-                if job.decoder.is_done()
-                    && let Some(cached_tokens) = self.engine.cancel(request)
-                {
-                    self.finish(request, Vec::new(), cached_tokens);
-                }
-            }
-            Event::Finished { reason, cached_tokens } => {
-                let events = job.decoder.finish(reason)?;
-                self.finish(request, events, cached_tokens);
-            }
-            Event::Failed { message } => return Err(JobError::Failed(message)),
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn finish(&mut self, request: RequestId, events: Vec<ReplyEvent>, cached_tokens: usize) {
-        let Some(mut job) = self.running.remove(&request) else { return };
-        let mut stats = locked(&self.status.stats);
-        stats.prompt_tokens += job.request.ids().len();
-        stats.cached_tokens += cached_tokens;
-        stats.occupancy = self.engine.occupancy();
-        // The client may ask again as soon as it has the end, and its place must be free by then.
-        job.permit = None;
-        job.send(Ok(Update::Done { events, reply: job.decoder.reply().clone(), cached_tokens }));
+    /// A client that has the end of its reply must not find the reply in the statistics, so those are updated first.
+    fn send(&self, message: Message) {
+        locked(&self.status.stats).occupancy = self.engine.occupancy();
+        // The other thread catches its panics, and so listens for as long as this one speaks.
+        drop(self.replies.send(message));
     }
 }
 
