@@ -116,10 +116,17 @@ fn half(bytes: &[u8]) -> f32 {
 /// bytes belong to the first codes, the next fields to the following codes, and so on.
 #[inline(always)]
 fn add_fields(codes: &mut [u8], place: usize, bytes: &[u8], width: usize, run: usize) {
+    let mask = u64::from_le_bytes([(1 << width) - 1; 8]);
+    let moved = |bytes: u64, field: usize| (bytes >> (field * width) & mask) << place;
     for (codes, bytes) in codes.chunks_exact_mut(run * 8 / width).zip(bytes.chunks_exact(run)) {
         for (field, codes) in codes.chunks_exact_mut(run).enumerate() {
-            for (code, byte) in codes.iter_mut().zip(bytes) {
-                *code |= (byte >> (field * width) & ((1 << width) - 1)) << place;
+            // Eight codes at a time are several times as fast, and the compiler does not find that by itself.
+            let (eights, others) = codes.as_chunks_mut();
+            for (codes, bytes) in eights.iter_mut().zip(bytes.as_chunks().0) {
+                *codes = (u64::from_le_bytes(*codes) | moved(u64::from_le_bytes(*bytes), field)).to_le_bytes();
+            }
+            for (code, byte) in others.iter_mut().zip(bytes.as_chunks::<8>().1) {
+                *code |= moved((*byte).into(), field) as u8;
             }
         }
     }

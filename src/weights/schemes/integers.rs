@@ -259,3 +259,16 @@ fn row_range(wanted: &ModuleRows) -> Range<usize> {
 fn by_row(groups: &[Vec<f32>]) -> Vec<f32> {
     (0..groups[0].len()).flat_map(|row| groups.iter().map(move |group| group[row])).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_zero_point_of_zero_gives_back_what_it_borrowed() {
+        let zeros: u32 = 0x0f80_3007;
+        let mut stored = zeros.wrapping_sub(0x1111_1111).to_le_bytes();
+        assert_eq!(add_ones(&mut stored, 4), 0);
+        assert_eq!(stored, zeros.to_le_bytes());
+    }
+}

@@ -2,6 +2,7 @@
 
 mod experts;
 mod modelopt;
+mod releases;
 
 use std::collections::BTreeMap;
 
