@@ -11,7 +11,7 @@ use super::progress::token_bar;
 use super::{ModelArgs, input, print_json, signals};
 use crate::atomic::{self, AtomicFile};
 use crate::weights::gguf_part_names;
-use crate::{Engine, Error, Event, Prompt, Request, Result};
+use crate::{Engine, Error, Event, Prompt, Request, RequestId, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct LogitsArgs {
@@ -48,11 +48,11 @@ pub async fn run(args: &LogitsArgs, json: bool) -> Result<()> {
     let shape = [ids.len(), engine.vocab_size()];
     file.write_all(&safetensors_header(shape)).map_err(write_error)?;
     let bar = token_bar("computing logits", ids.len());
-    for_each_position(&mut engine, &ids, |_, logits| {
+    let mut positions = PromptLogits::start(&mut engine, &ids)?;
+    while let Some(logits) = positions.next().await? {
         bar.inc(1);
-        logits.iter().try_for_each(|logit| file.write_all(&logit.to_le_bytes())).map_err(write_error)
-    })
-    .await?;
+        logits.iter().try_for_each(|logit| file.write_all(&logit.to_le_bytes())).map_err(write_error)?;
+    }
     drop(bar);
     file.into_inner().map_err(IntoInnerError::into_error).and_then(AtomicFile::commit).map_err(write_error)?;
     if json { print_json(&json!({ "out": args.out.to_string_lossy(), "shape": shape })) } else { Ok(()) }
@@ -99,21 +99,31 @@ fn is_replaceable(path: &Path) -> bool {
     matches!(header, Some(Ok(tensors)) if tensors.keys().eq(["logits"]))
 }
 
-/// Prefills `ids` on an idle engine, and hands over each position's logits in order, so that only a step's are held.
-pub async fn for_each_position(
-    engine: &mut Engine,
-    ids: &[u32],
-    mut visit: impl FnMut(usize, &[f32]) -> Result<()>,
-) -> Result<()> {
-    engine.submit(Request { adapter: engine.only_adapter(), ..Request::logits(Prompt::Ids(ids.to_vec())) })?;
-    while !engine.is_idle() {
-        for (_, event) in engine.next_events().await? {
-            if let Event::Logits { position, logits } = event {
-                visit(position, &logits)?;
+/// The logits at each position of a prompt, in order. They are computed as they are asked for, so that only a step's
+/// are held.
+pub struct PromptLogits<'a> {
+    engine: &'a mut Engine,
+    events: std::vec::IntoIter<(RequestId, Event)>,
+}
+
+impl<'a> PromptLogits<'a> {
+    /// Starts to prefill `ids` on an idle engine.
+    pub fn start(engine: &'a mut Engine, ids: &[u32]) -> Result<Self> {
+        engine.submit(Request { adapter: engine.only_adapter(), ..Request::logits(Prompt::Ids(ids.to_vec())) })?;
+        Ok(Self { engine, events: Vec::new().into_iter() })
+    }
+
+    /// Returns the next position's logits. Once it has returned `None`, the engine is idle again.
+    pub async fn next(&mut self) -> Result<Option<Vec<f32>>> {
+        loop {
+            match self.events.next() {
+                Some((_, Event::Logits { logits, .. })) => return Ok(Some(logits)),
+                Some(_) => {}
+                None if self.engine.is_idle() => return Ok(None),
+                None => self.events = self.engine.next_events().await?.into_iter(),
             }
         }
     }
-    Ok(())
 }
 
 /// The safetensors crate writes only a tensor that is wholly in memory, so the header is made here.

@@ -30,7 +30,7 @@ impl SourceArgs {
 }
 
 /// Opens `model`, which is the value of `flag`.
-async fn open_or_fetch(flag: &str, model: &str, files: HubFiles) -> Result<Checkpoint> {
+pub(super) async fn open_or_fetch(flag: &str, model: &str, files: HubFiles) -> Result<Checkpoint> {
     match ModelSource::resolve(model) {
         Some(ModelSource::Hub(id)) => Checkpoint::from_hub(&id, files, &mut progress_bars()).await,
         Some(ModelSource::Folder(path)) => {
