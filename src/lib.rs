@@ -57,15 +57,17 @@ mod testing;
 mod web;
 mod weights;
 
-#[cfg(not(target_arch = "wasm32"))]
-pub use engine::quantize;
 pub use engine::{
     Draft, Engine, EngineOptions, Event, FinishReason, Inspection, Logprobs, Occupancy, Precompile, Prompt, Request,
     RequestId, Sampling, inspect,
 };
+#[cfg(not(target_arch = "wasm32"))]
+pub use engine::{calibrate, quantize, quantize_calibrated, read_imatrix};
 pub use error::{Alternatives, DoesNotFit, Error, FormatSize, ModelChoice, RequestError, Result, SeveralModels};
 pub use gpu::{ArithmeticRates, DeviceSummary, Gpu, GpuFeature, GpuOptions, devices};
 pub use kernels::{KvFormat, Precision};
+#[cfg(not(target_arch = "wasm32"))]
+pub use weights::Calibration;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
 pub use weights::HubFiles;
 pub use weights::{Checkpoint, Progress, Quant};

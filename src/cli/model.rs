@@ -45,6 +45,15 @@ pub(super) async fn open_or_fetch(flag: &str, model: &str, files: HubFiles) -> R
     }
 }
 
+/// Opens a GPU, and says on stderr which it is.
+pub(super) async fn open_gpu(options: &GpuOptions) -> Result<Gpu> {
+    let gpu = Gpu::open(options).await?;
+    let summary = gpu.summary();
+    let caveat = if summary.software { "; this is a software adapter, which runs on the CPU and is slow" } else { "" };
+    note(format_args!("adapter: {} on {}{caveat}", summary.name, summary.backend));
+    Ok(gpu)
+}
+
 pub(super) async fn open_adapters(folders: &[String]) -> Result<Vec<Checkpoint>> {
     let mut adapters = Vec::new();
     for folder in folders {
@@ -150,12 +159,7 @@ impl ModelArgs {
             time_again: false,
             rates: None,
         };
-        let gpu = Gpu::open(&options).await?;
-        let summary = gpu.summary();
-        let caveat =
-            if summary.software { "; this is a software adapter, which runs on the CPU and is slow" } else { "" };
-        note(format_args!("adapter: {} on {}{caveat}", summary.name, summary.backend));
-        Ok(gpu)
+        open_gpu(&options).await
     }
 
     /// Opens the folder, or fetches `files` from the hub with progress bars.

@@ -56,8 +56,10 @@ pub async fn run(args: &PerplexityArgs, json: bool) -> Result<()> {
     let mut reference = None;
     if let Some(name) = &args.reference {
         let checkpoint = open_or_fetch(REFERENCE_FLAG, name, HubFiles::All).await?;
-        let EngineOptions { precision, context, max_sequences, chunk, adapters, split, .. } = options;
-        let options = EngineOptions { precision, context, max_sequences, chunk, adapters, split, ..Default::default() };
+        let EngineOptions { precision, context, max_sequences, chunk, adapters, split, precompile, .. } = options;
+        let as_stored = EngineOptions::default();
+        let options =
+            EngineOptions { precision, context, max_sequences, chunk, adapters, split, precompile, ..as_stored };
         // The usual advice, to choose another `--quant`, does not apply to the reference.
         let loaded = job::load(&gpus, &checkpoint, &options).await.map_err(|cause| {
             Error::Checkpoint(format!("the reference {} cannot be loaded beside the model: {cause}", checkpoint.name()))

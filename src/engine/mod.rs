@@ -14,6 +14,8 @@
 
 mod batch;
 mod cache;
+#[cfg(not(target_arch = "wasm32"))]
+mod calibrate;
 mod grammar;
 mod load;
 mod masks;
@@ -36,8 +38,6 @@ pub use grammar::{Grammar, Matcher};
 pub use load::MemoryPlan;
 #[cfg(any(feature = "desktop", feature = "web"))]
 pub use load::SMALLEST_DEFAULT_CONTEXT;
-#[cfg(not(target_arch = "wasm32"))]
-pub use load::quantize;
 #[cfg(feature = "cli")]
 pub use load::{DeviceMemory, Placed, inspect_for, place};
 pub use load::{Inspection, inspect};
@@ -51,6 +51,11 @@ pub use runner::{MicroBatch, PipelineClient, StageConfig};
 pub use scheduler::Occupancy;
 use scheduler::Scheduler;
 use sequence::Sequence;
+#[cfg(not(target_arch = "wasm32"))]
+pub use {
+    calibrate::calibrate,
+    load::{quantize, quantize_calibrated, read_imatrix},
+};
 #[cfg(feature = "mpi")]
 pub use {
     parallel::Stage,

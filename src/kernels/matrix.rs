@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{BLOCK, Format, Lora, PackedRows};
+use super::{BLOCK, Format, InputSquares, Lora, PackedRows};
 use crate::gpu::{Allocator, Buffer, Dispatch, Gpu, Variant};
 use crate::{Error, Result};
 
@@ -23,6 +23,8 @@ pub struct Matrix {
     pub column_order: Option<Buffer>,
     /// The LoRA updates: none or one, or for a `kv_b_proj` one for its keys' half and one for its values' half.
     pub loras: Vec<Arc<Lora>>,
+    /// During calibration, each matmul with this matrix adds the squares of its inputs here.
+    pub input_squares: Option<InputSquares>,
     pub(super) shards: Vec<Shard>,
 }
 
@@ -138,6 +140,7 @@ impl Matrix {
             bias: None,
             column_order: None,
             loras: Vec::new(),
+            input_squares: None,
             shards,
         })
     }

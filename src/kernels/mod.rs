@@ -37,7 +37,7 @@ pub use attention::{
 pub use format::{BLOCK, Format, GROUP, PackedRows};
 pub use grouped::{Codes, Grouped, Offsets, SUPER_BLOCK, Scales};
 pub use iq3_grid::IQ3_GRID;
-pub use matmul::{Epilogue, Lora, MatmulInput, expert_matmul, matmul, router_matmul};
+pub use matmul::{Epilogue, InputSquares, Lora, MatmulInput, expert_matmul, matmul, router_matmul};
 pub use matrix::{ExpertCounts, Matrix, Segment};
 pub use mla::{
     Columns, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM,

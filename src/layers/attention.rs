@@ -5,7 +5,7 @@ use crate::Result;
 use crate::kernels::{
     self, Causality, Epilogue, Heads, IntermediateTensor, NormOutputs, QkTransform, RmsNorm, Scratch, Tensor,
 };
-use crate::weights::{MatrixId, MatrixSpec, TensorId, VectorId};
+use crate::weights::{MatrixId, MatrixSpec, Role, TensorId, VectorId};
 
 pub(super) static QKV: Scratch = Scratch::new("QKV projections");
 static VALUES: Scratch = Scratch::new("values");
@@ -103,7 +103,8 @@ impl GroupedAttention {
         let values = projection("v", heads.kv_width());
         let mut v_proj = None;
         if spec.separate_values {
-            v_proj = Some(MatrixSpec::stacked([values], columns).with_bias(spec.qkv_bias));
+            v_proj =
+                Some(MatrixSpec::stacked([values], columns).with_bias(spec.qkv_bias).with_role(Role::AttentionInput));
         } else {
             parts.push(values);
         }
@@ -122,7 +123,9 @@ impl GroupedAttention {
             qk_norm = Some(builder.weights.derive(weights.to_vec(), |weights| weights.concat()));
         }
         Self {
-            qkv_proj: builder.weights.matrix(qkv_proj.with_bias(spec.qkv_bias).with_input_norm(input_norm)),
+            qkv_proj: builder
+                .weights
+                .matrix(qkv_proj.with_bias(spec.qkv_bias).with_role(Role::AttentionInput).with_input_norm(input_norm)),
             v_proj: v_proj.map(|v_proj| builder.weights.matrix(v_proj)),
             o_proj: builder.weights.matrix(o_proj.with_bias(spec.output_bias)),
             qk_norm,

@@ -7,7 +7,7 @@ use super::attention::QKV;
 use super::{ModelBuilder, Pass, PoolId, Recurrence, RecurrentStateId, SUBLAYER_OUTPUT, UniformInit};
 use crate::Result;
 use crate::kernels::{self, Causality, CcaBuffers, CcaShape, CcaWeights, Epilogue, MatmulInput, Tensor};
-use crate::weights::{MatrixId, MatrixSpec, TensorId, VectorId};
+use crate::weights::{MatrixId, MatrixSpec, Role, TensorId, VectorId};
 
 /// The settings of one CCA layer.
 pub struct CcaSpec {
@@ -58,8 +58,9 @@ impl Cca {
         let heads = spec.shape.heads;
         let rows = [heads.query_width(), heads.kv_width(), heads.kv_width() / 2, heads.kv_width() / 2];
         let table = declare_table(builder, &names, rows, &spec);
-        let qkv_proj =
-            MatrixSpec::stacked(names.projections.into_iter().zip(rows), hidden_size).with_input_norm(input_norm);
+        let qkv_proj = MatrixSpec::stacked(names.projections.into_iter().zip(rows), hidden_size)
+            .with_input_norm(input_norm)
+            .with_role(Role::AttentionInput);
         let o_proj = MatrixSpec::single(names.output, hidden_size, heads.query_width()).with_bias(spec.bias);
         let CcaSpec { shape, frequencies, .. } = spec;
         let pools = builder.state.kv_pools(heads);

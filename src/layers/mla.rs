@@ -6,7 +6,7 @@ use crate::kernels::{
     self, Columns, Epilogue, IndexerInputs, IndexerShape, IntermediateTensor, MatmulInput, MlaLayer, MlaShape, QUERIES,
     Rope, Scratch, Selection, Tensor,
 };
-use crate::weights::{HeadSplit, MatrixId, MatrixSpec, VectorId};
+use crate::weights::{HeadSplit, MatrixId, MatrixSpec, Role, VectorId};
 
 static LATENTS: Scratch = Scratch::new("latent projections");
 static INDEXER_HEAD_WEIGHTS: Scratch = Scratch::new("indexer head weights");
@@ -85,8 +85,11 @@ impl Mla {
         let mut query_latent = None;
         if shape.q_lora_rank > 0 {
             let norm = Norm::declare(builder, &name("q_a_layernorm"), shape.q_lora_rank, spec.epsilon);
-            let q_b_proj =
-                builder.weights.matrix(MatrixSpec::stacked(query_parts, norm.width).with_input_norm(norm.weight));
+            let q_b_proj = builder.weights.matrix(
+                MatrixSpec::stacked(query_parts, norm.width)
+                    .with_input_norm(norm.weight)
+                    .with_role(Role::AttentionInput),
+            );
             query_latent = Some(QueryLatent { norm, q_b_proj });
         }
         let kv_norm = Norm::declare(builder, &name("kv_a_layernorm"), shape.kv_lora_rank, spec.epsilon);
@@ -95,9 +98,11 @@ impl Mla {
             MatrixSpec::split_by_heads(name("kv_b_proj"), split, shape.kv_lora_rank).with_input_norm(kv_norm.weight);
         Self {
             norm,
-            input_proj: builder
-                .weights
-                .matrix(MatrixSpec::stacked(input_parts, norm.width).with_input_norm(norm.weight)),
+            input_proj: builder.weights.matrix(
+                MatrixSpec::stacked(input_parts, norm.width)
+                    .with_input_norm(norm.weight)
+                    .with_role(Role::AttentionInput),
+            ),
             kv_norm,
             query_latent,
             indexer: index.map(|index| Indexer::declare(builder, &name("indexer"), norm.width, index)),

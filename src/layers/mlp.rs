@@ -3,7 +3,7 @@
 use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass};
 use crate::Result;
 use crate::kernels::{self, Epilogue, IntermediateTensor, MatmulInput, Routing, Scratch, Tensor};
-use crate::weights::{MatrixId, MatrixSpec, TensorId};
+use crate::weights::{MatrixId, MatrixSpec, Role, TensorId};
 
 static ACTIVATIONS: Scratch = Scratch::new("MLP activations");
 static CONCURRENT_OUTPUT: Scratch = Scratch::new("shared expert output");
@@ -55,9 +55,9 @@ impl FeedForwardSpec {
 
     pub fn declare(self, builder: &mut ModelBuilder) -> FeedForward {
         FeedForward {
-            up: builder.weights.matrix(self.up),
+            up: builder.weights.matrix(self.up.with_role(Role::FeedForward)),
             activation: self.activation,
-            down: builder.weights.matrix(self.down),
+            down: builder.weights.matrix(self.down.with_role(Role::FeedForward)),
         }
     }
 }

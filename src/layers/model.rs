@@ -8,7 +8,7 @@ use crate::kernels::{
     self, Bucket, EmbeddedToken, Epilogue, IntermediateTensor, MatmulInput, RowCopy, RowMapping, Sampler, Scratch,
     Tensor,
 };
-use crate::weights::{MatrixId, MatrixSpec, TensorId};
+use crate::weights::{MatrixId, MatrixSpec, Role, TensorId};
 
 static OUTPUT_RESIDUAL: Scratch = Scratch::new("the residual stream of the outputs");
 
@@ -52,6 +52,7 @@ impl EmbeddingAndHead {
         let table = |module: &str| MatrixSpec::single(module.into(), vocab_size, hidden_size);
         let head = table(if tied { embedding } else { "lm_head" })
             .with_input_norm(norm_weight)
+            .with_role(if tied { Role::TiedHead } else { Role::Head })
             .with_lora_name(Some("lm_head"));
         let head = builder.weights.matrix(if bias { head.with_bias_from("lm_head".into()) } else { head });
         let embedding = if tied {

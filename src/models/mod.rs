@@ -20,7 +20,7 @@ mod zaya;
 use common::expect_flag;
 pub use drafts::{Files, declare_draft};
 use drafts::{Mtp, MtpParts};
-#[allow(unused_imports)]
+#[cfg(not(target_arch = "wasm32"))]
 pub use gguf::name_of_gguf_tensor;
 use registry::Family;
 

@@ -10,9 +10,12 @@
 //! | `spec` | lets a family say which tensors it needs, and how they are fused |
 //! | `schemes` | decodes and encodes floats, q8, q4, GGUF's blocks and the quantised releases |
 //! | `load` | matches the spec with the container, and streams the weights to the GPU |
+//! | `calibration` | holds the measured size of each matrix's inputs, and reads llama.cpp's imatrix files |
 //! | `export` | writes quantised checkpoints |
 //! | `lora` | reads PEFT's LoRA adapters |
 
+#[cfg(not(target_arch = "wasm32"))]
+mod calibration;
 mod checkpoint;
 mod container;
 mod export;
@@ -26,6 +29,12 @@ mod testing;
 #[cfg(test)]
 mod tests;
 
+#[cfg(not(target_arch = "wasm32"))]
+pub use calibration::Calibration;
+#[cfg(feature = "cli")]
+pub(crate) use calibration::imatrix::is_imatrix;
+#[cfg(not(target_arch = "wasm32"))]
+pub(crate) use calibration::imatrix::read_imatrix;
 pub use checkpoint::{Checkpoint, Progress};
 #[cfg(feature = "mpi")]
 pub(crate) use container::fingerprint::fingerprint;
@@ -55,7 +64,7 @@ pub(crate) use source::hub::{Address as HubAddress, Hub};
 #[cfg(all(feature = "web", target_arch = "wasm32"))]
 pub(crate) use source::{Bytes, Pending, Source};
 pub(crate) use spec::manifest::{Manifest, MatrixId, RandomInit, TensorId, VectorId};
-pub(crate) use spec::matrix::{HeadSplit, MatrixSpec};
+pub(crate) use spec::matrix::{HeadSplit, MatrixSpec, Role};
 #[cfg(test)]
 pub(crate) use testing::{
     EditedFiles, FloatValues, MATRIX_BINDING_BYTES, dequantise, grouped_formats, loaded_bytes, message, quantise,

@@ -96,6 +96,12 @@ impl Tokenizer {
         self.encode_document_within(text, usize::MAX)
     }
 
+    /// The tokens that [`Tokenizer::encode_document`] puts before a text.
+    #[cfg(feature = "cli")]
+    pub(crate) fn document_prefix(&self) -> &[u32] {
+        &self.0.frame.prefix
+    }
+
     /// As [`Tokenizer::encode_document`], but refuses a text of more than `context` tokens without encoding all of it.
     pub(crate) fn encode_document_within(&self, text: &str, context: usize) -> Result<Vec<u32>> {
         let DocumentFrame { prefix, suffix } = &self.0.frame;

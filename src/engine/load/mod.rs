@@ -26,7 +26,7 @@ pub use placement::configure_stages;
 #[cfg(feature = "cli")]
 pub use placement::{Placed, place};
 #[cfg(not(target_arch = "wasm32"))]
-pub use quantize::quantize;
+pub use quantize::{quantize, quantize_calibrated, read_imatrix};
 #[cfg(test)]
 pub use scratch::precompiled_variants;
 pub use spec::ModelSpec;

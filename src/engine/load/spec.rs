@@ -17,7 +17,7 @@ pub struct ModelSpec {
     pub builder: ModelBuilder,
     pub adapters: LoraAdapters,
     pub draft: Option<DraftSpec>,
-    config: Config,
+    pub(super) config: Config,
     /// The headers of the stored tensors. A folder with only a config has none.
     tensors: Option<TensorIndex>,
 }

@@ -164,6 +164,14 @@ impl ModelRunner {
         states.chain(self.buffers.sampler.sized_for(self.buffers.shape.sampler_rows(&cache, size)))
     }
 
+    /// Lends the weights to be changed. The plans that were recorded with them are dropped.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn weights_mut(&mut self) -> &mut crate::weights::Weights {
+        self.compiled.clear();
+        self.pre_encoded = None;
+        &mut self.loaded.memory.weights
+    }
+
     pub fn compiled_count(&self) -> usize {
         self.compiled.len()
     }

@@ -5,6 +5,7 @@
 
 mod adapters;
 mod batching;
+mod calibration;
 mod costs;
 mod devices;
 mod drafts;

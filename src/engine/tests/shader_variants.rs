@@ -234,6 +234,10 @@ fn shader_variants() {
     for caps in every_caps() {
         collection.add(caps, probe_variants(caps).iter().flatten().map(|(variant, _)| variant));
     }
+    let fixture = Fixture::named("deepseek-v3");
+    let prompts = [fixture.ids[..2].to_vec()];
+    pollster::block_on(crate::calibrate(gpu(), &fixture.checkpoint(), &prompts, &mut |_| (), &mut || ())).unwrap();
+    collection.add(PORTABLE, gpu().compiled_variants().iter().filter(|variant| variant.file == "matmul/input_squares"));
     // It runs while a plan is recorded, and is no part of one.
     collection.add(PORTABLE, gpu().compiled_variants().iter().filter(|variant| variant.file == "mla/absorb_kv_b_proj"));
 

@@ -91,6 +91,9 @@ pub(super) fn for_each_format(matrix: &Matrix, select: impl Fn(&Matrix) -> Kerne
 
 fn record(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, kernels: Kernels) -> Result<()> {
     assert_shapes(recorder.config.bucket, op, input);
+    if let Some(squares) = &op.matrix.input_squares {
+        squares.record(recorder, op, input)?;
+    }
     match op.matrix.loras.first() {
         Some(lora) if recorder.config.with_lora => lora::record_with_lora(recorder, op, lora, input, kernels),
         _ => record_base(recorder, op, input, kernels),

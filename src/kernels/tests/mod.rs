@@ -5,6 +5,7 @@ mod embedding;
 mod formats;
 mod grids;
 mod harness;
+mod input_squares;
 mod matmul;
 mod mla;
 mod moe;

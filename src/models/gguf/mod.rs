@@ -57,7 +57,7 @@ pub async fn translate(checkpoint: &crate::Checkpoint, header: &GgufHeader) -> R
 
 /// Returns the name that the model of `config` has for the tensor that llama.cpp calls `name`. In the name of a stack
 /// of experts, `*` stands for the expert's number.
-#[allow(dead_code)]
+#[cfg(not(target_arch = "wasm32"))]
 pub fn name_of_gguf_tensor(config: &Config, name: &str) -> Option<String> {
     Family::of(config).ok()?.gguf?.names.translate(name, usize::MAX)
 }

@@ -36,7 +36,8 @@ pub(super) fn quantised_copy(checkpoint: &Checkpoint, folder: &tempfile::TempDir
     let manifest = declare(&config, None).unwrap().1.weights;
     let layout = Layout::new(&manifest, tensors.as_ref(), &config, Quant::Q8).unwrap();
     let out = folder.path().join("q8");
-    block_on(write_quantised(checkpoint, &manifest, &layout, &out, u64::MAX, &mut |_| ())).unwrap();
+    block_on(write_quantised(checkpoint, &manifest, &layout, &Default::default(), &out, u64::MAX, &mut |_| ()))
+        .unwrap();
     block_on(Checkpoint::open(out)).unwrap()
 }
 

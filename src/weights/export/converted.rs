@@ -16,6 +16,7 @@ use crate::weights::export::tensor_list::{TensorSource, byte_count, header, outp
 use crate::weights::load::layout::Layout;
 use crate::weights::load::reader::MatrixReader;
 use crate::weights::schemes::modelopt::DESCRIPTION_FILE;
+use crate::weights::schemes::quant::Quant;
 use crate::weights::schemes::scheme::Chunk;
 use crate::weights::source::{Bytes, Pending, Source};
 use crate::weights::spec::manifest::Manifest;
@@ -24,10 +25,12 @@ impl Checkpoint {
     /// Returns a checkpoint whose files hold the weights that loading this one with `layout` gives. `layout` must have
     /// been made from `manifest`.
     pub(crate) async fn converted(self, manifest: Manifest, layout: Layout) -> Result<Self> {
-        let Some(format) = layout.quant().format() else { return Ok(self) };
+        if layout.quant() == Quant::None {
+            return Ok(self);
+        }
         let mut config = self.config().await?;
         layout.quant().record(&mut config);
-        let (declarations, sources): (Vec<_>, Vec<_>) = output_tensors(&manifest, &layout, format)?.into_iter().unzip();
+        let (declarations, sources): (Vec<_>, Vec<_>) = output_tensors(&manifest, &layout)?.into_iter().unzip();
         let header = header(&declarations);
         let places = declarations.iter().scan(header.len() as u64, |end, tensor| {
             let start = std::mem::replace(end, *end + byte_count(tensor));
@@ -134,7 +137,6 @@ mod tests {
     use safetensors::Dtype;
 
     use super::*;
-    use crate::weights::Quant;
     use crate::weights::testing::message;
     use crate::weights::tests::{Model, layout, manifest, matrix_bytes};
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::atomic::AtomicFolder;
 use crate::config::CONFIG_FILE;
 use crate::error::{Error, Result};
-use crate::kernels::Format;
+use crate::weights::calibration::Calibration;
 use crate::weights::checkpoint::{Checkpoint, Progress, TEXT_FILES};
 use crate::weights::export::shards::ShardWriter;
 use crate::weights::export::tensor_list::{TensorSource, byte_count, output_tensors};
@@ -16,21 +16,26 @@ use crate::weights::load::layout::Layout;
 use crate::weights::load::reader::MatrixReader;
 use crate::weights::load::stored::packed_tensors;
 use crate::weights::schemes::modelopt::DESCRIPTION_FILE;
+use crate::weights::schemes::quant::Quant;
 use crate::weights::schemes::scheme::require_finite;
 use crate::weights::spec::manifest::Manifest;
 
-/// Writes a folder that loads to the same bytes on the GPU as `checkpoint` does with `layout`.
+/// Writes a folder that loads to the same bytes on the GPU as `checkpoint` does with `layout`, but for the
+/// matrices whose inputs `calibration` has measured.
 ///
 /// `out` must be absent or an empty folder. It becomes a checkpoint only once every file is whole.
 pub async fn write_quantised(
     checkpoint: &Checkpoint,
     manifest: &Manifest,
     layout: &Layout,
+    calibration: &Calibration,
     out: &Path,
     shard_bytes: u64,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<()> {
-    let format = layout.quant().format().ok_or_else(|| Error::request("the format to write must be q8 or q4"))?;
+    if layout.quant() == Quant::None {
+        return Err(Error::request("the format to write must be q8 or q4"));
+    }
     let folder = AtomicFolder::create(out)?;
     let write = |name: &str, bytes: &[u8]| {
         let path = folder.path().join(name);
@@ -46,7 +51,7 @@ pub async fn write_quantised(
             write(name, &bytes)?;
         }
     }
-    write_weights(checkpoint, manifest, layout, format, &folder.path(), shard_bytes, progress).await?;
+    write_weights(checkpoint, manifest, layout, calibration, &folder.path(), shard_bytes, progress).await?;
     folder.commit(CONFIG_FILE)
 }
 
@@ -55,14 +60,13 @@ async fn write_weights(
     checkpoint: &Checkpoint,
     manifest: &Manifest,
     layout: &Layout,
-    format: Format,
+    calibration: &Calibration,
     folder: &Path,
     shard_bytes: u64,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<()> {
     let stored = layout.stored()?;
-    let is_packed = |index: usize| layout.formats[index].contains(&format);
-    let (tensors, sources): (Vec<_>, Vec<_>) = output_tensors(manifest, layout, format)?.into_iter().unzip();
+    let (tensors, sources): (Vec<_>, Vec<_>) = output_tensors(manifest, layout)?.into_iter().unzip();
 
     let (mut done, total) = (0, tensors.iter().map(byte_count).sum());
     let mut writer = ShardWriter::create(folder, tensors, shard_bytes)?;
@@ -72,15 +76,19 @@ async fn write_weights(
         progress(Progress { what: "quantising", done, total });
         Ok::<_, Error>(())
     };
-    for (index, spec) in manifest.matrices.iter().enumerate().filter(|&(index, _)| is_packed(index)) {
-        let reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
-        for (module_index, module) in
-            spec.modules.iter().enumerate().filter(|&(at, _)| layout.formats[index][at] == format)
-        {
+    for (index, spec) in manifest.matrices.iter().enumerate() {
+        for (number, module) in spec.modules.iter().enumerate() {
+            let Some(format) = layout.packed_format(index, number) else { continue };
             let tensors = packed_tensors(module, spec.columns, format);
-            for rows in reader.chunks(0..module.rows()) {
-                let chunk = reader.module_rows(module_index, rows).await?;
-                tensors.iter().zip(chunk.planes()).try_for_each(|((name, ..), bytes)| append(name, bytes))?;
+            for (expert, expert_rows) in spec.experts_of(number) {
+                let mut reader = MatrixReader::new(checkpoint, stored, index, spec, format).await?;
+                if let Some(importance) = calibration.importance(spec, expert) {
+                    reader.calibrate(importance);
+                }
+                for rows in reader.chunks(expert_rows) {
+                    let chunk = reader.module_rows(number, rows).await?;
+                    tensors.iter().zip(chunk.planes()).try_for_each(|((name, ..), bytes)| append(name, bytes))?;
+                }
             }
         }
     }
@@ -99,7 +107,6 @@ mod tests {
     use safetensors::{Dtype, SafeTensors};
 
     use super::*;
-    use crate::weights::Quant;
     use crate::weights::container::index::{SHARD_LIST_FILE, WEIGHTS_FILE};
     use crate::weights::testing::message;
     use crate::weights::tests::{Model, layout, manifest, matrix_bytes};
@@ -110,6 +117,7 @@ mod tests {
             &checkpoint,
             &manifest(),
             &layout(&checkpoint, quant)?,
+            &Calibration::default(),
             out,
             shard_bytes,
             &mut |_| (),

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use crate::error::{Error, Result};
-use crate::kernels::Format;
 use crate::weights::container::index::{HeaderEntry, Tensor};
 use crate::weights::container::tensor_type::TensorType;
 use crate::weights::load::layout::Layout;
@@ -25,20 +24,15 @@ pub enum TensorSource {
     Packed { matrix: usize, module: usize, plane: usize },
 }
 
-/// Lists every tensor of the checkpoint that holds the matrices of `layout` in `format`: the packed ones, then the
-/// others.
-pub fn output_tensors(
-    manifest: &Manifest,
-    layout: &Layout,
-    format: Format,
-) -> Result<Vec<(Declaration, TensorSource)>> {
+/// Lists every tensor of the checkpoint that holds the matrices of `layout`: the packed ones, then the others.
+pub fn output_tensors(manifest: &Manifest, layout: &Layout) -> Result<Vec<(Declaration, TensorSource)>> {
     let stored = layout.stored()?;
     let mut copied: Vec<&Tensor> = stored.tensors.iter().map(|floats| &floats.tensor).collect();
     let mut tensors = Vec::new();
     for (matrix, spec) in manifest.matrices.iter().enumerate() {
         for (module, stored) in stored.matrices[matrix].modules.iter().enumerate() {
             copied.extend(stored.bias.as_ref().map(|bias| &bias.tensor));
-            if layout.formats[matrix][module] == format {
+            if let Some(format) = layout.packed_format(matrix, module) {
                 let planes = (0..).map(|plane| TensorSource::Packed { matrix, module, plane });
                 tensors.extend(packed_tensors(&spec.modules[module], spec.columns, format).into_iter().zip(planes));
             } else {

@@ -13,9 +13,9 @@ use crate::weights::schemes::methods::Method;
 use crate::weights::spec::manifest::Manifest;
 use crate::weights::spec::matrix::{MatrixSpec, Module};
 
-/// Finds every tensor of `manifest`. `packed` is the format of a checkpoint that is already in q8 or q4, and `method` is
-/// that of the release.
-pub fn find(manifest: &Manifest, index: &TensorIndex, packed: Option<Format>, method: &dyn Method) -> Result<Stored> {
+/// Finds every tensor of `manifest`. `packed` has the formats of a checkpoint that is already in q8 or q4, and `method`
+/// is that of the release.
+pub fn find(manifest: &Manifest, index: &TensorIndex, packed: &[Format], method: &dyn Method) -> Result<Stored> {
     let mut finder = Finder { claims: Claims::new(manifest, index)?, method };
     method.adapt(&mut finder.claims)?;
     let matrices = manifest.matrices.iter().map(|spec| finder.matrix(spec, packed)).collect::<Result<_>>()?;
@@ -50,10 +50,10 @@ impl Finder<'_> {
         Ok(())
     }
 
-    fn matrix(&mut self, spec: &MatrixSpec, packed: Option<Format>) -> Result<StoredMatrix> {
+    fn matrix(&mut self, spec: &MatrixSpec, packed: &[Format]) -> Result<StoredMatrix> {
         self.unstack_experts(spec)?;
         let module = |module: &Module| {
-            let weights = self.weights(module, spec.columns, packed.filter(|_| spec.quantisable))?;
+            let weights = self.weights(module, spec.columns, if spec.quantisable { packed } else { &[] })?;
             let bias = module.bias.as_ref().map(|bias| self.claims.floats(bias, &module.row_shape)).transpose()?;
             Ok(StoredModule { weights, bias })
         };
@@ -61,12 +61,15 @@ impl Finder<'_> {
     }
 
     /// Finds a module's weights. Even a checkpoint that is `packed` keeps some modules as the original had them.
-    fn weights(&mut self, module: &Module, columns: u32, packed: Option<Format>) -> Result<StoredWeights> {
+    fn weights(&mut self, module: &Module, columns: u32, packed: &[Format]) -> Result<StoredWeights> {
         let (claims, shape) = (&mut self.claims, module.shape(columns.into()));
         if let Some(scheme) = self.method.find(claims, module, columns)? {
             return Ok(StoredWeights::Released(scheme));
         }
-        match (claims.dtype(&module.weight), packed) {
+        // The width of the group scales tells the format. Failing that, the error names the usual one's shape.
+        let width = claims.width(&format!("{}.group_scales", module.name));
+        let packed = packed.iter().find(|format| format.group_scale_bytes(columns) == width).or(packed.first());
+        match (claims.dtype(&module.weight), packed.copied()) {
             (Some(TensorType::Blocks(block)), _) => {
                 Ok(StoredWeights::Released(Box::new(Blocks { tensor: claims.claim(&module.weight, &shape)?, block })))
             }

@@ -45,7 +45,8 @@ impl Layout {
             }
         };
         let method = &*method_of(config, manifest)?;
-        let stored = index.map(|index| finder::find(manifest, index, stored_quant.format(), method)).transpose()?;
+        let stored =
+            index.map(|index| finder::find(manifest, index, stored_quant.saved_formats(), method)).transpose()?;
         let mut formats = Vec::new();
         for (index, spec) in manifest.matrices.iter().enumerate() {
             let as_stored: Vec<Format> = match &stored {
@@ -53,7 +54,7 @@ impl Layout {
                 None => estimated_formats(spec, method, declared_float(config)?),
             };
             formats.push(if spec.quantisable {
-                as_stored.into_iter().map(|format| quant.applied_to(format)).collect()
+                as_stored.into_iter().map(|format| quant.applied_to(format, manifest, index)).collect()
             } else {
                 vec![common_float(&as_stored); as_stored.len()]
             });
@@ -100,6 +101,29 @@ impl Layout {
         let modules = matrices.iter().flat_map(|matrix| &matrix.modules);
         let large = modules.flat_map(|it| it.weights.tensors().into_iter().chain(it.bias.iter().map(|it| &it.tensor)));
         Ok(large.chain(tensors.iter().map(|floats| &floats.tensor)).map(|tensor| (&*tensor.file, &tensor.bytes)))
+    }
+
+    /// Returns the format in which a quantised checkpoint packs a module, unless it keeps the module's tensors as the
+    /// original has them.
+    #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
+    pub(in crate::weights) fn packed_format(&self, matrix: usize, module: usize) -> Option<Format> {
+        let format = self.formats[matrix][module];
+        let is_released = match &self.stored.as_ref()?.matrices[matrix].modules[module].weights {
+            super::stored::StoredWeights::Released(scheme) => scheme.format() == format,
+            _ => false,
+        };
+        (self.quant.saved_formats().contains(&format) && !is_released).then_some(format)
+    }
+
+    /// Fails if every matrix stays as it is stored, which leaves a calibration nothing to improve.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn require_rounding(&self) -> Result<()> {
+        let modules = self.stored()?.matrices.iter().flat_map(|matrix| &matrix.modules);
+        let mut formats = modules.zip(self.formats.iter().flatten());
+        if formats.any(|(stored, format)| format.is_quantised() && stored.weights.format() != *format) {
+            return Ok(());
+        }
+        Err(Error::request("the model is already quantised, so calibration changes nothing; give its original"))
     }
 
     /// Returns the segments of the manifest's matrix number `index`.

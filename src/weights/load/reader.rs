@@ -8,6 +8,7 @@ use crate::weights::checkpoint::Checkpoint;
 use crate::weights::load::activation_order::restore_order;
 use crate::weights::load::stored::{PackedTensors, Stored, StoredMatrix, StoredWeights};
 use crate::weights::schemes::float::Float;
+use crate::weights::schemes::quant::Quant;
 use crate::weights::schemes::quantiser::Quantiser;
 use crate::weights::schemes::scheme::{Chunk, FloatTensor, ModuleRows, RecentTensors, padded};
 use crate::weights::schemes::{fp8_fp4, grouped};
@@ -37,11 +38,13 @@ impl<'a> MatrixReader<'a> {
         format: Format,
     ) -> Result<Self> {
         let norm_weight = match spec.input_norm_weight {
-            Some(id) if format == Format::Q4 => Some(stored.tensors[id.0].values(checkpoint).await?),
+            Some(id) if Quant::Q4.saved_formats().contains(&format) => {
+                Some(stored.tensors[id.0].values(checkpoint).await?)
+            }
             _ => None,
         };
-        let quantiser = matches!(format, Format::Q8 | Format::Q4)
-            .then(|| Quantiser::new(format, spec.columns, norm_weight.as_deref()));
+        let quantiser =
+            Quantiser::FORMATS.contains(&format).then(|| Quantiser::new(format, spec.columns, norm_weight.as_deref()));
         Ok(Self {
             checkpoint,
             spec,
@@ -50,6 +53,13 @@ impl<'a> MatrixReader<'a> {
             quantiser,
             recent: RecentTensors::default(),
         })
+    }
+
+    /// Has the errors weighed by the measured `importance` of each column.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn calibrate(&mut self, importance: Vec<f32>) {
+        assert_eq!(importance.len(), self.spec.columns as usize, "each column has an importance");
+        self.quantiser = Some(Quantiser::calibrated(self.format, importance));
     }
 
     /// Cuts `rows` into chunks that start an even number of rows after its first. As far as that allows, chunks end

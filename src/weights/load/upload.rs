@@ -148,6 +148,11 @@ impl Weights {
         self.matrices[id.0].as_ref()
     }
 
+    #[cfg(not(target_arch = "wasm32"))]
+    pub(in crate::weights) fn matrix_mut(&mut self, id: MatrixId) -> Option<&mut Matrix> {
+        self.matrices[id.0].as_mut()
+    }
+
     pub fn vector(&self, id: VectorId) -> Option<&Buffer> {
         self.vectors[id.0].as_ref()
     }

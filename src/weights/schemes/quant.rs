@@ -7,13 +7,17 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::kernels::{Codes, Format, Grouped};
 use crate::printable::printable;
+use crate::weights::schemes::mix::q4_format;
+use crate::weights::schemes::quantiser::{FIVE_BITS, SIX_BITS};
 #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
 use crate::weights::schemes::{block_fp8, methods};
+use crate::weights::spec::manifest::Manifest;
 
 pub(in crate::weights) const CONFIG_KEY: &str = "quantization_config";
 pub(in crate::weights) const METHOD: &str = "warpweft";
-/// This version rises whenever the bytes of a quantised checkpoint change their meaning.
-const FORMAT_VERSION: u32 = 1;
+/// This version rises whenever a quantised checkpoint may hold what earlier releases cannot read. Version 2 has modules
+/// of five and six bits.
+const FORMAT_VERSION: u32 = 2;
 
 /// The format to which a model's matrices are quantised while they load.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -25,7 +29,7 @@ pub enum Quant {
     None,
     /// The matrices take about 8.5 bits a weight.
     Q8,
-    /// The matrices take about 4.5 bits a weight.
+    /// Most matrices take about 4.5 bits a weight, and those that matter most take one or two more.
     Q4,
 }
 
@@ -33,21 +37,25 @@ impl Quant {
     /// Every choice, from the largest to the smallest.
     pub const ALL: [Self; 3] = [Self::None, Self::Q8, Self::Q4];
 
-    pub(in crate::weights) fn format(self) -> Option<Format> {
-        match self {
-            Self::None => None,
-            Self::Q8 => Some(Format::Q8),
-            Self::Q4 => Some(Format::Q4),
+    /// Returns the GPU format of a module of the manifest's matrix number `index` that is stored as `stored`. It is
+    /// converted only if that makes it much smaller.
+    pub(in crate::weights) fn applied_to(self, stored: Format, manifest: &Manifest, index: usize) -> Format {
+        match (self, stored) {
+            (Self::Q4, Format::Grouped(Grouped { codes: Codes::Integer(8), .. })) => q4_format(manifest, index),
+            (Self::None, _)
+            | (_, Format::Q4 | Format::Nvfp4 | Format::Grouped(_))
+            | (Self::Q8, Format::Fp8 | Format::BlockFp8 { .. }) => stored,
+            (Self::Q8, _) => Format::Q8,
+            (Self::Q4, _) => q4_format(manifest, index),
         }
     }
 
-    /// Returns the GPU format of a matrix that is stored as `stored`. It is converted only if that makes it much
-    /// smaller.
-    pub(in crate::weights) fn applied_to(self, stored: Format) -> Format {
-        match (self, stored) {
-            (Self::Q4, Format::Grouped(Grouped { codes: Codes::Integer(8), .. })) => Format::Q4,
-            (_, Format::Nvfp4 | Format::Grouped(_)) | (Self::Q8, Format::Fp8 | Format::BlockFp8 { .. }) => stored,
-            _ => self.format().unwrap_or(stored),
+    /// Returns the formats that a saved checkpoint's own modules may have. The first is the usual one.
+    pub(in crate::weights) fn saved_formats(self) -> &'static [Format] {
+        match self {
+            Self::None => &[],
+            Self::Q8 => &[Format::Q8],
+            Self::Q4 => &[Format::Q4, FIVE_BITS, SIX_BITS],
         }
     }
 
@@ -70,9 +78,9 @@ impl Quant {
     /// Makes `config` describe a checkpoint that is quantised in this way.
     #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
     pub(in crate::weights) fn record(self, config: &mut Config) {
-        let quant = self.to_string();
-        let mut section =
-            serde_json::json!({ "quant_method": METHOD, "format_version": FORMAT_VERSION, "quant": quant });
+        // q8 needs nothing of the later version, so earlier releases can still read it.
+        let (quant, version) = (self.to_string(), if self == Self::Q8 { 1 } else { FORMAT_VERSION });
+        let mut section = serde_json::json!({ "quant_method": METHOD, "format_version": version, "quant": quant });
         // Modules that stay in FP8 cannot be read without their blocks' size.
         if let Ok(Some(block)) = block_fp8::ScaleBlock::of(config) {
             section[block_fp8::SIZE_KEY] = [block.rows, block.columns].into();
@@ -125,7 +133,7 @@ mod tests {
         assert_eq!(Quant::stored(&config).unwrap(), Quant::Q4);
 
         for (section, expected) in [
-            (r#"{"quant_method": "warpweft", "format_version": 2, "quant": "q3"}"#, "update warpweft"),
+            (r#"{"quant_method": "warpweft", "format_version": 3, "quant": "q3"}"#, "update warpweft"),
             (r#"{"quant_method": "warpweft", "format_version": 1, "quant": "none"}"#, "`quantization_config.quant`"),
         ] {
             config.set(CONFIG_KEY, serde_json::from_str(section).unwrap());

@@ -1,85 +1,118 @@
-//! Rounds rows of weights to q8 or q4.
+//! Rounds rows of weights to 8, 6, 5 or 4 bits.
 //!
 //! Rows do not affect each other, and every sum has a fixed order, so the bytes are the same on any machine and however
 //! a matrix is cut into chunks.
 
 use std::array;
 
-use crate::kernels::{self, BLOCK, Format, PackedRows};
+use crate::kernels::{Codes, Format, Grouped, PackedRows, SUPER_BLOCK, Scales};
 use crate::parallel;
 use crate::weights::schemes::float::Float;
+use crate::weights::schemes::grouped::{self, Row};
+use crate::weights::schemes::scale_search::{
+    FloatScales, GROUP, IntegerScales, LANES, MAGNITUDE_BITS, ROUNDER, SCALE_BIAS, SCALE_SHIFT, ScaleSet, Search,
+    SimdTile, TILE, best_scales, simd_tile,
+};
 
-const GROUP: usize = kernels::GROUP as usize;
+/// The formats between q4 and q8. Both have a scale byte for each 16 weights, and an f16 super scale for each 256.
+pub const FIVE_BITS: Format = Format::Grouped(Grouped::symmetric(Codes::Integer(5), Scales::Bytes, GROUP as u32));
+pub const SIX_BITS: Format = Format::Grouped(Grouped::symmetric(Codes::Integer(6), Scales::Bytes, GROUP as u32));
+
+const _: () = assert!(TILE == SUPER_BLOCK as usize, "the groups that are searched together share a super scale");
+
 type Group = [f32; GROUP];
-
-/// So many groups are worked on at once, each in a lane of the processor's vectors. No sum crosses lanes.
-const LANES: usize = 16;
-type Lanes = [f32; LANES];
-/// A tile holds groups transposed: the first weight of each, then the second of each, and so on.
-type SimdTile = [Lanes; GROUP];
 
 const ROWS_PER_TASK: usize = 8;
 
 /// A row whose weights are all smaller becomes zeros. Its scale would be near the subnormals, which GPUs flush.
 const NEGLIGIBLE_WEIGHT: f32 = 1e-30;
+/// Larger weights are clipped, so that no scale times a code is infinite.
+const HUGE_WEIGHT: f32 = 1e38;
 
 /// A column whose norm weight is zero still counts a little: a tied head's rows are also embeddings, which no norm
 /// scales.
 const LEAST_IMPORTANCE: f32 = 1e-6;
 
-/// Adding 1.5 · 2²³ rounds a small f32 to a whole number, and leaves it as two's complement in the low bits. Unlike
-/// `round` and `as`, this vectorises on every target.
-const ROUNDER: f32 = 12_582_912.0;
-
-/// The q4 scales that are tried, as `(steps, sign)`. Steps of 3 to 6% count from the scale that codes the group's
-/// extreme weight as −8. With the sign flipped, that weight goes to the short side of the range, which ends at 7.
-const Q4_CANDIDATES: [(i32, i32); 12] =
-    [(0, 1), (1, 1), (-1, 1), (2, 1), (-2, 1), (3, 1), (-3, 1), (4, 1), (2, -1), (3, -1), (4, -1), (5, -1)];
-
-/// A scale byte without its sign is the bits 19 to 25 of an f32, less this.
-const SCALE_BIAS: i32 = (127 - 7) << 4;
-const SCALE_SHIFT: u32 = 19;
+/// A super scale gives its largest group this scale, which leaves room for the search to go up to 127.
+const LARGEST_COVERING_SCALE: f32 = 108.0;
+/// A row's super scales differ by at most this factor, so that all are normal numbers in f16.
+const SUPER_SCALE_RANGE: f32 = 256.0;
+/// These bits of an f32 are the ones that an f16 has too.
+const F16_PRECISION: u32 = !0x1fff;
 
 pub struct Quantiser {
     format: Format,
     columns: u32,
     /// This is the cost of a squared error in each column, which is at most 1.
     importance: Vec<SimdTile>,
+    search: Search,
 }
 
 impl Quantiser {
-    /// Makes a quantiser to q8 or q4. `input_norm_weight`, `[columns]`, multiplies the matrix's input, and with it each
-    /// column's error.
+    /// The formats that a quantiser can write.
+    pub const FORMATS: [Format; 4] = [Format::Q4, FIVE_BITS, SIX_BITS, Format::Q8];
+
+    /// Makes a quantiser that knows nothing of the matrix's inputs but `input_norm_weight`, `[columns]`, which
+    /// multiplies them, and with them each column's error.
     pub fn new(format: Format, columns: u32, input_norm_weight: Option<&[f32]>) -> Self {
-        let mut importance = vec![1.0; (columns as usize).next_multiple_of(LANES * GROUP)];
         let norm_weights = input_norm_weight.unwrap_or_default();
         let largest = largest_magnitude(norm_weights).max(f32::MIN_POSITIVE);
-        for (importance, norm_weight) in importance.iter_mut().zip(norm_weights) {
-            *importance = ((norm_weight / largest) * (norm_weight / largest)).max(LEAST_IMPORTANCE);
-        }
-        Self { format, columns, importance: importance.chunks(LANES * GROUP).map(simd_tile).collect() }
+        let importance = norm_weights.iter().map(|it| ((it / largest) * (it / largest)).max(LEAST_IMPORTANCE));
+        Self::with_importance(format, columns, importance.collect(), Search::Quick)
+    }
+
+    /// Makes a quantiser for columns whose `importance`, from 0 to 1, has been measured.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn calibrated(format: Format, importance: Vec<f32>) -> Self {
+        Self::with_importance(format, importance.len() as u32, importance, Search::Exhaustive)
+    }
+
+    fn with_importance(format: Format, columns: u32, mut importance: Vec<f32>, search: Search) -> Self {
+        assert!(Self::FORMATS.contains(&format), "no quantiser writes {format:?}");
+        importance.resize((columns as usize).next_multiple_of(TILE), 1.0);
+        Self { format, columns, importance: importance.chunks(TILE).map(simd_tile).collect(), search }
     }
 
     /// Quantises `stored`, which holds `[rows, columns]` finite values of the type `float`.
     pub fn pack(&self, float: Float, stored: &[u8]) -> PackedRows<'static> {
         let stored_bytes = self.columns as usize * float.bytes();
         let code_bytes = self.format.code_bytes(self.columns) as usize;
-        let groups = self.columns.next_multiple_of(BLOCK) as usize / GROUP;
+        let scale_bytes = self.format.group_scale_bytes(self.columns) as usize;
         let rows = stored.len() / stored_bytes;
-        let (mut codes, mut group_scales) = (vec![0; rows * code_bytes], vec![0; rows * groups]);
+        let (mut codes, mut group_scales) = (vec![0; rows * code_bytes], vec![0; rows * scale_bytes]);
         let mut row_scales = vec![0.0; rows];
 
         let tasks = stored
             .chunks(ROWS_PER_TASK * stored_bytes)
             .zip(codes.chunks_mut(ROWS_PER_TASK * code_bytes))
-            .zip(group_scales.chunks_mut(ROWS_PER_TASK * groups))
+            .zip(group_scales.chunks_mut(ROWS_PER_TASK * scale_bytes))
             .zip(row_scales.chunks_mut(ROWS_PER_TASK));
         parallel::for_each(tasks, |(((stored, codes), group_scales), row_scales)| {
-            let mut weights = vec![0.0; self.importance.len() * LANES * GROUP];
+            let mut weights = vec![0.0; self.importance.len() * TILE];
+            let read = |row: usize, weights: &mut [f32]| {
+                float.widen_into(&stored[row * stored_bytes..][..stored_bytes], weights);
+            };
+            if let Format::Grouped(format) = self.format {
+                let packed = grouped::pack(format, self.columns, row_scales.len(), |number, row| {
+                    read(number, &mut weights);
+                    parallel::on_widest_vectors(
+                        #[inline(always)]
+                        || match self.format {
+                            FIVE_BITS => self.fill_row::<IntegerScales<5>>(&mut weights, row),
+                            _ => self.fill_row::<IntegerScales<6>>(&mut weights, row),
+                        },
+                    );
+                });
+                let packed = packed.expect("huge weights are clipped");
+                codes.copy_from_slice(&packed.codes);
+                group_scales.copy_from_slice(&packed.group_scales);
+                row_scales.copy_from_slice(&packed.row_scales);
+                return;
+            }
             for (row, row_scale) in row_scales.iter_mut().enumerate() {
-                float.widen_into(&stored[row * stored_bytes..][..stored_bytes], &mut weights);
+                read(row, &mut weights);
                 let codes = &mut codes[row * code_bytes..][..code_bytes];
-                let group_scales = &mut group_scales[row * groups..][..groups];
+                let group_scales = &mut group_scales[row * scale_bytes..][..scale_bytes];
                 *row_scale = parallel::on_widest_vectors(
                     #[inline(always)]
                     || self.pack_row(&mut weights, codes, group_scales),
@@ -89,7 +122,8 @@ impl Quantiser {
         PackedRows { codes: codes.into(), group_scales, row_scales }
     }
 
-    /// Returns the row scale, which puts the largest group scale near 1: a byte reaches from 1/128 to almost 2.
+    /// Packs a row of q4 or q8. Returns the row scale, which puts the largest group scale near 1: a byte reaches from
+    /// 1/128 to almost 2.
     #[inline(always)]
     fn pack_row(&self, weights: &mut [f32], codes: &mut [u8], group_scales: &mut [u8]) -> f32 {
         let largest = largest_magnitude(weights);
@@ -101,97 +135,69 @@ impl Quantiser {
         weights.iter_mut().for_each(|weight| *weight *= inverse);
         let groups = weights.as_chunks::<GROUP>().0;
         if self.format == Format::Q4 {
-            let tiles = weights.chunks_exact(LANES * GROUP).zip(&self.importance);
+            let tiles = weights.chunks_exact(TILE).zip(&self.importance);
             for ((weights, importance), scales) in tiles.zip(group_scales.chunks_mut(LANES)) {
-                scales.copy_from_slice(&best_q4_scales(weights, importance)[..scales.len()]);
+                scales.copy_from_slice(&best_scales::<FloatScales>(weights, importance, self.search)[..scales.len()]);
             }
             for ((group, scale), codes) in groups.iter().zip(group_scales).zip(codes.as_chunks_mut().0) {
-                *codes = nibbles(nearest_codes(group, *scale, -8.0, 7.0));
+                *codes = nibbles(nearest_codes(group, scale_value(*scale), -8.0, 7.0));
             }
         } else {
             for ((group, scale), codes) in groups.iter().zip(group_scales).zip(codes.as_chunks_mut().0) {
                 *scale = covering_q8_scale(group);
-                *codes = nearest_codes(group, *scale, -127.0, 127.0);
+                *codes = nearest_codes(group, scale_value(*scale), -127.0, 127.0);
             }
         }
         row_scale
     }
-}
 
-#[inline(always)]
-fn simd_tile(groups: &[f32]) -> SimdTile {
-    let (groups, mut simd_tile) = (&groups.as_chunks::<GROUP>().0[..LANES], SimdTile::default());
-    for (lane, group) in groups.iter().enumerate() {
-        simd_tile.iter_mut().zip(group).for_each(|(lanes, weight)| lanes[lane] = *weight);
+    /// Sets the codes, the scales and the super scales of a row of five or six bits.
+    #[inline(always)]
+    fn fill_row<S: ScaleSet>(&self, weights: &mut [f32], row: &mut Row) {
+        let row_largest = largest_magnitude(weights).min(HUGE_WEIGHT);
+        if row_largest < NEGLIGIBLE_WEIGHT {
+            row.codes.fill(S::HALF_RANGE as u8);
+            row.scales.fill(0.0);
+            row.super_scales.fill([0.0; 2]);
+            return;
+        }
+        let outputs = row.codes.chunks_mut(TILE).zip(row.scales.chunks_mut(LANES)).zip(&mut row.super_scales);
+        let inputs = weights.chunks_exact_mut(TILE).zip(&self.importance);
+        for ((weights, importance), ((codes, scales), super_scales)) in inputs.zip(outputs) {
+            let largest = largest_magnitude(weights).clamp(row_largest / SUPER_SCALE_RANGE, row_largest);
+            let super_scale = largest / (S::HALF_RANGE * LARGEST_COVERING_SCALE);
+            *super_scales = [f32::from_bits(super_scale.to_bits() & F16_PRECISION), 0.0];
+            let inverse = super_scales[0].recip();
+            weights.iter_mut().for_each(|weight| *weight *= inverse);
+
+            let bytes = best_scales::<S>(weights, importance, self.search);
+            let groups = weights.as_chunks::<GROUP>().0.iter().zip(bytes);
+            for (((group, byte), scale), codes) in groups.zip(scales).zip(codes.as_chunks_mut::<GROUP>().0) {
+                *scale = S::value(byte.into());
+                let signed = nearest_codes(group, *scale, -S::HALF_RANGE, S::HALF_RANGE - 1.0);
+                *codes = array::from_fn(|at| signed[at].wrapping_add(S::HALF_RANGE as u8));
+            }
+        }
     }
-    simd_tile
 }
 
-/// Returns the value of a group scale's byte.
+/// Returns the value of a group scale's byte in q4 or q8.
+#[inline(always)]
 pub fn scale_value(byte: u8) -> f32 {
-    f32::from_bits(u32::from(byte & 0x80) << 24 | (u32::from(byte & 0x7f) + SCALE_BIAS as u32) << SCALE_SHIFT)
+    FloatScales::value(byte.into())
 }
 
 /// Returns the smallest scale that clips nothing.
 #[inline(always)]
 fn covering_q8_scale(group: &Group) -> u8 {
     let step = (largest_magnitude(group) / 127.0).to_bits().div_ceil(1 << SCALE_SHIFT) as i32 - SCALE_BIAS;
-    step.clamp(0, 0x7f) as u8
+    step.clamp(0, MAGNITUDE_BITS.into()) as u8
 }
 
-/// Returns, for each group, the first candidate with the least weighted squared error.
+/// Returns the codes in two's complement.
 #[inline(always)]
-fn best_q4_scales(weights: &[f32], importance: &SimdTile) -> [u8; LANES] {
-    let groups = &simd_tile(weights);
-    let (mut highest, mut lowest) = ([0f32; LANES], [0f32; LANES]);
-    for weights in groups {
-        // `max` and `min` look out for NaN, and do not vectorise.
-        for lane in 0..LANES {
-            highest[lane] = if weights[lane] > highest[lane] { weights[lane] } else { highest[lane] };
-            lowest[lane] = if weights[lane] < lowest[lane] { weights[lane] } else { lowest[lane] };
-        }
-    }
-    let (mut nearest, mut signs) = ([0i32; LANES], [0u32; LANES]);
-    for lane in 0..LANES {
-        let is_positive = highest[lane] >= -lowest[lane];
-        let full_scale = if is_positive { highest[lane] } else { -lowest[lane] } / 8.0;
-        nearest[lane] = ((full_scale.to_bits() + (1 << (SCALE_SHIFT - 1))) >> SCALE_SHIFT) as i32 - SCALE_BIAS;
-        signs[lane] = u32::from(is_positive);
-    }
-    let (mut best, mut least_errors) = ([0u32; LANES], [f32::INFINITY; LANES]);
-    for (steps, sign) in Q4_CANDIDATES {
-        let (mut bytes, mut scales) = ([0u32; LANES], [0f32; LANES]);
-        for lane in 0..LANES {
-            bytes[lane] = (nearest[lane] + steps).clamp(0, 0x7f) as u32 | (signs[lane] ^ u32::from(sign < 0)) << 7;
-            scales[lane] = scale_value(bytes[lane] as u8);
-        }
-        let errors = squared_q4_errors(groups, importance, &scales);
-        for lane in 0..LANES {
-            let is_better = errors[lane] < least_errors[lane];
-            best[lane] = if is_better { bytes[lane] } else { best[lane] };
-            least_errors[lane] = if is_better { errors[lane] } else { least_errors[lane] };
-        }
-    }
-    best.map(|byte| byte as u8)
-}
-
-#[inline(always)]
-fn squared_q4_errors(groups: &SimdTile, importance: &SimdTile, scales: &Lanes) -> Lanes {
-    let inverses: Lanes = array::from_fn(|lane| scales[lane].recip());
-    let mut sums = [0.0; LANES];
-    for (weights, importance) in groups.iter().zip(importance) {
-        for lane in 0..LANES {
-            let exact = weights[lane] * inverses[lane];
-            let miss = exact - (exact.clamp(-8.0, 7.0) + ROUNDER - ROUNDER);
-            sums[lane] += miss * miss * importance[lane];
-        }
-    }
-    array::from_fn(|lane| sums[lane] * scales[lane] * scales[lane])
-}
-
-#[inline(always)]
-fn nearest_codes(group: &Group, scale: u8, lowest: f32, highest: f32) -> [u8; GROUP] {
-    let inverse = scale_value(scale).recip();
+fn nearest_codes(group: &Group, scale: f32, lowest: f32, highest: f32) -> [u8; GROUP] {
+    let inverse = scale.recip();
     array::from_fn(|at| ((group[at] * inverse).clamp(lowest, highest) + ROUNDER).to_bits() as u8)
 }
 
@@ -214,10 +220,18 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::weights::testing::{bell_curve, dequantise, quantise, seeded};
+    use crate::weights::testing::{bell_curve, dequantise, seeded};
+
+    fn quantise(format: Format, columns: u32, weights: &[f32]) -> PackedRows<'static> {
+        Quantiser::new(format, columns, None).pack(Float::F32, bytemuck::cast_slice(weights))
+    }
 
     fn squared_error(weights: &[f32], packed: &PackedRows, norm_weight: &[f32]) -> f32 {
-        let restored = dequantise(Format::Q4, norm_weight.len() as u32, packed);
+        squared_error_in(Format::Q4, weights, packed, norm_weight)
+    }
+
+    fn squared_error_in(format: Format, weights: &[f32], packed: &PackedRows, norm_weight: &[f32]) -> f32 {
+        let restored = dequantise(format, norm_weight.len() as u32, packed);
         weights
             .iter()
             .zip(restored)
@@ -264,6 +278,38 @@ mod tests {
         assert!(squared_error(&weights, &informed, &norm_weight) < 0.6 * squared_error(&weights, &blind, &norm_weight));
     }
 
+    #[test]
+    fn each_bit_more_takes_about_three_quarters_off_the_squared_error() {
+        let weights = bell_curve(3, 16 * 600);
+        let errors = [Format::Q4, FIVE_BITS, SIX_BITS]
+            .map(|format| squared_error_in(format, &weights, &quantise(format, 600, &weights), &[1.0; 600]));
+        assert!(errors[1] < 0.28 * errors[0] && errors[2] < 0.28 * errors[1], "{errors:?}");
+    }
+
+    #[test]
+    fn calibration_keeps_the_small_weights_of_a_column_with_huge_inputs() {
+        let mut weights = bell_curve(4, 32 * 64);
+        weights.iter_mut().skip(5).step_by(64).for_each(|weight| *weight *= 0.05);
+        let inputs: Vec<f32> = (0..64).map(|column| if column == 5 { 1.0 } else { 1e-3 }).collect();
+        for format in [Format::Q4, FIVE_BITS, SIX_BITS] {
+            let importance = inputs.iter().map(|input| input * input).collect();
+            let [quick, calibrated] =
+                [Quantiser::new(format, 64, Some(&inputs)), Quantiser::calibrated(format, importance)]
+                    .map(|quantiser| quantiser.pack(Float::F32, bytemuck::cast_slice(&weights)))
+                    .map(|packed| squared_error_in(format, &weights, &packed, &inputs));
+            assert!(calibrated < 0.2 * quick, "{format:?}: {calibrated} {quick}");
+        }
+    }
+
+    #[test]
+    fn the_largest_floats_stay_finite_in_five_and_six_bits() {
+        for format in [FIVE_BITS, SIX_BITS] {
+            let restored = dequantise(format, 2, &quantise(format, 2, &[f32::MAX, f32::MIN]));
+            assert!(restored[0] >= HUGE_WEIGHT && restored[1] <= -HUGE_WEIGHT, "{restored:?}");
+            assert!(restored.iter().all(|weight| weight.is_finite()));
+        }
+    }
+
     proptest! {
         #![proptest_config(seeded())]
 
@@ -276,7 +322,7 @@ mod tests {
             weights.iter_mut().for_each(|weight| *weight *= 2f64.powi(exponent) as f32);
             weights.iter_mut().rev().take(zeros).for_each(|weight| *weight = 0.0);
             let row_largest = largest_magnitude(&weights);
-            for (format, step) in [(Format::Q8, 0.54 / 127.0), (Format::Q4, 0.2)] {
+            for (format, step) in [(Format::Q8, 0.54 / 127.0), (SIX_BITS, 0.05), (FIVE_BITS, 0.1), (Format::Q4, 0.2)] {
                 let restored = dequantise(format, columns, &quantise(format, columns, &weights));
                 for (group, restored) in weights.chunks(GROUP).zip(restored.chunks(GROUP)) {
                     let bound = largest_magnitude(group).max(row_largest / 128.0) * step + NEGLIGIBLE_WEIGHT;
@@ -290,7 +336,7 @@ mod tests {
             let mut weights = bell_curve(seed, columns as usize);
             let widest = quantise(Format::Q4, columns, &weights);
             let (mut codes, mut scales) = (vec![0; widest.codes.len()], vec![0; widest.group_scales.len()]);
-            weights.resize(weights.len().next_multiple_of(LANES * GROUP), 0.0);
+            weights.resize(weights.len().next_multiple_of(TILE), 0.0);
             Quantiser::new(Format::Q4, columns, None).pack_row(&mut weights, &mut codes, &mut scales);
             prop_assert_eq!((&codes[..], scales), (&widest.codes[..], widest.group_scales));
         }
@@ -298,7 +344,7 @@ mod tests {
         #[test]
         fn rows_pack_alike_alone_and_together(seed: u64, columns in 1..70u32, rows in 1..20usize) {
             let weights = bell_curve(seed, rows * columns as usize);
-            for format in [Format::Q8, Format::Q4] {
+            for format in Quantiser::FORMATS {
                 let alone = |row| dequantise(format, columns, &quantise(format, columns, row));
                 let expected: Vec<f32> = weights.chunks(columns as usize).flat_map(alone).collect();
                 prop_assert_eq!(alone(&weights), expected);

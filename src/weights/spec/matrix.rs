@@ -56,6 +56,19 @@ pub struct HeadSplit {
     pub value_rows: u32,
 }
 
+/// What a matrix does in its model, as far as that decides how many bits it gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It makes attention's queries, keys or values, or the latents that they come from.
+    AttentionInput,
+    /// It is part of an MLP, or of a stack of experts.
+    FeedForward,
+    Head,
+    /// It is both the LM head and the embedding.
+    TiedHead,
+    Other,
+}
+
 /// One matrix on the GPU, made of the modules that share its input.
 #[derive(Clone, Debug)]
 pub struct MatrixSpec {
@@ -70,6 +83,7 @@ pub struct MatrixSpec {
     /// The weight of the norm that feeds the matrix. It tells the quantiser which columns matter most.
     pub(in crate::weights) input_norm_weight: Option<TensorId>,
     pub(in crate::weights) quantisable: bool,
+    pub(in crate::weights) role: Role,
     pub(in crate::weights) head_split: Option<HeadSplit>,
 }
 
@@ -87,6 +101,7 @@ impl MatrixSpec {
             interleaved: false,
             input_norm_weight: None,
             quantisable: true,
+            role: Role::Other,
             head_split: None,
         }
     }
@@ -162,6 +177,10 @@ impl MatrixSpec {
         Self { input_norm_weight: norm_weight.into(), ..self }
     }
 
+    pub fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+
     /// Keeps the weights as they are stored, whatever the `Quant`.
     pub fn unquantised(self) -> Self {
         Self { quantisable: false, ..self }
@@ -170,7 +189,7 @@ impl MatrixSpec {
     /// Describes the `kv_b_proj` of latent attention, which the kernels take apart by heads.
     pub fn split_by_heads(module: String, split: HeadSplit, columns: u32) -> Self {
         let rows = split.heads * (split.key_rows + split.value_rows);
-        Self { head_split: Some(split), ..Self::single(module, rows, columns) }
+        Self { head_split: Some(split), role: Role::AttentionInput, ..Self::single(module, rows, columns) }
     }
 
     /// Sets the name that a LoRA adapter has for the modules. A matrix that no matmul reads cannot have one, and gets
@@ -209,6 +228,14 @@ impl MatrixSpec {
         let expert = module / modules_per_expert;
         let first_row: u64 = self.modules[expert * modules_per_expert..module].iter().map(Module::rows).sum();
         (expert as u32, first_row as u32..(first_row + self.modules[module].rows()) as u32)
+    }
+
+    /// Lists the experts that a module has rows of, each with those rows of the module.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub(in crate::weights) fn experts_of(&self, module: usize) -> impl Iterator<Item = (usize, Range<u64>)> + use<> {
+        let first = module / self.modules.len().div_ceil(self.experts as usize);
+        let (rows, each) = (self.modules[module].rows(), self.modules[module].expert_rows());
+        (first..).zip((0..rows).step_by(each as usize).map(move |start| start..start + each))
     }
 
     /// Returns the name of the one parameter in which transformers holds all these experts, such as

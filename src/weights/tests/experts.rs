@@ -43,7 +43,11 @@ fn experts_follow_each_other_and_survive_an_export() {
     for quant in Quant::ALL {
         let loaded = matrix_bytes_of(&manifest, &checkpoint, quant).unwrap();
         for (index, values) in assembled(&model).iter().enumerate() {
-            let packed = quantise(quant.format().filter(|_| index < 5).unwrap_or(Format::Bf16), COLUMNS, values);
+            let packed = quantise(
+                quant.saved_formats().first().copied().filter(|_| index < 5).unwrap_or(Format::Bf16),
+                COLUMNS,
+                values,
+            );
             let expected = [packed.codes.to_vec(), packed.group_scales, Float::F32.narrow(&packed.row_scales)];
             assert!(loaded[index] == expected, "matrix {index} in {quant}");
         }

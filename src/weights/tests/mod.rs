@@ -120,7 +120,8 @@ pub(super) fn matrix_bytes_of(manifest: &Manifest, checkpoint: &Checkpoint, quan
 fn exported(manifest: &Manifest, checkpoint: &Checkpoint, quant: Quant) -> (TempDir, Checkpoint) {
     let (folder, layout) = (tempfile::tempdir().unwrap(), layout_of(manifest, checkpoint, quant).unwrap());
     let out = folder.path().join("out");
-    block_on(write_quantised(checkpoint, manifest, &layout, &out, u64::MAX, &mut |_| ())).unwrap();
+    block_on(write_quantised(checkpoint, manifest, &layout, &Calibration::default(), &out, u64::MAX, &mut |_| ()))
+        .unwrap();
     (folder, block_on(Checkpoint::open(out)).unwrap())
 }
 

@@ -16,6 +16,7 @@ import { WarpweftError } from "./error.js";
  * @property {number} version
  * @property {Omit<Origin, "files">} origin
  * @property {Quant} quant
+ * @property {number} [formatVersion] of the quantised checkpoint that its pieces are of; 1 if it is absent
  * @property {Revision} revision
  * @property {Record<string, number | null>} lengths of the files; null for one that is not there
  * @property {number} bytes in its pieces; 0 until it is first saved
@@ -25,6 +26,8 @@ import { WarpweftError } from "./error.js";
 /** @typedef {Span & { bytes: Uint8Array<ArrayBuffer> }} Piece */
 
 const VERSION = 1;
+/** The `format_version` of what a conversion to q4 gives. */
+const Q4_FORMAT_VERSION = 2;
 const database = new Database("warpweft-models", ["copies", "pieces"]);
 
 /** @param {Pick<CopyRecord, "origin" | "quant">} record */
@@ -40,7 +43,22 @@ export function idOf({ origin: { key, branch, tag }, quant }) {
 export function newRecord({ kind, name, key, branch, tag }, quant) {
   const origin = { kind, name, key, branch, tag };
   const revision = { commit: null, stamps: {} };
-  return { version: VERSION, origin, quant, revision, lengths: {}, bytes: 0, isComplete: false };
+  const formatVersion = quant === "q4" ? Q4_FORMAT_VERSION : 1;
+  return { version: VERSION, origin, quant, formatVersion, revision, lengths: {}, bytes: 0, isComplete: false };
+}
+
+/**
+ * The record of a copy that is about to be loaded. An incomplete copy in another format is started anew, since the
+ * pieces that it lacks can no longer be made.
+ * @param {string} id
+ */
+export async function recordToLoad(id) {
+  const record = await findRecord(id);
+  if (!record || record.isComplete) return record;
+  const fresh = newRecord(record.origin, record.quant);
+  if ((record.formatVersion ?? 1) === fresh.formatVersion) return record;
+  await deleteCopy(id);
+  return fresh;
 }
 
 /** @param {unknown} record */
@@ -71,7 +89,7 @@ export function deleteCopy(id) {
 }
 
 /** @param {string} id */
-export const findRecord = (id) => database.transact("readonly", (copies) => soundRecord(copies, id));
+const findRecord = (id) => database.transact("readonly", (copies) => soundRecord(copies, id));
 
 /**
  * @param {IDBObjectStore} copies

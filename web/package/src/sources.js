@@ -3,7 +3,7 @@
 //     RemoteFiles or LocalFiles → ReadAhead → Conversion → KeptFiles → the engine
 
 import { Conversion, chooseGguf } from "./bindings.js";
-import { findRecord, idOf, newRecord } from "./copies.js";
+import { idOf, newRecord, recordToLoad } from "./copies.js";
 import { WarpweftError } from "./error.js";
 import { KeptFiles } from "./kept-files.js";
 import { LocalFiles } from "./local-files.js";
@@ -34,12 +34,12 @@ import { RemoteFiles } from "./remote-files.js";
 export async function openFiles(source, { quant, keep, gpuMemory }, listeners) {
   const { onWarning } = listeners;
   if (source.kind === "copy") {
-    const record = await findRecord(source.id);
+    const record = await recordToLoad(source.id);
     if (!record) throw new WarpweftError("model", "the copy is no longer in browser storage; load the model anew");
     return new KeptFiles(record, await converted(record.origin, record, listeners), onWarning);
   }
   const fresh = newRecord(source, quant);
-  const record = keep && (await findRecord(idOf(fresh)).then((stored) => stored ?? fresh, onWarning));
+  const record = keep && (await recordToLoad(idOf(fresh)).then((stored) => stored ?? fresh, onWarning));
   const files = await converted(source, record || fresh, listeners, gpuMemory);
   return record ? new KeptFiles(record, files, onWarning) : files;
 }

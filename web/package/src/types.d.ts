@@ -5,7 +5,7 @@
  */
 export type ModelSource = string | URL | File | FileList | File[] | Pick<Copy, "id">;
 
-/** `none` keeps weights as stored; the others take about 8.5 and 4.5 bits a weight. */
+/** `none` keeps weights as stored; the others take about 8.5 and 5 bits a weight. */
 export type Quant = "none" | "q8" | "q4";
 
 /** What makes kernels faster: dot products of packed int8, arithmetic in f16, and subgroup operations. */
