@@ -11,15 +11,10 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-import gguf  # type: ignore[import-not-found]
-import torch  # type: ignore[import-not-found]
-from safetensors import safe_open  # type: ignore[import-not-found]
-from transformers import (  # type: ignore[import-not-found]
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    PretrainedConfig,
-    PreTrainedModel,
-)
+import gguf
+import torch
+from safetensors import safe_open
+from transformers import AutoModelForCausalLM, AutoTokenizer, PretrainedConfig, PreTrainedModel
 
 WINDOW = 512
 GROUP = 16
