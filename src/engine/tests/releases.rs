@@ -77,7 +77,16 @@ fn a_saved_copy_has_the_same_bytes_as_quantising_at_load() {
     {
         let (original, spec, folder) = (fixture.checkpoint(), fixture.spec(), tempfile::tempdir().unwrap());
         let (layout, out) = (spec.layout(quant).unwrap(), folder.path().join("out"));
-        block_on(write_quantised(&original, &spec.builder.weights, &layout, &out, u64::MAX, &mut |_| ())).unwrap();
+        block_on(write_quantised(
+            &original,
+            &spec.builder.weights,
+            &layout,
+            &Default::default(),
+            &out,
+            u64::MAX,
+            &mut |_| (),
+        ))
+        .unwrap();
         let copy = block_on(Checkpoint::open(out)).unwrap();
         assert!(
             bytes_on_the_gpu(&copy, Quant::None) == bytes_on_the_gpu(&original, quant),
