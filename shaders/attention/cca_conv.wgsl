@@ -4,15 +4,19 @@
 // A workgroup takes one query or key head, for TILE rows of the step, through a depthwise convolution, a
 // convolution grouped by head, the query-key mean, the L2 norm and RoPE. One more workgroup writes those rows' values,
 // whose second half is shifted: it comes from the token before.
+//
+// With SPLIT, TILE is 1 and PARTS workgroups share the input channels of the grouped convolution. The last of them goes
+// on alone.
 
 import constants::{
-    FIRST_KERNEL, HEADS, HEAD_VEC4S, INPUT_VEC4S, KV_HEADS, QUERY_VEC4S, ROTARY_PAIRS, SECOND_KERNEL, SLICES, THREADS,
-    TILE,
+    FIRST_KERNEL, HEADS, HEAD_VEC4S, INPUT_VEC4S, KV_HEADS, QUERY_VEC4S, PARTS, ROTARY_PAIRS, SECOND_KERNEL, SLICES,
+    THREADS, TILE,
 };
 import package::lib::kv_cache::kv_offset;
 import package::lib::kv_write::{encode_in_block, store_key, store_value};
 import package::lib::math::sum_of;
-import package::lib::rope::{rope_coefficients, rope_partner};
+import package::lib::rope::{Frequency, rope_coefficients, rope_partner};
+@if(SPLIT) import package::lib::split_sum::{collect_parts, deposit_part};
 import package::lib::step::{Span, batch};
 
 // A row of the input holds the queries, the keys, the unshifted values and the values to be shifted.
@@ -36,10 +40,12 @@ const FIRST_BIAS = QK_VEC4S + VALUE_VEC4S;
 const SECOND_BIAS = FIRST_BIAS + QK_VEC4S;
 const FIRST_WEIGHTS = SECOND_BIAS + QK_VEC4S; // [FIRST_KERNEL, QK_VEC4S]
 const SECOND_WEIGHTS = FIRST_WEIGHTS + FIRST_KERNEL * QK_VEC4S; // [head size, SECOND_KERNEL, QK_VEC4S]
-const TEMPERATURES = SECOND_WEIGHTS + 4 * HEAD_VEC4S * SECOND_KERNEL * QK_VEC4S; // [KV_HEADS] floats
+// [ROTARY_PAIRS]: the high and the low 16 bits of a frequency's whole number, and its fraction
+const FREQUENCIES = SECOND_WEIGHTS + 4 * HEAD_VEC4S * SECOND_KERNEL * QK_VEC4S;
+const TEMPERATURES = FREQUENCIES + ROTARY_PAIRS; // [KV_HEADS] floats
 
 var<workgroup> sh_depthwise: array<array<vec4<f32>, HEAD_VEC4S>, TILE * SECOND_KERNEL>;
-var<workgroup> sh_parts: array<vec4<f32>, THREADS>;
+var<workgroup> sh_products: array<vec4<f32>, THREADS>;
 var<workgroup> sh_heads: array<array<vec4<f32>, HEAD_VEC4S>, TILE>;
 
 // A row of the step, as its span and its index in that.
@@ -95,12 +101,13 @@ fn write_values(first: u32, rows: u32, thread: u32) {
     }
 }
 
+// `thread` counts through all parts.
 fn save_state(span: Span, thread: u32) {
     let slot = span.state_out * STATE_VEC4S;
-    for (var item = thread; item < CONV_STATE_ROWS * QK_VEC4S; item += THREADS) {
+    for (var item = thread; item < CONV_STATE_ROWS * QK_VEC4S; item += PARTS * THREADS) {
         state[slot + item] = conv_input(span, span.rows + item / QK_VEC4S, item % QK_VEC4S);
     }
-    for (var vec4_idx = thread; vec4_idx < SHIFTED_VEC4S; vec4_idx += THREADS) {
+    for (var vec4_idx = thread; vec4_idx < SHIFTED_VEC4S; vec4_idx += PARTS * THREADS) {
         state[slot + CONV_STATE_ROWS * QK_VEC4S + vec4_idx] = value(span, span.rows, SHIFTED_VEC4S + vec4_idx);
     }
 }
@@ -151,7 +158,9 @@ fn load_epilogue(own: SpanRow, head: u32, vec4_idx: u32) -> Epilogue {
     epilogue.key_offset = kv_offset(own.span.block_table, position, kv_head);
     epilogue.temperature = select(table[TEMPERATURES + kv_head / 4][kv_head % 4], 1.0, head < HEADS);
     @if(ROTARY) @unroll for (var lane = 0u; lane < 4; lane++) {
-        epilogue.rotations[lane] = rope_coefficients(4 * vec4_idx + lane, position);
+        let stored = table[FREQUENCIES + (4 * vec4_idx + lane) % ROTARY_PAIRS];
+        let frequency = Frequency((u32(stored.x) << 16) | u32(stored.y), stored.z);
+        epilogue.rotations[lane] = rope_coefficients(frequency, 4 * vec4_idx + lane, position);
     }
     return epilogue;
 }
@@ -173,14 +182,17 @@ fn norm_and_rope(row: u32, vec4_idx: u32, epilogue: Epilogue) -> vec4<f32> {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let head = group.x;
+    let part = group.z;
     let first = group.y * TILE;
     let rows = select(min(TILE, batch.row_count - first), 1, TILE == 1);
     if head == HEADS + KV_HEADS {
-        write_values(first, rows, thread);
+        if part == PARTS - 1 {
+            write_values(first, rows, thread);
+        }
         for (var row = 0u; row < rows; row++) {
             let own = span_row(first + row);
             if own.row == 0 {
-                save_state(own.span, thread);
+                save_state(own.span, part * THREADS + thread);
             }
         }
         return;
@@ -190,7 +202,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let slice = thread / HEAD_VEC4S;
     let channels = head * HEAD_VEC4S + vec4_idx;
     // The grouped convolution's weights are the largest read, so their first loads are issued at once.
-    var weights = grouped_conv_weights(min(slice, HEAD_VEC4S - 1), channels);
+    let first_source = part * SLICES + slice;
+    var weights = grouped_conv_weights(min(first_source, HEAD_VEC4S - 1), channels);
     // Different slices of threads compute the depthwise convolution and the means, and load the epilogues.
     for (var task = SLICES - 1 - slice; task < TILE * (SECOND_KERNEL + 1); task += SLICES) {
         let row = task % TILE;
@@ -209,24 +222,31 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     workgroupBarrier();
 
     // Each slice of threads takes a part of the grouped convolution's input channels.
-    var parts: array<vec4<f32>, TILE>;
-    for (var source = slice; source < HEAD_VEC4S; source += SLICES) {
+    var products: array<vec4<f32>, TILE>;
+    for (var source = first_source; source < HEAD_VEC4S; source += PARTS * SLICES) {
         @unroll for (var k = 0u; k < SECOND_KERNEL; k++) {
             @unroll for (var row = 0u; row < TILE; row++) {
-                parts[row] += weights[k] * sh_depthwise[row * SECOND_KERNEL + k][source];
+                products[row] += weights[k] * sh_depthwise[row * SECOND_KERNEL + k][source];
             }
         }
-        if SLICES < HEAD_VEC4S {
-            weights = grouped_conv_weights(min(source + SLICES, HEAD_VEC4S - 1), channels);
+        if PARTS * SLICES < HEAD_VEC4S {
+            weights = grouped_conv_weights(min(source + PARTS * SLICES, HEAD_VEC4S - 1), channels);
         }
     }
+    @if(SPLIT) {
+        let sum = first * (HEADS + KV_HEADS) + head;
+        if !deposit_part(sum, part, thread, products[0]) {
+            return;
+        }
+        products[0] = collect_parts(sum, thread);
+    }
     @unroll for (var row = 0u; row < TILE; row++) {
-        sh_parts[thread] = parts[row];
+        sh_products[thread] = products[row];
         workgroupBarrier();
         if slice == 0 {
             var sum = sh_heads[row][vec4_idx];
             @unroll for (var other = 0u; other < SLICES; other++) {
-                sum += sh_parts[other * HEAD_VEC4S + vec4_idx];
+                sum += sh_products[other * HEAD_VEC4S + vec4_idx];
             }
             sh_heads[row][vec4_idx] = sum;
         }

@@ -27,26 +27,26 @@ fn rope_partner(channel: u32) -> u32 {
     return select(channel - ROTARY_PAIRS, channel + ROTARY_PAIRS, channel < ROTARY_PAIRS);
 }
 
-fn pair_cos_and_sin(pair: u32, position: u32) -> vec2<f32> {
-    let frequency = frequencies[pair];
+fn pair_cos_and_sin(frequency: Frequency, position: u32) -> vec2<f32> {
     return cos_and_sin(position * frequency.whole + u32(f32(position) * frequency.fraction));
 }
 
 // Returns the factors of a channel's own value and of its partner's. Channels from `2 * ROTARY_PAIRS` on are not
 // rotated.
-fn rope_coefficients(channel: u32, position: u32) -> vec2<f32> {
-    let angle = pair_cos_and_sin(channel % ROTARY_PAIRS, position);
+fn rope_coefficients(frequency: Frequency, channel: u32, position: u32) -> vec2<f32> {
+    let angle = pair_cos_and_sin(frequency, position);
     let coefficients = vec2(angle.x, select(angle.y, -angle.y, channel < ROTARY_PAIRS));
     return select(vec2(1.0, 0.0), coefficients, channel < 2 * ROTARY_PAIRS);
 }
 
 // Returns a channel after RoPE, given its own value and its partner's.
 fn rope(channel: u32, position: u32, own: f32, other: f32) -> f32 {
-    return dot(rope_coefficients(channel, position), vec2(own, other));
+    return dot(rope_coefficients(frequencies[channel % ROTARY_PAIRS], channel, position), vec2(own, other));
 }
 
 // Returns a vec4 after RoPE with interleaved pairs: (x, y) and (z, w).
 fn rope_interleaved(vec4_idx: u32, position: u32, channels: vec4<f32>) -> vec4<f32> {
-    let angles = vec4(pair_cos_and_sin(2 * vec4_idx, position), pair_cos_and_sin(2 * vec4_idx + 1, position));
+    let angles = vec4(pair_cos_and_sin(frequencies[2 * vec4_idx], position),
+        pair_cos_and_sin(frequencies[2 * vec4_idx + 1], position));
     return channels * angles.xxzz + vec4(-channels.y, channels.x, -channels.w, channels.z) * angles.yyww;
 }

@@ -3,18 +3,16 @@
 //   state = input (+ state weight ⊙ the previous layer's state, with HAS_ROUTER_STATE)
 //   probs = softmax(W3 · gelu(W2 · gelu(W1 · rms_norm(state) + b1) + b2))
 
-import constants::{EPSILON, EXPERTS_PER_TOKEN, LANES, ROUTER_LOGITS, THREADS, VEC4S};
+import constants::{EPSILON, LANES, ROUTER_LOGITS, THREADS, VEC4S};
 import package::format::{PACK_VEC4S, decode_f32};
-import package::lib::math::{NEG_INF, sum_of};
-import package::lib::moe_routing::Assignment;
+import package::lib::math::sum_of;
+import package::lib::mlp_router::{assign_top_k, gelu, stage_logit};
 import package::lib::pack::Pack;
-import package::lib::router_top_k::{PADDED_LOGITS, rank, sh_biased_scores};
 import package::lib::weights::{ROW_PACKS, ROW_VEC4S, load_pack};
 
 @group(0) @binding(4) var<storage> input: array<vec4<f32>>; // [rows, ROW_VEC4S]
 @group(0) @binding(5) var<storage> table: array<vec4<f32>>; // the router's small parameters; see the offsets below
 @group(0) @binding(6) var<storage, read_write> router_state: array<vec4<f32>>; // [rows, ROW_VEC4S]
-@group(0) @binding(7) var<storage, read_write> assignments: array<Assignment>; // [rows, EXPERTS_PER_TOKEN]
 
 // The offsets in `table`, as the host lays it out. The weight matrix is W1, W2 and W3, one below the other.
 const NORM_WEIGHT = 0u;
@@ -30,7 +28,6 @@ const LANE_PACKS = (ROW_PACKS + LANES - 1) / LANES;
 var<workgroup> sh_vectors: array<array<f32, 4 * ROW_VEC4S>, 2>;
 var<workgroup> sh_squares: array<f32, VEC4S>;
 var<workgroup> sh_parts: array<array<f32, ITER_ROWS>, LANES>;
-var<workgroup> sh_logits: array<f32, PADDED_LOGITS>;
 
 // These registers hold the next iteration's loads: this thread's part of a row, and the bias of the row that it
 // reduces.
@@ -73,14 +70,6 @@ fn reduce_dot(iter_row: u32) -> f32 {
     return sum;
 }
 
-// The exact GELU, with erf from Abramowitz and Stegun, formula 7.1.26, which is accurate to 1.5e-7.
-fn gelu(x: f32) -> f32 {
-    let t = 1.0 / (1.0 + 0.3275911 * 0.70710678 * abs(x));
-    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-    let tail = 0.5 * series * exp(-0.5 * x * x);
-    return x * select(tail, 1.0 - tail, x > 0.0);
-}
-
 fn update_router_state(row: u32, vec4_idx: u32) {
     var weighted = vec4(0.0);
     if vec4_idx < VEC4S {
@@ -102,18 +91,6 @@ fn norm_factor() -> f32 {
         squares += sh_squares[vec4_idx];
     }
     return inverseSqrt(squares / f32(WIDTH) + EPSILON);
-}
-
-fn softmax_of(own: u32) -> f32 {
-    var best = NEG_INF;
-    var total = 0.0;
-    @unroll for (var other = 0u; other < ROUTER_LOGITS; other++) {
-        best = max(best, sh_logits[other]);
-    }
-    @unroll for (var other = 0u; other < ROUTER_LOGITS; other++) {
-        total += exp(sh_logits[other] - best);
-    }
-    return exp(sh_logits[own] - best) / total;
 }
 
 @compute @workgroup_size(THREADS)
@@ -142,8 +119,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
                 if layer < 2 {
                     sh_vectors[1 - layer][row] = gelu(product * factor + bias);
                 } else {
-                    sh_logits[row] = product;
-                    sh_biased_scores[row] = bias;
+                    stage_logit(row, product, bias);
                 }
             }
             workgroupBarrier();
@@ -151,16 +127,5 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         factor = 1.0;
     }
 
-    var prob = 0.0;
-    if thread < ROUTER_LOGITS {
-        prob = softmax_of(thread);
-        sh_biased_scores[thread] += prob;
-    }
-    workgroupBarrier();
-    if thread < ROUTER_LOGITS {
-        let expert_rank = rank(thread);
-        if expert_rank < EXPERTS_PER_TOKEN {
-            assignments[id.x * EXPERTS_PER_TOKEN + expert_rank] = Assignment(thread, prob);
-        }
-    }
+    assign_top_k(id.x, thread);
 }

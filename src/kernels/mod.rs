@@ -22,6 +22,7 @@ mod self_check;
 mod shapes;
 mod sources;
 mod speculation;
+mod split_sum;
 mod ssm;
 mod step;
 mod tensor;
@@ -49,7 +50,7 @@ pub use moe::{
 };
 pub use norm::{
     EmbeddingBlend, NormKind, NormOutputs, PostNormResidual, PostNormWeights, ResidualChange, ResidualScaleWeights,
-    RmsNorm, SublayerOutput, post_norm_residual, residual_scale_norm,
+    RmsNorm, ScaledSum, SublayerOutput, post_norm_residual, residual_scale_gemv, residual_scale_norm,
 };
 pub use plan_config::{Bucket, PlanConfig, Precision};
 pub use recorder::Recorder;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::attention::QKV;
 use super::{ModelBuilder, Pass, PoolId, Recurrence, RecurrentStateId, SUBLAYER_OUTPUT, UniformInit};
 use crate::Result;
-use crate::kernels::{self, Causality, CcaBuffers, CcaShape, CcaWeights, Epilogue, MatmulInput, Tensor};
+use crate::kernels::{self, Causality, CcaBuffers, CcaShape, CcaWeights, Epilogue, MatmulInput, ScaledSum, Tensor};
 use crate::weights::{MatrixId, MatrixSpec, Role, TensorId, VectorId};
 
 /// The settings of one CCA layer.
@@ -40,7 +40,7 @@ pub struct Cca {
 #[derive(Debug)]
 struct Convolution {
     shape: CcaShape,
-    frequencies: Vec<f64>,
+    rotary_pairs: u32,
     table: VectorId,
     state: RecurrentStateId,
     pools: [PoolId; 2],
@@ -62,13 +62,13 @@ impl Cca {
             .with_input_norm(input_norm)
             .with_role(Role::AttentionInput);
         let o_proj = MatrixSpec::single(names.output, hidden_size, heads.query_width()).with_bias(spec.bias);
-        let CcaSpec { shape, frequencies, .. } = spec;
+        let (shape, rotary_pairs) = (spec.shape, spec.frequencies.len() as u32);
         let pools = builder.state.kv_pools(heads);
         Self {
             qkv_proj: builder.weights.matrix(qkv_proj),
             conv: builder.state.recurrent([shape.state_values()], |[state]| Convolution {
                 shape,
-                frequencies,
+                rotary_pairs,
                 table,
                 state,
                 pools,
@@ -77,10 +77,23 @@ impl Cca {
         }
     }
 
-    /// Records the layer, and returns its output.
-    pub fn record(&self, pass: &mut Pass, input: &mut MatmulInput, causality: Causality) -> Result<Tensor> {
-        let qkv = self.conv.input(pass)?;
-        pass.matmul(self.qkv_proj, input, Epilogue::Store, &qkv)?;
+    /// Records the layer, and returns its output. `source` is the sum whose norm the input is, if this plan made it.
+    pub fn record(
+        &self,
+        pass: &mut Pass,
+        input: &mut MatmulInput,
+        source: Option<&ScaledSum>,
+        causality: Causality,
+    ) -> Result<Tensor> {
+        let fused =
+            source.map(|sum| kernels::residual_scale_gemv(&mut pass.recorder, sum, &pass.weights[self.qkv_proj], &QKV));
+        let qkv = if let Some(qkv) = fused.transpose()?.flatten() {
+            qkv
+        } else {
+            let qkv = self.conv.input(pass)?;
+            pass.matmul(self.qkv_proj, input, Epilogue::Store, &qkv)?;
+            qkv
+        };
         let queries = self.conv.record(pass, &qkv)?;
         let (heads, cache) = (self.conv.shape.heads, pass.state.kv_cache(self.conv.pools));
         let mut attended = kernels::flash_attention(&mut pass.recorder, &queries, heads, cache, causality)?;
@@ -108,7 +121,7 @@ fn declare_table(builder: &mut ModelBuilder, names: &CcaNames, rows: [u32; 4], s
         builder.bias(format!("{second}.bias"), channels),
         builder.small_param(names.temperature.clone(), &[heads.kv], UniformInit { low: 1.0, high: 2.0 }),
     ];
-    let log_temperature = spec.log_temperature;
+    let (log_temperature, frequencies) = (spec.log_temperature, spec.frequencies.clone());
     builder.table(parts, move |[query, key, current, delayed, first, second, first_bias, second_bias, stored]| {
         let temperature = |stored: f32| if log_temperature { stored.clamp(1e-7, 2.0).exp() } else { stored };
         let weights = CcaWeights {
@@ -117,7 +130,7 @@ fn declare_table(builder: &mut ModelBuilder, names: &CcaNames, rows: [u32; 4], s
             biases: [first_bias, second_bias],
             temperatures: stored.into_iter().map(temperature).collect(),
         };
-        weights.table()
+        weights.table(&frequencies)
     })
 }
 
@@ -131,7 +144,7 @@ impl Convolution {
     fn record(&self, pass: &mut Pass, qkv: &Tensor) -> Result<Tensor> {
         let cache = pass.state.kv_cache(self.pools);
         let buffers = CcaBuffers { table: &pass.weights[self.table], state: &pass.state[self.state], cache };
-        kernels::cca_conv(&mut pass.recorder, qkv, self.shape, &self.frequencies, buffers)
+        kernels::cca_conv(&mut pass.recorder, qkv, self.shape, self.rotary_pairs, buffers)
     }
 }
 

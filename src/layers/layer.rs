@@ -2,7 +2,7 @@
 
 use super::Pass;
 use crate::Result;
-use crate::kernels::{Causality, IntermediateTensor, NormOutputs, Tensor};
+use crate::kernels::{Causality, IntermediateTensor, NormOutputs, ScaledSum, Tensor};
 
 /// The hidden states that one layer hands to the next within a plan.
 pub struct Hidden {
@@ -11,11 +11,13 @@ pub struct Hidden {
     /// Some layers end with the next layer's input norm, fused into their last dispatch. This is its result, with the
     /// quantised copies that the dispatch wrote. The first layer of a plan finds none.
     pub normed: Option<NormOutputs>,
+    /// If that norm follows a scaled residual connection, this has the terms of its sum, which are still intact.
+    pub scaled_sum: Option<ScaledSum>,
 }
 
 impl Hidden {
     pub fn new(residual: &Tensor) -> Self {
-        Self { residual: residual.clone(), normed: None }
+        Self { residual: residual.clone(), normed: None, scaled_sum: None }
     }
 }
 

@@ -4,7 +4,8 @@ use super::shared_tensors::RouterState;
 use super::{ModelBuilder, Pass, SmallParam, UniformInit};
 use crate::Result;
 use crate::kernels::{
-    self, IntermediateTensor, MatmulInput, MlpRouterBuffers, MlpRouterSpec, MlpRouterWeights, Routing, Scratch,
+    self, IntermediateTensor, MatmulInput, MlpRouterBuffers, MlpRouterSpec, MlpRouterWeights, Routing, ScaledSum,
+    Scratch,
 };
 use crate::weights::{MatrixId, MatrixSpec, VectorId};
 
@@ -71,10 +72,16 @@ impl MlpRouter {
         if self.spec.adds_previous_state { Ok(Some(self.state.tensor(pass)?.into())) } else { Ok(None) }
     }
 
-    /// Chooses each token's experts.
-    pub fn record(&self, pass: &mut Pass, input: &mut MatmulInput) -> Result<Routing> {
-        let projected = pass.recorder.tensor(&INPUT, self.spec.width)?;
-        kernels::router_matmul(&mut pass.recorder, &pass.weights[self.down], input, &projected)?;
+    /// Chooses each token's experts. The input is the norm of `source`.
+    pub fn record(&self, pass: &mut Pass, input: &mut MatmulInput, source: &ScaledSum) -> Result<Routing> {
+        let (recorder, down) = (&mut pass.recorder, &pass.weights[self.down]);
+        let projected = if let Some(projected) = kernels::residual_scale_gemv(recorder, source, down, &INPUT)? {
+            projected
+        } else {
+            let projected = recorder.tensor(&INPUT, self.spec.width)?;
+            kernels::router_matmul(recorder, down, input, &projected)?;
+            projected
+        };
         let state = &self.state.tensor(pass)?;
         let buffers = MlpRouterBuffers { layers: &pass.weights[self.layers], table: &pass.weights[self.table], state };
         kernels::router_mlp(&mut pass.recorder, &projected, self.spec, buffers)

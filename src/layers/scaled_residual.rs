@@ -2,7 +2,7 @@
 
 use super::{ModelBuilder, Norm, NormedHidden, Pass, SmallParam, UniformInit};
 use crate::Result;
-use crate::kernels::{self, MatmulInput, NormKind, ResidualScaleWeights, SublayerOutput, Tensor};
+use crate::kernels::{self, MatmulInput, NormKind, ResidualScaleWeights, ScaledSum, SublayerOutput, Tensor};
 use crate::weights::{TensorId, VectorId};
 
 /// The names of one connection's tensors. A side without a name is neither scaled nor shifted.
@@ -53,16 +53,17 @@ impl ScaledResidual {
         Self { norm_weight, normed: NormedHidden { width: hidden_size }, norm, table }
     }
 
-    /// Adds `output` to the residual, and returns the norm of the sum.
-    pub fn record(&self, pass: &mut Pass, output: SublayerOutput, residual: &Tensor) -> Result<MatmulInput> {
+    /// Writes the sum of `residual` and `output` to `new_residual`. Returns its norm, and the terms of the sum.
+    pub fn record(
+        &self,
+        pass: &mut Pass,
+        residual: &Tensor,
+        output: SublayerOutput,
+        new_residual: &Tensor,
+    ) -> Result<(MatmulInput, ScaledSum)> {
+        let sum =
+            ScaledSum { table: pass.weights[self.table].clone(), norm: self.norm, residual: residual.clone(), output };
         let normed = self.normed.tensor(pass)?;
-        kernels::residual_scale_norm(
-            &mut pass.recorder,
-            &pass.weights[self.table],
-            self.norm,
-            output,
-            residual,
-            &normed,
-        )
+        Ok((kernels::residual_scale_norm(&mut pass.recorder, &sum, new_residual, &normed)?, sum))
     }
 }

@@ -35,13 +35,14 @@ impl Rope {
     }
 }
 
-/// Returns the `Frequency` structs of `shaders/lib/rope.wgsl`. Each counts in 2⁻³² of a revolution, as a whole number
-/// and a fraction, so that the angle stays exact at positions where an f32 would lose it.
+/// Returns a `Frequency` of `shaders/lib/rope.wgsl`. It counts in 2⁻³² of a revolution, as a whole number and a
+/// fraction, so that the angle stays exact at positions where an f32 would lose it.
+pub(super) fn fixed_point(radians: f64) -> (u32, f32) {
+    let units = (radians / TAU).fract() * 2f64.powi(32);
+    (units as u32, units.fract() as f32)
+}
+
 pub(super) fn frequency_table(recorder: &mut Recorder, frequencies: &[f64]) -> Result<Buffer> {
-    let mut words = Vec::new();
-    for radians in frequencies {
-        let fixed_point = (radians / TAU).fract() * 2f64.powi(32);
-        words.extend([fixed_point as u32, (fixed_point.fract() as f32).to_bits()]);
-    }
-    recorder.workspace.table(words)
+    let words = frequencies.iter().copied().map(fixed_point).flat_map(|(whole, fraction)| [whole, fraction.to_bits()]);
+    recorder.workspace.table(words.collect())
 }

@@ -1,16 +1,19 @@
 //! A router that is a small MLP, with a state that passes from layer to layer.
 
 use super::{Routing, RoutingShape, route};
-use crate::gpu::{Buffer, Variant};
+use crate::gpu::{Buffer, Dispatch, Variant};
 use crate::kernels::grid::per_row;
 use crate::kernels::shapes::{Shape, assert_holds};
-use crate::kernels::{Matrix, Recorder, Tensor};
+use crate::kernels::split_sum::SplitSum;
+use crate::kernels::{DynamicDims, Matrix, Recorder, Tensor};
 use crate::{Error, Result};
 
 /// The kernel has a thread for each class.
 pub const MAX_MLP_ROUTER_CLASSES: u32 = 256;
 /// The kernel keeps two vectors of the router's width in workgroup memory.
 pub const MAX_MLP_ROUTER_WIDTH: u32 = 1024;
+/// A workgroup of `router_mlp_split` has so many hidden units, and the square of that in threads.
+const SLICE: u32 = 16;
 
 /// The shape of an MLP router.
 #[derive(Clone, Copy, Debug)]
@@ -72,23 +75,27 @@ pub fn router_mlp(
         return Err(Error::OutOfMemory("a router's matrices are too large for this device".into()));
     };
 
-    // A thread keeps up to eight packs in registers.
-    let lanes = layers.row_packs().div_ceil(8).next_power_of_two();
-    let threads = (1 << config.widest_workgroup().ilog2()).max(router.logits.next_power_of_two()).max(lanes);
-    let variant = layers
-        .specialise(Variant::new("moe/router_mlp"), shard)
-        .switch("SUBGROUPS", config.caps.subgroups)
-        .switch("HAS_ROUTER_STATE", router.adds_previous_state)
-        .float("EPSILON", router.epsilon)
-        .int("THREADS", threads)
-        .int("LANES", lanes)
-        .int("ROUTER_LOGITS", router.logits)
-        .int("EXPERTS_PER_TOKEN", router.top_k)
-        .int("VEC4S", router.width / 4);
-    let dispatch = shard
-        .bind(per_row(variant))
-        .bind("input", &input.buffer)
-        .bind("table", table)
-        .bind("router_state", &state.buffer);
+    let variant_of = |file| {
+        layers
+            .specialise(Variant::new(file), shard)
+            .switch("HAS_ROUTER_STATE", router.adds_previous_state)
+            .float("EPSILON", router.epsilon)
+            .int("ROUTER_LOGITS", router.logits)
+            .int("EXPERTS_PER_TOKEN", router.top_k)
+            .int("VEC4S", router.width / 4)
+    };
+    let may_split = router.width <= SLICE * SLICE && router.logits <= 2 * SLICE;
+    let dispatch = if may_split && !config.is_large_batch() && !config.caps.software {
+        let sum = SplitSum { sums_per_row: 1, parts: router.width.div_ceil(SLICE), threads: SLICE * SLICE, terms: 1 };
+        let grid = move |dims: &DynamicDims| [sum.parts, dims.rows, 1];
+        sum.bind(recorder, Dispatch::new(variant_of("moe/router_mlp_split"), grid))?
+    } else {
+        // A thread keeps up to eight packs in registers.
+        let lanes = layers.row_packs().div_ceil(8).next_power_of_two();
+        let threads = (1 << config.widest_workgroup().ilog2()).max(router.logits.next_power_of_two()).max(lanes);
+        per_row(variant_of("moe/router_mlp").int("THREADS", threads).int("LANES", lanes))
+    };
+    let dispatch =
+        shard.bind(dispatch).bind("input", &input.buffer).bind("table", table).bind("router_state", &state.buffer);
     route(recorder, dispatch, RoutingShape::of_experts(router.experts, router.top_k))
 }

@@ -2,6 +2,7 @@
 
 mod norm_quantize;
 mod post_norm_residual;
+mod residual_scale_gemv;
 mod residual_scale_norm;
 
 pub use norm_quantize::RmsNorm;
@@ -9,4 +10,5 @@ pub(super) use norm_quantize::norm_quantize;
 pub use post_norm_residual::{
     EmbeddingBlend, NormOutputs, PostNormResidual, PostNormWeights, ResidualChange, post_norm_residual,
 };
-pub use residual_scale_norm::{NormKind, ResidualScaleWeights, SublayerOutput, residual_scale_norm};
+pub use residual_scale_gemv::residual_scale_gemv;
+pub use residual_scale_norm::{NormKind, ResidualScaleWeights, ScaledSum, SublayerOutput, residual_scale_norm};

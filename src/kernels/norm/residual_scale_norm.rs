@@ -1,13 +1,13 @@
 //! A scaled residual connection, fused with the norm after it.
 
 use crate::Result;
-use crate::gpu::Buffer;
+use crate::gpu::{Buffer, Dispatch};
 use crate::kernels::grid::per_row;
 use crate::kernels::matmul::with_int8_output;
 use crate::kernels::moe::bind_expert_outputs;
 use crate::kernels::shapes::{Shape, assert_holds};
 use crate::kernels::util::padded;
-use crate::kernels::{BLOCK, MatmulInput, Recorder, Routing, Tensor};
+use crate::kernels::{BLOCK, Bucket, DynamicDims, MatmulInput, Recorder, Routing, Tensor};
 
 /// The small weights of [`residual_scale_norm`]. Each is `[hidden size]`.
 pub struct ResidualScaleWeights {
@@ -36,54 +36,80 @@ pub struct NormKind {
 }
 
 /// What a sublayer gives to the residual connection after it.
-pub enum SublayerOutput<'a> {
+pub enum SublayerOutput {
     /// Nothing is added at the start of a model.
     None,
-    Rows(&'a Tensor),
+    Rows(Tensor),
     /// The experts' outputs still have to be weighted and summed. A token that skips the experts gets zero, or with
     /// `skip_passes_input` the experts' input.
     Experts {
-        routing: &'a Routing,
-        outputs: &'a Tensor,
+        routing: Routing,
+        outputs: Tensor,
         skip_passes_input: bool,
     },
 }
 
-/// Computes `residual = residual_scale ⊙ residual + output_scale ⊙ output + shift`, and then
-/// `normed = norm_weight ⊙ norm(residual) + norm_bias`. On entry, `normed` holds the sublayer's input.
+/// `residual_scale ⊙ residual + output_scale ⊙ output + shift`, and the kind of norm that follows it.
+pub struct ScaledSum {
+    pub table: Buffer,
+    pub norm: NormKind,
+    pub residual: Tensor,
+    pub output: SublayerOutput,
+}
+
+impl ScaledSum {
+    /// Completes the dispatch of a kernel that imports `lib/scaled_residual`.
+    pub(super) fn bind(&self, bucket: Bucket, mut dispatch: Dispatch<DynamicDims>) -> Dispatch<DynamicDims> {
+        let Self { table, norm, residual, output } = self;
+        let shape = Shape::tokens(bucket, residual.width);
+        residual.assert_shape(shape);
+        assert_holds(table, 5 * residual.stride(), "the table of a scaled residual connection");
+        dispatch.variant = dispatch
+            .variant
+            .switch("UPDATE", matches!(output, SublayerOutput::Rows(_)))
+            .switch("MOE_COMBINE", matches!(output, SublayerOutput::Experts { .. }))
+            .switch("SKIP_PASSES_INPUT", self.reads_normed())
+            .float("EPSILON", norm.epsilon)
+            .int("WIDTH", residual.width)
+            .int("VEC4S", residual.vec4s());
+        let dispatch = dispatch.bind("table", table).bind("residual", &residual.buffer);
+        match output {
+            SublayerOutput::None => dispatch,
+            SublayerOutput::Rows(rows) => {
+                rows.assert_shape(shape);
+                dispatch.bind("update", &rows.buffer)
+            }
+            SublayerOutput::Experts { routing, outputs, .. } => {
+                outputs.assert_shape(shape.rows_per_token(routing.top_k));
+                bind_expert_outputs(dispatch, routing, outputs)
+            }
+        }
+    }
+
+    /// Whether the sum needs the previous norm's result, which its own norm replaces.
+    pub(super) fn reads_normed(&self) -> bool {
+        matches!(self.output, SublayerOutput::Experts { skip_passes_input: true, .. })
+    }
+}
+
+/// Writes the sum to `new_residual`, which may be its own residual, and then
+/// `normed = norm_weight ⊙ norm(new_residual) + norm_bias`. On entry, `normed` holds the sublayer's input.
 pub fn residual_scale_norm(
     recorder: &mut Recorder,
-    table: &Buffer,
-    norm: NormKind,
-    output: SublayerOutput,
-    residual: &Tensor,
+    sum: &ScaledSum,
+    new_residual: &Tensor,
     normed: &Tensor,
 ) -> Result<MatmulInput> {
     let config = recorder.config;
-    let shape = Shape::tokens(config.bucket, residual.width);
-    residual.assert_shape(shape);
+    let shape = Shape::tokens(config.bucket, sum.residual.width);
+    new_residual.assert_shape(shape);
     normed.assert_shape(shape);
-    assert_holds(table, 5 * residual.stride(), "the table of a scaled residual connection");
 
     let variant = config
-        .reduction("norm/residual_scale_norm", config.threads_for_row(residual.vec4s()))
-        .switch("LAYER_NORM", norm.is_layer_norm)
-        .float("EPSILON", norm.epsilon)
-        .int("WIDTH", residual.width)
-        .int("VEC4S", residual.vec4s());
-    let dispatch = match output {
-        SublayerOutput::None => per_row(variant),
-        SublayerOutput::Rows(rows) => {
-            rows.assert_shape(shape);
-            per_row(variant.switch("UPDATE", true)).bind("update", &rows.buffer)
-        }
-        SublayerOutput::Experts { routing, outputs, skip_passes_input } => {
-            outputs.assert_shape(shape.rows_per_token(routing.top_k));
-            let variant = variant.switch("MOE_COMBINE", true).switch("SKIP_PASSES_INPUT", skip_passes_input);
-            bind_expert_outputs(per_row(variant), routing, outputs)
-        }
-    };
-    let (dispatch, result) = with_int8_output(recorder, dispatch, normed)?;
-    recorder.push(dispatch.bind("table", table).bind("residual", &residual.buffer).bind("normed", &normed.buffer))?;
+        .reduction("norm/residual_scale_norm", config.threads_for_row(normed.vec4s()))
+        .switch("LAYER_NORM", sum.norm.is_layer_norm)
+        .switch("IN_PLACE", new_residual.id == sum.residual.id);
+    let (dispatch, result) = with_int8_output(recorder, sum.bind(config.bucket, per_row(variant)), normed)?;
+    recorder.push(dispatch.bind("new_residual", &new_residual.buffer).bind("normed", &normed.buffer))?;
     Ok(result)
 }

@@ -9,7 +9,7 @@ const SLOTS: usize = 16;
 
 /// For each span of each step: the slot that it reads, the slot that it writes, and its rows. A span that reads a slot
 /// which none has written starts a sequence.
-const SCHEDULE: [&[[u32; 3]]; 5] = [
+const SCHEDULE: [&[[u32; 3]]; 6] = [
     // A large batch has spans around the length of a chunk, and spans shorter than a convolution.
     &[[0, 1, 31], [2, 3, 32], [4, 5, 33], [6, 7, 1], [8, 9, 2], [10, 11, 65]],
     // A small batch goes on from there. One sequence starts, and two fork from slot 11.
@@ -18,6 +18,7 @@ const SCHEDULE: [&[[u32; 3]]; 5] = [
     &[[0, 1, 2], [6, 7, 1], [13, 12, 34], [10, 11, 9], [5, 4, 3], [5, 15, 20]],
     &[[7, 6, 1]],
     &[[6, 7, 1], [1, 0, 1], [2, 3, 1], [8, 9, 1], [12, 13, 1], [14, 10, 1], [4, 5, 1]],
+    &[[7, 6, 2], [0, 1, 1]],
 ];
 
 /// Returns slots that start as NaN, as if earlier sequences had left that behind.

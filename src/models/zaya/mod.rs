@@ -11,7 +11,7 @@ use settings::Settings;
 use super::Family;
 use crate::Result;
 use crate::config::Config;
-use crate::kernels::{IntermediateTensor, MatmulInput, MlpRouterSpec, SublayerOutput};
+use crate::kernels::{IntermediateTensor, MatmulInput, MlpRouterSpec, Scratch, SublayerOutput, Tensor};
 use crate::layers::{
     AttentionMode, Block, Cca, CcaSpec, EmbeddingAndHead, EmbeddingAndHeadSpec, FeedForward, HeadInput, Hidden, Layer,
     MlpRouter, Model, ModelBuilder, NormedHidden, Pass, ScaledResidual, ScaledResidualNames,
@@ -25,6 +25,10 @@ pub const ZAYA: Family = Family {
     declare_mtp: None,
     gguf: None,
 };
+
+/// Between a block's halves the residual stream is here. A connection that leaves its terms intact can run beside the
+/// projection after it, which computes the sum again.
+static MIDDLE_RESIDUAL: Scratch = Scratch::new("residual stream after attention");
 
 struct ZayaBlock {
     /// The first block starts with the embedding's own scale and shift, and with its input norm.
@@ -41,25 +45,27 @@ struct ZayaBlock {
 }
 
 impl ZayaBlock {
-    fn record_attention(&self, pass: &mut Pass, hidden: &mut Hidden, mode: AttentionMode) -> Result<MatmulInput> {
+    fn record_attention(&self, pass: &mut Pass, hidden: &mut Hidden, mode: AttentionMode) -> Result<Tensor> {
         let mut input = match (self.entry, hidden.normed.take()) {
-            (Some(entry), _) => entry.record(pass, SublayerOutput::None, &hidden.residual)?,
+            (Some(entry), _) => entry.record(pass, &hidden.residual, SublayerOutput::None, &hidden.residual)?.0,
             (None, Some(previous)) => previous.normed,
             // The previous block is on another device, which has sent its result as f32.
             (None, None) => MatmulInput::plain(&self.input.tensor(pass)?),
         };
-        let attended = self.attention.record(pass, &mut input, mode.causality())?;
-        self.after_attention.record(pass, SublayerOutput::Rows(&attended), &hidden.residual)
+        self.attention.record(pass, &mut input, hidden.scaled_sum.take().as_ref(), mode.causality())
     }
 }
 
 impl Layer for ZayaBlock {
     fn record(&self, pass: &mut Pass, hidden: &mut Hidden, mode: AttentionMode) -> Result<()> {
-        let input = &mut self.record_attention(pass, hidden, mode)?;
-        let routing = &self.router.record(pass, input)?;
-        let outputs = &self.experts.record_experts(pass, routing, input)?;
+        let attended = SublayerOutput::Rows(self.record_attention(pass, hidden, mode)?);
+        let middle = &pass.recorder.tensor(&MIDDLE_RESIDUAL, hidden.residual.width)?;
+        let (mut input, sum) = self.after_attention.record(pass, &hidden.residual, attended, middle)?;
+        let routing = self.router.record(pass, &mut input, &sum)?;
+        let outputs = self.experts.record_experts(pass, &routing, &mut input)?;
         let output = SublayerOutput::Experts { routing, outputs, skip_passes_input: self.skip_passes_input };
-        hidden.normed = Some(self.after_experts.record(pass, output, &hidden.residual)?.into());
+        let (normed, sum) = self.after_experts.record(pass, middle, output, &hidden.residual)?;
+        (hidden.normed, hidden.scaled_sum) = (Some(normed.into()), Some(sum));
         Ok(())
     }
 

@@ -65,7 +65,7 @@ fn check([query, kv, size]: [u32; 3], taps: [u32; 2], rotary_pairs: i32, kv_form
     let stages = schedule(&mut random, width);
     let expected: Vec<_> =
         stages.iter().map(|stage| stage.rows_of(|inputs| twin(shape, &weights, &frequencies, inputs))).collect();
-    let table = &vector(&weights.table());
+    let table = &vector(&weights.table(&frequencies));
     let cache_limit = cache_limit(kv_format);
 
     for (path, caps) in paths_without_products() {
@@ -80,7 +80,7 @@ fn check([query, kv, size]: [u32; 3], taps: [u32; 2], rotary_pairs: i32, kv_form
             let fused = tensor("fused", width);
             write_rows(&fused, &stage.inputs());
             let buffers = CcaBuffers { table, state, cache: pools.cache() };
-            let queries = kernels::cca_conv(&mut recorder, &fused, shape, &frequencies, buffers).unwrap();
+            let queries = kernels::cca_conv(&mut recorder, &fused, shape, rotary_pairs as u32, buffers).unwrap();
             run(&recorder.compile().unwrap(), step.extent());
 
             let queries = read_rows(&queries, step.rows.len());
