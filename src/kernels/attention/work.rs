@@ -40,8 +40,6 @@ pub(super) struct Work {
     visible_pages: u32,
     /// Contexts are split as long as that gives no more workgroups than this.
     max_workgroups: u32,
-    /// A split has at least so many pages, since it costs a load of its queries and a store of its results.
-    min_split_pages: u32,
     pub max_splits: u32,
 }
 
@@ -54,12 +52,8 @@ impl Work {
         let visible = op.selection.map(|selection| selection.top_k).or(heads.window).unwrap_or(u32::MAX);
         // Barriers are so slow on a CPU that more workgroups only cost time.
         let filling = if config.caps.software { 8 } else { config.caps.filling_workgroups };
-        let (wanted, min_split_pages) = match spans {
-            Spans::All => (filling, 1),
-            // Contexts differ in length, and with several rounds of workgroups the device is full until near the end.
-            Spans::Decode => (4 * filling, 4),
-            Spans::Prefill => (filling, 4),
-        };
+        // Decoding sequences differ in length, and with several rounds of workgroups the device is full until near the end.
+        let wanted = if spans == Spans::Decode { 4 * filling } else { filling };
         let mut work = Self {
             spans,
             heads,
@@ -68,7 +62,6 @@ impl Work {
             max_rows: MAX_ROWS as u32,
             visible_pages: visible.div_ceil(PAGE_TOKENS as u32) + 1,
             max_workgroups: wanted,
-            min_split_pages,
             max_splits: MAX_SPLITS,
         };
         if spans == Spans::All {
@@ -89,8 +82,14 @@ impl Work {
 
     /// Returns into how many parts a step cuts each context.
     pub fn splits(self, dims: &DynamicDims) -> u32 {
-        let worthwhile = dims.max_pages.min(self.visible_pages) / self.min_split_pages;
-        self.filling_splits(self.spans.rows(dims)).min(worthwhile).max(1)
+        let rows = self.spans.rows(dims);
+        // A split costs a load of its queries and a store of its results, so it must have keys enough to outweigh those.
+        let min_pages = match self.spans {
+            Spans::All => 1,
+            Spans::Decode => 4,
+            Spans::Prefill => (2 * rows / PAGE_TOKENS as u32).max(4),
+        };
+        self.filling_splits(rows).min(dims.max_pages.min(self.visible_pages) / min_pages).max(1)
     }
 
     /// Returns the grid that `make_task` in `shaders/lib/attention.wgsl` expects.
