@@ -17,6 +17,14 @@ fn json_has_every_field_for_a_checkpoint_and_for_random_weights() {
 }
 
 #[test]
+fn each_batch_size_gets_a_result() {
+    let output = Scratch::new().bench("--model model --batch 3,1 --prompt 0 --generate 2 --repeat 1 --json").stdout();
+    let reports = serde_json::Deserializer::from_str(&output).into_iter::<serde_json::Value>();
+    let batches: Vec<f64> = reports.map(|report| number(&report.unwrap(), "batch")).collect();
+    assert_eq!(batches, [3.0, 1.0]);
+}
+
+#[test]
 fn a_missing_config_fails_with() {
     Scratch::new().bench("--config absent.json").fails_with(&["absent.json"]);
 }

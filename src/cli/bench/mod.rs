@@ -42,9 +42,10 @@ struct BenchArgs {
     /// Tokens that are in the cache before the timing starts
     #[arg(long, value_name = "N", default_value_t = 0)]
     depth: u32,
-    /// Sequences at once; more than one decode from depth + prompt
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_SEQUENCES as i64))]
-    batch: u32,
+    /// Sequences at once; more than one decode from depth + prompt. Several sizes, with commas, give a result each
+    #[arg(long, value_name = "N,…", default_value = "1", value_delimiter = ',')]
+    #[arg(value_parser = value_parser!(u32).range(1..=MAX_SEQUENCES as i64))]
+    batch: Vec<u32>,
     /// Timings to take the median of
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..))]
     repeat: u32,
@@ -54,7 +55,7 @@ struct BenchArgs {
     /// Add the time and bandwidth of each kernel
     #[arg(long)]
     profile: bool,
-    /// Print the result as one JSON object
+    /// Print each result as one JSON object
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -67,8 +68,14 @@ pub fn main() -> ExitCode {
     init_logger();
     let draft_config = args.model.draft.take_if(|draft| args.config.is_some() && Path::new(draft).is_file());
     exit_with(pollster::block_on(job::run(&args.model, args.checkpoint(), &args.model.lora, async {
-        let report = measure(&args, draft_config).await?;
-        if args.json { print_json(&serde_json::json!(report)) } else { print(report) }
+        let mut loaded = load(&args, draft_config).await?;
+        for (index, batch) in args.batch.iter().enumerate() {
+            // After the first batch size, the GPU has idled only for a moment.
+            let warm_up = if index == 0 { WARM_UP } else { WARM_UP / 10 };
+            let report = measure(&args, &mut loaded, *batch as usize, warm_up).await?;
+            if args.json { print_json(&serde_json::json!(report))? } else { print(report)? }
+        }
+        Ok(())
     })))
 }
 
@@ -79,44 +86,63 @@ impl BenchArgs {
             None => self.model.checkpoint(HubFiles::All).await,
         }
     }
+
+    /// Returns the workloads of the prefill, decode and verify phases.
+    fn workloads(&self, batch: usize, has_draft: bool) -> [Workload; 3] {
+        let [prompt, generate, depth] = [self.prompt, self.generate, self.depth].map(|count| count as usize);
+        // Random weights find all tokens about equally likely, so sampling would accept any draft's tokens.
+        let temperature = if has_draft { 0.0 } else { 1.0 };
+        let prefill = Workload { sequences: batch, depth, tokens: prompt, phase: Phase::Prefill, temperature };
+        let decode_depth = if batch > 1 { depth + prompt } else { depth };
+        let decode =
+            Workload { depth: decode_depth, tokens: generate, phase: Phase::Decode { draft_tokens: None }, ..prefill };
+        let rows = self.verify.unwrap_or(0) as usize;
+        let verify =
+            Workload { sequences: 1, depth, tokens: rows * VERIFIED_STEPS, phase: Phase::Verify { rows }, temperature };
+        [prefill, decode, verify]
+    }
 }
 
-/// Loads the model and times it. `draft_config` is the config file of a draft model with random weights.
-async fn measure(args: &BenchArgs, draft_config: Option<String>) -> Result<Report> {
-    let [prompt, generate, depth, batch] =
-        [args.prompt, args.generate, args.depth, args.batch].map(|count| count as usize);
-    // Random weights find all tokens about equally likely, so sampling would accept any draft's tokens.
-    let temperature = if args.model.draft.is_some() || draft_config.is_some() { 0.0 } else { 1.0 };
-    let prefill = Workload { sequences: batch, depth, tokens: prompt, phase: Phase::Prefill, temperature };
-    let decode_depth = if batch > 1 { depth + prompt } else { depth };
-    let decode =
-        Workload { depth: decode_depth, tokens: generate, phase: Phase::Decode { draft_tokens: None }, ..prefill };
-    let rows = args.verify.unwrap_or(0) as usize;
-    let verify =
-        Workload { sequences: 1, depth, tokens: rows * VERIFIED_STEPS, phase: Phase::Verify { rows }, temperature };
+/// An engine that has room for the largest batch.
+struct Loaded {
+    engine: Engine,
+    gpus: Vec<Gpu>,
+    has_draft: bool,
+    seconds: f64,
+}
 
+/// `draft_config` is the config file of a draft model with random weights.
+async fn load(args: &BenchArgs, draft_config: Option<String>) -> Result<Loaded> {
+    let batch = args.batch.iter().copied().max().unwrap_or(1) as usize;
     let (checkpoint, gpus) = (args.checkpoint().await?, args.model.gpus().await?);
-    let gpu = &gpus[gpus.len() - 1];
     let mut options = EngineOptions { max_sequences: batch, ..args.model.engine_options().await? };
     if let Some(config) = draft_config {
         options.draft = Some(Draft::Checkpoint(Checkpoint::random(config, None).await?));
     }
-    options.context = options.context.or([prefill, decode, verify].map(Workload::context).into_iter().max());
+    let has_draft = options.draft.is_some();
+    options.context = options.context.or(args.workloads(batch, has_draft).map(Workload::context).into_iter().max());
     // The rounds rely on what `fill_cache` has left, however long they take.
     options.cache_idle = Duration::MAX;
     let start = Instant::now();
-    let engine = &mut job::load(&gpus, &checkpoint, &options).await?;
-    let load_s = start.elapsed().as_secs_f64();
+    let engine = job::load(&gpus, &checkpoint, &options).await?;
+    Ok(Loaded { engine, gpus, has_draft, seconds: start.elapsed().as_secs_f64() })
+}
 
-    let prefill_tps = tokens_per_second(engine, prefill, args.repeat).await?;
-    let decode_tps = tokens_per_second(engine, decode, args.repeat).await?;
+async fn measure(args: &BenchArgs, loaded: &mut Loaded, batch: usize, warm_up: Duration) -> Result<Report> {
+    let Loaded { engine, gpus, has_draft, seconds: load_s } = loaded;
+    let gpu = &gpus[gpus.len() - 1];
+    let [prefill, decode, verify] = args.workloads(batch, *has_draft);
+    let rows = args.verify.unwrap_or(0) as usize;
+
+    let prefill_tps = tokens_per_second(engine, prefill, args.repeat, warm_up).await?;
+    let decode_tps = tokens_per_second(engine, decode, args.repeat, warm_up).await?;
     let cost = decode_tps.map(|_| engine.last_cost());
     let Occupancy { drafted, accepted, .. } = engine.occupancy();
-    let verify_tps = tokens_per_second(engine, verify, args.repeat).await?;
-    let round_s =
-        if options.draft.is_some() && rows > 1 { round_seconds(engine, verify, rows - 1).await? } else { None };
+    let verify_tps = tokens_per_second(engine, verify, args.repeat, warm_up).await?;
+    let round_s = if *has_draft && rows > 1 { round_seconds(engine, verify, rows - 1).await? } else { None };
     let mut report = Report {
         adapter: gpu.summary().name.clone(),
+        batch,
         prefill_tps,
         decode_tps,
         verify_step_s: verify_tps.map(|tps| rows as f64 / tps),
@@ -126,24 +152,29 @@ async fn measure(args: &BenchArgs, draft_config: Option<String>) -> Result<Repor
         bytes_per_token: cost.map(|cost| cost.weight_bytes / batch as u64),
         gpu_bytes: gpus.iter().map(Gpu::allocated_bytes).sum(),
         copy_bytes_per_s: copy_bytes_per_second(gpu).await?,
-        load_s,
+        load_s: *load_s,
         prefill_profile: None,
         decode_profile: None,
         verify_profile: None,
     };
     if args.profile {
         report.prefill_profile =
-            profile(engine, Workload { tokens: prompt.min(MAX_STEP_ROWS), sequences: 1, ..prefill }).await?;
+            profile(engine, Workload { tokens: prefill.tokens.min(MAX_STEP_ROWS), sequences: 1, ..prefill }).await?;
         // Halfway through the reply, where the context is as long as it is on average.
-        let halfway =
-            Workload { depth: decode_depth + generate / 2, tokens: (generate / 2).min(PROFILED_TOKENS), ..decode };
+        let half = decode.tokens / 2;
+        let halfway = Workload { depth: decode.depth + half, tokens: half.min(PROFILED_TOKENS), ..decode };
         report.decode_profile = profile(engine, halfway).await?;
         report.verify_profile = profile(engine, Workload { tokens: rows, ..verify }).await?;
     }
     Ok(report)
 }
 
-async fn tokens_per_second(engine: &mut Engine, workload: Workload, repeat: u32) -> Result<Option<f64>> {
+async fn tokens_per_second(
+    engine: &mut Engine,
+    workload: Workload,
+    repeat: u32,
+    warm_up: Duration,
+) -> Result<Option<f64>> {
     if workload.tokens == 0 {
         return Ok(None);
     }
@@ -155,12 +186,12 @@ async fn tokens_per_second(engine: &mut Engine, workload: Workload, repeat: u32)
         Ok((start.elapsed(), engine.occupancy().resizes > resizes))
     };
     // The first round compiles the plans, and the GPU idles meanwhile.
-    let mut warm_up = if timed(0).await?.0 > 10 * WARM_UP { WARM_UP } else { Duration::ZERO };
+    let mut discarded = if timed(0).await?.0 > 10 * WARM_UP { warm_up } else { Duration::ZERO };
     let mut times = Vec::new();
     for round in 1.. {
         let (time, has_grown) = timed(round).await?;
-        if warm_up < WARM_UP || has_grown {
-            warm_up += time;
+        if discarded < warm_up || has_grown {
+            discarded += time;
         } else {
             times.push(time.as_secs_f64());
         }

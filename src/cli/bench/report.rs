@@ -9,6 +9,7 @@ use crate::runtime::size;
 #[derive(serde::Serialize)]
 pub struct Report {
     pub adapter: String,
+    pub batch: usize,
     pub prefill_tps: Option<f64>,
     pub decode_tps: Option<f64>,
     pub verify_step_s: Option<f64>,
@@ -30,6 +31,9 @@ impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         writeln!(out, "adapter  {}, copying at {:.0} GB/s", self.adapter, self.copy_bytes_per_s / 1e9)?;
         writeln!(out, "load     {:.2} s, {} of GPU memory", self.load_s, size::show(self.gpu_bytes))?;
+        if self.batch > 1 {
+            writeln!(out, "batch    {} sequences", self.batch)?;
+        }
         if let Some(tps) = self.prefill_tps {
             writeln!(out, "prefill  {tps:.1} tokens/s")?;
         }
