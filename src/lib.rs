@@ -58,8 +58,8 @@ mod web;
 mod weights;
 
 pub use engine::{
-    Draft, Engine, EngineOptions, Event, FinishReason, Inspection, Logprobs, Occupancy, Precompile, Prompt, Request,
-    RequestId, Sampling, inspect,
+    CheckReport, CheckResult, Draft, Engine, EngineOptions, Event, FinishReason, Inspection, Logprobs, Occupancy,
+    Precompile, Prompt, Request, RequestId, Sampling, check, inspect,
 };
 #[cfg(not(target_arch = "wasm32"))]
 pub use engine::{calibrate, quantize, quantize_calibrated, read_imatrix};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use crate::config::Config;
-use crate::gpu::Caps;
+use crate::gpu::{Caps, Cooperative};
 use crate::kernels::Bucket;
 use crate::weights::uniform;
 use crate::{Gpu, GpuOptions};
@@ -18,19 +18,23 @@ pub fn gpu() -> &'static Gpu {
 
 /// Returns each choice of kernels that the device can run, with its name.
 ///
-/// The last two have a GPU's shapes on a CPU, and a CPU's on a GPU. They leave out cooperative matrices, over whose
+/// The last two have a GPU's shapes on a CPU, and a CPU's on a GPU. The last also has the least
+/// workgroup size of Metal. They leave out cooperative matrices, over whose
 /// large tiles a software compiler hangs.
 pub fn paths() -> Vec<(&'static str, Caps)> {
     let offered = gpu().caps();
     let (plain, software) = (offered.plain(), !offered.software);
+    // A driver may make its subgroups smaller than the largest size that it reports, as AMD's can.
+    let wide = offered.cooperative.map(|it| Cooperative { subgroup_threads: (2 * it.subgroup_threads).min(64), ..it });
     distinct([
         ("plain", plain),
         ("subgroups", Caps { subgroups: offered.subgroups, ..plain }),
         ("int8 dot", Caps { packed_dot: offered.packed_dot, ..plain }),
         ("f16", Caps { packed_f16: offered.packed_f16, ..plain }),
         ("cooperative", Caps { packed_dot: false, ..offered }),
+        ("cooperative, wide subgroups", Caps { packed_dot: false, cooperative: wide, ..offered }),
         ("other shapes, plain", Caps { software, ..plain }),
-        ("other shapes, subgroups", Caps { software, cooperative: None, ..offered }),
+        ("other shapes, subgroups", Caps { software, cooperative: None, min_barrier_threads: 64, ..offered }),
     ])
 }
 

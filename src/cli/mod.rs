@@ -2,6 +2,7 @@
 
 mod advice;
 pub mod bench;
+mod check;
 mod devices;
 mod input;
 mod inspect;
@@ -56,6 +57,8 @@ enum Command {
     Inspect(model::ModelArgs),
     /// List the GPUs, their features and the kernels each would get
     Devices,
+    /// Try every model family and weight format on a GPU, and print a report
+    Check(check::CheckArgs),
     /// Write a quantised copy of a model
     Quantize(quantize::QuantizeArgs),
 }
@@ -74,6 +77,7 @@ pub fn main() -> ExitCode {
             Command::Prompt(args) => prompt::run(&args, json).await,
             Command::Inspect(args) => inspect::run(&args, json).await,
             Command::Devices => devices::run(json).await,
+            Command::Check(args) => check::run(args, json).await,
             Command::Quantize(args) => quantize::run(&args, json).await,
         }
     }))

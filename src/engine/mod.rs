@@ -11,11 +11,13 @@
 //! | `runner/` | records plans, submits steps and reads their results back |
 //! | `parallel/` | the earlier stages of a model that is split over devices |
 //! | `load/` | declares a model, plans its memory and uploads it |
+//! | `check/` | tries a GPU on small cases with known results |
 
 mod batch;
 mod cache;
 #[cfg(not(target_arch = "wasm32"))]
 mod calibrate;
+mod check;
 mod grammar;
 mod load;
 mod masks;
@@ -33,6 +35,7 @@ mod startup;
 #[cfg(test)]
 mod tests;
 
+pub use check::{CheckReport, CheckResult, check};
 pub use grammar::{Grammar, Matcher};
 #[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
 pub use load::MemoryPlan;

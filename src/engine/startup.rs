@@ -1,5 +1,6 @@
 //! Puts an engine together: it loads the model, and gives it a scheduler and a runner.
 
+use super::check::working_caps;
 use super::load::{DeviceMemory, ModelSpec, configure_stages, upload};
 use super::memory::CacheClock;
 #[cfg(not(target_arch = "wasm32"))]
@@ -8,6 +9,7 @@ use super::runner::{PipelineClient, Runner, StageConfig};
 use super::scheduler::Scheduler;
 use super::speculation::Speculator;
 use super::{Engine, EngineOptions, Limits, Precompile, Prompt, Request};
+use crate::gpu::Caps;
 use crate::kernels::Bucket;
 use crate::{Checkpoint, Gpu, Progress, Result};
 
@@ -41,6 +43,18 @@ impl Engine {
         let count = stages.len();
         let pipeline = (count > 0).then(|| PipelineClient::new(stages, count));
         last.load(&gpus[count], pipeline, progress).await
+    }
+
+    /// Loads one of the self-check's own models, with the features of `caps` and whatever memory it needs.
+    pub(super) async fn load_unchecked(
+        gpu: &Gpu,
+        caps: Caps,
+        checkpoint: &Checkpoint,
+        options: &EngineOptions,
+    ) -> Result<Self> {
+        let device = DeviceMemory { free_bytes: None, caps, ..DeviceMemory::of(gpu) };
+        let (_, last) = LastStage::plan(checkpoint, options, &[device]).await?;
+        last.load_with(gpu, caps, None, &mut |_| {}).await
     }
 
     /// Runs a short prefill and a decode step, which leave nothing in the cache. They pay what only a first step does:
@@ -87,6 +101,17 @@ impl<'a> LastStage<'a> {
         pipeline: Option<PipelineClient>,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Engine> {
+        let caps = working_caps(gpu, &self.spec, &self.config).await?;
+        self.load_with(gpu, caps, pipeline, progress).await
+    }
+
+    async fn load_with(
+        self,
+        gpu: &Gpu,
+        caps: Caps,
+        pipeline: Option<PipelineClient>,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Engine> {
         let speculator = self.speculator();
         let Self { checkpoint, options, spec, config } = self;
         let cache = config.cache;
@@ -102,7 +127,7 @@ impl<'a> LastStage<'a> {
             scheduler.stages += pipeline.stages;
         }
         let bits_per_weight = spec.layout(options.quant)?.bits_per_weight();
-        let runner = Runner::new(gpu, upload(gpu, checkpoint, spec, config, progress).await?, pipeline)?;
+        let runner = Runner::new(gpu, upload(gpu, caps, checkpoint, spec, config, progress).await?, pipeline)?;
         let mut engine = Engine {
             scheduler,
             runner,
@@ -140,6 +165,7 @@ impl Stage {
     ) -> Result<Self> {
         let options = EngineOptions { adapters: adapters.to_vec(), ..EngineOptions::default() };
         let spec = ModelSpec::with_options(checkpoint, &options).await?;
-        Ok(Self::new(gpu, upload(gpu, checkpoint, spec, config, progress).await?))
+        let caps = working_caps(gpu, &spec, &config).await?;
+        Ok(Self::new(gpu, upload(gpu, caps, checkpoint, spec, config, progress).await?))
     }
 }

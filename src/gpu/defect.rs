@@ -18,6 +18,7 @@ impl Gpu {
     /// Gives this handle and its clones a defect, or mends it. [`Gpu::with_caps`] makes a handle that no other test has.
     pub(crate) fn set_defect(&self, defect: Option<Defect>) {
         *locked(&self.0.defect) = defect;
+        locked(&self.0.passed_checks).clear();
     }
 
     pub(crate) fn defect(&self) -> Option<Defect> {
@@ -53,13 +54,6 @@ mod tests {
         gpu.set_defect(None);
         gpu.clear_fault();
         assert!(matches!(gpu.check(), Err(Error::Device(_))));
-    }
-
-    #[test]
-    fn a_kernel_that_does_nothing_is_for_the_self_check_to_find() {
-        let gpu = gpu().with_caps(gpu().caps());
-        gpu.set_defect(Some(Defect::SkipsKernels(Arc::new(|_| true))));
-        assert_eq!(count_to(&gpu, 3).unwrap(), 0);
     }
 
     #[test]

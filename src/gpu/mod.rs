@@ -33,9 +33,11 @@ mod speed;
 mod staging;
 mod timing;
 mod unroll;
+mod verdicts;
 #[cfg(any(target_os = "linux", target_os = "android", windows))]
 mod vulkan;
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -105,6 +107,7 @@ struct Shared {
     last_flush: Mutex<Option<Fence>>,
     spare_staging: staging::SpareStaging,
     pass_counter: Option<pass_counter::PassCounter>,
+    passed_checks: Mutex<HashSet<String>>,
     #[cfg(test)]
     defect: Mutex<Option<Defect>>,
 }
@@ -210,8 +213,8 @@ impl Gpu {
             label: Some("warpweft"),
             required_features: caps::useful_features(physical),
             required_limits: physical.limits(),
-            // SAFETY: this admits cooperative matrices. Before a model uses them, a self-check compares one GEMM and one
-            // attention kernel with known results. It does not try every kernel or tile shape.
+            // SAFETY: this admits cooperative matrices. Before a model uses them, a self-check compares its kinds of
+            // kernel with known results. It does not try every tile shape.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             // Matrices above the block size get an allocation of their own, so blocks leave little unused.
             memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: 8 << 20..16 << 20 },
@@ -240,6 +243,7 @@ impl Gpu {
         let hides_failures = summary.backend == wgpu::Backend::Metal.to_str() || cfg!(test);
         Self(Arc::new(Shared {
             pass_counter: hides_failures.then(|| pass_counter::PassCounter::new(&device)),
+            passed_checks: Mutex::default(),
             #[cfg(test)]
             defect: Mutex::default(),
             device,

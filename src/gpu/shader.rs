@@ -97,6 +97,21 @@ impl Variant {
         parts.join("-").replace('/', "_").to_lowercase()
     }
 
+    /// Returns the constant `THREADS`, which is the workgroup size of most kernels.
+    #[cfg(test)]
+    pub fn threads(&self) -> Option<u32> {
+        self.constants.get("THREADS")?.trim_end_matches('u').parse().ok()
+    }
+
+    /// Names the file, the weight format and all constants but those of a matrix's shape.
+    #[cfg(test)]
+    pub fn tiling(&self) -> String {
+        let is_shape =
+            |name: &str| ["COLUMNS", "WEIGHT_ROW", "EXPERT", "STRIDE", "WIDTH"].iter().any(|it| name.contains(it));
+        let constants: Vec<_> = self.constants.iter().filter(|(name, _)| !is_shape(name)).collect();
+        format!("{} {:?} {:?} {constants:?}", self.file, self.aliases, self.switches.get("INT8"))
+    }
+
     pub fn link(&self, library: Library, target: Target) -> Result<Linked> {
         let mut options = CompileOptions { validate: false, ..CompileOptions::default() };
         let for_browser = matches!(target, Target::Browser | Target::BrowserCpu);

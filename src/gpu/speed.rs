@@ -10,11 +10,11 @@ use super::timing::{self, ArithmeticRates};
 use super::{Caps, Gpu};
 use crate::Result;
 
-/// Real int8 runs at 2 to 4 times the rate of f32, and emulated int8 at that rate or less.
-const FAST_INT8: f64 = 1.3;
-/// f16 runs at 1 to 2 times the rate of f32, or at a small part of it. At the same rate it still saves a GEMM half of
+/// Real int8 runs at 2 to 4 times the rate of f32, and emulated int8 at two thirds of it or less.
+const FAST_INT8: f64 = 0.8;
+/// f16 runs at 1/2 to 2 times the rate of f32, or else at 1/64 of it. Even where it is no faster, it saves a GEMM half of
 /// its registers and of its loads from workgroup memory.
-const FAST_F16: f64 = 0.75;
+const FAST_F16: f64 = 0.25;
 /// Real matrices at least keep up with the vector units' best, and emulated ones reach half of it at most.
 const FAST_MATRICES: f64 = 0.65;
 /// A compute unit has 128 lanes. They are taken to run at only 1 GHz, since the GPU may have been idle.
@@ -36,11 +36,13 @@ fn judge(offered: Caps, driver: DriverReport, rates: Option<ArithmeticRates>) ->
     let Some(rates) = rates else {
         return Caps { packed_dot: offered.packed_dot && says_int8, filling_workgroups: size, ..offered };
     };
+    // Giving up a real feature costs more than keeping an emulated one, so a noisy timing has to be clearer.
+    let reaches = |rate: f64, bar: f64| rate >= if rates.is_noisy { bar / 2.0 } else { bar };
     let vector_rate = rates.f32.max(rates.int8);
-    let has_fast_matrices = driver.is_apple_silicon || rates.matrices >= FAST_MATRICES * vector_rate;
+    let has_fast_matrices = driver.is_apple_silicon || reaches(rates.matrices, FAST_MATRICES * vector_rate);
     Caps {
-        packed_dot: offered.packed_dot && (says_int8 || rates.int8 >= FAST_INT8 * rates.f32),
-        packed_f16: offered.packed_f16 && rates.f16 >= FAST_F16 * rates.f32,
+        packed_dot: offered.packed_dot && (says_int8 || reaches(rates.int8, FAST_INT8 * rates.f32)),
+        packed_f16: offered.packed_f16 && reaches(rates.f16, FAST_F16 * rates.f32),
         cooperative: offered.cooperative.filter(|_| has_fast_matrices),
         filling_workgroups: size,
         ..offered
@@ -91,15 +93,17 @@ impl Unjudged {
         if self.offered.software {
             return Ok(None);
         }
-        let Some(timing) = timing::measure(gpu, self.offered).await? else { return Ok(None) };
-        log::debug!("{}: {:?}", gpu.summary().name, timing.rates);
+        let timing = timing::measure(gpu, self.offered).await.inspect_err(|fault| log::debug!("no timing: {fault}"));
+        // Whether a device that cannot be timed works at all is for the self-check to say.
+        let Ok(Some(rates)) = timing else { return gpu.check().map(|()| None) };
+        log::debug!("{}: {rates:?}", gpu.summary().name);
         #[cfg(not(target_arch = "wasm32"))]
-        if timing.is_steady
-            && let Ok(contents) = serde_json::to_vec(&timing.rates)
+        if !rates.is_noisy
+            && let Ok(contents) = serde_json::to_vec(&rates)
         {
             disk_cache::write(CACHE_KIND, &self.key, &contents);
         }
-        Ok(Some(timing.rates))
+        Ok(Some(rates))
     }
 }
 
@@ -119,7 +123,7 @@ mod tests {
         };
         let rates = rates.map(|rates| {
             let [f32, f16, int8, matrices] = rates.map(|rate| rate * 1e12);
-            ArithmeticRates { f32, f16, int8, matrices }
+            ArithmeticRates { f32, f16, int8, matrices, is_noisy: false }
         });
         let caps = judge(offered, DriverReport { int8, compute_units, is_apple_silicon: false }, rates);
         ([caps.packed_dot, caps.packed_f16, caps.cooperative.is_some()], caps.filling_workgroups)
@@ -136,6 +140,16 @@ mod tests {
         // Emulated int8, and slow f16.
         assert_eq!(verdict(Int8::Offered, None, Some([1.3, 1.3, 0.3, 0.0])), ([false, true, false], 64));
         assert_eq!(verdict(Int8::Offered, None, Some([2.2, 0.03, 8.8, 0.0])), ([true, false, false], 128));
+    }
+
+    #[test]
+    fn a_noisy_timing_gives_up_only_what_is_clearly_slow() {
+        let offered = Caps { packed_dot: true, packed_f16: true, ..crate::testing::gpu().caps() };
+        let driver = DriverReport { int8: Int8::Offered, compute_units: None, is_apple_silicon: false };
+        let keeps_int8 = |int8, is_noisy| {
+            judge(offered, driver, Some(ArithmeticRates { f32: 11.2, int8, is_noisy, ..Default::default() })).packed_dot
+        };
+        assert_eq!([keeps_int8(4.8, false), keeps_int8(4.8, true), keeps_int8(2.8, true)], [false, true, false]);
     }
 
     #[test]

@@ -38,13 +38,9 @@ pub struct ArithmeticRates {
     pub int8: f64,
     /// On cooperative matrices.
     pub matrices: f64,
-}
-
-pub(super) struct Timing {
-    pub rates: ArithmeticRates,
-    /// Whether the last round agreed with the best one before it. If not, something else was using the GPU.
-    #[cfg_attr(target_arch = "wasm32", expect(dead_code, reason = "a browser stores no timing"))]
-    pub is_steady: bool,
+    /// Whether the timings disagreed with one another, as when something else was using the GPU.
+    #[serde(default)]
+    pub is_noisy: bool,
 }
 
 fn library(path: &str) -> Option<&'static str> {
@@ -80,8 +76,9 @@ struct Probe {
 }
 
 impl Probe {
-    /// Compiles a probe, and runs it once, which is when a browser reports that it does not compile.
+    /// Compiles a probe, and runs it once, since a first launch is slow.
     async fn new(gpu: &Gpu, variant: Variant, workgroup_work: u32) -> Result<Self> {
+        gpu.compile_ahead(library, [&variant]).finish().await;
         let dispatch = Dispatch::new(variant, |workgroups: &u32| folded(*workgroups));
         let plan = Plan::compile(gpu, library, vec![dispatch.bind("words", &gpu.buffer("a probe's words", 16)?)])?;
         let probe = Self { plan, workgroup_work, workgroups: 8 };
@@ -119,7 +116,7 @@ async fn seconds_of(gpu: &Gpu, plan: &Plan<u32>, workgroups: u32) -> Result<f64>
 }
 
 /// Times what `caps` offers. Returns `None` if the time of this device's work cannot be told.
-pub(super) async fn measure(gpu: &Gpu, caps: Caps) -> Result<Option<Timing>> {
+pub(super) async fn measure(gpu: &Gpu, caps: Caps) -> Result<Option<ArithmeticRates>> {
     let mut probes: [Option<Probe>; 4] = Default::default();
     for (probe, wanted) in probes.iter_mut().zip(probe_variants(caps)) {
         let Some((variant, workgroup_work)) = wanted else { continue };
@@ -158,7 +155,7 @@ pub(super) async fn measure(gpu: &Gpu, caps: Caps) -> Result<Option<Timing>> {
         rounds.add(rates);
     }
     let [f32, f16, int8, matrices] = rounds.best;
-    Ok(Some(Timing { rates: ArithmeticRates { f32, f16, int8, matrices }, is_steady: rounds.is_steady }))
+    Ok(Some(ArithmeticRates { f32, f16, int8, matrices, is_noisy: !rounds.is_steady }))
 }
 
 /// The best rate of each probe so far. Whatever disturbs a probe only slows it.

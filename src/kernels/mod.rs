@@ -55,19 +55,21 @@ pub use norm::{
 pub use plan_config::{Bucket, PlanConfig, Precision};
 pub use recorder::Recorder;
 pub use sampling::{LogprobRequest, LogprobResult, MAX_TOP_LOGPROBS, Sampler, SamplerRows, logprobs, sample};
-pub use self_check::working_caps;
-pub use sources::library;
+pub use self_check::{CHECKED_FORMATS, check_format, check_sampling};
+pub use sources::{library, library_hash};
 pub use speculation::{
     BlockConv, BlockConvSide, CandidateSelector, MAX_CANDIDATES, block_conv, block_draft_sampling, rejection_sampling,
     scatter_logits,
 };
 pub use ssm::{MAX_STATE_SIZE, MambaBuffers, MambaShape, MambaWeights, mamba2, selective_scan};
+#[cfg(test)]
+pub use step::Row;
 pub use step::{
-    DynamicDims, MAX_ROWS, MAX_SPANS, MAX_VERIFY_ROWS, PAGE_TOKENS, Row, SampleParams, Span, Step, TOKEN_NONE,
+    DynamicDims, MAX_ROWS, MAX_SPANS, MAX_VERIFY_ROWS, PAGE_TOKENS, SampleParams, Span, Step, TOKEN_NONE,
     TOKEN_PLACEHOLDER, ring_pages,
 };
 pub use tensor::{IntermediateTensor, Tensor};
-#[cfg(feature = "cli")]
-pub use util::copy_bytes_per_second;
-pub use util::{CopyList, EmbeddedToken, RowCopy, RowMapping, copy_blocks, copy_rows, embedding};
+pub use util::{
+    CopyList, EmbeddedToken, RowCopy, RowMapping, copy_blocks, copy_bytes_per_second, copy_rows, embedding,
+};
 pub use workspace::{Scratch, Workspace};

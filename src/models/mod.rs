@@ -22,6 +22,8 @@ pub use drafts::{Files, declare_draft};
 use drafts::{Mtp, MtpParts};
 #[cfg(not(target_arch = "wasm32"))]
 pub use gguf::name_of_gguf_tensor;
+#[cfg(test)]
+pub use registry::FAMILIES;
 use registry::Family;
 
 use crate::config::{CONFIG_FILE, Config};

@@ -109,7 +109,6 @@ impl Checkpoint {
 }
 
 impl Checkpoint {
-    #[cfg(any(not(target_arch = "wasm32"), feature = "web"))]
     pub(super) fn new(name: impl fmt::Display, source: impl Source + 'static, contents: Contents) -> Self {
         Self {
             name: printable(name).into(),

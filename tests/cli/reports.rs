@@ -1,4 +1,4 @@
-//! `devices`, `inspect` and `prompt`, which load no weights.
+//! `devices`, `check`, `inspect` and `prompt`, which load no checkpoint's weights.
 
 use crate::support::{Scratch, number};
 
@@ -69,4 +69,15 @@ fn inspect_shows_which_layers_and_experts_go_where() {
     assert_eq!([&split[1]["first_layer"], &split[0]["host_expert_bytes"]], [&split[0]["layers"], &0.into()]);
     assert_eq!(number(&split[0], "layers") + number(&split[1], "layers"), 52.0);
     assert!(inspect("--gpu-memory 1GB")["refusal"].as_str().unwrap().contains("of experts in host memory"));
+}
+
+#[test]
+fn check_passes_and_names_the_device_and_every_case() {
+    let scratch = Scratch::new();
+    let report = scratch.warpweft("check --without matrices,subgroups").json();
+    assert_eq!(report["adapter"], scratch.warpweft("devices").json()["devices"][0]["name"]);
+    assert_eq!(report["passed"], true, "{report}");
+    let names: Vec<_> = report["checks"].as_array().unwrap().iter().map(|check| &check["name"]).collect();
+    assert!(["q4 weights", "sampling", "ZAYA"].iter().all(|name| names.iter().any(|it| it == name)), "{names:?}");
+    scratch.warpweft("check --device no-such-gpu").fails_with(&["no adapter matches"]);
 }

@@ -4,11 +4,14 @@ use super::fit::size;
 use super::scratch::precompiled_variants;
 use super::spec::ModelSpec;
 use crate::engine::runner::{LoadedModel, ModelRunner, StageConfig};
+use crate::gpu::Caps;
 use crate::weights::{Partition, Weights};
 use crate::{Checkpoint, Gpu, Progress, Result, kernels};
 
+/// `caps` are the device's capabilities, less those that failed the self-check.
 pub async fn upload(
     gpu: &Gpu,
+    caps: Caps,
     checkpoint: &Checkpoint,
     spec: ModelSpec,
     config: StageConfig,
@@ -25,7 +28,7 @@ pub async fn upload(
             size(on_device + on_host)
         );
     }
-    let compilation = gpu.compile_ahead(kernels::library, &precompiled_variants(&spec, &layout, &config, gpu.caps())?);
+    let compilation = gpu.compile_ahead(kernels::library, &precompiled_variants(&spec, &layout, &config, caps)?);
     let mut weights = Weights::load(gpu, checkpoint, manifest, &layout, &config.partition, progress).await?;
     weights.load_lora(gpu, manifest, &spec.adapters).await?;
 
@@ -40,9 +43,9 @@ pub async fn upload(
     let shape = spec.step_buffer_shape(&config.partition.layers, config.speculates);
     let loaded = LoadedModel { model: spec.model, drafter: spec.draft.map(|draft| draft.drafter), config, memory };
     compilation.finish().await;
-    // A browser reports a failed allocation late, and the self-check must not take that for a kernel's fault.
+    // A browser reports a failed allocation late, and that must not be taken for a kernel's fault.
     gpu.finish().await?;
-    let runner = ModelRunner::new(gpu, loaded, shape).await?;
+    let runner = ModelRunner::new(gpu, caps, loaded, shape).await?;
     gpu.finish().await?;
     #[cfg(not(target_arch = "wasm32"))]
     gpu.save_pipelines();

@@ -9,7 +9,7 @@ use super::plan_key::{PlanCall, PlanKey};
 use super::recording::{ModelMemory, PlanSource};
 use crate::engine::cache::{CacheSize, Copies, Resize, TableEntries};
 use crate::gpu::{Allocator, Buffer, Caps, Commands, Gpu, GpuFeature, Plan, PreEncoded, Resizing};
-use crate::kernels::{DynamicDims, IntermediateTensor, Recorder, Step, Workspace, library, working_caps};
+use crate::kernels::{DynamicDims, IntermediateTensor, Recorder, Step, Workspace, library};
 use crate::layers::{Drafter, Model};
 use crate::{Error, Result};
 
@@ -44,9 +44,8 @@ pub struct ModelRunner {
 }
 
 impl ModelRunner {
-    pub async fn new(gpu: &Gpu, loaded: LoadedModel, shape: StepBufferShape) -> Result<Self> {
+    pub async fn new(gpu: &Gpu, caps: Caps, loaded: LoadedModel, shape: StepBufferShape) -> Result<Self> {
         let config = &loaded.config;
-        let caps = working_caps(gpu, config.precision).await?;
         let allocator = &Allocator::from(gpu);
         let buffers = StepBuffers::new(allocator, shape, &config.cache, config.cache.initial)?;
         let source = loaded.plan_source(&buffers);
@@ -70,7 +69,6 @@ impl ModelRunner {
     }
 
     /// Returns the features that plans are made with.
-    #[cfg(any(test, feature = "web"))]
     pub fn caps(&self) -> Caps {
         self.caps
     }

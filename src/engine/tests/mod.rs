@@ -23,5 +23,6 @@ mod refusals;
 mod releases;
 mod shader_variants;
 mod sliding_window_cache;
+mod spills;
 mod split;
 mod windows;

@@ -6,8 +6,10 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::Checkpoint;
-use crate::testing::{changed_config, read_config};
+use crate::engine::load::{DeviceMemory, ModelSpec, configure_stages, precompiled_variants};
+use crate::gpu::{Caps, Variant};
+use crate::testing::{changed_config, gpu, read_config};
+use crate::{Checkpoint, EngineOptions, Precompile, Quant};
 
 pub fn random_checkpoint(config: &Path, changes: &Value, layers: Option<u32>) -> (TempDir, Checkpoint) {
     let folder = tempfile::tempdir().unwrap();
@@ -42,4 +44,17 @@ pub fn abridged_checkpoint(config: &Path) -> (TempDir, Checkpoint) {
         changes["hybrid_override_pattern"] = String::from_iter(kinds).into();
     }
     random_checkpoint(config, &changes, Some(layers))
+}
+
+/// Returns the variants that a device with `caps` gets for a model's first layers, in a fixed order. No weight is made.
+pub fn variants_of(config: &Path, quant: Quant, caps: Caps) -> Vec<Variant> {
+    let layers = read_config(config)["num_hidden_layers"].as_u64().map(|layers| layers.min(8) as u32);
+    let checkpoint = pollster::block_on(Checkpoint::random(config, layers)).unwrap();
+    let options = EngineOptions { quant, precompile: Precompile::All, max_sequences: 16, ..EngineOptions::default() };
+    let spec = pollster::block_on(ModelSpec::with_options(&checkpoint, &options)).unwrap();
+    let device = DeviceMemory { free_bytes: None, caps, ..DeviceMemory::of(gpu()) };
+    let stage = configure_stages(&spec, &[device], &options).unwrap().remove(0);
+    let mut variants = Vec::from_iter(precompiled_variants(&spec, &spec.layout(quant).unwrap(), &stage, caps).unwrap());
+    variants.sort_by_cached_key(|variant| format!("{variant:?}"));
+    variants
 }

@@ -13,9 +13,9 @@ use super::adapters::RandomAdapter;
 use super::devices::{PORTABLE, every_caps};
 use super::drafts::{WITH_DRAFTS, own_draft};
 use super::fixture::{Fixture, exact, load};
-use super::random_models::{abridged_checkpoint, random_checkpoint};
+use super::random_models::{abridged_checkpoint, random_checkpoint, variants_of};
 use crate::engine::runner::{ForwardMode, PlanKey};
-use crate::gpu::{Caps, Target, Variant, probe_variants};
+use crate::gpu::{Caps, Cooperative, Target, Variant, probe_variants};
 use crate::kernels::{
     Bucket, Causality, Epilogue, Format, Heads, KvCache, MAX_CONV_KERNEL, MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN,
     MAX_HEAD_SIZE, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_MLP_ROUTER_CLASSES,
@@ -256,4 +256,26 @@ fn shader_variants() {
     let unread: Vec<String> =
         files_under(Path::new("shaders")).into_iter().filter(|file| !read.contains(file)).collect();
     assert!(unread.is_empty(), "no variant reaches {unread:?}");
+}
+
+#[test]
+fn on_metal_a_kernel_with_a_barrier_has_two_subgroups() {
+    let apple = Caps {
+        subgroups: true,
+        packed_f16: true,
+        cooperative: Some(Cooperative { side: 8, subgroup_threads: 32, vec4_pointers: false }),
+        filling_workgroups: 64,
+        min_barrier_threads: 64,
+        binding_bytes: 1 << 31,
+        workgroup_bytes: 32 << 10,
+        workgroup_threads: 1024,
+        ..PORTABLE
+    };
+    let mut narrow = BTreeMap::new();
+    for config in released_configs() {
+        let variants = variants_of(&config, Quant::Q4, apple).into_iter();
+        narrow.extend(variants.filter(|it| it.threads().is_some_and(|threads| threads < 64)).map(|it| (it.file, it)));
+    }
+    narrow.retain(|_, variant| variant.link(library, Target::Cpu).unwrap().wgsl.contains("Barrier"));
+    assert!(narrow.is_empty(), "{narrow:?}");
 }

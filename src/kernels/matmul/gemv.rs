@@ -65,7 +65,8 @@ pub(super) fn batched_dense(config: PlanConfig, matrix: &Matrix, encoding: Encod
     }
     if !config.bucket.is_small() {
         // Tiles of few tokens make the time rise in small steps with the batch.
-        let kernel = BatchedTile { tokens: 8, lanes: 16, thread_rows: 4 }.kernel(encoding);
+        let kernel =
+            BatchedTile { tokens: 8, lanes: 16, thread_rows: most_thread_rows(config, matrix) }.kernel(encoding);
         return Some(Kernel { skips_unused_tokens: true, ..kernel });
     }
     let lanes = 32;
@@ -74,15 +75,20 @@ pub(super) fn batched_dense(config: PlanConfig, matrix: &Matrix, encoding: Encod
     let token_bytes = lanes * if is_int8 { pack_weights + 4 } else { 4 * pack_weights };
     let tokens = tokens.min(1 << (config.caps.workgroup_bytes.min(MAX_STAGED_BYTES) / token_bytes).ilog2());
     // More rows share each staged input, but a low matrix then has too few workgroups to keep memory busy.
-    let thread_rows = if is_int8 && tokens <= 4 && matrix.rows < 16384 { 2 } else { 4 };
+    let thread_rows = if is_int8 && tokens <= 4 && matrix.rows < 16384 { 2 } else { most_thread_rows(config, matrix) };
     Some(BatchedTile { tokens, lanes, thread_rows }.kernel(encoding))
 }
 
 /// Does the same for the tokens of one expert. The experts together have workgroups enough, so each takes many rows.
 pub(super) fn batched_experts(config: PlanConfig, matrix: &Matrix, tokens: u32, encoding: Encoding) -> Option<Kernel> {
-    let tile = BatchedTile { tokens, lanes: 8, thread_rows: 4 };
+    let tile = BatchedTile { tokens, lanes: 8, thread_rows: most_thread_rows(config, matrix) };
     let applies = tokens > 1 && !config.caps.software && matrix.row_packs() >= tile.lanes;
     applies.then(|| tile.kernel(encoding))
+}
+
+/// Without int8, a thread of `gemv_batched` holds quantised weights as f32. Four rows of those spill on a Vega APU.
+fn most_thread_rows(config: PlanConfig, matrix: &Matrix) -> u32 {
+    if matrix.format.is_quantised() && !config.caps.packed_dot { 2 } else { 4 }
 }
 
 /// The tile of `gemv_batched`.

@@ -13,6 +13,5 @@ mod norm;
 mod recording;
 mod recurrent_state;
 mod sampling;
-mod self_check;
 mod sequences;
 mod ssm;

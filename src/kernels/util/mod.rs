@@ -1,6 +1,5 @@
 //! The embedding look-up, copies and other small operations.
 
-#[cfg(feature = "cli")]
 mod bandwidth;
 mod copy_blocks;
 mod copy_rows;
@@ -8,7 +7,6 @@ mod embedding;
 mod random_init;
 mod tables;
 
-#[cfg(feature = "cli")]
 pub use bandwidth::copy_bytes_per_second;
 pub use copy_blocks::{CopyList, copy_blocks};
 pub use copy_rows::{RowCopy, RowMapping, copy_rows};

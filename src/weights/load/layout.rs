@@ -80,6 +80,11 @@ impl Layout {
         self.quant
     }
 
+    /// Returns the GPU format of each module.
+    pub fn formats(&self) -> impl Iterator<Item = &Format> {
+        self.formats.iter().flatten()
+    }
+
     /// Returns the bytes that the weights take on the GPU.
     pub fn bytes(&self) -> u64 {
         self.bytes

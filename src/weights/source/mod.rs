@@ -6,6 +6,7 @@ pub mod embedded;
 pub mod folder;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
 pub mod hub;
+mod seeded;
 
 use std::ops::{Deref, Range};
 use std::pin::Pin;
