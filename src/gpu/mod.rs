@@ -46,6 +46,7 @@ pub(crate) use buffer::{Buffer, Readback};
 pub use caps::GpuFeature;
 pub(crate) use caps::{Caps, Cooperative};
 pub(crate) use commands::{Commands, Fence, PreEncoded};
+pub(crate) use compiler::Compilation;
 #[cfg(test)]
 pub(crate) use defect::Defect;
 pub use discovery::{DeviceSummary, devices};

@@ -55,7 +55,7 @@ pub use norm::{
 pub use plan_config::{Bucket, PlanConfig, Precision};
 pub use recorder::Recorder;
 pub use sampling::{LogprobRequest, LogprobResult, MAX_TOP_LOGPROBS, Sampler, SamplerRows, logprobs, sample};
-pub use self_check::{CHECKED_FORMATS, check_format, check_sampling};
+pub use self_check::{CHECKED_FORMATS, check_format, check_sampling, format_variants};
 pub use sources::{library, library_hash};
 pub use speculation::{
     BlockConv, BlockConvSide, CandidateSelector, MAX_CANDIDATES, block_conv, block_draft_sampling, rejection_sampling,

@@ -3,8 +3,10 @@
 use std::fmt;
 
 use super::miniature::{Miniature, Storage};
-use crate::gpu::Caps;
-use crate::kernels::{Bucket, CHECKED_FORMATS, Format, check_format, check_sampling, library_hash};
+use crate::gpu::{Caps, Compilation};
+use crate::kernels::{
+    Bucket, CHECKED_FORMATS, Format, check_format, check_sampling, format_variants, library, library_hash,
+};
 use crate::{Gpu, KvFormat, Precision, Result};
 
 pub enum Case {
@@ -16,12 +18,30 @@ pub enum Case {
     Family(Miniature, Storage),
 }
 
+/// A CPU takes long to compile a kernel, and has fewer kinds of them.
+fn buckets(caps: Caps) -> Vec<Bucket> {
+    let batches: &[u32] = if caps.software { &[1, 512] } else { &[1, 4, 16, 64, 512] };
+    batches.iter().map(|tokens| Bucket::of(*tokens)).collect()
+}
+
 impl Case {
+    /// Starts to compile the kernels of the formats among `cases`, each of which alone would keep few cores busy.
+    pub fn compile_formats<'a>(
+        gpu: &Gpu,
+        cases: impl IntoIterator<Item = &'a Self>,
+        caps: Caps,
+        precision: Precision,
+    ) -> Compilation {
+        let variants = cases.into_iter().filter_map(|case| match case {
+            Self::Format(format) => format_variants(caps, precision, *format, &buckets(caps)).ok(),
+            _ => None,
+        });
+        gpu.compile_ahead(library, &variants.flatten().collect::<Vec<_>>())
+    }
+
     /// Runs the case with the features of `caps`, and remembers the verdict.
     pub async fn run(&self, gpu: &Gpu, caps: Caps, precision: Precision) -> Result<()> {
-        // A CPU takes long to compile a kernel, and has fewer kinds of them.
-        let batches: &[u32] = if caps.software { &[1, 512] } else { &[1, 4, 16, 64, 512] };
-        let buckets: Vec<Bucket> = batches.iter().map(|tokens| Bucket::of(*tokens)).collect();
+        let buckets = buckets(caps);
         let outcome = match self {
             Self::Alive => return check_format(gpu, caps.plain(), precision, Format::Bf16, &buckets[..1]).await,
             Self::Format(format) => check_format(gpu, caps, precision, *format, &buckets).await,

@@ -68,7 +68,9 @@ fn cases_for(spec: &ModelSpec, config: &StageConfig) -> Result<Vec<Case>> {
 /// Runs the cases that the device has not passed before, and describes the first that fails. A lost device and a lack
 /// of memory are errors, since no kernel is to blame for them.
 async fn first_failure(gpu: &Gpu, cases: &[Case], caps: Caps, precision: Precision) -> Result<Option<String>> {
-    for case in cases.iter().filter(|case| !case.has_passed(gpu, caps, precision)) {
+    let pending: Vec<&Case> = cases.iter().filter(|case| !case.has_passed(gpu, caps, precision)).collect();
+    Case::compile_formats(gpu, pending.iter().copied(), caps, precision).finish().await;
+    for case in pending {
         match case.run(gpu, caps, precision).await {
             Ok(()) => {}
             Err(Error::Device(fault)) => return gpu.check().map(|()| Some(format!("{case}: {fault}"))),

@@ -112,7 +112,6 @@ impl Miniature {
         let wanted: &[usize] = if caps.software { &[0, 1] } else { &[0, 2, 3] };
         for &index in wanted {
             let error = self.error(index, &PARTS[index].run(&mut engine).await?);
-            log::debug!("{}, {}: an error of {error:.4}", self.name, PARTS[index].name);
             if error > tolerance {
                 let (part, percent) = (PARTS[index].name, 100.0 * error);
                 return Err(Error::Device(format!("the logits of {part} are off by {percent:.1}%")));

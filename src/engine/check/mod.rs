@@ -30,7 +30,9 @@ pub async fn check(gpu: &Gpu, progress: &mut dyn FnMut(&CheckResult)) -> CheckRe
     let caches = Miniature::all().into_iter().filter(|miniature| ["Llama", "DeepSeek-V3"].contains(&&*miniature.name));
     let caches = caches.map(|miniature| Case::Family(miniature, Storage { kv: KvFormat::Q8, ..Storage::Q8_WEIGHTS }));
     let mut checks = Vec::new();
-    for case in formats.chain([Case::Sampling]).chain(families).chain(caches) {
+    let cases: Vec<Case> = formats.chain([Case::Sampling]).chain(families).chain(caches).collect();
+    Case::compile_formats(gpu, &cases, gpu.caps(), Precision::Fast).finish().await;
+    for case in cases {
         let start = Instant::now();
         let problem = case.run(gpu, gpu.caps(), Precision::Fast).await.err().map(|fault| fault.to_string());
         let seconds = start.elapsed().as_secs_f64();

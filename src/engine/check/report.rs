@@ -38,7 +38,7 @@ pub struct CheckResult {
     pub name: String,
     /// Whether the results were right.
     pub passed: bool,
-    /// The time that the case took, most of which goes into compiling.
+    /// The time that the case took. The formats' kernels are compiled before that.
     pub seconds: f64,
     /// What went wrong, if anything did.
     pub problem: Option<String>,

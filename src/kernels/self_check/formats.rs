@@ -4,8 +4,7 @@
 //! must then agree with the host's sums over those weights.
 
 use super::{LABEL, run};
-use crate::gpu::Caps;
-use crate::gpu::Gpu;
+use crate::gpu::{Allocator, Caps, Gpu, Variant};
 use crate::kernels::{
     Bucket, DynamicDims, EmbeddedToken, Epilogue, Format, Grouped, MAX_ROWS, MatmulInput, Matrix, Offsets, PlanConfig,
     Precision, Recorder, Sampler, SamplerRows, Step, Tensor, Workspace, embedding, matmul,
@@ -98,6 +97,38 @@ pub async fn check_format(
     Ok(())
 }
 
+/// Returns the variants that [`check_format`] needs, so that those of many formats can be compiled in parallel.
+pub fn format_variants(caps: Caps, precision: Precision, format: Format, buckets: &[Bucket]) -> Result<Vec<Variant>> {
+    let allocator = &Allocator::counting(caps);
+    let matrix = Matrix::allocate_experts(allocator, LABEL, format, 1, ROWS as u32, COLUMNS as u32)?;
+    let mut workspace = Workspace::new(allocator, 1)?;
+    let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, Bucket::Large));
+    record_decoding(&mut recorder, allocator, &matrix)?;
+    let mut variants: Vec<Variant> = recorder.variants().cloned().collect();
+    for bucket in buckets {
+        let mut recorder = Recorder::new(&mut workspace, PlanConfig::new(caps, precision, *bucket));
+        record_matmul(&mut recorder, allocator, &matrix)?;
+        variants.extend(recorder.variants().cloned());
+    }
+    Ok(variants)
+}
+
+/// Returns the output.
+fn record_decoding(recorder: &mut Recorder, allocator: &Allocator, matrix: &Matrix) -> Result<Tensor> {
+    let output = Tensor::new(allocator, LABEL, MAX_ROWS, COLUMNS as u32)?;
+    let sampler = Sampler::with_rows(allocator, 1, SamplerRows { scores: 1, tables: 1 }, ROWS as u32)?;
+    embedding(recorder, matrix, EmbeddedToken::Own, &sampler, &output)?;
+    Ok(output)
+}
+
+/// Returns the input and the output.
+fn record_matmul(recorder: &mut Recorder, allocator: &Allocator, matrix: &Matrix) -> Result<[Tensor; 2]> {
+    let input = Tensor::new(allocator, LABEL, MAX_ROWS, COLUMNS as u32)?;
+    let output = Tensor::new(allocator, LABEL, MAX_ROWS, ROWS as u32)?;
+    matmul(recorder, matrix, &mut MatmulInput::plain(&input).at_outputs(), Epilogue::Store, &output)?;
+    Ok([input, output])
+}
+
 /// Returns `[ROWS, COLUMNS]` weights.
 async fn decode(gpu: &Gpu, config: PlanConfig, matrix: &Matrix) -> Result<Vec<f32>> {
     let mut step = Step::default();
@@ -105,9 +136,7 @@ async fn decode(gpu: &Gpu, config: PlanConfig, matrix: &Matrix) -> Result<Vec<f3
     let mut workspace = Workspace::new(gpu, 1)?;
     workspace.write_step(&step);
     let mut recorder = Recorder::new(&mut workspace, config);
-    let output = Tensor::new(gpu, LABEL, MAX_ROWS, COLUMNS as u32)?;
-    let sampler = Sampler::with_rows(gpu, 1, SamplerRows { scores: 1, tables: 1 }, ROWS as u32)?;
-    embedding(&mut recorder, matrix, EmbeddedToken::Own, &sampler, &output)?;
+    let output = record_decoding(&mut recorder, &gpu.into(), matrix)?;
     run(gpu, recorder, step.extent()).await?;
     gpu.read(&output.buffer, ROWS * COLUMNS).await
 }
@@ -118,10 +147,8 @@ async fn multiply(gpu: &Gpu, config: PlanConfig, matrix: &Matrix, inputs: &[f32]
     let mut workspace = Workspace::new(gpu, 1)?;
     workspace.write_step(&Step { outputs: (0..tokens as u32).collect(), ..Default::default() });
     let mut recorder = Recorder::new(&mut workspace, config);
-    let input = Tensor::new(gpu, LABEL, MAX_ROWS, COLUMNS as u32)?;
-    let output = Tensor::new(gpu, LABEL, MAX_ROWS, ROWS as u32)?;
+    let [input, output] = record_matmul(&mut recorder, &gpu.into(), matrix)?;
     gpu.write(&input.buffer, 0, inputs);
-    matmul(&mut recorder, matrix, &mut MatmulInput::plain(&input).at_outputs(), Epilogue::Store, &output)?;
     run(gpu, recorder, DynamicDims::of_rows(tokens)).await?;
     gpu.read(&output.buffer, tokens * ROWS).await
 }

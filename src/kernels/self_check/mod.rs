@@ -3,7 +3,7 @@
 mod formats;
 mod sampling;
 
-pub use formats::{CHECKED_FORMATS, check_format};
+pub use formats::{CHECKED_FORMATS, check_format, format_variants};
 pub use sampling::check_sampling;
 
 use super::{DynamicDims, Recorder};
