@@ -34,7 +34,7 @@ impl Engine {
 
     pub(crate) async fn finish_profile(&mut self) -> Result<Vec<KernelTime>> {
         match self.runner.profile.take() {
-            Some(profile) => profile.finish(&self.runner.gpu).await,
+            Some(mut profile) => profile.take(&self.runner.gpu).await,
             None => Ok(Vec::new()),
         }
     }

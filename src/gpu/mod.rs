@@ -25,7 +25,6 @@ mod pass_counter;
 #[cfg(not(target_arch = "wasm32"))]
 mod pipeline_cache;
 mod plan;
-#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the benchmark starts a profile"))]
 mod profile;
 mod resize;
 mod shader;

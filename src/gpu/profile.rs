@@ -44,8 +44,8 @@ impl Profile {
         })
     }
 
-    /// Returns each kernel's totals, the slowest first.
-    pub async fn finish(self, gpu: &Gpu) -> Result<Vec<KernelTime>> {
+    /// Returns each kernel's totals, the slowest first, and starts again.
+    pub async fn take(&mut self, gpu: &Gpu) -> Result<Vec<KernelTime>> {
         let count = 2 * self.dispatches.len();
         let usage = wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC;
         let resolved = gpu.allocate("timestamps", 8 * count as u64, usage)?;
@@ -56,7 +56,7 @@ impl Profile {
 
         let tick_seconds = f64::from(gpu.0.queue.get_timestamp_period()) * 1e-9;
         let mut kernels = std::collections::BTreeMap::<String, KernelTime>::new();
-        for ((label, weight_bytes), [start, end]) in self.dispatches.into_iter().zip(ticks) {
+        for ((label, weight_bytes), [start, end]) in self.dispatches.drain(..).zip(ticks) {
             let sums = kernels.entry(label.clone()).or_insert(KernelTime { kernel: label, ..KernelTime::default() });
             sums.dispatches += 1;
             sums.seconds += end.saturating_sub(start) as f64 * tick_seconds;

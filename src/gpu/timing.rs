@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 use web_time::Instant;
 
-use super::{Caps, Dispatch, Gpu, Plan, Variant, folded};
+use super::{Caps, Dispatch, Gpu, Plan, Profile, Variant, folded};
 use crate::Result;
 
 const THREADS: u32 = 128;
@@ -16,6 +16,8 @@ const UNROLLED: u32 = 8;
 /// A probe runs for at least this long, and for at least [`LATENCIES`] times as long as a wait for no work.
 const PROBE_SECONDS: f64 = 0.003;
 const LATENCIES: f64 = 4.0;
+/// The same in a browser that has no timestamps. It may report a fence some milliseconds late, unless the work is tiny.
+const BROWSER_PROBE_SECONDS: f64 = 0.025;
 /// Where a wait for no work takes longer, fences follow a timer, and say nothing of the work.
 const MAX_LATENCY_SECONDS: f64 = 0.02;
 /// A device that finishes so many workgroups within a probe's time does not run them.
@@ -82,21 +84,21 @@ impl Probe {
         let dispatch = Dispatch::new(variant, |workgroups: &u32| folded(*workgroups));
         let plan = Plan::compile(gpu, library, vec![dispatch.bind("words", &gpu.buffer("a probe's words", 16)?)])?;
         let probe = Self { plan, workgroup_work, workgroups: 8 };
-        probe.seconds(gpu).await?;
+        probe.seconds(&mut Stopwatch { gpu, timestamps: None }).await?;
         Ok(probe)
     }
 
-    async fn seconds(&self, gpu: &Gpu) -> Result<f64> {
-        seconds_of(gpu, &self.plan, self.workgroups).await
+    async fn seconds(&self, stopwatch: &mut Stopwatch<'_>) -> Result<f64> {
+        stopwatch.time(&self.plan, self.workgroups).await
     }
 
     /// Grows the grid until it takes `seconds`. Returns false if no grid does.
-    async fn grow_to(&mut self, gpu: &Gpu, seconds: f64) -> Result<bool> {
+    async fn grow_to(&mut self, stopwatch: &mut Stopwatch<'_>, seconds: f64) -> Result<bool> {
         while self.workgroups <= MAX_WORKGROUPS {
-            let mut taken = self.seconds(gpu).await?;
+            let mut taken = self.seconds(stopwatch).await?;
             if taken >= seconds {
                 // The host may have been held up.
-                taken = taken.min(self.seconds(gpu).await?);
+                taken = taken.min(self.seconds(stopwatch).await?);
             }
             if taken >= seconds {
                 return Ok(true);
@@ -107,12 +109,32 @@ impl Probe {
     }
 }
 
-async fn seconds_of(gpu: &Gpu, plan: &Plan<u32>, workgroups: u32) -> Result<f64> {
-    let start = Instant::now();
-    let mut commands = gpu.commands();
-    commands.run(plan, &workgroups);
-    commands.submit().wait(gpu).await?;
-    Ok(start.elapsed().as_secs_f64())
+/// Times work by its fence or, in a browser, by the GPU's own timestamps if there are any.
+struct Stopwatch<'a> {
+    gpu: &'a Gpu,
+    timestamps: Option<Profile>,
+}
+
+impl<'a> Stopwatch<'a> {
+    fn new(gpu: &'a Gpu) -> Self {
+        Self { gpu, timestamps: if cfg!(target_arch = "wasm32") { Profile::new(gpu).ok() } else { None } }
+    }
+
+    fn shortest_probe_seconds(&self) -> f64 {
+        if cfg!(target_arch = "wasm32") && self.timestamps.is_none() { BROWSER_PROBE_SECONDS } else { PROBE_SECONDS }
+    }
+
+    async fn time(&mut self, plan: &Plan<u32>, workgroups: u32) -> Result<f64> {
+        let start = Instant::now();
+        let mut commands = self.gpu.commands().profiled(self.timestamps.as_mut());
+        commands.run(plan, &workgroups);
+        commands.submit().wait(self.gpu).await?;
+        let by_fence = start.elapsed().as_secs_f64();
+        let Some(timestamps) = &mut self.timestamps else { return Ok(by_fence) };
+        let by_timestamps: f64 = timestamps.take(self.gpu).await?.iter().map(|kernel| kernel.seconds).sum();
+        // The fence still bounds the time, so that timestamps which stand still cannot make a probe grow without end.
+        Ok(by_timestamps.max(by_fence - MAX_LATENCY_SECONDS).max(1e-6))
+    }
 }
 
 /// Times what `caps` offers. Returns `None` if the time of this device's work cannot be told.
@@ -130,15 +152,17 @@ pub(super) async fn measure(gpu: &Gpu, caps: Caps) -> Result<Option<ArithmeticRa
         }
     }
     let Some(plain) = &probes[0] else { return Ok(None) };
+    let stopwatch = &mut Stopwatch::new(gpu);
     let mut latency = f64::MAX;
     for _ in 0..3 {
-        latency = latency.min(seconds_of(gpu, &plain.plan, 1).await?);
+        latency = latency.min(stopwatch.time(&plain.plan, 1).await?);
     }
     if latency > MAX_LATENCY_SECONDS {
         return Ok(None);
     }
+    let probe_seconds = stopwatch.shortest_probe_seconds().max(LATENCIES * latency);
     for probe in probes.iter_mut().flatten() {
-        if !probe.grow_to(gpu, PROBE_SECONDS.max(LATENCIES * latency)).await? {
+        if !probe.grow_to(stopwatch, probe_seconds).await? {
             return Ok(None);
         }
     }
@@ -148,7 +172,7 @@ pub(super) async fn measure(gpu: &Gpu, caps: Caps) -> Result<Option<ArithmeticRa
         let mut rates = [0.0; 4];
         for (rate, probe) in rates.iter_mut().zip(&probes) {
             let Some(probe) = probe else { continue };
-            let seconds = probe.seconds(gpu).await?;
+            let seconds = probe.seconds(stopwatch).await?;
             let work = f64::from(probe.workgroups) * f64::from(probe.workgroup_work);
             *rate = work / (seconds - latency).max(seconds / 2.0);
         }
@@ -186,6 +210,19 @@ mod tests {
     fn every_probe_that_the_device_offers_compiles_and_runs() {
         for (variant, work) in probe_variants(gpu().caps()).into_iter().flatten() {
             block_on(Probe::new(gpu(), variant, work)).unwrap();
+        }
+    }
+
+    #[test]
+    fn timestamps_time_one_run_after_another() {
+        let [plain, ..] = probe_variants(gpu().caps());
+        let (variant, work) = plain.unwrap();
+        let probe = block_on(Probe::new(gpu(), variant, work)).unwrap();
+        let stopwatch = &mut Stopwatch { gpu: gpu(), timestamps: Profile::new(gpu()).ok() };
+        for _ in 0..2 {
+            let start = Instant::now();
+            let seconds = block_on(probe.seconds(stopwatch)).unwrap();
+            assert!(seconds > 1e-6 && seconds <= start.elapsed().as_secs_f64(), "{seconds} s");
         }
     }
 

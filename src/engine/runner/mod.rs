@@ -58,6 +58,10 @@ use crate::kernels::Sampler;
 
 /// With a second step queued, the GPU has work while the host reads the results of the first.
 const STEPS_AHEAD: usize = 2;
+/// A browser takes several milliseconds to report one step and to start another, so while steps are short it gets this
+/// many more. They have a price: all that run past a reply's end are wasted, and a recurrent state cannot be kept there.
+const EXTRA_STEPS: usize = if cfg!(target_arch = "wasm32") { 2 } else { 0 };
+const SHORT_STEP_SECONDS: f64 = 0.01;
 
 /// A step that waits for the GPU to pass a fence.
 struct FencedStep {
@@ -74,6 +78,8 @@ pub struct Runner {
     limiter: SubmissionLimiter,
     /// Each step under way holds one set of buffers, so their number bounds the number of steps.
     spare_readbacks: Vec<ReadbackBuffers>,
+    /// So many of the spare sets are not used, since the last step was not short.
+    withheld_readbacks: usize,
     /// Where the sampler's recent tokens arrive for the step in `drafting`.
     draft_readback: Readback,
     drafting: Option<FencedStep>,
@@ -87,10 +93,11 @@ pub struct Runner {
 
 impl Runner {
     pub fn new(gpu: &Gpu, model: ModelRunner, pipeline: Option<PipelineClient>) -> Result<Self> {
-        let depth = STEPS_AHEAD + pipeline.as_ref().map_or(0, |pipeline| pipeline.stages);
+        let depth = STEPS_AHEAD + EXTRA_STEPS + pipeline.as_ref().map_or(0, |pipeline| pipeline.stages);
         Ok(Self {
             gpu: gpu.clone(),
             spare_readbacks: (0..depth).map(|_| ReadbackBuffers::new(gpu, &model)).collect::<Result<_>>()?,
+            withheld_readbacks: EXTRA_STEPS,
             draft_readback: gpu.readback(model.buffers.sampler.recent_tokens.bytes())?,
             model,
             limiter: SubmissionLimiter::new(gpu.caps()),
@@ -107,7 +114,7 @@ impl Runner {
 
     /// If another step can be submitted, returns the most rows of prefill that it should have.
     pub fn prefill_budget(&self) -> Option<usize> {
-        if self.spare_readbacks.is_empty()
+        if self.spare_readbacks.len() <= self.withheld_readbacks
             || self.drafting.is_some()
             || self.awaiting_masks.is_some()
             || self.is_resizing()
@@ -230,6 +237,7 @@ impl Runner {
         let Some(FencedStep { step, .. }) = self.in_flight.pop_front_if(|_| is_done) else { return Ok(None) };
         let seconds = step.started.map(|started| self.limiter.seconds_since(started));
         self.limiter.finished(&step.batch.step, step.cost.dispatches, step.started);
+        self.withheld_readbacks = if seconds.is_some_and(|it| it < SHORT_STEP_SECONDS) { 0 } else { EXTRA_STEPS };
         self.last_cost = step.cost;
         let (output, readbacks) = step.read_results(&self.model, seconds)?;
         self.spare_readbacks.push(readbacks);

@@ -37,6 +37,8 @@ struct Simulation {
     dropped_caches: usize,
     /// Whether every grammar mask counts as slow.
     has_slow_masks: bool,
+    /// The most steps in flight. A browser has up to four.
+    steps_ahead: usize,
     in_flight: VecDeque<StepOutput>,
     /// A step that waits for masks, with its outputs.
     awaiting_masks: Option<(ScheduledBatch, Vec<u64>)>,
@@ -62,6 +64,7 @@ impl Simulation {
             failed_resizes: 0,
             dropped_caches: 0,
             has_slow_masks: false,
+            steps_ahead: STEPS_AHEAD,
             in_flight: VecDeque::new(),
             requests: Vec::new(),
             events: Vec::new(),
@@ -103,7 +106,7 @@ impl Simulation {
                 self.device.masks = masks.into_iter().map(|mask| (mask.sample, mask.allowed)).collect();
                 self.in_flight.push_back(self.device.sample(batch, outputs));
             }
-            let has_room = self.in_flight.len() < STEPS_AHEAD && self.awaiting_masks.is_none();
+            let has_room = self.in_flight.len() < self.steps_ahead && self.awaiting_masks.is_none();
             let Some(batch) = has_room.then(|| self.resize_and_schedule(chunk)).flatten() else { break };
             let single_rows = batch.step.spans.iter().filter(|span| span.rows == 1).count();
             assert!(if batch.is_verify_step() {
@@ -283,6 +286,7 @@ fn simulate(seed: u64, recurrent: bool, windows: bool) -> Coverage {
     let largest = limits.config().limit();
     let mut simulation = Simulation::starting_with(limits, random.pick(&[largest, SMALLEST_CACHE, SMALLEST_CACHE]));
     simulation.has_slow_masks = random.chance(0.3);
+    simulation.steps_ahead = [STEPS_AHEAD, STEPS_AHEAD, 4][seed as usize % 3];
     let is_memory_shared = random.chance(0.5);
     let mut had_release = false;
     if outputs >= MAX_VERIFY_ROWS && random.chance(0.6) {
