@@ -4,9 +4,10 @@ use js_sys::Function;
 use serde_json::json;
 use wasm_bindgen::prelude::*;
 
+use super::device::open_gpu;
 use super::files::Files;
-use super::to_js;
-use crate::{EngineOptions, Error, Event, Gpu, GpuOptions, Precision, Precompile, Progress, Prompt, Request, Result};
+use super::{from_js, to_js};
+use crate::{EngineOptions, Event, Gpu, Precision, Precompile, Progress, Prompt, Request, Result};
 
 /// Returns the options for a tab, which runs one request at a time.
 pub fn one_at_a_time() -> EngineOptions {
@@ -22,25 +23,19 @@ pub struct Engine {
 
 /// The options of `loadModel` that concern the engine.
 #[derive(serde::Deserialize)]
-#[serde(rename_all = "camelCase")]
 struct LoadOptions {
     precision: Option<String>,
     kv: Option<String>,
     context: Option<usize>,
-    portable: Option<bool>,
-    without: Option<Vec<String>>,
-    rates: Option<crate::ArithmeticRates>,
     chunk: Option<usize>,
     precompile: Option<bool>,
-    gpu_memory: Option<u64>,
 }
 
 #[wasm_bindgen]
 impl Engine {
     /// Loads the weights as they are stored. `progress` gets the bytes that are on the GPU, and those that will be.
-    pub async fn load(files: Files, options: JsValue, progress: Function) -> Result<Engine> {
-        let options: LoadOptions = serde_wasm_bindgen::from_value(options)
-            .map_err(|cause| Error::request(format!("the options are not understood: {cause}")))?;
+    pub async fn load(files: Files, all_options: JsValue, progress: Function) -> Result<Engine> {
+        let options: LoadOptions = from_js(all_options.clone())?;
         let precision = options.precision.as_deref().map_or(Ok(Precision::Fast), str::parse)?;
         let kv = options.kv.as_deref().map(str::parse).transpose()?;
         let precompile = match options.precompile {
@@ -51,9 +46,7 @@ impl Engine {
         let defaults = one_at_a_time();
         let chunk = options.chunk.unwrap_or(defaults.chunk);
         let engine_options = EngineOptions { precision, kv, context: options.context, chunk, precompile, ..defaults };
-        let without = options.without.iter().flatten().map(|name| name.parse()).collect::<Result<_>>()?;
-        let (portable, memory, rates) = (options.portable.unwrap_or(false), options.gpu_memory, options.rates);
-        let gpu = Gpu::open(&GpuOptions { portable, without, memory, rates, ..GpuOptions::default() }).await?;
+        let gpu = open_gpu(all_options).await?;
         let mut report = |Progress { done, total, .. }: Progress| {
             _ = progress.call2(&JsValue::NULL, &(done as f64).into(), &(total as f64).into());
         };

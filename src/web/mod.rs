@@ -3,6 +3,8 @@
 //! Options and results cross as plain objects. Offsets cross as doubles, which are exact up to 2⁵³.
 
 mod chat;
+mod check;
+mod device;
 mod engine;
 mod files;
 mod fit;
@@ -24,6 +26,11 @@ fn start() {
 /// Converts `value` to the plain object that `JSON.parse` would make of it.
 fn to_js(value: impl Serialize) -> JsValue {
     value.serialize(&serde_wasm_bindgen::Serializer::json_compatible()).unwrap_throw()
+}
+
+fn from_js<T: serde::de::DeserializeOwned>(options: JsValue) -> crate::Result<T> {
+    serde_wasm_bindgen::from_value(options)
+        .map_err(|cause| Error::request(format!("the options are not understood: {cause}")))
 }
 
 /// JavaScript gets an `Error` with one of the `code`s that `types.d.ts` lists.

@@ -15,6 +15,7 @@ const WORKER = readFileSync(join(ROOT, "web/package/src/worker.js"), "utf8");
 const models = await Server.start({ "/fixtures/": FIXTURES, "/scripted/": scriptedModel() });
 const [site, browser] = [await Server.ofSite(), await launchChromium()];
 after(() => Promise.all([browser.close(), site.close(), models.close()]));
+await browser.grantPermissions(["clipboard-read", "clipboard-write"]);
 const page = await browser.newPage();
 await page.goto(site.url);
 
@@ -133,4 +134,23 @@ test("a browser that refuses limits which it does not know is asked only for its
   const { failure, logits, features } = await runLlama({ without: ["int8", "subgroups"] });
   assert.deepEqual([failure, features], [undefined, []]);
   assertMatchesReference("llama", "fast", logits);
+});
+
+test("the page's check reports a GPU that computes nothing, and the report can be copied", async () => {
+  changeWebGpu(() => {
+    const pipeline = { getBindGroupLayout: () => ({}) };
+    Object.assign(GPUDevice.prototype, {
+      createShaderModule: () => ({}),
+      createBindGroup: () => ({}),
+      createComputePipeline: () => pipeline,
+      createComputePipelineAsync: async () => pipeline,
+    });
+    Object.assign(GPUComputePassEncoder.prototype, { setPipeline() {}, setBindGroup() {}, dispatchWorkgroups() {} });
+  });
+  await page.getByRole("button", { name: "Check this GPU" }).click();
+  await page.getByRole("button", { name: "Copy the report" }).click();
+  assert.match(await page.getByRole("status").last().innerText(), /This GPU fails some checks/);
+  const report = await page.evaluate(() => navigator.clipboard.readText());
+  assert.equal(report, await page.locator("#check-report").textContent());
+  assert.match(report, /^warpweft \S+ on Mozilla.*swiftshader\n[^]*\nFAILED +Llama [^]*\n0 of \d+ checks passed/);
 });

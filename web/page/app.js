@@ -3,6 +3,7 @@
 import { Composer } from "./composer.js";
 import { markdownOf, newConversation, newReply, promptOf, titleOf } from "./conversation.js";
 import { element, find } from "./dom.js";
+import { showGpuCheck } from "./gpu-check.js";
 import { Loader } from "./loader.js";
 import { notify } from "./notices.js";
 import { Picker } from "./picker.js";
@@ -58,6 +59,7 @@ export class App {
     find("#menu").onclick = () => document.body.classList.toggle("menu-open");
     find("#scroller").onclick = () => document.body.classList.remove("menu-open");
     find("#export").onclick = () => this.#export();
+    find("#check-gpu").onclick = showGpuCheck;
     find("#open-settings").onclick = () => {
       this.#preferences.edit(this.#current.system, this.#loader.model?.sampling ?? {}, () => {
         this.#current.system = this.#preferences.values.system;

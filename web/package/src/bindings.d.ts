@@ -1,6 +1,16 @@
 // What src/web/ exports. `scripts/web` builds bindings.js and its wasm file.
 
-import type { CatalogueEntry, Inspection, LoadOptions, Model, Quant, Sampling } from "./types.js";
+import type {
+  CatalogueEntry,
+  CheckResult,
+  DeviceOptions,
+  GpuReport,
+  Inspection,
+  LoadOptions,
+  Model,
+  Quant,
+  Sampling,
+} from "./types.js";
 
 /** Named files that can be read in ranges. */
 export interface Files {
@@ -44,6 +54,11 @@ export interface GgufQuery {
 
 /** Gives the first file of the one model that is meant, if there are GGUF files. Its error has the `choices`. */
 export function chooseGguf(query: GgufQuery): string | undefined;
+export function checkGpu(
+  options: DeviceOptions,
+  browser: string,
+  progress: (result: CheckResult) => void,
+): Promise<GpuReport>;
 
 export class Conversion {
   static open(files: Files, quant: Quant): Promise<Conversion>;
@@ -52,10 +67,8 @@ export class Conversion {
   read: Files["read"];
 }
 
-export type EngineOptions = Pick<
-  LoadOptions,
-  "context" | "precision" | "kv" | "portable" | "without" | "rates" | "chunk" | "precompile" | "gpuMemory"
->;
+export type EngineOptions = DeviceOptions &
+  Pick<LoadOptions, "context" | "precision" | "chunk" | "precompile" | "gpuMemory">;
 
 export class Engine {
   static load(files: Files, options: EngineOptions, progress: (done: number, total: number) => void): Promise<Engine>;

@@ -12,7 +12,7 @@ export { WarpweftError };
 
 /** @type {typeof Api.loadModel} */
 export async function loadModel(from, { hub, signal, onProgress, onWarning = console.warn, ...options } = {}) {
-  if (!isSecureContext) throw new WarpweftError("no-webgpu", "WebGPU needs a page from HTTPS or from localhost");
+  requireSecureContext();
   const source = await originOf(from, hub);
   /** @param {{ progress?: Api.Progress, warning?: Api.WarpweftError }} event */
   const onEvent = ({ progress, warning }) => {
@@ -45,6 +45,17 @@ export async function inspectModel(from, { hub, gpuMemory, signal } = {}) {
 export async function catalogue({ gpuMemory, signal } = {}) {
   const connection = new Connection();
   return connection.call("catalogue", { gpuMemory }, { signal }).finally(() => connection.close());
+}
+
+/** @type {typeof Api.checkGpu} */
+export async function checkGpu({ signal, onResult, ...options } = {}) {
+  requireSecureContext();
+  const connection = new Connection();
+  return connection.call("check", options, { signal, onEvent: onResult }).finally(() => connection.close());
+}
+
+function requireSecureContext() {
+  if (!isSecureContext) throw new WarpweftError("no-webgpu", "WebGPU needs a page from HTTPS or from localhost");
 }
 
 /** @param {number[]} ids */

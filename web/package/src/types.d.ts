@@ -27,7 +27,16 @@ export interface InspectOptions {
   signal?: AbortSignal;
 }
 
-export interface LoadOptions extends InspectOptions {
+export interface DeviceOptions {
+  /** Whether to use only WebGPU's default limits and no optional feature. Default: no. */
+  portable?: boolean;
+  /** Act as a GPU that lacks these. Default: none. */
+  without?: Feature[];
+  /** The `device.rates` of an earlier model on this GPU. Default: the GPU is timed, to learn which features are fast. */
+  rates?: Rates | null;
+}
+
+export interface LoadOptions extends InspectOptions, DeviceOptions {
   /** Default: `none`. A copy has its own. */
   quant?: Quant;
   /** The longest conversation in tokens, reply included. Default: the model's, within 1 GiB of cache. */
@@ -38,12 +47,6 @@ export interface LoadOptions extends InspectOptions {
   precision?: "fast" | "exact";
   /** The format of the KV cache. `q8` takes 56% of the memory of `f16`. Default: `f16`, or `f32` if exact. */
   kv?: "f32" | "f16" | "q8";
-  /** Whether to use only WebGPU's default limits and no optional feature. Default: no. */
-  portable?: boolean;
-  /** Act as a GPU that lacks these. Default: none. */
-  without?: Feature[];
-  /** The `device.rates` of an earlier model on this GPU. Default: the GPU is timed, to learn which features are fast. */
-  rates?: Rates | null;
   /** The most tokens of a prompt that run in one step. Default, and at most: 512. */
   chunk?: number;
   /**
@@ -239,6 +242,37 @@ export interface Copy {
 
 export function listCopies(): Promise<Copy[]>;
 export function deleteCopy(id: string): Promise<void>;
+
+/**
+ * Runs a small built-in case of every weight format and model family on the GPU, and compares the results with known
+ * ones. It downloads no model. A case that fails is in the report, and is not thrown.
+ */
+export function checkGpu(options?: CheckOptions): Promise<GpuReport>;
+
+export interface CheckOptions extends DeviceOptions {
+  /** Gets each case as it ends. */
+  onResult?: (result: CheckResult) => void;
+  signal?: AbortSignal;
+}
+
+export interface GpuReport {
+  /** The GPU's name, as far as the browser tells it. */
+  adapter: string;
+  passed: boolean;
+  checks: CheckResult[];
+  /** The whole report, with the browser, the features and the GPU's speed, to paste into a bug report. */
+  text: string;
+}
+
+export interface CheckResult {
+  /** A weight format, a model family or `sampling`. */
+  name: string;
+  passed: boolean;
+  seconds: number;
+  problem: string | null;
+  /** Its line of the report. */
+  text: string;
+}
 
 export type ErrorCode =
   /** The browser offers no WebGPU adapter. */

@@ -1,6 +1,6 @@
 // The worker that holds one model. `Connection` is its other end.
 
-import init, { Chat, Engine, catalogue, inspect } from "./bindings.js";
+import init, { Chat, Engine, catalogue, checkGpu, inspect } from "./bindings.js";
 import { WarpweftError, describe } from "./error.js";
 import { KeptFiles } from "./kept-files.js";
 import { ProgressMeter } from "./progress.js";
@@ -9,7 +9,7 @@ import { openFiles } from "./sources.js";
 
 /** @import { EngineOptions, Step } from "./bindings.js" */
 /** @import { Source } from "./sources.js" */
-/** @import { LoadOptions } from "./types.js" */
+/** @import { DeviceOptions, LoadOptions } from "./types.js" */
 
 /**
  * @typedef {object} Call
@@ -42,13 +42,22 @@ const methods = {
   },
 
   /**
+   * @param {DeviceOptions} options
+   * @param {Call} call
+   */
+  async check(options, { emit }) {
+    // wgpu does not pass these on, and they are all that most browsers say of the GPU.
+    const { vendor, architecture } = (await requestAdapter()).info;
+    const gpu = `${vendor} ${architecture}`.trim();
+    return checkGpu(options, gpu ? `${navigator.userAgent}, with ${gpu}` : navigator.userAgent, emit);
+  },
+
+  /**
    * @param {{ source: Source } & EngineOptions & Pick<LoadOptions, "quant" | "keep" | "text">} options
    * @param {Call} call
    */
   async load({ source, quant = "none", keep = true, text = true, ...options }, { emit }) {
-    if (!(await navigator.gpu?.requestAdapter())) {
-      throw new WarpweftError("no-webgpu", "this browser offers no WebGPU adapter");
-    }
+    await requestAdapter();
     const meter = new ProgressMeter((progress) => emit({ progress }));
     const onBytes = (/** @type {number} */ count) => meter.downloaded(count);
     const onRateLimit = (/** @type {number} */ seconds) => meter.rateLimited(seconds);
@@ -90,6 +99,12 @@ const methods = {
   /** @param {string} text */
   countTokens: async (text) => textSide().countTokens(text, context),
 };
+
+async function requestAdapter() {
+  const adapter = await navigator.gpu?.requestAdapter({ powerPreference: "high-performance" });
+  if (!adapter) throw new WarpweftError("no-webgpu", "this browser offers no WebGPU adapter");
+  return adapter;
+}
 
 function textSide() {
   if (!chat) throw new WarpweftError("request", "the model was loaded with `text: false`, so it takes only token ids");
