@@ -5,7 +5,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import FAMILIES, FIXTURES, WARPWEFT, events, fixture_server, tokens
+from support import FAMILIES, FIXTURES, WARPWEFT, events, eventually, fixture_server, tokens
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -65,3 +65,16 @@ def test_a_tight_budget_means_fewer_sequences_at_once():
         assert "batches of up to 1," in server.stderr()
         first, second = server.complete(tokens(0, 20), n=2)["choices"]
         assert first["token_ids"] == second["token_ids"]
+
+
+def test_the_cache_grows_under_load_and_is_given_back_when_idle():
+    prompts = [tokens(seed, 200) for seed in range(24)]
+    with fixture_server("llama", "--max-sequences=24", "--cache-idle=2") as server:
+        first_pages = server.metrics()["pages"]
+        together = [choice["token_ids"] for choice in server.complete(prompts)["choices"]]
+        metrics = server.metrics()
+        assert metrics["cache_resizes_total"] >= 2 and metrics["preemptions_total"] == 0
+        eventually(lambda: server.metrics()["pages"] == first_pages)
+        again = server.complete(prompts[-1])
+        assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        assert again["choices"][0]["token_ids"] == together[-1]

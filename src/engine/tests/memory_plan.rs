@@ -136,6 +136,19 @@ fn an_unasked_cache_takes_a_quarter_of_unified_memory() {
 }
 
 #[test]
+#[cfg(feature = "server")]
+fn a_servers_batch_follows_the_memory() {
+    let options = EngineOptions { quant: Quant::Q4, max_sequences: 256, ..EngineOptions::default() };
+    let caps = crate::gpu::Caps { binding_bytes: 1 << 31, ..PORTABLE };
+    for (name, on_a_small_gpu) in [("llama-3.1-8b", 16..=128), ("nemotron-3-nano-4b", 4..=16)] {
+        let checkpoint = block_on(Checkpoint::random(format!("models/{name}.json"), None)).unwrap();
+        let plan = block_on(MemoryPlan::for_model(&checkpoint, &options, caps)).unwrap();
+        let [small, large] = [8 << 30, 135 << 30].map(|budget| plan.affordable_sequences(budget));
+        assert!(on_a_small_gpu.contains(&small) && large == 256, "{name}: {small} and {large}");
+    }
+}
+
+#[test]
 fn every_released_model_is_within_the_default_limits_of_webgpu() {
     let options = EngineOptions { quant: Quant::Q4, context: Some(4096), ..EngineOptions::default() };
     for file in released_configs() {

@@ -50,7 +50,7 @@ fn an_option_out_of_range_is_named() {
         (EngineOptions { context: Some(0), ..exact() }, "the context is 0"),
         (EngineOptions { context: Some(4097), ..exact() }, "from 1 to 4096 for this model"),
         (EngineOptions { max_sequences: 0, ..exact() }, "the number of sequences is 0"),
-        (EngineOptions { max_sequences: 129, ..exact() }, "the number of sequences is 129"),
+        (EngineOptions { max_sequences: 257, ..exact() }, "the number of sequences is 257"),
         (EngineOptions { chunk: 0, ..exact() }, "the chunk is 0"),
     ] {
         let said = message(block_on(Engine::load(gpu(), &checkpoint, &options, &mut |_| {})));

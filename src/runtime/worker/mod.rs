@@ -147,6 +147,7 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 fn run(mut load: impl FnMut() -> Result<Engine>, inbox: &Receiver<Job>, status: &Status) -> Result<()> {
     let mut engine = catching_panics(&mut load)?;
     loop {
+        locked(&status.stats).occupancy = engine.occupancy();
         *locked(&status.limits) = Some(Ok(engine.limits()));
         if serve(&mut engine, inbox, status).is_ok() {
             return Ok(());
