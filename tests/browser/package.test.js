@@ -84,6 +84,31 @@ test("a load that quantises, fails and resumes keeps a small copy that equals a 
   assert.deepEqual(await load("/q4"), resumed);
 });
 
+test("an incomplete q4 copy of format version 1 is started anew, and a complete one is kept", async () => {
+  const load = async () => (await logitsOf("/fixtures/qwen2", [1, 2, 3], { quant: "q4" })).logits;
+  const makeOlder = (/** @type {boolean} */ isComplete) =>
+    page.evaluate(async (isComplete) => {
+      const done = (/** @type {IDBRequest} */ it) =>
+        new Promise((resolve) => (it.onsuccess = () => resolve(it.result)));
+      const database = await done(indexedDB.open("warpweft-models"));
+      const copies = database.transaction("copies", "readwrite").objectStore("copies");
+      for (const id of await done(copies.getAllKeys())) {
+        if (!id.startsWith("q4 ") || !id.includes("qwen2")) continue;
+        copies.put({ ...(await done(copies.get(id))), formatVersion: undefined, isComplete }, id);
+      }
+      await new Promise((resolve) => (copies.transaction.oncomplete = resolve));
+      database.close();
+    }, isComplete);
+  const expected = await load();
+  const { size } = statSync(join(FIXTURES, "qwen2", "model.safetensors"));
+  for (const isComplete of [true, false]) {
+    await makeOlder(isComplete);
+    models.takeBytes();
+    assert.deepEqual(await load(), expected);
+    assert.equal(models.takeBytes() > 0.5 * size, !isComplete);
+  }
+});
+
 test("requests and replies have OpenAI's shapes", async () => {
   const seen = await withPackage(page, `${models.url}/scripted`, async ({ loadModel }, url) => {
     const model = await loadModel(url, { context: 128 });
