@@ -16,7 +16,7 @@ use names::Names;
 use reader::GgufModel;
 use serde_json::Value;
 
-use super::registry::{FAMILIES, Family};
+use super::registry::FAMILIES;
 use crate::Result;
 use crate::config::Config;
 use crate::weights::{GgufHeader, TensorIndex};
@@ -59,5 +59,5 @@ pub async fn translate(checkpoint: &crate::Checkpoint, header: &GgufHeader) -> R
 /// of experts, `*` stands for the expert's number.
 #[cfg(not(target_arch = "wasm32"))]
 pub fn name_of_gguf_tensor(config: &Config, name: &str) -> Option<String> {
-    Family::of(config).ok()?.gguf?.names.translate(name, usize::MAX)
+    super::registry::Family::of(config).ok()?.gguf?.names.translate(name, usize::MAX)
 }
