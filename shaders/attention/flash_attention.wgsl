@@ -4,13 +4,13 @@
 
 import constants::{HEAD_VEC4S, KEY_GROUPS, QUERIES, SCALE, VALUE_VEC4S};
 import package::lib::attention::{
-    SoftmaxState, Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, publish_splits,
+    KeyRange, SoftmaxState, Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, publish_splits,
     write_output,
 };
 import package::lib::grid::unfold_group;
 import package::lib::kv_cache::{KvVec4, decode_kv};
 import package::lib::kv_read::{keys, load_key, load_value};
-import package::lib::math::NEG_INF;
+import package::lib::math::{NEG_INF, add_dot};
 import package::lib::prefetch::opaque_true;
 import package::lib::step::PAGE_TOKENS;
 
@@ -29,6 +29,23 @@ var<workgroup> sh_scores: array<array<f32, PAGE_TOKENS>, 4 * QUERY_ITERS>;
 var<workgroup> sh_probs: array<array<f32, 4 * QUERY_ITERS>, PAGE_TOKENS>;
 var<workgroup> sh_rescale: array<f32, 4 * QUERY_ITERS>;
 
+// A page's keys are loaded as soon as those of the page before have been used, and its values likewise. So some loads
+// are always in flight.
+var<private> own_keys: array<KvVec4, KEY_ITERS>;
+var<private> own_values: array<KvVec4, GROUP_KEYS>;
+
+fn fetch_keys(page: KeyRange, thread: u32) {
+    @unroll for (var iter = 0u; iter < KEY_ITERS; iter++) {
+        own_keys[iter] = load_key(key_offset(page, thread / 4), min(4 * iter + thread % 4, HEAD_VEC4S - 1));
+    }
+}
+
+fn fetch_values(page: KeyRange, group_key: u32, thread: u32) {
+    @unroll for (var iter = 0u; iter < GROUP_KEYS; iter++) {
+        own_values[iter] = load_value(key_offset(page, group_key + iter), thread % VALUE_VEC4S);
+    }
+}
+
 @compute @workgroup_size(THREADS)
 fn main(
     @builtin(workgroup_id) folded: vec3<u32>,
@@ -41,14 +58,20 @@ fn main(
     if is_empty(task) {
         return;
     }
+    let group_key = min(thread / VALUE_VEC4S, KEY_GROUPS - 1) * GROUP_KEYS;
+    if opaque_true(0, arrayLength(&keys)) {
+        let page = key_range(task, task.first_page_start);
+        fetch_keys(page, thread);
+        fetch_values(page, group_key, thread);
+    }
     @unroll for (var iter = 0u; iter < (QUERIES * HEAD_VEC4S + THREADS - 1) / THREADS; iter++) {
         let item = min(iter * THREADS + thread, QUERIES * HEAD_VEC4S - 1);
         sh_queries[item / HEAD_VEC4S][item % HEAD_VEC4S] =
             load_query(task, item / HEAD_VEC4S, item % HEAD_VEC4S) * SCALE;
     }
+    workgroupBarrier();
 
     let key = thread % PAGE_TOKENS;
-    let group_key = min(thread / VALUE_VEC4S, KEY_GROUPS - 1) * GROUP_KEYS;
     var running: array<SoftmaxState, QUERY_ITERS>; // `exp_sum` covers only this thread's keys
     @unroll for (var iter = 0u; iter < QUERY_ITERS; iter++) {
         running[iter].max_score = NEG_INF;
@@ -56,19 +79,8 @@ fn main(
     var acc: array<vec4<f32>, QUERIES>;
 
     for (var start = task.first_page_start; start <= task.last_key; start += task.splits * PAGE_TOKENS) {
-        var own_keys: array<KvVec4, KEY_ITERS>;
-        var own_values: array<KvVec4, GROUP_KEYS>;
-        if opaque_true((start - task.first_page_start) / PAGE_TOKENS, arrayLength(&keys)) {
-            let page = key_range(task, start);
-            @unroll for (var iter = 0u; iter < KEY_ITERS; iter++) {
-                own_keys[iter] = load_key(key_offset(page, thread / 4), min(4 * iter + thread % 4, HEAD_VEC4S - 1));
-            }
-            @unroll for (var iter = 0u; iter < GROUP_KEYS; iter++) {
-                own_values[iter] = load_value(key_offset(page, group_key + iter), thread % VALUE_VEC4S);
-            }
-        }
-        workgroupBarrier();
-
+        let next_start = start + task.splits * PAGE_TOKENS;
+        let next_page = key_range(task, min(next_start, task.last_key));
         // Chromium on SwiftShader zeroes a `var` without an initialiser only in a loop's first iteration.
         var partial_scores = array<f32, QUERIES>();
         @unroll for (var iter = 0u; iter < KEY_ITERS; iter++) {
@@ -76,12 +88,15 @@ fn main(
             if HEAD_VEC4S % 4 == 0 || vec4_idx < HEAD_VEC4S {
                 let channels = decode_kv(own_keys[iter]);
                 @unroll for (var query = 0u; query < QUERIES; query++) {
-                    partial_scores[query] += dot(sh_queries[query][vec4_idx], channels);
+                    partial_scores[query] = add_dot(partial_scores[query], sh_queries[query][vec4_idx], channels);
                 }
             }
         }
         @unroll for (var query = 0u; query < QUERIES; query++) {
             sh_partial_scores[query][thread] = partial_scores[query];
+        }
+        if next_start <= task.last_key {
+            fetch_keys(next_page, thread);
         }
         workgroupBarrier();
 
@@ -117,6 +132,9 @@ fn main(
             @unroll for (var query = 0u; query < QUERIES; query++) {
                 acc[query] += sh_probs[group_key + iter][query] * channels;
             }
+        }
+        if next_start <= task.last_key {
+            fetch_values(next_page, group_key, thread);
         }
     }
 

@@ -12,7 +12,7 @@ import package::lib::attention::{
 import package::lib::grid::unfold_group;
 import package::lib::kv_cache::{KvVec4, decode_kv};
 import package::lib::kv_read::{load_key, load_value};
-import package::lib::math::NEG_INF;
+import package::lib::math::{NEG_INF, add_dot};
 import package::lib::step::PAGE_TOKENS;
 
 const THREADS = 128u;
@@ -76,11 +76,6 @@ fn stage_values(thread: u32) {
     @unroll for (var iter = 0u; iter < VALUE_LOADS; iter++) {
         sh_tiles[STAGED_VALUES + iter * THREADS + thread] = decode_kv(next_values[iter]);
     }
-}
-
-// Returns `sum + dot(one, other)`, in four instructions and not five.
-fn add_dot(sum: f32, one: vec4<f32>, other: vec4<f32>) -> f32 {
-    return sum + one.x * other.x + one.y * other.y + one.z * other.z + one.w * other.w;
 }
 
 fn multiply_queries_and_keys(thread_group: u32, lane: u32) {

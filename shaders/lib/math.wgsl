@@ -11,6 +11,11 @@ fn sum_of(values: vec4<f32>) -> f32 {
     return (values.x + values.y) + (values.z + values.w);
 }
 
+// Returns `sum + dot(one, other)`, in four instructions and not five.
+fn add_dot(sum: f32, one: vec4<f32>, other: vec4<f32>) -> f32 {
+    return sum + one.x * other.x + one.y * other.y + one.z * other.z + one.w * other.w;
+}
+
 fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(min(-x, 80.0)));
 }
