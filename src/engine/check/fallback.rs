@@ -23,7 +23,7 @@ pub async fn working_caps(gpu: &Gpu, spec: &ModelSpec, config: &StageConfig) -> 
     if gpu.defect().is_none() {
         return Ok(gpu.caps());
     }
-    let (cases, precision) = (&cases_for(spec, config)?, config.precision);
+    let (cases, precision) = (&cases_for(spec, config, gpu.caps())?, config.precision);
     if first_failure(gpu, cases, gpu.caps(), precision).await?.is_none() {
         return Ok(gpu.caps());
     }
@@ -48,7 +48,7 @@ pub async fn working_caps(gpu: &Gpu, spec: &ModelSpec, config: &StageConfig) -> 
     Ok(kept)
 }
 
-fn cases_for(spec: &ModelSpec, config: &StageConfig) -> Result<Vec<Case>> {
+fn cases_for(spec: &ModelSpec, config: &StageConfig, caps: Caps) -> Result<Vec<Case>> {
     let quant = config.quant;
     let mut formats = Vec::new();
     let draft = spec.draft.as_ref().and_then(|draft| draft.files.as_ref()).map(|files| files.layout(quant));
@@ -58,6 +58,10 @@ fn cases_for(spec: &ModelSpec, config: &StageConfig) -> Result<Vec<Case>> {
                 formats.push(*format);
             }
         }
+    }
+    // A browser stores no verdicts, and its software adapter would take longer over the others than over the load.
+    if cfg!(target_arch = "wasm32") && caps.software {
+        return Ok(formats.into_iter().map(Case::Format).collect());
     }
     let quant = if formats.iter().any(|format| format.has_integer_codes()) { Quant::Q8 } else { Quant::None };
     let miniature = Miniature::all().into_iter().find(|miniature| miniature.name == spec.model.family);

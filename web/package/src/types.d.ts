@@ -17,6 +17,8 @@ export interface Rates {
   f16: number;
   int8: number;
   matrices: number;
+  /** Whether something else was using the GPU while it was timed. */
+  is_noisy?: boolean;
 }
 
 export interface InspectOptions {
