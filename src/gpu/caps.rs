@@ -168,6 +168,8 @@ impl Caps {
             "cooperative prefill"
         } else if self.packed_dot {
             "int8 prefill"
+        } else if self.packed_f16 {
+            "f16 prefill"
         } else {
             "portable prefill"
         };

@@ -100,6 +100,12 @@ impl Gpu {
         matches!(self.outcome(variant), Some(Err(_)))
     }
 
+    /// Vulkan and Direct3D keep a stray access within its buffer, and Metal does not. So there the kernels that take
+    /// little time keep naga's bounds checks.
+    fn checks_bounds(&self, variant: &Variant) -> bool {
+        self.summary().backend == wgpu::Backend::Metal.to_str() && !variant.is_hot()
+    }
+
     fn outcome(&self, variant: &Variant) -> Option<Outcome> {
         locked(&self.0.pipelines.outcomes).get(variant).cloned()
     }
@@ -117,7 +123,7 @@ impl Gpu {
         #[cfg(target_arch = "wasm32")]
         let cache = None;
         let compile = |device: &wgpu::Device| {
-            let module = create_module(device, variant.file, wgsl);
+            let module = create_module(device, variant.file, wgsl, self.checks_bounds(variant));
             Pipeline::new(create_pipeline(device, variant.file, &module, cache), bindings)
         };
         self.catching(compile).map_err(|cause| cause.to_string())
@@ -178,7 +184,7 @@ impl Gpu {
         let Linked { wgsl, bindings } = variant.link(library, self.target()).map_err(|cause| cause.to_string())?;
         let device = &self.0.device;
         let scope = device.push_error_scope(wgpu::ErrorFilter::Validation);
-        let module = create_module(device, variant.file, wgsl);
+        let module = create_module(device, variant.file, wgsl, self.checks_bounds(variant));
         if let Some(error) = scope.pop().await {
             return Err(error.to_string());
         }
@@ -203,11 +209,12 @@ fn next(queue: &Queue) -> Option<Variant> {
     locked(queue).pop()
 }
 
-fn create_module(device: &wgpu::Device, label: &str, wgsl: String) -> wgpu::ShaderModule {
+fn create_module(device: &wgpu::Device, label: &str, wgsl: String, bounds_checks: bool) -> wgpu::ShaderModule {
+    let checks = wgpu::ShaderRuntimeChecks { bounds_checks, ..wgpu::ShaderRuntimeChecks::unchecked() };
     let source = wgpu::ShaderModuleDescriptor { label: Some(label), source: wgpu::ShaderSource::Wgsl(wgsl.into()) };
     // SAFETY: the shaders are this crate's own. Their loops end, and every index comes from shapes and ids that the
     // host has checked. The checks would cost the cooperative kernels 40% of their speed.
-    unsafe { device.create_shader_module_trusted(source, wgpu::ShaderRuntimeChecks::unchecked()) }
+    unsafe { device.create_shader_module_trusted(source, checks) }
 }
 
 fn create_pipeline(

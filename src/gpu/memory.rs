@@ -70,7 +70,7 @@ fn free_on_metal(physical: &wgpu::Adapter, wanted: Heap) -> Option<u64> {
 
 #[cfg(any(windows, target_vendor = "apple"))]
 fn ram() -> Option<Ram> {
-    let mut system = sysinfo::System::new();
+    let mut system = sysinfo::System::new().ok()?;
     system.refresh_memory();
     (system.total_memory() > 0).then(|| Ram { total: system.total_memory(), available: system.available_memory() })
 }

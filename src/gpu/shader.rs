@@ -89,6 +89,11 @@ impl Variant {
         self
     }
 
+    /// Whether this is one of the kernels that nearly all of a step's time goes into.
+    pub fn is_hot(&self) -> bool {
+        ["matmul/", "attention/", "mla/", "ssm/"].iter().any(|folder| self.file.starts_with(folder))
+    }
+
     /// Names what decides the code, as opposed to the shapes: the file, the switches that are on, and the aliases.
     #[cfg(test)]
     pub fn kind(&self) -> String {

@@ -74,7 +74,7 @@ fn inspect_shows_which_layers_and_experts_go_where() {
 #[test]
 fn check_passes_and_names_the_device_and_every_case() {
     let scratch = Scratch::new();
-    let report = scratch.warpweft("check --without matrices,subgroups").json();
+    let report = scratch.warpweft("check").json();
     assert_eq!(report["adapter"], scratch.warpweft("devices").json()["devices"][0]["name"]);
     assert_eq!(report["passed"], true, "{report}");
     let names: Vec<_> = report["checks"].as_array().unwrap().iter().map(|check| &check["name"]).collect();

@@ -57,13 +57,15 @@ fn every_family_has_a_miniature_under_its_name() {
     }
 }
 
+/// The command line's tests run the whole check.
 #[test]
-fn the_check_passes_and_reaches_every_decoder() {
+fn every_format_passes_and_every_decoder_is_reached() {
     let gpu = gpu().with_caps(gpu().caps());
-    let mut lines = 0;
-    let report = block_on(super::check(&gpu, &mut |_| lines += 1));
-    assert!(report.passed, "{report}");
-    assert_eq!([lines, report.checks.len()], [CHECKED_FORMATS.len() + 1 + Miniature::all().len() + 2; 2]);
+    let run = |(name, format, _): &(&str, _, _)| {
+        let outcome = block_on(Case::Format(*format).run(&gpu, gpu.caps().plain(), Precision::Exact));
+        outcome.err().map(|fault| format!("{name}: {fault}"))
+    };
+    assert_eq!(CHECKED_FORMATS.iter().filter_map(run).collect::<Vec<_>>(), [""; 0]);
     let kinds: Vec<String> = gpu.compiled_variants().iter().map(Variant::kind).collect();
     for decoder in entries("shaders/formats") {
         let name = format!("formats_{}", decoder.file_stem().unwrap().display());

@@ -16,8 +16,6 @@ use crate::testing::{gpu, released_configs};
 
 /// Between them, these have every kind of layer. With `WARPWEFT_ALL_SHAPES`, every released model is compiled.
 const SAMPLE: [&str; 4] = ["llama-3.1-8b", "nemotron-3-nano-30b-a3b", "glm-5", "zaya1-8b"];
-/// Nearly all of a step's time goes into the kernels in these folders.
-const HOT_FOLDERS: [&str; 4] = ["matmul/", "attention/", "mla/", "ssm/"];
 const MARKER: &str = "compiling ";
 
 fn compile_each() {
@@ -32,7 +30,7 @@ fn compile_each() {
         // A matmul's registers follow its tile, and hardly its matrix's shape or its epilogue.
         let is_new = seen.insert(if is_sweep { format!("{variant:?}") } else { variant.tiling() });
         if is_new {
-            eprintln!("{MARKER}{} {variant:?}", variant.file);
+            eprintln!("{MARKER}{} {variant:?}", if variant.is_hot() { "hot" } else { "minor" });
             block_on(gpu().compile_ahead(library, [&variant]).finish());
             assert!(!gpu().has_rejected(&variant), "{variant:?} does not compile");
         }
@@ -53,7 +51,7 @@ fn no_hot_kernel_spills_on_radv() {
     assert!(output.status.success(), "{}", &log[log.rfind(MARKER).unwrap_or(0)..]);
 
     let (mut hot, mut spills) = (0, String::new());
-    for report in log.split(MARKER).filter(|report| HOT_FOLDERS.iter().any(|folder| report.starts_with(folder))) {
+    for report in log.split(MARKER).filter(|report| report.starts_with("hot")) {
         let number = |name: &str| -> u32 {
             let value = report.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
             value.unwrap_or_else(|| panic!("RADV gave no {name:?} for {report}"))
