@@ -30,7 +30,9 @@ def time_peer(peer: compare.Peer, gguf: Path, case: compare.Case, batches: str) 
     largest = max(map(int, batches.split(",")))
     options = ["-c", largest * (PROMPT + GENERATE + 256), "-npp", PROMPT, "-ntg", GENERATE]
     # The first batch only warms the GPU up.
-    _, *runs = peer.bench("llama-batched-bench", gguf, case, *options, "-npl", f"16,{batches}", "--output-format", "jsonl")
+    _, *runs = peer.bench(
+        "llama-batched-bench", gguf, case, *options, "-npl", f"16,{batches}", "--output-format", "jsonl"
+    )
     return {run["pl"]: run["speed_tg"] for run in runs}
 
 

@@ -55,7 +55,8 @@ def check_all(browser: Browser, rows: list[Report]) -> bool:
     runs = [(mode, number, case) for mode in args.modes for number, case in enumerate(args.cases)]
     ids = [check.input_ids(case) for case in args.cases]
     jobs = [
-        {"model": f"/work/case{number}/", "ids": ids[number], "options": MODES[mode][1] | {"rates": RATES}} for mode, number, _ in runs
+        {"model": f"/work/case{number}/", "ids": ids[number], "options": MODES[mode][1] | {"rates": RATES}}
+        for mode, number, _ in runs
     ]
     (browser.work / "jobs.json").write_text(json.dumps(jobs))
 

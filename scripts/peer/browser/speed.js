@@ -24,7 +24,12 @@ const engines = {
     const { loadModel } = await warpweft();
     const { context, keep, without } = step;
     const model = await loadModel(step.model, { quant: "q4", context, keep, without });
-    await report({ on_gpu: !model.device.software, uses: model.device.features, rates: model.device.rates, gpu_bytes: model.gpuBytes });
+    await report({
+      on_gpu: !model.device.software,
+      uses: model.device.features,
+      rates: model.device.rates,
+      gpu_bytes: model.gpuBytes,
+    });
     return async (text, max_tokens) => {
       /** @type {import("../../../web/package/src/types.js").ChatMessage[]} */
       const messages = [
