@@ -5,9 +5,10 @@
 // A workgroup computes STRIPS strips of 16 weight rows. In a round, each of its four warps (subgroups) takes a chunk of
 // 128 columns, and keeps those activations for all strips. For each 16 tokens a chunk is 8 tiles of 16 × 16, and tile q
 // holds vec4 q of each of the chunk's four packs. Few tiles are staged at a time, because less workgroup memory means
-// higher occupancy.
+// higher occupancy. With two TOKEN_WARPS there are eight warps: all stage the weights, and each four take 16 tokens, which
+// halves a warp's registers.
 
-import constants::{STRIPS, THREADS, TILE_TOKENS};
+import constants::{STRIPS, THREADS, TILE_TOKENS, TOKEN_WARPS};
 import package::lib::coopmat::{FRAGMENT_SIZE, FragmentA, FragmentB, FragmentC};
 import package::lib::epilogue::{Epilogue, apply_epilogue, load_epilogue, scale_of};
 import package::lib::grid::{FoldedGrid, linear_workgroup_id};
@@ -26,11 +27,11 @@ diagnostic(off, derivative_uniformity);
 @group(0) @binding(4) var<storage> f16_values: array<vec4<f16>>;
 @group(0) @binding(5) var<storage> scales: array<f32>; // [tokens]
 
-const TOKEN_TILES = TILE_TOKENS / 16;
+const TOKEN_TILES = TILE_TOKENS / 16 / TOKEN_WARPS; // of one warp
 const WARPS = 4u;
 const CHUNK_TILES = 8u;
 const CHUNK_PACKS = 4u;
-const STAGE_TILES = 2u;
+const STAGE_TILES = 2 * TOKEN_WARPS;
 const STRIP_STAGES = CHUNK_TILES / STAGE_TILES;
 const ROUND_PACKS = CHUNK_PACKS * WARPS; // in one row
 const ROUNDS = (ROW_PACKS + ROUND_PACKS - 1) / ROUND_PACKS;
@@ -87,6 +88,7 @@ fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32, @builtin
     let first_row = linear_workgroup_id(grid) * 16 * STRIPS;
     // A driver may choose smaller subgroups than the largest, and so make more of them. The extra ones repeat work.
     let warp = subgroup % WARPS;
+    let token_warp = subgroup / WARPS % TOKEN_WARPS;
     let split = k_split(grid.group.z);
     let columns = split_columns(split, row_packs(), ROUND_PACKS);
     let end = columns.end;
@@ -96,7 +98,7 @@ fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32, @builtin
         var inputs: array<array<array<FragmentA, PARTS * PARTS>, CHUNK_TILES>, TOKEN_TILES>;
         @unroll for (var tile = 0u; tile < CHUNK_TILES; tile++) {
             @unroll for (var tokens = 0u; tokens < TOKEN_TILES; tokens++) {
-                let chunk = tokens * ROUNDS * WARPS + first_pack / CHUNK_PACKS + warp;
+                let chunk = (token_warp * TOKEN_TILES + tokens) * ROUNDS * WARPS + first_pack / CHUNK_PACKS + warp;
                 let source = (chunk * CHUNK_TILES + tile) * 16 * CHUNK_PACKS;
                 @unroll for (var part = 0u; part < PARTS * PARTS; part++) {
                     inputs[tokens][tile][part] =
@@ -126,8 +128,11 @@ fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32, @builtin
         }
     }
     @unroll for (var strip = 0u; strip < STRIPS; strip++) {
-        @unroll for (var tokens = 0u; tokens < TOKEN_TILES; tokens++) {
-            reduce_and_store(sums[strip][tokens], 16 * tokens, first_row + 16 * strip, split, warp, thread);
+        @unroll for (var tokens = 0u; tokens < TOKEN_WARPS * TOKEN_TILES; tokens++) {
+            // The warps of other tokens get a number whose turn to store never comes.
+            let own = select(WARPS, warp, token_warp == tokens / TOKEN_TILES);
+            let row = first_row + 16 * strip;
+            reduce_and_store(sums[strip][tokens % TOKEN_TILES], 16 * tokens, row, split, own, thread);
         }
     }
 }

@@ -33,8 +33,8 @@ impl FromStr for Precision {
 /// A batch bucket: the steps that one plan serves, by their number of tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Bucket {
-    /// Up to 1, 2, 4, 8 or 16 tokens, as in decoding. Memory bandwidth sets the speed, so matmuls compute all of these
-    /// rows, used or not.
+    /// Up to 1, 2, 4, 8 or 16 tokens, as in decoding. Memory bandwidth sets the speed, so most matmuls compute all of
+    /// these rows, used or not.
     Small(u32),
     /// Up to 32, 64, 128 or 256 tokens, as in a large decode batch or a short prompt. Matmuls skip the unused rows.
     Medium(u32),

@@ -21,6 +21,9 @@ const INITIAL_CACHE_TOKENS: usize = 4096;
 /// The cache starts with at most so many sequence slots, and with fewer if their state would take more than so much.
 const INITIAL_SLOTS: u64 = 16;
 const INITIAL_SLOT_BYTES: u64 = 64 << 20;
+/// Growing stalls all replies. So a large GPU starts with those sizes once for every so many bytes that its cache may
+/// take, up to four times.
+const BYTES_PER_INITIAL_CACHE: u64 = 16 << 30;
 
 /// What one device may allocate.
 pub(super) struct Allocation {
@@ -136,18 +139,20 @@ impl MemoryPlan {
             pages: pages as usize,
             sequences: sequences as usize,
             states: (own_states + snapshots).min(self.state.most_slots(binding_bytes)).max(own_states) as usize,
-            initial: self.initial_size(context_pages, pages, sequences),
+            initial: self.initial_size(allowance, context_pages, pages, sequences),
             ..self.cache_for_one_context(context_pages)
         }
     }
 
-    /// The size that a cache starts with if it may grow to so many `pages` and `sequences`.
-    fn initial_size(&self, context_pages: u64, pages: u64, sequences: u64) -> CacheSize {
+    /// The size that a cache starts with if it may grow to `allowance` bytes, and to so many `pages` and `sequences`.
+    fn initial_size(&self, allowance: u64, context_pages: u64, pages: u64, sequences: u64) -> CacheSize {
+        let scale = (allowance / BYTES_PER_INITIAL_CACHE).clamp(1, 4);
         let rings = self.per_sequence_bytes(context_pages) / self.sequences() as u64;
         let slot_bytes = rings + STATES_PER_SEQUENCE as u64 * self.state.bytes_per_slot();
-        let slots = how_many_fit(INITIAL_SLOT_BYTES, slot_bytes).clamp(1, INITIAL_SLOTS.min(sequences)) as usize;
-        let most_pages = pages.min(pages_of(INITIAL_CACHE_TOKENS));
-        let pages = how_many_fit(INITIAL_CACHE_BYTES, self.page_bytes()).clamp(1, most_pages) as usize;
+        let most_slots = sequences.min(scale * INITIAL_SLOTS);
+        let slots = how_many_fit(scale * INITIAL_SLOT_BYTES, slot_bytes).clamp(1, most_slots) as usize;
+        let most_pages = pages.min(scale * pages_of(INITIAL_CACHE_TOKENS));
+        let pages = how_many_fit(scale * INITIAL_CACHE_BYTES, self.page_bytes()).clamp(1, most_pages) as usize;
         CacheSize { slots, states: fewest_states(slots), table_rows: 1, pages }
     }
 

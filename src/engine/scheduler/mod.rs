@@ -66,6 +66,8 @@ pub struct Scheduler {
     spawn_masks: Spawn,
     /// A step hides a mask of so many seconds behind its forward pass.
     mask_patience: f64,
+    /// The place, among the decoding sequences, of the one whose turn it is to sit a step out.
+    next_to_wait: usize,
     preemptions: u64,
     drafted: u64,
     accepted: u64,
@@ -85,6 +87,7 @@ impl Scheduler {
             steps_in_flight: 0,
             spawn_masks: masks::spawn,
             mask_patience: f64::INFINITY,
+            next_to_wait: 0,
             preemptions: 0,
             drafted: 0,
             accepted: 0,
@@ -133,7 +136,7 @@ impl Scheduler {
         }
     }
 
-    /// Schedules the next token of every decoding sequence, and up to `chunk` rows of prefill. Returns `None` if
+    /// Schedules the next token of the decoding sequences, and up to `chunk` rows of prefill. Returns `None` if
     /// nothing can run yet.
     pub fn schedule(&mut self, chunk: usize) -> Option<ScheduledBatch> {
         let batch = self.fill_batch(chunk);
@@ -166,7 +169,11 @@ impl Scheduler {
 
         let (decoding, prefilling): (Vec<_>, Vec<_>) =
             (0..self.running.len()).partition(|index| self.running[*index].is_decoding());
-        let decoding = self.without_slow_masks(decoding, !prefilling.is_empty());
+        let mut decoding = self.without_slow_masks(decoding, !prefilling.is_empty());
+        // Prefills, drafts and a pipeline's groups would change the step's size again.
+        if prefilling.is_empty() && self.speculator.is_none() && self.stages == 1 {
+            self.fit_to_bucket(&mut decoding);
+        }
         self.schedule_decodes(decoding, &mut batch);
         self.schedule_prefills(prefilling, chunk, &mut batch);
         (has_admitted || !batch.step.rows.is_empty()).then_some(batch)

@@ -9,6 +9,9 @@ use crate::engine::request::Prompt;
 use crate::engine::sequence::{RunningSequence, Sequence};
 use crate::kernels::{LogprobRequest, MAX_ROWS};
 
+/// A step of the next batch bucket takes a fifth to a half longer, so up to a fifth more sequences gain by waiting.
+const SEQUENCES_FOR_EACH_THAT_WAITS: usize = 5;
+
 /// The most that one span may take of a step.
 #[derive(Clone, Copy)]
 struct Budget {
@@ -25,6 +28,22 @@ impl Scheduler {
         let (slow, others): (Vec<_>, Vec<_>) =
             decoding.into_iter().partition(|index| self.running[*index].sequence.awaits_slow_mask(patience, spawn));
         if others.is_empty() && !has_prefills { slow } else { others }
+    }
+
+    /// Trims `decoding` to a full batch bucket if it is only a little larger. The sequences take turns to sit a step out,
+    /// and each still gets its tokens sooner than from the slower steps of the next bucket.
+    pub(super) fn fit_to_bucket(&mut self, decoding: &mut Vec<usize>) {
+        let count = decoding.len();
+        let Some(bucket) = count.checked_ilog2().map(|power| 1 << power) else { return };
+        let excess = count - bucket;
+        if excess == 0 || excess > bucket / SEQUENCES_FOR_EACH_THAT_WAITS {
+            return;
+        }
+        let first = self.next_to_wait % count;
+        self.next_to_wait = first + excess;
+        decoding.rotate_left(first);
+        decoding.drain(..excess);
+        decoding.sort_unstable();
     }
 
     /// Adds one row for each of the `decoding` sequences, which are indices into `running`.

@@ -8,7 +8,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
 use crate::engine::load::ModelSpec;
-use crate::testing::{entries, gpu, relative_error, widened};
+use crate::testing::{entries, gpu, read_config, relative_error, widened};
 use crate::weights::EditedFiles;
 use crate::{Checkpoint, Engine, EngineOptions, Event, FinishReason, Precision, Prompt, Quant, Request, RequestId};
 
@@ -74,6 +74,11 @@ impl Fixture {
 
     pub fn checkpoint(&self) -> Checkpoint {
         block_on(Checkpoint::open(&self.folder)).unwrap()
+    }
+
+    /// Returns how many keys a position attends to, in a model with sparse attention.
+    pub fn selected_keys(&self) -> Option<usize> {
+        read_config(self.folder.join("config.json"))["index_topk"].as_u64().map(|keys| keys as usize)
     }
 
     pub fn spec(&self) -> ModelSpec {

@@ -11,7 +11,8 @@ use crate::{EngineOptions, KvFormat, Precision, Quant};
 /// The reference models, made to round to f16, are off by at most 0.003 and 0.005. The fixtures give up
 /// to 0.0011 and 0.0013.
 const F16_LIMITS: [f64; 2] = [0.003, 0.005];
-/// Sums in f16 round 2.4 times as much, as the kernels' tests derive.
+/// Sums in f16 round 2.4 times as much, as the kernels' tests derive. That can change which keys an indexer selects,
+/// which all later positions then show. So, as in `check.py`, only the positions that see every key are scored.
 const F16_SUMS_LIMITS: [f64; 2] = [2.4 * F16_LIMITS[0], 2.4 * F16_LIMITS[1]];
 /// int8 rounds a block by about 0.6% of its size, some twenty times what f16 does. The fixtures give up to 0.021
 /// and 0.025, while a mistake in the weights' decoding gives 0.2 or more.
@@ -45,8 +46,14 @@ fn check(fixture: &Fixture, quant: Quant, (path, caps): (&str, Caps)) {
             continue;
         };
         let mut errors = errors(&found, &expected[..length]);
+        if fixture.name == "glm5-switches" {
+            eprintln!("TEMP {case} {errors:.4?}");
+        }
+        if limits == F16_SUMS_LIMITS {
+            errors.truncate(fixture.selected_keys().unwrap_or(length));
+        }
         errors.sort_by(f64::total_cmp);
-        let quantiles = [length.div_ceil(2), (3 * length).div_ceil(4)].map(|count| errors[count - 1]);
+        let quantiles = [errors.len().div_ceil(2), (3 * errors.len()).div_ceil(4)].map(|count| errors[count - 1]);
         assert!(quantiles[0] <= limits[0] && quantiles[1] <= limits[1], "{case}: {quantiles:?}");
     }
 }

@@ -86,7 +86,7 @@ impl Work {
         // A split costs a load of its queries and a store of its results, so it must have keys enough to outweigh those.
         let min_pages = match self.spans {
             Spans::All => 1,
-            Spans::Decode => 4,
+            Spans::Decode => 8,
             Spans::Prefill => (2 * rows / PAGE_TOKENS as u32).max(4),
         };
         self.filling_splits(rows).min(dims.max_pages.min(self.visible_pages) / min_pages).max(1)

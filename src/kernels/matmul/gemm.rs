@@ -68,9 +68,12 @@ pub(super) fn skinny(config: PlanConfig, matrix: &Matrix, coopmat: Cooperative) 
     let rounds = matrix.columns.div_ceil(SKINNY_ROUND_COLUMNS);
     // Split-K makes enough workgroups to fill the device, and ones short enough to end together. Each keeps two rounds.
     let wanted = if workgroups < filling { (filling / workgroups).max(rounds / 16) } else { 1 };
-    let variant = coopmat_variant("matmul/gemm_skinny", coopmat);
+    // A strip has 256 packs in a round, and each thread needs one.
+    let max_threads = if config.caps.software { 64 } else { 256 };
+    let token_warps = (max_threads / (4 * coopmat.subgroup_threads)).clamp(1, tokens / 16);
+    let variant = coopmat_variant("matmul/gemm_skinny", coopmat).int("TOKEN_WARPS", token_warps);
     Some(Kernel {
-        variant: variant.int("THREADS", 4 * coopmat.subgroup_threads).int("STRIPS", strips),
+        variant: variant.int("THREADS", 4 * token_warps * coopmat.subgroup_threads).int("STRIPS", strips),
         encoding: Encoding::F16Tiles,
         tile_tokens: tokens,
         tile_rows,

@@ -63,14 +63,14 @@ pub(super) fn batched_dense(config: PlanConfig, matrix: &Matrix, encoding: Encod
     if tokens == 1 || config.caps.software || matrix.experts > 1 || matrix.row_packs() < 32 {
         return None;
     }
-    if !config.bucket.is_small() {
+    let is_int8 = encoding == Encoding::Int8;
+    if is_int8 && tokens > 8 {
         // Tiles of few tokens make the time rise in small steps with the batch.
         let kernel =
             BatchedTile { tokens: 8, lanes: 16, thread_rows: most_thread_rows(config, matrix) }.kernel(encoding);
         return Some(Kernel { skips_unused_tokens: true, ..kernel });
     }
     let lanes = 32;
-    let is_int8 = encoding == Encoding::Int8;
     let pack_weights = matrix.format.pack_weights();
     let token_bytes = lanes * if is_int8 { pack_weights + 4 } else { 4 * pack_weights };
     let tokens = tokens.min(1 << (config.caps.workgroup_bytes.min(MAX_STAGED_BYTES) / token_bytes).ilog2());

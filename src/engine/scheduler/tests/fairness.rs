@@ -47,3 +47,32 @@ fn a_long_prompt_ages_and_does_not_starve() {
         }
     }
 }
+
+#[test]
+fn a_few_sequences_beyond_a_bucket_take_turns() {
+    for (sequences, expected_rows) in [(3, 3), (9, 8), (16, 16), (17, 16), (19, 16), (20, 20), (153, 128), (154, 154)] {
+        for recurrent in [false, true] {
+            let limits =
+                Limits { sequences, pages: 4 * sequences, context: 128, outputs: MAX_ROWS, recurrent, windows: true };
+            let mut simulation = Simulation::starting_with(limits, limits.config().limit());
+            let mut random = Random::new(0);
+            for number in 0..sequences {
+                let mut request = Request::generate(Prompt::Ids(random.tokens(2, VOCABULARY)), 60);
+                request.grammar = (recurrent && number == 1).then(|| Arc::new(Chain(2)) as _);
+                simulation.submit(request);
+            }
+            for _ in 0..40 {
+                simulation.turn(MAX_ROWS, 1);
+            }
+            let lengths: Vec<usize> = (0..sequences as u64).map(|id| simulation.text(RequestId(id)).len()).collect();
+            if !recurrent {
+                let (shortest, longest) = (lengths.iter().min().unwrap(), lengths.iter().max().unwrap());
+                assert!(longest - shortest <= 1, "{lengths:?}");
+                // Two tokens of each are its prompt, and the first step gave each one more.
+                assert_eq!(lengths.iter().sum::<usize>(), 3 * sequences + 39 * expected_rows);
+            }
+            simulation.finish(MAX_ROWS);
+            simulation.check_outcome();
+        }
+    }
+}
