@@ -17,7 +17,8 @@ def main() -> None:
     batches = [int(row[0]) for row in rows]
     figure, axes = pyplot.subplots(figsize=(8, 4.5), layout="constrained")
     for column, engine in enumerate(engines, start=1):
-        axes.plot(batches, [int(row[column]) for row in rows], marker="o", markersize=4, label=engine)
+        points = [(int(row[0]), int(row[column])) for row in rows if row[column]]
+        axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=engine)
     axes.set_xscale("log", base=2)
     ticks = [batch for batch in batches if batch.bit_count() == 1]
     axes.set_xticks(ticks, [str(tick) for tick in ticks])

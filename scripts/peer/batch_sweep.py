@@ -28,11 +28,10 @@ def time_ours(program: Path, case: compare.Case, batches: str) -> dict[int, floa
 
 def time_peer(peer: compare.Peer, gguf: Path, case: compare.Case, batches: str) -> dict[int, float]:
     largest = max(map(int, batches.split(",")))
-    options = ["-c", largest * (PROMPT + GENERATE + 256), "-npp", PROMPT, "-ntg", GENERATE]
-    # The first batch only warms the GPU up.
-    _, *runs = peer.bench(
-        "llama-batched-bench", gguf, case, *options, "-npl", f"16,{batches}", "--output-format", "jsonl"
-    )
+    options: list[object] = ["-c", largest * (PROMPT + GENERATE + 256), "-npp", PROMPT, "-ntg", GENERATE]
+    # Each size runs twice, and the second timing replaces the first, in which the peer compiles its shaders.
+    options += ["-npl", f"{batches},{batches}", "--output-format", "jsonl"]
+    runs = peer.bench("llama-batched-bench", gguf, case, *options)
     return {run["pl"]: run["speed_tg"] for run in runs}
 
 
