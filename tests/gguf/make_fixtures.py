@@ -9,7 +9,9 @@ import argparse
 import importlib
 import json
 import logging
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,8 @@ FILES: dict[str, tuple[Json, Json]] = {
     "llama.fused": ({}, {"fuse_qkv": True, "split_max_tensors": 16}),
     "qwen2": ({}, {}),
     "qwen3": ({}, {}),
+    "qwen35-dense": ({}, {}),
+    "qwen35-moe": ({}, {}),
     "deepseek-v3": ({}, {}),
     "glm5-base": ({}, {}),
     "glm5-shared-mtp": ({}, {}),
@@ -49,22 +53,38 @@ FILES: dict[str, tuple[Json, Json]] = {
 }
 
 
+def with_token_count(folder: Path, config: Json, scratch: Path) -> Path:
+    """A copy of a fixture with a made-up tokenizer, to whose length Gemma's converter cuts the embedding."""
+    copy = Path(shutil.copytree(folder, scratch / folder.name))
+    tokens = list(range(config.get("text_config", config)["vocab_size"]))
+    (copy / "tokenizer.json").write_text(json.dumps({"model": {"vocab": tokens}, "added_tokens": []}))
+    return copy
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="the folder of llama.cpp's source")
-    source = parser.parse_args().source
-    sys.path[:0] = [str(source), str(source / "gguf-py")]
+    parser.add_argument("names", nargs="*", metavar="name", help="the files to make; default: all")
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in FILES]:
+        parser.error(f"unknown file {unknown[0]!r}; choose from {', '.join(FILES)}")
+    sys.path[:0] = [str(args.source), str(args.source / "gguf-py")]
     conversion, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
     logging.disable(logging.WARNING)
 
-    for name, (keys, options) in FILES.items():
+    for name in args.names or FILES:
+        keys, options = FILES[name]
         folder = HERE.parent / "fixtures" / name.split(".")[0]
         # The config goes in as it is written. Some releases of transformers rename keys that the converter needs.
         config = json.loads((folder / "config.json").read_text()) | keys
         converter = conversion.get_model_class(config["architectures"][0])
-        model = converter(folder, gguf.LlamaFileType.MOSTLY_BF16, HERE / f"{name}.gguf", hparams=config, **options)
-        model.set_vocab = model._set_vocab_none
-        model.write()
+        with tempfile.TemporaryDirectory() as scratch:
+            source = with_token_count(folder, config, Path(scratch)) if name.startswith("gemma") else folder
+            model = converter(source, gguf.LlamaFileType.MOSTLY_BF16, HERE / f"{name}.gguf", hparams=config, **options)
+            # Mistral's converter hands its work to another.
+            model = getattr(model, "impl", model)
+            model.set_vocab = model._set_vocab_none
+            model.write()
 
 
 if __name__ == "__main__":
