@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use crate::config::Config;
+use crate::config::{Config, TEXT_SECTION};
 use crate::gpu::{Caps, Cooperative};
 use crate::kernels::Bucket;
 use crate::weights::uniform;
@@ -82,10 +82,22 @@ pub fn read_config(file: impl AsRef<Path>) -> serde_json::Value {
     Config::parse("config.json", std::fs::read(file).unwrap()).unwrap().into()
 }
 
-/// Returns the config in `file`, with the keys of `changes` replaced.
+/// Reads the part of a config that describes the language model.
+pub fn read_text_config(file: impl AsRef<Path>) -> serde_json::Value {
+    let config = read_config(file);
+    config.get(TEXT_SECTION).unwrap_or(&config).clone()
+}
+
+/// Returns the config in `file`, with the keys of `changes` replaced. Where it has a `text_config` they are replaced
+/// there, but for those that only the top level has.
 pub fn changed_config(file: impl AsRef<Path>, changes: &serde_json::Value) -> String {
     let mut config = read_config(file);
-    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    for (key, value) in changes.as_object().unwrap() {
+        let is_inner =
+            config.get(TEXT_SECTION).is_some_and(|text| text.get(key).is_some() || config.get(key).is_none());
+        let section = if is_inner { &mut config[TEXT_SECTION] } else { &mut config };
+        section[key] = value.clone();
+    }
     config.to_string()
 }
 

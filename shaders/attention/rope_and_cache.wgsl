@@ -1,10 +1,13 @@
 // QK-norm, RoPE and the KV cache write, in one dispatch. It takes the heads out of a fused QKV projection, normalises
 // (NORM) and rotates (ROTARY) the queries and keys, and writes the keys and values to the paged KV cache. A thread
 // computes one vec4, and a workgroup has whole heads.
+//
+// With GATES, each head of queries is followed by an output gate, which is passed over. VALUE_NORM normalises the values
+// without a weight, TEMPERATURE scales the queries by their position, and QUERIES_ONLY leaves the cache alone.
 
 import constants::{
     ATTENTION_FACTOR, EPSILON, FIRST_VALUE_VEC4, FIRST_VEC4, HEADS, HEAD_VEC4S, INPUT_VEC4S, KV_HEADS, QUERY_VEC4S,
-    ROTARY_PAIRS, THREADS, VALUE_INPUT_VEC4S,
+    ROTARY_PAIRS, TEMPERATURE_BETA, TEMPERATURE_PERIOD, THREADS, VALUE_INPUT_VEC4S,
 };
 import package::lib::kv_cache::kv_offset;
 import package::lib::kv_write::{encode_in_block, store_key, store_value};
@@ -17,12 +20,36 @@ import package::lib::step::batch;
 @group(0) @binding(3) var<storage> norm_weights: array<f32>; // [2, head size]: the weights of q_norm and k_norm
 @group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_VEC4S]
 
+var<workgroup> sh_squares: array<f32, THREADS>;
+
+// Returns where a head of queries or of keys starts in its row.
+fn head_start(head: u32) -> u32 {
+    @if(GATES) return FIRST_VEC4 + (head + min(head, HEADS)) * HEAD_VEC4S;
+    @else return FIRST_VEC4 + head * HEAD_VEC4S;
+}
+
+fn norm_factor(squares: f32) -> f32 {
+    return inverseSqrt(squares / f32(4 * HEAD_VEC4S) + EPSILON);
+}
+
+// Returns the sum of `own` over the threads of this thread's head. Every thread must call this.
+fn sum_over_head(thread: u32, own: f32) -> f32 {
+    sh_squares[thread] = own;
+    workgroupBarrier();
+    var sum = 0.0;
+    for (var other = 0u; other < HEAD_VEC4S; other++) {
+        sum += sh_squares[thread / HEAD_VEC4S * HEAD_VEC4S + other];
+    }
+    return sum;
+}
+
 fn weighted_channel(source: u32, head: u32, channel: u32) -> f32 {
     let value = input[source + channel / 4][channel % 4];
     @if(NORM) return value * norm_weights[select(4 * HEAD_VEC4S, 0, head < HEADS) + channel];
     @else return value;
 }
 
+// With WORKGROUP_SQUARES, dividing by the root mean square is left to the caller.
 fn norm_and_rope(source: u32, head: u32, vec4_idx: u32, position: u32) -> vec4<f32> {
     var result: vec4<f32>;
     @unroll for (var lane = 0u; lane < 4; lane++) {
@@ -33,12 +60,12 @@ fn norm_and_rope(source: u32, head: u32, vec4_idx: u32, position: u32) -> vec4<f
                 * rope(channel, position, result[lane], weighted_channel(source, head, rope_partner(channel)));
         }
     }
-    @if(NORM) {
+    @if(NORM && !WORKGROUP_SQUARES) {
         var squares = 0.0;
         for (var other = source; other < source + HEAD_VEC4S; other++) {
             squares += dot(input[other], input[other]);
         }
-        result *= inverseSqrt(squares / f32(4 * HEAD_VEC4S) + EPSILON);
+        result *= norm_factor(squares);
     }
     return result;
 }
@@ -49,19 +76,33 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(local_invocation_
     let head = id.x / HEAD_VEC4S;
     let vec4_idx = id.x % HEAD_VEC4S;
     let kv_head = (max(head, HEADS) - HEADS) % KV_HEADS;
-    let offset = kv_offset(row.block_table, row.position, kv_head);
+    @if(!QUERIES_ONLY) let offset = kv_offset(row.block_table, row.position, kv_head);
+    @if(QUERIES_ONLY) let is_rotated = head < HEADS;
+    @else let is_rotated = head < HEADS + KV_HEADS;
     var channels: vec4<f32>;
-    if head < HEADS + KV_HEADS {
-        channels = norm_and_rope(id.y * INPUT_VEC4S + FIRST_VEC4 + head * HEAD_VEC4S, head, vec4_idx, row.position);
+    var stored: vec4<f32>;
+    if is_rotated {
+        let source = id.y * INPUT_VEC4S + head_start(head);
+        channels = norm_and_rope(source, head, vec4_idx, row.position);
+        @if(WORKGROUP_SQUARES) stored = input[source + vec4_idx];
     } else {
         channels = value_input[id.y * VALUE_INPUT_VEC4S + FIRST_VALUE_VEC4 + kv_head * HEAD_VEC4S + vec4_idx];
+        stored = channels;
     }
-    let encoded = encode_in_block(thread, vec4_idx, channels);
+    @if(WORKGROUP_SQUARES) {
+        let factor = norm_factor(sum_over_head(thread, dot(stored, stored)));
+        @if(VALUE_NORM) channels *= factor;
+        @else channels *= select(1.0, factor, is_rotated);
+    }
+    @if(TEMPERATURE) if head < HEADS && row.position >= TEMPERATURE_PERIOD {
+        channels *= 1.0 + TEMPERATURE_BETA * log(f32(1 + row.position / TEMPERATURE_PERIOD));
+    }
+    @if(!QUERIES_ONLY) let encoded = encode_in_block(thread, vec4_idx, channels);
     if head < HEADS {
         queries[id.y * QUERY_VEC4S + id.x] = channels;
     } else if head < HEADS + KV_HEADS {
-        store_key(offset, vec4_idx, encoded);
+        @if(!QUERIES_ONLY) store_key(offset, vec4_idx, encoded);
     } else if head < HEADS + 2 * KV_HEADS {
-        store_value(offset, vec4_idx, encoded);
+        @if(!QUERIES_ONLY) store_value(offset, vec4_idx, encoded);
     }
 }

@@ -73,5 +73,6 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, own: Thread) {
     }
     let row_head = row_and_head(task, 0);
     let offset = (task.rows.first + row_head.x) * OUTPUT_VEC4S + row_head.y * THREAD_GROUP_SIZE + vec4_idx;
-    merge_and_write(thread, partial, (task.last_key - task.first_page_start) / GROUP_KEYS + 1, offset, true);
+    let used_groups = (task.last_key - task.first_page_start) / GROUP_KEYS + 1;
+    merge_and_write(thread, partial, used_groups, row_head.y, offset, true);
 }

@@ -23,5 +23,5 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             own = merge_partials(own, Partial(acc, partial_softmaxes.states[partial]));
         }
     }
-    merge_and_write(thread, own, pages, row.first * OUTPUT_VEC4S + row_vec4, row_vec4 < OUTPUT_VEC4S);
+    merge_and_write(thread, own, pages, min(head, HEADS - 1), row.first * OUTPUT_VEC4S + row_vec4, row_vec4 < OUTPUT_VEC4S);
 }

@@ -7,6 +7,8 @@
 // rows. The grid's y axis has the tiles of their queries, and the x axis has the KV heads. If the x axis is a multiple of
 // that, so many workgroups share a query's keys (split-KV, or flash decoding), and each writes a partial result for
 // `split_kv_reduce`. With ALWAYS_REDUCED they do so even if there is one split.
+//
+// With SINKS, each head has one more key, which has no value. Whoever normalises a result counts it, and so only once.
 
 import constants::{
     HEADS, HEAD_VEC4S, KV_HEADS, KV_PITCH, OUTPUT_HEAD_VEC4S, OUTPUT_VEC4S, QUERY_VEC4S, ROW_QUERIES, TOP_K, VALUE_VEC4S,
@@ -21,6 +23,7 @@ import package::lib::step::{MAX_ROWS, PAGE_TOKENS, batch};
 @group(0) @binding(5) var<storage, read_write> partials: array<vec4<f32>>;
 @group(0) @binding(6) var<storage, read_write> partial_softmaxes: PartialSoftmaxes;
 @group(0) @binding(7) var<storage> selected: array<u32>; // [rows, TOP_K]: token indices into the KV cache
+@group(0) @binding(8) var<storage> sinks: array<f32>; // [HEADS]: scores, as exponents of e
 
 // Grouped-query attention: this many query heads read one KV head.
 const GROUP_HEADS = HEADS / KV_HEADS;
@@ -184,6 +187,13 @@ fn partial_index(row_in_dispatch: u32, head: u32, split: u32, splits: u32) -> u3
     return (row_in_dispatch * HEADS + head) * splits + split;
 }
 
+// Returns the softmax's denominator, from the state after all of a head's keys.
+fn denominator(softmax: SoftmaxState, head: u32) -> f32 {
+    // The bound keeps the sum finite where the sink takes all the weight.
+    @if(SINKS) return softmax.exp_sum + exp2(min(sinks[head] * 1.4426950408889634 - softmax.max_score, 100.0));
+    @else return softmax.exp_sum;
+}
+
 // Writes one vec4 of a query's weighted sum of values: as a partial result, or else normalised.
 fn write_output(task: Task, query: u32, vec4_idx: u32, acc: vec4<f32>, softmax: SoftmaxState) {
     let row_head = row_and_head(task, query);
@@ -200,7 +210,7 @@ fn write_output(task: Task, query: u32, vec4_idx: u32, acc: vec4<f32>, softmax: 
         }
     } else {
         let row = task.rows.first + row_head.x;
-        output[row * OUTPUT_VEC4S + row_head.y * OUTPUT_HEAD_VEC4S + vec4_idx] = acc / softmax.exp_sum;
+        output[row * OUTPUT_VEC4S + row_head.y * OUTPUT_HEAD_VEC4S + vec4_idx] = acc / denominator(softmax, row_head.y);
     }
 }
 

@@ -4,7 +4,7 @@
 // partial result for the same vec4s of the output.
 
 import constants::{THREADS, THREAD_GROUP_SIZE};
-import package::lib::attention::{SoftmaxState, output};
+import package::lib::attention::{SoftmaxState, denominator, output};
 import package::lib::int8_output::store_int8;
 import package::lib::math::NEG_INF;
 import package::lib::quantize::MIN_ABSMAX;
@@ -28,8 +28,8 @@ fn merge_partials(one: Partial, other: Partial) -> Partial {
 }
 
 // Merges the partial results of the first `used_groups` thread groups. Each thread of the first group writes one vec4
-// at `offset`, if that is `inside` the output; a query without keys gives zeros. Every thread must call this.
-fn merge_and_write(thread: u32, own: Partial, used_groups: u32, offset: u32, inside: bool) {
+// of `head` at `offset`, if that is `inside` the output; a query without keys gives zeros. Every thread must call this.
+fn merge_and_write(thread: u32, own: Partial, used_groups: u32, head: u32, offset: u32, inside: bool) {
     sh_acc[thread] = own.acc;
     sh_softmaxes[thread] = own.softmax;
     workgroupBarrier();
@@ -44,7 +44,7 @@ fn merge_and_write(thread: u32, own: Partial, used_groups: u32, offset: u32, ins
         ) {
             merged = merge_partials(merged, Partial(sh_acc[other], sh_softmaxes[other]));
         }
-        result = merged.acc / max(merged.softmax.exp_sum, MIN_ABSMAX);
+        result = merged.acc / max(denominator(merged.softmax, head), MIN_ABSMAX);
         output[offset] = result;
     }
     @if(INT8) store_int8(thread, offset, result, writes);

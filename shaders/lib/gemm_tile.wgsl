@@ -72,6 +72,6 @@ fn prefetch_weights(tile: Tile, first_row: u32, first_block: u32, thread: u32) {
 // Applies the epilogue to one token's sums for the thread's rows `own_row` and `own_row + 1`.
 fn store_pair(tile: Tile, split: u32, first_row: u32, thread: u32, own_token: u32, own_row: u32, sums: vec2<f32>) {
     let row = first_row + row_in_slot(row_slot(thread, own_row));
-    let products = sums * vec2(scale_of(tile, row), scale_of(tile, row + 1)) + split_biases(split, row);
+    let products = sums * vec2(scale_of(tile, row), scale_of(tile, row + 1)) + split_biases(tile, split, row);
     apply_epilogue(load_epilogue(output_tile(tile, split), token_slot(thread, own_token), row), products);
 }

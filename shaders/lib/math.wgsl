@@ -24,6 +24,11 @@ fn silu(x: f32) -> f32 {
     return x * sigmoid(x);
 }
 
+// GELU in its tanh form, written with `(1 + tanh(z)) / 2 = sigmoid(2z)`.
+fn gelu(x: f32) -> f32 {
+    return x * sigmoid(1.5957691216057308 * x * (1.0 + 0.044715 * x * x));
+}
+
 // Packs four values as f16 into two words, which needs no f16 feature. Values out of range saturate.
 fn pack_f16(values: vec4<f32>) -> vec2<u32> {
     let bounded = clamp(values, vec4(-65504.0), vec4(65504.0));

@@ -28,6 +28,6 @@ fn output_tile(tile: Tile, split: u32) -> Tile {
 }
 
 // Returns the biases of the weight rows `row` and `row + 1`. Only the first split adds them.
-fn split_biases(split: u32, row: u32) -> vec2<f32> {
-    return f32(split == 0) * vec2(bias_of(row), bias_of(row + 1));
+fn split_biases(tile: Tile, split: u32, row: u32) -> vec2<f32> {
+    return f32(split == 0) * vec2(bias_of(tile, row), bias_of(tile, row + 1));
 }

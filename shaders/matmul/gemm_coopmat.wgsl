@@ -235,7 +235,7 @@ fn main(
                         let at = sum_origin(offset, m, n);
                         let factors =
                             sh_scales[at.x] * vec2(sh_scales[TILE_TOKENS + at.y], sh_scales[TILE_TOKENS + at.y + 1]);
-                        let biases = split_biases(split, first_row + at.y);
+                        let biases = split_biases(tile, split, first_row + at.y);
                         apply_epilogue(epilogues[iter], stored_pair(offset) * factors + biases);
                     }
                 }

@@ -165,7 +165,7 @@ fn reduce_and_store(sums: StripSums, first_token: u32, first_row: u32, split: u3
         }
         workgroupBarrier();
     }
-    let biases = split_biases(split, row);
+    let biases = split_biases(tile_at(0), split, row);
     @unroll for (var iter = 0u; iter < THREAD_PAIRS; iter++) {
         if iter * THREADS + thread < 128 {
             apply_epilogue(epilogues[iter], pairs[iter] * factors[iter] + biases);

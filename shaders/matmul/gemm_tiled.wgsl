@@ -24,7 +24,7 @@ var<workgroup> sh_weights: array<array<vec4<f32>, TILE_ROWS>, STAGE_VEC4S>;
 var<workgroup> sh_inputs: array<array<vec4<f32>, STAGE_VEC4S>, TILE_TOKENS>;
 
 fn store_pair(tile: Tile, split: u32, token: u32, row: u32, sums: vec2<f32>) {
-    let products = sums * vec2(scale_of(tile, row), scale_of(tile, row + 1)) + split_biases(split, row);
+    let products = sums * vec2(scale_of(tile, row), scale_of(tile, row + 1)) + split_biases(tile, split, row);
     apply_epilogue(load_epilogue(output_tile(tile, split), token, row), products);
 }
 

@@ -37,7 +37,7 @@ fn main(grid: FoldedGrid, thread: Thread) {
     // The sums start from the biases. If those were needed only at the end, a driver would not load them until then.
     var sums: array<array<f32, TILE_ROWS>, TILE_TOKENS>;
     @if(BIAS) @unroll for (var sum = 0u; sum < 2 * PAIRS; sum++) {
-        sums[sum / TILE_ROWS][sum % TILE_ROWS] = f32(thread.index == 0) * bias_of(first_row + sum % TILE_ROWS);
+        sums[sum / TILE_ROWS][sum % TILE_ROWS] = f32(thread.index == 0) * bias_of(tile, first_row + sum % TILE_ROWS);
     }
     var squares = 0.0;
     for (var first = 0u; first + thread.index < ROW_PACKS && first < ROW_PACKS; first += THREADS) {

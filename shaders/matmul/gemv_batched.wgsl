@@ -139,7 +139,8 @@ fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32) {
         }
         workgroupBarrier();
         if thread < ROUND_PAIRS {
-            apply_epilogue(epilogue, sum_of_lanes(thread) + vec2(bias_of(pair_row), bias_of(pair_row + 1)));
+            let biases = vec2(bias_of(tile, pair_row), bias_of(tile, pair_row + 1));
+            apply_epilogue(epilogue, sum_of_lanes(thread) + biases);
         }
         if round + 1 < ROUNDS {
             workgroupBarrier();

@@ -12,7 +12,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         return;
     }
     var epilogue = Epilogue(id.y * OUTPUT_STRIDE + 2 * id.x, min(WIDTH - 2 * id.x, 2), vec2(0.0));
-    @if(SWIGLU) epilogue.offset -= id.x;
+    @if(GLU) epilogue.offset -= id.x;
     @if(ADD) epilogue.residuals = vec2(output[epilogue.offset], output[epilogue.offset + 1]);
     var sums = vec2(0.0);
     @unroll for (var part = 0u; part < PARTS; part++) {

@@ -1,7 +1,8 @@
 // The top-k of a linear MoE router, with DeepSeek-V3's group-limited routing. A workgroup routes one row.
 //
 // An expert's score is the sigmoid or the SOFTMAX of its logit. The experts are ranked by their score plus a BIAS, if
-// there is one, within the KEPT_GROUPS best groups. The routing weights are the scores without the bias.
+// there is one, within the KEPT_GROUPS best groups. The routing weights are the scores without the bias. With
+// EXPERT_SCALES, each is multiplied by a scale of its expert after they have been renormalised.
 
 import constants::{EXPERTS_PER_TOKEN, GROUPS, INPUT_STRIDE, KEPT_GROUPS, ROUTER_LOGITS, SCALE, THREADS};
 import package::lib::math::{NEG_INF, sigmoid};
@@ -12,6 +13,7 @@ import package::lib::router_top_k::{rank, sh_biased_scores};
 @group(0) @binding(1) var<storage> input: array<f32>; // [rows, INPUT_STRIDE]
 @group(0) @binding(2) var<storage> bias: array<f32>; // [ROUTER_LOGITS]
 @group(0) @binding(3) var<storage, read_write> assignments: array<Assignment>; // [rows, EXPERTS_PER_TOKEN]
+@group(0) @binding(4) var<storage> expert_scales: array<f32>; // [ROUTER_LOGITS]
 
 const GROUP_SIZE = ROUTER_LOGITS / GROUPS;
 
@@ -95,6 +97,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, own: Thread) {
             }
             scale /= total;
         }
+        @if(EXPERT_SCALES) scale *= expert_scales[min(sh_assignments[expert_rank].expert, ROUTER_LOGITS - 1)];
         assignments[row * EXPERTS_PER_TOKEN + expert_rank] =
             Assignment(sh_assignments[expert_rank].expert, sh_assignments[expert_rank].weight * scale);
     }

@@ -1,12 +1,13 @@
-// Prepares a matmul's input: an optional RMS norm (NORM) or sigmoid gate (GATE), and then the activations in f32
+// Prepares a matmul's input: an optional RMS norm (NORM) or gate (GATE), and then the activations in f32
 // (F32), f16 (F16) or int8 (INT8). With OUTPUT_ROWS it gathers the rows that need logits.
+// A gate is `input · sigmoid(gates)` or, with GELU, `gelu(input) · gates`.
 //
 // SLICES workgroups share a row. Each computes the whole row's statistics, which is quicker than another dispatch.
 
-import constants::{EPSILON, GATE_VEC4S, SLICES, THREADS, UNROLL, VEC4S, WIDTH};
+import constants::{EPSILON, FIRST_GATE_VEC4, GATE_HEAD_VEC4S, GATE_VEC4S, SLICES, THREADS, UNROLL, VEC4S, WIDTH};
 import package::lib::grid::unfold_group;
 import package::lib::int8_output::{scales, store_int8};
-import package::lib::math::{max_of, sigmoid};
+import package::lib::math::{gelu, max_of, sigmoid};
 import package::lib::quantize::{MIN_ABSMAX, f16_scale, quantize_f16, quantized_offset};
 import package::lib::reduce::{Thread, workgroup_sum_and_max};
 import package::lib::step::batch;
@@ -15,16 +16,22 @@ import package::lib::step::batch;
 @group(0) @binding(2) var<storage> norm_weight: array<vec4<f32>>; // [VEC4S]
 @group(0) @binding(3) var<storage, read_write> f32_values: array<vec4<f32>>; // [rows, VEC4S]
 @group(0) @binding(4) var<storage, read_write> f16_values: array<vec2<u32>>; // [rows, VEC4S], each in the order `xzyw`
-@group(0) @binding(7) var<storage> gates: array<vec4<f32>>; // [rows, GATE_VEC4S]; the first VEC4S are read
+@group(0) @binding(7) var<storage> gates: array<vec4<f32>>; // [rows, GATE_VEC4S], read from FIRST_GATE_VEC4 on
 
-fn gate(source: u32, vec4_idx: u32) -> vec4<f32> {
-    let logits = gates[source / VEC4S * GATE_VEC4S + vec4_idx];
-    return vec4(sigmoid(logits.x), sigmoid(logits.y), sigmoid(logits.z), sigmoid(logits.w));
+fn gated(source: u32, vec4_idx: u32) -> vec4<f32> {
+    // With GATE_BY_HEAD, the heads' gates lie one head apart.
+    @if(GATE_BY_HEAD) let column = FIRST_GATE_VEC4 + vec4_idx + vec4_idx / GATE_HEAD_VEC4S * GATE_HEAD_VEC4S;
+    @else let column = FIRST_GATE_VEC4 + vec4_idx;
+    // The input's padding is zero, so any gate will do there.
+    let own = gates[source / VEC4S * GATE_VEC4S + min(column, GATE_VEC4S - 1)];
+    let values = input[source + vec4_idx];
+    @if(GELU) return vec4(gelu(values.x), gelu(values.y), gelu(values.z), gelu(values.w)) * own;
+    @else return values * vec4(sigmoid(own.x), sigmoid(own.y), sigmoid(own.z), sigmoid(own.w));
 }
 
 fn weighted(source: u32, vec4_idx: u32) -> vec4<f32> {
     @if(NORM) return input[source + vec4_idx] * norm_weight[vec4_idx];
-    @elif(GATE) return input[source + vec4_idx] * gate(source, vec4_idx);
+    @elif(GATE) return gated(source, vec4_idx);
     @else return input[source + vec4_idx];
 }
 

@@ -5,21 +5,24 @@
 //   blended   = mix(embedding, normed, blend factor), with BLEND
 //
 // A model's first dispatch has no UPDATE. It multiplies the residual by SCALE instead, and saves that as the embedding.
+// With SCALED, the updated residual is multiplied by a factor from the table. NO_NEXT_NORM leaves the second `rms_norm`
+// out. With EXPERTS, the update is the sum of two normalised branches: `update` itself, and the combined experts.
 
 import constants::{EPSILON, SCALE, THREADS, VEC4S, WIDTH};
 import package::lib::int8_output::block_absmax;
 import package::lib::math::max_of;
+@if(EXPERTS) import package::lib::moe_sum::weighted_expert_sum;
 import package::lib::prefetch::opaque_true;
 import package::lib::quantize::{
     BLOCK_VEC4S, MIN_ABSMAX, f16_scale, int8_scale, quantize_f16, quantize_int8, quantized_offset,
 };
-import package::lib::reduce::{SumAndMax, Thread, workgroup_sum_and_max};
+import package::lib::reduce::{SumAndMax, Thread, workgroup_sum, workgroup_sum_and_max};
 
 @if(INT8) alias Values = u32;
 @if(F16) alias Values = vec2<u32>;
 @if(!INT8 && !F16) alias Values = vec4<f32>;
 
-// The table holds the post-norm weight, the pre-norm weight and then the blend factor.
+// The table holds the post-norm weight, the pre-norm weight and then the blend factor and the residual's factor.
 @group(0) @binding(1) var<storage> table: array<vec4<f32>>; // [2 * VEC4S + 1]
 @group(0) @binding(2) var<storage> update: array<vec4<f32>>; // [rows, VEC4S]
 @group(0) @binding(3) var<storage, read_write> residual: array<vec4<f32>>; // [rows, VEC4S]
@@ -28,6 +31,7 @@ import package::lib::reduce::{SumAndMax, Thread, workgroup_sum_and_max};
 @group(0) @binding(6) var<storage, read_write> normed_scales: array<f32>; // [blocks or rows]
 @group(0) @binding(7) var<storage, read_write> blended: array<Values>; // [rows, VEC4S]
 @group(0) @binding(8) var<storage, read_write> blended_scales: array<f32>; // [blocks or rows]
+@group(0) @binding(9) var<storage> branch_norms: array<vec4<f32>>; // [2, VEC4S]
 
 const ITERS = (VEC4S + THREADS - 1) / THREADS;
 // This many vec4s share a quantisation scale.
@@ -54,6 +58,29 @@ fn accumulate(so_far: SumAndMax, vec4_idx: u32, for_squares: vec4<f32>, for_absm
 
 fn norm_factor(squares: f32) -> f32 {
     return inverseSqrt(squares / f32(WIDTH) + EPSILON);
+}
+
+// Returns this thread's part of the sum of the two normalised branches. Every thread must call this.
+@if(EXPERTS)
+fn joined_branches(thread: Thread, row: u32) -> array<vec4<f32>, ITERS> {
+    var dense: array<vec4<f32>, ITERS>;
+    var routed: array<vec4<f32>, ITERS>;
+    var squares = vec2(0.0);
+    @unroll for (var iter = 0u; iter < ITERS; iter++) {
+        let vec4_idx = min(iter * THREADS + thread.index, VEC4S - 1);
+        let own_dense = update[row * VEC4S + vec4_idx];
+        let own_routed = weighted_expert_sum(row, vec4_idx, vec4(0.0));
+        let own_squares = vec2(dot(own_dense, own_dense), dot(own_routed, own_routed));
+        squares += select(vec2(0.0), own_squares, iter * THREADS + thread.index < VEC4S);
+        dense[iter] = own_dense * branch_norms[vec4_idx];
+        routed[iter] = own_routed * branch_norms[VEC4S + vec4_idx];
+    }
+    let dense_factor = norm_factor(workgroup_sum(thread, squares.x));
+    let routed_factor = norm_factor(workgroup_sum(thread, squares.y));
+    @unroll for (var iter = 0u; iter < ITERS; iter++) {
+        dense[iter] = dense[iter] * dense_factor + routed[iter] * routed_factor;
+    }
+    return dense;
 }
 
 // Quantises one vec4. `row_absmax` may be an upper bound. Every thread must call this.
@@ -87,14 +114,16 @@ fn write_outputs(thread: Thread, row: u32, vec4_idx: u32, own: Loaded, factor: f
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
     let start = id.x * VEC4S;
-    // Everything is read before the first barrier, so that the loads overlap.
+    @if(EXPERTS) var branches = joined_branches(thread, id.x);
+    // Everything else is read before the next barrier, so that the loads overlap.
     var own: array<Loaded, ITERS>;
     var before = SumAndMax();
     if opaque_true(start, arrayLength(&residual)) {
         @unroll for (var iter = 0u; iter < ITERS; iter++) {
             let vec4_idx = min(iter * THREADS + thread.index, VEC4S - 1);
             let scaled_residual = residual[start + vec4_idx] * SCALE;
-            @if(UPDATE) let added = update[start + vec4_idx];
+            @if(EXPERTS) let added = branches[iter];
+            @if(UPDATE && !EXPERTS) let added = update[start + vec4_idx];
             @if(!UPDATE) let added = vec4(0.0);
             own[iter] = Loaded(scaled_residual, added * table[vec4_idx], table[VEC4S + vec4_idx], scaled_residual);
             @if(BLEND && UPDATE) own[iter].embedding = embedding[start + vec4_idx];
@@ -105,11 +134,13 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, thread: Thread) {
     var after = SumAndMax();
     @unroll for (var iter = 0u; iter < ITERS; iter++) {
         @if(UPDATE) own[iter].residual += own[iter].weighted_update * norm_factor(before.sum);
+        @if(SCALED) own[iter].residual *= table[2 * VEC4S].y;
         after =
             accumulate(after, iter * THREADS + thread.index, own[iter].residual, own[iter].residual * own[iter].weight);
     }
     after = workgroup_sum_and_max(thread, after.sum, after.max);
-    let factor = norm_factor(after.sum);
+    @if(NO_NEXT_NORM) let factor = 1.0;
+    @else let factor = norm_factor(after.sum);
     let absmaxes = vec2(before.max, after.max * factor + MIN_ABSMAX);
     @unroll for (var iter = 0u; iter < ITERS; iter++) {
         write_outputs(thread, id.x, iter * THREADS + thread.index, own[iter], factor, absmaxes);

@@ -19,6 +19,8 @@ use crate::printable::printable;
 
 /// The name of the file that describes a model.
 pub const CONFIG_FILE: &str = "config.json";
+/// In the config of a multimodal model, this section describes the language model.
+pub const TEXT_SECTION: &str = "text_config";
 
 const LARGEST_FILE_BYTES: usize = 16 << 20;
 

@@ -13,6 +13,8 @@ pub struct Limits {
     pub vocabulary: usize,
     /// The hidden size, which is the width of an embedding.
     pub width: usize,
+    /// Whether the layers look the tokens up too, so that embeddings cannot stand in for them.
+    pub needs_ids: bool,
     /// The longest sequence, in tokens.
     pub context: usize,
     /// The number of LoRA adapters.
@@ -32,7 +34,8 @@ pub struct RequestId(pub(super) u64);
 pub enum Prompt {
     /// Token ids.
     Ids(Vec<u32>),
-    /// `[positions, hidden size]` values that stand in for rows of the embedding table.
+    /// `[positions, hidden size]` values that stand in for rows of the embedding table. A model with per-layer
+    /// embeddings refuses them.
     Embeddings(Vec<f32>),
 }
 
@@ -120,8 +123,11 @@ impl Request {
         if let Prompt::Ids(ids) = &self.prompt { ids } else { &[] }
     }
 
-    pub(crate) fn check(&self, Limits { vocabulary, width, context, adapters, .. }: Limits) -> Result<()> {
+    pub(crate) fn check(&self, Limits { vocabulary, width, needs_ids, context, adapters, .. }: Limits) -> Result<()> {
         self.sampling.check()?;
+        if needs_ids && matches!(self.prompt, Prompt::Embeddings(_)) {
+            return Err(Error::request("this model has per-layer embeddings, so its prompt must be token ids"));
+        }
         let length = self.prompt.checked_length(vocabulary, width)?;
         if length == 0 {
             return Err(Error::request("the prompt is empty"));

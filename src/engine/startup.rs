@@ -118,6 +118,7 @@ impl<'a> LastStage<'a> {
         let limits = Limits {
             vocabulary: spec.model.embedding_and_head.vocab_size as usize,
             width: spec.model.embedding_and_head.hidden_size as usize,
+            needs_ids: spec.model.embedding_and_head.per_layer.is_some(),
             context: cache.context,
             adapters: options.adapters.len(),
             max_sequences: cache.sequences,

@@ -17,8 +17,10 @@ pub struct Matrix {
     /// The rows of one expert.
     pub rows: u32,
     pub columns: u32,
-    /// The bias is an f32 for each row.
+    /// The bias of a dense matrix is an f32 for each row.
     pub bias: Option<Buffer>,
+    /// Whether each row of each expert has a bias. Those are in the shards, after their row scales.
+    pub has_expert_biases: bool,
     /// If the columns are reordered, this has a u32 for each: the column of the input that it is multiplied with.
     pub column_order: Option<Buffer>,
     /// The LoRA updates: none or one, or for a `kv_b_proj` one for its keys' half and one for its values' half.
@@ -78,6 +80,8 @@ pub(super) struct Shard {
 pub struct ExpertCounts {
     pub total: u32,
     pub resident: u32,
+    /// Whether all of them have biases.
+    pub have_biases: bool,
 }
 
 impl Matrix {
@@ -93,7 +97,7 @@ impl Matrix {
         rows: u32,
         columns: u32,
     ) -> Result<Self> {
-        let counts = ExpertCounts { total: experts, resident: experts };
+        let counts = ExpertCounts { total: experts, resident: experts, have_biases: false };
         Self::allocate_segments(allocator, label, &[Segment::whole(format, experts, rows)], counts, rows, columns)
     }
 
@@ -128,7 +132,14 @@ impl Matrix {
                 };
                 for first in span.clone().step_by(shard_rows as usize) {
                     let held = shard_rows.min(span.end - first);
-                    shards.push(Shard::allocate(number, segment, first..first + held, columns, buffer)?);
+                    shards.push(Shard::allocate(
+                        number,
+                        segment,
+                        first..first + held,
+                        columns,
+                        counts.have_biases,
+                        buffer,
+                    )?);
                 }
             }
         }
@@ -138,6 +149,7 @@ impl Matrix {
             rows,
             columns,
             bias: None,
+            has_expert_biases: counts.have_biases,
             column_order: None,
             loras: Vec::new(),
             input_squares: None,
@@ -175,12 +187,26 @@ impl Matrix {
                 let row_bytes = format.group_scale_bytes(self.columns) as usize;
                 write(group_scales, size_of_val(format.grid()), &packed.group_scales, row_bytes);
             }
-            if let Some(row_scales) = &shard.row_scales {
+            if let Some(row_scales) = shard.row_scales.as_ref().filter(|_| format.is_quantised()) {
                 write(row_scales, 0, bytemuck::cast_slice(&packed.row_scales), 4);
             }
             if start == span.start {
                 shard.write_grid(gpu);
             }
+        }
+    }
+
+    /// Uploads the `[experts, rows]` biases of a stack that has room for them.
+    pub fn write_expert_biases(&self, gpu: &Gpu, biases: &[f32]) {
+        assert!(self.has_expert_biases && biases.len() == (self.experts * self.rows) as usize, "each row has a bias");
+        for shard in &self.shards {
+            let bias = |held: u32| {
+                let (expert, row) = (shard.first_expert + held / shard.rows, held % shard.rows);
+                biases[(expert * self.rows + shard.first_row + row * shard.row_step) as usize]
+            };
+            let own: Vec<f32> = (0..shard.experts * shard.rows).map(bias).collect();
+            let buffer = shard.row_scales.as_ref().expect("a shard with biases has a buffer for them");
+            gpu.write(buffer, 4 * u64::from(shard.row_scale_count()), &own);
         }
     }
 
@@ -215,6 +241,7 @@ impl Matrix {
     /// Gives a kernel that imports `package::format` the decoder and the shape of one shard.
     pub(super) fn specialise(&self, variant: Variant, shard: &Shard) -> Variant {
         assert_eq!(shard.format, self.format, "a kernel reads one format");
+        let variant = if self.has_expert_biases { variant.int("FIRST_BIAS", shard.row_scale_count()) } else { variant };
         self.format
             .specialise(variant, self.columns)
             .int("COLUMNS", self.columns.next_multiple_of(BLOCK))
@@ -241,10 +268,12 @@ impl Shard {
         segment: &Segment,
         span: Range<u32>,
         columns: u32,
+        has_biases: bool,
         buffer: impl Fn(u64) -> Result<Buffer>,
     ) -> Result<Self> {
         let (format, held) = (segment.format, span.end - span.start);
         let scale_bytes = size_of_val(format.grid()) as u64 + u64::from(held) * format.group_scale_bytes(columns);
+        let row_floats = u64::from(format.is_quantised()) + u64::from(has_biases);
         Ok(Self {
             format,
             first_expert: segment.experts.start + span.start / segment.rows,
@@ -256,8 +285,12 @@ impl Shard {
             span,
             codes: buffer(u64::from(held) * format.code_bytes(columns))?,
             group_scales: (scale_bytes > 0).then(|| buffer(scale_bytes)).transpose()?,
-            row_scales: format.is_quantised().then(|| buffer(u64::from(held) * 4)).transpose()?,
+            row_scales: (row_floats > 0).then(|| buffer(u64::from(held) * row_floats * 4)).transpose()?,
         })
+    }
+
+    fn row_scale_count(&self) -> u32 {
+        if self.format.is_quantised() { self.span.end - self.span.start } else { 0 }
     }
 
     /// Uploads the grid that the shard's codes index, if they do.

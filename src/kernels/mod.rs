@@ -32,13 +32,13 @@ mod util;
 mod workspace;
 
 pub use attention::{
-    Causality, CcaBuffers, CcaShape, CcaWeights, Heads, KvCache, KvFormat, MAX_CONV_KERNEL, MAX_HEAD_SIZE, QUERIES,
-    QkTransform, Rope, cca_conv, flash_attention, rope_and_cache,
+    Causality, CcaBuffers, CcaShape, CcaWeights, Heads, KvCache, KvFormat, KvSource, MAX_CONV_KERNEL, MAX_HEAD_SIZE,
+    QUERIES, QkTransform, Qkv, Rope, Softmax, TemperatureTuning, cca_conv, flash_attention, rope_and_cache,
 };
 pub use format::{BLOCK, Format, GROUP, PackedRows};
 pub use grouped::{Codes, Grouped, Offsets, SUPER_BLOCK, Scales};
 pub use iq3_grid::IQ3_GRID;
-pub use matmul::{Epilogue, InputSquares, Lora, MatmulInput, expert_matmul, matmul, router_matmul};
+pub use matmul::{Epilogue, Gating, InputSquares, Lora, MatmulInput, expert_matmul, matmul, router_matmul};
 pub use matrix::{ExpertCounts, Matrix, Segment};
 pub use mla::{
     Columns, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM,
@@ -46,11 +46,12 @@ pub use mla::{
 };
 pub use moe::{
     MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN, MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MlpRouterBuffers, MlpRouterSpec,
-    MlpRouterWeights, RouterSpec, Routing, ScoringFunc, moe_combine, router_linear, router_mlp,
+    MlpRouterWeights, RouterSpec, Routing, ScoringFunc, SharedOutput, moe_combine, router_linear, router_mlp,
 };
 pub use norm::{
-    EmbeddingBlend, NormKind, NormOutputs, PostNormResidual, PostNormWeights, ResidualChange, ResidualScaleWeights,
-    RmsNorm, ScaledSum, SublayerOutput, post_norm_residual, residual_scale_gemv, residual_scale_norm,
+    EmbeddingBlend, ExpertBranch, NormKind, NormOutputs, PostNormResidual, PostNormWeights, ResidualChange,
+    ResidualScaleWeights, RmsNorm, ScaledSum, SublayerOutput, add_normed_slices, post_norm_residual,
+    residual_scale_gemv, residual_scale_norm,
 };
 pub use plan_config::{Bucket, PlanConfig, Precision};
 pub use recorder::Recorder;

@@ -28,6 +28,11 @@ impl<'a> Recorder<'a> {
         self.tensor_with_rows(scratch, MAX_ROWS, width)
     }
 
+    /// Does as [`tensor`](Self::tensor), for a result that has to outlast later layers. Each `owner` gets its own.
+    pub fn owned_tensor(&mut self, scratch: &'static Scratch, owner: usize, width: u32) -> Result<Tensor> {
+        self.workspace.tensor(scratch, owner, MAX_ROWS, width)
+    }
+
     /// Returns a scratch tensor with a fixed number of rows.
     pub fn tensor_with_rows(&mut self, scratch: &'static Scratch, rows: usize, width: u32) -> Result<Tensor> {
         self.workspace.tensor(scratch, 0, rows, width)

@@ -1,13 +1,15 @@
 //! Grouped-query attention (GQA).
 
-use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass, PoolId};
+use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass, PoolId, UniformInit};
 use crate::Result;
 use crate::kernels::{
-    self, Causality, Epilogue, Heads, IntermediateTensor, NormOutputs, QkTransform, RmsNorm, Scratch, Tensor,
+    self, Causality, Epilogue, Gating, Heads, IntermediateTensor, KvSource, NormOutputs, QkTransform, Qkv, RmsNorm,
+    Scratch, Softmax, TemperatureTuning, Tensor,
 };
 use crate::weights::{MatrixId, MatrixSpec, Role, TensorId, VectorId};
 
 pub(super) static QKV: Scratch = Scratch::new("QKV projections");
+static SHARED_QKV: Scratch = Scratch::new("shared QKV projections");
 static VALUES: Scratch = Scratch::new("values");
 
 /// The names of the modules within an attention layer.
@@ -24,6 +26,26 @@ impl AttentionNames {
     pub const USUAL: Self = Self { fused: None, qk_norms: ["q_norm", "k_norm"], output: "o_proj" };
 }
 
+/// Where the logits come from whose sigmoid multiplies the heads' result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OutputGate {
+    /// The module `g_proj` makes them.
+    OwnProjection,
+    /// `q_proj` makes for each head its queries, and then as many logits.
+    InQueries,
+}
+
+/// Where a layer's values come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Values {
+    /// `v_proj` makes them of the layer's input.
+    Projected,
+    /// `v_proj` has an input of its own.
+    OfOwnInput,
+    /// They are the keys, before their norm and RoPE. There is no `v_proj`.
+    Keys,
+}
+
 /// The settings of one attention layer.
 #[derive(Clone, Debug)]
 pub struct AttentionSpec {
@@ -35,12 +57,17 @@ pub struct AttentionSpec {
     pub attention_factor: f32,
     /// The epsilon of the QK-norm, if the layer has one.
     pub qk_norm_eps: Option<f32>,
+    /// Whether each head of values is normalised beside the QK-norm, without a weight.
+    pub value_norm: bool,
+    pub temperature: Option<TemperatureTuning>,
+    /// The scores are multiplied by this, if not by `1 / sqrt(head size)`.
+    pub scale: Option<f32>,
+    /// Whether the layer has `sinks`, with a score for each head.
+    pub has_sinks: bool,
     pub qkv_bias: bool,
     pub output_bias: bool,
-    /// Whether the heads' result is multiplied by `sigmoid(g_proj(x))`.
-    pub gated: bool,
-    /// Whether `v_proj` has an input of its own.
-    pub separate_values: bool,
+    pub gate: Option<OutputGate>,
+    pub values: Values,
     /// The width of the layer's input, if it differs from the hidden size.
     pub input_width: Option<u32>,
 }
@@ -54,12 +81,28 @@ impl AttentionSpec {
             frequencies: Vec::new(),
             attention_factor: 1.0,
             qk_norm_eps: None,
+            value_norm: false,
+            temperature: None,
+            scale: None,
+            has_sinks: false,
             qkv_bias: false,
             output_bias: false,
-            gated: false,
-            separate_values: false,
+            gate: None,
+            values: Values::Projected,
             input_width: None,
         }
+    }
+
+    /// Lists the projections that make one matrix, each as the first letter of its name and its rows.
+    fn fused_parts(&self, has_own_kv: bool) -> impl Iterator<Item = (char, u32)> + use<> {
+        let (query_width, kv_width) = (self.heads.query_width(), self.heads.kv_width());
+        let parts = [
+            (self.gate == Some(OutputGate::OwnProjection)).then_some(('g', query_width)),
+            Some(('q', if self.gate == Some(OutputGate::InQueries) { 2 * query_width } else { query_width })),
+            has_own_kv.then_some(('k', kv_width)),
+            (has_own_kv && self.values == Values::Projected).then_some(('v', kv_width)),
+        ];
+        parts.into_iter().flatten()
     }
 }
 
@@ -72,8 +115,40 @@ pub struct GroupedAttention {
     o_proj: MatrixId,
     /// The weight of the queries' norm, followed by that of the keys' norm.
     qk_norm: Option<VectorId>,
+    sinks: Option<VectorId>,
     spec: AttentionSpec,
     pools: [PoolId; 2],
+    /// The weight of the keys' norm.
+    key_norm: Option<TensorId>,
+    sharing: Option<Sharing>,
+}
+
+/// The keys and values that one layer computes, and that later layers attend to as well.
+///
+/// A cache cannot be read from another device. So the owner's projections are sent on with the residual stream, and the
+/// first of the later layers on each device fills a copy of the cache from them.
+#[derive(Clone, Copy)]
+pub struct SharedKv {
+    /// The number of the layer that computes them.
+    pub owner: usize,
+    /// The width of that layer's fused projections.
+    width: u32,
+    pools: [PoolId; 2],
+    key_norm: Option<TensorId>,
+    /// A matrix of the latest layer that uses the cache. If that is loaded, this device's cache is current.
+    latest_user: MatrixId,
+}
+
+impl SharedKv {
+    pub fn projections(self, pass: &mut Pass) -> Result<Tensor> {
+        pass.recorder.owned_tensor(&SHARED_QKV, self.owner, self.width)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Sharing {
+    Lends(SharedKv),
+    Borrows(SharedKv),
 }
 
 /// What the first half of an attention layer leaves for the second.
@@ -91,47 +166,72 @@ impl GroupedAttention {
         input_norm: Option<TensorId>,
         spec: AttentionSpec,
     ) -> Self {
+        Self::declare_borrowing(builder, module, hidden_size, input_norm, spec, None)
+    }
+
+    /// With `borrowed`, the layer has no keys and values of its own. Its `spec` must then be that of their owner.
+    pub fn declare_borrowing(
+        builder: &mut ModelBuilder,
+        module: &str,
+        hidden_size: u32,
+        input_norm: Option<TensorId>,
+        spec: AttentionSpec,
+        borrowed: Option<&mut SharedKv>,
+    ) -> Self {
         let AttentionSpec { names, heads, .. } = spec;
-        let columns = spec.input_width.unwrap_or(hidden_size);
-        let projection = |letter: &str, rows: u32| (format!("{module}.{letter}_proj"), rows);
-        let mut parts = Vec::new();
-        if spec.gated {
-            parts.push(projection("g", heads.query_width()));
-        }
-        parts.push(projection("q", heads.query_width()));
-        parts.push(projection("k", heads.kv_width()));
-        let values = projection("v", heads.kv_width());
-        let mut v_proj = None;
-        if spec.separate_values {
-            v_proj =
-                Some(MatrixSpec::stacked([values], columns).with_bias(spec.qkv_bias).with_role(Role::AttentionInput));
-        } else {
-            parts.push(values);
-        }
+        let (columns, source) = (spec.input_width.unwrap_or(hidden_size), borrowed.as_deref().copied());
+        let parts = spec.fused_parts(source.is_none()).map(|(letter, rows)| (format!("{module}.{letter}_proj"), rows));
         let qkv_proj = match names.fused {
-            Some(name) => {
-                MatrixSpec::single(format!("{module}.{name}"), parts.iter().map(|(_, rows)| rows).sum(), columns)
-            }
+            Some(name) => MatrixSpec::single(format!("{module}.{name}"), parts.map(|(_, rows)| rows).sum(), columns),
             None => MatrixSpec::stacked(parts, columns),
         };
+        let input_matrix = |matrix: MatrixSpec| matrix.with_bias(spec.qkv_bias).with_role(Role::AttentionInput);
+        let v_proj = (spec.values == Values::OfOwnInput)
+            .then(|| input_matrix(MatrixSpec::single(format!("{module}.v_proj"), heads.kv_width(), columns)));
         let o_proj = MatrixSpec::single(format!("{module}.{}", names.output), hidden_size, heads.query_width());
 
-        let mut qk_norm = None;
+        let (mut qk_norm, mut key_norm) = (None, source.and_then(|source| source.key_norm));
         if spec.qk_norm_eps.is_some() {
-            let weights =
-                names.qk_norms.map(|name| Norm::declare_weight(builder, &format!("{module}.{name}"), heads.size));
-            qk_norm = Some(builder.weights.derive(weights.to_vec(), |weights| weights.concat()));
+            // Random weights make up for a scale of the layer's own, so that the scores are of the usual size.
+            let size = spec.scale.map_or(1.0, |scale| (scale * (heads.size as f32).sqrt()).sqrt().recip());
+            let mut weight = |name| Norm::declare_weight_near(builder, &format!("{module}.{name}"), heads.size, size);
+            let weights = vec![weight(names.qk_norms[0]), *key_norm.get_or_insert_with(|| weight(names.qk_norms[1]))];
+            qk_norm = Some(builder.weights.derive(weights, |weights| weights.concat()));
         }
+        let sinks = spec.has_sinks.then(|| {
+            let tensor =
+                builder.weights.tensor(format!("{module}.sinks"), &[heads.query], UniformInit::around_zero(1.0));
+            builder.weights.upload(tensor)
+        });
+        let qkv_proj = builder.weights.matrix(input_matrix(qkv_proj).with_input_norm(input_norm));
+        let pools = match borrowed {
+            Some(shared) => {
+                shared.latest_user = qkv_proj;
+                builder.state.share_pools(shared.pools);
+                shared.pools
+            }
+            None => builder.state.kv_pools(heads),
+        };
         Self {
-            qkv_proj: builder
-                .weights
-                .matrix(qkv_proj.with_bias(spec.qkv_bias).with_role(Role::AttentionInput).with_input_norm(input_norm)),
+            qkv_proj,
             v_proj: v_proj.map(|v_proj| builder.weights.matrix(v_proj)),
             o_proj: builder.weights.matrix(o_proj.with_bias(spec.output_bias)),
             qk_norm,
-            pools: builder.state.kv_pools(heads),
+            sinks,
             spec,
+            pools,
+            key_norm,
+            sharing: source.map(Sharing::Borrows),
         }
+    }
+
+    /// Offers the keys and values to later layers. `owner` is this layer's number.
+    pub fn lend(&mut self, owner: usize) -> SharedKv {
+        assert!(self.v_proj.is_none() && self.sharing.is_none(), "shared keys and values come from one projection");
+        let width = self.spec.fused_parts(true).map(|(_, rows)| rows).sum();
+        let shared = SharedKv { owner, width, pools: self.pools, key_norm: self.key_norm, latest_user: self.qkv_proj };
+        self.sharing = Some(Sharing::Lends(shared));
+        shared
     }
 
     /// Stores the result in `output`, or adds it. Values that have an input of their own read `inputs.blended`.
@@ -145,10 +245,14 @@ impl GroupedAttention {
     ) -> Result<()> {
         let Projections { qkv, queries } = self.record_projections(pass, inputs)?;
         let cache = pass.state.kv_cache(self.pools);
-        let mut attended = kernels::flash_attention(&mut pass.recorder, &queries, self.spec.heads, cache, causality)?;
-        if self.spec.gated {
-            attended = attended.gated(&qkv);
-        }
+        let AttentionSpec { heads, scale, gate, .. } = self.spec;
+        let softmax = Softmax { causality, scale, sinks: self.sinks.map(|sinks| &pass.weights[sinks]) };
+        let attended = kernels::flash_attention(&mut pass.recorder, &queries, heads, cache, softmax)?;
+        let mut attended = match gate {
+            None => attended,
+            Some(OutputGate::OwnProjection) => attended.gated(&qkv, Gating::Sigmoid),
+            Some(OutputGate::InQueries) => attended.gated(&qkv, Gating::SigmoidByHead { head_size: heads.size }),
+        };
         pass.matmul(self.o_proj, &mut attended, epilogue, output)
     }
 
@@ -158,22 +262,43 @@ impl GroupedAttention {
     }
 
     fn record_projections(&self, pass: &mut Pass, inputs: &mut NormOutputs) -> Result<Projections> {
-        let qkv = pass.project(&QKV, self.qkv_proj, &mut inputs.normed, Epilogue::Store)?;
+        let qkv = match self.sharing {
+            Some(Sharing::Lends(shared)) => shared.projections(pass)?,
+            _ => pass.recorder.tensor(&QKV, pass.weights[self.qkv_proj].rows)?,
+        };
+        pass.matmul(self.qkv_proj, &mut inputs.normed, Epilogue::Store, &qkv)?;
         let mut values = None;
         if let Some(v_proj) = self.v_proj {
             let input = inputs.blended.as_mut().expect("a layer whose values are apart is given their input");
             values = Some(pass.project_concurrently(&VALUES, v_proj, input, Epilogue::Store)?);
         }
-        let qk_norm = self.qk_norm.zip(self.spec.qk_norm_eps);
+        let mut kv = match &values {
+            Some(values) => KvSource::SeparateValues(values),
+            None if self.spec.values == Values::Keys => KvSource::ValuesAreKeys,
+            None => KvSource::Fused,
+        };
+        if let Some(Sharing::Borrows(shared)) = self.sharing {
+            if pass.weights.matrix(shared.latest_user).is_none() {
+                let sent = shared.projections(pass)?;
+                self.record_rope_and_cache(pass, &sent, kv)?;
+            }
+            kv = KvSource::Cached;
+        }
+        Ok(Projections { queries: self.record_rope_and_cache(pass, &qkv, kv)?, qkv })
+    }
+
+    fn record_rope_and_cache(&self, pass: &mut Pass, fused: &Tensor, kv: KvSource) -> Result<Tensor> {
+        let spec = &self.spec;
+        let qk_norm = self.qk_norm.zip(spec.qk_norm_eps);
         let transform = QkTransform {
             norm: qk_norm.map(|(weight, epsilon)| RmsNorm { weight: &pass.weights[weight], epsilon }),
-            frequencies: &self.spec.frequencies,
-            attention_factor: Some(self.spec.attention_factor),
+            normalises_values: spec.value_norm,
+            frequencies: &spec.frequencies,
+            attention_factor: Some(spec.attention_factor),
+            temperature: spec.temperature,
         };
-        let cache = pass.state.kv_cache(self.pools);
-        let queries =
-            kernels::rope_and_cache(&mut pass.recorder, &qkv, values.as_ref(), self.spec.heads, transform, cache)?;
-        Ok(Projections { qkv, queries })
+        let qkv = Qkv { fused, has_gates: spec.gate == Some(OutputGate::InQueries), kv };
+        kernels::rope_and_cache(&mut pass.recorder, qkv, spec.heads, transform, pass.state.kv_cache(self.pools))
     }
 }
 

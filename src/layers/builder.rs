@@ -8,6 +8,8 @@ use crate::weights::{Manifest, RandomInit, TensorId, VectorId};
 pub struct ModelBuilder {
     pub weights: Manifest,
     pub state: StateSpec,
+    /// The norms that are declared from now on multiply by this plus their stored weight.
+    pub norm_offset: f32,
 }
 
 /// In a model with random weights, a small parameter's values are drawn uniformly from this range.

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::{AttentionMode, AuxHiddenStates, Block, Hidden, Layer, ModelBuilder, Norm, NormedHidden, Pass};
+use super::{
+    AttentionMode, AuxHiddenStates, Block, Hidden, Layer, ModelBuilder, Norm, NormedHidden, Pass, PerLayerEmbedding,
+};
 use crate::Result;
 use crate::kernels::{
     self, Bucket, EmbeddedToken, Epilogue, IntermediateTensor, MatmulInput, RowCopy, RowMapping, Sampler, Scratch,
@@ -39,6 +41,10 @@ pub struct EmbeddingAndHead {
     pub embedding: MatrixId,
     input: HeadInput,
     pub head: MatrixId,
+    /// A model with these reads the tokens themselves, so it cannot start from embeddings.
+    pub per_layer: Option<PerLayerEmbedding>,
+    /// The logits are soft-capped at this magnitude.
+    pub logit_cap: Option<f32>,
 }
 
 impl EmbeddingAndHead {
@@ -62,7 +68,11 @@ impl EmbeddingAndHead {
             builder.weights.matrix(table(embedding).with_lora_name(None))
         };
         builder.weights.set_readers(embedding, [0, if tied { builder.weights.layer } else { 0 }]);
-        Self { vocab_size, hidden_size, embedding, input, head }
+        Self { vocab_size, hidden_size, embedding, input, head, per_layer: None, logit_cap: None }
+    }
+
+    fn record_logits(&self, pass: &mut Pass, mut input: MatmulInput, logits: &Tensor) -> Result<()> {
+        pass.matmul(self.head, &mut input, self.logit_cap.map_or(Epilogue::Store, Epilogue::SoftCap), logits)
     }
 
     /// Has the embedding loaded on the last device too, for a draft, which runs beside the head.
@@ -109,6 +119,9 @@ impl Model {
         if layers.start == 0 {
             let table = &pass.weights[self.embedding_and_head.embedding];
             kernels::embedding(&mut pass.recorder, table, EmbeddedToken::Own, sampler, residual)?;
+            if let Some(per_layer) = &self.embedding_and_head.per_layer {
+                per_layer.record(pass, sampler, residual)?;
+            }
             keep_aux_hidden_state(pass, residual, aux_layers, 0)?;
         }
         let hidden = &mut Hidden::new(residual);
@@ -148,7 +161,7 @@ impl Model {
             HeadInput::FinalNorm(norm) => norm.of(pass.weights, residual),
             HeadInput::Normed { tensor, .. } => MatmulInput::plain(&tensor.tensor(pass)?),
         };
-        pass.matmul(self.embedding_and_head.head, &mut input.at_outputs(), Epilogue::Store, logits)
+        self.embedding_and_head.record_logits(pass, input.at_outputs(), logits)
     }
 
     /// Records the logits after layers that deferred the last MLP. The plan's bucket must be a small one.
@@ -160,7 +173,8 @@ impl Model {
         let gather = RowCopy { rows: RowMapping::FromOutputs, ..RowCopy::default() };
         kernels::copy_rows(&mut pass.recorder, residual, gather, outputs)?;
         mlp.record(pass, &mut Hidden::new(outputs), AttentionMode::Causal)?;
-        pass.matmul(self.embedding_and_head.head, &mut final_norm.of(pass.weights, outputs), Epilogue::Store, logits)
+        let input = final_norm.of(pass.weights, outputs);
+        self.embedding_and_head.record_logits(pass, input, logits)
     }
 
     /// Returns the last block's MLP and the final norm, if that block has a separate MLP and leaves the norm to the

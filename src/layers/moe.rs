@@ -2,19 +2,73 @@
 
 use super::{AttentionMode, FeedForward, FeedForwardSpec, Hidden, Layer, ModelBuilder, Norm, Pass, UniformInit};
 use crate::Result;
-use crate::kernels::{self, Epilogue, IntermediateTensor, MatmulInput, RouterSpec, Scratch};
+use crate::kernels::{
+    self, Epilogue, IntermediateTensor, MatmulInput, RouterSpec, Routing, Scratch, SharedOutput, Tensor,
+};
 use crate::weights::{MatrixId, MatrixSpec, VectorId};
 
 static ROUTER_LOGITS: Scratch = Scratch::new("router logits");
 static LATENT: Scratch = Scratch::new("MoE latent");
 
+/// The settings of a router.
+pub struct LinearRouterSpec {
+    /// The name of the module with the router's weight.
+    pub module: String,
+    pub rule: RouterSpec,
+    /// Whether that module has a `.bias`, which is a part of the logits.
+    pub has_bias: bool,
+    /// The name of the tensor that is added to the scores for choosing the experts.
+    pub selection_bias: Option<String>,
+    /// The name of the tensor with a factor for each expert's weight.
+    pub expert_scales: Option<String>,
+    /// The name of the module of one row whose sigmoid weighs the shared expert. It joins the router's matrix.
+    pub shared_gate: Option<String>,
+}
+
+impl LinearRouterSpec {
+    /// Returns the settings of a router that has nothing but its weight.
+    pub fn plain(module: String, rule: RouterSpec) -> Self {
+        Self { module, rule, has_bias: false, selection_bias: None, expert_scales: None, shared_gate: None }
+    }
+
+    pub(super) fn declare(self, builder: &mut ModelBuilder, hidden_size: u32) -> LinearRouter {
+        let Self { module, rule, has_bias, selection_bias, expert_scales, shared_gate } = self;
+        let mut vector = |name: String, random_init: UniformInit| {
+            let tensor = builder.weights.tensor(name, &[rule.experts], random_init);
+            builder.weights.upload(tensor)
+        };
+        let selection_bias = selection_bias.map(|name| vector(name, UniformInit::around_zero(0.0)));
+        let expert_scales = expert_scales.map(|name| vector(name, UniformInit::NORM_WEIGHT));
+        let has_shared_gate = shared_gate.is_some();
+        let modules = [(module, rule.experts)].into_iter().chain(shared_gate.map(|gate| (gate, 1)));
+        let matrix = MatrixSpec::stacked(modules, hidden_size).with_bias(has_bias).unquantised();
+        LinearRouter { matrix: builder.weights.matrix(matrix), rule, selection_bias, expert_scales, has_shared_gate }
+    }
+}
+
+pub(super) struct LinearRouter {
+    matrix: MatrixId,
+    rule: RouterSpec,
+    selection_bias: Option<VectorId>,
+    expert_scales: Option<VectorId>,
+    has_shared_gate: bool,
+}
+
+impl LinearRouter {
+    /// Returns each token's experts, and the logits if they end in that of the shared expert's gate.
+    pub fn record(&self, pass: &mut Pass, input: &mut MatmulInput) -> Result<(Routing, Option<Tensor>)> {
+        let (weights, recorder) = (pass.weights, &mut pass.recorder);
+        let logits = recorder.tensor(&ROUTER_LOGITS, weights[self.matrix].rows)?;
+        kernels::router_matmul(recorder, &weights[self.matrix], input, &logits)?;
+        let [bias, scales] = [self.selection_bias, self.expert_scales].map(|id| id.map(|id| &weights[id]));
+        let routing = kernels::router_linear(recorder, &logits, bias, scales, self.rule)?;
+        Ok((routing, self.has_shared_gate.then_some(logits)))
+    }
+}
+
 /// The settings of one MoE layer.
 pub struct MoeLayerSpec {
-    /// The name of the module with the router's weight.
-    pub router: String,
-    /// The name of the tensor that is added to the scores for choosing the experts.
-    pub router_bias: Option<String>,
-    pub router_spec: RouterSpec,
+    pub router: LinearRouterSpec,
     pub routed: FeedForwardSpec,
     /// Every token goes through the shared expert.
     pub shared: Option<FeedForwardSpec>,
@@ -25,9 +79,7 @@ pub struct MoeLayerSpec {
 /// `x += Σ weight · expert(norm(x)) + shared(norm(x))`
 pub struct Moe {
     norm: Norm,
-    router: MatrixId,
-    router_bias: Option<VectorId>,
-    router_spec: RouterSpec,
+    router: LinearRouter,
     routed: FeedForward,
     shared: Option<FeedForward>,
     latent: Option<LatentProjections>,
@@ -41,15 +93,15 @@ struct LatentProjections {
 
 impl Moe {
     pub fn declare(builder: &mut ModelBuilder, norm: Norm, spec: MoeLayerSpec) -> Self {
-        let MoeLayerSpec { router, router_bias, router_spec, routed, shared, latent } = spec;
+        let MoeLayerSpec { router, routed, shared, latent } = spec;
+        assert!(
+            router.shared_gate.is_none() || latent.is_none(),
+            "beside a latent space the shared expert has no gate"
+        );
         let routed = if latent.is_some() { routed } else { routed.with_input_norm(norm.weight) };
-        let router_bias =
-            router_bias.map(|name| builder.weights.tensor(name, &[router_spec.experts], UniformInit::around_zero(0.0)));
         Self {
             norm,
-            router: builder.weights.matrix(MatrixSpec::single(router, router_spec.experts, norm.width).unquantised()),
-            router_bias: router_bias.map(|bias| builder.weights.upload(bias)),
-            router_spec,
+            router: router.declare(builder, norm.width),
             routed: routed.declare(builder),
             shared: shared.map(|shared| shared.with_input_norm(norm.weight).declare(builder)),
             latent: latent.map(|[down, up]| LatentProjections {
@@ -64,22 +116,13 @@ impl Layer for Moe {
     fn record(&self, pass: &mut Pass, hidden: &mut Hidden, _: AttentionMode) -> Result<()> {
         let residual = &hidden.residual;
         let input = &mut self.norm.of(pass.weights, residual);
-        let logits = pass.recorder.tensor(&ROUTER_LOGITS, self.router_spec.experts)?;
-        kernels::router_matmul(&mut pass.recorder, &pass.weights[self.router], input, &logits)?;
-        let bias = self.router_bias.map(|bias| &pass.weights[bias]);
-        let routing = &kernels::router_linear(&mut pass.recorder, &logits, bias, self.router_spec)?;
+        let (routing, gate) = &self.router.record(pass, input)?;
 
         let Some(projections) = self.latent else {
             let outputs = self.routed.record_experts(pass, routing, input)?;
             let shared = self.shared.as_ref().map(|shared| shared.record_concurrently(pass, input)).transpose()?;
-            return kernels::moe_combine(
-                &mut pass.recorder,
-                routing,
-                &outputs,
-                shared.as_ref(),
-                Epilogue::Add,
-                residual,
-            );
+            let shared = shared.as_ref().map(|output| SharedOutput { output, gate: gate.as_ref() });
+            return kernels::moe_combine(&mut pass.recorder, routing, &outputs, shared, Epilogue::Add, residual);
         };
         let latent = &pass.project(&LATENT, projections.down, input, Epilogue::Store)?;
         let outputs = self.routed.record_experts(pass, routing, &mut MatmulInput::plain(latent))?;

@@ -22,7 +22,16 @@ impl Norm {
 
     /// Declares only the weight, for a norm that is a part of another kernel's table.
     pub fn declare_weight(builder: &mut ModelBuilder, module: &str, width: u32) -> TensorId {
-        builder.weights.tensor(format!("{module}.weight"), &[width], UniformInit::NORM_WEIGHT)
+        Self::declare_weight_near(builder, module, width, 1.0)
+    }
+
+    /// Does the same for a weight that has about this `size` in a model with random weights.
+    pub(super) fn declare_weight_near(builder: &mut ModelBuilder, module: &str, width: u32, size: f32) -> TensorId {
+        let (UniformInit { low, high }, offset) = (UniformInit::NORM_WEIGHT, builder.norm_offset);
+        let weight =
+            builder.weights.tensor(format!("{module}.weight"), &[width], [low, high].map(|end| size * end - offset));
+        builder.weights.set_offset(weight, offset);
+        weight
     }
 
     /// Returns the norm as the kernels take it.

@@ -40,6 +40,11 @@ shared_tensor! {
 }
 
 shared_tensor! {
+    /// The tokens' per-layer embeddings, with a slice for each layer.
+    PerLayerInputs, "per-layer inputs", MAX_ROWS
+}
+
+shared_tensor! {
     /// The state that each layer's MLP router leaves for the next layer's.
     RouterState, "router state", MAX_ROWS
 }

@@ -41,6 +41,8 @@ pub trait Recurrence: Debug + Send + Sync {
 #[derive(Clone, Copy, Debug)]
 struct PoolSpec {
     layer: usize,
+    /// The last layer that reads the pool. Every device with a layer from `layer` to this one has a copy.
+    last_layer: usize,
     /// A token has so many heads, of `head_size` values each.
     heads: u32,
     head_size: u32,
@@ -115,8 +117,20 @@ impl StateSpec {
         std::array::from_fn(|_| self.add_pool(pool))
     }
 
+    /// Declares that the current layer reads the pools of an earlier one.
+    pub fn share_pools(&mut self, pools: [PoolId; 2]) {
+        pools.into_iter().for_each(|pool| self.pools[pool.0].last_layer = self.layer);
+    }
+
     fn single_head(&self, head_size: u32) -> PoolSpec {
-        PoolSpec { layer: self.layer, heads: 1, head_size, may_be_quantised: true, ring_pages: None }
+        PoolSpec {
+            layer: self.layer,
+            last_layer: self.layer,
+            heads: 1,
+            head_size,
+            may_be_quantised: true,
+            ring_pages: None,
+        }
     }
 
     fn add_pool(&mut self, pool: PoolSpec) -> PoolId {
@@ -152,7 +166,7 @@ impl StateSpec {
     pub fn within(&self, layers: &Range<usize>) -> Self {
         let mut spec = self.clone();
         for pool in &mut spec.pools {
-            if !layers.contains(&pool.layer) {
+            if pool.last_layer < layers.start || pool.layer >= layers.end {
                 pool.heads = 0;
             }
         }

@@ -15,6 +15,7 @@ use crate::layers::{Block, Mla, MlaSpec, Model, ModelBuilder, Sparsity};
 
 pub const DEEPSEEK_V3: Family = Family {
     model_type: "deepseek_v3",
+    other_model_types: &[],
     architectures: &["DeepseekV3ForCausalLM", "DeepseekV3Model"],
     with_defaults,
     declare,
@@ -121,6 +122,7 @@ impl DeepseekV3 {
                 router_bias: Some("e_score_correction_bias"),
                 moe_intermediate_size,
                 shared_intermediate_size: MoeSpec::shared_width(config, keys.n_shared_experts, moe_intermediate_size)?,
+                has_shared_gate: false,
             },
             is_moe_layer: (0..decoder.num_hidden_layers).map(is_moe).collect(),
             num_nextn_predict_layers: keys.num_nextn_predict_layers.into(),

@@ -14,6 +14,7 @@ use crate::layers::{Model, ModelBuilder, Sparsity};
 
 pub const GLM5: Family = Family {
     model_type: "glm_moe_dsa",
+    other_model_types: &[],
     architectures: &["GlmMoeDsaForCausalLM", "GlmMoeDsaModel"],
     with_defaults,
     declare,

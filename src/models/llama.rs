@@ -12,6 +12,7 @@ use crate::layers::{Attention, AttentionSpec, Model, ModelBuilder};
 
 pub const LLAMA: Family = Family {
     model_type: "llama",
+    other_model_types: &[],
     architectures: &["LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"],
     with_defaults: llama_defaults,
     declare: declare_llama,
@@ -21,6 +22,7 @@ pub const LLAMA: Family = Family {
 
 pub const QWEN2: Family = Family {
     model_type: "qwen2",
+    other_model_types: &[],
     architectures: &["Qwen2ForCausalLM", "Qwen2Model"],
     with_defaults: qwen2_defaults,
     declare: declare_qwen2,
@@ -30,6 +32,7 @@ pub const QWEN2: Family = Family {
 
 pub const QWEN3: Family = Family {
     model_type: "qwen3",
+    other_model_types: &[],
     architectures: &["Qwen3ForCausalLM", "Qwen3Model"],
     with_defaults: qwen3_defaults,
     declare: declare_qwen3,

@@ -6,10 +6,14 @@
 mod common;
 mod deepseek_v3;
 mod drafts;
+mod gemma4;
 mod gguf;
 mod glm5;
+mod gpt_oss;
 mod llama;
+mod mistral;
 mod nemotron_h;
+mod qwen3_moe;
 mod registry;
 mod ricursive;
 mod sarvam;
@@ -59,9 +63,10 @@ pub async fn read_checkpoint(checkpoint: &Checkpoint) -> Result<(Config, Option<
 pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, ModelBuilder)> {
     let family = Family::of(config)?;
     let config = &(family.with_defaults)(config)?;
-    // transformers obeys these two keys in every model.
+    // transformers obeys these two keys in every model. Only Gemma 4's releases use the second.
     expect_flag(config, "is_causal", true)?;
-    if config.section("per_layer_config")?.is_some_and(|section| section.entries().next().is_some()) {
+    let has_layer_configs = config.section("per_layer_config")?.is_some_and(|it| it.entries().next().is_some());
+    if has_layer_configs && family.model_type != gemma4::GEMMA4.model_type {
         return Err(config.refuse("per_layer_config", "gives layers configs of their own, which is not supported"));
     }
     let mut builder = ModelBuilder::default();

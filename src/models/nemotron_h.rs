@@ -10,12 +10,14 @@ use crate::Result;
 use crate::config::{Config, Epsilon, LARGEST_SIZE, Size};
 use crate::kernels::{Heads, MAX_CONV_KERNEL, MAX_STATE_SIZE, MambaShape, ScoringFunc};
 use crate::layers::{
-    Attention, AttentionSpec, Block, FeedForwardSpec, Mamba, MambaSpec, Mlp, Model, ModelBuilder, Moe, MoeLayerSpec,
+    Attention, AttentionSpec, Block, FeedForwardSpec, LinearRouterSpec, Mamba, MambaSpec, Mlp, Model, ModelBuilder,
+    Moe, MoeLayerSpec,
 };
 use crate::weights::MatrixSpec;
 
 pub const NEMOTRON_H: Family = Family {
     model_type: "nemotron_h",
+    other_model_types: &[],
     architectures: &["NemotronHForCausalLM", "NemotronHModel"],
     with_defaults,
     declare,
@@ -266,9 +268,10 @@ fn read_moe(config: &Config, module: &str, decoder: &Decoder) -> Result<MoeLayer
     let shared_size =
         u32::from(keys.n_shared_experts) * keys.moe_shared_expert_intermediate_size.map_or(7688, Size::get);
     Ok(MoeLayerSpec {
-        router: format!("{module}.gate"),
-        router_bias: Some(format!("{module}.gate.e_score_correction_bias")),
-        router_spec: router,
+        router: LinearRouterSpec {
+            selection_bias: Some(format!("{module}.gate.e_score_correction_bias")),
+            ..LinearRouterSpec::plain(format!("{module}.gate"), router)
+        },
         routed: FeedForwardSpec::experts(router.experts, expert),
         shared: (shared_size > 0)
             .then(|| FeedForwardSpec::squared(&format!("{module}.shared_experts"), hidden_size, shared_size)),

@@ -12,12 +12,13 @@ use crate::Result;
 use crate::config::{Config, Positive, Size};
 use crate::kernels::{Epilogue, Heads};
 use crate::layers::{
-    AttentionSpec, EmbeddingAndHead, EmbeddingAndHeadSpec, FeedForwardSpec, Model, ModelBuilder, SandwichBlockSpec,
-    SandwichStack,
+    AttentionSpec, EmbeddingAndHead, EmbeddingAndHeadSpec, FeedForwardSpec, Model, ModelBuilder, OutputGate,
+    SandwichBlockSpec, SandwichStack, Values,
 };
 
 pub const RICURSIVE: Family = Family {
     model_type: "ricursive",
+    other_model_types: &[],
     architectures: &["RicursiveForCausalLM"],
     with_defaults,
     declare,
@@ -64,16 +65,11 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
 
     let mut stack = SandwichStack::new(hidden_size, decoder.rms_norm_eps.get(), embedding_scale);
     for (index, attention) in specs.into_iter().enumerate().take(layer_limit) {
-        let name = |module: &str| format!("model.layers.{index}.{module}");
+        let layer = format!("model.layers.{index}");
+        let mlp = FeedForwardSpec::gated(&format!("{layer}.mlp"), hidden_size, intermediate_size);
         let block = SandwichBlockSpec {
-            input_norm: name("input_layernorm"),
-            attention_module: name("self_attn"),
-            attention,
-            value_blend_logit: name("self_attn.value_res_lambda"),
-            post_attention_norm: name("post_attention_layernorm"),
-            pre_mlp_norm: name("pre_feedforward_layernorm"),
-            mlp: FeedForwardSpec { activation, ..FeedForwardSpec::gated(&name("mlp"), hidden_size, intermediate_size) },
-            post_mlp_norm: name("post_feedforward_layernorm"),
+            value_blend_logit: Some(format!("{layer}.self_attn.value_res_lambda")),
+            ..SandwichBlockSpec::plain(&layer, attention, FeedForwardSpec { activation, ..mlp })
         };
         stack.push(builder, block);
     }
@@ -120,8 +116,8 @@ fn attention_specs(config: &Config, decoder: &DecoderConfig, keys: &RicursiveCon
     let spec = |window: Option<u32>| AttentionSpec {
         frequencies: if window.is_some() { frequencies.clone() } else { Vec::new() },
         qk_norm_eps: Some(decoder.rms_norm_eps.get()),
-        gated: keys.use_gated_attention.unwrap_or(true),
-        separate_values: keys.use_valres.unwrap_or(false),
+        gate: keys.use_gated_attention.unwrap_or(true).then_some(OutputGate::OwnProjection),
+        values: if keys.use_valres.unwrap_or(false) { Values::OfOwnInput } else { Values::Projected },
         ..AttentionSpec::plain(Heads { window, ..heads })
     };
     Ok(windows.into_iter().map(spec).collect())

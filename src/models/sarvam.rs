@@ -17,6 +17,7 @@ use crate::weights::TensorIndex;
 
 pub const SARVAM_MLA: Family = Family {
     model_type: "sarvam_mla",
+    other_model_types: &[],
     architectures: &["SarvamMLAForCausalLM", "DeepseekV3ForCausalLM"],
     with_defaults: mla_defaults,
     declare: declare_mla,
@@ -26,6 +27,7 @@ pub const SARVAM_MLA: Family = Family {
 
 pub const SARVAM_MOE: Family = Family {
     model_type: "sarvam_moe",
+    other_model_types: &[],
     architectures: &["SarvamMoEForCausalLM", "Glm4MoeForCausalLM"],
     with_defaults: moe_defaults,
     declare: declare_moe,
@@ -212,5 +214,6 @@ fn read_moe(config: &Config, keys: &SarvamConfig, bias_name: &'static str) -> Re
         router_bias: keys.moe_router_enable_expert_bias.unwrap_or(true).then_some(bias_name),
         moe_intermediate_size,
         shared_intermediate_size: MoeSpec::shared_width(config, keys.n_shared_experts, shared_size)?,
+        has_shared_gate: false,
     })
 }

@@ -7,9 +7,14 @@ use crate::kernels::PAGE_TOKENS;
 use crate::testing::Random;
 use crate::{EngineOptions, Request};
 
+/// Only the last of these has layers that share a KV cache, and per-layer embeddings.
+fn fixtures() -> impl Iterator<Item = Fixture> {
+    Fixture::one_of_each_family().chain([Fixture::named("gemma4-e")])
+}
+
 #[test]
 fn three_sequences_together_give_what_each_gives_alone() {
-    for fixture in Fixture::one_of_each_family() {
+    for fixture in fixtures() {
         let prompts = [&fixture.ids[..70], &fixture.ids[3..8], &fixture.ids[40..73]];
         let mut engine = fixture.load(&exact());
         let ids = prompts.map(|prompt| engine.submit(Request { prompt_logits: true, ..generate(prompt, 4) }).unwrap());
@@ -25,7 +30,7 @@ fn three_sequences_together_give_what_each_gives_alone() {
 
 #[test]
 fn random_mixes_of_sequences_chunks_and_slots() {
-    for fixture in Fixture::one_of_each_family() {
+    for fixture in fixtures() {
         let mut alone = fixture.load(&exact());
         for (seed, max_sequences) in [(0, 1), (1, 2), (2, 3)] {
             let mut random = Random::new(seed);
@@ -65,7 +70,7 @@ fn random_mixes_of_sequences_chunks_and_slots() {
 fn a_cached_prefix_is_reported_and_changes_no_answer() {
     const BOOKMARK: usize = 34;
     let mut recurrent_families = Vec::new();
-    for fixture in Fixture::one_of_each_family() {
+    for fixture in fixtures() {
         let spec = fixture.spec();
         let is_recurrent = spec.builder.state.bytes_per_slot() > 0;
         if is_recurrent {

@@ -26,6 +26,11 @@ fn embeddings_give_what_their_ids_give() {
         let ids = &fixture.ids[..40];
         let prompts = [Prompt::Ids(ids.to_vec()), Prompt::Embeddings(embeddings(&fixture, &engine, ids))];
         let requests = prompts.map(|prompt| Request { prompt_logits: true, ..Request::generate(prompt, 3) });
+        if fixture.spec().model.embedding_and_head.per_layer.is_some() {
+            let [_, embedded] = requests;
+            assert!(crate::weights::message(engine.submit(embedded)).contains("must be token ids"));
+            continue;
+        }
         let requests = requests.map(|request| engine.submit(request).unwrap());
         let events = remaining_events(&mut engine);
         let [from_ids, from_embeddings] = requests.map(|id| Outcome::of(id, &events));

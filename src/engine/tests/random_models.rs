@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::engine::load::{DeviceMemory, ModelSpec, configure_stages, precompiled_variants};
 use crate::gpu::{Caps, Variant};
-use crate::testing::{changed_config, gpu, read_config};
+use crate::testing::{changed_config, gpu, read_text_config};
 use crate::{Checkpoint, EngineOptions, Precompile, Quant};
 
 pub fn random_checkpoint(config: &Path, changes: &Value, layers: Option<u32>) -> (TempDir, Checkpoint) {
@@ -21,14 +21,23 @@ pub fn random_checkpoint(config: &Path, changes: &Value, layers: Option<u32>) ->
 /// Each kind of layer at its full width, with few experts and a small vocabulary: the kernels of the whole model, in a
 /// fraction of its memory.
 pub fn abridged_checkpoint(config: &Path) -> (TempDir, Checkpoint) {
-    let whole = read_config(config);
+    let whole = read_text_config(config);
     let (mut changes, mut layers) = (json!({"vocab_size": 2048}), 1);
-    for (key, most) in [("n_routed_experts", 2), ("num_experts", 2), ("num_experts_per_tok", 2)] {
+    for (key, most) in [
+        ("n_routed_experts", 2),
+        ("num_experts", 2),
+        ("num_local_experts", 2),
+        ("num_experts_per_tok", 2),
+        ("top_k_experts", 2),
+    ] {
         if let Some(count) = whole[key].as_u64() {
             changes[key] = count.min(most).into();
             // The first layer of a model with experts differs from the rest.
             layers = 2;
         }
+    }
+    if whole["vocab_size_per_layer_input"].is_number() {
+        changes["vocab_size_per_layer_input"] = changes["vocab_size"].clone();
     }
     if whole["first_k_dense_replace"].is_number() {
         changes["first_k_dense_replace"] = 1.into();
@@ -48,7 +57,7 @@ pub fn abridged_checkpoint(config: &Path) -> (TempDir, Checkpoint) {
 
 /// Returns the variants that a device with `caps` gets for a model's first layers, in a fixed order. No weight is made.
 pub fn variants_of(config: &Path, quant: Quant, caps: Caps) -> Vec<Variant> {
-    let layers = read_config(config)["num_hidden_layers"].as_u64().map(|layers| layers.min(8) as u32);
+    let layers = read_text_config(config)["num_hidden_layers"].as_u64().map(|layers| layers.min(8) as u32);
     let checkpoint = pollster::block_on(Checkpoint::random(config, layers)).unwrap();
     let options = EngineOptions { quant, precompile: Precompile::All, max_sequences: 16, ..EngineOptions::default() };
     let spec = pollster::block_on(ModelSpec::with_options(&checkpoint, &options)).unwrap();

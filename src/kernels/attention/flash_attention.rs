@@ -10,7 +10,7 @@ use super::flash_kernel::FlashKernel;
 use super::work::{Spans, Work};
 use super::{Heads, KvCache, MAX_HEAD_SIZE};
 use crate::Result;
-use crate::gpu::{Dispatch, Variant};
+use crate::gpu::{Buffer, Dispatch, Variant};
 use crate::kernels::grid::Axis;
 use crate::kernels::matmul::with_int8_output;
 use crate::kernels::shapes::{Shape, assert_holds};
@@ -34,6 +34,22 @@ pub enum Causality {
     NonCausal,
 }
 
+/// How the scores `q·k` become weights.
+#[derive(Clone, Copy)]
+pub struct Softmax<'a> {
+    pub causality: Causality,
+    /// The scores are multiplied by this. `None` stands for `1 / sqrt(head size)`.
+    pub scale: Option<f32>,
+    /// Attention sinks: for each query head, the score of one more key, which has no value. It is not scaled.
+    pub sinks: Option<&'a Buffer>,
+}
+
+impl From<Causality> for Softmax<'_> {
+    fn from(causality: Causality) -> Self {
+        Self { causality, scale: None, sinks: None }
+    }
+}
+
 /// Attention in its most general form.
 pub(in crate::kernels) struct Attention<'a> {
     /// The head size is that of queries and keys.
@@ -43,6 +59,7 @@ pub(in crate::kernels) struct Attention<'a> {
     pub values_in_keys: Option<u32>,
     /// The scores are multiplied by this before the softmax.
     pub scale: f32,
+    pub sinks: Option<&'a Buffer>,
     pub causality: Causality,
     /// In sparse attention, each token attends to these positions alone.
     pub selection: Option<&'a Selection>,
@@ -51,18 +68,20 @@ pub(in crate::kernels) struct Attention<'a> {
     pub output: &'a Tensor,
 }
 
-/// Computes `softmax(q·k / sqrt(head size)) · v` over the positions that each token sees.
-pub fn flash_attention(
+/// Computes `softmax(q·k) · v` over the positions that each token sees.
+pub fn flash_attention<'a>(
     recorder: &mut Recorder,
     queries: &Tensor,
     heads: Heads,
     cache: KvCache,
-    causality: Causality,
+    softmax: impl Into<Softmax<'a>>,
 ) -> Result<MatmulInput> {
     assert!(heads.size <= MAX_HEAD_SIZE, "{heads:?}");
     let output = &recorder.tensor(&OUTPUT, heads.query_width())?;
-    let scale = (heads.size as f32).powf(-0.5);
-    let op = Attention { heads, cache, values_in_keys: None, scale, causality, selection: None, queries, output };
+    let Softmax { causality, scale, sinks } = softmax.into();
+    let scale = scale.unwrap_or((heads.size as f32).powf(-0.5));
+    let op =
+        Attention { heads, cache, values_in_keys: None, scale, sinks, causality, selection: None, queries, output };
     record_attention(recorder, &op)
 }
 
@@ -157,6 +176,9 @@ impl Attention<'_> {
             self.queries.assert_shape(Shape::tokens(bucket, self.value_size()).rows_per_token(heads.query).or_wider());
             self.output.assert_shape(Shape::tokens(bucket, self.value_size()).rows_per_token(heads.query));
         }
+        if let Some(sinks) = self.sinks {
+            assert_holds(sinks, heads.query, "the attention sinks");
+        }
         if let Some(selection) = self.selection {
             assert_eq!(heads.kv, 1, "a selection lists slots of a cache with one KV head");
             assert_holds(&selection.slots, selection.top_k, "a selection");
@@ -185,6 +207,7 @@ impl Attention<'_> {
             .switch("DECODE_SPANS", spans == Spans::Decode)
             .switch("PREFILL_SPANS", spans == Spans::Prefill)
             .switch("SPARSE", self.selection.is_some())
+            .switch("SINKS", self.sinks.is_some())
             .float("SCALE", std::f32::consts::LOG2_E * self.scale)
             .int("TOP_K", self.selection.map_or(0, |selection| selection.top_k))
             .int("ROW_QUERIES", queries_per_token)
@@ -199,6 +222,7 @@ impl Attention<'_> {
             .bind("keys", self.cache.keys)
             .bind("values", self.cache.values)
             .bind("selected", self.selection.map(|selection| &selection.slots))
+            .bind("sinks", self.sinks)
             .bind("output", &self.output.buffer)
     }
 }

@@ -52,7 +52,7 @@ impl FlashKernel {
         let Cooperative { side, subgroup_threads, .. } = coopmat;
         let (size, group) = (op.heads.size, op.heads.group());
         let staged_size = if op.values_in_keys.is_some() { size } else { 2 * size };
-        if staged_size > 4 * WARP_CHANNELS || (!is_prefill && group < side / 2 + 1) {
+        if !is_prefill && group < side / 2 + 1 {
             return None;
         }
         // With few queries, the warps share the channels of a head instead.
@@ -73,9 +73,17 @@ impl FlashKernel {
         let max_narrow_size = if is_prefill { 128 } else { 256 };
         let is_narrow = staged_size <= max_narrow_size && channel_warps * query_warps <= 4;
         let threads = query_warps * channel_warps * subgroup_threads.max(side);
+        let mut keys = if is_narrow { 32 } else { 16 };
+        if staged_size > 4 * WARP_CHANNELS {
+            // The widest heads fill workgroup memory with their staged keys and values, scores and probabilities.
+            let tile = query_warps * side;
+            let key_bytes = 2 * (staged_size + 16) + 4 * channel_warps * (tile + 4) + 2 * (tile + 8);
+            let fits = |keys: &u32| keys * key_bytes + 4 * threads + 16 <= config.caps.workgroup_bytes;
+            keys = [keys, side].into_iter().find(fits).filter(|_| threads <= config.caps.workgroup_threads)?;
+        }
         let variant = coopmat_variant("attention/flash_attention_coopmat", coopmat)
             .switch("VALUES_IN_KEYS", op.values_in_keys.is_some())
-            .int("KEYS", if is_narrow { 32 } else { 16 })
+            .int("KEYS", keys)
             .int("QUERY_WARPS", query_warps)
             .int("CHANNEL_WARPS", channel_warps)
             .int("THREADS", threads.max(config.caps.min_barrier_threads));

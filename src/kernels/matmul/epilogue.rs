@@ -14,8 +14,15 @@ pub enum Epilogue {
     SwiGlu,
     /// SwiGLU in which this value limits `y[2i]` from above, and `y[2i + 1]` in magnitude.
     ClampedSwiGlu(f32),
+    /// `output[i] = g · sigmoid(alpha · g) · (u + 1)`, where `g` and `u` are limited as in
+    /// [`ClampedSwiGlu`](Self::ClampedSwiGlu).
+    ShiftedSwiGlu { limit: f32, alpha: f32 },
+    /// `output[i] = gelu(y[2i]) · y[2i + 1]`, with GELU in its tanh form.
+    GeGlu,
     /// `output = max(y, 0)²`
     ReluSquared,
+    /// `output = cap · tanh(y / cap)`
+    SoftCap(f32),
 }
 
 impl Epilogue {
@@ -25,7 +32,7 @@ impl Epilogue {
     }
 
     pub(in crate::kernels) fn is_gated(self) -> bool {
-        matches!(self, Self::SwiGlu | Self::ClampedSwiGlu(_))
+        matches!(self, Self::SwiGlu | Self::ClampedSwiGlu(_) | Self::ShiftedSwiGlu { .. } | Self::GeGlu)
     }
 
     /// Whether more can be added to the output afterwards, with the same result as adding it to `y`.
@@ -35,12 +42,20 @@ impl Epilogue {
 
     /// Sets the switches of a kernel that imports `lib/epilogue`.
     pub(super) fn specialise(self, variant: Variant) -> Variant {
-        let limit = if let Self::ClampedSwiGlu(limit) = self { Some(limit) } else { None };
+        let (limit, alpha) = match self {
+            Self::ClampedSwiGlu(limit) | Self::SoftCap(limit) => (limit, 0.0),
+            Self::ShiftedSwiGlu { limit, alpha } => (limit, alpha),
+            _ => (0.0, 0.0),
+        };
         variant
             .switch("ADD", self == Self::Add)
-            .switch("SWIGLU", self.is_gated())
-            .switch("CLAMP", limit.is_some())
+            .switch("GLU", self.is_gated())
+            .switch("CLAMP", matches!(self, Self::ClampedSwiGlu(_)))
+            .switch("SHIFTED", matches!(self, Self::ShiftedSwiGlu { .. }))
+            .switch("GELU", self == Self::GeGlu)
             .switch("RELU_SQUARED", self == Self::ReluSquared)
-            .float("SWIGLU_LIMIT", limit.unwrap_or(0.0))
+            .switch("SOFT_CAP", matches!(self, Self::SoftCap(_)))
+            .float("LIMIT", limit)
+            .float("ALPHA", alpha)
     }
 }

@@ -75,12 +75,19 @@ impl Encoded {
 #[derive(Clone)]
 pub(in crate::kernels) enum Transform {
     None,
-    RmsNorm {
-        weight: Buffer,
-        epsilon: f32,
-    },
-    /// The tensor is multiplied by the sigmoid of the first columns of these gates.
-    SigmoidGate(Tensor),
+    RmsNorm { weight: Buffer, epsilon: f32 },
+    Gate(Tensor, Gating),
+}
+
+/// How an input `x` meets some columns `g` of a second tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gating {
+    /// `x · sigmoid(g)`, where `g` is the first columns.
+    Sigmoid,
+    /// `x · sigmoid(g)`, where the second tensor has for each head so many other columns, and then as many of `g`.
+    SigmoidByHead { head_size: u32 },
+    /// `gelu(x) · g`, where `g` starts at this column.
+    Gelu { first_column: u32 },
 }
 
 /// Activations on their way into one or more matmuls.
@@ -127,10 +134,10 @@ impl MatmulInput {
         Self { has_f32: false, copies: vec![encoded], ..Self::plain(tensor) }
     }
 
-    /// Multiplies a plain input by `sigmoid(gates)`, of which the first columns count.
-    pub fn gated(self, gates: &Tensor) -> Self {
+    /// Gates a plain input.
+    pub fn gated(self, gates: &Tensor, gating: Gating) -> Self {
         assert!(self.is_plain(), "only a plain input can be gated");
-        Self { transform: Transform::SigmoidGate(gates.clone()), ..Self::plain(&self.tensor) }
+        Self { transform: Transform::Gate(gates.clone(), gating), ..Self::plain(&self.tensor) }
     }
 
     /// Keeps only the rows that the step lists as its outputs.

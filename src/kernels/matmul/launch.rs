@@ -214,7 +214,8 @@ fn record_shards(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, k
     let has_partial_tiles = skips_unused_tokens && matches!(batching, Batching::Dense);
     let variant = epilogue
         .specialise(variant)
-        .switch("BIAS", matrix.bias.is_some())
+        .switch("BIAS", matrix.bias.is_some() || matrix.has_expert_biases)
+        .switch("EXPERT_BIAS", matrix.has_expert_biases)
         .switch("EXPERTS", routing.is_some())
         .switch("SORTED", routing.is_some_and(Routing::is_sorted))
         .switch("PARTIAL_TILES", has_partial_tiles)

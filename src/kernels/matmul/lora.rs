@@ -40,6 +40,10 @@ pub(super) fn record_with_lora(
     // An activation has to wait until the update has been added.
     let (sums, base_epilogue) = if op.epilogue.is_linear() {
         (op.output.clone(), op.epilogue)
+    } else if input.gathers_outputs {
+        // The LM head is too wide to have a row for every token of the largest step.
+        let rows = recorder.config.bucket.written_rows();
+        (recorder.tensor_with_rows(&SUMS_BEFORE_ACTIVATION, rows, op.matrix.rows)?, Epilogue::Store)
     } else {
         (recorder.expanded_tensor(&SUMS_BEFORE_ACTIVATION, routing.top_k, op.matrix.rows)?, Epilogue::Store)
     };

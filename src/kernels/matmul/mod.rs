@@ -14,8 +14,8 @@ mod lora;
 mod selection;
 
 pub use epilogue::Epilogue;
-pub use input::MatmulInput;
 pub(super) use input::{Encoded, Encoding, Transform, with_int8_output};
+pub use input::{Gating, MatmulInput};
 pub use input_squares::InputSquares;
 pub(super) use launch::head_matmul;
 pub use launch::{expert_matmul, matmul, router_matmul};

@@ -168,6 +168,7 @@ pub fn mla_attention(
         cache: KvCache { keys: layer.pool, values: layer.pool },
         values_in_keys: Some(shape.kv_lora_rank),
         scale: layer.rope.softmax_factor / ((shape.qk_nope_head_dim + shape.qk_rope_head_dim) as f32).sqrt(),
+        sinks: None,
         causality,
         selection,
         queries: absorbed,

@@ -7,7 +7,7 @@ mod router_linear;
 mod router_mlp;
 
 pub(super) use combine::bind_expert_outputs;
-pub use combine::moe_combine;
+pub use combine::{SharedOutput, moe_combine};
 #[cfg(test)]
 pub(super) use dispatch::moe_align;
 pub use dispatch::{MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN, Routing};

@@ -33,11 +33,13 @@ pub struct RouterSpec {
     pub scale: f32,
 }
 
-/// Chooses each token's experts from the router's logits.
+/// Chooses each token's experts from the first columns of `logits`. At the end, each weight is multiplied by its
+/// expert's entry in `expert_scales`.
 pub fn router_linear(
     recorder: &mut Recorder,
     logits: &Tensor,
     bias: Option<&Buffer>,
+    expert_scales: Option<&Buffer>,
     router: RouterSpec,
 ) -> Result<Routing> {
     let config = recorder.config;
@@ -46,15 +48,16 @@ pub fn router_linear(
         router.top_k <= MAX_EXPERTS_PER_TOKEN.min(router.experts / router.groups * router.kept_groups),
         "{router:?}"
     );
-    logits.assert_shape(Shape::tokens(config.bucket, router.experts));
-    if let Some(bias) = bias {
-        assert_holds(bias, router.experts, "a router's bias");
+    logits.assert_shape(Shape::tokens(config.bucket, router.experts).or_wider());
+    for vector in bias.into_iter().chain(expert_scales) {
+        assert_holds(vector, router.experts, "a router's vector");
     }
 
     let variant = config
         .reduction("moe/router_linear", router.experts.next_multiple_of(32).min(256))
         .switch("SOFTMAX", router.scoring_func == ScoringFunc::Softmax)
         .switch("BIAS", bias.is_some())
+        .switch("EXPERT_SCALES", expert_scales.is_some())
         .switch("RENORMALISE", router.renormalise)
         .float("SCALE", router.scale)
         .int("ROUTER_LOGITS", router.experts)
@@ -62,6 +65,7 @@ pub fn router_linear(
         .int("GROUPS", router.groups)
         .int("KEPT_GROUPS", router.kept_groups)
         .int("INPUT_STRIDE", logits.stride());
-    let dispatch = per_row(variant).bind("input", &logits.buffer).bind("bias", bias);
+    let dispatch =
+        per_row(variant).bind("input", &logits.buffer).bind("bias", bias).bind("expert_scales", expert_scales);
     route(recorder, dispatch, RoutingShape::of_experts(router.experts, router.top_k))
 }

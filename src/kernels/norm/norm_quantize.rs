@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch};
 use crate::kernels::grid::Axis;
-use crate::kernels::matmul::{Encoded, Encoding, Transform};
+use crate::kernels::matmul::{Encoded, Encoding, Gating, Transform};
 use crate::kernels::shapes::Shape;
 use crate::kernels::{DynamicDims, MatmulInput, Recorder};
 
@@ -24,11 +24,18 @@ pub(in crate::kernels) fn norm_quantize(
     let (norm, gates) = match &input.transform {
         Transform::None => (None, None),
         Transform::RmsNorm { weight, epsilon } => (Some(RmsNorm { weight, epsilon: *epsilon }), None),
-        Transform::SigmoidGate(gates) => {
-            gates.assert_shape(Shape::tokens(config.bucket, tensor.width).or_wider());
-            (None, Some(gates))
-        }
+        Transform::Gate(gates, gating) => (None, Some((gates, *gating))),
     };
+    let (gates, gating) = gates.unzip();
+    let (first_gate, gate_head_size, gates_end) = match gating {
+        None | Some(Gating::Sigmoid) => (0, 0, tensor.width),
+        Some(Gating::SigmoidByHead { head_size }) => (head_size, head_size, 2 * tensor.width),
+        Some(Gating::Gelu { first_column }) => (first_column, 0, first_column + tensor.width),
+    };
+    if let Some(gates) = gates {
+        gates.assert_shape(Shape::tokens(config.bucket, gates_end).or_wider());
+        assert!(first_gate.is_multiple_of(4), "the gates start at a whole vec4");
+    }
     let writes = |encoding| copies.iter().any(|copy| copy.encoding == encoding);
     let writes_f16 = writes(Encoding::F16) || writes(Encoding::F16Tiles);
     // A norm needs the row's sum of squares, and f16 needs its largest value.
@@ -41,6 +48,8 @@ pub(in crate::kernels) fn norm_quantize(
         .reduction("norm/norm_quantize", threads)
         .switch("NORM", norm.is_some())
         .switch("GATE", gates.is_some())
+        .switch("GELU", matches!(gating, Some(Gating::Gelu { .. })))
+        .switch("GATE_BY_HEAD", gate_head_size > 0)
         .switch("OUTPUT_ROWS", input.gathers_outputs)
         .switch("F32", writes(Encoding::F32))
         .switch("F16", writes_f16)
@@ -51,6 +60,8 @@ pub(in crate::kernels) fn norm_quantize(
         .int("WIDTH", tensor.width)
         .int("VEC4S", tensor.vec4s())
         .int("GATE_VEC4S", gates.map_or(0, |gates| gates.vec4s()))
+        .int("FIRST_GATE_VEC4", first_gate / 4)
+        .int("GATE_HEAD_VEC4S", gate_head_size / 4)
         .int("SLICES", slices);
     let rows_per_token = tensor.rows_per_token;
     let mut dispatch = Dispatch::new(variant, move |dims: &DynamicDims| [slices, dims.rows * rows_per_token, 1])

@@ -4,9 +4,10 @@ use crate::Result;
 use crate::gpu::Buffer;
 use crate::kernels::grid::per_row;
 use crate::kernels::matmul::{Encoded, Encoding, preferred_encoding};
+use crate::kernels::moe::bind_expert_outputs;
 use crate::kernels::shapes::{Shape, assert_holds};
 use crate::kernels::util::padded;
-use crate::kernels::{BLOCK, MatmulInput, Matrix, PlanConfig, Recorder, Tensor};
+use crate::kernels::{BLOCK, MatmulInput, Matrix, PlanConfig, Recorder, Routing, Tensor};
 
 /// The small weights of [`post_norm_residual`].
 pub struct PostNormWeights {
@@ -16,13 +17,16 @@ pub struct PostNormWeights {
     pub next_norm: Vec<f32>,
     /// The share of the normalised residual in its blend with the embedding.
     pub blend_share: f32,
+    /// The factor of the whole residual after the output has been added, where the operation [has one](PostNormResidual).
+    pub residual_scale: f32,
 }
 
 impl PostNormWeights {
     /// Lays the weights out as the shader's `table`.
     pub fn table(self) -> Vec<f32> {
         let stride = self.next_norm.len().next_multiple_of(BLOCK as usize);
-        [padded(self.post_norm, stride), padded(self.next_norm, stride), vec![self.blend_share]].concat()
+        [padded(self.post_norm, stride), padded(self.next_norm, stride), vec![self.blend_share, self.residual_scale]]
+            .concat()
     }
 }
 
@@ -33,6 +37,25 @@ pub enum ResidualChange<'a> {
     Scale(f32),
     /// A sublayer's output is normalised and added.
     AddNormed(&'a Tensor),
+    /// The outputs of an MLP and of a mixture of experts are each normalised. Their sum is normalised again, and added.
+    AddBranches(&'a Tensor, ExpertBranch<'a>),
+}
+
+/// The experts' side of [`ResidualChange::AddBranches`]. Their combine is a part of the dispatch.
+#[derive(Clone, Copy)]
+pub struct ExpertBranch<'a> {
+    pub routing: &'a Routing,
+    pub outputs: &'a Tensor,
+    /// The weights of the two norms, as [`table`](Self::table) lays them out.
+    pub norms: &'a Buffer,
+}
+
+impl ExpertBranch<'_> {
+    /// Takes the weight of the MLP's norm, and that of the experts' norm.
+    pub fn table(norms: [Vec<f32>; 2]) -> Vec<f32> {
+        let stride = norms[0].len().next_multiple_of(BLOCK as usize);
+        norms.map(|weight| padded(weight, stride)).concat()
+    }
 }
 
 /// The tensors of a second output, which blends the normalised residual with the token's embedding.
@@ -47,6 +70,10 @@ pub struct PostNormResidual<'a> {
     pub table: &'a Buffer,
     pub epsilon: f32,
     pub change: ResidualChange<'a>,
+    /// Whether the changed residual is multiplied by the table's `residual_scale`.
+    pub is_scaled: bool,
+    /// Without this, `normed` is the residual times the next norm's weight.
+    pub has_next_norm: bool,
     pub residual: &'a Tensor,
     pub normed: &'a Tensor,
     pub blend: Option<EmbeddingBlend<'a>>,
@@ -71,18 +98,19 @@ impl From<MatmulInput> for NormOutputs {
 /// Computes `residual += post_norm(output)`, then `normed = next_norm(residual)` and
 /// `blended = share · normed + (1 − share) · embedding`.
 pub fn post_norm_residual(recorder: &mut Recorder, op: PostNormResidual) -> Result<NormOutputs> {
-    let PostNormResidual { table, epsilon, change, residual, normed, blend, readers } = op;
+    let PostNormResidual { table, epsilon, change, is_scaled, has_next_norm, residual, normed, blend, readers } = op;
     let config = recorder.config;
-    let (scale, added) = match change {
-        ResidualChange::Scale(scale) => (scale, None),
-        ResidualChange::AddNormed(output) => (1.0, Some(output)),
+    let (scale, added, experts) = match change {
+        ResidualChange::Scale(scale) => (scale, None, None),
+        ResidualChange::AddNormed(output) => (1.0, Some(output), None),
+        ResidualChange::AddBranches(output, experts) => (1.0, Some(output), Some(experts)),
     };
     let shape = Shape::tokens(config.bucket, residual.width);
     let tensors = [Some(residual), Some(normed), added, blend.map(|it| it.embedding), blend.map(|it| it.blended)];
     for tensor in tensors.into_iter().flatten() {
         tensor.assert_shape(shape);
     }
-    assert_holds(table, 2 * residual.stride() + 1, "the table of two norms");
+    assert_holds(table, 2 * residual.stride() + 2, "the table of two norms");
 
     let encoding = common_encoding(config, readers);
     let mut destination = |tensor: &Tensor| match encoding {
@@ -92,6 +120,9 @@ pub fn post_norm_residual(recorder: &mut Recorder, op: PostNormResidual) -> Resu
     let variant = config
         .reduction("norm/post_norm_residual", config.threads_for_row(residual.vec4s()))
         .switch("UPDATE", added.is_some())
+        .switch("EXPERTS", experts.is_some())
+        .switch("SCALED", is_scaled)
+        .switch("NO_NEXT_NORM", !has_next_norm)
         .switch("BLEND", blend.is_some())
         .switch("INT8", encoding == Encoding::Int8)
         .switch("F16", matches!(encoding, Encoding::F16 | Encoding::F16Tiles))
@@ -107,6 +138,11 @@ pub fn post_norm_residual(recorder: &mut Recorder, op: PostNormResidual) -> Resu
         .bind("residual", &residual.buffer)
         .bind("normed", &encoded.values)
         .bind("normed_scales", &encoded.scales);
+    if let Some(ExpertBranch { routing, outputs, norms }) = experts {
+        outputs.assert_shape(shape.rows_per_token(routing.top_k));
+        assert_holds(norms, 2 * residual.stride(), "the table of two branches' norms");
+        dispatch = bind_expert_outputs(dispatch, routing, outputs).bind("branch_norms", norms);
+    }
     let mut outputs = NormOutputs::from(MatmulInput::encoded_only(normed, encoded));
     if let Some(EmbeddingBlend { embedding, blended }) = blend {
         let encoded = destination(blended)?;

@@ -35,7 +35,7 @@ impl Case {
 
     /// Returns the matrix, and the rows that it stands for, counted through all experts.
     fn matrix(&self, random: &mut Random, experts: u32) -> (Matrix, Vec<Vec<f32>>) {
-        let (counts, columns) = (ExpertCounts { total: experts, resident: experts }, self.columns);
+        let (counts, columns) = (ExpertCounts { total: experts, resident: experts, have_biases: false }, self.columns);
         let matrix = Matrix::allocate_segments(gpu(), "a matrix", &self.segments, counts, ROWS, columns).unwrap();
         let mut weights = vec![Vec::new(); (experts * ROWS) as usize];
         for (number, segment) in self.segments.iter().enumerate() {

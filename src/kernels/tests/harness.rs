@@ -6,8 +6,8 @@ use pollster::block_on;
 
 use crate::gpu::{Buffer, Caps, Plan};
 use crate::kernels::{
-    BLOCK, Bucket, DynamicDims, Format, Heads, KvCache, KvFormat, MAX_ROWS, Matrix, PAGE_TOKENS, PlanConfig, Precision,
-    Rope, Routing, Row, Span, Step, Tensor, Workspace,
+    BLOCK, Bucket, DynamicDims, ExpertCounts, Format, Heads, KvCache, KvFormat, MAX_ROWS, Matrix, PAGE_TOKENS,
+    PlanConfig, Precision, Rope, Routing, Row, Segment, Span, Step, Tensor, Workspace,
 };
 use crate::testing::{Random, gpu, relative_error};
 use crate::weights::{dequantise, quantise};
@@ -139,8 +139,19 @@ pub fn random_matrix(
 pub fn random_experts(
     random: &mut Random,
     format: Format,
+    shape: [u32; 3],
+    shard_rows: Option<u32>,
+) -> (Matrix, Vec<Vec<f32>>) {
+    random_biased_experts(random, format, shape, shard_rows, None)
+}
+
+/// Does the same for a stack that has these `[experts, rows]` biases, if there are any.
+pub fn random_biased_experts(
+    random: &mut Random,
+    format: Format,
     [experts, rows, columns]: [u32; 3],
     shard_rows: Option<u32>,
+    biases: Option<&[f32]>,
 ) -> (Matrix, Vec<Vec<f32>>) {
     let caps = gpu().caps();
     let of_rows = |rows: u64| {
@@ -149,7 +160,12 @@ pub fn random_experts(
     };
     let binding_bytes = shard_rows.map_or(caps.binding_bytes, |rows| of_rows(rows.into()));
     let device = gpu().with_caps(Caps { binding_bytes, ..caps });
-    let matrix = Matrix::allocate_experts(&device, "a matrix", format, experts, rows, columns).unwrap();
+    let counts = ExpertCounts { total: experts, resident: experts, have_biases: biases.is_some() };
+    let segments = [Segment::whole(format, experts, rows)];
+    let matrix = Matrix::allocate_segments(&device, "a matrix", &segments, counts, rows, columns).unwrap();
+    if let Some(biases) = biases {
+        matrix.write_expert_biases(gpu(), biases);
+    }
     assert_eq!(matrix.shards.len() > 1, shard_rows.is_some());
     let values = random.values((experts * rows * columns) as usize, 3.0 / (columns as f32).sqrt());
     let packed = quantise(format, columns, &values);
@@ -259,4 +275,9 @@ pub fn sigmoid(value: f64) -> f64 {
 
 pub fn silu(value: f64) -> f64 {
     value * sigmoid(value)
+}
+
+pub fn gelu(value: f64) -> f64 {
+    let argument = (2.0 / std::f64::consts::PI).sqrt() * (value + 0.044715 * value.powi(3));
+    value * (1.0 + argument.tanh()) / 2.0
 }

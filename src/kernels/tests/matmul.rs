@@ -3,9 +3,9 @@
 use super::harness::*;
 use crate::gpu::Caps;
 use crate::kernels::{
-    self, Bucket, DynamicDims, Epilogue, Format, MatmulInput, PlanConfig, Precision, Recorder, RmsNorm, Step,
+    self, Bucket, DynamicDims, Epilogue, Format, Gating, MatmulInput, PlanConfig, Precision, Recorder, RmsNorm, Step,
 };
-use crate::testing::{Random, buckets, paths, widened};
+use crate::testing::{Random, buckets, gpu, paths, widened};
 
 const EPILOGUES: [Epilogue; 5] =
     [Epilogue::Store, Epilogue::Add, Epilogue::SwiGlu, Epilogue::ClampedSwiGlu(1.0), Epilogue::ReluSquared];
@@ -104,6 +104,13 @@ pub fn twin(weights: &[Vec<f32>], bias: &[f32], input: &[f64], epilogue: Epilogu
             let limit = f64::from(limit);
             sums.chunks(2).map(|pair| silu(pair[0].min(limit)) * pair[1].clamp(-limit, limit)).collect()
         }
+        Epilogue::ShiftedSwiGlu { limit, alpha } => {
+            let [limit, alpha] = [limit, alpha].map(f64::from);
+            let unit = |gate: f64, up: f64| gate * sigmoid(alpha * gate) * (up + 1.0);
+            sums.chunks(2).map(|pair| unit(pair[0].min(limit), pair[1].clamp(-limit, limit))).collect()
+        }
+        Epilogue::GeGlu => sums.chunks(2).map(|pair| gelu(pair[0]) * pair[1]).collect(),
+        Epilogue::SoftCap(cap) => sums.iter().map(|sum| f64::from(cap) * (sum / f64::from(cap)).tanh()).collect(),
         Epilogue::ReluSquared => sums.iter().map(|sum| sum.max(0.0).powi(2)).collect(),
     }
 }
@@ -179,6 +186,49 @@ fn shards_join_up() {
 fn huge_tiny_and_zero_rows_keep_their_digits() {
     for tokens in [8, 20] {
         Case { tokens, sizes: &[1e7, 1e-7, 0.0, 7e4], ..USUAL }.check();
+    }
+}
+
+#[test]
+fn the_other_activations_in_a_gemv_a_gemm_and_after_split_k() {
+    let shifted = Epilogue::ShiftedSwiGlu { limit: 1.0, alpha: 1.7 };
+    for (epilogue, tokens, columns) in [(Epilogue::GeGlu, 1, 75), (shifted, 20, 75), (Epilogue::SoftCap(2.0), 41, 1700)]
+    {
+        Case { epilogue, tokens, columns, bias: true, ..USUAL }.check();
+    }
+    Case { epilogue: Epilogue::GeGlu, sizes: &[1e5], ..USUAL }.check();
+    Case { epilogue: Epilogue::SoftCap(2.0), sizes: &[1e5], precision: Precision::Exact, ..USUAL }.check();
+}
+
+#[test]
+fn an_input_is_gated_by_the_right_columns() {
+    const WIDTH: u32 = 60;
+    let mut random = Random::new(2);
+    let (matrix, weights) = random_matrix(&mut random, Format::F32, [9, WIDTH], None);
+    let (inputs, gates) = (random.rows(3, WIDTH, 3.0), random.rows(3, 2 * WIDTH, 3.0));
+    for gating in [Gating::Sigmoid, Gating::SigmoidByHead { head_size: 20 }, Gating::Gelu { first_column: WIDTH }] {
+        let gated = |input: f32, gates: &[f32], column: usize| match gating {
+            Gating::Sigmoid => f64::from(input) * sigmoid(gates[column].into()),
+            Gating::SigmoidByHead { .. } => {
+                f64::from(input) * sigmoid(gates[column / 20 * 40 + 20 + column % 20].into())
+            }
+            Gating::Gelu { .. } => gelu(input.into()) * f64::from(gates[WIDTH as usize + column]),
+        };
+        let expected = inputs.iter().zip(&gates).map(|(input, gates)| {
+            let input: Vec<f64> =
+                input.iter().enumerate().map(|(column, input)| gated(*input, gates, column)).collect();
+            weights.iter().map(|row| dot(row, &input)).collect()
+        });
+        let [input, gate, output] = [WIDTH, 2 * WIDTH, 9].map(|width| tensor("a tensor", width));
+        write_rows(&input, &inputs);
+        write_rows(&gate, &gates);
+        let mut workspace = new_workspace(1);
+        let mut recorder =
+            Recorder::new(&mut workspace, PlanConfig::new(gpu().caps(), Precision::Exact, Bucket::of(3)));
+        let input = &mut MatmulInput::plain(&input).gated(&gate, gating);
+        kernels::matmul(&mut recorder, &matrix, input, Epilogue::Store, &output).unwrap();
+        run(&recorder.compile().unwrap(), DynamicDims::of_rows(3));
+        assert_close(&read_rows(&output, 3), &expected.collect::<Vec<_>>(), F32_LIMIT, &format!("{gating:?}"));
     }
 }
 

@@ -108,10 +108,20 @@ impl Decoder {
         mlp: MlpSpec,
         attention: impl FnOnce(&mut ModelBuilder, &str, Norm) -> Box<dyn Layer>,
     ) -> Block {
-        let layer = format!("model.layers.{index}");
+        self.block_at(builder, &format!("model.layers.{index}"), mlp, attention)
+    }
+
+    /// Declares a transformer block under any name.
+    pub fn block_at(
+        &self,
+        builder: &mut ModelBuilder,
+        layer: &str,
+        mlp: MlpSpec,
+        attention: impl FnOnce(&mut ModelBuilder, &str, Norm) -> Box<dyn Layer>,
+    ) -> Block {
         let input_norm = self.norm(builder, &format!("{layer}.input_layernorm"));
         let mlp_norm = self.norm(builder, &format!("{layer}.post_attention_layernorm"));
-        let attention = attention(builder, &layer, input_norm);
+        let attention = attention(builder, layer, input_norm);
         let module = format!("{layer}.mlp");
         let feed_forward: Box<dyn Layer> = match mlp {
             MlpSpec::Dense { intermediate_size, bias } => {

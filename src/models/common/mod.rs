@@ -3,11 +3,13 @@
 mod decoder;
 mod heads;
 mod moe;
+mod multimodal;
 mod rope;
 
 pub use decoder::{Decoder, DecoderConfig, MAX_LAYERS, MlpSpec};
 pub use heads::{HeadsConfig, LayerType, windows_by_layer_type};
 pub use moe::{MoeSpec, RouterConfig};
+pub use multimodal::{skip_towers, text_config};
 pub use rope::RopeConfig;
 
 use crate::Result;

@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 use crate::Result;
 use crate::config::{Config, LARGEST_SIZE, Positive, Size};
-use crate::kernels::Rope;
+use crate::kernels::{Rope, TemperatureTuning};
 
 const DEFAULT_THETA: f64 = 10_000.0;
 
@@ -196,6 +196,16 @@ impl RopeConfig {
             _ => self.max_position_embeddings,
         };
         (context as u32).clamp(1, LARGEST_SIZE)
+    }
+
+    /// Returns the scaling of queries by their position, if `llama_4_scaling_beta` asks for it.
+    pub fn temperature(&self) -> Result<Option<TemperatureTuning>> {
+        const KEY: &str = "llama_4_scaling_beta";
+        let Some(beta) = self.non_zero(KEY, self.section.get(KEY)?, 100.0)? else { return Ok(None) };
+        Ok(Some(TemperatureTuning {
+            beta: beta as f32,
+            period: self.section.size("original_max_position_embeddings")?,
+        }))
     }
 
     /// Only the fastest pairs rotate, at the frequencies that they would have in a whole head.

@@ -5,7 +5,9 @@
 //! what a layer is, they decide.
 
 pub mod deepseek_v3;
+pub mod gemma4;
 pub mod glm5;
+pub mod gpt_oss;
 pub mod llama;
 mod names;
 pub mod nemotron_h;
@@ -52,6 +54,7 @@ pub async fn translate(checkpoint: &crate::Checkpoint, header: &GgufHeader) -> R
         let Value::Object(keys) = keys else { unreachable!("a config is a JSON object") };
         keys.into_iter().for_each(|(key, value)| config.set(&key, value));
     }
+    model.refuse_unaccepted()?;
     Ok((config, mapping.names.apply(&model.tensors, model.layers)?))
 }
 

@@ -12,7 +12,7 @@ use crate::{Checkpoint, Error, Result};
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 const MAX_ROPE_DIVISORS: u64 = 1024;
 
-/// Keys that change what llama.cpp computes, and that no supported model has.
+/// Keys that change what llama.cpp computes. A family that has one [accepts](GgufModel::accept) it.
 const UNSUPPORTED_KEYS: [&str; 4] =
     ["attention.temperature_scale", "attention.scale", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"];
 
@@ -25,13 +25,22 @@ pub struct GgufModel<'a> {
     /// The number of layers, without those of an MTP head.
     pub layers: usize,
     pub mtp_layers: usize,
-    rope_divisors: Option<Vec<f32>>,
+    pub rope_divisors: Option<Vec<f32>>,
+    accepted_keys: Vec<&'static str>,
 }
 
 impl<'a> GgufModel<'a> {
     pub async fn new(checkpoint: &Checkpoint, header: &'a GgufHeader, architecture: String) -> Result<Self> {
         let (metadata, tensors) = (&header.metadata, header.tensors.clone());
-        let mut model = Self { metadata, architecture, tensors, layers: 0, mtp_layers: 0, rope_divisors: None };
+        let mut model = Self {
+            metadata,
+            architecture,
+            tensors,
+            layers: 0,
+            mtp_layers: 0,
+            rope_divisors: None,
+            accepted_keys: Vec::new(),
+        };
         model.mtp_layers = model.or::<u8>("nextn_predict_layers", 0)?.into();
         let layers = (model.size("block_count")? as usize).saturating_sub(model.mtp_layers);
         model.layers = layer_count(metadata, &model.key("block_count"), layers)?;
@@ -54,6 +63,12 @@ impl<'a> GgufModel<'a> {
             return Err(self.refuse(key, "is a list, but this family has one value for all layers"));
         }
         self.metadata.get(&self.key(key))
+    }
+
+    /// Reads a key that is refused in the families that do not.
+    pub fn accept<T: DeserializeOwned>(&mut self, key: &'static str) -> Result<Option<T>> {
+        self.accepted_keys.push(key);
+        self.get(key)
     }
 
     pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
@@ -125,16 +140,22 @@ impl<'a> GgufModel<'a> {
         Ok(())
     }
 
-    /// Returns the keys that every family has.
-    pub fn decoder_keys(&self) -> Result<Value> {
-        for key in UNSUPPORTED_KEYS {
+    /// Refuses the keys that would change the model, unless the family has accepted them.
+    pub fn refuse_unaccepted(&self) -> Result<()> {
+        let is_left = |key: &&str| !self.accepted_keys.contains(key);
+        for key in UNSUPPORTED_KEYS.into_iter().filter(is_left) {
             if self.get::<f64>(key)?.is_some_and(|value| value != 0.0 && value != 1.0) {
                 return Err(self.refuse(key, "is not supported"));
             }
         }
-        if self.optional_size("attention.sliding_window")?.is_some() {
+        if is_left(&"attention.sliding_window") && self.optional_size("attention.sliding_window")?.is_some() {
             return Err(self.refuse("attention.sliding_window", "is not supported in this family"));
         }
+        Ok(())
+    }
+
+    /// Returns the keys that every family has.
+    pub fn decoder_keys(&self) -> Result<Value> {
         if !self.or("attention.causal", true)? {
             return Err(self.refuse("attention.causal", "is false, which is not supported"));
         }

@@ -19,6 +19,7 @@ use crate::layers::{
 
 pub const ZAYA: Family = Family {
     model_type: "zaya",
+    other_model_types: &[],
     architectures: &["ZayaForCausalLM", "ZayaModel"],
     with_defaults: settings::with_defaults,
     declare,

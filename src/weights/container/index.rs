@@ -51,7 +51,9 @@ impl Tensor {
     /// Returns the bytes that reading the whole tensor gives.
     pub fn byte_count(&self) -> u64 {
         match self.view {
-            View::KeysAndValues(_) => self.dtype.bytes_of(self.shape.iter().product()).unwrap_or(u64::MAX),
+            View::KeysAndValues(_) | View::Alternating(_) => {
+                self.dtype.bytes_of(self.shape.iter().product()).unwrap_or(u64::MAX)
+            }
             _ => self.bytes.end - self.bytes.start,
         }
     }

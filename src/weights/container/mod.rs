@@ -1,5 +1,6 @@
 //! The safetensors and GGUF containers: which tensors a checkpoint has, and where their bytes lie.
 
+mod expert_views;
 #[cfg(feature = "mpi")]
 pub mod fingerprint;
 pub mod gguf;

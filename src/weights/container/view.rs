@@ -25,6 +25,10 @@ pub enum View {
     /// The rows of each head are those of a key, stored as `[heads, columns, rows]`, and then those of a value, stored
     /// as `[heads, rows, columns]`.
     KeysAndValues(Arc<[Tensor; 2]>),
+    /// Each matrix of a stack is stored with its two axes swapped.
+    Transposed,
+    /// Along the second axis, the stored entries take turns with those of this tensor.
+    Alternating(Arc<Tensor>),
 }
 
 impl Tensor {
@@ -107,6 +111,8 @@ impl Tensor {
             View::Deinterleaved { head_rows } => self.shape[0] / head_rows,
             View::LogOfNegated => self.shape.iter().product(),
             View::KeysAndValues(halves) => halves[0].shape[0],
+            View::Transposed => return self.read_transposed(source, range).await,
+            View::Alternating(odd) => odd.shape[0] * odd.shape[1],
         };
         let unit_bytes = self.byte_count() / units;
         let wanted = range.start / unit_bytes..range.end.div_ceil(unit_bytes);
@@ -116,7 +122,11 @@ impl Tensor {
         };
         let own = self.read_stored(source, stored(self)).await?;
         let mut bytes = match &self.view {
-            View::AsStored => own.to_vec(),
+            View::AsStored | View::Transposed => own.to_vec(),
+            View::Alternating(odd) => {
+                let (odd, length) = (odd.read_stored(source, stored(odd)).await?, unit_bytes as usize / 2);
+                own.chunks(length).zip(odd.chunks(length)).flat_map(<[&[u8]; 2]>::from).collect::<Vec<_>>().concat()
+            }
             View::Deinterleaved { head_rows } => deinterleave(&own, unit_bytes as usize, *head_rows as usize),
             View::LogOfNegated => {
                 // A value that has underflowed to 0 stands for no decay. A positive one gives NaN, and is refused.
@@ -136,7 +146,7 @@ impl Tensor {
         Ok(Box::new(bytes))
     }
 
-    async fn read_stored(&self, source: &dyn Source, range: Range<u64>) -> Result<Bytes> {
+    pub(super) async fn read_stored(&self, source: &dyn Source, range: Range<u64>) -> Result<Bytes> {
         source.read(&self.file, self.bytes.start + range.start..self.bytes.start + range.end).await
     }
 
@@ -144,7 +154,7 @@ impl Tensor {
         self.shape.len() == 1 && self.dtype.scalar().is_none()
     }
 
-    fn refuse_shape(&self, problem: &str) -> Error {
+    pub(super) fn refuse_shape(&self, problem: &str) -> Error {
         Error::Checkpoint(format!(
             "the tensor `{}` has the shape {:?}, which {problem}",
             printable(&self.name),

@@ -10,6 +10,7 @@ use crate::weights::schemes::claims::Claims;
 use crate::weights::schemes::float::Float;
 use crate::weights::schemes::ggml::Blocks;
 use crate::weights::schemes::methods::Method;
+use crate::weights::schemes::scheme::FloatTensor;
 use crate::weights::spec::manifest::Manifest;
 use crate::weights::spec::matrix::{MatrixSpec, Module};
 
@@ -21,7 +22,7 @@ pub fn find(manifest: &Manifest, index: &TensorIndex, packed: &[Format], method:
     let matrices = manifest.matrices.iter().map(|spec| finder.matrix(spec, packed)).collect::<Result<_>>()?;
     let tensors = manifest.tensors.iter().map(|it| finder.claims.floats(&it.name, &it.shape)).collect::<Result<_>>()?;
     finder.claims.refuse_unclaimed()?;
-    Ok(Stored { matrices, tensors })
+    Ok(Stored { matrices, tensors, offsets: manifest.tensors.iter().map(|it| it.offset).collect() })
 }
 
 struct Finder<'a> {
@@ -78,6 +79,10 @@ impl Finder<'_> {
                     .map(|(name, dtype, shape)| claims.exactly(&name, dtype, &shape));
                 let tensors = [codes?, group_scales?, row_scales?];
                 Ok(StoredWeights::Packed(Box::new(PackedTensors { format, tensors })))
+            }
+            _ if module.is_transposed => {
+                let FloatTensor { tensor, float } = claims.floats(&module.weight, &module.float_shape(columns))?;
+                Ok(StoredWeights::Floats(FloatTensor { tensor: tensor.transposed(), float }))
             }
             _ => claims.floats(&module.weight, &shape).map(StoredWeights::Floats),
         }

@@ -102,7 +102,7 @@ impl Layout {
     /// Lists the file and the bytes of each tensor, in about the order in which loading reads them.
     #[cfg(all(feature = "web", target_arch = "wasm32"))]
     pub fn reading_order(&self) -> Result<impl Iterator<Item = (&str, &std::ops::Range<u64>)>> {
-        let Stored { matrices, tensors } = self.stored()?;
+        let Stored { matrices, tensors, .. } = self.stored()?;
         let modules = matrices.iter().flat_map(|matrix| &matrix.modules);
         let large = modules.flat_map(|it| it.weights.tensors().into_iter().chain(it.bias.iter().map(|it| &it.tensor)));
         Ok(large.chain(tensors.iter().map(|floats| &floats.tensor)).map(|tensor| (&*tensor.file, &tensor.bytes)))

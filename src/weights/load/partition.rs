@@ -9,7 +9,8 @@ use crate::weights::spec::manifest::Manifest;
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Partition {
     pub layers: Range<usize>,
-    /// Experts may take at most so many bytes of the device's memory. Those of later layers stay in host memory.
+    /// Experts may take at most so many bytes of the device's memory. Those of later layers stay in host memory. A
+    /// look-up table counts as one expert.
     pub expert_bytes: u64,
 }
 
@@ -26,7 +27,7 @@ impl Layout {
         for (index, spec) in manifest.matrices.iter().enumerate() {
             if !manifest.reads_matrix(&partition.layers, index) {
                 counts.push(None);
-            } else if spec.experts == 1 {
+            } else if !spec.may_stay_on_host() {
                 counts.push(Some(1));
             } else {
                 let mut count = 0;
@@ -44,9 +45,8 @@ impl Layout {
     pub fn expert_bytes(&self, manifest: &Manifest, partition: &Partition) -> [u64; 2] {
         let (mut on_device, mut on_host) = (0u64, 0u64);
         for (index, resident) in self.resident_experts(manifest, partition).into_iter().enumerate() {
-            let experts = manifest.matrices[index].experts;
             if let Some(resident) = resident
-                && experts > 1
+                && manifest.matrices[index].may_stay_on_host()
             {
                 let mut sizes = self.expert_sizes(manifest, index);
                 on_device = sizes.by_ref().take(resident as usize).fold(on_device, u64::saturating_add);

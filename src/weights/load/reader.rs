@@ -38,9 +38,7 @@ impl<'a> MatrixReader<'a> {
         format: Format,
     ) -> Result<Self> {
         let norm_weight = match spec.input_norm_weight {
-            Some(id) if Quant::Q4.saved_formats().contains(&format) => {
-                Some(stored.tensors[id.0].values(checkpoint).await?)
-            }
+            Some(id) if Quant::Q4.saved_formats().contains(&format) => Some(stored.values(checkpoint, id).await?),
             _ => None,
         };
         let quantiser =
@@ -151,14 +149,19 @@ impl<'a> MatrixReader<'a> {
 }
 
 impl StoredMatrix {
-    /// Reads the bias, if there is one, in the order of the matrix's rows.
+    /// Reads the bias, if there is one, in the order of the matrix's rows, for one expert after the other.
     pub async fn bias(&self, checkpoint: &Checkpoint, spec: &MatrixSpec) -> Result<Option<Vec<f32>>> {
-        let mut biases = Vec::new();
-        for part in spec.expert_parts(0) {
-            let Some(bias) = &self.modules[part.module].bias else { return Ok(None) };
-            biases.push(bias.values(checkpoint).await?[part.rows.start as usize..part.rows.end as usize].to_vec());
+        let mut of_modules = Vec::new();
+        for module in &self.modules {
+            let Some(bias) = &module.bias else { return Ok(None) };
+            of_modules.push(bias.values(checkpoint).await?);
         }
-        Ok(Some(interleave(&biases, runs(spec, spec.rows() as usize))))
+        let of_expert = |expert| {
+            let parts = spec.expert_parts(expert).iter();
+            let parts = parts.map(|part| &of_modules[part.module][part.rows.start as usize..part.rows.end as usize]);
+            interleave(&parts.collect::<Vec<_>>(), runs(spec, spec.rows() as usize))
+        };
+        Ok(Some((0..spec.experts as usize).flat_map(of_expert).collect()))
     }
 }
 

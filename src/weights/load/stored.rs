@@ -2,17 +2,29 @@
 
 use safetensors::Dtype;
 
+use crate::error::Result;
 use crate::kernels::Format;
 use crate::weights::container::index::Tensor;
 use crate::weights::container::tensor_type::TensorType;
 use crate::weights::schemes::scheme::{FloatTensor, Scheme};
 use crate::weights::spec::matrix::Module;
+use crate::weights::{Checkpoint, TensorId};
 
 /// The tensors of each matrix, and the small tensors, in the manifest's order.
 #[derive(Debug)]
 pub struct Stored {
     pub matrices: Vec<StoredMatrix>,
     pub tensors: Vec<FloatTensor>,
+    /// The manifest's offset of each small tensor.
+    pub offsets: Vec<f32>,
+}
+
+impl Stored {
+    /// Reads a small tensor, and adds its offset.
+    pub async fn values(&self, checkpoint: &Checkpoint, id: TensorId) -> Result<Vec<f32>> {
+        let values = self.tensors[id.0].values(checkpoint).await?;
+        Ok(values.into_iter().map(|value| value + self.offsets[id.0]).collect())
+    }
 }
 
 #[derive(Debug)]

@@ -3,13 +3,14 @@
 //! If only one of the embedding and the LM head is stored, it serves as both. If both are stored and differ, as after
 //! a LoRA on the head was merged, the model is not tied.
 
-use crate::config::Config;
+use crate::config::{Config, TEXT_SECTION};
 use crate::error::Result;
 use crate::weights::container::index::{Tensor, TensorIndex};
 use crate::weights::schemes::float::Float;
 use crate::weights::{Checkpoint, Manifest};
 
 const HEAD: &str = "lm_head";
+const TIE_KEY: &str = "tie_word_embeddings";
 const CHUNK_BYTES: u64 = 1 << 20;
 
 /// Changes `config` or `index` so that they agree on the tie. `manifest` must have been declared from `config`.
@@ -41,7 +42,11 @@ pub async fn resolve_tied_head(
     };
     checkpoint.head_equals_embedding.get_or_init(|| is_tied);
     if !is_tied {
-        config.set("tie_word_embeddings", false.into());
+        config.set(TIE_KEY, false.into());
+        if let Some(mut text) = config.section(TEXT_SECTION)? {
+            text.set(TIE_KEY, false.into());
+            config.set(TEXT_SECTION, text.into());
+        }
     }
     Ok(())
 }

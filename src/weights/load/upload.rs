@@ -70,10 +70,15 @@ impl Weights {
                 let sizes = segments.iter().map(|it| it.all_rows() * it.format.row_bytes(spec.columns));
                 upload.advance(sizes.sum()).await?;
                 let values = random_init::uniform(index as u64, RANDOM_BIAS_RANGE);
-                spec.has_bias().then(|| values.take(spec.rows() as usize).collect())
+                spec.has_bias().then(|| values.take(spec.all_rows() as usize).collect())
             };
-            if let Some(bias) = bias {
-                matrix.bias = Some(upload.vector(label(spec), bias, spec.all_rows()).await?);
+            match bias {
+                Some(biases) if spec.has_expert_biases() => {
+                    matrix.write_expert_biases(gpu, &biases);
+                    upload.advance(vector_bytes(spec.all_rows())).await?;
+                }
+                Some(bias) => matrix.bias = Some(upload.vector(label(spec), bias, spec.all_rows()).await?),
+                None => {}
             }
             matrices.push(Some(matrix));
         }
@@ -84,7 +89,7 @@ impl Weights {
             let mut sources = Vec::new();
             for &id in &spec.sources {
                 sources.push(match stored {
-                    Some(stored) => stored.tensors[id.0].values(checkpoint).await?,
+                    Some(stored) => stored.values(checkpoint, id).await?,
                     None => random_values(manifest, id),
                 });
             }
@@ -112,10 +117,11 @@ impl Weights {
                 continue;
             };
             let (spec, segments) = (&manifest.matrices[index], layout.segments(manifest, index));
-            let experts = ExpertCounts { total: spec.experts, resident: resident_experts };
+            let experts =
+                ExpertCounts { total: spec.experts, resident: resident_experts, have_biases: spec.has_expert_biases() };
             let mut matrix =
                 Matrix::allocate_segments(allocator, label(spec), &segments, experts, spec.rows(), spec.columns)?;
-            if spec.has_bias() {
+            if spec.has_bias() && !spec.has_expert_biases() {
                 matrix.bias = Some(allocator.buffer(label(spec), vector_bytes(spec.all_rows()))?);
             }
             if layout.is_reordered[index] {
@@ -188,7 +194,8 @@ impl Upload<'_> {
         let gpu = self.gpu;
         #[cfg(test)]
         let gpu = &crate::weights::testing::narrowed_if_asked(gpu);
-        let experts = ExpertCounts { total: spec.experts, resident: resident_experts };
+        let experts =
+            ExpertCounts { total: spec.experts, resident: resident_experts, have_biases: spec.has_expert_biases() };
         Matrix::allocate_segments(gpu, label(spec), segments, experts, spec.rows(), spec.columns)
     }
 
@@ -246,8 +253,9 @@ fn label(spec: &MatrixSpec) -> &str {
 
 fn random_values(manifest: &Manifest, id: TensorId) -> Vec<f32> {
     let spec = &manifest.tensors[id.0];
-    match &spec.random_init {
+    let values: Vec<f32> = match &spec.random_init {
         RandomInit::Uniform(range) => random_init::uniform(id.0 as u64, *range).take(spec.length() as usize).collect(),
         RandomInit::Exactly(values) => values.clone(),
-    }
+    };
+    values.into_iter().map(|value| value + spec.offset).collect()
 }

@@ -112,6 +112,8 @@ fn place_pairs(
             None if !config.targets_module(module) => continue,
             None => match targets.module(module, height) {
                 Some(target) => (module.to_string(), target),
+                // PEFT targets modules by the ends of their names, which those of a vision tower have too.
+                None if manifest.skips(&manifest.canonical_name(&format!("{module}.weight"))) => continue,
                 None => {
                     let problem = "but the model has no such projection that takes an adapter";
                     return Err(refuse(files, format!("has `{}`, {problem}", lora_a.tensor.name)));

@@ -90,8 +90,14 @@ mod tests {
 
     #[test]
     fn each_expert_has_its_own_grid_with_short_edge_blocks() {
-        let module =
-            Module { lora_name: None, name: String::new(), weight: String::new(), row_shape: vec![2, 3], bias: None };
+        let module = Module {
+            lora_name: None,
+            name: String::new(),
+            weight: String::new(),
+            row_shape: vec![2, 3],
+            bias: None,
+            is_transposed: false,
+        };
         let block = ScaleBlock { rows: 2, columns: 16 };
         assert_eq!(block.grid_shape(&module, 40), [2, 2, 3]);
         let grid: Vec<f32> = (1..=12u8).map(f32::from).collect();

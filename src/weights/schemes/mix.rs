@@ -21,7 +21,7 @@ pub fn q4_format(manifest: &Manifest, index: usize) -> Format {
         Role::Head | Role::AttentionInput => FIVE_BITS,
         // The last MLPs cancel the massive activations that the residual stream has carried since the first layers.
         Role::FeedForward if spec.experts == 1 && manifest.reads_matrix(&last_layers, index) => FIVE_BITS,
-        Role::FeedForward | Role::Other => Format::Q4,
+        Role::FeedForward | Role::Lookup | Role::Other => Format::Q4,
     }
 }
 

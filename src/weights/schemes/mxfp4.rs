@@ -1,4 +1,4 @@
-//! Modules in MXFP4, as compressed-tensors and MLX store them.
+//! Modules in MXFP4, as transformers, compressed-tensors and MLX store them.
 
 use crate::kernels::{Format, Grouped};
 use crate::weights::container::index::Tensor;

@@ -32,7 +32,7 @@ impl Checkpoint {
             // This size keeps a matmul's output as large as its input.
             let size = (3.0 / matrix.columns as f32).sqrt();
             for module in &matrix.modules {
-                add(&module.weight, &module.shape(matrix.columns.into()), &[-size, size].into());
+                add(&module.weight, &module.float_shape(matrix.columns), &[-size, size].into());
                 if let Some(bias) = &module.bias {
                     add(bias, &module.row_shape, &BIAS_RANGE.into());
                 }

@@ -48,6 +48,8 @@ pub struct TensorSpec {
     pub name: String,
     pub shape: Vec<u64>,
     pub random_init: RandomInit,
+    /// This is added to each value as it is loaded.
+    pub offset: f32,
 }
 
 impl TensorSpec {
@@ -125,8 +127,13 @@ impl Manifest {
     /// Declares a small tensor. `random_init` gives its values in a model with random weights.
     pub fn tensor(&mut self, name: String, shape: &[u32], random_init: impl Into<RandomInit>) -> TensorId {
         let shape = shape.iter().map(|&size| size.into()).collect();
-        self.tensors.push(TensorSpec { name, shape, random_init: random_init.into() });
+        self.tensors.push(TensorSpec { name, shape, random_init: random_init.into(), offset: 0.0 });
         TensorId(self.tensors.len() - 1)
+    }
+
+    /// Has `offset` added to each of a tensor's values, for all that read it.
+    pub fn set_offset(&mut self, id: TensorId, offset: f32) {
+        self.tensors[id.0].offset = offset;
     }
 
     /// Declares a vector that `build` makes, while loading, from the flat values of `sources`. When memory is counted,

@@ -17,13 +17,15 @@ pub struct Module {
     pub bias: Option<String>,
     /// This is the module's name in a LoRA adapter, if it can have one.
     pub lora_name: Option<String>,
+    /// Whether a tensor of all experts, if it is plain floats, has the columns as its second axis and the rows as its last.
+    pub is_transposed: bool,
 }
 
 impl Module {
     /// Describes a module whose weights are `{name}.weight`, of the shape `[rows, columns]`.
     fn linear(name: String, rows: u64) -> Self {
         let (weight, lora_name) = (format!("{name}.weight"), Some(name.clone()));
-        Self { name, weight, row_shape: vec![rows], bias: None, lora_name }
+        Self { name, weight, row_shape: vec![rows], bias: None, lora_name, is_transposed: false }
     }
 
     pub fn rows(&self) -> u64 {
@@ -38,6 +40,15 @@ impl Module {
     /// Returns the shape of a tensor that has `length` items for each row.
     pub fn shape(&self, length: u64) -> Vec<u64> {
         [&self.row_shape[..], &[length]].concat()
+    }
+
+    /// Returns the shape in which the weights are stored as plain floats.
+    pub fn float_shape(&self, columns: u32) -> Vec<u64> {
+        let mut shape = self.shape(columns.into());
+        if self.is_transposed {
+            shape.swap(1, 2);
+        }
+        shape
     }
 }
 
@@ -66,6 +77,8 @@ pub enum Role {
     Head,
     /// It is both the LM head and the embedding.
     TiedHead,
+    /// It is a table of which a token reads one row, and so can stay in host memory as experts can.
+    Lookup,
     Other,
 }
 
@@ -126,7 +139,14 @@ impl MatrixSpec {
     pub fn stacked_experts(tensor: String, experts: u32, rows: u32, columns: u32, halves: bool) -> Self {
         let row_shape = vec![experts.into(), u64::from(rows) * if halves { 2 } else { 1 }];
         Self::cut(
-            Module { name: tensor.clone(), weight: tensor, row_shape, bias: None, lora_name: None },
+            Module {
+                name: tensor.clone(),
+                weight: tensor,
+                row_shape,
+                bias: None,
+                lora_name: None,
+                is_transposed: false,
+            },
             experts,
             rows,
             columns,
@@ -162,6 +182,20 @@ impl MatrixSpec {
         for module in &mut self.modules {
             module.bias = bias.then(|| format!("{}.bias", module.name));
         }
+        self
+    }
+
+    /// Gives [stacked experts](Self::stacked_experts) the `[experts, rows]` biases in the tensor of that name.
+    pub fn with_expert_biases(mut self, tensor: String) -> Self {
+        assert_eq!(self.modules[0].row_shape.len(), 2, "the experts are one tensor");
+        self.modules[0].bias = Some(tensor);
+        self
+    }
+
+    /// Says whether [stacked experts](Self::stacked_experts) in plain floats are stored as `[experts, columns, rows]`.
+    pub fn with_transposed_floats(mut self, is_transposed: bool) -> Self {
+        assert_eq!(self.modules[0].row_shape.len(), 2, "the experts are one tensor");
+        self.modules[0].is_transposed = is_transposed;
         self
     }
 
@@ -211,6 +245,15 @@ impl MatrixSpec {
 
     pub(in crate::weights) fn has_bias(&self) -> bool {
         self.modules[0].bias.is_some()
+    }
+
+    pub(in crate::weights) fn has_expert_biases(&self) -> bool {
+        self.has_bias() && self.modules[0].row_shape.len() == 2
+    }
+
+    /// Whether a token reads so little of the matrix that it may stay in host memory.
+    pub(in crate::weights) fn may_stay_on_host(&self) -> bool {
+        self.experts > 1 || self.role == Role::Lookup
     }
 
     /// Returns, for each row of an expert on the GPU, the row that it would be if the parts lay one below the other.

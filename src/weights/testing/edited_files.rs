@@ -66,8 +66,13 @@ impl EditedFiles {
             for (number, (module, &format)) in spec.modules.iter().zip(formats).enumerate() {
                 let reader = block_on(MatrixReader::new(checkpoint, stored, index, spec, format)).unwrap();
                 let rows = block_on(reader.module_rows(number, 0..module.rows())).unwrap();
-                let shape = module.shape(spec.columns.into()).iter().map(|size| *size as usize).collect();
-                let values = dequantise(format, spec.columns, &rows.packed());
+                let shape: Vec<usize> = module.float_shape(spec.columns).iter().map(|size| *size as usize).collect();
+                let mut values = dequantise(format, spec.columns, &rows.packed());
+                if module.is_transposed {
+                    let (columns, rows) = (shape[1], shape[2]);
+                    let source = |at: usize| (at / (columns * rows) * rows + at % rows) * columns + at / rows % columns;
+                    values = (0..values.len()).map(|at| values[source(at)]).collect();
+                }
                 tensors.insert(module.weight.clone(), FloatValues { dtype: Dtype::F32, shape, values });
             }
             small_tensors.extend(stored.matrices[index].modules.iter().filter_map(|module| module.bias.as_ref()));

@@ -86,7 +86,14 @@ impl Simulation {
     fn submit(&mut self, request: Request) -> RequestId {
         let (id, context) = (RequestId(self.requests.len() as u64), self.device.limits.context);
         request
-            .check(engine::Limits { vocabulary: VOCABULARY, width: 1, context, adapters: 1, max_sequences: 1 })
+            .check(engine::Limits {
+                vocabulary: VOCABULARY,
+                width: 1,
+                needs_ids: false,
+                context,
+                adapters: 1,
+                max_sequences: 1,
+            })
             .unwrap();
         self.scheduler.add(Sequence::new(id, request.clone(), 1, context));
         self.requests.push(request);

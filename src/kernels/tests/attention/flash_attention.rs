@@ -5,23 +5,37 @@ use crate::kernels::tests::harness::*;
 use crate::kernels::tests::sequences::{
     Batch, FEW_ROWS, MANY_DECODES, MANY_ROWS, MIXED_ROWS, ONE_LATE_ROW, PAGES, Sequences,
 };
-use crate::kernels::{self, Bucket, Causality, Heads, KvFormat, MAX_HEAD_SIZE, QkTransform, Recorder};
+use crate::kernels::{self, Bucket, Causality, Heads, KvFormat, MAX_HEAD_SIZE, QkTransform, Recorder, Softmax};
 use crate::testing::{paths, widened};
 
+/// What a softmax has besides the usual.
+#[derive(Clone, Copy, Debug, Default)]
+struct Options {
+    scale: Option<f32>,
+    has_sinks: bool,
+}
+
+/// The sinks run from one that takes none of the weight to one that takes all of it.
+fn sink(head: usize) -> f32 {
+    [3.0, -1.0, 6.0, -300.0, 0.5, 300.0][head % 6]
+}
+
 /// Returns what the last of `fused`, which are rows of `[queries | keys | values]`, gets from all of them.
-fn twin(heads: Heads, fused: &[Vec<f32>]) -> Vec<f64> {
+fn twin(heads: Heads, options: Options, fused: &[Vec<f32>]) -> Vec<f64> {
     let [query_heads, kv_heads, size] = [heads.query, heads.kv, heads.size].map(|count| count as usize);
     let visible = &fused[fused.len().saturating_sub(heads.window.unwrap_or(u32::MAX) as usize)..];
     let attended = (0..query_heads).flat_map(|head| {
         let query = widened(&fused[fused.len() - 1][head * size..][..size]);
         let key = (query_heads + head / (query_heads / kv_heads)) * size;
-        let score = |row: &[f32]| dot(&row[key..][..size], &query) / (size as f64).sqrt();
-        attention(visible.iter().map(|row| (score(row), widened(&row[key + kv_heads * size..][..size]))))
+        let score =
+            |row: &[f32]| dot(&row[key..][..size], &query) * options.scale.map_or((size as f64).powf(-0.5), f64::from);
+        let scored = visible.iter().map(|row| (score(row), widened(&row[key + kv_heads * size..][..size])));
+        attention(scored.chain(options.has_sinks.then(|| (sink(head).into(), vec![0.0; size]))))
     });
     attended.collect()
 }
 
-fn found(caps: Caps, heads: Heads, kv_format: KvFormat, sequences: &Sequences) -> Vec<Vec<f32>> {
+fn found(caps: Caps, heads: Heads, options: Options, kv_format: KvFormat, sequences: &Sequences) -> Vec<Vec<f32>> {
     let Sequences { earlier, added, .. } = sequences;
     let pools = StalePools::new(heads, PAGES, kv_format);
     let mut workspace = new_workspace(PAGES);
@@ -30,34 +44,40 @@ fn found(caps: Caps, heads: Heads, kv_format: KvFormat, sequences: &Sequences) -
     workspace.write_step(&earlier.step);
     write_rows(&fused, &earlier.inputs);
     let mut recorder = Recorder::new(&mut workspace, cache_config(caps, kv_format, Bucket::Large));
-    kernels::rope_and_cache(&mut recorder, &fused, None, heads, QkTransform::default(), pools.cache()).unwrap();
+    kernels::rope_and_cache(&mut recorder, (&fused).into(), heads, QkTransform::default(), pools.cache()).unwrap();
     run(&recorder.compile().unwrap(), earlier.step.extent());
 
     workspace.write_step(&added.step);
     write_rows(&fused, &added.inputs);
     let mut recorder = Recorder::new(&mut workspace, cache_config(caps, kv_format, sequences.bucket()));
     let queries =
-        kernels::rope_and_cache(&mut recorder, &fused, None, heads, QkTransform::default(), pools.cache()).unwrap();
-    let attended =
-        kernels::flash_attention(&mut recorder, &queries, heads, pools.cache(), Causality::Causal).unwrap().tensor;
+        kernels::rope_and_cache(&mut recorder, (&fused).into(), heads, QkTransform::default(), pools.cache()).unwrap();
+    let sinks = vector(&(0..heads.query as usize).map(sink).collect::<Vec<_>>());
+    let softmax =
+        Softmax { causality: Causality::Causal, scale: options.scale, sinks: options.has_sinks.then_some(&sinks) };
+    let attended = kernels::flash_attention(&mut recorder, &queries, heads, pools.cache(), softmax).unwrap().tensor;
     run(&recorder.compile().unwrap(), added.step.extent());
     read_rows(&attended, added.inputs.len())
 }
 
 /// Inputs are up to `size`.
 fn check(heads: Heads, kv_format: KvFormat, batch: Batch, size: f32) {
+    check_with(heads, Options::default(), kv_format, batch, size);
+}
+
+fn check_with(heads: Heads, options: Options, kv_format: KvFormat, batch: Batch, size: f32) {
     let mut sequences = Sequences::new(batch, (heads.query + 2 * heads.kv) * heads.size, size);
     if kv_format == KvFormat::Q8 {
         sequences.round_to_q8(heads.size);
     }
     let inputs = sequences.map(|input, _| input.to_vec());
-    let expected: Vec<Vec<f64>> = sequences.seen(&inputs).map(|seen| twin(heads, seen)).collect();
+    let expected: Vec<Vec<f64>> = sequences.seen(&inputs).map(|seen| twin(heads, options, seen)).collect();
     for (path, caps) in paths() {
         let rounds = kv_format != KvFormat::F32 && caps.cooperative.is_some();
         // An error in a score is a relative error in its weight, and scores grow with the square of the inputs.
         let limit = if rounds { F16_LIMIT } else { F32_LIMIT * f64::from(size / 2.0).powi(2) };
         let case = format!("{path}: {heads:?}, {kv_format:?}, {batch:?}");
-        assert_close(&found(caps, heads, kv_format, &sequences), &expected, limit, &case);
+        assert_close(&found(caps, heads, options, kv_format, &sequences), &expected, limit, &case);
     }
 }
 
@@ -123,6 +143,24 @@ fn the_largest_heads() {
     for batch in [ONE_LATE_ROW, &[(20, 17)]] {
         check(Heads { query: 1, kv: 1, size: MAX_HEAD_SIZE, window: None }, KvFormat::F16, batch, 2.0);
     }
+}
+
+/// The second heads have queries enough for cooperative matrices in decoding too.
+#[test]
+fn wide_heads_with_a_scale_of_their_own() {
+    let options = Options { scale: Some(0.03), has_sinks: false };
+    check_with(Heads { query: 2, kv: 1, size: 256, window: Some(24) }, options, KvFormat::Q8, &[(20, 17)], 2.0);
+    check_with(Heads { query: 8, kv: 1, size: 512, window: None }, options, KvFormat::F16, &[(70, 1)], 2.0);
+}
+
+/// The batches reach the single pass, the reduction of splits, and each flash kernel's own division.
+#[test]
+fn a_sink_counts_once_on_every_path() {
+    let options = Options { scale: None, has_sinks: true };
+    let heads = Heads { query: 6, kv: 1, size: 32, window: None };
+    check_with(heads, options, KvFormat::F16, FEW_ROWS, 2.0);
+    check_with(heads, options, KvFormat::F16, MIXED_ROWS, 2.0);
+    check_with(Heads { kv: 2, size: 20, window: Some(70), ..heads }, options, KvFormat::F32, ONE_LATE_ROW, 2.0);
 }
 
 #[test]

@@ -4,7 +4,10 @@ use pollster::block_on;
 
 use crate::gpu::Buffer;
 use crate::kernels::tests::harness::*;
-use crate::kernels::{self, Bucket, Heads, KvFormat, PAGE_TOKENS, QkTransform, Recorder, RmsNorm, Rope, Step};
+use crate::kernels::{
+    self, Bucket, Heads, KvFormat, KvSource, PAGE_TOKENS, QkTransform, Qkv, Recorder, RmsNorm, Rope, Step,
+    TemperatureTuning,
+};
 use crate::testing::{Random, gpu, paths_without_products, widened};
 
 const EPSILON: f32 = 0.05;
@@ -85,8 +88,8 @@ fn check(size: u32, norm: bool, rotary_pairs: u32, kv_format: KvFormat) {
         let fused = tensor("fused", width);
         write_rows(&fused, &inputs);
         let encoding =
-            QkTransform { norm: norm.then_some(both_gains), frequencies: &frequencies, attention_factor: None };
-        let queries = kernels::rope_and_cache(&mut recorder, &fused, None, heads, encoding, pools.cache()).unwrap();
+            QkTransform { norm: norm.then_some(both_gains), frequencies: &frequencies, ..QkTransform::default() };
+        let queries = kernels::rope_and_cache(&mut recorder, (&fused).into(), heads, encoding, pools.cache()).unwrap();
         run(&recorder.compile().unwrap(), step.extent());
 
         let case = |part| format!("{path}: {part} of size {size}, {kv_format:?}");
@@ -122,4 +125,76 @@ fn each_block_of_a_head_in_8_bits_has_its_own_scale() {
     for size in [20, 80, 128] {
         check(size, true, 10, KvFormat::Q8);
     }
+}
+
+/// Checks rows that have a gate after each head of queries, with normalised values and temperature tuning if `is_tuned`.
+fn check_gated(size: u32, kv: KvSource, is_tuned: bool) {
+    const TEMPERATURE: TemperatureTuning = TemperatureTuning { beta: 0.3, period: 7 };
+    let heads = Heads { query: 3, kv: 2, size, window: None };
+    // These are the heads of a row at which the keys and the values start, and at which it ends.
+    let [first_key, first_value, end] = match kv {
+        KvSource::ValuesAreKeys => [6, 6, 8],
+        KvSource::Cached => [6, 6, 6],
+        _ => [6, 8, 10],
+    };
+    let mut step = Step::default();
+    add_span(&mut step, 5, &[0; 11], &[3]);
+    let (mut random, frequencies) = (Random::new(3), [0.7, 0.1, 0.0, 0.0]);
+    let (inputs, gains) = (random.rows(step.rows.len(), end as u32 * size, 1.0), random.rows(2, size, 2.0));
+    let expected = |heads: &[usize], change: &dyn Fn(&[f64], u32) -> Vec<f64>| -> Vec<Vec<f64>> {
+        let of_head = |input: &[f32], head: usize| widened(&input[head * size as usize..][..size as usize]);
+        let rows = inputs.iter().zip(&step.rows);
+        rows.map(|(input, row)| heads.iter().flat_map(|head| change(&of_head(input, *head), row.position)).collect())
+            .collect()
+    };
+    let encoded =
+        |head: &[f64], gain: &[f32], position| rotated(&rms_norm(head, gain, EPSILON), position, &frequencies);
+    let query = |head: &[f64], position: u32| {
+        let gain = f64::from(TEMPERATURE.beta) * f64::from(1 + position / TEMPERATURE.period).ln();
+        encoded(head, &gains[0], position).iter().map(|value| value * if is_tuned { 1.0 + gain } else { 1.0 }).collect()
+    };
+    let value =
+        |head: &[f64], _| if is_tuned { rms_norm(head, &vec![1.0; head.len()], EPSILON) } else { head.to_vec() };
+
+    let (pools, fused) = (StalePools::new(heads, PAGES, KvFormat::F32), tensor("fused", end as u32 * size));
+    write_rows(&fused, &inputs);
+    let mut workspace = new_workspace(1);
+    workspace.write_step(&step);
+    let mut recorder = Recorder::new(&mut workspace, cache_config(gpu().caps(), KvFormat::F32, Bucket::of(11)));
+    let transform = QkTransform {
+        norm: Some(RmsNorm { weight: &vector(&gains.concat()), epsilon: EPSILON }),
+        normalises_values: is_tuned,
+        frequencies: &frequencies,
+        attention_factor: None,
+        temperature: is_tuned.then_some(TEMPERATURE),
+    };
+    let qkv = Qkv { fused: &fused, has_gates: true, kv };
+    let queries = kernels::rope_and_cache(&mut recorder, qkv, heads, transform, pools.cache()).unwrap();
+    run(&recorder.compile().unwrap(), step.extent());
+
+    assert_close(&read_rows(&queries, step.rows.len()), &expected(&[0, 2, 4], &query), F32_LIMIT, "queries");
+    let written = if end == first_key { Step::default() } else { step.clone() };
+    let [keys, values] = pools.0.each_ref().map(|pool| cached_rows(pool, &written, heads, KvFormat::F32));
+    if end > first_key {
+        let key = |head: &[f64], position| encoded(head, &gains[1], position);
+        assert_close(&keys, &expected(&[first_key, first_key + 1], &key), F32_LIMIT, "keys");
+        assert_close(&values, &expected(&[first_value, first_value + 1], &value), F32_LIMIT, "values");
+    }
+}
+
+#[test]
+fn gates_are_passed_over_in_narrow_and_wide_heads() {
+    check_gated(20, KvSource::Fused, false);
+    check_gated(256, KvSource::Fused, false);
+}
+
+#[test]
+fn values_may_be_the_keys_and_have_a_norm() {
+    check_gated(20, KvSource::Fused, true);
+    check_gated(512, KvSource::ValuesAreKeys, true);
+}
+
+#[test]
+fn a_layer_that_borrows_its_cache_writes_nothing_there() {
+    check_gated(20, KvSource::Cached, true);
 }

@@ -26,6 +26,8 @@ struct Case {
     shard_experts: Option<u32>,
     combine_epilogue: Epilogue,
     has_shared: bool,
+    /// Whether the experts have biases, and the shared expert a gate.
+    has_extras: bool,
 }
 
 const UP: Case = Case {
@@ -38,6 +40,7 @@ const UP: Case = Case {
     shard_experts: None,
     combine_epilogue: Epilogue::Add,
     has_shared: true,
+    has_extras: false,
 };
 const DOWN: Case = Case {
     format: Format::Q8,
@@ -55,10 +58,11 @@ impl Case {
 
     fn check_with(self, caps: Caps, case: &str) {
         let mut random = Random::new(4);
-        let rows = if self.activation == Epilogue::SwiGlu { 2 * OUTPUTS } else { OUTPUTS };
+        let rows = if self.activation.is_gated() { 2 * OUTPUTS } else { OUTPUTS };
         let shard_rows = self.shard_experts.map(|experts| experts * rows);
-        let (matrix, weights) =
-            random_experts(&mut random, self.format, [self.experts, rows, self.columns], shard_rows);
+        let biases = Random::new(5).values((self.experts * rows) as usize, f32::from(self.has_extras));
+        let (shape, own_biases) = ([self.experts, rows, self.columns], self.has_extras.then_some(&biases[..]));
+        let (matrix, weights) = random_biased_experts(&mut random, self.format, shape, shard_rows, own_biases);
         let assignments = skewed_assignments(&mut random, self.tokens);
         let assignments_per_input = if self.own_inputs { 1 } else { TOP_K };
         let inputs = random.rows(assignments.len() / assignments_per_input, self.columns, 1.0);
@@ -99,7 +103,8 @@ impl Case {
             &mut recorder,
             routing,
             &outputs,
-            self.has_shared.then_some(&shared),
+            self.has_shared
+                .then_some(kernels::SharedOutput { output: &shared, gate: self.has_extras.then_some(&shared) }),
             self.combine_epilogue,
             &mixed,
         )
@@ -118,14 +123,18 @@ impl Case {
                 let own_weights = &weights[(assignment.expert * rows) as usize..][..rows as usize];
                 let input = rms_norm(&widened(&inputs[index / assignments_per_input]), &gain, EPSILON);
                 let input = if is_sorted_int8 { rounded_to_int8(&input) } else { input };
-                (outputs[index].clone(), twin(own_weights, &zeros, &input, self.activation, &[]))
+                (
+                    outputs[index].clone(),
+                    twin(own_weights, &biases[(assignment.expert * rows) as usize..], &input, self.activation, &[]),
+                )
             },
         );
         let (found, expected): (Vec<_>, Vec<_>) = computed.unzip();
         assert_close(&found, &expected, limit, case);
 
-        let kept = f64::from(self.combine_epilogue == Epilogue::Add) + f64::from(self.has_shared);
         let expected = earlier.iter().enumerate().map(|(row, earlier)| {
+            let gate = if self.has_extras { sigmoid(earlier[OUTPUTS as usize - 1].into()) } else { 1.0 };
+            let kept = f64::from(self.combine_epilogue == Epilogue::Add) + gate * f64::from(self.has_shared);
             let sums = mixture(row, &assignments, &outputs, &zeros[..OUTPUTS as usize]);
             sums.iter().zip(earlier).map(|(sum, earlier)| sum + kept * f64::from(*earlier)).collect()
         });
@@ -169,6 +178,16 @@ fn a_large_batch_is_sorted_into_expert_tiles_of_any_length() {
 fn a_medium_batch_among_many_experts_has_short_tiles() {
     Case { tokens: 29, experts: 9, columns: 300, ..UP }.check();
     Case { tokens: 40, experts: 32, columns: 150, ..DOWN }.check();
+}
+
+/// Floats have no row scales for the biases to follow.
+#[test]
+fn each_expert_has_its_own_biases_and_the_shared_one_a_gate() {
+    let biased = Case { has_extras: true, shard_experts: Some(2), ..UP };
+    Case { tokens: 3, format: Format::Bf16, ..biased }.check();
+    Case { tokens: 29, experts: 9, columns: 300, shard_experts: None, ..biased }.check();
+    let activation = Epilogue::ShiftedSwiGlu { limit: 2.0, alpha: 1.7 };
+    Case { tokens: 131, format: Format::Grouped(kernels::Grouped::MXFP4), columns: 96, activation, ..biased }.check();
 }
 
 #[test]

@@ -71,8 +71,9 @@ fn check_linear(rule: RouterSpec, logits: &[Vec<f32>], bias: Option<&[f32]>) {
         experts.into_iter().map(|expert| (expert, scores[expert] / total * f64::from(rule.scale))).collect()
     };
     let (expected, bias): (Vec<Chosen>, _) = (logits.iter().map(twin).collect(), bias.map(vector));
-    let route =
-        |recorder: &mut Recorder, input: &Tensor| kernels::router_linear(recorder, input, bias.as_ref(), rule).unwrap();
+    let route = |recorder: &mut Recorder, input: &Tensor| {
+        kernels::router_linear(recorder, input, bias.as_ref(), None, rule).unwrap()
+    };
     for path in paths_without_products() {
         assert_routes(&mut new_workspace(1), path, logits, &expected, route);
     }
@@ -85,6 +86,24 @@ fn the_linear_router_chooses_with_its_bias_and_weighs_without() {
         let logits = random.rows(ROWS, rule.experts, 3.0);
         check_linear(rule, &logits, Some(&random.values(rule.experts as usize, 0.5)));
     }
+}
+
+#[test]
+fn an_experts_scale_changes_its_weight_and_not_the_choice() {
+    let rule = RouterSpec { scoring_func: ScoringFunc::Softmax, experts: 12, top_k: 3, scale: 1.0, ..UNGROUPED };
+    let mut random = Random::new(6);
+    // The router passes over a further column.
+    let (logits, scales) = (random.rows(ROWS, rule.experts + 1, 3.0), random.values(12, 2.0));
+    let twin = |logits: &Vec<f32>| {
+        let experts = best(&widened(&logits[..12]), 3);
+        let weights = softmax(&experts.iter().map(|expert| logits[*expert].into()).collect::<Vec<_>>());
+        experts.into_iter().zip(weights).map(|(expert, weight)| (expert, weight * f64::from(scales[expert]))).collect()
+    };
+    let (expected, scales): (Vec<Chosen>, _) = (logits.iter().map(twin).collect(), vector(&scales));
+    let route = |recorder: &mut Recorder, input: &Tensor| {
+        kernels::router_linear(recorder, input, None, Some(&scales), rule).unwrap()
+    };
+    assert_routes(&mut new_workspace(1), ("the device's own", gpu().caps()), &logits, &expected, route);
 }
 
 #[test]

@@ -1,4 +1,5 @@
 //! Norms, fused with residual connections and activation quantisation.
 
-pub(super) mod post_norm_residual;
+pub(super) mod add_normed_slices;
+mod post_norm_residual;
 pub(super) mod residual_scale_norm;

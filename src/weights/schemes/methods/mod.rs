@@ -7,6 +7,7 @@ mod awq;
 mod compressed_tensors;
 mod gptq;
 mod mlx;
+mod mxfp4;
 
 use crate::config::Config;
 use crate::error::Result;
@@ -47,8 +48,9 @@ pub fn method_of(config: &Config, manifest: &Manifest) -> Result<Box<dyn Method>
         "awq" => Box::new(awq::Awq::read(&section)?),
         "compressed-tensors" => Box::new(compressed_tensors::CompressedTensors::read(&section, manifest)?),
         "gptq" => Box::new(gptq::Gptq::read(&section)?),
+        "mxfp4" => Box::new(mxfp4::Mxfp4Experts),
         other => {
-            let known = "awq, compressed-tensors, fp8, gptq and modelopt";
+            let known = "awq, compressed-tensors, fp8, gptq, modelopt and mxfp4";
             let problem = format!("is {other:?}, and only {known} are read; load the unquantised model as q8 or q4");
             return Err(section.refuse("quant_method", problem));
         }
