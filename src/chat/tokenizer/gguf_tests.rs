@@ -4,7 +4,7 @@ use pollster::block_on;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::chat::{Chat, Conversation, Message, Role, Tokenizer};
+use crate::chat::{Chat, Conversation, Message, Role, Settings, Tokenizer};
 use crate::weights::{GgufWriter, message};
 use crate::{Checkpoint, Prompt};
 
@@ -34,6 +34,8 @@ fn the_pre_tokenizer_s_name_decides_how_words_are_split() {
         (json!({}), vec![6, 5, 4, 3, 1, 1, 9]),
         (json!({"tokenizer.ggml.add_bos_token": false}), vec![5, 4, 3, 1, 1, 9]),
         (json!({"tokenizer.ggml.pre": "gpt-2", "tokenizer.ggml.add_eos_token": true}), vec![0, 0, 0, 4, 3, 3, 9, 7]),
+        (json!({"tokenizer.ggml.pre": "tekken"}), vec![6, 5, 4, 1, 1, 1, 1, 9]),
+        (json!({"tokenizer.ggml.pre": "tekken-num3"}), vec![6, 5, 4, 1, 3, 1, 9]),
         (json!({"tokenizer.ggml.pre": "smollm"}), vec![0, 0, 0, 4, 1, 1, 1, 1, 9]),
     ] {
         let (_folder, checkpoint) = file(byte_level(), changes);
@@ -74,6 +76,36 @@ fn a_chat_has_the_file_s_template_end_tokens_and_sampling() {
         chat.prepare(&Conversation::new(vec![Message::new(Role::User, "a a")]), &chat.settings()).unwrap();
     assert!(matches!(request.prompt, Prompt::Ids(ids) if ids == [6, 0, 4, 7]));
     assert_eq!((request.end_tokens, request.sampling.temperature, request.sampling.top_k), (vec![7, 8], 0.25, 7));
+}
+
+#[test]
+fn harmonys_end_of_a_message_is_no_end_token() {
+    let keys = json!({
+        "tokenizer.ggml.pre": "gpt-4o",
+        "tokenizer.ggml.tokens": ["a", "<|endoftext|>", "<|return|>", "<|end|>", "<|call|>"],
+        "tokenizer.ggml.token_type": [1, 3, 3, 3, 3],
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.ggml.eot_token_id": 3,
+    });
+    let (_folder, checkpoint) = file(byte_level(), keys);
+    assert_eq!(block_on(Settings::load(&checkpoint, None)).unwrap().end_tokens, [1, 2, 4]);
+}
+
+#[test]
+fn gemmas_markers_are_special_as_in_its_release() {
+    let keys = json!({
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.tokens": ["<eos>", "<turn|>", "<|tool_response>", "<|\"|>", "</s>", "▁", "a", "▁a"],
+        "tokenizer.ggml.token_type": [3, 3, 4, 4, 1, 1, 1, 1],
+        "tokenizer.ggml.merges": ["▁ a"],
+        "tokenizer.ggml.eos_token_id": 0,
+        "tokenizer.ggml.suppress_tokens": [4],
+    });
+    let (_folder, checkpoint) = file(keys, json!({}));
+    let tokenizer = block_on(Tokenizer::load(&checkpoint)).unwrap();
+    assert_eq!((tokenizer.encode("a a<|\"|>").unwrap(), tokenizer.special_text(3)), (vec![6, 7, 3], Some("<|\"|>")));
+    let settings = block_on(Settings::load(&checkpoint, Some(&tokenizer))).unwrap();
+    assert_eq!((settings.end_tokens, settings.sampling.logit_bias), (vec![0, 1, 2], vec![(4, -100.0)]));
 }
 
 #[test]

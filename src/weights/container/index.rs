@@ -31,6 +31,17 @@ pub const WEIGHTS_KEY: &str = "transformers_weights";
 pub const LFS_POINTER: &[u8] = b"version https://git-lfs";
 pub const LFS_ADVICE: &str = "is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder";
 
+/// The modules that turn images and audio into embeddings, in the checkpoints that have them beside a text model.
+const TOWERS: [&str; 7] = [
+    "visual",
+    "vision_tower",
+    "vision_embedder",
+    "embed_vision",
+    "audio_tower",
+    "embed_audio",
+    "multi_modal_projector",
+];
+
 /// The safetensors format sets this limit.
 const LARGEST_HEADER_BYTES: u64 = 100_000_000;
 
@@ -184,9 +195,15 @@ impl ShardList {
         Ok(list)
     }
 
+    /// Lists the files to read. One that holds nothing but towers is left out, and so is never downloaded.
     pub fn files(&self) -> BTreeSet<&str> {
-        self.weight_map.values().map(String::as_str).collect()
+        self.weight_map.iter().filter(|(name, _)| !is_in_tower(name)).map(|(_, file)| file.as_str()).collect()
     }
+}
+
+fn is_in_tower(tensor: &str) -> bool {
+    let within_model = tensor.strip_prefix("model.").unwrap_or(tensor);
+    within_model.split_once('.').is_some_and(|(module, _)| TOWERS.contains(&module))
 }
 
 /// Lists the files that may hold a checkpoint's weights or list its shards, in transformers' order of preference.

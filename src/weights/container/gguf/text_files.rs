@@ -7,7 +7,7 @@ use super::tokenizer::Vocabulary;
 use crate::error::Result;
 
 /// A file names one end token or a few, where a release lists them all. llama.cpp knows the others by these spellings.
-const END_TOKENS: [&str; 9] = [
+const END_TOKENS: [&str; 14] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end_of_text|>",
@@ -17,6 +17,11 @@ const END_TOKENS: [&str; 9] = [
     "<end_of_turn>",
     "</s>",
     "<｜end▁of▁sentence｜>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
 ];
 
 /// The keys under `general.sampling`, with their names in `generation_config.json`.
@@ -55,6 +60,10 @@ fn generation_config(metadata: &Metadata) -> Result<String> {
             end_tokens.extend(vocabulary.id_of(role)?);
         }
         end_tokens.extend(vocabulary.control_tokens().filter(|&id| END_TOKENS.contains(&vocabulary.text(id))));
+        // In Harmony, `<|end|>` ends each message of a turn but the last.
+        if end_tokens.iter().any(|&id| vocabulary.text(id) == "<|return|>") {
+            end_tokens.retain(|&id| vocabulary.text(id) != "<|end|>");
+        }
     } else {
         end_tokens.extend(metadata.get::<usize>("tokenizer.ggml.eos_token_id")?);
     }

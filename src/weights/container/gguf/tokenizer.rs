@@ -21,6 +21,10 @@ const SCORES: &str = "tokenizer.ggml.scores";
 /// Finding a piece's merges takes time in the square of its length. SentencePiece's own limit is 16 characters.
 const MAX_PIECE_BYTES: usize = 256;
 
+/// These are special tokens in Gemma 4's release. The converter calls them user-defined, so that llama.cpp prints them.
+const PRINTED_CONTROL_TOKENS: [&str; 7] =
+    ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>"];
+
 #[derive(Clone, Copy, PartialEq)]
 enum TokenType {
     Normal,
@@ -60,9 +64,10 @@ impl<'a> Vocabulary<'a> {
         }
         let mut tokens = metadata.strings(TOKENS)?.ok_or_else(|| metadata.refuse(TOKENS, "is missing"))?;
         let types = one_for_each_token(metadata, TOKEN_TYPES, tokens.len())?.unwrap_or(vec![1.0; tokens.len()]);
-        let token_type = |number: f64| match number as i32 {
+        let token_type = |(number, token): (f64, &Cow<str>)| match number as i32 {
             2 => TokenType::Unknown,
             3 => TokenType::Control,
+            4 if PRINTED_CONTROL_TOKENS.contains(&&**token) => TokenType::Control,
             4 => TokenType::UserDefined,
             5 => TokenType::Unused,
             6 => TokenType::Byte,
@@ -71,7 +76,8 @@ impl<'a> Vocabulary<'a> {
         for (id, token) in tokens.iter_mut().enumerate().filter(|(_, token)| token.is_empty()) {
             *token = format!("[EMPTY_{id}]").into();
         }
-        Ok(Some(Self { metadata, model, tokens, types: types.into_iter().map(token_type).collect() }))
+        let types = types.into_iter().zip(&tokens).map(token_type).collect();
+        Ok(Some(Self { metadata, model, tokens, types }))
     }
 
     /// Returns the token that has a role such as `bos`. Like llama.cpp, this passes over an id that no token has.
@@ -116,7 +122,8 @@ impl<'a> Vocabulary<'a> {
             "gpt2" if SPACES_AS_MARKS.contains(&pre.as_str()) => self.marking_spaces(merges()?, false)?,
             "gpt2" => self.byte_level(&pre, merges()?)?,
             other => {
-                let problem = format!("is {other:?}; only gpt2 (BPE) and llama (SentencePiece) are supported");
+                let problem =
+                    format!("is {other:?}; only gpt2 and gemma4 (BPE) and llama (SentencePiece) are supported");
                 return Err(self.metadata.refuse(MODEL, problem));
             }
         };

@@ -15,6 +15,12 @@ const TEKKEN: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+/// This is Tekken with digits in groups of three, counted from the right.
+const TEKKEN_GROUPED_DIGITS: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
+    r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const GPT4O: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|",
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|",
@@ -71,6 +77,7 @@ impl WordPatterns {
             "bailingmoe" | "bailingmoe2" => plain(&[BAILING]),
             "seed-coder" => plain(&[SEED]),
             "tekken" | "pixtral" => Self { adds_bos: true, ..whole_words(&[TEKKEN]) },
+            "tekken-num3" => Self { adds_bos: true, ..whole_words(&[TEKKEN_GROUPED_DIGITS]) },
             "gpt-4o" | "llama4" | "kanana2" => plain(&[GPT4O]),
             "kimi-k2" => plain(&[KIMI]),
             "deepseek-v3" | "joyai-llm" => plain(&DEEPSEEK_V3),

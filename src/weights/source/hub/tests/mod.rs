@@ -215,6 +215,25 @@ fn the_token_goes_to_the_hub_and_not_to_storage() {
 }
 
 #[test]
+fn fetches_no_tower_and_no_second_copy_of_the_weights() {
+    let hub = MockHub::start();
+    let unwanted = ["tower.safetensors", "consolidated.safetensors", "original/model.safetensors", "metal/model.bin"];
+    let list = json!({"weight_map": {
+        "a": "shared.safetensors",
+        "model.embed_vision.weight": "shared.safetensors",
+        "model.visual.blocks.0.weight": "tower.safetensors",
+        "vision_tower.ln_pre.weight": "tower.safetensors",
+    }});
+    hub.state().files.remove(WEIGHTS_FILE);
+    hub.state().files.insert(SHARD_LIST_FILE, list.to_string().into());
+    hub.state().files.extend(unwanted.into_iter().chain(["shared.safetensors"]).map(|file| (file, weights(80))));
+    let tensors = block_on(hub.open(HubFiles::All).unwrap().tensors()).unwrap().unwrap();
+    assert_eq!((tensors.tensors().count(), unwanted.map(|file| hub.asked(file))), (1, [0; 4]));
+    hub.open(HubFiles::All).unwrap();
+    assert_eq!(hub.asked(""), 0);
+}
+
+#[test]
 fn fetches_the_listed_shards_if_their_names_are_plain() {
     let with_shard = |file: &str| {
         let hub = MockHub::start();
