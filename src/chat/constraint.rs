@@ -5,13 +5,14 @@
 use std::sync::Arc;
 
 use super::calls::{CallFormat, CallSyntax, Tools};
-use super::reply::{ReplyDecoder, ReplyParser, ReplyStart, ThinkingBudget};
+use super::reply::{ReasoningTags, ReplyDecoder, ReplyParser, ReplyStart, ThinkingBudget, harmony};
 use super::{Settings, Tokenizer, ToolChoice};
 use crate::engine::Grammar;
 use crate::{Error, Result};
 
 pub struct OutputConstraint<'a> {
     pub start: ReplyStart,
+    pub reasoning: ReasoningTags,
     pub format: CallFormat,
     /// The tools that may be called.
     pub tools: Tools,
@@ -26,7 +27,10 @@ impl OutputConstraint<'_> {
             self.start != ReplyStart::ContinuedAnswer && self.settings.max_tokens.is_none_or(|max| *budget < max)
         };
         match self.settings.thinking_budget.filter(can_be_spent) {
-            Some(budget) => Ok(Some(Arc::new(ThinkingBudget::new(budget, tokenizer, self.parser(), grammar)?))),
+            Some(budget) => {
+                let closings = self.reasoning_closings();
+                Ok(Some(Arc::new(ThinkingBudget::new(budget, tokenizer, self.parser(), &closings, grammar)?)))
+            }
             None => Ok(grammar),
         }
     }
@@ -57,7 +61,18 @@ impl OutputConstraint<'_> {
             is_constrained: self.needs_schema_grammar(),
             reads_untagged_calls: is_plain_answer && (self.must_call() || self.start != ReplyStart::ContinuedAnswer),
         };
-        ReplyParser::new(self.start, Some(&syntax).filter(|_| !self.tools.is_empty()))
+        let has_schema = self.settings.schema.is_some() && !self.must_call();
+        ReplyParser::new(self.start, self.reasoning, Some(&syntax).filter(|_| !self.tools.is_empty()), has_schema)
+    }
+
+    /// The texts with which the reasoning may end once its budget is spent.
+    fn reasoning_closings(&self) -> Vec<String> {
+        if self.reasoning != ReasoningTags::HARMONY {
+            return vec![self.reasoning.close.into()];
+        }
+        // The next message's channel is forced too, or the model could go on reasoning in a new message.
+        let channels = [(!self.must_call()).then_some("final"), (!self.tools.is_empty()).then_some("commentary")];
+        channels.into_iter().flatten().map(|name| [harmony::NEXT_MESSAGE, harmony::CHANNEL, name].concat()).collect()
     }
 
     fn needs_schema_grammar(&self) -> bool {

@@ -33,12 +33,21 @@ pub struct Message {
     pub reasoning: Option<String>,
     /// Further keys for the template, such as `tool_calls`, `tool_call_id` and `name`.
     pub(crate) extra: Map<String, Value>,
+    /// The parts that `content` and `reasoning` were joined from, if the client sent reasoning as a part.
+    pub(crate) parts: Vec<ContentPart>,
+}
+
+/// One part of a message's content, for the templates that take reasoning only in this form.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum ContentPart {
+    Text(String),
+    Thinking(String),
 }
 
 impl Message {
     /// A message that is only text.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None, extra: Map::new() }
+        Self { role, content: content.into(), reasoning: None, extra: Map::new(), parts: Vec::new() }
     }
 
     /// The result of the call with this id.

@@ -8,6 +8,8 @@ mod bookmark;
 mod calls;
 mod constraint;
 mod conversation;
+#[cfg(test)]
+mod family_tests;
 mod files;
 #[cfg(any(feature = "desktop", all(feature = "web", target_arch = "wasm32")))]
 pub(crate) mod fitting;
@@ -26,6 +28,7 @@ use std::borrow::Cow;
 
 use calls::{CallFormat, Tool};
 use constraint::OutputConstraint;
+pub(crate) use conversation::ContentPart;
 pub use conversation::{Conversation, Message, Role};
 use prompt::RenderedPrompt;
 #[cfg(feature = "cli")]
@@ -107,11 +110,12 @@ impl Chat {
         let ids = tokens.ids;
 
         let format = template.call_format.unwrap_or(CallFormat::HERMES);
+        let reasoning = template.reasoning_tags;
         let start = match conversation.messages.last().filter(|_| conversation.continue_final_message) {
-            Some(message) => ReplyStart::of_continuation(prompt, &message.content, template.has_reasoning),
-            None => ReplyStart::of_new_turn(prompt, template.has_reasoning),
+            Some(message) => ReplyStart::of_continuation(prompt, &message.content, reasoning, template.has_reasoning),
+            None => ReplyStart::of_new_turn(prompt, reasoning, template.has_reasoning),
         };
-        let constraint = OutputConstraint { start, format, tools: tools.into(), settings };
+        let constraint = OutputConstraint { start, reasoning, format, tools: tools.into(), settings };
         let decoder = constraint.decoder(tokenizer, &ids)?;
         let request = Request { bookmarks, grammar: constraint.grammar(tokenizer)?, ..settings.request(ids)? };
         Ok((request, decoder))

@@ -74,8 +74,8 @@ impl Settings {
     /// write `do_sample`, the values that it leaves out are temperature 0.7, top-k 40 and top-p 0.95, since greedy chat
     /// tends to loop. The seed is 0.
     ///
-    /// The end tokens are all that any of the checkpoint's files names, and the one with which the chat template ends
-    /// the assistant's turn. Those that are given as text count only if there is a tokenizer.
+    /// The end tokens are all that any of the checkpoint's files names, and those with which the chat template's format
+    /// ends the assistant's turn. Those that are given as text count only if there is a tokenizer.
     pub async fn load(checkpoint: &Checkpoint, tokenizer: Option<&Tokenizer>) -> Result<Self> {
         // A checkpoint whose template is missing or broken still has settings.
         if let Some(tokenizer) = tokenizer
@@ -99,7 +99,9 @@ impl Settings {
         template: &Template,
     ) -> Result<Self> {
         let mut settings = Self::read(checkpoint, Some(tokenizer), Purpose::Chat).await?;
-        settings.add_end_tokens(template.end_of_turn_token(tokenizer));
+        let mut end_tokens = std::mem::take(&mut settings.end_tokens);
+        template.correct_end_tokens(tokenizer, &mut end_tokens);
+        settings.add_end_tokens(end_tokens);
         Ok(settings)
     }
 
@@ -120,6 +122,10 @@ impl Settings {
         let mut settings = Self::new(sampling, Vec::new());
         for config in [&generation, &model].into_iter().chain(&model.section("text_config")?) {
             settings.add_end_tokens(OneOrMany::<u32>::read(config, "eos_token_id")?);
+            // A token that the model lacks needs no suppressing, and the engine would refuse a bias for it.
+            if let Ok(Some(vocab_size)) = config.get::<u32>("vocab_size") {
+                settings.sampling.logit_bias.retain(|(id, _)| *id < vocab_size);
+            }
         }
         if let Some(tokenizer) = tokenizer {
             let texts = TokenizerConfig::load(checkpoint).await?.end_tokens()?;
@@ -284,6 +290,9 @@ mod tests {
         let json = r#"{"suppress_tokens": [5, 3], "bad_words_ids": [[3], [7], [8, 9]]}"#;
         let biases = load(&[("generation_config.json", json)]).unwrap().sampling.logit_bias;
         assert_eq!(biases, [(3, -100.0), (5, -100.0), (7, -100.0)]);
+        let config = r#"{"text_config": {"vocab_size": 6}}"#;
+        let within = load(&[("generation_config.json", json), ("config.json", config)]).unwrap().sampling.logit_bias;
+        assert_eq!(within, biases[..2]);
     }
 
     #[test]

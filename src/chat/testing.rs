@@ -6,6 +6,8 @@ use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use super::Tokenizer;
+use super::calls::CallFormat;
+use super::reply::ReasoningTags;
 use crate::Checkpoint;
 
 /// A byte-level tokenizer: ids 0 to 255 are the bytes, then come `<s>`, `</s>`, `<think>` and `</think>`, all special.
@@ -37,6 +39,31 @@ pub fn tokenizer_json() -> String {
 
 pub fn tokenizer() -> Tokenizer {
     Tokenizer::parse(&tokenizer_json()).unwrap()
+}
+
+/// The special tokens of Gemma 4, Harmony and Mistral, with spaces between them.
+const FAMILY_TOKENS: &str = concat!(
+    r#"<bos> <eos> <|turn> <turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <|"|> "#,
+    "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|return|> <|call|> <|endoftext|> ",
+    "[INST] [THINK] [/THINK] [TOOL_CALLS] [CALL_ID] [ARGS] [TOOL_RESULTS]",
+);
+
+/// [`tokenizer_json`] with those tokens too.
+pub fn family_tokenizer_json() -> String {
+    let mut file: Value = tokenizer_json().parse().unwrap();
+    let tokens = FAMILY_TOKENS.split(' ').map(|content| added_token(content, &["special"]));
+    file["added_tokens"].as_array_mut().unwrap().extend(tokens);
+    file.to_string()
+}
+
+/// The tags in which the models that write calls in `format` reason.
+pub fn reasoning_tags(format: CallFormat) -> ReasoningTags {
+    match format {
+        CallFormat::GEMMA_4 => ReasoningTags::GEMMA_4,
+        CallFormat::HARMONY => ReasoningTags::HARMONY,
+        CallFormat::MISTRAL | CallFormat::MISTRAL_LIST => ReasoningTags::MISTRAL,
+        _ => ReasoningTags::THINK,
+    }
 }
 
 /// A checkpoint of these files, which lasts as long as the folder.

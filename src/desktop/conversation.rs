@@ -202,9 +202,8 @@ impl Conversation {
         }
         messages.pop();
         let mut conversation = chat::Conversation::new(messages);
-        if !self.style.reasons {
-            conversation.thinking = Some(false);
-        }
+        // Some templates, such as Gemma 4's, leave reasoning off unless it is asked for.
+        conversation.thinking = Some(self.style.reasons);
         conversation
     }
 

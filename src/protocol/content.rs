@@ -7,6 +7,9 @@ use super::json::{StringOr, from_value, inside, required};
 use crate::printable::printable;
 use crate::{Error, Result};
 
+/// This ends the refusal of anything but text.
+pub const ONLY_TEXT: &str = "only text is supported, even by a model that was released with vision or audio";
+
 pub type Content = StringOr<Vec<Part>>;
 
 /// One part of a message, or one of Anthropic's content blocks. Which fields it has depends on its `type`.
@@ -83,9 +86,7 @@ impl Part {
                 format!("{address}\n{}", nested_text(self.content, "content", on_media)?)
             }
             _ if on_media == OnMedia::Omit => return Ok(omission(&kind)),
-            _ => {
-                return Err(Error::invalid_param("type", format!("is {:?}; only text is supported", printable(kind))));
-            }
+            _ => return Err(Error::invalid_param("type", format!("is {:?}; {ONLY_TEXT}", printable(kind)))),
         };
         Ok(match self.title {
             Some(title) => format!("{title}\n{body}"),
@@ -95,7 +96,7 @@ impl Part {
 }
 
 /// The line that stands for a part of the type `kind`.
-fn omission(kind: &str) -> String {
+pub fn omission(kind: &str) -> String {
     let known = ["image", "audio", "video", "document", "file"].into_iter().find(|noun| kind.contains(noun));
     format!("[{} omitted: this model reads only text]", known.unwrap_or("content"))
 }

@@ -1,12 +1,13 @@
 //! The conversation in an OpenAI chat request.
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::content::{self, Content, OnMedia};
+use super::content::{self, Content, OnMedia, Part};
 use super::json::{Object, StringOr, deserialize, inside, required};
 use super::reasoning::Reasoning;
-use crate::chat::{Conversation, Message, Role};
+use crate::chat::{ContentPart, Conversation, Message, Role};
 use crate::{Error, Result};
 
 /// The keys of a chat request that make its prompt.
@@ -33,6 +34,8 @@ struct ChatMessage {
     reasoning_content: Option<String>,
     reasoning: Option<String>,
     tool_calls: Option<Vec<ChatToolCall>>,
+    /// Ollama's clients send images beside the content.
+    images: Option<Vec<IgnoredAny>>,
     /// With these two, DeepSeek's and Moonshot's APIs ask for the message to be continued.
     prefix: Option<bool>,
     partial: Option<bool>,
@@ -110,15 +113,26 @@ impl ChatMessage {
         let mut content =
             if role == Role::Assistant { self.content.flatten() } else { required(self.content, "content")? };
         let mut reasoning = self.reasoning_content.or(self.reasoning);
-        if let Some(StringOr::Other(parts)) = &mut content {
-            // Gateways that translate from Anthropic's API leave the reasoning among the parts.
-            for part in parts.extract_if(.., |part| matches!(part.kind.as_deref(), Some("thinking" | "reasoning"))) {
+        let mut kept_parts = Vec::new();
+        // Mistral's clients, and gateways that translate from Anthropic's API, have the reasoning among the parts.
+        if let Some(StringOr::Other(parts)) = &mut content
+            && parts.iter().any(is_reasoning)
+        {
+            kept_parts = parts.iter().filter_map(as_content_part).collect();
+            for part in parts.extract_if(.., |part| is_reasoning(part)) {
                 reasoning = reasoning.or(part.thinking).or(part.text);
             }
         }
 
         let mut message = Message::new(role, content::text(content, "content", on_media)?);
         message.reasoning = reasoning;
+        message.parts = kept_parts;
+        if self.images.is_some_and(|images| !images.is_empty()) {
+            if on_media == OnMedia::Refuse {
+                return Err(Error::invalid_param("images", format!("is not empty; {}", content::ONLY_TEXT)));
+            }
+            message.content += &format!("\n{}", content::omission("image"));
+        }
         // Templates ask whether a key is there, and clients send null for one that is not.
         message.extra = self.extra.into_iter().filter(|(_, value)| !value.is_null()).collect();
         for (index, call) in self.tool_calls.into_iter().flatten().enumerate() {
@@ -127,5 +141,17 @@ impl ChatMessage {
             message.add_call(&call.id.unwrap_or_default(), &name, function.arguments);
         }
         Ok(message)
+    }
+}
+
+fn is_reasoning(part: &Part) -> bool {
+    matches!(part.kind.as_deref(), Some("thinking" | "reasoning"))
+}
+
+fn as_content_part(part: &Part) -> Option<ContentPart> {
+    if is_reasoning(part) {
+        part.thinking.clone().or(part.text.clone()).map(ContentPart::Thinking)
+    } else {
+        part.text.clone().map(ContentPart::Text)
     }
 }

@@ -112,6 +112,9 @@ impl Params {
             Some(count) if count >= 0.0 && count.fract() == 0.0 => count as u32,
             Some(_) => return Err(Error::invalid_param("top_k", "must be a whole number from -1")),
         };
+        // The model's own biases are its suppressed tokens, which a request's biases do not bring back.
+        let mut logit_bias = self.logit_bias.clone().unwrap_or_default();
+        logit_bias.extend(defaults.logit_bias.iter().copied());
         let sampling = Sampling {
             temperature,
             top_k,
@@ -120,10 +123,7 @@ impl Params {
             repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
             presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
             frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
-            logit_bias: match &self.logit_bias {
-                Some(biases) => biases.iter().map(|(id, bias)| (*id, *bias)).collect(),
-                None => defaults.logit_bias.clone(),
-            },
+            logit_bias: logit_bias.into_iter().collect(),
             seed: self.seed.map_or_else(Sampling::random_seed, |seed| seed as u64),
         };
         sampling.check()?;

@@ -208,6 +208,35 @@ fn only_an_image_that_the_user_has_just_sent_is_refused() {
 }
 
 #[test]
+fn every_api_says_why_it_refuses_an_image() {
+    let turn = |kind: &str| json!([{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": kind}]}]);
+    for (error, place) in [
+        (chat(json!({"messages": turn("image_url")})).unwrap_err(), "`messages[0].content[1].type` is \"image_url\""),
+        (messages(json!({"messages": turn("image")})).unwrap_err(), "`messages[0].content[1].type` is \"image\""),
+        (
+            responses(json!({"input": turn("input_image")})).unwrap_err(),
+            "`input[0].content[1].type` is \"input_image\"",
+        ),
+        (
+            chat(json!({"messages": [{"role": "user", "content": "a", "images": ["b"]}]})).unwrap_err(),
+            "`messages[0].images`",
+        ),
+    ] {
+        let message = error.to_string();
+        assert!(message.contains(place) && message.contains("only text is supported"), "{message}");
+    }
+}
+
+#[test]
+fn a_requests_biases_leave_the_models_suppressed_tokens_suppressed() {
+    let mut defaults = defaults();
+    defaults.sampling.logit_bias = vec![(3, -100.0)];
+    let body = br#"{"messages": [], "logit_bias": {"1": 2, "3": 100}}"#;
+    let biases = ChatRequest::parse(body, &defaults).unwrap().generation.settings.sampling.logit_bias;
+    assert_eq!(biases, [(1, 2.0), (3, -100.0)]);
+}
+
+#[test]
 fn half_of_a_surrogate_pair_becomes_a_replacement_character() {
     let body = br#"{"messages": [{"role": "user", "content": "\ud83d|\ud83d\ude00|\\ud83d|\ude00"}]}"#;
     let request = ChatRequest::parse(body, &defaults()).unwrap();

@@ -104,7 +104,8 @@ fn as_list(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-fn type_name(value: &Value) -> &str {
+/// The name that a schema has for the type of `value`. An integer counts as a number.
+pub fn type_name(value: &Value) -> &str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "boolean",

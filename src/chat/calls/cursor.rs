@@ -103,6 +103,16 @@ impl<'a> Cursor<'a> {
         self.bounded_run(MAX_NAME_BYTES, belongs)
     }
 
+    /// As [`Cursor::take_name`], with room for the tags and the id that may stand around a name.
+    pub fn take_heading(&mut self, belongs: impl Fn(char) -> bool) -> Decided<Option<&'a str>> {
+        self.bounded_run(2 * MAX_NAME_BYTES, belongs)
+    }
+
+    /// Takes the characters that have come so far, up to the first with which one of `literals` starts.
+    pub fn take_until_start_of(&mut self, literals: &[&str]) -> &'a str {
+        self.take_while(|character| !literals.iter().any(|literal| literal.starts_with(character)))
+    }
+
     /// Takes as much of a run of characters as has come so far.
     pub fn take_while(&mut self, belongs: impl Fn(char) -> bool) -> &'a str {
         self.take(self.rest.find(|character| !belongs(character)).unwrap_or(self.rest.len()))

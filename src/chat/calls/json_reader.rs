@@ -8,11 +8,14 @@
 //! - a trailing comma, and a missing comma between members;
 //! - Python's single quotes, `True`, `False` and `None`, and keys without quotes.
 //!
+//! It also translates Gemma 4's notation, which differs from JSON only in its keys and its strings.
+//!
 //! serde_json cannot do this job: it neither streams part of a value nor reads anything but strict JSON.
 
 use serde_json::Value;
 
 use super::cursor::{Cursor, Decided};
+use super::format::RAW_QUOTE;
 
 /// How reading a value ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,6 +48,14 @@ pub struct JsonReader {
     closers: Vec<char>,
     expected: Expected,
     string: Option<OpenString>,
+    /// Whether a key may be any bare text, and a string may stand between two [`RAW_QUOTE`]s.
+    has_bare_keys: bool,
+    is_in_raw_string: bool,
+}
+
+/// Whether `character` cannot be part of a bare key.
+pub fn ends_bare_key(character: char) -> bool {
+    matches!(character, ',' | '{' | '}' | '[' | ']' | '<' | '"' | '\n')
 }
 
 /// The valid JSON that all of `text` stands for, if it can be repaired.
@@ -62,11 +73,17 @@ pub fn push_escaped(json: &mut String, text: &str) {
 }
 
 impl JsonReader {
+    /// Makes a reader that takes Gemma 4's notation besides JSON.
+    pub fn with_bare_keys() -> Self {
+        Self { has_bare_keys: true, ..Self::default() }
+    }
+
     /// Reads as far as it can, and appends valid JSON to `json`.
     pub fn read(&mut self, cursor: &mut Cursor, json: &mut String) -> Decided<JsonEnd> {
         while !(self.closers.is_empty() && self.expected == Expected::Separator) {
             let is_valid = match self.string {
                 Some(string) => self.read_in_string(string, cursor, json)?,
+                None if self.is_in_raw_string => self.read_in_raw_string(cursor, json)?,
                 None => self.read_token(cursor, json)?,
             };
             if !is_valid {
@@ -104,6 +121,12 @@ impl JsonReader {
                 json.push('"');
                 return Ok(true);
             }
+            (Expected::Value | Expected::Key, '<') if self.has_bare_keys && cursor.eat(RAW_QUOTE)? => {
+                self.is_in_raw_string = true;
+                json.push('"');
+                return Ok(true);
+            }
+            (Expected::Key, _) if self.has_bare_keys => return self.read_bare_key(cursor, json),
             (Expected::Value | Expected::Key, _) => return self.read_word(cursor, json),
             (Expected::Colon, ':') => self.expected = Expected::Value,
             (Expected::Separator, ',') => {
@@ -142,6 +165,34 @@ impl JsonReader {
         }
         *cursor = ahead;
         self.end_scalar();
+        Ok(true)
+    }
+
+    /// Reads a key up to its colon. A key may have colons itself if a string or a bracket follows it.
+    fn read_bare_key(&mut self, cursor: &mut Cursor, json: &mut String) -> Decided<bool> {
+        let mut ahead = *cursor;
+        let run = ahead.take_heading(|character| !ends_bare_key(character))?.unwrap_or_default();
+        let key = run.trim_end().strip_suffix(':').or_else(|| Some(run.split_once(':')?.0));
+        let Some(key) = key.filter(|key| !key.is_empty()) else { return Ok(false) };
+        json.push_str(&Value::from(key.trim()).to_string());
+        *cursor = cursor.skipping(key.len());
+        self.end_scalar();
+        Ok(true)
+    }
+
+    /// Reads on in a string that has no escapes, and says whether the turn goes on.
+    fn read_in_raw_string(&mut self, cursor: &mut Cursor, json: &mut String) -> Decided<bool> {
+        push_escaped(json, cursor.take_until_start_of(&[RAW_QUOTE]));
+        if cursor.is_at_end()? {
+            return Ok(false);
+        }
+        if cursor.eat(RAW_QUOTE)? {
+            self.is_in_raw_string = false;
+            self.end_scalar();
+            json.push('"');
+        } else {
+            push_escaped(json, cursor.take_char());
+        }
         Ok(true)
     }
 

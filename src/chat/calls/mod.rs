@@ -1,7 +1,7 @@
 //! Tool calls in the text of a reply. Each family writes them in its own format; all come out as a name and JSON.
 //!
-//! [`CallParser`] looks for the start of a call, and hands the call to the parser of JSON calls or of tagged calls.
-//! Either kind is read in any format's tags, because models mix up the formats that they were trained on.
+//! [`CallParser`] looks for the start of a call, and hands the call to the parser of JSON, tagged or named calls.
+//! The first two are read in any format's tags, because models mix up the formats that they were trained on.
 
 mod argument_type;
 mod cursor;
@@ -9,20 +9,24 @@ mod fallback_prompt;
 mod format;
 mod json;
 mod json_reader;
+mod named;
 mod parser;
 mod tagged;
 mod tool;
 mod untagged;
 
 #[cfg(feature = "grammar")]
-pub use argument_type::is_free_text;
+pub use argument_type::{is_free_text, type_name};
 pub use cursor::{Cursor, Decided};
 pub use fallback_prompt::with_tools_as_text;
 #[cfg(any(test, feature = "grammar"))]
 pub use format::Body;
 pub use format::CallFormat;
 #[cfg(feature = "grammar")]
-pub use format::Tags;
+pub use format::{ARGUMENTS_TAG, CALL_ID_TAG, NAME_PREFIX, RAW_QUOTE, Tags};
+#[cfg(feature = "grammar")]
+pub use json_reader::ends_bare_key;
+pub use named::NamedCall;
 pub use parser::CallParser;
 pub use tool::{Tool, Tools};
 #[cfg(feature = "grammar")]
@@ -41,14 +45,14 @@ pub struct CallSyntax {
 }
 
 impl CallSyntax {
-    fn tool(&self, name: &str) -> Option<&Tool> {
+    pub fn tool(&self, name: &str) -> Option<&Tool> {
         self.tools.iter().find(|tool| tool.name == name)
     }
 }
 
 /// How the parser of one call came to its end.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum CallEnding {
+pub enum CallEnding {
     /// The model closed the call, and its arguments have been given out.
     Closed,
     /// The call broke off, or goes on with text that cannot be repaired.
@@ -73,7 +77,7 @@ pub enum Piece {
 
 /// Collects pieces. It leaves out empty ones, and joins neighbours of one kind.
 #[derive(Clone, Debug, Default)]
-struct Pieces(Vec<Piece>);
+pub struct Pieces(pub Vec<Piece>);
 
 impl Pieces {
     fn is_empty(&self) -> bool {
@@ -92,7 +96,7 @@ impl Pieces {
         self.0.push(Piece::Call(name.into()));
     }
 
-    fn arguments(&mut self, json: &str) {
+    pub fn arguments(&mut self, json: &str) {
         match self.0.last_mut() {
             _ if json.is_empty() => {}
             Some(Piece::Arguments(last)) => last.push_str(json),
@@ -100,7 +104,7 @@ impl Pieces {
         }
     }
 
-    fn end_call(&mut self, is_closed: bool) {
+    pub fn end_call(&mut self, is_closed: bool) {
         self.0.push(Piece::CallEnd { is_closed });
     }
 }

@@ -3,8 +3,9 @@
 use std::mem::take;
 
 use super::cursor::{Cursor, Decided};
-use super::format::{Body, Tags};
+use super::format::{ARGUMENTS_TAG, Body, CALL_ID_TAG, NAME_PREFIX, Tags};
 use super::json::{Evidence, JsonCall};
+use super::named::NamedCall;
 use super::tagged::{TaggedCall, sees_key};
 use super::tool::ends_name;
 use super::untagged::{UntaggedCalls, skip_wrapper};
@@ -21,6 +22,7 @@ enum State {
     },
     Json(JsonCall),
     Tagged(TaggedCall),
+    Named(NamedCall),
     /// The rest of a malformed call goes to its arguments as it was written, so that nothing is lost.
     Malformed,
     /// The parser skips what closes a call. `in_list` says that another JSON call may follow without a tag.
@@ -63,7 +65,7 @@ impl CallParser {
     pub fn is_in_call(&self) -> bool {
         match &self.state {
             State::Untagged(calls) => calls.call.is_some(),
-            State::Json(_) | State::Tagged(_) | State::Malformed => true,
+            State::Json(_) | State::Tagged(_) | State::Named(_) | State::Malformed => true,
             State::Text { .. } | State::AfterCall { .. } => false,
         }
     }
@@ -121,6 +123,7 @@ impl CallParser {
             State::Malformed => return read_malformed(cursor, syntax, out).map(Some),
             State::Json(call) => (call.read(cursor, syntax, out)?, true),
             State::Tagged(call) => (call.read(cursor, syntax, out)?, false),
+            State::Named(call) => (call.read(cursor, syntax, out)?, false),
         };
         Ok(Some(match ending {
             CallEnding::Closed => {
@@ -138,6 +141,7 @@ impl CallParser {
             State::Text { held_space } => out.text(&(take(held_space) + undecided)),
             State::Json(call) => call.cut(undecided, out),
             State::Tagged(call) => call.cut(out),
+            State::Named(call) => call.cut(undecided, out),
             State::Malformed => out.end_call(false),
             State::Untagged(_) | State::AfterCall { .. } => {}
         }
@@ -162,10 +166,11 @@ fn read_text(
             Some(CallStart::Json) => State::Json(JsonCall::new(evidence, take(held_space) + ahead.since(*cursor))),
             Some(CallStart::JsonArguments { name }) => State::Json(JsonCall::with_name(name)),
             Some(CallStart::Tagged { tags, name }) => State::Tagged(TaggedCall::begin(tags, name, out)),
+            Some(CallStart::Named { name }) => State::Named(NamedCall::begin(name, syntax, out)),
             None => {
                 out.text(&take(held_space));
                 out.text(cursor.take_char());
-                out.text(cursor.take_while(|character| character != '<' && !character.is_whitespace()));
+                out.text(cursor.take_while(|character| !matches!(character, '<' | '[') && !character.is_whitespace()));
                 continue;
             }
         };
@@ -182,6 +187,8 @@ enum CallStart<'a> {
     JsonArguments { name: &'a str },
     /// The name stood in tags, and so do the arguments.
     Tagged { tags: &'static Tags, name: &'a str },
+    /// The name stood before an object, with which the call ends.
+    Named { name: &'a str },
 }
 
 /// Reads the start of a call. An opening tag that is not followed by the rest of a call is only mentioned.
@@ -207,14 +214,15 @@ fn read_call_start<'a>(
         &Tags::XML
     } else if is_wrapped && syntax.format.body == Body::Tagged(&Tags::PAIRS) {
         &Tags::PAIRS
+    } else if is_wrapped && matches!(syntax.format.body, Body::NameAndJson | Body::BareKeys) {
+        return read_name_before_object(cursor, syntax, evidence);
     } else {
         return Ok(None);
     };
 
     let name = cursor.take_name(|character| !ends_name(character))?.unwrap_or_default().trim().trim_matches('"');
     let is_offered = syntax.tool(name).is_some();
-    let is_plausible = !name.is_empty() && name.chars().all(|it| it.is_alphanumeric() || "_-.:/".contains(it));
-    if !(is_offered || is_plausible && is_wrapped && evidence == Evidence::AnyName) {
+    if !(is_offered || is_plausible(name) && is_wrapped && evidence == Evidence::AnyName) {
         return Ok(None);
     }
     cursor.eat(tags.name_close)?;
@@ -228,11 +236,38 @@ fn read_call_start<'a>(
     Ok(goes_on.then_some(CallStart::Tagged { tags, name }))
 }
 
+/// Reads `call:NAME` or `NAME[CALL_ID]ID[ARGS]`, in which only the name is needed. The API gives the call its own id.
+fn read_name_before_object<'a>(
+    cursor: &mut Cursor<'a>,
+    syntax: &CallSyntax,
+    evidence: Evidence,
+) -> Decided<Option<CallStart<'a>>> {
+    if syntax.format.body == Body::BareKeys {
+        cursor.eat(NAME_PREFIX)?;
+    }
+    let heading = cursor.take_heading(|character| !ends_name(character))?.unwrap_or_default().trim();
+    let name = heading.strip_suffix(ARGUMENTS_TAG).unwrap_or(heading);
+    let name = name.split_once(CALL_ID_TAG).map_or(name, |(name, _)| name).trim();
+    cursor.skip_gap()?;
+    let is_offered = syntax.tool(name).is_some();
+    let is_call = match cursor.peek()? {
+        Some('{') => is_offered || (is_plausible(name) && evidence == Evidence::AnyName),
+        next => is_offered && next.is_none(),
+    };
+    Ok(is_call.then_some(CallStart::Named { name }))
+}
+
+/// Whether `name` could be that of a function which was not offered.
+fn is_plausible(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|character| character.is_alphanumeric() || "_-.:/".contains(character))
+}
+
 /// Adds the rest of a malformed call to its arguments.
 fn read_malformed(cursor: &mut Cursor, syntax: &CallSyntax, out: &mut Pieces) -> Decided<State> {
+    let tags = [syntax.format.close, syntax.format.open];
     loop {
-        out.arguments(cursor.take_while(|character| character != '<'));
-        if cursor.is_at_end()? || cursor.sees_any(&[syntax.format.close, syntax.format.open])? {
+        out.arguments(cursor.take_until_start_of(&tags));
+        if cursor.is_at_end()? || cursor.sees_any(&tags)? {
             out.end_call(false);
             return Ok(State::AfterCall { in_list: false });
         }
@@ -243,12 +278,12 @@ fn read_malformed(cursor: &mut Cursor, syntax: &CallSyntax, out: &mut Pieces) ->
 /// Skips the closing tags, punctuation and white space after a call.
 fn skip_call_end(in_list: &mut bool, cursor: &mut Cursor, syntax: &CallSyntax, evidence: Evidence) -> Decided<State> {
     loop {
-        cursor.take_while(|character| character.is_whitespace() || (*in_list && "[]},;".contains(character)));
+        cursor.take_while(|character| character.is_whitespace() || (*in_list && "]},;".contains(character)));
         if cursor.eat_any(&[Tags::XML.function_close, syntax.format.close])? {
             *in_list = false;
         } else if *in_list && cursor.sees("{")? {
             return Ok(State::Json(JsonCall::new(evidence, String::new())));
-        } else if !(*in_list && skip_wrapper(cursor)?) {
+        } else if !*in_list || cursor.sees(syntax.format.open)? || !(cursor.eat("[")? || skip_wrapper(cursor)?) {
             return Ok(State::TEXT);
         }
     }

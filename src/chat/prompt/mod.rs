@@ -38,7 +38,7 @@ pub(super) struct PromptTokens {
 /// What the rendering with scrambled text shows.
 enum Comparison {
     /// It has the prompt's length, so the two can be compared byte by byte.
-    Aligned(String),
+    Aligned(Rendered),
     /// The template acted on the text, as on a `/no_think`, so only the numbers of each unmarked token can be compared.
     Counted { real: HashMap<String, usize>, scrambled: HashMap<String, usize> },
 }
@@ -72,7 +72,7 @@ impl<'a> RenderedPrompt<'a> {
     fn compare(&self) -> Option<Comparison> {
         let scrambled = self.template.render_scrambled(self.conversation, self.adaptation).ok()?;
         if scrambled.text.len() == self.text().len() {
-            return Some(Comparison::Aligned(scrambled.text));
+            return Some(Comparison::Aligned(scrambled));
         }
         let controls = &self.template.controls;
         Some(Comparison::Counted {
@@ -93,7 +93,11 @@ impl TokenFilter for RenderedPrompt<'_> {
         }
         let spelling = self.text().get(span.clone()).unwrap_or_default();
         match self.comparison.get_or_init(|| self.compare()) {
-            Some(Comparison::Aligned(scrambled)) => return Ok(scrambled.get(span) == Some(spelling)),
+            Some(Comparison::Aligned(scrambled)) => {
+                // A template that sorts by the text, as by the keys of arguments, may have moved a marked token here.
+                let is_marked_alike = scrambled.is_marked(span.end) == self.rendered.is_marked(span.end);
+                return Ok(is_marked_alike && scrambled.text.get(span) == Some(spelling));
+            }
             Some(Comparison::Counted { real, scrambled }) => {
                 // A token that matches normalised text can have a space in front.
                 let [real, scrambled] =

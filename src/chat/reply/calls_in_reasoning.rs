@@ -10,7 +10,6 @@
 
 use std::mem::take;
 
-use super::reasoning::THINK_CLOSE;
 use crate::FinishReason;
 use crate::chat::calls::{CallParser, CallSyntax, Piece};
 
@@ -69,10 +68,10 @@ impl CallsInReasoning {
         Some(self.pieces_after("", FinishReason::Stop)).filter(|pieces| are_closed_calls(pieces))
     }
 
-    /// The pieces from the first call on, if the calls are whole with `</think>` and `rest` read as part of them. The
-    /// tag then stood inside an argument.
+    /// The pieces from the first call on, if the calls are whole with `rest` read as part of them. It starts with
+    /// `</think>`, which then stood inside an argument.
     pub fn calls_around_close(&self, rest: &str, reason: FinishReason) -> Option<Vec<Piece>> {
-        Some(self.pieces_after(&[THINK_CLOSE, rest].concat(), reason)).filter(|pieces| are_closed_calls(pieces))
+        Some(self.pieces_after(rest, reason)).filter(|pieces| are_closed_calls(pieces))
     }
 
     fn pieces_after(&self, last_text: &str, reason: FinishReason) -> Vec<Piece> {

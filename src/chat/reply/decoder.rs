@@ -3,8 +3,7 @@
 use serde_json::Value;
 
 use super::detokenizer::Detokenizer;
-use super::parser::ReplyParser;
-use super::reasoning::THINK_CLOSE;
+use super::parser::{Part, ReplyParser};
 use super::stop::StopStrings;
 use super::{Reply, ReplyEvent, ToolCall};
 use crate::chat::calls::Piece;
@@ -95,22 +94,25 @@ impl ReplyDecoder {
             return events;
         }
         let was_in_answer = self.parser.is_in_answer();
-        let parsed = self.parser.push(text, ending);
-        if !parsed.reasoning.is_empty() {
-            self.reply.reasoning.push_str(&parsed.reasoning);
-            events.push(ReplyEvent::Reasoning(parsed.reasoning));
-            if !was_in_answer {
-                self.reply.reasoning_tokens = self.reply.ids.len();
-            }
-        }
-
         let mut has_stopped = false;
-        if parsed.has_closed_reasoning && self.stop.includes(THINK_CLOSE) {
-            self.reply.stop_string = Some(THINK_CLOSE.into());
-            has_stopped = true;
-        }
-        for piece in parsed.answer {
-            has_stopped = has_stopped || self.add_piece(piece, &mut events);
+        for part in self.parser.push(text, ending) {
+            match part {
+                _ if has_stopped => break,
+                Part::Reasoning(text) if text.is_empty() => {}
+                Part::Reasoning(text) => {
+                    self.reply.reasoning.push_str(&text);
+                    events.push(ReplyEvent::Reasoning(text));
+                    if !was_in_answer {
+                        self.reply.reasoning_tokens = self.reply.ids.len();
+                    }
+                }
+                Part::ReasoningEnd(tag) if self.stop.includes(tag) => {
+                    self.reply.stop_string = Some(tag.into());
+                    has_stopped = true;
+                }
+                Part::ReasoningEnd(_) => {}
+                Part::Answer(piece) => has_stopped = self.add_piece(piece, &mut events),
+            }
         }
         if ending.is_some() {
             has_stopped = has_stopped || self.add_text("", true, &mut events);

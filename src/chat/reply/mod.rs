@@ -3,9 +3,12 @@
 //! The [`ReplyDecoder`] chains three stages. The incremental detokenizer turns ids into characters. The reply parser
 //! sorts those into reasoning, plain text and tool calls. The stop strings then end the plain text, and nothing else.
 
+mod block_parser;
 mod calls_in_reasoning;
 mod decoder;
 mod detokenizer;
+pub(super) mod harmony;
+mod late_thoughts;
 mod parser;
 mod reasoning;
 mod stop;
@@ -15,7 +18,7 @@ mod thinking_budget;
 
 pub use decoder::ReplyDecoder;
 pub use parser::{ReplyParser, is_tag};
-pub use reasoning::{ReplyStart, THINK_CLOSE, THINK_OPEN};
+pub use reasoning::{ReasoningTags, ReplyStart};
 use serde_json::Value;
 pub use thinking_budget::ThinkingBudget;
 
@@ -44,7 +47,7 @@ pub enum ReplyEvent {
 pub struct Reply {
     /// The answer, without special tokens or the stop string.
     pub text: String,
-    /// What stood between `<think>` and `</think>`, trimmed.
+    /// What stood between `<think>` and `</think>`, or in their place in the model's format, trimmed.
     pub reasoning: String,
     /// The calls, in the order in which they were written.
     pub tool_calls: Vec<ToolCall>,

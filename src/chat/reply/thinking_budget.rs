@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use super::detokenizer::Detokenizer;
 use super::parser::ReplyParser;
-use super::reasoning::THINK_CLOSE;
 use crate::chat::Tokenizer;
 use crate::engine::{Grammar, Matcher};
 use crate::{Error, Result};
@@ -20,23 +19,28 @@ pub struct ThinkingBudget {
 }
 
 impl ThinkingBudget {
-    /// Limits the reasoning that `parser` finds to `tokens` tokens, not counting its tags.
+    /// Limits the reasoning that `parser` finds to `tokens` tokens, not counting its tags. The model then has to write
+    /// one of the texts in `closings`, none of which may start with another.
     pub fn new(
         tokens: usize,
         tokenizer: &Tokenizer,
         parser: ReplyParser,
+        closings: &[String],
         inner: Option<Arc<dyn Grammar>>,
     ) -> Result<Self> {
-        let mut closing_tag = tokenizer.encode(THINK_CLOSE)?;
-        if tokenizer.decode(&closing_tag)?.trim_start() != THINK_CLOSE {
-            closing_tag.clear();
+        let mut spelled = Vec::new();
+        for text in closings {
+            let ids = tokenizer.encode(text)?;
+            if tokenizer.decode(&ids)?.trim_start() == text {
+                spelled.push(ids);
+            }
         }
         let start = BudgetState {
             detokenizer: Detokenizer::after(tokenizer, &[])?,
             parser,
             tokens_left: tokens,
-            closing_tag,
-            forced_tokens: 0,
+            closings: spelled,
+            forced: Vec::new(),
         };
         Ok(Self { start, inner, vocabulary_size: tokenizer.id_bound() })
     }
@@ -54,10 +58,10 @@ struct BudgetState {
     detokenizer: Detokenizer,
     parser: ReplyParser,
     tokens_left: usize,
-    /// The tokens of `</think>`. There are none if the tokenizer cannot spell it.
-    closing_tag: Vec<u32>,
-    /// How many tokens of `closing_tag` have been forced.
-    forced_tokens: usize,
+    /// The tokens of each way to close the reasoning that the tokenizer can spell.
+    closings: Vec<Vec<u32>>,
+    /// The start of a closing, while that is being forced.
+    forced: Vec<u32>,
 }
 
 impl BudgetState {
@@ -65,12 +69,15 @@ impl BudgetState {
     /// end of a call that the model makes from its reasoning, whose arguments it would otherwise become part of.
     fn must_close(&self) -> bool {
         let is_spent = self.tokens_left == 0 && self.parser.is_in_reasoning();
-        self.forced_tokens > 0 || (is_spent && !self.detokenizer.is_in_character() && !self.parser.is_in_call())
+        !self.forced.is_empty() || (is_spent && !self.detokenizer.is_in_character() && !self.parser.is_in_call())
     }
 
     fn accept(&mut self, token: u32) -> Result<()> {
         if self.must_close() {
-            self.forced_tokens += 1;
+            self.forced.push(token);
+            if self.closings.contains(&self.forced) {
+                self.forced.clear();
+            }
         } else if self.parser.is_in_reasoning() {
             self.tokens_left = self.tokens_left.saturating_sub(1);
         }
@@ -92,12 +99,14 @@ struct BudgetMatcher {
 impl Matcher for BudgetMatcher {
     fn mask(&mut self) -> Result<Vec<u32>> {
         if let Some(state) = self.state.as_ref().filter(|state| state.must_close()) {
-            let Some(&token) = state.closing_tag.get(state.forced_tokens) else {
-                let problem = format!("cannot be enforced, because the tokenizer cannot spell {THINK_CLOSE}");
+            let mut mask = vec![0; self.vocabulary_size.div_ceil(32)];
+            for token in state.closings.iter().filter_map(|ids| ids.strip_prefix(&state.forced[..])?.first()) {
+                mask[*token as usize / 32] |= 1 << (token % 32);
+            }
+            if mask.iter().all(|word| *word == 0) {
+                let problem = "cannot be enforced, because the tokenizer cannot spell the end of the reasoning";
                 return Err(Error::invalid_param("thinking_budget", problem));
-            };
-            let mut mask = vec![0; token as usize / 32 + 1];
-            mask[token as usize / 32] = 1 << (token % 32);
+            }
             return Ok(mask);
         }
         match &mut self.inner {

@@ -3,14 +3,13 @@
 //! Each step applies only where the template has the matching gap, so any other conversation is rendered as it is.
 //! Text stays where it stood in the conversation, so that the prompt of one turn remains a prefix of the next.
 
-use std::collections::HashMap;
-
 use serde_json::Value;
 
+use super::adapt_calls::results_by_call;
 use super::probe::Gaps;
 use crate::chat::{Conversation, Message, Role, calls};
 
-const TOOL_CALLS: &str = "tool_calls";
+pub const TOOL_CALLS: &str = "tool_calls";
 
 /// Rearranges the messages around the template's `gaps`.
 pub fn adapt_messages(mut messages: Vec<Message>, gaps: &Gaps) -> Vec<Message> {
@@ -24,13 +23,15 @@ pub fn adapt_messages(mut messages: Vec<Message>, gaps: &Gaps) -> Vec<Message> {
         messages = split_parallel_calls(messages);
     }
     if gaps.empty_assistant {
-        let is_empty = |message: &Message| message.content.is_empty() && !message.extra.contains_key(TOOL_CALLS);
-        messages.retain(|message| message.role != Role::Assistant || !is_empty(message));
+        drop_empty_replies(&mut messages);
     }
     messages = merge_messages(place_system_messages(messages, gaps), gaps);
     let first_turn = messages.iter().position(|message| message.role != Role::System);
     if let Some(index) = first_turn.filter(|index| gaps.leading_assistant && messages[*index].role == Role::Assistant) {
         messages.insert(index, Message::new(Role::User, ""));
+    }
+    if gaps.no_user && messages.iter().all(|message| message.role != Role::User) {
+        messages.insert(first_turn.unwrap_or(messages.len()), Message::new(Role::User, ""));
     }
     messages
 }
@@ -58,8 +59,13 @@ pub fn show_documents_in_system_message(conversation: &mut Conversation) {
     }
 }
 
+pub fn drop_empty_replies(messages: &mut Vec<Message>) {
+    let is_empty = |message: &Message| message.content.is_empty() && !message.extra.contains_key(TOOL_CALLS);
+    messages.retain(|message| message.role != Role::Assistant || !is_empty(message));
+}
+
 /// Turns each tool result that follows no call into a user's message.
-fn give_orphan_results_to_user(messages: &mut [Message]) {
+pub fn give_orphan_results_to_user(messages: &mut [Message]) {
     let mut follows_call = false;
     for message in messages {
         if message.role != Role::Tool {
@@ -82,16 +88,7 @@ fn split_parallel_calls(messages: Vec<Message>) -> Vec<Message> {
                 continue;
             }
         };
-        // A result belongs to the call with its id. Without a usable id, it belongs to the call in the same position.
-        let ids = calls.iter().enumerate().filter_map(|(index, call)| Some((call["id"].as_str()?, index)));
-        let index_of_id: HashMap<&str, usize> = ids.collect();
-        let ids_are_unique = index_of_id.len() == calls.len();
-        let mut results = vec![Vec::new(); calls.len()];
-        for (position, result) in std::iter::from_fn(|| messages.next_if(|it| it.role == Role::Tool)).enumerate() {
-            let id = result.extra.get("tool_call_id").and_then(Value::as_str).filter(|_| ids_are_unique);
-            let index = id.and_then(|id| index_of_id.get(id).copied()).unwrap_or(position.min(calls.len() - 1));
-            results[index].push(result);
-        }
+        let results = results_by_call(&calls, std::iter::from_fn(|| messages.next_if(|it| it.role == Role::Tool)));
         // The text and the reasoning stay with the first call.
         let mut first = Some(message);
         for (call, results) in calls.into_iter().zip(results) {
@@ -160,7 +157,7 @@ fn merge(message: &mut Message, next: Message) {
     }
 }
 
-fn append_paragraph(text: &mut String, paragraph: &str) {
+pub fn append_paragraph(text: &mut String, paragraph: &str) {
     if !text.is_empty() && !paragraph.is_empty() {
         *text += "\n\n";
     }

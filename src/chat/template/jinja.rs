@@ -41,6 +41,7 @@ pub fn environment() -> Result<Environment<'static>> {
     environment.add_filter("tojson", tojson::tojson);
     environment.add_filter(python::PERCENT_FILTER, python::percent_format);
     environment.add_filter("int", python::int);
+    environment.add_filter("float", python::to_float);
     environment.add_filter("truncate", python::truncate);
     environment.add_filter("striptags", minijinja_contrib::filters::striptags);
     environment.add_filter("wordcount", python::word_count);

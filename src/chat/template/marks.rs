@@ -15,9 +15,11 @@ use aho_corasick::{AhoCorasick, Match, MatchKind};
 use serde_json::{Map, Value};
 
 use super::values::MAX_DEPTH;
-use crate::chat::reply::{THINK_CLOSE, THINK_OPEN};
-use crate::chat::{Conversation, Message, Role, Tokenizer};
+use crate::chat::reply::ReasoningTags;
+use crate::chat::{ContentPart, Conversation, Message, Role, Tokenizer};
 use crate::{Error, Result};
+
+const THINK: ReasoningTags = ReasoningTags::THINK;
 
 // These two are signs of ancient Greek music. They are rare, and printable, so that no quoting escapes them.
 const MARK: char = '\u{1d200}';
@@ -117,7 +119,7 @@ impl ControlTokens {
                 .filter(|(_, token)| ends_in_another(&token.content))
                 .map(|(id, _)| *id)
                 .collect(),
-            has_special_think_tags: tokens.iter().any(|(_, token)| token.special && token.content == THINK_CLOSE),
+            has_special_think_tags: tokens.iter().any(|(_, token)| token.special && token.content == THINK.close),
         })
     }
 
@@ -238,16 +240,21 @@ impl ConversationMarker<'_> {
         // Some clients send a reply back with its reasoning inline. If the tags are special tokens, the template cannot
         // see them there, so it is given the reasoning in the proper field.
         let hides_reasoning = self.controls.has_special_think_tags && message.role == Role::Assistant && !is_continued;
-        let inline = content.trim_start().strip_prefix(THINK_OPEN).and_then(|rest| rest.split_once(THINK_CLOSE));
+        let inline = content.trim_start().strip_prefix(THINK.open).and_then(|rest| rest.split_once(THINK.close));
         if let Some((thought, answer)) = inline.filter(|_| hides_reasoning && reasoning.is_none()) {
             (reasoning, content) = (Some(thought.trim()), answer.trim_start());
         }
         let scrambles = self.scramble_except.is_some();
+        let part = |part: &ContentPart| match part {
+            ContentPart::Text(text) => ContentPart::Text(self.text(text, origin, scrambles)),
+            ContentPart::Thinking(text) => ContentPart::Thinking(self.text(text, origin, scrambles)),
+        };
         Ok(Message {
             role: message.role,
             content: self.text(content, origin, scrambles),
             reasoning: reasoning.map(|reasoning| self.text(reasoning, origin, scrambles)),
             extra: self.entries(&message.extra, |_| origin)?,
+            parts: message.parts.iter().map(part).collect(),
         })
     }
 

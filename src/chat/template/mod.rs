@@ -5,11 +5,14 @@
 //! takes the marks out again.
 
 mod adapt;
+mod adapt_calls;
+mod effort;
 mod jinja;
 mod lexer;
 mod marks;
 mod probe;
 mod python;
+mod reasoning_parts;
 mod rewrite;
 mod source;
 #[cfg(test)]
@@ -17,6 +20,7 @@ mod tests;
 mod tojson;
 mod values;
 
+use effort::EffortLevels;
 pub(super) use marks::{ControlTokens, Rendered};
 use marks::{ConversationMarker, END_OF_CONTINUED_MESSAGE};
 use minijinja::Environment;
@@ -25,7 +29,7 @@ use serde_json::{Map, Value};
 use source::{DEFAULT, Names, Source, TOOL_USE};
 
 use super::calls::{self, CallFormat};
-use super::reply::{THINK_CLOSE, THINK_OPEN};
+use super::reply::{ReasoningTags, harmony, is_tag};
 use super::tokenizer::TokenizerConfig;
 use super::{Conversation, Message, Role, Tokenizer};
 use crate::{Checkpoint, Error, Result};
@@ -54,7 +58,11 @@ pub struct Template {
     thinking_switch: ThinkingSwitch,
     /// The format in which it writes calls, if that is a known one.
     pub(super) call_format: Option<CallFormat>,
-    /// Whether it knows of `<think>`.
+    effort_levels: EffortLevels,
+    /// Whether it shows earlier reasoning only as a part of a message's content.
+    takes_reasoning_parts: bool,
+    pub(super) reasoning_tags: ReasoningTags,
+    /// Whether it knows of those tags.
     pub(super) has_reasoning: bool,
 }
 
@@ -64,9 +72,9 @@ pub(super) enum Adaptation {
     /// It is rendered as it is.
     None,
     /// Messages and documents that the template would refuse or leave out are rearranged.
-    #[cfg_attr(not(any(test, feature = "cli")), expect(dead_code, reason = "only `warpweft prompt` stops at this"))]
     Messages,
-    /// In addition, the tools are described in the system message unless the template's calls can be parsed.
+    /// In addition, the tools are described in the system message unless the template's calls can be parsed. Calls,
+    /// reasoning and its effort get the form that the template needs.
     MessagesAndTools,
 }
 
@@ -84,6 +92,9 @@ impl Template {
             special_tokens.insert("additional_special_tokens".into(), tokens.collect());
         }
         let controls = ControlTokens::default();
+        let call_format = sources.iter().rev().find_map(|source| CallFormat::of_template(&source.template));
+        let all_sources: String = sources.iter().map(|source| source.template.as_str()).collect();
+        let reasoning_tags = ReasoningTags::of_template(&all_sources, call_format);
         let mut template = Self {
             environment: compile(&sources, &controls)?,
             names: Names::of(&sources),
@@ -93,13 +104,19 @@ impl Template {
             gaps_without_tools: Gaps::default(),
             gaps_with_tools: Gaps::default(),
             thinking_switch: ThinkingSwitch::None,
-            call_format: sources.iter().rev().find_map(|source| CallFormat::of_template(&source.template)),
-            has_reasoning: sources.iter().any(|source| source.template.contains(THINK_OPEN)),
+            call_format,
+            effort_levels: EffortLevels::default(),
+            takes_reasoning_parts: false,
+            reasoning_tags,
+            // The first templates of Gemma 4 only remove reasoning, and so may lack its channel's name.
+            has_reasoning: reasoning_tags != ReasoningTags::THINK || all_sources.contains(reasoning_tags.open),
             sources,
         };
         template.gaps_without_tools = template.probe_gaps(false);
         template.gaps_with_tools = template.probe_gaps(true);
         template.thinking_switch = template.probe_thinking_switch();
+        template.effort_levels = template.probe_effort_levels();
+        template.takes_reasoning_parts = template.probe_reasoning_parts();
         Ok(template)
     }
 
@@ -110,7 +127,7 @@ impl Template {
         texts.push(self.probe_samples());
         texts.push(self.probe_fallback_tags());
         if self.has_reasoning {
-            texts.push(THINK_CLOSE.into());
+            texts.push(self.reasoning_tags.close.into());
         }
         self.controls = ControlTokens::new(tokenizer, &texts.join("\n"))?;
         self.environment = compile(&self.sources, &self.controls)?;
@@ -136,12 +153,23 @@ impl Template {
         self.has_reasoning || self.thinking_switch != ThinkingSwitch::None
     }
 
-    /// The control token that the template writes after an assistant's message. The template must be paired with
-    /// `tokenizer`.
-    pub(super) fn end_of_turn_token(&self, tokenizer: &Tokenizer) -> Option<u32> {
+    /// Makes `end_tokens` those that end the assistant's turn. The template must be paired with `tokenizer`.
+    pub(super) fn correct_end_tokens(&self, tokenizer: &Tokenizer, end_tokens: &mut Vec<u32>) {
+        end_tokens.extend(self.end_of_turn_token(tokenizer));
+        let of_format = self.call_format.iter().flat_map(CallFormat::end_tokens);
+        end_tokens.extend(of_format.filter_map(|text| tokenizer.id_of(text)).filter(|id| tokenizer.is_added(*id)));
+        if self.call_format == Some(CallFormat::HARMONY) {
+            // This ends each message of a turn but the last.
+            end_tokens.retain(|id| Some(*id) != tokenizer.id_of(harmony::END));
+        }
+    }
+
+    /// The control token that the template writes after an assistant's message.
+    fn end_of_turn_token(&self, tokenizer: &Tokenizer) -> Option<u32> {
         let text = self.probe_text_after_reply()?;
         let spelling = &text[self.controls.find(&text).next().filter(|found| found.start() == 0)?.range()];
-        tokenizer.id_of(spelling).filter(|_| !super::reply::is_tag(spelling))
+        // Outside Harmony, `<|end|>` is no tag.
+        tokenizer.id_of(spelling).filter(|_| spelling == harmony::END || !is_tag(spelling))
     }
 
     pub(super) fn render_adapted(&self, conversation: &Conversation, adaptation: Adaptation) -> Result<Rendered> {
@@ -183,7 +211,11 @@ impl Template {
             && self.has_reasoning
             && !has_variable_switch;
 
-        let mut prompt = self.run(self.adapt(conversation, adaptation), max_fuel)?;
+        let mut conversation = self.adapt(conversation, adaptation);
+        if self.takes_reasoning_parts {
+            reasoning_parts::show(&mut conversation.messages, adaptation == Adaptation::MessagesAndTools);
+        }
+        let mut prompt = self.run(conversation, max_fuel)?;
         if continues {
             cut_at_continued_message(&mut prompt)?;
         } else if closes_reasoning {
@@ -210,7 +242,8 @@ impl Template {
 
     /// Ends a marked prompt with an empty block of reasoning, unless the template has closed one itself.
     fn close_reasoning(&self, prompt: &mut String) {
-        let [open, close] = [THINK_OPEN, THINK_CLOSE].map(|tag| self.controls.mark_template_text(tag));
+        let ReasoningTags { open, close, empty_ending } = self.reasoning_tags;
+        let [open, close, ending] = [open, close, empty_ending].map(|tag| self.controls.mark_template_text(tag));
         if prompt.trim_end().ends_with(&close) {
             return;
         }
@@ -219,7 +252,7 @@ impl Template {
         } else {
             *prompt += &open;
         }
-        *prompt += &format!("\n\n{close}\n\n");
+        *prompt += &ending;
     }
 
     fn adapt(&self, mut conversation: Conversation, adaptation: Adaptation) -> Conversation {
@@ -236,7 +269,14 @@ impl Template {
             adapt::show_documents_in_system_message(&mut conversation);
         }
         let gaps = if conversation.tools.is_empty() { &self.gaps_without_tools } else { &self.gaps_with_tools };
-        conversation.messages = adapt::adapt_messages(conversation.messages, gaps);
+        if adaptation == Adaptation::Messages {
+            conversation.messages = adapt::adapt_messages(conversation.messages, gaps);
+            return conversation;
+        }
+        self.effort_levels.fit(&mut conversation);
+        adapt_calls::adapt_tools(&mut conversation.tools, gaps);
+        let messages = adapt::adapt_messages(adapt_calls::pair_results(conversation.messages, gaps), gaps);
+        conversation.messages = adapt_calls::place_text_of_calls(messages, gaps);
         conversation
     }
 

@@ -6,8 +6,10 @@
 
 use serde_json::{Value, json};
 
-use super::Template;
-use crate::chat::{Conversation, Message, Role, calls};
+use super::effort::{EFFORT, EffortLevels, LEVELS};
+use super::{Template, reasoning_parts};
+use crate::chat::calls::{self, CallFormat};
+use crate::chat::{Conversation, Message, Role};
 
 /// The variables by which templates turn reasoning on and off.
 const THINKING_VARIABLES: [&str; 2] = ["enable_thinking", "thinking"];
@@ -35,6 +37,33 @@ pub struct Gaps {
     pub parallel_calls: bool,
     /// A user's message directly after a tool result.
     pub user_after_result: bool,
+    /// A conversation without any user's message.
+    pub no_user: bool,
+    /// A user's message directly after a call.
+    pub unanswered_calls: bool,
+    /// Ids that are missing, repeated or of any form, and results in any order.
+    pub loose_call_ids: bool,
+    pub text_of_calls: TextOfCalls,
+    /// A tool without a description.
+    pub undescribed_tools: bool,
+    /// The default of an `enum` that is no string.
+    pub typed_defaults: bool,
+}
+
+/// Where the text of a message with calls has to go.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum TextOfCalls {
+    /// It stays in its message.
+    #[default]
+    InPlace,
+    /// It goes into a message before the calls. The template would show it after their results, and end the turn there.
+    OwnMessage,
+    /// It joins the reasoning, since the template would also end the turn after a message of its own.
+    Reasoning,
+    /// It joins the reasoning if there is any. The template refuses a message with both.
+    ReasoningIfAny,
+    /// It is left out, since the template refuses it.
+    Nowhere,
 }
 
 /// How a template turns reasoning on and off.
@@ -48,12 +77,15 @@ pub enum ThinkingSwitch {
     Command,
 }
 
+/// An id for a call. Mistral's templates insist on nine letters and digits.
+pub fn call_id(number: usize) -> String {
+    format!("call{number:05}")
+}
+
 /// The made-up conversation that `outline` describes, with a letter for each message: `s`ystem, `u`ser, `a`ssistant,
-/// `e`mpty assistant, `t`ool result, a `c`all that need not be shown, or `1` or `2` calls that must be. Each text that
-/// must be shown is returned too.
+/// `e`mpty assistant, `t`ool result, a `c`all that need not be shown, `1` or `2` calls that must be, or a call with
+/// te`x`t. Each text that must be shown is returned too.
 fn made_up(outline: &str, with_tools: bool) -> (Conversation, Vec<String>) {
-    // Mistral's templates insist on ids of nine characters.
-    let call_id = |number: usize| format!("call{number:05}");
     let mut texts = Vec::new();
     let mut next_text = || {
         texts.push(format!("probe{}text", texts.len()));
@@ -72,7 +104,10 @@ fn made_up(outline: &str, with_tools: bool) -> (Conversation, Vec<String>) {
                 message.extra.insert("name".into(), "probe".into());
                 results += 1;
             }
-            'c' => {
+            'c' | 'x' => {
+                if letter == 'x' {
+                    message.content = next_text();
+                }
                 message.add_call(&call_id(calls), "probe", json!({"query": "text"}));
                 calls += 1;
             }
@@ -106,8 +141,14 @@ impl Template {
             return Gaps::default();
         }
         let tool_results = lacks("uct");
+        let refuses_tool = |change: fn(&mut Value)| {
+            with_tools && self.refuses("u", true, |conversation| change(&mut conversation.tools[0]["function"]))
+        };
+        // Gemma 4 names a result by its id. Mistral's older templates check ids, and its newer ones go by the order.
+        let formats_with_pairs = [CallFormat::GEMMA_4, CallFormat::MISTRAL, CallFormat::MISTRAL_LIST];
         Gaps {
-            system: lacks("su"),
+            // Mistral NeMo's shows the system message only if the conversation ends with the user's.
+            system: lacks("su") || (with_tools && !tool_results && lacks("suct")),
             second_system: lacks("ssu"),
             later_system: lacks("suasu") || lacks("uausau"),
             consecutive_users: lacks("uu"),
@@ -119,6 +160,47 @@ impl Template {
             orphan_results: lacks("ut"),
             parallel_calls: !lacks("u1t") && lacks("u2tt"),
             user_after_result: !tool_results && lacks("uctu"),
+            no_user: self.render_probe(&made_up("s", with_tools).0).is_none(),
+            unanswered_calls: !tool_results && lacks("ucu"),
+            loose_call_ids: self.call_format.is_some_and(|format| formats_with_pairs.contains(&format)),
+            text_of_calls: self.probe_text_of_calls(with_tools),
+            undescribed_tools: refuses_tool(|function| {
+                *function = json!({"name": "probe", "parameters": function["parameters"].take()});
+            }),
+            typed_defaults: refuses_tool(|function| {
+                function["parameters"]["properties"]["query"] =
+                    json!({"type": "integer", "description": "A number.", "enum": [1, 2], "default": 1});
+            }),
+        }
+    }
+
+    /// Whether the template accepts a made-up conversation, and refuses it after a `change`.
+    fn refuses(&self, outline: &str, with_tools: bool, change: impl Fn(&mut Conversation)) -> bool {
+        let mut conversation = made_up(outline, with_tools).0;
+        let is_accepted = self.render_probe(&conversation).is_some();
+        change(&mut conversation);
+        is_accepted && self.render_probe(&conversation).is_none()
+    }
+
+    fn probe_text_of_calls(&self, with_tools: bool) -> TextOfCalls {
+        // What the template writes after the assistant's text, and the text of the result.
+        let after_text = |outline: &str| {
+            let (conversation, texts) = made_up(outline, with_tools);
+            Some((self.render_probe(&conversation)?.split_once(&texts[1])?.1.to_owned(), texts[2].clone()))
+        };
+        let is_call_next = |rest: &str| self.call_format.is_some_and(|format| rest.starts_with(format.open));
+        if self.refuses("uct", with_tools, |it| it.messages[1].content = "probe".into()) {
+            TextOfCalls::Nowhere
+        } else if self.refuses("uxt", with_tools, |it| it.messages[1].reasoning = Some("probe".into())) {
+            TextOfCalls::ReasoningIfAny
+        } else if self.call_format != Some(CallFormat::GEMMA_4)
+            || after_text("uxt").is_none_or(|(rest, result)| rest.contains(&result))
+        {
+            TextOfCalls::InPlace
+        } else if after_text("uact").is_some_and(|(rest, _)| is_call_next(&rest)) {
+            TextOfCalls::OwnMessage
+        } else {
+            TextOfCalls::Reasoning
         }
     }
 
@@ -147,6 +229,30 @@ impl Template {
             Some(off) if !off.contains(THINKING_COMMANDS[0]) => ThinkingSwitch::Command,
             _ => ThinkingSwitch::None,
         }
+    }
+
+    pub(super) fn probe_effort_levels(&self) -> EffortLevels {
+        // Harmony's templates print any word, and its models know these.
+        if self.call_format == Some(CallFormat::HARMONY) {
+            return EffortLevels(vec!["low", "medium", "high"]);
+        }
+        let is_accepted = |level: &&str| {
+            let mut conversation = made_up("u", false).0;
+            conversation.variables.insert(EFFORT.into(), (*level).into());
+            self.render_probe(&conversation).is_some()
+        };
+        EffortLevels(LEVELS.into_iter().filter(|_| self.reads_variable(EFFORT)).filter(is_accepted).collect())
+    }
+
+    /// Whether earlier reasoning is shown between its tags as a part of the content, and not otherwise.
+    pub(super) fn probe_reasoning_parts(&self) -> bool {
+        let mut conversation = made_up("uau", false).0;
+        conversation.messages[1].reasoning = Some("probe".into());
+        let block = [self.reasoning_tags.open, "probe", self.reasoning_tags.close].concat();
+        let shows = |conversation: &Conversation| self.render_probe(conversation).is_some_and(|it| it.contains(&block));
+        let shows_field = shows(&conversation);
+        reasoning_parts::show(&mut conversation.messages, true);
+        !shows_field && shows(&conversation)
     }
 
     /// Prompts that contain the tags which the template builds from parts, such as `'<|' + role + '|>'`.

@@ -93,6 +93,16 @@ pub fn int(
     minijinja::filters::int(state, value, Some(default), base, keywords)
 }
 
+/// Jinja2's `float` filter, whose default for what is no number is 0.0 rather than an error.
+pub fn to_float(value: &Value, default: Option<Value>, keywords: Kwargs) -> Result<Value, Error> {
+    let default = default.or(keywords.get("default")?).unwrap_or(Value::from(0.0));
+    let number = match value.as_str() {
+        Some(text) => text.trim().parse().ok(),
+        None => f64::try_from(value.clone()).ok(),
+    };
+    Ok(number.map_or(default, Value::from))
+}
+
 /// Jinja2's `truncate` filter. The one of minijinja-contrib takes its arguments only by name.
 pub fn truncate(state: &mut State, text: Value, arguments: Rest<ValueOrKwargs>) -> Result<Value, Error> {
     let arguments = arguments.into_values();

@@ -44,6 +44,7 @@ fn renders_as_jinja2_does() {
         ("{{ '%s-%d' % ('a', 1) ~ '%s' % v.z[0] }} {{ 7 % 4 }}", "a-11 3"),
         ("{% for a in [1]: %}{% if a: %}{{ 'x' | int }}{{ '2' | int(5) }}{% else: %}{% endif %}{% endfor %}", "02"),
         ("{{ 'a b c'.split(' ', maxsplit=1) }} {{ 'hello world foo bar' | truncate(9) }}", "['a', 'b c'] hello..."),
+        ("{{ 'x' | float }} {{ ' 1.5' | float }} {{ 2 | float }} {{ none | float(3) }}", "0.0 1.5 2.0 3"),
         ("{% set a, b = 1, 2 %}{% with c = [a], d = (b,) %}{{ c }}{{ d }}{% endwith %}", "[1](2,)"),
         (
             "{% macro m(a, b=[1, 2]) -%}\n {{ a.items() | list }}{{ b }}{% endmacro %}{{ m({'k': 1}) }}",

@@ -141,7 +141,15 @@ impl Tokenizer {
     /// The vocabulary as constrained decoding needs it. It is made on first use, since that takes up to a second.
     #[cfg(feature = "grammar")]
     pub(super) fn vocabulary(&self) -> Result<&Vocabulary> {
-        let make = || Vocabulary::new(&serde_json::to_value(&self.0.inner).map_err(|cause| cause.to_string())?);
+        // This is as much of `tokenizer.json` as llguidance reads. The merges would take most of the time.
+        let inner = &self.0.inner;
+        let make = || {
+            Vocabulary::new(&serde_json::json!({
+                "added_tokens": inner.get_added_vocabulary(),
+                "decoder": inner.get_decoder(),
+                "model": {"vocab": inner.get_vocab(false)},
+            }))
+        };
         let unusable =
             |cause| Error::request(format!("this model's tokenizer.json cannot be held to a schema: {cause}"));
         self.0.vocabulary.get_or_init(make).as_ref().map_err(unusable)

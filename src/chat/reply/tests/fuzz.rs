@@ -2,10 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{END_TOKEN, FORMATS, Turn, write_call};
+use super::{END_TOKEN, FORMATS, NAMED_FORMATS, Turn, write_call};
 use crate::FinishReason;
 use crate::chat::calls::{Body, CallFormat};
-use crate::chat::reply::{Reply, ReplyStart};
+use crate::chat::reply::{ReasoningTags, Reply, ReplyStart};
+use crate::chat::testing::reasoning_tags;
 use crate::fuzz::Input;
 
 const DICTIONARY: &str = concat!(
@@ -15,16 +16,25 @@ const DICTIONARY: &str = concat!(
     "\"function\": {|True|None|1e999|f|g|h|STOP|<|>| |\n|\u{a0}|歪|\u{fffd}",
 );
 
+/// The tags of the named formats, with spaces between them.
+const NAMED_DICTIONARY: &str = concat!(
+    r#"<|channel>thought <|channel> <channel|> <|tool_call>call:f{ <tool_call|> <|"|> q: "#,
+    "[THINK] [/THINK] [TOOL_CALLS] ",
+    "[ARGS] [CALL_ID] <|start|>assistant <|channel|> analysis commentary final to=functions.f <|message|> <|end|>",
+);
+
 /// The parts of an input are the reply, and bytes whose sum chooses its circumstances.
 fn seeds(formats: &[CallFormat]) -> Vec<Input> {
     let arguments = json!({"q": "say \"hi\"\n歪", "n": 12, "on": true, "tags": [1.5, {"a": null}], "note": "seven"});
     let mut seeds = Vec::new();
     for (index, &format) in formats.iter().enumerate() {
         let (call, other) = (write_call(format, "f", &arguments), write_call(format, "h", &json!({"n": 1})));
+        let ReasoningTags { open, close, empty_ending } = reasoning_tags(format);
         for text in [
             call.clone(),
-            format!("<think>So.</think>\n\nYes.\n{call}\n{other}"),
-            format!("<think>I need {other}</think>Done. STOP"),
+            format!("{open}So.{empty_ending}{call}"),
+            format!("{open}So.{close}\n\nYes.\n{call}\n{other}"),
+            format!("{open}I need {other}{close}Done. STOP"),
             format!("```json\n{}\n```", json!({"arguments": arguments.to_string(), "name": "f"})),
         ] {
             seeds.push(vec![text.into(), vec![index as u8]]);
@@ -69,7 +79,7 @@ fn check(turn: &Turn, bytes: &[u8]) -> Reply {
         let is_object = call.arguments.parse::<Value>().is_ok_and(|arguments| arguments.is_object());
         assert_eq!(is_object, call.is_complete, "a client would misjudge {call:?}");
     }
-    if reply.tool_calls.is_empty() && reply.stop_string.is_none() {
+    if reply.tool_calls.is_empty() && reply.stop_string.is_none() && FORMATS.contains(&turn.format) {
         let visible = |text: &str| text.replace("<think>", "").replace("</think>", "").replace(char::is_whitespace, "");
         let kept = visible(&reply.reasoning).len() + visible(&reply.text).len();
         assert_eq!(kept, visible(&text).len(), "text was lost: {reply:?}");
@@ -79,9 +89,12 @@ fn check(turn: &Turn, bytes: &[u8]) -> Reply {
 
 fn fuzz_formats(name: &str, is_tagged: bool) {
     let formats: Vec<_> = FORMATS.into_iter().filter(|it| matches!(it.body, Body::Tagged(_)) == is_tagged).collect();
-    let dictionary: Vec<&str> = DICTIONARY.split('|').collect();
-    crate::fuzz::run(name, seeds(&formats), &dictionary, |input| {
-        let turn = turn_of(&formats, &input[1]);
+    fuzz(name, &formats, &Vec::from_iter(DICTIONARY.split('|')));
+}
+
+fn fuzz(name: &str, formats: &[CallFormat], dictionary: &[&str]) {
+    crate::fuzz::run(name, seeds(formats), dictionary, |input| {
+        let turn = turn_of(formats, &input[1]);
         let reply = check(&turn, &input[0][..input[0].len().min(2048)]);
         let calls = reply.tool_calls.iter().take(2).map(|call| (call.is_complete, call.arguments.len().ilog2() / 2));
         let parts = [reply.reasoning.is_empty(), reply.text.is_empty(), turn.ending == FinishReason::Stop];
@@ -97,4 +110,10 @@ fn fuzz_replies_with_json_calls() {
 #[test]
 fn fuzz_replies_with_tagged_calls() {
     fuzz_formats("tagged calls", true);
+}
+
+#[test]
+fn fuzz_replies_with_named_calls() {
+    let punctuation = DICTIONARY.split('|').filter(|word| word.len() < 5);
+    fuzz("named calls", &NAMED_FORMATS, &Vec::from_iter(NAMED_DICTIONARY.split(' ').chain(punctuation)));
 }

@@ -2,6 +2,9 @@
 
 mod calls;
 mod fuzz;
+mod gemma;
+mod harmony;
+mod named;
 mod properties;
 mod reasoning;
 mod thinking_budget;
@@ -28,7 +31,10 @@ const FORMATS: [CallFormat; 6] = [
     CallFormat::GLM,
 ];
 
-static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(testing::tokenizer);
+/// The formats in which a call's name stands before an object of arguments.
+const NAMED_FORMATS: [CallFormat; 3] = [CallFormat::GEMMA_4, CallFormat::HARMONY, CallFormat::MISTRAL];
+
+static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| Tokenizer::parse(&testing::family_tokenizer_json()).unwrap());
 
 /// `f` has a parameter of each kind, `g` has none, and `h` requires one.
 static TOOLS: LazyLock<Tools> = LazyLock::new(|| {
@@ -66,7 +72,8 @@ impl Turn {
     }
 
     fn constraint(&self) -> OutputConstraint<'_> {
-        OutputConstraint { start: self.start, format: self.format, tools: TOOLS.clone(), settings: &self.settings }
+        let Self { start, format, ref settings, .. } = *self;
+        OutputConstraint { start, reasoning: testing::reasoning_tags(format), format, tools: TOOLS.clone(), settings }
     }
 
     fn decoder(&self) -> ReplyDecoder {
@@ -82,9 +89,12 @@ impl Turn {
 
         let (mut reasoning, mut text, mut calls) = (String::new(), String::new(), Vec::new());
         assert_eq!(events.pop(), reply.finish_reason.map(ReplyEvent::Done));
+        let may_reason_again = [CallFormat::GEMMA_4, CallFormat::HARMONY].contains(&self.format);
         for event in events {
             match event {
-                ReplyEvent::Reasoning(more) if text.is_empty() && calls.is_empty() => reasoning += &more,
+                ReplyEvent::Reasoning(more) if may_reason_again || (text.is_empty() && calls.is_empty()) => {
+                    reasoning += &more
+                }
                 ReplyEvent::Text(more) => text += &more,
                 ReplyEvent::Call(name) => calls.push((name, String::new())),
                 ReplyEvent::Arguments(more) => calls.last_mut().unwrap().1 += &more,
@@ -120,6 +130,9 @@ fn write_call(format: CallFormat, name: &str, arguments: &Value) -> String {
     let body = match format.body {
         Body::Object { arguments_key } => format!("\n{}\n", json!({"name": name, arguments_key: arguments})),
         Body::List => json!([{"name": name, "arguments": arguments}]).to_string(),
+        Body::NameAndJson => format!("{name}[ARGS]{arguments}"),
+        Body::BareKeys => format!("call:{name}{}", with_bare_keys(arguments)),
+        Body::Harmony => format!("<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{arguments}"),
         Body::Tagged(tags) => {
             let newline = if tags.has_line_breaks { "\n" } else { "" };
             let mut body = [newline, tags.name_open, name, tags.name_close, newline].concat();
@@ -132,4 +145,28 @@ fn write_call(format: CallFormat, name: &str, arguments: &Value) -> String {
         }
     };
     [format.open, &body, format.close].concat()
+}
+
+/// A value in Gemma 4's notation. A key that is no word is quoted.
+fn with_bare_keys(value: &Value) -> String {
+    let member = |(key, member): (&String, &Value)| {
+        let is_word = !key.is_empty() && key.chars().all(char::is_alphanumeric);
+        let key = if is_word { key.clone() } else { with_bare_keys(&key.as_str().into()) };
+        format!("{key}:{}", with_bare_keys(member))
+    };
+    match value {
+        Value::String(text) => format!("<|\"|>{text}<|\"|>"),
+        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(with_bare_keys)).join(",")),
+        Value::Object(members) => format!("{{{}}}", Vec::from_iter(members.iter().map(member)).join(",")),
+        _ => value.to_string(),
+    }
+}
+
+/// Checks the reasoning, the text and the calls of each reply.
+#[track_caller]
+fn assert_replies(turn: &Turn, cases: &[(&str, &str, &str, Value)]) {
+    for (text, reasoning, answer, calls) in cases {
+        let reply = turn.decode(text);
+        assert_eq!((&*reply.reasoning, &*reply.text, &calls_of(&reply)), (*reasoning, *answer, calls), "{text}");
+    }
 }

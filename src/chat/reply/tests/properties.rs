@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::{FORMATS, Turn, calls_of, write_call};
+use super::{FORMATS, NAMED_FORMATS, Turn, calls_of, write_call};
 use crate::FinishReason;
 use crate::chat::calls::{Body, CallFormat};
 use crate::chat::testing::{pieces, seeded};
@@ -35,6 +35,13 @@ fn any_arguments() -> impl Strategy<Value = Value> {
         .prop_map(|(q, path, n, on, tags)| json!({"q": q, "n": n, "tags": tags, "on": on, "path": path}))
 }
 
+/// `is_cut` says whether the token limit ends the reply.
+fn assert_cuts_change_nothing(format: CallFormat, is_cut: bool, pieces: &[String]) {
+    let ending = if is_cut { FinishReason::Length } else { FinishReason::Stop };
+    let turn = Turn { ending, ..Turn::new(format).stopping_at(&["1\n"]) };
+    assert_eq!(turn.decode_pieces(pieces.iter().map(|it| &**it)), turn.decode_pieces([&*pieces.concat()]));
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
@@ -44,15 +51,38 @@ proptest! {
         r#"</?arg_value>|</function>|</?think>|```|\{"name": "f", "arguments": \{|"q": "|[{}"\\<\[\n ,qf1歪]){0,16}"#,
     ))) {
         for format in FORMATS {
-            let ending = if is_cut { FinishReason::Length } else { FinishReason::Stop };
-            let turn = Turn { ending, ..Turn::new(format).stopping_at(&["1\n"]) };
-            prop_assert_eq!(turn.decode_pieces(pieces.iter().map(|it| &**it)), turn.decode_pieces([&*pieces.concat()]));
+            assert_cuts_change_nothing(format, is_cut, &pieces);
         }
     }
 
     #[test]
+    fn every_cutting_of_gemmas_tags_parses_alike(is_cut: bool, pieces in pieces(concat!(
+        r#"(<\|channel>(thought\n)?|<channel\|>|<\|tool_call>(call:[fgx]\{)?|<tool_call\|>|<\|"\|>|q:<\|"\|>|n:|"#,
+        r#"[{}"\\<|\[\]\n ,:q1歪]){0,16}"#,
+    ))) {
+        assert_cuts_change_nothing(CallFormat::GEMMA_4, is_cut, &pieces);
+    }
+
+    #[test]
+    fn every_cutting_of_harmonys_tags_parses_alike(is_cut: bool, pieces in pieces(concat!(
+        r#"(<\|channel\|>(analysis|commentary|final)?(<\|message\|>)?|<\|end\|>(<\|start\|>assistant)?|"#,
+        r#"<\|message\|>\{?| to=(functions\.)?[fgx]|<\|constrain\|>|json|"q": "|[{}"<|\n ,q1歪]){0,16}"#,
+    ))) {
+        assert_cuts_change_nothing(CallFormat::HARMONY, is_cut, &pieces);
+    }
+
+    #[test]
+    fn every_cutting_of_mistrals_tags_parses_alike(is_cut: bool, pieces in pieces(concat!(
+        r#"(\[/?THINK\]|\[TOOL_CALLS\]([fgx]\[ARGS\]\{?)?|\[CALL_ID\]|\[ARGS\]|\[\{"name": "f", "arguments": \{|"#,
+        r#""q": "|[{}"\\\[\]\n ,fT1歪]){0,16}"#,
+    ))) {
+        assert_cuts_change_nothing(CallFormat::MISTRAL, is_cut, &pieces);
+        assert_cuts_change_nothing(CallFormat::MISTRAL_LIST, is_cut, &pieces);
+    }
+
+    #[test]
     fn any_arguments_come_back_in_every_format(arguments in any_arguments()) {
-        for format in FORMATS {
+        for format in FORMATS.into_iter().chain(NAMED_FORMATS) {
             let reply = Turn::new(format).decode_pieces(write_call(format, "f", &arguments).split_inclusive(|_| true));
             prop_assert_eq!(calls_of(&reply), json!([{ "f": arguments }]), "{:?}", format);
         }
@@ -67,7 +97,7 @@ proptest! {
 
     #[test]
     fn a_call_that_is_cut_short_is_never_complete(arguments in any_arguments(), cut: prop::sample::Index) {
-        for format in FORMATS {
+        for format in FORMATS.into_iter().chain(NAMED_FORMATS) {
             let text = write_call(format, "f", &arguments);
             let text = &text[..text.floor_char_boundary(cut.index(text.len()))];
             // Tagged formats have no way to tell the end token after a tag from the end of a call.

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{FORMATS, Turn, calls_of, write_call};
 use crate::FinishReason;
 use crate::chat::calls::CallFormat;
-use crate::chat::reply::{ReplyEvent, ReplyStart};
+use crate::chat::reply::{ReasoningTags, ReplyEvent, ReplyStart};
 
 fn formats_with_tags() -> impl Iterator<Item = CallFormat> {
     FORMATS.into_iter().filter(|format| !format.open.is_empty())
@@ -24,7 +24,11 @@ fn splits_by_the_tags_and_the_prompt() {
         ("", "<thi", "", "<thi"),
     ];
     for (prompt, text, reasoning, answer) in cases {
-        let reply = Turn { start: ReplyStart::of_new_turn(prompt, true), ..Turn::new(CallFormat::HERMES) }.decode(text);
+        let reply = Turn {
+            start: ReplyStart::of_new_turn(prompt, ReasoningTags::THINK, true),
+            ..Turn::new(CallFormat::HERMES)
+        }
+        .decode(text);
         assert_eq!((&*reply.reasoning, &*reply.text), (reasoning, answer));
     }
 }
@@ -39,7 +43,7 @@ fn a_continued_message_goes_on_where_it_stopped() {
         ("assistant\n<think>\n", "It is", " a", "b"),
         ("assistant\n<think>\n", "", "a", "b"),
     ] {
-        let start = ReplyStart::of_continuation(&[before, content].concat(), content, true);
+        let start = ReplyStart::of_continuation(&[before, content].concat(), content, ReasoningTags::THINK, true);
         let reply = Turn { start, ..Turn::new(CallFormat::HERMES) }.decode(" a</think> b");
         assert_eq!((&*reply.reasoning, &*reply.text), (reasoning, answer), "{before}{content}");
     }

@@ -6,6 +6,7 @@ use super::{END_TOKEN, TOKENIZER, Turn, calls_of, write_call};
 use crate::FinishReason;
 use crate::chat::calls::CallFormat;
 use crate::chat::reply::{Reply, ReplyStart};
+use crate::chat::testing::reasoning_tags;
 
 const THINK_CLOSE_TOKEN: u32 = 259;
 
@@ -15,7 +16,7 @@ fn with_budget(start: ReplyStart, tokens: usize) -> Turn {
     turn
 }
 
-/// The model says `reasoning` for as long as it may, and then `</think>` and `answer`.
+/// The model says `reasoning` for as long as it may, and then the closing tag and `answer`.
 fn generate(turn: &Turn, reasoning: &str, answer: &str) -> Reply {
     let mut matcher = turn.constraint().grammar(&TOKENIZER).unwrap().unwrap().start();
     let mut decoder = turn.decoder();
@@ -37,7 +38,8 @@ fn generate(turn: &Turn, reasoning: &str, answer: &str) -> Reply {
     if let Some((_, choices)) = TOKENIZER.encode(reasoning).unwrap().into_iter().map(&mut say).find(|(ok, _)| !ok) {
         assert_eq!(choices, 1);
     }
-    for token in [vec![THINK_CLOSE_TOKEN], TOKENIZER.encode(answer).unwrap(), vec![END_TOKEN]].concat() {
+    let rest = [reasoning_tags(turn.format).close, answer].concat();
+    for token in TOKENIZER.encode(&rest).unwrap().into_iter().chain([END_TOKEN]) {
         assert!(say(token).0, "token {token} is not allowed");
     }
     decoder.finish(FinishReason::Stop).unwrap();
@@ -58,6 +60,24 @@ fn the_reasoning_is_closed_after_its_budget() {
     ] {
         let reply = generate(&with_budget(start, budget), script, "A long answer.");
         assert_eq!((&*reply.reasoning, &*reply.text), (reasoning, "A long answer."));
+    }
+}
+
+#[test]
+fn each_family_is_closed_with_its_own_tags() {
+    let call = write_call(CallFormat::HARMONY, "g", &json!({}));
+    for (format, answer, text, calls) in [
+        (CallFormat::GEMMA_4, "So.", "So.", json!([])),
+        (CallFormat::MISTRAL, "So.", "So.", json!([])),
+        (CallFormat::HARMONY, "<|start|>assistant<|channel|>final<|message|>So.", "So.", json!([])),
+        (CallFormat::HARMONY, &format!("<|start|>assistant{call}"), "", json!([{"g": {}}])),
+    ] {
+        // With a budget of 7, the model's own closing tag is the last token that it may choose.
+        for (budget, reasoning) in [(3, "abc"), (7, "abcdef")] {
+            let turn = Turn { format, ..with_budget(ReplyStart::MayReason, budget) };
+            let reply = generate(&turn, &[reasoning_tags(format).open, "abcdef"].concat(), answer);
+            assert_eq!((&*reply.reasoning, &*reply.text, &calls_of(&reply)), (reasoning, text, &calls));
+        }
     }
 }
 

@@ -1,3 +1,5 @@
+mod families;
+
 use std::sync::{Arc, LazyLock};
 
 use serde_json::{Map, Value, json};
@@ -14,7 +16,7 @@ const END: u32 = 257;
 /// An eighth of the stack that the engine's thread has, which leaves room for the larger frames of a debug build.
 const SMALL_STACK_BYTES: usize = 256 << 10;
 
-static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(testing::tokenizer);
+static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| Tokenizer::parse(&testing::family_tokenizer_json()).unwrap());
 
 /// What a request asks of its reply.
 struct Case {
@@ -37,7 +39,8 @@ impl Case {
 
     fn constraint(&self) -> OutputConstraint<'_> {
         let tools = Tool::read_all(&self.tools).unwrap().into();
-        OutputConstraint { start: self.start, format: self.format, tools, settings: &self.settings }
+        let Self { start, format, ref settings, .. } = *self;
+        OutputConstraint { start, reasoning: testing::reasoning_tags(format), format, tools, settings }
     }
 
     fn grammar(&self) -> Result<Arc<dyn Grammar>> {
@@ -242,6 +245,7 @@ fn one_of_thousands_of_tools_can_be_forced() {
     let tools: Vec<Value> = (0..3000).map(|it| json!({"name": format!("t{it}"), "parameters": parameters})).collect();
     for (format, call) in [
         (CallFormat::LLAMA, r#"{"name": "t2999", "parameters": {"p1": 1}}"#),
+        (CallFormat::GEMMA_4, "<|tool_call>call:t2999{p1:1}<tool_call|>"),
         (CallFormat::GLM, "<tool_call>t2999<arg_key>p1</arg_key><arg_value>1</arg_value></tool_call>"),
     ] {
         assert!(Case::with_tools(format, tools.clone(), ToolChoice::Required).allows(call));

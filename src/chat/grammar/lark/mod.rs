@@ -2,12 +2,17 @@
 //!
 //! The functions here give expressions of that dialect as strings. The reasoning is free text in every grammar.
 
+mod bare_keys;
+mod harmony;
+
 use serde_json::{Value, json};
 
 use super::schema::SchemaPreparer;
-use crate::chat::calls::{Body, CallFormat, Tags, Tool, check_json_size, is_free_text};
+use crate::chat::calls::{
+    ARGUMENTS_TAG, Body, CALL_ID_TAG, CallFormat, NAME_PREFIX, Tags, Tool, check_json_size, is_free_text,
+};
 use crate::chat::constraint::OutputConstraint;
-use crate::chat::reply::{ReplyStart, THINK_CLOSE, THINK_OPEN};
+use crate::chat::reply::{ReasoningTags, ReplyStart};
 use crate::{Error, Result};
 
 const ANY_TEXT: &str = "/(?s:.*)/";
@@ -46,13 +51,17 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn reply(&mut self) -> Result<String> {
+        if self.constraint.reasoning == ReasoningTags::HARMONY {
+            return self.harmony_reply();
+        }
+        let ReasoningTags { open, close, .. } = self.constraint.reasoning;
         let Answer { any, without_reasoning } = self.answer()?;
         Ok(match self.constraint.start {
             ReplyStart::InReasoning | ReplyStart::ContinuedReasoning => {
-                format!("{} {GAP} ({any})", self.text_until(THINK_CLOSE))
+                format!("{} {GAP} ({any})", self.text_until(close))
             }
             ReplyStart::MayReason => {
-                let tags = [THINK_OPEN, THINK_CLOSE].map(literal);
+                let tags = [open, close].map(literal);
                 let reasoning = self.add_lazy_rule(format!(r"/\n{{0,2}}/ {} {ANY_TEXT} {}", tags[0], tags[1]));
                 format!("{reasoning} {GAP} ({any}) | {without_reasoning}")
             }
@@ -60,14 +69,19 @@ impl Writer<'_> {
         })
     }
 
+    /// The JSON of an answer that has to follow a schema.
+    fn json_answer(&mut self) -> Result<Option<String>> {
+        let Some(schema) = self.constraint.settings.schema.as_ref().filter(|_| !self.constraint.must_call()) else {
+            return Ok(None);
+        };
+        let refusal = |problem| Error::invalid_param("schema", problem);
+        check_json_size(std::slice::from_ref(schema)).map_err(|problem| refusal(format!("is {problem}")))?;
+        self.json(schema, schema, true).map(Some).map_err(refusal)
+    }
+
     fn answer(&mut self) -> Result<Answer> {
         let fixed = |any: String| Answer { without_reasoning: any.clone(), any };
-        let mut json = None;
-        if let Some(schema) = self.constraint.settings.schema.as_ref().filter(|_| !self.constraint.must_call()) {
-            let refusal = |problem| Error::invalid_param("schema", problem);
-            check_json_size(std::slice::from_ref(schema)).map_err(|problem| refusal(format!("is {problem}")))?;
-            json = Some(self.json(schema, schema, true).map_err(refusal)?);
-        }
+        let json = self.json_answer()?;
         if self.constraint.tools.is_empty() {
             return Ok(fixed(json.unwrap_or(ANY_TEXT.into())));
         }
@@ -84,7 +98,7 @@ impl Writer<'_> {
         }
 
         // The answer is free text, in which whatever starts a call must go on as one.
-        let no_reasoning = format!(r"~(/\n{{0,2}}/ {} {ANY_TEXT})", literal(THINK_OPEN));
+        let no_reasoning = format!(r"~(/\n{{0,2}}/ {} {ANY_TEXT})", literal(self.constraint.reasoning.open));
         if open.is_empty() {
             let text = r"/\s*[^\s{](?s:.*)/";
             let first_text = self.add_terminal(format!("{text} & {no_reasoning}"));
@@ -104,7 +118,10 @@ impl Writer<'_> {
         let CallFormat { open, close, body } = self.constraint.format;
         let call = self.any_call()?;
         let inside = match body {
-            Body::List => format!(r#""[" {call} {} "]""#, self.repeated_if_parallel(format!(r#"", " {call}"#))),
+            Body::List => {
+                // Mistral 7B writes a space before its list.
+                format!(r#"" "? "[" {call} {} "]""#, self.repeated_if_parallel(format!(r#"", " {call}"#)))
+            }
             Body::Object { .. } if !open.is_empty() => format!(r#""\n" {call} "\n""#),
             _ => call,
         };
@@ -139,6 +156,12 @@ impl Writer<'_> {
         let arguments_key = match self.constraint.format.body {
             Body::Object { arguments_key } => arguments_key,
             Body::List => "arguments",
+            Body::NameAndJson => {
+                let [name, id_tag, arguments_tag] = [name, CALL_ID_TAG, ARGUMENTS_TAG].map(literal);
+                return format!("{name} ({id_tag} /[a-zA-Z0-9]{{9}}/)? {arguments_tag} {arguments}");
+            }
+            Body::BareKeys => return format!("{} {arguments}", literal(&[NAME_PREFIX, name].concat())),
+            Body::Harmony => return harmony::call_from_name(name, arguments),
             Body::Tagged(tags) => {
                 let (newline, optional_newline) = line_breaks(tags);
                 let opening = literal(&[newline, tags.name_open, name, tags.name_close, newline].concat());
@@ -152,8 +175,10 @@ impl Writer<'_> {
 
     /// The arguments of a call that follow the tool's schema.
     fn arguments(&mut self, tool: &Tool) -> Result<String, String> {
-        let Body::Tagged(tags) = self.constraint.format.body else {
-            return self.json(&tool.parameters, &tool.parameters, tool.strict);
+        let tags = match self.constraint.format.body {
+            Body::Tagged(tags) => tags,
+            Body::BareKeys => return self.bare_arguments(tool),
+            _ => return self.json(&tool.parameters, &tool.parameters, tool.strict),
         };
         let Some(properties) = tool.properties() else {
             let is_open = tool.parameters["additionalProperties"] != false;
@@ -172,8 +197,10 @@ impl Writer<'_> {
 
     /// Arguments of the right form, with any names and values.
     fn any_arguments(&mut self) -> String {
-        let Body::Tagged(tags) = self.constraint.format.body else {
-            return self.add_json_rule(json!({"type": "object"}), false);
+        let tags = match self.constraint.format.body {
+            Body::Tagged(tags) => tags,
+            Body::BareKeys => return self.any_bare_arguments(),
+            _ => return self.add_json_rule(json!({"type": "object"}), false),
         };
         let key = format!(r"{} /[^<>\n]{{1,64}}/ {}", literal(tags.key_open), literal(tags.key_close));
         let argument = tagged_argument(tags, &key, &self.free_text_value(tags));
@@ -219,8 +246,11 @@ impl Writer<'_> {
     }
 
     fn add_json_rule(&mut self, mut prepared: Value, is_strict: bool) -> String {
-        prepared["x-guidance"] =
-            json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false, "lenient": !is_strict});
+        // gpt-oss writes JSON without spaces, and its template has them. The separators are regular expressions.
+        let [comma, colon] = if self.constraint.format.body == Body::Harmony { [", ?", ": ?"] } else { [", ", ": "] };
+        prepared["x-guidance"] = json!({
+            "item_separator": comma, "key_separator": colon, "whitespace_flexible": false, "lenient": !is_strict,
+        });
         self.add_rule(format!("%json {prepared}"))
     }
 
@@ -256,6 +286,11 @@ fn tagged_argument(tags: &Tags, key: &str, value: &str) -> String {
 /// line breaks of their own are written with them by some models, and without by others.
 fn line_breaks(tags: &Tags) -> (&'static str, &'static str) {
     if tags.has_line_breaks { ("\n", "") } else { ("", r#""\n"?"#) }
+}
+
+/// The terminal for any text that does not contain `marker`.
+fn text_without(marker: &str) -> String {
+    format!("{ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT})", literal(marker))
 }
 
 fn literal(text: &str) -> String {
