@@ -152,7 +152,7 @@ impl Template {
             second_system: lacks("ssu"),
             later_system: lacks("suasu") || lacks("uausau"),
             consecutive_users: lacks("uu"),
-            consecutive_assistants: lacks("uaau"),
+            consecutive_assistants: lacks("uaau") || (!tool_results && lacks("uact")),
             leading_assistant: lacks("au"),
             empty_assistant: lacks("ueu"),
             tools: self.render_probe(&made_up("u", true).0).is_some_and(|prompt| !prompt.contains("probetool")),
