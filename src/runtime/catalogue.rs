@@ -10,9 +10,16 @@ macro_rules! embedded {
 
 /// The catalogue's config files, by name.
 const CONFIGS: &[(&str, &str)] = &embedded![
+    "devstral-small-2-24b.json",
+    "gemma-4-12b.json",
+    "gemma-4-26b-a4b.json",
+    "gemma-4-e2b.json",
+    "gemma-4-e4b.json",
+    "gpt-oss-20b.json",
     "nemotron-3-nano-30b-a3b.json",
     "nemotron-3-nano-4b.json",
     "qwen3-0.6b.json",
+    "qwen3-30b-a3b.json",
     "ripple-65b-preview.json",
     "sarvam-105b.json",
     "sarvam-30b.json",
@@ -32,11 +39,15 @@ pub struct Entry {
     config: String,
     /// The size of the weights. It is an estimate from the config, unless the model was `tried`.
     pub download_bytes: u64,
+    /// The part of that which a chat does not load: vision and audio towers, and an MTP head. Browsers skip it.
+    #[serde(default)]
+    #[cfg_attr(not(target_arch = "wasm32"), allow(dead_code, reason = "natively, whole files are fetched"))]
+    pub unused_bytes: u64,
     /// Whether the released weights have been run.
     pub tried: bool,
 }
 
-/// Returns the catalogue, with the smallest model first.
+/// Returns the catalogue, with the smallest download first.
 pub fn entries() -> &'static [Entry] {
     static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
         serde_json::from_str(include_str!("../../models/catalogue.json")).expect("the catalogue is valid")
@@ -65,7 +76,7 @@ mod tests {
     #[test]
     fn every_entry_has_a_config_that_accounts_for_its_download() {
         for entry in entries() {
-            let ratio = entry.download_bytes as f64 / inspection(entry).weight_bytes[0].1 as f64;
+            let ratio = (entry.download_bytes - entry.unused_bytes) as f64 / inspection(entry).weight_bytes[0].1 as f64;
             assert!((0.99..1.01).contains(&ratio), "{}: {ratio}", entry.id);
         }
     }

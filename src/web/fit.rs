@@ -20,7 +20,7 @@ pub async fn catalogue(budget: Option<f64>) -> Result<JsValue> {
             "id": entry.id,
             "name": entry.name,
             "about": entry.about,
-            "downloadBytes": entry.download_bytes,
+            "downloadBytes": entry.download_bytes - entry.unused_bytes,
             "tried": entry.tried,
             "inspection": inspection,
         }));
