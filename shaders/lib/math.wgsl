@@ -16,6 +16,15 @@ fn add_dot(sum: f32, one: vec4<f32>, other: vec4<f32>) -> f32 {
     return sum + one.x * other.x + one.y * other.y + one.z * other.z + one.w * other.w;
 }
 
+// Computes log(1 + e) as 2·atanh(e / (2 + e)), by its series, because `log` has no digits left where `e` is small.
+fn softplus(x: f32) -> f32 {
+    let e = exp(-abs(x));
+    let z = e / (2.0 + e);
+    let zz = z * z;
+    let series = 1.0 + zz * (1.0 / 3 + zz * (0.2 + zz * (1.0 / 7 + zz * (1.0 / 9 + zz * (1.0 / 11 + zz / 13)))));
+    return max(x, 0.0) + 2.0 * z * series;
+}
+
 fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(min(-x, 80.0)));
 }

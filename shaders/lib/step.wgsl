@@ -76,6 +76,11 @@ struct Step {
 
 @group(0) @binding(0) var<storage> batch: Step;
 
+// Returns the step's row that has this index among the rows of prefill spans.
+fn prefill_row(index: u32) -> u32 {
+    return batch.sorted_rows[batch.decode_row_count + index];
+}
+
 // Returns the index of a position in the ring buffer that holds each sequence's latest sampled and draft tokens.
 fn recent_index(sequence_slot: u32, position: u32) -> u32 {
     return sequence_slot * RECENT_TOKENS + position % RECENT_TOKENS;

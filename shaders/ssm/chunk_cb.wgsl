@@ -3,7 +3,7 @@
 
 import constants::{CHANNEL_VEC4S, GROUPS, STATE_SIZE, THREADS};
 import package::lib::mamba::{CHUNK, b_offset, c_offset};
-import package::lib::step::batch;
+import package::lib::step::{batch, prefill_row};
 
 @group(0) @binding(5) var<storage> channels: array<vec4<f32>>; // [rows, CHANNEL_VEC4S]
 @group(0) @binding(6) var<storage, read_write> chunk_cb: array<f32>; // [rows, GROUPS, CHUNK]
@@ -11,7 +11,7 @@ import package::lib::step::batch;
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let group = id.x / CHUNK;
-    let row = batch.sorted_rows[batch.decode_row_count + id.y];
+    let row = prefill_row(id.y);
     let earlier = row - (row - batch.spans[batch.rows[row].span].first_row) % CHUNK + id.x % CHUNK;
     if group >= GROUPS {
         return;

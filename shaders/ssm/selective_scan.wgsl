@@ -6,8 +6,9 @@
 // cumulative sums of logarithms, it can neither overflow nor cancel.
 
 import constants::{CHANNEL_VEC4S, GROUPS, HEAD_SIZE, OUTPUT_STRIDE, SLICE, STATE_SIZE};
+import package::lib::causal_conv::table;
 import package::lib::mamba::{
-    CHUNK, D_OFFSET, b_offset, c_offset, group_of, initial_state, load_time_step, ssm_state, state_index, table,
+    CHUNK, D_OFFSET, b_offset, c_offset, group_of, initial_state, load_time_step, ssm_state, state_index,
 };
 import package::lib::step::batch;
 

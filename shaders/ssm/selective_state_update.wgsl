@@ -6,10 +6,8 @@
 
 import constants::{GROUPS, HEADS, HEAD_SIZE, LANES, OUTPUT_STRIDE, SLICE, STATE_SIZE, THREADS};
 @if(CONVOLVED) import constants::CHANNEL_VEC4S;
-import package::lib::mamba::{
-    ConvWindow, D_OFFSET, TimeStep, b_offset, c_offset, conv_silu, group_of, input, load_conv_window, load_time_step,
-    save_conv_state, state_index, table,
-};
+import package::lib::causal_conv::{ConvWindow, conv_silu, input, load_conv_window, save_conv_state, table};
+import package::lib::mamba::{D_OFFSET, TimeStep, b_offset, c_offset, group_of, load_time_step, state_index};
 import package::lib::prefetch::opaque_true;
 import package::lib::step::batch;
 

@@ -213,7 +213,7 @@ impl Config {
     }
 
     /// Returns `key` as it is reached from the top of the file.
-    fn path(&self, key: &str) -> String {
+    pub fn path(&self, key: &str) -> String {
         let (section, name) = self.locate(key);
         format!("{}{name}", section.prefix)
     }

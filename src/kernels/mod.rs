@@ -62,7 +62,10 @@ pub use speculation::{
     BlockConv, BlockConvSide, CandidateSelector, MAX_CANDIDATES, block_conv, block_draft_sampling, rejection_sampling,
     scatter_logits,
 };
-pub use ssm::{MAX_STATE_SIZE, MambaBuffers, MambaShape, MambaWeights, mamba2, selective_scan};
+pub use ssm::{
+    DeltaNetBuffers, DeltaNetShape, DeltaNetWeights, HeadOrder, MAX_DELTA_HEAD_SIZE, MAX_STATE_SIZE, MambaBuffers,
+    MambaShape, MambaWeights, delta_net_state_update, gated_delta_net, mamba2, selective_scan,
+};
 #[cfg(test)]
 pub use step::Row;
 pub use step::{

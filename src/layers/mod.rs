@@ -7,6 +7,7 @@ mod attention;
 mod block;
 mod builder;
 mod cca;
+mod delta_net;
 mod draft;
 mod layer;
 mod mamba;
@@ -29,6 +30,7 @@ pub use attention::{Attention, AttentionNames, AttentionSpec, GroupedAttention, 
 pub use block::Block;
 pub use builder::{ModelBuilder, SmallParam, UniformInit};
 pub use cca::{Cca, CcaNames, CcaSpec};
+pub use delta_net::DeltaNet;
 pub use draft::{
     DRAFT_INPUT, DRAFT_LOGITS, DraftMethod, Drafter, EmbeddingConcat, Target, load_hidden_state, save_hidden_state,
 };

@@ -9,7 +9,7 @@ use crate::kernels::{Bucket, MambaShape, PlanConfig, Precision, Recorder, Worksp
 use crate::testing::gpu;
 use crate::weights::{Layout, LoraAdapters, Partition, Quant, Weights};
 
-/// Declares a block whose first half is recurrent, which no family has yet.
+/// Declares a block whose first half is recurrent.
 fn declare_recurrent_block(builder: &mut ModelBuilder, index: usize) -> Block {
     builder.enter_layer(index);
     let norm = Norm::declare(builder, &format!("{index}.norm"), 32, 1e-5);

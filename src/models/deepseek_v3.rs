@@ -156,7 +156,7 @@ impl DeepseekV3 {
             final_norm: self.decoder.norm(builder, &format!("{module}.shared_head.norm")),
             zero_at_start: true,
             shares_selection: false,
-            module,
+            input_modules: MtpParts::usual_input_modules(&module),
         }
     }
 

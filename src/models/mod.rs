@@ -13,6 +13,7 @@ mod gpt_oss;
 mod llama;
 mod mistral;
 mod nemotron_h;
+mod qwen3_5;
 mod qwen3_moe;
 mod registry;
 mod ricursive;
@@ -89,7 +90,8 @@ pub fn declare_mtp(config: &Config, model: &Model, builder: &mut ModelBuilder) -
         return Err(headless(&format!("{} checkpoints have no MTP head", model.family)));
     };
     if config.or::<u8>("num_nextn_predict_layers", 0)? == 0 {
-        return Err(headless("this checkpoint has no MTP head: its `num_nextn_predict_layers` is 0 or absent"));
+        let key = config.path("num_nextn_predict_layers");
+        return Err(headless(&format!("this checkpoint has no MTP head: its `{key}` is 0 or absent")));
     }
     let parts = declare(config, builder)?;
     model.embedding_and_head.lend_embedding(builder);

@@ -150,7 +150,7 @@ fn declare_mtp(config: &Config, builder: &mut ModelBuilder) -> Result<MtpParts> 
         Decoder::check_size(builder)?;
     }
     Ok(MtpParts {
-        module: "mtp.layers.0".into(),
+        input_modules: MtpParts::usual_input_modules("mtp.layers.0"),
         caching_layers: mixers.iter().rposition(|mixer| *mixer == Mixer::Attention).map_or(0, |last| last + 1),
         final_norm: decoder.norm(builder, &format!("mtp.layers.{}.final_layernorm", mixers.len() - 1)),
         layers,

@@ -2,7 +2,8 @@
 
 use super::gguf::GgufMapping;
 use super::{
-    MtpParts, deepseek_v3, gemma4, glm5, gpt_oss, llama, mistral, nemotron_h, qwen3_moe, ricursive, sarvam, zaya,
+    MtpParts, deepseek_v3, gemma4, glm5, gpt_oss, llama, mistral, nemotron_h, qwen3_5, qwen3_moe, ricursive, sarvam,
+    zaya,
 };
 use crate::Result;
 use crate::config::Config;
@@ -16,6 +17,8 @@ pub const FAMILIES: &[Family] = &[
     mistral::MISTRAL,
     gemma4::GEMMA4,
     gpt_oss::GPT_OSS,
+    qwen3_5::QWEN3_5,
+    qwen3_5::QWEN3_5_MOE,
     nemotron_h::NEMOTRON_H,
     nemotron_h::NEMOTRON_H_PUZZLE,
     ricursive::RICURSIVE,

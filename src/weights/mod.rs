@@ -56,6 +56,7 @@ pub(crate) use load::random_init::uniform;
 pub(crate) use load::tied_head::resolve_tied_head;
 pub(crate) use load::upload::Weights;
 pub(crate) use lora::{BaseModel, LoraAdapters};
+pub(crate) use schemes::methods::is_mlx_release;
 pub use schemes::quant::Quant;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
 pub use source::hub::HubFiles;
@@ -63,6 +64,7 @@ pub use source::hub::HubFiles;
 pub(crate) use source::hub::{Address as HubAddress, Hub};
 #[cfg(all(feature = "web", target_arch = "wasm32"))]
 pub(crate) use source::{Bytes, Pending, Source};
+pub(crate) use spec::gguf_order::{GgufOrder, TiledHeads};
 pub(crate) use spec::manifest::{Manifest, MatrixId, RandomInit, TensorId, VectorId};
 pub(crate) use spec::matrix::{HeadSplit, MatrixSpec, Role};
 #[cfg(test)]

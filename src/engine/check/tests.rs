@@ -79,7 +79,9 @@ fn skipping(gpu: &Gpu, is_skipped: impl Fn(&Variant) -> bool + Send + Sync + 'st
 
 #[test]
 fn a_miniature_fails_without_any_one_of_its_kernels() {
-    for miniature in Miniature::all().into_iter().filter(|it| ["Nemotron-H", "ZAYA"].contains(&it.name.as_str())) {
+    for miniature in
+        Miniature::all().into_iter().filter(|it| ["Nemotron-H", "Qwen3.5", "ZAYA"].contains(&it.name.as_str()))
+    {
         let gpu = gpu().with_caps(gpu().caps());
         let case = Case::Family(miniature, Storage::Q8_WEIGHTS);
         let run = || block_on(case.run(&gpu, gpu.caps(), Precision::Fast));

@@ -104,7 +104,9 @@ fn side_by_side(engine: &mut Engine, fixture: &Fixture, choices: &[Option<usize>
 #[test]
 fn adapters_on_every_projection_and_in_one_batch_equal_merged_weights() {
     let mut modules = String::new();
-    for name in ["qwen2", "nemotron-h-latent-mtp", "glm5-base", "sarvam-moe", "ricursive-ripple", "zaya-legacy"] {
+    for name in
+        ["qwen2", "nemotron-h-latent-mtp", "glm5-base", "sarvam-moe", "ricursive-ripple", "zaya-legacy", "qwen35-dense"]
+    {
         let fixture = &Fixture::named(name);
         let adapters = [RandomAdapter::new(fixture, 1, 1.0), RandomAdapter::new(fixture, 2, 0.5)];
         modules.extend(adapters[0].updates.iter().map(|(module, ..)| module.as_str()));

@@ -103,7 +103,29 @@ fn a_cached_prefix_is_reported_and_changes_no_answer() {
             assert_same_logits(&warm.logits, &cold[last..], &case);
         }
     }
-    assert!(["Nemotron-H", "ZAYA"].iter().all(|family| recurrent_families.contains(family)), "{recurrent_families:?}");
+    assert!(
+        ["Nemotron-H", "Qwen3.5-MoE", "ZAYA"].iter().all(|family| recurrent_families.contains(family)),
+        "{recurrent_families:?}"
+    );
+}
+
+#[test]
+fn a_preempted_sequence_with_recurrent_state_goes_on_as_if_alone() {
+    for fixture in ["nemotron-h-dense", "qwen35-moe"].map(Fixture::named) {
+        // The three sequences start in three pages, and would end in six.
+        let options = EngineOptions { context: Some(64), cache_tokens: Some(128), max_sequences: 3, ..exact() };
+        let mut engine = fixture.load(&options);
+        let prompts = [0, 10, 20].map(|start| &fixture.ids[start..start + 24]);
+        let ids = prompts.map(|prompt| engine.submit(generate(prompt, 24)).unwrap());
+        let events = remaining_events(&mut engine);
+        assert!(engine.occupancy().preemptions > 0, "{}", fixture.name);
+        let mut alone = fixture.load(&exact());
+        for (id, prompt) in ids.into_iter().zip(prompts) {
+            let reply = Outcome::of(id, &events).tokens;
+            assert_eq!(reply.len(), 24);
+            assert_greedy(&mut alone, prompt, &reply, &fixture.name);
+        }
+    }
 }
 
 #[test]

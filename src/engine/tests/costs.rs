@@ -13,9 +13,9 @@ use crate::gpu::{CREATED, Caps};
 use crate::kernels::{Bucket, DynamicDims};
 use crate::{Engine, EngineOptions, Precision, Quant};
 
-/// One for the embedding, two for the head and two for sampling. Attention takes 6, an MLP 3 and Mamba 5. Experts take
-/// 6, and 2 more each for a shared expert and for a latent space. A ZAYA block takes 11, and the first one 12. A norm
-/// takes none of these where a single product with unquantised weights and no bias reads it.
+/// One for the embedding, two for the head and two for sampling. Attention takes 6, an MLP 3, Mamba 5 and DeltaNet 4.
+/// Experts take 6, and 2 more each for a shared expert and for a latent space. A ZAYA block takes 11, and the first
+/// one 12. A norm takes none of these where a single product with unquantised weights and no bias reads it.
 const DISPATCHES: &[(&str, usize)] = &[
     ("deepseek-v3", 44),
     ("gemma4-e", 100),
@@ -39,6 +39,8 @@ const DISPATCHES: &[(&str, usize)] = &[
     ("qwen3", 33),
     ("qwen3-moe", 49),
     ("qwen3-yarn", 33),
+    ("qwen35-dense", 28),
+    ("qwen35-moe", 52),
     ("ricursive-plain", 42),
     ("ricursive-ripple", 61),
     ("ricursive-spellings", 50),

@@ -30,12 +30,16 @@ impl Fixture {
         entries("tests/fixtures").into_iter().filter(|path| path.is_dir()).map(Self::open)
     }
 
-    /// Groups all fixtures by family. Qwen is Llama with a few switches.
+    /// Groups all fixtures by family. Mistral and the Qwens before 3.5 are Llama with a few switches.
     pub fn families() -> impl Iterator<Item = Vec<Self>> {
         let mut families: BTreeMap<&str, Vec<Self>> = BTreeMap::new();
         for fixture in Self::all() {
-            let family = fixture.spec().model.family;
-            families.entry(if family.starts_with("Qwen") { "Llama" } else { family }).or_default().push(fixture);
+            let family = match fixture.spec().model.family {
+                "Qwen2" | "Qwen3" | "Qwen3-MoE" | "Mistral" => "Llama",
+                "Qwen3.5-MoE" => "Qwen3.5",
+                family => family,
+            };
+            families.entry(family).or_default().push(fixture);
         }
         families.into_values()
     }

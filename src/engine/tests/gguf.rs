@@ -20,7 +20,7 @@ fn every_family_matches_its_reference() {
     let is_model =
         |path: &PathBuf| path.extension().is_some_and(|it| it == "gguf") && !path.to_string_lossy().contains("-00002-");
     let files: Vec<PathBuf> = entries("tests/gguf").into_iter().filter(is_model).collect();
-    assert_eq!(files.len(), 12);
+    assert_eq!(files.len(), 14);
     for path in files {
         let name = path.file_name().unwrap().to_str().unwrap();
         let fixture = Fixture::named(name.split('.').next().unwrap());
@@ -67,6 +67,24 @@ fn an_adapter_does_what_it_does_to_the_release() {
     }
 }
 
+/// The file keeps DeltaNet's value heads in another order than the adapter has.
+#[test]
+fn an_adapter_and_a_quantised_copy_follow_the_order_of_the_value_heads() {
+    let (name, folder) = ("qwen35-dense", tempfile::tempdir().unwrap());
+    let fixture = Fixture::named(name);
+    let adapter = super::adapters::RandomAdapter::new(&fixture, 0, 1.0);
+    block_on(crate::quantize(&open(name), Quant::Q8, folder.path(), u64::MAX, &mut |_| {})).unwrap();
+    let run = |checkpoint: Checkpoint, quant| {
+        let request =
+            crate::Request { adapter: Some(0), ..crate::Request::logits(crate::Prompt::Ids(fixture.ids[..24].into())) };
+        let options = EngineOptions { adapters: vec![adapter.files.clone()], quant, ..exact() };
+        super::fixture::complete(&mut load(&checkpoint, &options), request).logits
+    };
+    assert_same_logits(&run(open(name), Quant::None), &run(fixture.checkpoint(), Quant::None), "as stored");
+    let copy = block_on(Checkpoint::open(folder.path())).unwrap();
+    assert_same_logits(&run(copy, Quant::None), &run(fixture.checkpoint(), Quant::Q8), "q8");
+}
+
 #[test]
 fn a_file_of_floats_quantises_as_the_release_does() {
     let (fixture, folder) = (Fixture::named("llama"), tempfile::tempdir().unwrap());
@@ -94,6 +112,7 @@ fn refuses_by_name_what_it_cannot_run() {
             Quant::None,
             "[8, 8], but the metadata of m.gguf implies [16, 8]",
         ),
+        (llama().with(json!({"prism.hadamard.version": 1})), Quant::None, "under a Hadamard transform"),
         (blocks.clone(), Quant::None, "`blk.0.more.weight`"),
         (blocks, Quant::Q4, "already quantised to Q8_0"),
     ] {

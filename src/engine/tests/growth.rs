@@ -5,7 +5,7 @@ use std::time::Duration;
 use pollster::block_on;
 
 use super::drafts::replies::{assert_drafts_alike, replies};
-use super::drafts::{WITH_DRAFTS, model_draft, own_draft, pin};
+use super::drafts::{QWEN3_5, WITH_DRAFTS, model_draft, own_draft, pin};
 use super::fixture::*;
 use super::quantised::INT8_LIMITS;
 use crate::engine::cache::CacheSize;
@@ -146,7 +146,7 @@ fn a_large_batch_that_drafts_for_itself_is_always_right() {
 /// Five sequences with five draft tokens each are beyond the small buckets, and their spans count as prefills.
 #[test]
 fn a_large_batch_rolls_rejected_drafts_back_on_every_stage() {
-    let own = [WITH_DRAFTS[1], WITH_DRAFTS[3]].map(|name| (name, own_draft(&Fixture::named(name))));
+    let own = [WITH_DRAFTS[1], WITH_DRAFTS[3], QWEN3_5[1]].map(|name| (name, own_draft(&Fixture::named(name))));
     for (name, draft) in own.into_iter().chain([("zaya-native", model_draft("llama"))]) {
         let fixture = Fixture::named(name);
         let options = EngineOptions { draft: Some(draft), max_sequences: 5, ..exact() };

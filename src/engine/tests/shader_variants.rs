@@ -11,16 +11,16 @@ use serde_json::json;
 
 use super::adapters::RandomAdapter;
 use super::devices::{PORTABLE, every_caps};
-use super::drafts::{WITH_DRAFTS, own_draft};
+use super::drafts::{QWEN3_5, WITH_DRAFTS, own_draft};
 use super::fixture::{Fixture, exact, load};
 use super::random_models::{abridged_checkpoint, random_checkpoint, variants_of};
 use crate::engine::runner::{ForwardMode, PlanKey};
 use crate::gpu::{Caps, Cooperative, Target, Variant, probe_variants};
 use crate::kernels::{
-    Bucket, Causality, Epilogue, Format, Heads, KvCache, MAX_CONV_KERNEL, MAX_EXPERTS, MAX_EXPERTS_PER_TOKEN,
-    MAX_HEAD_SIZE, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_MLP_ROUTER_CLASSES,
-    MAX_MLP_ROUTER_WIDTH, MAX_ROPE_HEAD_DIM, MAX_STATE_SIZE, MatmulInput, Matrix, PlanConfig, QUERIES, Recorder,
-    Workspace, flash_attention, library, matmul,
+    Bucket, Causality, Epilogue, Format, Heads, KvCache, MAX_CONV_KERNEL, MAX_DELTA_HEAD_SIZE, MAX_EXPERTS,
+    MAX_EXPERTS_PER_TOKEN, MAX_HEAD_SIZE, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK,
+    MAX_MLP_ROUTER_CLASSES, MAX_MLP_ROUTER_WIDTH, MAX_ROPE_HEAD_DIM, MAX_STATE_SIZE, MatmulInput, Matrix, PlanConfig,
+    QUERIES, Recorder, Workspace, flash_attention, library, matmul,
 };
 use crate::testing::{buckets, entries, gpu, released_configs};
 use crate::weights::grouped_formats;
@@ -122,6 +122,17 @@ impl Collection {
         }
     }
 
+    /// DeltaNet's workgroups follow both sizes of its heads, and its step has the most threads with values of 128.
+    fn add_delta_net_sizes(&mut self) {
+        let config = Fixture::named(QWEN3_5[0]).folder.join("config.json");
+        for size in [4, 128, MAX_DELTA_HEAD_SIZE] {
+            let changes =
+                json!({"linear_key_head_dim": size, "linear_value_head_dim": size, "linear_value_head_order": "tiled"});
+            let (_folder, checkpoint) = random_checkpoint(&config, &changes, Some(1));
+            self.add_model(&checkpoint, Quant::None);
+        }
+    }
+
     /// Each grouped format meets every kind of device, and the buckets take turns.
     fn add_grouped_formats(&mut self) {
         for (first_turn, format) in grouped_formats().into_iter().enumerate() {
@@ -215,7 +226,7 @@ fn shader_variants() {
         let adapter = RandomAdapter::new(&fixture, 0, 1.0);
         collection.add_loaded(&fixture.checkpoint(), &EngineOptions { adapters: vec![adapter.files], ..exact() });
     }
-    for fixture in WITH_DRAFTS.map(Fixture::named) {
+    for fixture in WITH_DRAFTS.into_iter().chain([QWEN3_5[0]]).map(Fixture::named) {
         collection.add_loaded(&fixture.checkpoint(), &EngineOptions { draft: Some(own_draft(&fixture)), ..exact() });
     }
     for name in ["gptq-act-order", "mlx-experts"] {
@@ -228,6 +239,7 @@ fn shader_variants() {
         collection.add_every_quant(&checkpoint);
     }
     collection.add_largest_sizes();
+    collection.add_delta_net_sizes();
     collection.add_grouped_formats();
     collection.add_head_sizes();
     collection.add(PORTABLE, &["util/random_init", "util/bandwidth_copy", "device/count_pass"].map(Variant::new));

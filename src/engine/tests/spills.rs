@@ -15,7 +15,7 @@ use crate::kernels::library;
 use crate::testing::{gpu, released_configs};
 
 /// Between them, these have every kind of layer. With `WARPWEFT_ALL_SHAPES`, every released model is compiled.
-const SAMPLE: [&str; 4] = ["llama-3.1-8b", "nemotron-3-nano-30b-a3b", "glm-5", "zaya1-8b"];
+const SAMPLE: [&str; 5] = ["llama-3.1-8b", "qwen3.5-9b", "nemotron-3-nano-30b-a3b", "glm-5", "zaya1-8b"];
 const MARKER: &str = "compiling ";
 
 fn compile_each() {

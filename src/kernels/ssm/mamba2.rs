@@ -3,13 +3,13 @@
 //! Dao and Gu, "Transformers are SSMs" (2024). Prefill spans take the chunked scan, and decode spans update the state
 //! token by token. In a small bucket the convolution is in the same dispatch as that update.
 
+use super::gated_norm::{gated_rms_norm, with_int8_groups};
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch, Variant};
 use crate::kernels::grid::per_item;
-use crate::kernels::matmul::with_int8_output;
 use crate::kernels::shapes::{Shape, assert_holds};
 use crate::kernels::util::transposed;
-use crate::kernels::{BLOCK, DynamicDims, MAX_ROWS, MatmulInput, Recorder, RmsNorm, Scratch, Tensor};
+use crate::kernels::{DynamicDims, MAX_ROWS, MatmulInput, Recorder, RmsNorm, Scratch, Tensor};
 
 /// `selective_scan` keeps a slice of the state in workgroup memory, and `selective_state_update` keeps one in
 /// registers.
@@ -96,20 +96,9 @@ pub fn mamba2(
     assert_holds(norm.weight, shape.intermediate_size(), "a Mamba layer's norm");
     let output = &selective_scan(recorder, input, shape, buffers)?;
 
-    let group_vec4s = shape.intermediate_size() / shape.groups / 4;
-    let variant = recorder
-        .config
-        .reduction("ssm/gated_rms_norm", group_vec4s.next_multiple_of(32).min(256))
-        .float("EPSILON", norm.epsilon)
-        .int("GROUP_VEC4S", group_vec4s);
-    let dispatch =
-        Dispatch::new(variant, move |dims: &DynamicDims| [shape.groups, dims.rows, 1]).bind("norm_weight", norm.weight);
-    // A workgroup has one group, and can quantise it only if it is whole blocks.
-    let (dispatch, result) = if (4 * group_vec4s).is_multiple_of(BLOCK) {
-        with_int8_output(recorder, dispatch, output)?
-    } else {
-        (dispatch, MatmulInput::plain(output))
-    };
+    let group_size = shape.intermediate_size() / shape.groups;
+    let dispatch = gated_rms_norm(recorder.config, norm, shape.groups, group_size, |dims| dims.rows);
+    let (dispatch, result) = with_int8_groups(recorder, dispatch, output, group_size)?;
     recorder.push(Bindings { input, output, shape, buffers }.bind(dispatch))?;
     Ok(result)
 }
@@ -189,6 +178,9 @@ impl Bindings<'_> {
             .int("STATE_SIZE", shape.state_size)
             .int("GROUPS", shape.groups)
             .int("CONV_KERNEL", shape.conv_kernel)
+            .int("CHANNELS", shape.conv_dim())
+            .int("FIRST_CHANNEL", shape.intermediate_size())
+            .switch("CONV_BIAS", true)
             .int("INPUT_STRIDE", input.stride())
             .int("OUTPUT_STRIDE", output.stride());
         dispatch

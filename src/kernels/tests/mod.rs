@@ -1,6 +1,7 @@
 //! These tests compare each kernel with a plain twin in f64.
 
 mod attention;
+mod delta_net;
 mod embedding;
 mod formats;
 mod grids;

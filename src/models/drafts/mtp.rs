@@ -10,8 +10,8 @@ use crate::weights::{MatrixId, MatrixSpec};
 
 /// The parts of an MTP head that its family declares.
 pub struct MtpParts {
-    /// The name of the module with `enorm`, `hnorm` and `eh_proj`.
-    pub module: String,
+    /// The names of the embedding's norm, of the hidden state's norm, and of the projection that joins the two.
+    pub input_modules: [String; 3],
     pub layers: Vec<Block>,
     /// So many of the layers have to run, the last only in part, to fill the KV cache.
     pub caching_layers: usize,
@@ -20,6 +20,13 @@ pub struct MtpParts {
     pub zero_at_start: bool,
     /// Whether later draft steps attend to just what the first step's indexer selected.
     pub shares_selection: bool,
+}
+
+impl MtpParts {
+    /// Returns DeepSeek-V3's names for the [`input_modules`](Self::input_modules) within `module`.
+    pub fn usual_input_modules(module: &str) -> [String; 3] {
+        ["enorm", "hnorm", "eh_proj"].map(|name| format!("{module}.{name}"))
+    }
 }
 
 pub struct Mtp {
@@ -31,13 +38,13 @@ pub struct Mtp {
 
 impl Mtp {
     pub fn declare(builder: &mut ModelBuilder, parts: MtpParts) -> Self {
-        let (module, Norm { width, epsilon, .. }) = (&parts.module, parts.final_norm);
+        let ([enorm, hnorm, eh_proj], Norm { width, epsilon, .. }) = (&parts.input_modules, parts.final_norm);
         let concat = EmbeddingConcat {
-            embedding_norm: Norm::declare(builder, &format!("{module}.enorm"), width, epsilon),
-            hidden_norm: Norm::declare(builder, &format!("{module}.hnorm"), width, epsilon),
+            embedding_norm: Norm::declare(builder, enorm, width, epsilon),
+            hidden_norm: Norm::declare(builder, hnorm, width, epsilon),
             zero_at_start: parts.zero_at_start,
         };
-        let eh_proj = builder.weights.matrix(MatrixSpec::single(format!("{module}.eh_proj"), width, 2 * width));
+        let eh_proj = builder.weights.matrix(MatrixSpec::single(eh_proj.clone(), width, 2 * width));
         Self { concat, eh_proj, residual: DraftResidual { width }, parts }
     }
 

@@ -11,6 +11,7 @@ pub mod gpt_oss;
 pub mod llama;
 mod names;
 pub mod nemotron_h;
+pub mod qwen3_5;
 mod reader;
 pub mod sarvam;
 
@@ -24,6 +25,8 @@ use crate::config::Config;
 use crate::weights::{GgufHeader, TensorIndex};
 
 const ARCHITECTURE: &str = "general.architecture";
+/// A file with this key has rotated weights, which look like any others but need their inputs rotated too.
+const HADAMARD: &str = "prism.hadamard.version";
 
 /// How one family is stored in GGUF files.
 pub struct GgufMapping {
@@ -45,6 +48,12 @@ pub async fn translate(checkpoint: &crate::Checkpoint, header: &GgufHeader) -> R
         let problem = format!("is {architecture:?}; the supported ones are {}", all_known.join(", "));
         return Err(header.metadata.refuse(ARCHITECTURE, problem));
     };
+
+    if header.metadata.has(HADAMARD) {
+        return Err(header
+            .metadata
+            .refuse(HADAMARD, "marks weights under a Hadamard transform, which is not supported"));
+    }
 
     let mut model = GgufModel::new(checkpoint, header, architecture).await?;
     let mut config = header.metadata.blank();

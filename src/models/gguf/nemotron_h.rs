@@ -66,9 +66,7 @@ fn translate(model: &mut GgufModel) -> Result<Value> {
     model.rewrite("ssm_a", |tensor| flat(tensor).log_of_negated())?;
     model.rewrite("ssm_d", |tensor| Ok(flat(tensor)))?;
     model.rewrite("ssm_norm.weight", |tensor| Ok(flat(tensor)))?;
-    model.rewrite("ssm_conv1d.weight", |tensor| {
-        Ok(if let [channels, taps] = tensor.shape[..] { tensor.reshaped(vec![channels, 1, taps]) } else { tensor })
-    })?;
+    model.restore_conv1d_axes()?;
 
     let experts_used = model.for_each_layer("expert_used_count")?.unwrap_or_default();
     let blocks = |layers: std::ops::Range<usize>| {

@@ -188,16 +188,26 @@ impl<'a> GgufModel<'a> {
     pub fn separate_qkv(&mut self, kv_heads: u32) -> Result<()> {
         let [query_rows, kv_rows] = [self.size("attention.head_count")?, kv_heads].map(u64::from);
         let head_dim = u64::from(self.head_dim()?);
-        for layer in 0..self.layers + self.mtp_layers {
-            for ending in ["weight", "bias"] {
-                let Some(fused) = self.take(layer, &format!("attn_qkv.{ending}")) else { continue };
-                let parts = fused.cut([query_rows, kv_rows, kv_rows].map(|heads| heads * head_dim))?;
-                for (letter, part) in "qkv".chars().zip(parts) {
-                    self.put(layer, &format!("attn_{letter}.{ending}"), part);
-                }
+        let rows = [query_rows, kv_rows, kv_rows].map(|heads| heads * head_dim);
+        (0..self.layers + self.mtp_layers).try_for_each(|layer| self.separate_qkv_of(layer, rows))
+    }
+
+    /// Does what [`separate_qkv`](Self::separate_qkv) does in one layer, whose three modules have so many `rows`.
+    pub fn separate_qkv_of(&mut self, layer: usize, rows: [u64; 3]) -> Result<()> {
+        for ending in ["weight", "bias"] {
+            let Some(fused) = self.take(layer, &format!("attn_qkv.{ending}")) else { continue };
+            for (letter, part) in "qkv".chars().zip(fused.cut(rows)?) {
+                self.put(layer, &format!("attn_{letter}.{ending}"), part);
             }
         }
         Ok(())
+    }
+
+    /// Gives the weights of each depthwise convolution back their axis of one input channel.
+    pub fn restore_conv1d_axes(&mut self) -> Result<()> {
+        self.rewrite("ssm_conv1d.weight", |tensor| {
+            Ok(if let [channels, taps] = tensor.shape[..] { tensor.reshaped(vec![channels, 1, taps]) } else { tensor })
+        })
     }
 
     /// Puts the rows of the queries and the keys back in the order of the release, in which LoRA adapters have them.

@@ -17,13 +17,13 @@ fn load_checkpoint(checkpoint: &Checkpoint, quant: Quant) -> Result<Vec<Vec<u8>>
     loaded_bytes(checkpoint, &manifest, &Layout::new(&manifest, tensors.as_ref(), &config, quant)?)
 }
 
-fn load(files: &EditedFiles) -> Result<Vec<Vec<u8>>> {
+pub(super) fn load(files: &EditedFiles) -> Result<Vec<Vec<u8>>> {
     load_checkpoint(&files.save().1, Quant::None)
 }
 
 /// Checks that both load to the same weights, and that the q8 copy of `edited` does too.
 #[track_caller]
-fn assert_same_model(edited: &EditedFiles, expected: &EditedFiles) {
+pub(super) fn assert_same_model(edited: &EditedFiles, expected: &EditedFiles) {
     assert!(load(edited).unwrap() == load(expected).unwrap());
     let (folder, checkpoint) = edited.save();
     let copy = load_checkpoint(&quantised_copy(&checkpoint, &folder), Quant::None).unwrap();
@@ -41,7 +41,7 @@ pub(super) fn quantised_copy(checkpoint: &Checkpoint, folder: &tempfile::TempDir
     block_on(Checkpoint::open(out)).unwrap()
 }
 
-fn renamed(files: &EditedFiles, rename: impl Fn(&str) -> String) -> EditedFiles {
+pub(super) fn renamed(files: &EditedFiles, rename: impl Fn(&str) -> String) -> EditedFiles {
     let tensors = files.tensors.iter().map(|(name, tensor)| (rename(name), tensor.clone())).collect();
     EditedFiles { config: files.config.clone(), tensors }
 }

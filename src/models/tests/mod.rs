@@ -3,4 +3,5 @@
 mod checkpoints;
 mod configs;
 mod lora;
+mod qwen3_5;
 mod rope;

@@ -159,7 +159,8 @@ impl File<'_> {
                 return Err(self.refuse(format!("is of another model: `{name}` has {found} {what}, not {expected}")));
             }
         }
-        let squares = Float::F32.widen(&self.read(entry.squares.clone()).await?);
+        let mut squares = Float::F32.widen(&self.read(entry.squares.clone()).await?);
+        spec.gguf_order.reorder_columns(&mut squares);
         let tokens = match &entry.counts {
             Some(counts) => Float::F32.widen(&self.read(counts.clone()).await?),
             None => vec![f32::INFINITY; spec.experts as usize],

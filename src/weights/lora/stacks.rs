@@ -212,10 +212,12 @@ fn write_experts(gpu: &Gpu, stacks: &Lora, number: u32, spec: &MatrixSpec, pairs
         }
         let place = number * spec.experts + expert;
         write(gpu, &stacks.a, place, |channel, column| {
+            let column = spec.gguf_order.released_column(column as u32) as usize;
             channels.get(channel).map_or(0.0, |(pair, inner)| pair.a(expert, *inner, column))
         });
         write(gpu, &stacks.b, place, |row, channel| {
-            channels.get(channel).map_or(0.0, |(pair, inner)| pair.scaled_b(expert, unfused_rows[row], *inner))
+            let row = spec.gguf_order.released_row(unfused_rows[row]);
+            channels.get(channel).map_or(0.0, |(pair, inner)| pair.scaled_b(expert, row, *inner))
         });
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::weights::spec::gguf_order::GgufOrder;
 use crate::weights::spec::manifest::TensorId;
 
 /// A linear module, or a tensor of all experts: weights that a checkpoint stores and quantises as one.
@@ -98,6 +99,7 @@ pub struct MatrixSpec {
     pub(in crate::weights) quantisable: bool,
     pub(in crate::weights) role: Role,
     pub(in crate::weights) head_split: Option<HeadSplit>,
+    pub(in crate::weights) gguf_order: GgufOrder,
 }
 
 impl MatrixSpec {
@@ -116,6 +118,7 @@ impl MatrixSpec {
             quantisable: true,
             role: Role::Other,
             head_split: None,
+            gguf_order: GgufOrder::default(),
         }
     }
 
@@ -157,7 +160,7 @@ impl MatrixSpec {
     /// Joins dense matrices of one shape and without biases as the experts of one matrix. There must be at least one.
     pub fn experts(experts: Vec<Self>) -> Self {
         let form = |spec: &Self| (spec.rows(), spec.columns, spec.interleaved, spec.expert_parts(0).len());
-        let mut all = Self { modules: Vec::new(), parts: Vec::new(), experts: 0, ..experts[0] };
+        let mut all = Self { modules: Vec::new(), parts: Vec::new(), experts: 0, ..experts[0].clone() };
         for expert in experts {
             assert!(expert.experts == 1 && !expert.has_bias(), "an expert is dense and has no bias");
             assert!(all.experts == 0 || form(&all) == form(&expert), "experts have one shape");
@@ -213,6 +216,10 @@ impl MatrixSpec {
 
     pub fn with_role(self, role: Role) -> Self {
         Self { role, ..self }
+    }
+
+    pub fn with_gguf_order(self, gguf_order: GgufOrder) -> Self {
+        Self { gguf_order, ..self }
     }
 
     /// Keeps the weights as they are stored, whatever the `Quant`.

@@ -117,8 +117,9 @@ pub fn loaded_bytes(checkpoint: &Checkpoint, manifest: &Manifest, layout: &Layou
         }
         loaded.push(bytes);
     }
-    for tensor in &stored.tensors {
-        loaded.push(Float::F32.narrow(&block_on(tensor.values(checkpoint))?));
+    for (tensor, offset) in stored.tensors.iter().zip(&stored.offsets) {
+        let values: Vec<f32> = block_on(tensor.values(checkpoint))?.iter().map(|value| value + offset).collect();
+        loaded.push(Float::F32.narrow(&values));
     }
     Ok(loaded)
 }

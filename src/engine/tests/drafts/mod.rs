@@ -15,6 +15,9 @@ use crate::{Checkpoint, Draft, Engine, EngineOptions, Event, RequestId};
 pub const WITH_DRAFTS: [&str; 4] =
     ["glm5-shared-mtp", "nemotron-h-latent-mtp", "sarvam-mla-eagle3", "ricursive-ripple"];
 
+/// These have an MTP head too, beside Gated DeltaNet's state.
+pub const QWEN3_5: [&str; 2] = ["qwen35-dense", "qwen35-moe"];
+
 pub fn own_draft(fixture: &Fixture) -> Draft {
     block_on(Checkpoint::open(fixture.folder.join("draft"))).map_or(Draft::Mtp, Draft::Checkpoint)
 }

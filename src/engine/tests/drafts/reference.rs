@@ -69,20 +69,38 @@ pub fn expected<T: bytemuck::Pod>(folder: &Path, name: &str) -> Option<Vec<Vec<T
 
 #[test]
 fn a_heads_first_proposal_has_the_reference_logits_all_along_a_reply() {
-    for (name, logits) in
-        [(WITH_DRAFTS[0], "draft_logits"), (WITH_DRAFTS[1], "mtp_logits"), (WITH_DRAFTS[2], "draft_logits")]
-    {
+    for (name, logits) in [
+        (WITH_DRAFTS[0], "draft_logits"),
+        (WITH_DRAFTS[1], "mtp_logits"),
+        (WITH_DRAFTS[2], "draft_logits"),
+        (QWEN3_5[0], "mtp_logits"),
+        (QWEN3_5[1], "mtp_logits"),
+    ] {
         let fixture = Fixture::named(name);
-        let (mut engine, ids) = (load_with(&fixture, own_draft(&fixture), 1), &fixture.ids[..60]);
-        let (rows, likeliest) =
-            (expected::<f32>(&fixture.folder, logits).unwrap(), expected::<u32>(&fixture.folder, "draft_tokens"));
-        let mut events = start(&mut engine, &ids[..1], &ids[1..], 100);
-        while events.len() < ids.len() - 1 {
-            let (row, mut slot) = (events.len() - 1, 0);
-            let recent = step(&mut engine, &mut events, |_, batch| slot = batch.step.spans[0].sequence_slot);
-            assert_same_logits(&draft_logits(&engine, 1), &rows[row..=row], &format!("{name}, row {row}"));
-            assert!(likeliest.iter().all(|tokens| tokens[0][row] == recent[Sampler::recent_index(slot, row + 2)]));
-        }
+        check_first_proposals(load_with(&fixture, own_draft(&fixture), 1), &fixture, logits, 1..60);
+    }
+}
+
+#[test]
+fn a_head_in_a_gguf_file_has_the_reference_logits_after_a_long_prompt() {
+    for name in QWEN3_5 {
+        let checkpoint = block_on(Checkpoint::open(format!("tests/gguf/{name}.gguf"))).unwrap();
+        let mut engine = load(&checkpoint, &EngineOptions { draft: Some(Draft::Mtp), ..exact() });
+        pin(&mut engine, 1);
+        check_first_proposals(engine, &Fixture::named(name), "mtp_logits", 100..120);
+    }
+}
+
+/// Has the engine reply with the fixture's tokens at the positions `reply`, and compares the draft's logits at each step.
+fn check_first_proposals(mut engine: Engine, fixture: &Fixture, logits: &str, reply: std::ops::Range<usize>) {
+    let (rows, likeliest) =
+        (expected::<f32>(&fixture.folder, logits).unwrap(), expected::<u32>(&fixture.folder, "draft_tokens"));
+    let mut events = start(&mut engine, &fixture.ids[..reply.start], &fixture.ids[reply.clone()], 100);
+    while events.len() < reply.len() {
+        let (row, mut slot) = (reply.start + events.len() - 2, 0);
+        let recent = step(&mut engine, &mut events, |_, batch| slot = batch.step.spans[0].sequence_slot);
+        assert_same_logits(&draft_logits(&engine, 1), &rows[row..=row], &format!("{}, row {row}", fixture.name));
+        assert!(likeliest.iter().all(|tokens| tokens[0][row] == recent[Sampler::recent_index(slot, row + 2)]));
     }
 }
 

@@ -58,7 +58,7 @@ fn in_every_family_with_look_up_and_with_another_model() {
 
 #[test]
 fn with_a_familys_own_head() {
-    for name in &WITH_DRAFTS[..3] {
+    for name in WITH_DRAFTS[..3].iter().chain(&QWEN3_5[1..]) {
         let fixture = Fixture::named(name);
         assert_unchanged(&fixture, [own_draft(&fixture)]);
     }
@@ -67,7 +67,7 @@ fn with_a_familys_own_head() {
 /// Any fault in the draft's own pages, rings or recurrent state would cost a draft token.
 #[test]
 fn a_model_that_drafts_for_itself_is_always_right() {
-    for name in ["nemotron-h-switches", "zaya-native", "ricursive-spellings"] {
+    for name in ["nemotron-h-switches", "zaya-native", "ricursive-spellings", QWEN3_5[0]] {
         let fixture = Fixture::named(name);
         let mut engine = load_with(&fixture, model_draft(name), 3);
         engine.chunk = 7;

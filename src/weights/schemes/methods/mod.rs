@@ -57,6 +57,11 @@ pub fn method_of(config: &Config, manifest: &Manifest) -> Result<Box<dyn Method>
     })
 }
 
+/// Whether MLX has converted the checkpoint, which changes more than the matrices in some families.
+pub fn is_mlx_release(config: &Config) -> Result<bool> {
+    Ok(mlx::section(config)?.is_some())
+}
+
 /// Returns the description that a copy has to keep, because modules that stay as they are cannot be read without it.
 pub fn release_section(config: &Config) -> Result<Option<Config>> {
     let Some(section) = config.section(CONFIG_KEY)? else { return Ok(None) };
