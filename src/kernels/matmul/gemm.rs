@@ -11,6 +11,8 @@ use crate::kernels::{BLOCK, Bucket, Matrix, PlanConfig};
 
 /// A step of 512 tokens gives one expert a few dozen of them.
 pub(super) const EXPERT_TILE_TOKENS: u32 = 32;
+/// Among few experts, each gets enough to fill a tile of twice as many.
+pub(super) const WIDE_EXPERT_TILE_TOKENS: u32 = 64;
 /// With more tokens, the activations no longer fit the registers of `gemm_skinny`.
 pub(super) const MAX_SKINNY_TOKENS: u32 = 32;
 /// `gemm_skinny` reads so many columns at a time, even past the end of a row.
@@ -47,10 +49,10 @@ pub(super) fn dense(config: PlanConfig, matrix: &Matrix) -> Kernel {
 }
 
 /// Returns the GEMM for tokens that have been sorted into tiles of one expert each.
-pub(super) fn experts(config: PlanConfig, matrix: &Matrix) -> Kernel {
+pub(super) fn experts(config: PlanConfig, matrix: &Matrix, tokens: u32) -> Kernel {
     match config.coopmat() {
-        Some(coopmat) => coopmat_tile(config, matrix, coopmat, EXPERT_TILE_TOKENS).kernel(matrix, coopmat),
-        None => without_coopmat(config, matrix, Split { tokens: EXPERT_TILE_TOKENS, rows: 128 }),
+        Some(coopmat) => coopmat_tile(config, matrix, coopmat, tokens).kernel(matrix, coopmat),
+        None => without_coopmat(config, matrix, Split { tokens, rows: 128 }),
     }
 }
 
@@ -198,6 +200,9 @@ impl CoopmatTile {
     fn stages_per_fetch(&self, matrix: &Matrix) -> u32 {
         let most = self.max_stages.min(matrix.format.pack_weights() / 8);
         let waste = |stages: u32| matrix.columns.next_multiple_of(self.depth.max(64) * stages) - matrix.columns;
-        [4, 2].into_iter().find(|stages| *stages <= most && waste(*stages) <= matrix.columns / 16).unwrap_or(1)
+        // With one stage, a fetch of narrow experts would use only half of each sector of memory that it reads.
+        let is_two_exact = matrix.experts > 1 && matrix.columns >= 512 && matrix.columns.is_multiple_of(2 * self.depth);
+        let least = if is_two_exact { most.clamp(1, 2) } else { 1 };
+        [4, 2].into_iter().find(|stages| *stages <= most && waste(*stages) <= matrix.columns / 16).unwrap_or(least)
     }
 }

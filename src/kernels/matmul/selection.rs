@@ -28,7 +28,7 @@
 //! always gets the same kernels. A software device gets small tiles throughout, because its compiler takes minutes over
 //! large ones.
 
-use super::gemm::{self, EXPERT_TILE_TOKENS};
+use super::gemm::{self, EXPERT_TILE_TOKENS, WIDE_EXPERT_TILE_TOKENS};
 use super::{Encoding, gemv};
 use crate::gpu::Variant;
 use crate::kernels::{Bucket, Matrix, PlanConfig, Routing};
@@ -97,8 +97,8 @@ pub(super) fn for_dense(config: PlanConfig, matrix: &Matrix, input: InputState) 
 /// Chooses the kernel for a stack of experts.
 pub(super) fn for_experts(config: PlanConfig, matrix: &Matrix, input: InputState, routing: &Routing) -> Kernel {
     let tile_tokens = routing.tile_tokens();
-    if tile_tokens == EXPERT_TILE_TOKENS {
-        return gemm::experts(config, matrix);
+    if tile_tokens >= EXPERT_TILE_TOKENS {
+        return gemm::experts(config, matrix, tile_tokens);
     }
     let encoding = gemv_encoding(config, matrix, input, config.bucket.capacity() * routing.top_k);
     gemv::batched_experts(config, matrix, tile_tokens, encoding)
@@ -125,13 +125,17 @@ pub(in crate::kernels) fn preferred_encoding(config: PlanConfig, matrix: &Matrix
     encodings.reduce(|one, other| if one == other { one } else { Encoding::F32 }).unwrap_or(Encoding::F32)
 }
 
-/// Returns the most tokens of one expert that a workgroup takes, in a batch that is sorted by expert.
-pub(in crate::kernels) fn expert_tile_tokens(config: PlanConfig, experts: u32, top_k: u32) -> u32 {
+/// Returns the most tokens of one expert that a workgroup takes, in a batch that is sorted by expert. A LoRA's
+/// matrices are too small to gain from wide tiles.
+pub(in crate::kernels) fn expert_tile_tokens(config: PlanConfig, experts: u32, top_k: u32, is_lora: bool) -> u32 {
     // On an H200, the batched GEMV is the faster up to about so many tokens for the average expert.
     let most_for_gemv = if config.coopmat().is_some() { 8 } else { 16 };
+    // Each tile dequantises its expert's weights anew, which outweighs the products on large cooperative matrices.
+    let may_be_wide = !is_lora && !config.caps.software && config.coopmat().is_some_and(|coopmat| coopmat.side == 16);
     match (config.bucket.capacity() * top_k).div_ceil(experts) {
         0..=4 => 4,
         average if average <= most_for_gemv => 8,
+        WIDE_EXPERT_TILE_TOKENS.. if may_be_wide => WIDE_EXPERT_TILE_TOKENS,
         _ => EXPERT_TILE_TOKENS,
     }
 }

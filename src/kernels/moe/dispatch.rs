@@ -136,7 +136,8 @@ pub(in crate::kernels) fn moe_align(
     if !config.is_large_batch() {
         return Ok(routing);
     }
-    let (pairs, tile_tokens) = (MAX_ROWS as u64 * u64::from(top_k), expert_tile_tokens(config, experts, top_k));
+    let tile_tokens = expert_tile_tokens(config, experts, top_k, !matches!(kind, RoutingKind::Experts));
+    let pairs = MAX_ROWS as u64 * u64::from(top_k);
     let tile_count = pairs / u64::from(tile_tokens) + u64::from(experts);
     routing.sorted = Some(Sorted {
         tiles: recorder.workspace.buffer(&EXPERT_TILES, kind.scratch_instance(), 12 * tile_count)?,
