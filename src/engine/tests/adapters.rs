@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use pollster::block_on;
+use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::fixture::*;
-use crate::testing::{Random, changed_config, entries};
+use crate::testing::{Random, changed_config};
+use crate::weights::EditedFiles;
 use crate::{Checkpoint, Engine, EngineOptions, Precision, Prompt, Quant, Request};
 
 const ALPHA: f32 = 3.0;
@@ -62,13 +63,14 @@ impl RandomAdapter {
     }
 
     fn merged_logits(&self, fixture: &Fixture) -> Vec<Vec<f32>> {
-        let (manifest, mut tensors, mut changes) = (fixture.spec().builder.weights, Tensors::new(), json!({}));
-        for file in entries(&fixture.folder).iter().filter(|file| file.to_string_lossy().contains("/model")) {
-            let bytes = std::fs::read(file).unwrap();
-            for (name, tensor) in SafeTensors::deserialize(&bytes).iter().flat_map(SafeTensors::tensors) {
-                tensors.insert(manifest.canonical_name(&name), (tensor.shape().into(), floats(&tensor)));
-            }
-        }
+        let (spec, mut changes) = (fixture.spec(), json!({}));
+        let manifest = &spec.builder.weights;
+        let base = EditedFiles::dequantised(&fixture.checkpoint(), manifest, &spec.layout(Quant::None).unwrap());
+        let mut tensors: Tensors = base
+            .tensors
+            .into_iter()
+            .map(|(name, it)| (manifest.canonical_name(&name), (it.shape, it.values)))
+            .collect();
         for (module, weight, update) in &self.updates {
             let (shape, values) = tensors[weight].clone();
             // A tied head gets a tensor of its own.
@@ -172,4 +174,26 @@ fn what_would_change_the_maths_is_refused_by_name() {
             refusal(fixture)
         );
     }
+}
+
+fn check_merged(name: &str) {
+    let fixture = &Fixture::named(name);
+    let adapter = RandomAdapter::new(fixture, 1, 1.0);
+    let expected = adapter.merged_logits(fixture);
+    assert!(errors(&expected, &fixture.logits[..LENGTH]).iter().all(|error| *error > 0.05), "{name}: too weak a test");
+    let mut engine = fixture.load(&EngineOptions { adapters: vec![adapter.files.clone()], ..exact() });
+    let found = side_by_side(&mut engine, fixture, &[None, Some(0)]);
+    fixture.assert_matches(&found[0], name);
+    assert_same_logits(&found[1], &expected, name);
+}
+
+#[test]
+fn an_adapter_reaches_shared_keys_per_layer_inputs_and_a_capped_head() {
+    check_merged("gemma4-e");
+}
+
+#[test]
+#[ignore = "slow: scripts/test --all runs it"]
+fn an_adapter_equals_merged_weights_in_more_families() {
+    ["gemma4-moe", "gpt-oss-mxfp4", "mistral3", "qwen3-moe"].into_iter().for_each(check_merged);
 }

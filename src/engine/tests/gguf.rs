@@ -20,7 +20,7 @@ fn every_family_matches_its_reference() {
     let is_model =
         |path: &PathBuf| path.extension().is_some_and(|it| it == "gguf") && !path.to_string_lossy().contains("-00002-");
     let files: Vec<PathBuf> = entries("tests/gguf").into_iter().filter(is_model).collect();
-    assert_eq!(files.len(), 14);
+    assert_eq!(files.len(), 21);
     for path in files {
         let name = path.file_name().unwrap().to_str().unwrap();
         let fixture = Fixture::named(name.split('.').next().unwrap());

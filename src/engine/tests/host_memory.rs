@@ -39,3 +39,14 @@ fn a_budget_too_small_for_all_else_is_refused_with_the_size_needed() {
     let said = message(load_within(&fixture, rest - 1));
     assert!(said.contains(&format!("needs {:.1} MB even with", rest.div_ceil(100_000) as f64 / 10.0)), "{said}");
 }
+
+#[test]
+fn a_table_of_per_layer_embeddings_may_stay_in_host_memory_too() {
+    let fixture = Fixture::named("gemma4-e");
+    let [rest, table] = needs(&fixture);
+    assert_eq!(table, 256 * 7 * 32 * 2);
+    let (_, whole) = load_within(&fixture, rest + table).unwrap();
+    let (mut engine, partial) = load_within(&fixture, rest + table - 1).unwrap();
+    assert_eq!(whole - partial, table);
+    fixture.assert_matches(&logits(&mut engine, &fixture.ids[..1], 1), "with the table in host memory");
+}

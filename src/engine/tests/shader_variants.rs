@@ -175,7 +175,8 @@ fn validate(variant: &Variant, module: &naga::Module, capabilities: Capabilities
     outcome.unwrap_or_else(|fault| panic!("{variant:?}: {fault:?}"))
 }
 
-fn check_default_limits(variant: &Variant, module: &naga::Module) {
+/// Returns a shader's storage buffers, and its bytes of workgroup memory.
+fn resources(module: &naga::Module) -> (usize, u32) {
     let (mut buffers, mut workgroup_bytes) = (0, 0);
     for (_, global) in module.global_variables.iter() {
         match global.space {
@@ -186,6 +187,11 @@ fn check_default_limits(variant: &Variant, module: &naga::Module) {
             _ => {}
         }
     }
+    (buffers, workgroup_bytes)
+}
+
+fn check_default_limits(variant: &Variant, module: &naga::Module) {
+    let (buffers, workgroup_bytes) = resources(module);
     let threads: u32 = module.entry_points[0].workgroup_size.iter().product();
     assert!(buffers <= PORTABLE_BUFFERS, "{buffers} storage buffers in {variant:?}");
     assert!(workgroup_bytes <= PORTABLE.workgroup_bytes, "{workgroup_bytes} bytes of workgroup memory in {variant:?}");
@@ -290,4 +296,18 @@ fn on_metal_a_kernel_with_a_barrier_has_two_subgroups() {
     }
     narrow.retain(|_, variant| variant.link(library, Target::Cpu).unwrap().wgsl.contains("Barrier"));
     assert!(narrow.is_empty(), "{narrow:?}");
+}
+
+#[test]
+fn the_widest_heads_get_cooperative_matrices_within_workgroup_memory() {
+    for (side, subgroup_threads, workgroup_bytes) in [(16, 32, 48 << 10), (16, 64, 64 << 10), (8, 32, 32 << 10)] {
+        let cooperative = Some(Cooperative { side, subgroup_threads, vec4_pointers: side == 16 });
+        let roomy = Caps { subgroups: true, binding_bytes: 1 << 31, workgroup_threads: 1024, ..PORTABLE };
+        let caps = Caps { cooperative, workgroup_bytes, ..roomy };
+        let variants = variants_of(Path::new("models/gemma-4-12b.json"), Quant::Q4, caps);
+        assert!(variants.iter().all(|variant| !variant.file.ends_with("_tiled")), "{caps:?}");
+        for variant in variants.iter().filter(|variant| variant.file == "attention/flash_attention_coopmat") {
+            assert!(resources(&parse(variant).0).1 <= workgroup_bytes, "{variant:?}");
+        }
+    }
 }

@@ -11,7 +11,7 @@ use crate::{Checkpoint, Quant, Result};
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 
-fn load_checkpoint(checkpoint: &Checkpoint, quant: Quant) -> Result<Vec<Vec<u8>>> {
+pub(super) fn load_checkpoint(checkpoint: &Checkpoint, quant: Quant) -> Result<Vec<Vec<u8>>> {
     let (config, tensors) = block_on(read_checkpoint(checkpoint))?;
     let manifest = declare(&config, None)?.1.weights;
     loaded_bytes(checkpoint, &manifest, &Layout::new(&manifest, tensors.as_ref(), &config, quant)?)

@@ -9,25 +9,25 @@ use crate::testing::{changed_config, entries, read_config, released_configs};
 use crate::weights::Layout;
 use crate::{Error, Quant};
 
-fn config(fixture: &str, changes: &Value) -> Config {
+pub(super) fn config(fixture: &str, changes: &Value) -> Config {
     Config::parse("config.json", changed_config(format!("tests/fixtures/{fixture}/config.json"), changes)).unwrap()
 }
 
-fn released(name: &str) -> Config {
+pub(super) fn released(name: &str) -> Config {
     Config::parse("config.json", std::fs::read(format!("models/{name}.json")).unwrap()).unwrap()
 }
 
 /// Every tensor's name and shape, and the state of a sequence.
-fn builder(config: &Config) -> String {
+pub(super) fn builder(config: &Config) -> String {
     format!("{:?}", declare(config, None).unwrap().1)
 }
 
-fn parameters(config: &Config) -> u64 {
+pub(super) fn parameters(config: &Config) -> u64 {
     Layout::new(&declare(config, None).unwrap().1.weights, None, config, Quant::None).unwrap().parameters()
 }
 
 #[track_caller]
-fn assert_refused(fixture: &str, changes: &Value, expected: &str) {
+pub(super) fn assert_refused(fixture: &str, changes: &Value, expected: &str) {
     match declare(&config(fixture, changes), None).err() {
         Some(Error::Config { key, .. }) => assert_eq!(key, expected, "{changes}"),
         other => panic!("{changes} gave {other:?}"),

@@ -197,3 +197,26 @@ fn an_adapter_in_the_place_of_a_model_is_never_ignored() {
     }
     find(&files, std::slice::from_ref(&files)).unwrap();
 }
+
+#[test]
+fn the_pairs_of_towers_and_of_unused_projections_are_passed_over() {
+    let layer = |rest: &str| format!("model.language_model.layers.{rest}");
+    let (query, unused) = (layer("0.self_attn.q_proj"), layer("4.self_attn.k_proj"));
+    let tower = "model.vision_tower.encoder.layers.0.self_attn.q_proj.linear";
+    let of = |modules: &[(&str, usize, usize)]| deltas(&fixture("gemma4-e"), &adapter(modules, json!({}))).unwrap();
+    assert_eq!(of(&[(&query, 128, 64), (&unused, 64, 64), (tower, 8, 8)]), of(&[(&query, 128, 64)]));
+}
+
+/// PEFT saves these factors as for any other experts, although the parameter has its input axis first.
+#[test]
+fn a_pair_on_interleaved_experts_keeps_its_order_of_rows() {
+    let mut files = adapter(&[], json!({"target_parameters": ["mlp.experts.gate_up_proj"], "lora_alpha": 1}));
+    let (lora_a, lora_b) = (FloatValues::random(1, &[8, 64]), FloatValues::random(2, &[192, 8]));
+    add_pair(&mut files, "model.layers.0.mlp.experts", lora_a.clone(), lora_b.clone());
+    let product =
+        |at: usize| lora_b.values[at / 64 % 192 * 8 + at / (192 * 64)] * lora_a.values[at / (192 * 64) * 64 + at % 64];
+    assert_eq!(
+        deltas(&fixture("gpt-oss-mxfp4"), &files).unwrap(),
+        [(0..8 * 192 * 64).map(product).collect::<Vec<_>>()]
+    );
+}
