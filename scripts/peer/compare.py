@@ -30,6 +30,7 @@ KINDS = {"q4": "q4_0", "q8": "q8_0", "none": "bf16"} | {recipe: recipe for recip
 DEFAULTS = {"layers": None, "prompt": 512, "generate": 128, "depth": 0, "batch": 1, "matrices": 1}
 SPEEDS = ["prefill_tps", "decode_tps"]
 ENGINES = ["ours", "vulkan", "cuda"]
+RECURRENT = ["nemotron_h", "qwen3_5", "qwen3_5_moe"]
 WARM_UP_PROMPT = 4096  # a GPU takes about a second of work to reach its full clock
 NO_MATRICES = {"GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
 SOFTWARE = re.compile("llvmpipe|lavapipe|swiftshader", re.IGNORECASE)
@@ -107,7 +108,7 @@ class Peer:
         # llama-batched-bench has no depth, so depth joins the prompt, and its prefill is then not the one asked for.
         batch, depth, prompt = case["batch"], case["depth"], case["depth"] + case["prompt"]
         options = ["-c", batch * (prompt + case["generate"] + 256), "-npp", prompt, "-ntg", case["generate"]]
-        if depth and case["family"] != "nemotron_h":
+        if depth and case["family"] not in RECURRENT:
             options.append("-pps")  # fill one sequence and copy it; that fails with recurrent state
         repeats = ",".join([str(batch)] * (4 if batch <= 16 else 2))
         _, *runs = self.bench("llama-batched-bench", gguf, case, *options, "-npl", repeats, "--output-format", "jsonl")
