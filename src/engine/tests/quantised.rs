@@ -11,8 +11,7 @@ use crate::{EngineOptions, KvFormat, Precision, Quant};
 /// The reference models, made to round to f16, are off by at most 0.003 and 0.005. The fixtures give up
 /// to 0.0011 and 0.0013.
 const F16_LIMITS: [f64; 2] = [0.003, 0.005];
-/// Sums in f16 round 2.4 times as much, as the kernels' tests derive. That can change which keys an indexer selects,
-/// which all later positions then show. So, as in `check.py`, only the positions that see every key are scored.
+/// Sums in f16 round 2.4 times as much, as the kernels' tests derive.
 const F16_SUMS_LIMITS: [f64; 2] = [2.4 * F16_LIMITS[0], 2.4 * F16_LIMITS[1]];
 /// int8 rounds a block by about 0.6% of its size, some twenty times what f16 does. The fixtures give up to 0.021
 /// and 0.025, while a mistake in the weights' decoding gives 0.2 or more.
@@ -46,10 +45,9 @@ fn check(fixture: &Fixture, quant: Quant, (path, caps): (&str, Caps)) {
             continue;
         };
         let mut errors = errors(&found, &expected[..length]);
-        if fixture.name == "glm5-switches" {
-            eprintln!("TEMP {case} {errors:.4?}");
-        }
-        if limits == F16_SUMS_LIMITS {
+        // Coarser rounding can change which keys an indexer selects, which all later positions then show. So, as in
+        // `check.py`, only the positions that see every key are scored.
+        if limits != F16_LIMITS {
             errors.truncate(fixture.selected_keys().unwrap_or(length));
         }
         errors.sort_by(f64::total_cmp);

@@ -24,7 +24,10 @@ pub fn replies(engine: &mut Engine, ids: &[u32]) -> Vec<(u32, f32)> {
         events.into_iter().filter_map(token).collect::<Vec<_>>()
     };
     let first = run(vec![request(&ids[..20], 0.0, 30), request(&ids[3..28], 0.7, 30)]);
-    let longer: Vec<u32> = ids[..20].iter().copied().chain(first[..30].iter().map(|(id, _)| *id)).chain([9]).collect();
+    // Whichever token comes next, look-up finds that 7 followed it before, and is wrong.
+    let misleading = [8, 9, 5, 7, 8, 9, 70, 7, 8, 9, 201, 7, 8, 9];
+    let longer: Vec<u32> =
+        ids[..20].iter().copied().chain(first[..30].iter().map(|(id, _)| *id)).chain(misleading).collect();
     [first, run(vec![request(&longer, 0.0, 10)])].concat()
 }
 

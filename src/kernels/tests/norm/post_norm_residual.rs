@@ -37,7 +37,9 @@ fn check(rows: usize, scale: f32) {
     );
 
     for (path, caps) in paths() {
-        let mut workspace = new_workspace(1);
+        let (mut workspace, mut step) = (new_workspace(1), kernels::Step::default());
+        add_span(&mut step, 0, &vec![0; rows], &[]);
+        workspace.write_step(&step);
         let mut recorder =
             Recorder::new(&mut workspace, PlanConfig::new(caps, Precision::Fast, Bucket::of(rows as u32)));
         let [residual, update] = ["stream", "update"].map(|name| tensor(name, WIDTH));
