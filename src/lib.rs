@@ -1,7 +1,7 @@
 //! An LLM inference engine whose kernels are all WGSL on wgpu.
 //!
 //! Open a [`Gpu`] and a [`Checkpoint`], and load an [`Engine`] from them. The engine takes token ids and gives token
-//! ids; [`chat`] turns messages into those, and those into text.
+//! ids; [`chat`] turns messages into those, and those into text. [`embedding`] has embedding models and rerankers.
 //!
 //! ```no_run
 //! use warpweft::{Checkpoint, Engine, EngineOptions, Event, Gpu, GpuOptions, Prompt, Request};
@@ -34,6 +34,7 @@ mod config;
 #[cfg(feature = "desktop")]
 #[doc(hidden)]
 pub mod desktop;
+pub mod embedding;
 mod engine;
 mod error;
 #[cfg(test)]

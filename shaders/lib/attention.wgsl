@@ -66,7 +66,7 @@ fn first_key(position: u32) -> u32 {
 // Returns the last key that a query sees. Attention is causal unless NON_CAUSAL is set; then a query sees up to its
 // span's limit, and a sliding window reaches as far ahead as it reaches back.
 fn last_key(rows: Rows, position: u32) -> u32 {
-    @if(NON_CAUSAL) let last = min(batch.spans[rows.span].non_causal_limit, position + min(WINDOW - 1, MAX_ROWS));
+    @if(NON_CAUSAL) let last = min(batch.spans[rows.span].non_causal_limit, position + min(WINDOW - 1, 1u << 30));
     @else let last = position;
     @if(SPARSE) return min(last, TOP_K - 1);
     @else return last;

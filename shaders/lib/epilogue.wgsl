@@ -1,9 +1,9 @@
-// The epilogue of a matmul: the row scale, the bias, the residual add (ADD) and the activation (GLU, RELU_SQUARED,
-// SOFT_CAP). A shard's rows lie ROW_STEP apart in the whole matrix.
+// The epilogue of a matmul: the row scale, the bias, the residual add (ADD) and the activation (GLU, EXACT_GELU,
+// RELU_SQUARED, SOFT_CAP). A shard's rows lie ROW_STEP apart in the whole matrix.
 
 import constants::{ALPHA, FIRST_WEIGHT_ROW, LIMIT, ROW_STEP, WEIGHT_ROWS};
 @if(EXPERT_BIAS) import constants::FIRST_BIAS;
-import package::lib::math::{gelu, sigmoid, silu};
+import package::lib::math::{exact_gelu, gelu, sigmoid, silu};
 import package::lib::matmul_tile::{Tile, output_start};
 import package::lib::pack::{row_scale, row_scales};
 
@@ -44,6 +44,7 @@ fn load_epilogue(tile: Tile, token: u32, row: u32) -> Epilogue {
 // Adds the residuals to a pair of results, applies the activation, and stores the pair.
 fn apply_epilogue(epilogue: Epilogue, products: vec2<f32>) {
     var results = products + epilogue.residuals;
+    @if(EXACT_GELU) results = vec2(exact_gelu(results.x), exact_gelu(results.y));
     @if(RELU_SQUARED) results *= max(results, vec2(0.0));
     @if(SOFT_CAP) results = vec2(soft_cap(results.x), soft_cap(results.y));
     @if(GLU) results.x = glu(results.x, results.y);

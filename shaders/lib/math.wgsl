@@ -38,6 +38,14 @@ fn gelu(x: f32) -> f32 {
     return x * sigmoid(1.5957691216057308 * x * (1.0 + 0.044715 * x * x));
 }
 
+// The exact GELU, with erf from Abramowitz and Stegun, formula 7.1.26, which is accurate to 1.5e-7.
+fn exact_gelu(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.3275911 * 0.70710678 * abs(x));
+    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+    let tail = 0.5 * series * exp(-0.5 * x * x);
+    return x * select(tail, 1.0 - tail, x > 0.0);
+}
+
 // Packs four values as f16 into two words, which needs no f16 feature. Values out of range saturate.
 fn pack_f16(values: vec4<f32>) -> vec2<u32> {
     let bounded = clamp(values, vec4(-65504.0), vec4(65504.0));

@@ -9,14 +9,6 @@ import package::lib::router_top_k::{PADDED_LOGITS, rank, sh_biased_scores};
 
 var<workgroup> sh_logits: array<f32, PADDED_LOGITS>;
 
-// The exact GELU, with erf from Abramowitz and Stegun, formula 7.1.26, which is accurate to 1.5e-7.
-fn gelu(x: f32) -> f32 {
-    let t = 1.0 / (1.0 + 0.3275911 * 0.70710678 * abs(x));
-    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-    let tail = 0.5 * series * exp(-0.5 * x * x);
-    return x * select(tail, 1.0 - tail, x > 0.0);
-}
-
 fn stage_logit(class_idx: u32, logit: f32, balancing_bias: f32) {
     sh_logits[class_idx] = logit;
     sh_biased_scores[class_idx] = balancing_bias;

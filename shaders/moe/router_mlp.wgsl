@@ -5,8 +5,8 @@
 
 import constants::{EPSILON, LANES, ROUTER_LOGITS, THREADS, VEC4S};
 import package::format::{PACK_VEC4S, decode_f32};
-import package::lib::math::sum_of;
-import package::lib::mlp_router::{assign_top_k, gelu, stage_logit};
+import package::lib::math::{exact_gelu, sum_of};
+import package::lib::mlp_router::{assign_top_k, stage_logit};
 import package::lib::pack::Pack;
 import package::lib::weights::{ROW_PACKS, ROW_VEC4S, load_pack};
 
@@ -117,7 +117,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             if thread < ITER_ROWS && row < rows {
                 let product = reduce_dot(thread);
                 if layer < 2 {
-                    sh_vectors[1 - layer][row] = gelu(product * factor + bias);
+                    sh_vectors[1 - layer][row] = exact_gelu(product * factor + bias);
                 } else {
                     stage_logit(row, product, bias);
                 }

@@ -6,7 +6,8 @@
 
 import constants::{EPSILON, ROUTER_LOGITS, THREADS, VEC4S};
 import package::format::{PACK_VEC4S, decode_f32};
-import package::lib::mlp_router::{assign_top_k, gelu, stage_logit};
+import package::lib::math::exact_gelu;
+import package::lib::mlp_router::{assign_top_k, stage_logit};
 import package::lib::pack::{Pack, codes};
 import package::lib::prefetch::opaque_true;
 import package::lib::split_sum::{collect_parts, deposit_part};
@@ -116,7 +117,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         @unroll for (var slice = 0u; slice < SLICE; slice++) {
             squares += sh_slice_squares[slice];
         }
-        let hidden = gelu(row_dot(thread) * inverseSqrt(squares / f32(WIDTH) + EPSILON) + own.biases.x);
+        let hidden = exact_gelu(row_dot(thread) * inverseSqrt(squares / f32(WIDTH) + EPSILON) + own.biases.x);
         sh_units[0][thread] = select(0.0, hidden, part * SLICE + thread < WIDTH);
     }
     workgroupBarrier();
@@ -128,7 +129,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if thread < WIDTH {
         router_state[row * 4 * ROW_VEC4S + thread] = state;
     }
-    let second_hidden = gelu(collect_parts(row, thread).x + own.biases.y);
+    let second_hidden = exact_gelu(collect_parts(row, thread).x + own.biases.y);
     sh_units[thread / SLICE][thread % SLICE] = select(0.0, second_hidden, thread < WIDTH);
     workgroupBarrier();
     @unroll for (var iter = 0u; iter < LOGIT_ITERS; iter++) {

@@ -12,6 +12,7 @@
 //! | `parallel/` | the earlier stages of a model that is split over devices |
 //! | `load/` | declares a model, plans its memory and uploads it |
 //! | `check/` | tries a GPU on small cases with known results |
+//! | `pooling/` | runs embedding models and cross-encoders, which need no scheduler and keep no cache |
 
 mod batch;
 mod cache;
@@ -26,6 +27,7 @@ mod measure;
 mod memory;
 mod options;
 mod parallel;
+mod pooling;
 mod request;
 mod runner;
 mod scheduler;
@@ -46,6 +48,7 @@ pub use load::{DeviceMemory, Placed, inspect_for, place};
 pub use load::{Inspection, inspect};
 use memory::CacheClock;
 pub use options::{Draft, EngineOptions};
+pub use pooling::{PoolingEngine, PoolingInput, PoolingShape};
 pub use request::{Event, FinishReason, Limits, Logprobs, Prompt, Request, RequestId, Sampling};
 pub use runner::Precompile;
 use runner::Runner;
@@ -160,7 +163,7 @@ impl Engine {
     }
 
     /// Names the optional features of the device that have not failed a check or been rejected.
-    #[cfg(feature = "web")]
+    #[cfg(all(feature = "web", target_arch = "wasm32"))]
     pub(crate) fn features(&self) -> Vec<&'static str> {
         self.runner.model.caps().feature_names()
     }

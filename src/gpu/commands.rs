@@ -171,6 +171,11 @@ impl<'a> Commands<'a> {
         is_possible
     }
 
+    /// Copies all of `source` to the start of `target`.
+    pub fn copy(&mut self, source: &Buffer, target: &Buffer) {
+        self.encoder().copy_buffer_to_buffer(source.raw(), 0, target.raw(), 0, source.bytes());
+    }
+
     /// Copies the first `bytes` of `source` to the host.
     pub fn download(&mut self, source: &Buffer, readback: &Readback, bytes: u64) {
         self.encoder().copy_buffer_to_buffer(source.raw(), 0, readback.0.raw(), 0, bytes);

@@ -38,7 +38,7 @@ mod vulkan;
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 pub(crate) use allocator::Allocator;
 pub(crate) use buffer::{Buffer, Readback};
@@ -252,7 +252,7 @@ impl Gpu {
             rates,
             summary,
             memory_limits,
-            allocated: Arc::default(),
+            allocated: new_account(),
             fault: Arc::default(),
             pipelines: Default::default(),
             last_flush: Mutex::default(),
@@ -369,4 +369,21 @@ impl Gpu {
 /// Nothing behind these locks is left half changed by a panic, so poisoning does not matter.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The count of allocated bytes of each device that this process has open, or still has buffers on.
+static ACCOUNTS: Mutex<Vec<Weak<AtomicU64>>> = Mutex::new(Vec::new());
+
+fn new_account() -> Arc<AtomicU64> {
+    let (account, mut accounts) = (Arc::default(), ACCOUNTS.lock().unwrap_or_else(PoisonError::into_inner));
+    accounts.retain(|account| account.strong_count() > 0);
+    accounts.push(Arc::downgrade(&account));
+    account
+}
+
+/// Returns the bytes in the buffers of all devices of this process.
+#[cfg(feature = "http")]
+pub(crate) fn total_allocated_bytes() -> u64 {
+    let accounts = ACCOUNTS.lock().unwrap_or_else(PoisonError::into_inner);
+    accounts.iter().filter_map(Weak::upgrade).map(|account| account.load(Ordering::Relaxed)).sum()
 }

@@ -16,6 +16,7 @@ mod mla;
 mod moe;
 mod norm;
 mod plan_config;
+mod pooling;
 mod recorder;
 mod sampling;
 mod self_check;
@@ -50,10 +51,11 @@ pub use moe::{
 };
 pub use norm::{
     EmbeddingBlend, ExpertBranch, NormKind, NormOutputs, PostNormResidual, PostNormWeights, ResidualChange,
-    ResidualScaleWeights, RmsNorm, ScaledSum, SublayerOutput, add_normed_slices, post_norm_residual,
+    ResidualScaleWeights, RmsNorm, ScaledSum, SublayerOutput, add_normed_slices, layer_norm, post_norm_residual,
     residual_scale_gemv, residual_scale_norm,
 };
 pub use plan_config::{Bucket, PlanConfig, Precision};
+pub use pooling::{PoolerActivation, PoolingMode, PoolingParams, pool, pooler_activation};
 pub use recorder::Recorder;
 pub use sampling::{LogprobRequest, LogprobResult, MAX_TOP_LOGPROBS, Sampler, SamplerRows, logprobs, sample};
 pub use self_check::{CHECKED_FORMATS, check_format, check_sampling, format_variants};
@@ -74,6 +76,7 @@ pub use step::{
 };
 pub use tensor::{IntermediateTensor, Tensor};
 pub use util::{
-    CopyList, EmbeddedToken, RowCopy, RowMapping, copy_blocks, copy_bytes_per_second, copy_rows, embedding,
+    CopyList, EmbeddedToken, RowCopy, RowMapping, add_table_rows, copy_blocks, copy_bytes_per_second, copy_rows,
+    embedding,
 };
 pub use workspace::{Scratch, Workspace};

@@ -57,7 +57,7 @@ pub struct Span {
     pub state_out: u32,
     /// The sequence's LoRA, counted from 1, or 0 for none.
     pub adapter: u32,
-    /// The last position that the span's rows see where attention is not causal, as in some drafts.
+    /// The last position that the span's rows see where attention is not causal, as in encoders and some drafts.
     pub non_causal_limit: u32,
 }
 

@@ -14,6 +14,7 @@ const LAYERS: &[&[&str]] = &[
     &["cli", "server", "desktop", "web"],
     &["runtime"],
     &["protocol"],
+    &["embedding"],
     &["chat"],
     &["engine"],
     &["models"],

@@ -17,13 +17,16 @@ static VALUES: Scratch = Scratch::new("values");
 pub struct AttentionNames {
     /// A checkpoint may store all projections of the input as this one module, in place of `q_proj` and its like.
     pub fused: Option<&'static str>,
+    /// The modules that make the queries, the keys and the values.
+    pub qkv: [&'static str; 3],
     /// The QK-norm's modules: that of the queries, and that of the keys.
     pub qk_norms: [&'static str; 2],
     pub output: &'static str,
 }
 
 impl AttentionNames {
-    pub const USUAL: Self = Self { fused: None, qk_norms: ["q_norm", "k_norm"], output: "o_proj" };
+    pub const USUAL: Self =
+        Self { fused: None, qkv: ["q_proj", "k_proj", "v_proj"], qk_norms: ["q_norm", "k_norm"], output: "o_proj" };
 }
 
 /// Where the logits come from whose sigmoid multiplies the heads' result.
@@ -93,14 +96,15 @@ impl AttentionSpec {
         }
     }
 
-    /// Lists the projections that make one matrix, each as the first letter of its name and its rows.
-    fn fused_parts(&self, has_own_kv: bool) -> impl Iterator<Item = (char, u32)> + use<> {
+    /// Lists the projections that make one matrix, each as its name and its rows.
+    fn fused_parts(&self, has_own_kv: bool) -> impl Iterator<Item = (&'static str, u32)> + use<> {
+        let [query, key, value] = self.names.qkv;
         let (query_width, kv_width) = (self.heads.query_width(), self.heads.kv_width());
         let parts = [
-            (self.gate == Some(OutputGate::OwnProjection)).then_some(('g', query_width)),
-            Some(('q', if self.gate == Some(OutputGate::InQueries) { 2 * query_width } else { query_width })),
-            has_own_kv.then_some(('k', kv_width)),
-            (has_own_kv && self.values == Values::Projected).then_some(('v', kv_width)),
+            (self.gate == Some(OutputGate::OwnProjection)).then_some(("g_proj", query_width)),
+            Some((query, if self.gate == Some(OutputGate::InQueries) { 2 * query_width } else { query_width })),
+            has_own_kv.then_some((key, kv_width)),
+            (has_own_kv && self.values == Values::Projected).then_some((value, kv_width)),
         ];
         parts.into_iter().flatten()
     }
@@ -180,7 +184,7 @@ impl GroupedAttention {
     ) -> Self {
         let AttentionSpec { names, heads, .. } = spec;
         let (columns, source) = (spec.input_width.unwrap_or(hidden_size), borrowed.as_deref().copied());
-        let parts = spec.fused_parts(source.is_none()).map(|(letter, rows)| (format!("{module}.{letter}_proj"), rows));
+        let parts = spec.fused_parts(source.is_none()).map(|(name, rows)| (format!("{module}.{name}"), rows));
         let qkv_proj = match names.fused {
             Some(name) => MatrixSpec::single(format!("{module}.{name}"), parts.map(|(_, rows)| rows).sum(), columns),
             None => MatrixSpec::stacked(parts, columns),

@@ -228,6 +228,17 @@ impl StateSpec {
         Ok(State { pools, recurrent, rollbacks: self.rollbacks.clone() })
     }
 
+    /// Allocates so many pages for the keys and values of one layer, and gives them to every layer. That serves a model
+    /// which is done with a text's layer before it starts the next. Its layers must have no other state.
+    pub fn allocate_for_one_layer(&self, allocator: &Allocator, format: KvFormat, pages: u64) -> Result<State> {
+        assert!(self.recurrent.is_empty() && self.shortest_ring().is_none(), "the layers have only a paged KV cache");
+        let block_bytes = self.page_bytes(format).max().unwrap_or(0);
+        let allocate = || allocator.buffer("the cache", block_bytes * pages);
+        let keys_and_values = [allocate()?, allocate()?].into_iter().cycle().take(self.pools.len());
+        let pools = keys_and_values.map(|buffer| Pool { buffer, block_bytes, has_rings: false }).collect();
+        Ok(State { pools, recurrent: Vec::new(), rollbacks: Vec::new() })
+    }
+
     fn slot_bytes(&self) -> impl Iterator<Item = u64> {
         self.recurrent.iter().map(|buffer| 4 * buffer.values)
     }

@@ -3,6 +3,7 @@
 //! A checkpoint means here what it means to transformers: each family has the defaults of its config class, and this
 //! module applies the rules that `from_pretrained` has for all models.
 
+mod bert;
 mod common;
 mod deepseek_v3;
 mod drafts;
@@ -13,6 +14,7 @@ mod gpt_oss;
 mod llama;
 mod mistral;
 mod nemotron_h;
+mod pooling;
 mod qwen3_5;
 mod qwen3_moe;
 mod registry;
@@ -27,6 +29,7 @@ pub use drafts::{Files, declare_draft};
 use drafts::{Mtp, MtpParts};
 #[cfg(not(target_arch = "wasm32"))]
 pub use gguf::name_of_gguf_tensor;
+pub use pooling::{PoolingSpec, declare_pooling_model, is_pooling_model};
 #[cfg(test)]
 pub use registry::FAMILIES;
 use registry::Family;
@@ -62,6 +65,11 @@ pub async fn read_checkpoint(checkpoint: &Checkpoint) -> Result<(Config, Option<
 
 /// Declares the model that `config` describes, or only its first `layer_limit` layers.
 pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, ModelBuilder)> {
+    if bert::is_encoder(config) {
+        return Err(
+            config.refuse("model_type", "is that of an encoder, which embeds or reranks texts and generates none")
+        );
+    }
     let family = Family::of(config)?;
     let config = &(family.with_defaults)(config)?;
     // transformers obeys these two keys in every model. Only Gemma 4's releases use the second.
@@ -79,6 +87,18 @@ pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Mode
     }
     let model = (family.declare)(config, &mut builder, layer_limit.map_or(usize::MAX, |limit| limit as usize))?;
     Ok((model, builder))
+}
+
+/// Whether `config` names a family that generates text. Only its `architectures` and its `model_type` are read.
+#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
+pub fn is_known_family(config: &Config) -> bool {
+    Family::of(config).is_ok()
+}
+
+/// Whether a family that generates text reads the GGUF files with this `general.architecture`.
+#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
+pub fn is_known_gguf_architecture(name: &str) -> bool {
+    registry::FAMILIES.iter().filter_map(|family| family.gguf).any(|mapping| mapping.architectures.contains(&name))
 }
 
 /// Adds a model's own multi-token prediction (MTP) head to its builder.

@@ -189,6 +189,7 @@ fn read_grouped_attention(config: &Config, decoder: &mut Decoder) -> Result<Atte
             fused: if keys.has_separate_qkv { None } else { Some("query_key_value") },
             qk_norms: ["query_layernorm", "key_layernorm"],
             output: "dense",
+            ..AttentionNames::USUAL
         },
         frequencies: rope.frequencies,
         attention_factor: rope.attention_factor,

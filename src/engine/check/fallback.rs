@@ -5,7 +5,8 @@ use super::miniature::{Miniature, Storage};
 use crate::engine::load::ModelSpec;
 use crate::engine::runner::StageConfig;
 use crate::gpu::Caps;
-use crate::{Error, Gpu, GpuFeature, Precision, Quant, Result};
+use crate::weights::Layout;
+use crate::{Error, Gpu, GpuFeature, KvFormat, Precision, Quant, Result};
 
 /// Each feature comes after those that it builds on.
 const FEATURES: [(GpuFeature, &str); 4] = [
@@ -17,13 +18,28 @@ const FEATURES: [(GpuFeature, &str); 4] = [
 
 /// Returns the device's capabilities, without those with which the kernels of this model fail.
 pub async fn working_caps(gpu: &Gpu, spec: &ModelSpec, config: &StageConfig) -> Result<Caps> {
+    let mut layouts = vec![spec.layout(config.quant)?];
+    if let Some(files) = spec.draft.as_ref().and_then(|draft| draft.files.as_ref()) {
+        layouts.push(files.layout(config.quant)?);
+    }
+    working_caps_for(gpu, spec.model.family, &layouts, config.precision, config.kv_format).await
+}
+
+/// Does the same for any model with these weights, whose other kernels are those of `family`.
+pub async fn working_caps_for(
+    gpu: &Gpu,
+    family: &str,
+    layouts: &[Layout],
+    precision: Precision,
+    kv: KvFormat,
+) -> Result<Caps> {
     gpu.check()?;
     // Tests load hundreds of models. Those of the self-check ask for it by giving their device a defect.
     #[cfg(test)]
     if gpu.defect().is_none() {
         return Ok(gpu.caps());
     }
-    let (cases, precision) = (&cases_for(spec, config, gpu.caps())?, config.precision);
+    let cases = &cases_for(family, layouts, kv, gpu.caps());
     if first_failure(gpu, cases, gpu.caps(), precision).await?.is_none() {
         return Ok(gpu.caps());
     }
@@ -48,25 +64,21 @@ pub async fn working_caps(gpu: &Gpu, spec: &ModelSpec, config: &StageConfig) -> 
     Ok(kept)
 }
 
-fn cases_for(spec: &ModelSpec, config: &StageConfig, caps: Caps) -> Result<Vec<Case>> {
-    let quant = config.quant;
+fn cases_for(family: &str, layouts: &[Layout], kv: KvFormat, caps: Caps) -> Vec<Case> {
     let mut formats = Vec::new();
-    let draft = spec.draft.as_ref().and_then(|draft| draft.files.as_ref()).map(|files| files.layout(quant));
-    for layout in [spec.layout(quant)].into_iter().chain(draft) {
-        for format in layout?.formats() {
-            if !formats.contains(format) {
-                formats.push(*format);
-            }
+    for format in layouts.iter().flat_map(Layout::formats) {
+        if !formats.contains(format) {
+            formats.push(*format);
         }
     }
     // A browser stores no verdicts, and its software adapter would take longer over the others than over the load.
     if cfg!(target_arch = "wasm32") && caps.software {
-        return Ok(formats.into_iter().map(Case::Format).collect());
+        return formats.into_iter().map(Case::Format).collect();
     }
     let quant = if formats.iter().any(|format| format.has_integer_codes()) { Quant::Q8 } else { Quant::None };
-    let miniature = Miniature::all().into_iter().find(|miniature| miniature.name == spec.model.family);
-    let family = miniature.map(|miniature| Case::Family(miniature, Storage { quant, kv: config.kv_format }));
-    Ok([Case::Alive, Case::Sampling].into_iter().chain(formats.into_iter().map(Case::Format)).chain(family).collect())
+    let miniature = Miniature::all().into_iter().find(|miniature| miniature.name == family);
+    let family = miniature.map(|miniature| Case::Family(miniature, Storage { quant, kv }));
+    [Case::Alive, Case::Sampling].into_iter().chain(formats.into_iter().map(Case::Format)).chain(family).collect()
 }
 
 /// Runs the cases that the device has not passed before, and describes the first that fails. A lost device and a lack

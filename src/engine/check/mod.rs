@@ -11,7 +11,7 @@ mod report;
 mod tests;
 
 use case::Case;
-pub(super) use fallback::working_caps;
+pub(super) use fallback::{working_caps, working_caps_for};
 use miniature::{Miniature, Storage};
 pub use report::{CheckReport, CheckResult};
 use web_time::Instant;

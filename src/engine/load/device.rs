@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::gpu::{Caps, Cooperative, Gpu};
 
 /// A recent discrete GPU with every optional feature. It stands in for a device that is not known.
-pub(super) const REFERENCE_CAPS: Caps = Caps {
+pub const REFERENCE_CAPS: Caps = Caps {
     subgroups: true,
     min_subgroup_threads: 32,
     packed_dot: true,

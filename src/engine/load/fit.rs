@@ -198,7 +198,7 @@ impl MemoryPlan {
 }
 
 /// Writes a number of bytes for a message. It rounds up, so that a budget of the stated size is enough.
-pub(super) fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     if bytes < 1_000_000_000 {
         format!("{:.1} MB", bytes.div_ceil(100_000) as f64 / 1e1)
     } else {

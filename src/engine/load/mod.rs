@@ -14,7 +14,8 @@ mod scratch;
 mod spec;
 mod upload;
 
-pub use device::DeviceMemory;
+pub use device::{DeviceMemory, REFERENCE_CAPS};
+pub use fit::size;
 #[cfg(feature = "cli")]
 pub use inspect::inspect_for;
 pub use inspect::{Inspection, inspect};

@@ -14,6 +14,7 @@ use super::devices::{PORTABLE, every_caps};
 use super::drafts::{QWEN3_5, WITH_DRAFTS, own_draft};
 use super::fixture::{Fixture, exact, load};
 use super::random_models::{abridged_checkpoint, random_checkpoint, variants_of};
+use crate::engine::PoolingEngine;
 use crate::engine::runner::{ForwardMode, PlanKey};
 use crate::gpu::{Caps, Cooperative, Target, Variant, probe_variants};
 use crate::kernels::{
@@ -148,6 +149,13 @@ impl Collection {
         }
     }
 
+    fn add_pooling_models(&mut self) {
+        for (name, caps) in ["bert", "qwen3", "bert-reranker"].into_iter().cycle().zip(every_caps()) {
+            let checkpoint = pollster::block_on(Checkpoint::open(format!("tests/embedding/{name}"))).unwrap();
+            self.add(caps, &pollster::block_on(PoolingEngine::variants(&checkpoint, &EngineOptions::default(), caps)));
+        }
+    }
+
     /// Attention's workgroup memory follows the head size, and a config may give any.
     fn add_head_sizes(&mut self) {
         let pool = gpu().buffer("a pool", 16).unwrap();
@@ -248,6 +256,7 @@ fn shader_variants() {
     collection.add_delta_net_sizes();
     collection.add_grouped_formats();
     collection.add_head_sizes();
+    collection.add_pooling_models();
     collection.add(PORTABLE, &["util/random_init", "util/bandwidth_copy", "device/count_pass"].map(Variant::new));
     for caps in every_caps() {
         collection.add(caps, probe_variants(caps).iter().flatten().map(|(variant, _)| variant));

@@ -30,7 +30,7 @@ static PARTIAL_SOFTMAXES: Scratch = Scratch::new("split-KV partial softmaxes");
 pub enum Causality {
     /// A token sees the positions up to its own.
     Causal,
-    /// All tokens of a span see the positions up to the limit that the span states. Only drafts do this.
+    /// All tokens of a span see the positions up to the limit that the span states, as in encoders and some drafts.
     NonCausal,
 }
 

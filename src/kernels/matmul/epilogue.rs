@@ -19,6 +19,8 @@ pub enum Epilogue {
     ShiftedSwiGlu { limit: f32, alpha: f32 },
     /// `output[i] = gelu(y[2i]) · y[2i + 1]`, with GELU in its tanh form.
     GeGlu,
+    /// `output = gelu(y)`, with GELU in its exact form.
+    Gelu,
     /// `output = max(y, 0)²`
     ReluSquared,
     /// `output = cap · tanh(y / cap)`
@@ -53,6 +55,7 @@ impl Epilogue {
             .switch("CLAMP", matches!(self, Self::ClampedSwiGlu(_)))
             .switch("SHIFTED", matches!(self, Self::ShiftedSwiGlu { .. }))
             .switch("GELU", self == Self::GeGlu)
+            .switch("EXACT_GELU", self == Self::Gelu)
             .switch("RELU_SQUARED", self == Self::ReluSquared)
             .switch("SOFT_CAP", matches!(self, Self::SoftCap(_)))
             .float("LIMIT", limit)

@@ -1,12 +1,14 @@
 //! Norms, fused with residual connections and with the quantisation of activations.
 
 mod add_normed_slices;
+mod layer_norm;
 mod norm_quantize;
 mod post_norm_residual;
 mod residual_scale_gemv;
 mod residual_scale_norm;
 
 pub use add_normed_slices::add_normed_slices;
+pub use layer_norm::layer_norm;
 pub use norm_quantize::RmsNorm;
 pub(super) use norm_quantize::norm_quantize;
 pub use post_norm_residual::{

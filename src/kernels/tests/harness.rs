@@ -277,6 +277,13 @@ pub fn silu(value: f64) -> f64 {
     value * sigmoid(value)
 }
 
+/// GELU with erf, by a series whose terms are all positive.
+pub fn exact_gelu(value: f64) -> f64 {
+    let x = value / std::f64::consts::SQRT_2;
+    let terms = (1..400).scan(x, |term, n| Some(std::mem::replace(term, *term * 2.0 * x * x / f64::from(2 * n + 1))));
+    value * (1.0 + std::f64::consts::FRAC_2_SQRT_PI * (-x * x).exp() * terms.sum::<f64>()) / 2.0
+}
+
 pub fn gelu(value: f64) -> f64 {
     let argument = (2.0 / std::f64::consts::PI).sqrt() * (value + 0.044715 * value.powi(3));
     value * (1.0 + argument.tanh()) / 2.0

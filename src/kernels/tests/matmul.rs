@@ -110,6 +110,7 @@ pub fn twin(weights: &[Vec<f32>], bias: &[f32], input: &[f64], epilogue: Epilogu
             sums.chunks(2).map(|pair| unit(pair[0].min(limit), pair[1].clamp(-limit, limit))).collect()
         }
         Epilogue::GeGlu => sums.chunks(2).map(|pair| gelu(pair[0]) * pair[1]).collect(),
+        Epilogue::Gelu => sums.into_iter().map(exact_gelu).collect(),
         Epilogue::SoftCap(cap) => sums.iter().map(|sum| f64::from(cap) * (sum / f64::from(cap)).tanh()).collect(),
         Epilogue::ReluSquared => sums.iter().map(|sum| sum.max(0.0).powi(2)).collect(),
     }
@@ -196,6 +197,7 @@ fn the_other_activations_in_a_gemv_a_gemm_and_after_split_k() {
     {
         Case { epilogue, tokens, columns, bias: true, ..USUAL }.check();
     }
+    Case { epilogue: Epilogue::Gelu, tokens: 20, bias: true, precision: Precision::Exact, ..USUAL }.check();
     Case { epilogue: Epilogue::GeGlu, sizes: &[1e5], ..USUAL }.check();
     Case { epilogue: Epilogue::SoftCap(2.0), sizes: &[1e5], precision: Precision::Exact, ..USUAL }.check();
 }

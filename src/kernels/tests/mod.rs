@@ -11,6 +11,7 @@ mod matmul;
 mod mla;
 mod moe;
 mod norm;
+mod pooling;
 mod recording;
 mod recurrent_state;
 mod sampling;

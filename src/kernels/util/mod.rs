@@ -1,5 +1,6 @@
 //! The embedding look-up, copies and other small operations.
 
+mod add_table_rows;
 mod bandwidth;
 mod copy_blocks;
 mod copy_rows;
@@ -7,6 +8,7 @@ mod embedding;
 mod random_init;
 mod tables;
 
+pub use add_table_rows::add_table_rows;
 pub use bandwidth::copy_bytes_per_second;
 pub use copy_blocks::{CopyList, copy_blocks};
 pub use copy_rows::{RowCopy, RowMapping, copy_rows};

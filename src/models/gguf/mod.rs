@@ -31,7 +31,7 @@ const HADAMARD: &str = "prism.hadamard.version";
 /// How one family is stored in GGUF files.
 pub struct GgufMapping {
     /// The values that `general.architecture` may have.
-    architectures: &'static [&'static str],
+    pub(super) architectures: &'static [&'static str],
     names: Names,
     /// Returns the family's own keys of the config, and undoes what the converter did to the tensors' values.
     translate: fn(&mut GgufModel) -> Result<Value>,

@@ -40,8 +40,10 @@ pub struct Names {
     pub within_layers: &'static [Table],
     /// This gives the whole name of a tensor of the MTP head, if the release does not count the head among the layers.
     /// It gets what follows the layer's number in the file, and its translation if there is one.
-    pub mtp: Option<fn(&str, Option<String>) -> Option<String>>,
+    pub mtp: Option<MtpName>,
 }
+
+type MtpName = fn(&str, Option<String>) -> Option<String>;
 
 impl Names {
     /// Translates one name, in a model that has `layers` layers before its MTP head.

@@ -1,7 +1,5 @@
 //! Which experts the routers choose, and with what weights.
 
-use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
-
 use crate::gpu::Caps;
 use crate::kernels::tests::harness::*;
 use crate::kernels::tests::moe::top_k_ids::Assignment;
@@ -126,20 +124,13 @@ fn tied_groups_and_experts_go_to_the_lower_number_even_below_zero() {
     check_linear(GROUPED, &logits, Some(&[-2.0; 12]));
 }
 
-/// Computes GELU with erf from its series of positive terms.
-fn gelu(value: f64) -> f64 {
-    let x = value / SQRT_2;
-    let terms = (1..400).scan(x, |term, n| Some(std::mem::replace(term, *term * 2.0 * x * x / f64::from(2 * n + 1))));
-    value * (1.0 + FRAC_2_SQRT_PI * (-x * x).exp() * terms.sum::<f64>()) / 2.0
-}
-
 /// `layers` is both hidden layers and the output, one below the other.
 fn mlp_twin(layers: &[f32], weights: &MlpRouterWeights, rule: MlpRouterSpec, state: &[f64]) -> Chosen {
     let mut rows = layers.chunks(state.len());
     let mut hidden = rms_norm(state, &weights.norm_weight, rule.epsilon);
     for bias in &weights.hidden_biases {
         let sums: Vec<f64> = rows.by_ref().take(bias.len()).map(|row| dot(row, &hidden)).collect();
-        hidden = plus(&sums, bias).into_iter().map(gelu).collect();
+        hidden = plus(&sums, bias).into_iter().map(exact_gelu).collect();
     }
     let chances = softmax(&rows.map(|row| dot(row, &hidden)).collect::<Vec<_>>());
     let chosen = best(&plus(&chances, &weights.balancing_bias), rule.top_k as usize);
