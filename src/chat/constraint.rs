@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::calls::{CallFormat, CallSyntax, Tools};
+use super::calls::{CallFormat, CallSyntax, Tool, Tools};
 use super::reply::{ReasoningTags, ReplyDecoder, ReplyParser, ReplyStart, ThinkingBudget, harmony};
 use super::{Settings, Tokenizer, ToolChoice};
 use crate::engine::Grammar;
@@ -45,7 +45,7 @@ impl OutputConstraint<'_> {
     }
 
     pub fn must_call(&self) -> bool {
-        matches!(self.settings.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+        must_call(self.settings)
     }
 
     pub fn allows_parallel_calls(&self) -> bool {
@@ -76,7 +76,7 @@ impl OutputConstraint<'_> {
     }
 
     fn needs_schema_grammar(&self) -> bool {
-        self.settings.schema.is_some() || self.must_call() || self.tools.iter().any(|tool| tool.strict)
+        needs_schema_grammar(self.settings, &self.tools)
     }
 
     #[cfg(feature = "grammar")]
@@ -91,4 +91,13 @@ impl OutputConstraint<'_> {
     fn schema_grammar(&self, _: &Tokenizer) -> Result<Arc<dyn Grammar>> {
         Err(Error::request("a schema or a forced call needs warpweft's `grammar` feature"))
     }
+}
+
+/// Whether a reply that may call `tools` has to follow a schema, its own or a tool's.
+pub fn needs_schema_grammar(settings: &Settings, tools: &[Tool]) -> bool {
+    settings.schema.is_some() || must_call(settings) || tools.iter().any(|tool| tool.strict)
+}
+
+fn must_call(settings: &Settings) -> bool {
+    matches!(settings.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
 }

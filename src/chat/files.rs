@@ -1,12 +1,6 @@
 //! Reads the checkpoint's small files, any of which may be absent.
 
-use crate::config::Config;
 use crate::{Checkpoint, Error, Result};
-
-/// The JSON object in the file `name`, or an empty one if there is no such file.
-pub async fn json(checkpoint: &Checkpoint, name: &str) -> Result<Config> {
-    Config::parse(name, checkpoint.file(name).await?.as_deref().unwrap_or(b"{}"))
-}
 
 /// The text of the file `name`, without a byte-order mark.
 pub async fn text(checkpoint: &Checkpoint, name: &str) -> Result<Option<String>> {

@@ -14,6 +14,15 @@ pub struct Fitted {
     pub dropped: usize,
 }
 
+/// How much of a conversation the model would see.
+#[cfg(any(test, feature = "desktop"))]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+pub struct Fit {
+    pub prompt_tokens: usize,
+    /// This is as in [`Fitted`].
+    pub dropped: usize,
+}
+
 impl Chat {
     /// As [`Chat::prepare`], without the fewest old turns that leave room for a reply. A turn starts at a user's
     /// message, and the last one is never dropped: if that alone fills the context, this fails.
@@ -23,6 +32,32 @@ impl Chat {
         settings: &Settings,
         context: usize,
     ) -> Result<Fitted> {
+        let (kept, dropped) = self.without_oldest_turns(conversation, settings, context);
+        let (request, decoder) = self.prepare_within(&kept, settings, context)?;
+        if request.ids().len() == context {
+            return Err(Error::context_overflow(context, context));
+        }
+        Ok(Fitted { request, decoder, dropped })
+    }
+
+    /// Says beforehand what [`Chat::prepare_fitting`] would do. `None` means that the last message leaves no room.
+    #[cfg(any(test, feature = "desktop"))]
+    pub(crate) fn fit(&self, conversation: &Conversation, settings: &Settings, context: usize) -> Result<Option<Fit>> {
+        let (kept, dropped) = self.without_oldest_turns(conversation, settings, context);
+        match self.count_tokens(&kept, settings, context) {
+            Ok(prompt_tokens) => Ok((prompt_tokens < context).then_some(Fit { prompt_tokens, dropped })),
+            Err(Error::Request(RequestError::ContextOverflow { .. })) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Returns what is kept, and how many messages are not.
+    fn without_oldest_turns(
+        &self,
+        conversation: &Conversation,
+        settings: &Settings,
+        context: usize,
+    ) -> (Conversation, usize) {
         let messages = &conversation.messages;
         let first = messages.iter().take_while(|message| message.role == Role::System).count();
         let mut turn_starts = vec![first];
@@ -42,11 +77,7 @@ impl Chat {
         let droppable = &turn_starts[..turn_starts.len() - 1];
         let must_drop = droppable.first().is_some_and(is_too_long);
         let start = turn_starts[if must_drop { droppable.partition_point(is_too_long) } else { 0 }];
-        let (request, decoder) = self.prepare_within(&starting_at(start), settings, context)?;
-        if request.ids().len() == context {
-            return Err(Error::context_overflow(context, context));
-        }
-        Ok(Fitted { request, decoder, dropped: start - first })
+        (starting_at(start), start - first)
     }
 }
 
@@ -76,5 +107,7 @@ mod tests {
         assert_eq!(seen(28).unwrap(), (4, "SSbbbbBBBBcccc".into()));
         assert_eq!(seen(7).unwrap(), (6, "SScccc".into()));
         assert!(seen(6).unwrap_err().to_string().contains("fills the context of 6 tokens, leaving none"));
+        let fit = |context| chat.fit(&conversation, &chat.settings(), context).unwrap();
+        assert_eq!((fit(28), fit(6), fit(2)), (Some(Fit { prompt_tokens: 14, dropped: 4 }), None, None));
     }
 }

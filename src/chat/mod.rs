@@ -11,7 +11,7 @@ mod conversation;
 #[cfg(test)]
 mod family_tests;
 mod files;
-#[cfg(any(feature = "desktop", all(feature = "web", target_arch = "wasm32")))]
+#[cfg(any(feature = "cli", feature = "http", feature = "web"))]
 pub(crate) mod fitting;
 #[cfg(feature = "grammar")]
 mod grammar;
@@ -39,6 +39,7 @@ pub use settings::{Settings, ToolChoice};
 pub use stream::ReplyStream;
 use template::Adaptation;
 pub use template::Template;
+pub(crate) use tokenizer::DocumentFrame;
 pub use tokenizer::Tokenizer;
 
 use crate::printable::printable;
@@ -55,8 +56,13 @@ pub struct Chat {
 impl Chat {
     /// Reads the checkpoint's text files, and none of its weights.
     pub async fn load(checkpoint: &Checkpoint) -> Result<Self> {
+        Self::load_with_template(checkpoint, None).await
+    }
+
+    /// As [`Chat::load`], with any `template` in the place of the checkpoint's own.
+    pub(crate) async fn load_with_template(checkpoint: &Checkpoint, template: Option<&str>) -> Result<Self> {
         let tokenizer = Tokenizer::load(checkpoint).await?;
-        let template = Template::load(checkpoint).await?.paired_with(&tokenizer)?;
+        let template = Template::load_or_use(checkpoint, template).await?.paired_with(&tokenizer)?;
         let settings = Settings::load_for_template(checkpoint, &tokenizer, &template).await?;
         Ok(Self { template, tokenizer, settings })
     }
@@ -120,6 +126,13 @@ impl Chat {
         let request = Request { bookmarks, grammar: constraint.grammar(tokenizer)?, ..settings.request(ids)? };
         Ok((request, decoder))
     }
+}
+
+/// Fetches the grammar engine, if the next turn needs it. In a browser it is a module of its own.
+#[cfg(all(feature = "web", target_arch = "wasm32"))]
+pub(crate) async fn load_grammar_engine_for(conversation: &Conversation, settings: &Settings) -> Result<()> {
+    let is_needed = constraint::needs_schema_grammar(settings, &callable(conversation, &settings.tool_choice)?);
+    if is_needed { grammar::load_compiler().await } else { Ok(()) }
 }
 
 /// The conversation without its tools, if the settings hide them.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 
 use super::tokenizer::TokenizerConfig;
-use super::{Template, Tokenizer, files};
+use super::{Template, Tokenizer};
 use crate::config::Config;
 use crate::{Checkpoint, Error, Prompt, Request, Result, Sampling};
 
@@ -106,7 +106,7 @@ impl Settings {
     }
 
     async fn read(checkpoint: &Checkpoint, tokenizer: Option<&Tokenizer>, purpose: Purpose) -> Result<Self> {
-        let model = files::json(checkpoint, "config.json").await?;
+        let model = checkpoint.optional_config("config.json").await?;
         let (file_name, generation) = match checkpoint.file("generation_config.json").await? {
             Some(bytes) => ("generation_config.json", Config::parse("generation_config.json", bytes)?),
             None => ("config.json", model.clone()),

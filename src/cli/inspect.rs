@@ -5,7 +5,8 @@ use serde_json::json;
 
 use super::advice::with_advice;
 use super::{ModelArgs, print, print_json, size};
-use crate::engine::{DeviceMemory, MemoryPlan, Placed, inspect_for, place};
+use crate::embedding::{Preprocessor, Task};
+use crate::engine::{DeviceMemory, MemoryPlan, Placed, PoolingShape, inspect_for, place};
 use crate::{Error, HubFiles, Inspection, Quant, Result};
 
 /// The memory that the model takes in one weight format.
@@ -22,8 +23,11 @@ struct Format {
 }
 
 pub async fn run(args: &ModelArgs, json: bool) -> Result<()> {
-    let (checkpoint, mut model) = args.preview().await?;
-    let options = args.options_for_one(HubFiles::Text).await?;
+    let (checkpoint, options) = (args.checkpoint(HubFiles::Text).await?, args.options_for_one(HubFiles::Text).await?);
+    if Task::of(&checkpoint).await? != Task::Generate {
+        return print_pooling_model(checkpoint.name(), Preprocessor::inspect(&checkpoint, &options).await?, json);
+    }
+    let mut model = crate::inspect(&checkpoint, &options).await?;
     let devices = device_memories(args).await?;
     let budget = DeviceMemory::total_bytes(&devices);
     let mut placement = Ok(Vec::new());
@@ -70,6 +74,33 @@ pub async fn run(args: &ModelArgs, json: bool) -> Result<()> {
         "placement": placement.as_ref().ok(),
         "refusal": placement.as_ref().err(),
     }))
+}
+
+fn print_pooling_model(name: &str, shape: PoolingShape, json: bool) -> Result<()> {
+    let PoolingShape { family, parameters, layers, width, context, weight_bytes, total_bytes, .. } = shape;
+    let task = if shape.is_cross_encoder { "rerank" } else { "embed" };
+    if json {
+        return print_json(&json!({
+            "model": name,
+            "family": family,
+            "task": task,
+            "parameters": parameters,
+            "layers": layers,
+            "dimensions": width,
+            "context": context,
+            "weight_bytes": weight_bytes,
+            "total_bytes": total_bytes,
+        }));
+    }
+    let result = if shape.is_cross_encoder { "a score for each pair".into() } else { format!("{width} dimensions") };
+    let lines = [
+        format!("model       {name}"),
+        format!("family      {family}, {layers} layers"),
+        format!("parameters  {}", HumanCount(parameters)),
+        format!("task        {task}: {result}, from up to {context} tokens"),
+        format!("memory      {}, with {} of weights", size::show(total_bytes), size::show(weight_bytes)),
+    ];
+    print(lines.join("\n") + "\n")
 }
 
 /// Turns a lack of memory into the words that explain it, which are part of the report and no failure.

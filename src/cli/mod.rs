@@ -7,21 +7,27 @@ mod devices;
 mod input;
 mod inspect;
 mod job;
+mod list;
 mod logits;
 mod model;
 mod output;
 mod perplexity;
 mod progress;
 mod prompt;
+#[cfg(feature = "server")]
+mod ps;
+mod pull;
 mod quantize;
+mod remove;
 mod run;
 #[cfg(feature = "server")]
 mod serve;
 mod signals;
+mod source;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 pub use model::ModelArgs;
 pub use output::{exit_with, print, print_json};
 pub use progress::progress_bars;
@@ -29,9 +35,36 @@ pub use progress::progress_bars;
 use crate::runtime::size;
 pub use crate::runtime::terminal::init_logger;
 
+const EXAMPLES: &str = "\
+Examples:
+  warpweft run qwen3-0.6b                  chat in the terminal
+  warpweft pull Qwen/Qwen3-8B-GGUF:Q4_K_M  fetch a model
+  warpweft serve --all                     serve every stored model at http://127.0.0.1:8080";
+
+const RUN_EXAMPLES: &str = "\
+Examples:
+  warpweft run qwen3-0.6b
+  warpweft run Qwen/Qwen3-8B-GGUF:Q4_K_M \"Why is the sky blue?\"
+  git diff | warpweft run --model ./my-model --quant q8 \"Summarise this change.\"";
+
+const PULL_EXAMPLES: &str = "\
+Examples:
+  warpweft pull qwen3-0.6b
+  warpweft pull Qwen/Qwen3-8B --quant q4
+  warpweft pull https://huggingface.co/sentence-transformers/all-MiniLM-L6-v2";
+
+#[cfg(feature = "server")]
+const SERVE_EXAMPLES: &str = "\
+Each option can also be an environment variable, such as WARPWEFT_MAX_QUEUE, or a key of the --config file.
+
+Examples:
+  warpweft serve --model qwen3-0.6b
+  warpweft serve --model chat=Qwen/Qwen3-8B-GGUF:Q4_K_M --model embed=intfloat/e5-small-v2
+  warpweft serve --all --port 11434       in the place of Ollama";
+
 /// Runs language models on any GPU.
 #[derive(Debug, Parser)]
-#[command(name = "warpweft", version)]
+#[command(name = "warpweft", version, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -43,10 +76,23 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Stream one reply, or chat in the terminal
+    #[command(after_help = RUN_EXAMPLES)]
     Run(run::RunArgs),
-    /// Serve the OpenAI and Anthropic APIs over HTTP
+    /// Serve the OpenAI, Anthropic and Ollama APIs over HTTP
     #[cfg(feature = "server")]
-    Serve(serve::ServeArgs),
+    #[command(after_help = SERVE_EXAMPLES)]
+    Serve(serve::CommandLine),
+    /// Download a model, or move it to its newest revision
+    #[command(after_help = PULL_EXAMPLES)]
+    Pull(pull::PullArgs),
+    /// List the models on this computer
+    #[command(alias = "ls")]
+    List(list::ListArgs),
+    /// Delete downloads and quantised copies
+    Rm(remove::RemoveArgs),
+    /// List the models that a server has loaded
+    #[cfg(feature = "server")]
+    Ps(ps::PsArgs),
     /// Write the logits at every position of a prompt
     Logits(logits::LogitsArgs),
     /// Measure how well a model predicts a text
@@ -61,6 +107,9 @@ enum Command {
     Check(check::CheckArgs),
     /// Write a quantised copy of a model
     Quantize(quantize::QuantizeArgs),
+    /// Print the completion script for a shell
+    #[command(after_help = "Example:\n  source <(warpweft completions bash)")]
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the `warpweft` program.
@@ -69,9 +118,14 @@ pub fn main() -> ExitCode {
     init_logger();
     exit_with(pollster::block_on(async {
         match command {
-            Command::Run(args) => args.model.in_job(run::run(&args, json)).await,
+            Command::Run(args) => run::run_in_job(args, json).await,
             #[cfg(feature = "server")]
             Command::Serve(args) => serve::run_in_job(args).await,
+            Command::Pull(args) => pull::run(&args, json).await,
+            Command::List(args) => list::run(&args, json),
+            Command::Rm(args) => remove::run(&args, json),
+            #[cfg(feature = "server")]
+            Command::Ps(args) => ps::run(&args, json),
             Command::Logits(args) => args.model.in_job(logits::run(&args, json)).await,
             Command::Perplexity(args) => args.model.in_job(perplexity::run(&args, json)).await,
             Command::Prompt(args) => prompt::run(&args, json).await,
@@ -79,6 +133,11 @@ pub fn main() -> ExitCode {
             Command::Devices => devices::run(json).await,
             Command::Check(args) => check::run(args, json).await,
             Command::Quantize(args) => quantize::run(&args, json).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "warpweft", &mut script);
+                print(String::from_utf8_lossy(&script))
+            }
         }
     }))
 }

@@ -4,46 +4,16 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use super::output::note;
-use super::{job, progress_bars, size};
+use super::source::{SourceArgs, open_or_fetch};
+use super::{job, output, size};
+use crate::engine::{DeviceMemory, place};
 use crate::printable::printable;
 use crate::runtime::gguf_choice::propose_file;
 use crate::runtime::source::ModelSource;
-use crate::weights::Hub;
+use crate::runtime::store::Store;
 use crate::{
     Checkpoint, Draft, Engine, EngineOptions, Error, Gpu, GpuOptions, HubFiles, Inspection, Precision, Quant, Result,
 };
-
-const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
-
-// The option that names a checkpoint. clap would take a doc comment here for the command's description.
-#[derive(Clone, Debug, clap::Args)]
-pub(super) struct SourceArgs {
-    /// A checkpoint folder, a GGUF file, or a Hugging Face id (owner/name[@revision][:Q4_K_M]) or address
-    #[arg(long, value_name = "PATH|ID", default_value = DEFAULT_MODEL)]
-    model: String,
-}
-
-impl SourceArgs {
-    pub async fn checkpoint(&self, files: HubFiles) -> Result<Checkpoint> {
-        open_or_fetch("--model", &self.model, files).await
-    }
-}
-
-/// Opens `model`, which is the value of `flag`.
-pub(super) async fn open_or_fetch(flag: &str, model: &str, files: HubFiles) -> Result<Checkpoint> {
-    match ModelSource::resolve(model) {
-        Some(ModelSource::Hub(id)) => Checkpoint::from_hub(&id, files, &mut progress_bars()).await,
-        Some(ModelSource::Folder(path)) => {
-            let checkpoint = Checkpoint::open(&path).await?;
-            Ok(if files == HubFiles::Text && has_only_text(&path) { checkpoint.without_weights() } else { checkpoint })
-        }
-        None => {
-            let methods = if flag == "--draft" { "mtp, ngram, " } else { "" };
-            let forms = format!("{methods}a checkpoint folder, a GGUF file, or a hub id such as {DEFAULT_MODEL}");
-            Err(Error::Checkpoint(format!("there is no folder or file {model:?}; {flag} takes {forms}")))
-        }
-    }
-}
 
 /// Opens a GPU, and says on stderr which it is.
 pub(super) async fn open_gpu(options: &GpuOptions) -> Result<Gpu> {
@@ -62,22 +32,12 @@ pub(super) async fn open_adapters(folders: &[String]) -> Result<Vec<Checkpoint>>
     Ok(adapters)
 }
 
-/// Whether `folder` has no file that could hold weights. It is still enough to see whether the model would fit.
-fn has_only_text(folder: &str) -> bool {
-    let is_text = |name: &str| {
-        name.starts_with('.')
-            || name == "additional_chat_templates"
-            || [".json", ".jinja", ".md", ".txt"].iter().any(|extension| name.ends_with(extension))
-    };
-    std::fs::read_dir(folder).into_iter().flatten().flatten().all(|file| is_text(&file.file_name().to_string_lossy()))
-}
-
 /// The options of every command that loads a model.
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct ModelArgs {
     #[command(flatten)]
-    source: SourceArgs,
+    pub(super) source: SourceArgs,
     /// A GPU's index or part of its name; several, with commas, split the layers [default: the best real GPU]
     #[arg(long)]
     pub device: Option<String>,
@@ -114,6 +74,11 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
+    /// Returns the model's name, as the user gave it.
+    pub(super) fn name(&self) -> &str {
+        self.source.name()
+    }
+
     /// Opens the only GPU, and says on stderr which it is.
     pub async fn gpu(&self) -> Result<Gpu> {
         let wanted = self.wanted_devices().await;
@@ -162,19 +127,10 @@ impl ModelArgs {
         open_gpu(&options).await
     }
 
-    /// Opens the folder, or fetches `files` from the hub with progress bars.
+    /// Opens the folder or a stored copy in the chosen format, or fetches `files` from the hub with progress bars.
     pub async fn checkpoint(&self, files: HubFiles) -> Result<Checkpoint> {
-        match self.source.checkpoint(files).await {
-            Err(Error::SeveralModels(models)) => {
-                let budget = self.budget().await;
-                let proposal = match (propose_file(&models.choices, budget), budget.map(size::show)) {
-                    (Some(choice), Some(budget)) => format!("--model {} would fit the GPU's {budget}", choice.name),
-                    (Some(choice), None) => format!("try --model {}", choice.name),
-                    (None, Some(budget)) => format!("none that is supported would fit the GPU's {budget}"),
-                    (None, None) => "none of them is supported".into(),
-                };
-                Err(Error::request(format!("{models}\n{}", printable(proposal))))
-            }
+        match open_or_fetch("--model", self.name(), files, self.quant).await {
+            Err(error @ Error::SeveralModels(_)) => Err(explain_several(error, self.budget().await, "--model ")),
             outcome => outcome,
         }
     }
@@ -229,7 +185,7 @@ impl ModelArgs {
             None => None,
             Some("mtp") => Some(Draft::Mtp),
             Some("ngram") => Some(Draft::Ngram),
-            Some(model) => Some(Draft::Checkpoint(open_or_fetch("--draft", model, files).await?)),
+            Some(model) => Some(Draft::Checkpoint(open_or_fetch("--draft", model, files, Quant::None).await?)),
         })
     }
 
@@ -252,20 +208,58 @@ impl ModelArgs {
 
     /// Returns the folders that hold the model, its draft and its adapters, once those have been opened.
     pub(super) fn folders(&self) -> Vec<PathBuf> {
-        let names = [&self.source.model].into_iter().chain(&self.draft).chain(&self.lora);
-        let folder = |name: &String| match ModelSource::resolve(name)? {
-            ModelSource::Hub(id) => Hub::from_environment().ok()?.cached_folder(&id),
+        let Ok(store) = Store::from_environment() else { return Vec::new() };
+        let names = [self.name()].into_iter().chain(self.draft.iter().chain(&self.lora).map(String::as_str));
+        let folder = |name| match store.resolve(name)? {
+            ModelSource::Hub(id) => store.hub().cached_folder(&id),
             ModelSource::Folder(path) => Some(path.into()),
         };
         names.filter_map(folder).collect()
     }
 
+    /// Loads the model. One that does not fit is refused before its download or, at a terminal, offered in a format that
+    /// does.
     pub(super) async fn load(&self, options: &EngineOptions) -> Result<Engine> {
-        job::load(&self.gpus().await?, &self.checkpoint(HubFiles::All).await?, options).await
+        let (gpus, mut options, mut model) = (self.gpus().await?, options.clone(), self.clone());
+        let mut outcome = Ok(());
+        if !job::is_split_over_ranks() && self.source.needs_download(self.quant).await {
+            let devices: Vec<DeviceMemory> = gpus.iter().map(DeviceMemory::of).collect();
+            outcome = place(&self.checkpoint(HubFiles::Text).await?, &options, &devices).await.map(drop);
+        }
+        let refusal = match outcome {
+            Ok(()) => match job::load(&gpus, &self.checkpoint(HubFiles::All).await?, &options).await {
+                Ok(engine) => return Ok(engine),
+                Err(error) => error,
+            },
+            Err(error) => error,
+        };
+        options.quant = offer_format(&refusal, "Load it").ok_or(refusal)?;
+        model.quant = options.quant;
+        job::load(&gpus, &model.checkpoint(HubFiles::All).await?, &options).await
     }
 
     /// Runs a command that loads this model or, on a later rank of an MPI job, some layers for it.
     pub(super) async fn in_job(&self, command: impl Future<Output = Result<()>>) -> Result<()> {
         job::run(self, self.checkpoint(HubFiles::All), &self.lora, command).await
     }
+}
+
+/// Asks a user at a terminal whether to do `what` in the format that would fit, and returns that format if so.
+pub(super) fn offer_format(refusal: &Error, what: &str) -> Option<Quant> {
+    let Error::DoesNotFit(details) = refusal else { return None };
+    let format = details.alternatives.format.as_ref()?;
+    let question = format!("{refusal}.\n{what} in {}, which needs {}?", format.quant, size::show(format.needed));
+    format.quant.parse().ok().filter(|_| output::confirm(&question))
+}
+
+/// Adds a proposal to an error that lists several GGUF models. `flag` goes before the proposed name.
+pub(super) fn explain_several(error: Error, budget: Option<u64>, flag: &str) -> Error {
+    let Error::SeveralModels(models) = error else { return error };
+    let proposal = match (propose_file(&models.choices, budget), budget.map(size::show)) {
+        (Some(choice), Some(budget)) => format!("{flag}{} would fit the GPU's {budget}", choice.name),
+        (Some(choice), None) => format!("try {flag}{}", choice.name),
+        (None, Some(budget)) => format!("none that is supported would fit the GPU's {budget}"),
+        (None, None) => "none of them is supported".into(),
+    };
+    Error::request(format!("{models}\n{}", printable(proposal)))
 }

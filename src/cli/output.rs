@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::process::ExitCode;
 
 use super::advice::with_advice;
+use crate::printable::printable;
 pub(super) use crate::runtime::terminal::note;
 use crate::runtime::terminal::{escape_controls, harmless};
 use crate::{Error, Result};
@@ -22,6 +23,29 @@ pub fn print(text: impl Display) -> Result<()> {
 pub fn print_json(value: &serde_json::Value) -> Result<()> {
     // serde_json leaves DEL and the C1 controls as they are, and some terminals obey those.
     print(format_args!("{}\n", escape_controls(&value.to_string())))
+}
+
+/// Writes rows as columns, of which the first row is the heading.
+pub fn print_table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> Result<()> {
+    let rows: Vec<[String; COLUMNS]> = rows.iter().map(|row| row.each_ref().map(printable)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; COLUMNS] = std::array::from_fn(width);
+    for row in &rows {
+        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}   ")).collect();
+        print(format_args!("{}\n", line.trim_end()))?;
+    }
+    Ok(())
+}
+
+/// Asks a question whose default answer is yes. Without a terminal, the answer is no.
+pub fn confirm(question: &str) -> bool {
+    if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+        return false;
+    }
+    let _ = write!(io::stderr(), "{} [Y/n] ", harmless(question));
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer).is_ok_and(|bytes| bytes > 0)
+        && ["", "y", "yes"].contains(&&*answer.trim().to_lowercase())
 }
 
 /// Reports a failure on stderr, and returns the exit code. A reader that has seen enough, such as `head`, is no failure.

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::logits::PromptLogits;
-use super::model::open_or_fetch;
 use super::progress::token_bar;
+use super::source::open_or_fetch;
 use super::{ModelArgs, job, print, print_json};
 use crate::chat::Tokenizer;
 use crate::runtime::text_file;
@@ -55,7 +55,7 @@ pub async fn run(args: &PerplexityArgs, json: bool) -> Result<()> {
     let mut engine = job::load(&gpus, &args.model.checkpoint(HubFiles::All).await?, &options).await?;
     let mut reference = None;
     if let Some(name) = &args.reference {
-        let checkpoint = open_or_fetch(REFERENCE_FLAG, name, HubFiles::All).await?;
+        let checkpoint = open_or_fetch(REFERENCE_FLAG, name, HubFiles::All, crate::Quant::None).await?;
         let EngineOptions { precision, context, max_sequences, chunk, adapters, split, precompile, .. } = options;
         let as_stored = EngineOptions::default();
         let options =
@@ -75,7 +75,7 @@ async fn check_reference(name: &str, model: &Inspection, text: &str, ids: &[u32]
     if job::is_split_over_ranks() {
         return Err(Error::request(format!("an MPI job holds one model, so it takes no {REFERENCE_FLAG}")));
     }
-    let checkpoint = open_or_fetch(REFERENCE_FLAG, name, HubFiles::Text).await?;
+    let checkpoint = open_or_fetch(REFERENCE_FLAG, name, HubFiles::Text, crate::Quant::None).await?;
     let refuse = |problem: String| {
         Err(Error::request(format!("{} is not a copy of the same model: {problem}", checkpoint.name())))
     };

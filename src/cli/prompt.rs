@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::model::SourceArgs;
+use super::source::SourceArgs;
 use super::{input, print, print_json};
 use crate::chat::{self, Conversation};
 use crate::{HubFiles, Result};

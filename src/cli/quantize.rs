@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::model::{SourceArgs, open_gpu};
+use super::model::open_gpu;
 use super::output::note;
 use super::progress::token_bar;
+use super::source::SourceArgs;
 use super::{print_json, progress_bars, signals, size};
 use crate::atomic::AtomicFolder;
 use crate::chat::Tokenizer;
@@ -89,7 +90,7 @@ async fn prompts(file: &Path, checkpoint: &Checkpoint, window: usize) -> Result<
         return Err(Error::request(format!("{} has no text to calibrate with", file.display())));
     }
     let tokenizer = Tokenizer::load(checkpoint).await?;
-    let (ids, prefix) = (tokenizer.encode(&text)?, tokenizer.document_prefix());
+    let (ids, prefix) = (tokenizer.encode(&text)?, &tokenizer.frame().prefix[..]);
     if ids.len() < window {
         log::warn!("{} has only {} tokens; a few thousand calibrate better", file.display(), ids.len());
     }

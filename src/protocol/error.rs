@@ -1,4 +1,4 @@
-//! Errors in the shapes that OpenAI's and Anthropic's clients expect.
+//! Errors in the shapes that OpenAI's, Anthropic's and Ollama's clients expect.
 
 use serde::Serialize;
 
@@ -42,6 +42,11 @@ struct AnthropicDetails<'a> {
     message: &'a str,
 }
 
+#[derive(Serialize)]
+pub struct OllamaError<'a> {
+    error: &'a str,
+}
+
 impl ApiError {
     pub fn new(status: impl Into<u16>, message: impl Into<String>) -> Self {
         Self { status: status.into(), message: message.into(), redacted: None, param: None, code: None }
@@ -66,6 +71,10 @@ impl ApiError {
         OpenAiError {
             error: OpenAiDetails { message: &self.message, kind, param: self.param.as_deref(), code: self.code },
         }
+    }
+
+    pub fn ollama(&self) -> OllamaError<'_> {
+        OllamaError { error: &self.message }
     }
 
     pub fn anthropic(&self) -> AnthropicError<'_> {

@@ -1,4 +1,4 @@
-//! The parameters that every API takes: the model, sampling, streaming, and the use of the prefix cache.
+//! The parameters that every API takes: sampling, streaming, and the use of the prefix cache.
 
 use std::collections::BTreeMap;
 
@@ -16,9 +16,6 @@ const MAX_STOP_TOKENS: usize = 256;
 /// How to generate the replies to one request, whichever API it came by.
 #[derive(Debug)]
 pub struct Generation {
-    /// The model or LoRA adapter that the request names.
-    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "a tab has one model"))]
-    pub model: Option<String>,
     pub settings: Settings,
     pub is_streamed: bool,
     /// The request's `n`.
@@ -31,7 +28,9 @@ pub struct Generation {
 
 #[derive(Deserialize)]
 struct Params {
-    model: Option<String>,
+    /// The server has chosen the model by now, and a tab has only one.
+    #[serde(rename = "model")]
+    _model: Option<String>,
     stream: Option<bool>,
     do_sample: Option<bool>,
     temperature: Option<f32>,
@@ -54,6 +53,9 @@ struct Params {
 }
 
 impl Generation {
+    /// The seeds of a prompt's replies are this far apart, so that the replies of neighbouring seeds have none in common.
+    pub const SEED_STEP: u64 = 1 << 48;
+
     /// Reads the keys that the request's own API has left, and refuses those that remain. `defaults` are the model's.
     pub(super) fn read(keys: Object, defaults: &Settings) -> Result<Self> {
         let params: Params = deserialize(Value::Object(keys))?;
@@ -75,7 +77,6 @@ impl Generation {
             return Err(Error::invalid_param("cache_salt", format!("has more than {MAX_SALT_BYTES} bytes")));
         }
         Ok(Self {
-            model: params.model,
             settings,
             is_streamed: params.stream.unwrap_or(false),
             replies_per_prompt: 1,
@@ -83,6 +84,15 @@ impl Generation {
             cache_salt,
             cache_prompt: params.cache_prompt.unwrap_or(true),
         })
+    }
+
+    /// The value for [`Self::logprobs`] in the APIs that have a switch `logprobs` and a count `top_logprobs`.
+    pub(super) fn logprobs_of(is_on: Option<bool>, count: Option<usize>) -> Result<Option<usize>> {
+        match (is_on, count.unwrap_or(0)) {
+            (Some(true), count) => Ok(Some(count)),
+            (_, 0) => Ok(None),
+            _ => Err(Error::invalid_param("top_logprobs", "needs `logprobs` to be true")),
+        }
     }
 
     /// Gives `request` what the settings do not hold. Requests share the prefix cache only if they have the same

@@ -1,4 +1,4 @@
-//! The bodies of OpenAI's and Anthropic's APIs as serde types, and their translation to and from [`crate::chat`].
+//! The bodies of OpenAI's, Anthropic's and Ollama's APIs as serde types, and their translation to and from [`crate::chat`].
 //!
 //! Each API has a folder. Its `request.rs` reads a body into a conversation or prompts, and a `Generation` that says how
 //! to sample. Its `response.rs` has a `Responder`, which turns the engine's updates into a response, streamed or whole.
@@ -18,9 +18,15 @@ pub mod chat_completions;
 #[cfg(any(feature = "http", feature = "web"))]
 mod choices;
 #[cfg(any(feature = "http", feature = "web"))]
+pub mod embeddings;
+#[cfg(any(feature = "http", feature = "web"))]
 mod generation;
 #[cfg(any(feature = "http", feature = "web"))]
 mod output_constraints;
+#[cfg(any(feature = "http", feature = "web"))]
+mod raw_prompt;
+#[cfg(any(feature = "http", feature = "web"))]
+pub mod rerank;
 #[cfg(any(feature = "http", feature = "web"))]
 mod responder;
 #[cfg(any(feature = "http", feature = "web"))]
@@ -37,6 +43,8 @@ pub mod messages;
 #[cfg(feature = "http")]
 pub mod models;
 #[cfg(feature = "http")]
+pub mod ollama;
+#[cfg(feature = "http")]
 pub mod responses;
 
 #[cfg(feature = "http")]
@@ -45,5 +53,7 @@ pub use choices::TokenBytes;
 pub use error::ApiError;
 #[cfg(any(feature = "http", feature = "web"))]
 pub use generation::Generation;
+#[cfg(any(feature = "http", feature = "web"))]
+pub use raw_prompt::RawPrompt;
 #[cfg(any(feature = "http", feature = "web"))]
 pub use responder::{Responder, SseEvent, Update, Usage};

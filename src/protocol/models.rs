@@ -1,6 +1,19 @@
 //! `/v1/models`. OpenAI's and Anthropic's clients both ask there, so its bodies have the fields of both.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+
+use super::json::parse;
+use crate::Result;
+
+/// The `model` in the body of any request. It is read first, since the rest of the body has that model's defaults.
+pub fn requested_model(body: &[u8]) -> Result<Option<String>> {
+    #[derive(Deserialize)]
+    #[serde(expecting = "a JSON object")]
+    struct Params {
+        model: Option<String>,
+    }
+    Ok(parse::<Params>(body)?.model)
+}
 
 #[derive(Serialize)]
 pub struct ModelList<'a> {
@@ -36,7 +49,7 @@ impl<'a> ModelList<'a> {
 }
 
 impl<'a> ModelInfo<'a> {
-    /// `context` is `None` while the model loads.
+    /// `context` is `None` unless the model is loaded.
     pub fn new(id: &'a str, created: jiff::Timestamp, context: Option<usize>) -> Self {
         Self {
             id,

@@ -11,11 +11,11 @@ use crate::{Error, RequestError, Result};
 
 const OMITTED_IMAGE: &str = "[image omitted: this model reads only text]";
 
-fn defaults() -> Settings {
+pub(super) fn defaults() -> Settings {
     pollster::block_on(Settings::load(&testing::checkpoint(&[]).1, None)).unwrap()
 }
 
-fn merged(mut base: Value, more: Value) -> Vec<u8> {
+pub(super) fn merged(mut base: Value, more: Value) -> Vec<u8> {
     base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     base.to_string().into_bytes()
 }
@@ -33,7 +33,7 @@ fn responses(more: Value) -> Result<ResponsesRequest> {
     ResponsesRequest::parse(&merged(json!({"input": "a"}), more), &defaults(), &ItemStore::default())
 }
 
-fn refused_param<T: std::fmt::Debug>(result: Result<T>) -> String {
+pub(super) fn refused_param<T: std::fmt::Debug>(result: Result<T>) -> String {
     match result {
         Err(Error::Request(RequestError::InvalidParam { path, .. })) => path,
         other => panic!("expected a refused parameter, not {other:?}"),

@@ -1,4 +1,4 @@
-//! The catalogue: the models that the desktop app and the web page suggest.
+//! The catalogue: the models that the programs and the web page suggest, and know by short names.
 
 use std::sync::LazyLock;
 
@@ -58,7 +58,23 @@ pub fn entries() -> &'static [Entry] {
     &ENTRIES
 }
 
+/// Finds an entry by its short name, its name, or its id without the owner. Case, spaces, hyphens and colons do not count,
+/// so `qwen3:0.6b` will do.
+pub fn find(name: &str) -> Option<&'static Entry> {
+    let plain = |name: &str| name.replace([' ', '-', ':'], "").to_lowercase();
+    let wanted = plain(name);
+    entries().iter().find(|entry| {
+        let repository = entry.id.rsplit('/').next().unwrap_or(&entry.id);
+        [entry.short_name(), &entry.name, repository].into_iter().any(|own| plain(own) == wanted)
+    })
+}
+
 impl Entry {
+    /// Returns the name to type, such as `qwen3-0.6b`.
+    pub fn short_name(&self) -> &str {
+        self.config.trim_end_matches(".json")
+    }
+
     /// Returns the model's shape and memory, without any download.
     pub async fn inspect(&self, options: &EngineOptions) -> Result<Inspection> {
         let (_, config) = CONFIGS.iter().find(|(file, _)| *file == self.config).expect("every config is embedded");
@@ -74,6 +90,15 @@ mod tests {
 
     fn inspection(entry: &Entry) -> Inspection {
         block_on(entry.inspect(&EngineOptions { max_sequences: 1, ..EngineOptions::default() })).unwrap()
+    }
+
+    #[test]
+    fn no_two_entries_share_a_name() {
+        for entry in entries() {
+            for name in [entry.short_name(), &entry.name, entry.id.rsplit('/').next().unwrap()] {
+                assert_eq!(find(name).unwrap().id, entry.id);
+            }
+        }
     }
 
     #[test]

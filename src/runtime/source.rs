@@ -4,8 +4,9 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::catalogue;
+use super::store::ollama_name;
 use crate::weights::HubAddress;
-#[cfg(feature = "desktop")]
 use crate::{Error, Result};
 
 /// A model on the hub or on this machine. The desktop app stores it, so its serialised form must not change.
@@ -14,27 +15,28 @@ use crate::{Error, Result};
 pub enum ModelSource {
     /// A repository's id, such as `Qwen/Qwen3-0.6B`, with any revision and GGUF tag.
     Hub(String),
-    /// The path of a checkpoint folder or of a GGUF file.
+    /// The path of a checkpoint folder, of a GGUF file, or of one of Ollama's manifests.
     Folder(String),
 }
 
 impl ModelSource {
-    /// Takes `name` for a folder if that path exists, and else for a hub id. A mistyped path gives `None`, so that the
-    /// hub never gets to see it.
+    /// Takes `name` for a folder if that path exists, and else for a short name of the catalogue or a hub id. A mistyped
+    /// path gives `None`, so that the hub never gets to see it.
     pub fn resolve(name: &str) -> Option<Self> {
+        let (short_name, revision) = name.split_at(name.find('@').unwrap_or(name.len()));
         if Path::new(name).exists() {
             Some(Self::Folder(name.into()))
+        } else if let Some(entry) = catalogue::find(short_name) {
+            Some(Self::Hub(format!("{}{revision}", entry.id)))
         } else if !HubAddress::is_page(name) && looks_like_a_path(name) {
             None
         } else {
             Some(Self::Hub(name.into()))
         }
     }
-}
 
-#[cfg(feature = "desktop")]
-impl ModelSource {
     /// Reads what a user typed or pasted where no shell has tidied it: a path, a hub id, or the URL of a model's page.
+    #[cfg(feature = "desktop")]
     pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim().trim_matches('"');
         if HubAddress::is_page(text)
@@ -66,6 +68,19 @@ impl ModelSource {
         }
     }
 
+    /// Returns the same source in the form to store.
+    pub fn absolute(&self) -> Result<Self> {
+        match self {
+            Self::Hub(_) => Ok(self.clone()),
+            Self::Folder(path) => Self::folder(Path::new(path)),
+        }
+    }
+
+    /// Returns the name that a user would give: the id, the path, or Ollama's name.
+    pub fn full_name(&self) -> String {
+        ollama_name(Path::new(self.location())).unwrap_or_else(|| self.location().into())
+    }
+
     /// Returns the id or the path.
     pub fn location(&self) -> &str {
         let (Self::Hub(location) | Self::Folder(location)) = self;
@@ -73,17 +88,19 @@ impl ModelSource {
     }
 
     /// Returns the name to show: the catalogue's, or else the last part of the id or the path.
+    #[cfg(any(test, feature = "desktop"))]
     pub fn name(&self) -> String {
         match self.entry() {
             Some(entry) => entry.name.clone(),
-            None => Path::new(self.location()).file_name().unwrap_or_default().to_string_lossy().into(),
+            None => Path::new(&self.full_name()).file_name().unwrap_or_default().to_string_lossy().into(),
         }
     }
 
     /// Returns the model's entry in the catalogue, if it has one.
-    pub fn entry(&self) -> Option<&'static super::catalogue::Entry> {
+    #[cfg(any(test, feature = "desktop"))]
+    pub fn entry(&self) -> Option<&'static catalogue::Entry> {
         let Self::Hub(id) = self else { return None };
-        super::catalogue::entries().iter().find(|entry| entry.id == *id)
+        catalogue::entries().iter().find(|entry| entry.id == *id)
     }
 }
 

@@ -11,12 +11,11 @@ use axum::http::header::{self, HeaderMap, HeaderName};
 use axum::http::uri::Authority;
 use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use super::Server;
-use super::error::respond;
 use crate::protocol::ApiError;
 
 #[derive(Debug, Default)]
@@ -38,7 +37,7 @@ pub async fn check_host_and_origin(State(server): State<Arc<Server>>, request: R
     let access = &server.options.access;
     match access.check_host(request.headers()).and_then(|()| access.check_origin(request.headers())) {
         Ok(()) => next.run(request).await,
-        Err(error) => respond(error, request.uri().path()),
+        Err(error) => error.into_response(),
     }
 }
 
@@ -58,7 +57,7 @@ pub async fn check_key(State(server): State<Arc<Server>>, mut request: Request, 
     } else if request.uri().path() != "/health" {
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
         let error = ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key");
-        return respond(error, request.uri().path());
+        return error.into_response();
     }
     next.run(request).await
 }

@@ -3,8 +3,8 @@
 use axum::http::StatusCode;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::Server;
 use super::access::Tenant;
+use super::call::Call;
 use crate::chat::{Conversation, ReplyDecoder};
 use crate::engine::Limits;
 use crate::protocol::{ApiError, Generation};
@@ -16,8 +16,6 @@ const MAX_PROMPT_TOKENS: usize = 1 << 23;
 const MAX_LOGPROBS: usize = 1 << 20;
 /// Each reply under a grammar keeps a parser whose memory grows with its length.
 const MAX_CONSTRAINED_REPLIES: usize = 128;
-/// The seeds of a prompt's replies are this far apart, so that the replies of neighbouring seeds have none in common.
-const SEED_STEP: u64 = 1 << 48;
 
 /// The replies that one request asks for.
 pub struct Batch {
@@ -28,8 +26,6 @@ pub struct Batch {
     pub is_streamed: bool,
     /// Each prompt counts once, however many replies it has.
     pub prompt_tokens: usize,
-    /// The name of the model or LoRA adapter that answers.
-    pub model_name: String,
     pub limits: Limits,
     adapter: Option<usize>,
     tenant: Tenant,
@@ -38,10 +34,9 @@ pub struct Batch {
 
 impl Batch {
     /// Takes places in the queue for the replies to `prompts` prompts, before any time is spent on those.
-    pub fn admit(server: &Server, tenant: Tenant, generation: &Generation, prompts: usize) -> Result<Self, ApiError> {
-        let limits = server.worker.limits()?;
-        let (model_name, adapter) = server.options.model.choose(generation.model.as_deref())?;
-        let queue = server.queue(limits.max_sequences);
+    pub fn admit(call: &Call, generation: &Generation, prompts: usize) -> Result<Self, ApiError> {
+        let limits = call.model.generator()?.worker.limits()?;
+        let queue = call.server.queue(&call.choice.offer.name, limits.max_sequences);
         let capacity = queue.capacity;
         let reply_count = prompts.saturating_mul(generation.replies_per_prompt);
         if !(1..=capacity).contains(&reply_count) {
@@ -58,23 +53,17 @@ impl Batch {
             replies_per_prompt: generation.replies_per_prompt,
             is_streamed: generation.is_streamed,
             prompt_tokens: 0,
-            model_name,
             limits,
-            adapter,
-            tenant,
+            adapter: call.choice.adapter,
+            tenant: call.tenant,
             reply_count,
         })
     }
 
     /// The replies that are the assistant's next turn in `conversation`.
-    pub fn for_chat(
-        server: &Server,
-        tenant: Tenant,
-        generation: &Generation,
-        conversation: &Conversation,
-    ) -> Result<Self, ApiError> {
-        let chat = server.options.model.chat()?;
-        let mut batch = Self::admit(server, tenant, generation, 1)?;
+    pub fn for_chat(call: &Call, generation: &Generation, conversation: &Conversation) -> Result<Self, ApiError> {
+        let chat = call.model.generator()?.text.chat()?;
+        let mut batch = Self::admit(call, generation, 1)?;
         let (request, decoder) = chat.prepare_within(conversation, &generation.settings, batch.limits.context)?;
         batch.add_prompt(generation, request, &decoder)?;
         Ok(batch)
@@ -100,7 +89,7 @@ impl Batch {
         }
         for _ in 0..self.replies_per_prompt {
             self.replies.push((request.clone(), decoder.clone()));
-            request.sampling.seed = request.sampling.seed.wrapping_add(SEED_STEP);
+            request.sampling.seed = request.sampling.seed.wrapping_add(Generation::SEED_STEP);
         }
         Ok(())
     }

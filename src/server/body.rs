@@ -30,7 +30,8 @@ pub struct BodyLimits {
     large_in_work: Arc<Semaphore>,
 }
 
-struct Received {
+/// A body, which counts against the limit on memory until it is dropped.
+pub struct Received {
     bytes: Vec<u8>,
     memory: Vec<OwnedSemaphorePermit>,
 }
@@ -46,25 +47,28 @@ impl BodyLimits {
         }
     }
 
-    /// Receives `body`, and calls `work` with it on a thread that may block.
-    pub async fn process<T: Send + 'static>(
-        &self,
-        body: Body,
-        work: impl FnOnce(&[u8]) -> Result<T, ApiError> + Send + 'static,
-    ) -> Result<T, ApiError> {
+    pub async fn receive(&self, body: Body) -> Result<Arc<Received>, ApiError> {
         let too_slow = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the request's body came too slowly");
-        let received = timeout(BODY_TIMEOUT, self.receive(body)).await.map_err(too_slow)??;
-        let in_work = if received.bytes.len() <= SMALL_BODY_BYTES { &self.small_in_work } else { &self.large_in_work };
-        let turn = in_work.clone().acquire_owned().await;
-        let task = tokio::task::spawn_blocking(move || {
-            // The work goes on if the client hangs up, so the permits have to live here.
-            let _permits = (turn, received.memory);
-            work(&received.bytes)
-        });
-        task.await.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "an internal error occurred"))?
+        timeout(BODY_TIMEOUT, self.collect(body)).await.map_err(too_slow)?.map(Arc::new)
     }
 
-    async fn receive(&self, body: Body) -> Result<Received, ApiError> {
+    /// Calls `work` with a body, on a thread that may block.
+    pub async fn process<T: Send + 'static>(
+        &self,
+        body: &Arc<Received>,
+        work: impl FnOnce(&[u8]) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let in_work = if body.bytes.len() <= SMALL_BODY_BYTES { &self.small_in_work } else { &self.large_in_work };
+        let (turn, body) = (in_work.clone().acquire_owned().await, body.clone());
+        blocking(move || {
+            // The work goes on if the client hangs up, so the permit has to live here.
+            let _turn = turn;
+            work(&body.bytes)
+        })
+        .await
+    }
+
+    async fn collect(&self, body: Body) -> Result<Received, ApiError> {
         if body.size_hint().lower() > self.max_bytes as u64 {
             return Err(refuse(body.into_data_stream(), self.too_large()));
         }
@@ -99,6 +103,14 @@ impl BodyLimits {
             format!("the request's body is over the limit of {} bytes, which --max-body sets", self.max_bytes);
         ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
     }
+}
+
+/// Calls `work` on a thread that may block.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    let outcome = tokio::task::spawn_blocking(work).await;
+    outcome.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "an internal error occurred"))?
 }
 
 /// Discards the `rest` of a body in the background, and returns `error`.

@@ -27,6 +27,8 @@ struct Line {
     write: Option<fn(&str)>,
     /// The method and the path, without the query.
     route: String,
+    /// The name of the model that answers, once that is known.
+    model: String,
     received: Instant,
     status: u16,
     usage: Option<Usage>,
@@ -41,6 +43,7 @@ pub async fn record(State(server): State<Arc<Server>>, mut request: Request, nex
     let log = RequestLog(Arc::new(Mutex::new(Line {
         write: Some(server.options.log),
         route: printable(format_args!("{} {}", request.method(), request.uri().path())),
+        model: String::new(),
         received: Instant::now(),
         status: CLIENT_CLOSED,
         usage: None,
@@ -52,7 +55,7 @@ pub async fn record(State(server): State<Arc<Server>>, mut request: Request, nex
 
     let response = next.run(request).await;
     let status: StatusCode = response.status();
-    server.metrics.count_response(status);
+    server.metrics.count_response(&log.line().model, status);
     log.line().status = status.as_u16();
     if let Some(error) = response.extensions().get() {
         log.note_error(error);
@@ -64,6 +67,10 @@ pub async fn record(State(server): State<Arc<Server>>, mut request: Request, nex
 }
 
 impl RequestLog {
+    pub fn note_model(&self, name: &str) {
+        self.line().model = name.into();
+    }
+
     /// Records the tokens so far, and whether every reply is done.
     pub fn note_progress(&self, usage: Usage, is_done: bool) {
         let mut line = self.line();
@@ -74,7 +81,7 @@ impl RequestLog {
         }
     }
 
-    /// Records the length of a prompt that was only counted.
+    /// Records the length of a prompt from which nothing is generated.
     pub fn note_count(&self, prompt_tokens: usize) {
         self.note_progress(Usage { prompt_tokens, ..Usage::default() }, true);
     }
@@ -92,6 +99,9 @@ impl Display for Line {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let seconds = self.received.elapsed().as_secs_f64();
         write!(out, "{:.0} {} {} in {seconds:.2} s", jiff::Timestamp::now(), self.route, self.status)?;
+        if !self.model.is_empty() {
+            write!(out, ", {}", printable(&self.model))?;
+        }
         if let Some(usage) = self.usage {
             write!(out, ", {} prompt tokens", usage.prompt_tokens)?;
             if let Some(cached_tokens) = usage.cached_tokens {

@@ -1,38 +1,60 @@
-//! The server's routes, and the handlers of those that need no engine.
+//! The server's routes.
 
 use std::sync::Arc;
 
-use axum::extract::{Path, Request, State};
+use axum::extract::{Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
-use axum::middleware::{from_fn_with_state, map_response};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::middleware::{from_fn, from_fn_with_state, map_response};
+use axum::response::Response;
+use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
-use serde_json::json;
 
+use super::call::Arrival;
 use super::endpoints::{self, Endpoint};
-use super::error::respond;
-use super::{Server, access, generation, metrics, request_log};
+use super::{Server, access, error, generation, listing, metrics, pooling, request_log};
+use crate::embedding::Task;
 use crate::protocol::ApiError;
-use crate::protocol::models::{ModelInfo, ModelList};
+use crate::protocol::ollama::{Route, Version};
 
 pub fn router(server: Arc<Server>) -> Router {
-    let generate = |endpoint: Endpoint| post(move |server, request| generation::answer(server, request, endpoint));
+    let generate = |endpoint: Endpoint| for_model(Task::Generate, move |arrival| generation::answer(arrival, endpoint));
+    let ollama = |route| for_model(Task::Generate, move |arrival| generation::answer_ollama(arrival, route));
     let refuse = |status: StatusCode| {
         move |request: Request| async move {
-            let path = request.uri().path();
-            respond(ApiError::new(status, format!("there is no {} {path}", request.method())), path)
+            ApiError::new(status, format!("there is no {} {}", request.method(), request.uri().path()))
         }
     };
-    Router::new()
+    let mut router = Router::new();
+    for path in ["pull", "push", "create", "copy", "delete"] {
+        let message =
+            "clients cannot change the models; the server's operator can, with `warpweft pull` and `warpweft rm`";
+        router = router.route(
+            &format!("/api/{path}"),
+            axum::routing::any(async move || ApiError::new(StatusCode::FORBIDDEN, message)),
+        );
+    }
+    router
         .route("/v1/chat/completions", generate(endpoints::chat_completions))
         .route("/v1/completions", generate(endpoints::completions))
         .route("/v1/responses", generate(endpoints::responses))
         .route("/v1/messages", generate(endpoints::messages))
-        .route("/v1/messages/count_tokens", post(endpoints::count_tokens))
-        .route("/v1/models", get(list_models))
-        .route("/v1/models/{*name}", get(show_model))
-        .route("/health", get(health))
+        .route("/v1/messages/count_tokens", for_model(Task::Generate, generation::count_tokens))
+        .route("/v1/embeddings", for_model(Task::Embed, pooling::embeddings))
+        .route("/v1/rerank", for_model(Task::Rerank, pooling::rerank))
+        .route("/v2/rerank", for_model(Task::Rerank, pooling::rerank))
+        .route("/v1/models", get(listing::list_models))
+        .route("/v1/models/{*name}", get(listing::show_model))
+        .route("/api/chat", ollama(Route::Chat))
+        .route("/api/generate", ollama(Route::Generate))
+        .route("/api/embed", for_model(Task::Embed, |arrival| pooling::ollama_embed(arrival, false)))
+        .route("/api/embeddings", for_model(Task::Embed, |arrival| pooling::ollama_embed(arrival, true)))
+        .route("/api/show", for_model(None, listing::show))
+        .route("/api/tags", get(listing::tags))
+        .route("/api/ps", get(listing::ps))
+        .route("/api/version", get(async || Json(Version::CURRENT)))
+        // Ollama's clients ask here whether the server is up.
+        .route("/", get(async || "warpweft is running"))
+        .route("/health", get(listing::health))
         .route("/metrics", get(metrics::report))
         .fallback(refuse(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
@@ -40,38 +62,23 @@ pub fn router(server: Arc<Server>) -> Router {
         .layer(from_fn_with_state(server.clone(), access::check_key))
         .layer(access::cors())
         .layer(from_fn_with_state(server.clone(), access::check_host_and_origin))
+        .layer(from_fn(error::write_body))
         .layer(map_response(forbid_sniffing))
         .layer(from_fn_with_state(server.clone(), request_log::record))
         .with_state(server)
+}
+
+/// A route whose requests name a model, which must have the `task` if there is one.
+fn for_model<Answer: Future<Output = Result<Response, ApiError>> + Send>(
+    task: impl Into<Option<Task>>,
+    answer: impl FnOnce(Arrival) -> Answer + Clone + Send + Sync + 'static,
+) -> MethodRouter<Arc<Server>> {
+    let task = task.into();
+    post(move |State(server), request| async move { answer(Arrival::receive(server, request, task).await?).await })
 }
 
 /// Responses hold clients' and models' text, which a browser must not take for a page.
 async fn forbid_sniffing(mut response: Response) -> Response {
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
-}
-
-async fn health(State(server): State<Arc<Server>>) -> Response {
-    match server.worker.limits() {
-        Ok(_) => Json(json!({"status": "ok"})).into_response(),
-        Err(error) => respond(error.into(), "/health"),
-    }
-}
-
-async fn list_models(State(server): State<Arc<Server>>) -> Response {
-    let models = server.options.model.names().map(|name| model_info(&server, name));
-    Json(ModelList::new(models.collect())).into_response()
-}
-
-async fn show_model(State(server): State<Arc<Server>>, Path(name): Path<String>) -> Response {
-    let model = &server.options.model;
-    if model.names().any(|known| known == name) {
-        Json(model_info(&server, &name)).into_response()
-    } else {
-        respond(model.unknown(&name), "/v1/models")
-    }
-}
-
-fn model_info<'a>(server: &Server, name: &'a str) -> ModelInfo<'a> {
-    ModelInfo::new(name, server.options.model.created, server.worker.limits().ok().map(|limits| limits.context))
 }

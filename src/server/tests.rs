@@ -1,29 +1,61 @@
 //! What `tests/server` cannot do from outside: lose the device.
 
 use std::net::TcpListener;
-use std::sync::mpsc;
+use std::sync::{Arc, Mutex, mpsc};
 
 use pollster::block_on;
 use serde_json::{Value, json};
 
-use super::{Access, Model, Options, serve};
-use crate::{Checkpoint, Engine, EngineOptions, Error, Gpu, GpuOptions};
+use super::{Access, Options, serve};
+use crate::protocol::ollama::KeepAlive;
+use crate::runtime::pool::{Description, Generator, Loaded, Loader, Offer, Plan, Pool, TextModel};
+use crate::runtime::worker::Worker;
+use crate::{Checkpoint, Engine, EngineOptions, Error, Gpu, GpuOptions, Result};
+
+/// One model, each load of which waits for a device.
+struct OnProvidedDevices(Arc<Offer>, Arc<Mutex<mpsc::Receiver<Option<Gpu>>>>);
+
+impl Loader for OnProvidedDevices {
+    fn offers(&self, _: bool) -> Vec<Arc<Offer>> {
+        vec![self.0.clone()]
+    }
+
+    fn budget(&self) -> Result<u64> {
+        Ok(u64::MAX)
+    }
+
+    fn plan(&self, _: &str, _: u64) -> Result<Plan> {
+        let (offer, devices) = (self.0.clone(), self.1.clone());
+        let text = Arc::new(block_on(TextModel::load(&offer.checkpoint, &offer.overrides))?);
+        let load = move || {
+            let gpu = devices.lock().unwrap().recv().ok().flatten().ok_or(Error::Device("no adapter".into()))?;
+            block_on(Engine::load(&gpu, &offer.checkpoint, &EngineOptions::default(), &mut |_| {}))
+        };
+        let start = move || {
+            let (worker, thread) = Worker::start(load()?, load)?;
+            Ok((Loaded::Generator(Generator { text, worker }), Some(thread)))
+        };
+        Ok(Plan { bytes: 0, keep_alive: KeepAlive::Forever, load: Box::new(start) })
+    }
+
+    fn explain(&self, error: &Error) -> String {
+        error.to_string()
+    }
+}
 
 #[test]
 fn after_a_lost_device_requests_fail_health_says_so_and_the_engine_comes_back() {
     let checkpoint = block_on(Checkpoint::open("tests/fixtures/llama")).unwrap();
-    let model = block_on(Model::load(&checkpoint, "llama".into(), Vec::new())).unwrap();
-    let options = Options { model, access: Access::default(), max_queue: 0, max_body_bytes: 1000, log: |_| {} };
-    // Each load waits for a device.
-    let (provide, devices) = mpsc::channel::<Option<Gpu>>();
-    let load = move || {
-        let gpu = devices.recv().ok().flatten().ok_or(Error::Device("no adapter".into()))?;
-        block_on(Engine::load(&gpu, &checkpoint, &EngineOptions::default(), &mut |_| {}))
-    };
+    let description = block_on(Description::of(&checkpoint, &EngineOptions::default())).unwrap();
+    let options =
+        Options { access: Access::default(), has_one_model: true, max_queue: 0, max_body_bytes: 1000, log: |_| {} };
+    let (provide, devices) = mpsc::channel();
+    let offer = Offer::new("llama".into(), checkpoint, description);
+    let pool = Pool::new(OnProvidedDevices(offer.into(), Arc::new(devices.into())), 1).unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     let (stop, stopped) = futures_channel::oneshot::channel::<()>();
-    let server = std::thread::spawn(|| serve(listener, options, load, async { stopped.await.unwrap() }));
+    let server = std::thread::spawn(|| serve(listener, options, pool, async { stopped.await.unwrap() }));
 
     let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().new_agent();
     let post = |body: Value| agent.post(format!("{url}/v1/completions")).send(body.to_string()).unwrap().into_body();

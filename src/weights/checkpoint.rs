@@ -18,10 +18,10 @@ use crate::weights::schemes::modelopt::{DESCRIPTION_FILE, adopt_description};
 use crate::weights::source::folder::{Folder, gguf_file_at};
 use crate::weights::source::{Bytes, Source};
 
-/// The files besides `config.json` that turn text into tokens, say how to sample, and describe quantised weights. Any
-/// of them may be absent.
+/// The files besides `config.json` that turn text into tokens, say how to sample or to pool, and describe quantised
+/// weights. Any of them may be absent.
 #[cfg(not(target_arch = "wasm32"))]
-pub const TEXT_FILES: [&str; 11] = [
+pub const TEXT_FILES: [&str; 15] = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -33,7 +33,16 @@ pub const TEXT_FILES: [&str; 11] = [
     "additional_chat_templates/tool_use.jinja",
     "chat_template.json",
     DESCRIPTION_FILE,
+    "modules.json",
+    EMBEDDING_FILES[0],
+    EMBEDDING_FILES[1],
+    EMBEDDING_FILES[2],
 ];
+
+/// The files of sentence-transformers that a checkpoint has only beside its `modules.json`.
+#[cfg(not(target_arch = "wasm32"))]
+pub const EMBEDDING_FILES: [&str; 3] =
+    ["sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json"];
 
 /// This limit is several times the largest `tokenizer.json` in use.
 const LARGEST_SIDE_FILE_BYTES: u64 = 256 << 20;
@@ -99,6 +108,12 @@ impl Checkpoint {
         let checkpoint = Self::new(path.display(), Folder(".".into()), contents);
         checkpoint.config().await?;
         Ok(checkpoint)
+    }
+
+    /// Gives the checkpoint the name that its user knows it by.
+    #[cfg(any(feature = "cli", feature = "desktop"))]
+    pub(crate) fn named(self, name: impl fmt::Display) -> Self {
+        Self { name: printable(name).into(), ..self }
     }
 
     /// Forgets the weights, so that the model's size is estimated from its config.
@@ -203,6 +218,11 @@ impl Checkpoint {
     /// Reads the whole of a small file, such as the tokenizer's, if the checkpoint has it.
     pub(crate) async fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
         if self.is_random() { Ok(None) } else { read_small(&*self.source, name).await }
+    }
+
+    /// Reads the JSON object in the file `name`, or gives an empty one if there is no such file.
+    pub(crate) async fn optional_config(&self, name: &str) -> Result<Config> {
+        Config::parse(name, self.file(name).await?.as_deref().unwrap_or(b"{}"))
     }
 
     /// Reads the names, shapes and places of the tensors. A checkpoint that is random, or was fetched without its

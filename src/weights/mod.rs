@@ -38,11 +38,11 @@ pub(crate) use calibration::imatrix::read_imatrix;
 pub use checkpoint::{Checkpoint, Progress};
 #[cfg(feature = "mpi")]
 pub(crate) use container::fingerprint::fingerprint;
-#[cfg(all(feature = "web", target_arch = "wasm32"))]
+#[cfg(any(feature = "cli", feature = "desktop", all(feature = "web", target_arch = "wasm32")))]
 pub(crate) use container::gguf::choice::GgufFile;
 pub(crate) use container::gguf::header::Header as GgufHeader;
 pub(crate) use container::gguf::metadata::Metadata as GgufMetadata;
-#[cfg(feature = "cli")]
+#[cfg(any(feature = "cli", feature = "desktop"))]
 pub(crate) use container::gguf::parts::part_names as gguf_part_names;
 #[cfg(test)]
 pub(crate) use container::gguf::testing::GgufWriter;
@@ -56,12 +56,14 @@ pub(crate) use load::random_init::uniform;
 pub(crate) use load::tied_head::resolve_tied_head;
 pub(crate) use load::upload::Weights;
 pub(crate) use lora::{BaseModel, LoraAdapters};
+#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
+pub(crate) use schemes::methods::is_known_method;
 pub(crate) use schemes::methods::is_mlx_release;
 pub use schemes::quant::Quant;
 #[cfg(all(feature = "hub", not(target_arch = "wasm32")))]
 pub use source::hub::HubFiles;
 #[cfg(any(feature = "cli", feature = "desktop"))]
-pub(crate) use source::hub::{Address as HubAddress, Hub};
+pub(crate) use source::hub::{Address as HubAddress, Hub, entries, files_within};
 #[cfg(all(feature = "web", target_arch = "wasm32"))]
 pub(crate) use source::{Bytes, Pending, Source};
 pub(crate) use spec::gguf_order::{GgufOrder, TiledHeads};

@@ -60,7 +60,7 @@ fn text_that_is_not_a_prompt() {
     let run = || scratch.warpweft("run --model model");
     run().fails_with(&["the prompt is empty"]);
     run().arg(" ").stdin("\n").fails_with(&["the prompt is empty"]);
-    run().stdin(b"\xff\xfeh\0i\0").fails_with(&["standard input", "UTF-8"]);
+    run().stdin(b"\x89PNG\0\0").fails_with(&["standard input", "not a text file"]);
     run().arg("hello").fails_with(&["no tokenizer.json"]);
 }
 

@@ -81,3 +81,10 @@ fn check_passes_and_names_the_device_and_every_case() {
     assert!(["q4 weights", "sampling", "ZAYA"].iter().all(|name| names.iter().any(|it| it == name)), "{names:?}");
     scratch.warpweft("check --device no-such-gpu").fails_with(&["no adapter matches"]);
 }
+
+#[test]
+fn completions_and_the_catalogue_need_no_model() {
+    let scratch = Scratch::new();
+    assert!(scratch.warpweft("completions bash").stdout().contains("--keep-alive"));
+    assert_eq!(scratch.warpweft("list --catalogue").json()["models"][0]["name"], "smollm2-135m");
+}

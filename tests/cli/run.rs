@@ -71,3 +71,24 @@ fn a_full_context_ends_the_reply_with_a_warning() {
     assert_eq!(stdout.split(' ').count(), 3);
     assert!(stderr.contains("warning: the reply was cut short"), "{stderr}");
 }
+
+#[test]
+fn a_first_argument_that_names_a_model_is_no_prompt() {
+    let scratch = Scratch::new();
+    let settings = "--ids ids.json --max-tokens 2";
+    let [by_place, by_option] = ["model", "--model model"].map(|it| scratch.warpweft(&format!("run {it} {settings}")));
+    assert_eq!(by_place.stdout(), by_option.stdout());
+    scratch.warpweft("run owner/absent").env("HF_HUB_OFFLINE", "1").stdin("Hi").fails_with(&["owner/absent"]);
+}
+
+#[test]
+fn piped_text_is_read_in_any_encoding() {
+    let scratch = Scratch::new();
+    let run = || scratch.warpweft("run --raw --max-tokens 1").with_model(SMOLLM2_135M);
+    let utf16 = Vec::from_iter("\u{feff}Café,£5\r\n".encode_utf16().flat_map(u16::to_le_bytes));
+    let [clean, windows, wide] = ["Café,£5\n".into(), b"Caf\xe9,\xa35\r\n".to_vec(), utf16].map(|bytes| {
+        let reply = run().stdin(bytes).json();
+        [reply["prompt_tokens"].clone(), reply["ids"].clone()]
+    });
+    assert_eq!([&windows, &wide], [&clean; 2]);
+}

@@ -8,6 +8,7 @@ import re
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -61,12 +62,12 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, model, *options, launcher=()):
+    def __init__(self, model, *options, launcher=(), variables=None):
         self.log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
-        command = [*launcher, WARPWEFT, "serve", "--port=0", "--model", model, *options]
+        command = [*launcher, WARPWEFT, "serve", "--port=0", *(["--model", model] if model else []), *options]
         # A real model's kernels take longer to run than to compile.
         unset = ["WARPWEFT_QUICK_COMPILE", "GALLIVM_PERF"] if model == SMOLLM2 else []
-        environment = {name: value for name, value in os.environ.items() if name not in unset}
+        environment = {name: value for name, value in os.environ.items() if name not in unset} | (variables or {})
         self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=self.log, env=environment)
         super().__init__(int(eventually(lambda: re.search(r"listening on \S+:(\d+)", self.stderr()))[1]))
         eventually(lambda: self.stderr() and self.send("GET", "/health").status == 200)
@@ -79,9 +80,15 @@ class Server(Client):
         assert self.process.poll() is None, text
         return text
 
-    def metrics(self):
-        lines = [line.split() for line in self.send("GET", "/metrics").text.splitlines() if line[0] != "#"]
-        return {name.removeprefix("warpweft_"): float(value) for name, value in lines}
+    def metrics(self, model=None):
+        """Each metric of one model, or its sum over all of them."""
+        sums = Counter()
+        for name, labels, value in re.findall(
+            r"^warpweft_(\w+)(.*) (\S+)$", self.send("GET", "/metrics").text, re.MULTILINE
+        ):
+            if model is None or f'model="{model}"' in labels:
+                sums[name] += float(value)
+        return dict(sums)
 
     def holds_nothing(self):
         metrics = self.metrics()

@@ -11,11 +11,12 @@ use super::{CallEnding, CallSyntax, Pieces};
 /// This follows the members of a malformed call, so that no further text can make them an object.
 const BROKEN_END: &str = "}, ";
 
+/// Where the parser is, relative to the object of the arguments.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Place {
-    BeforeObject,
-    InObject,
-    AfterObject,
+    Before,
+    Inside,
+    After,
 }
 
 #[derive(Clone, Debug)]
@@ -33,26 +34,26 @@ impl NamedCall {
         let has_bare_keys = syntax.format.body == Body::BareKeys;
         Self {
             reader: if has_bare_keys { JsonReader::with_bare_keys() } else { JsonReader::default() },
-            place: Place::BeforeObject,
+            place: Place::Before,
             takes_nothing: syntax.tool(name).is_some_and(|tool| tool.properties().is_none_or(|keys| keys.is_empty())),
         }
     }
 
     pub fn read(&mut self, cursor: &mut Cursor, syntax: &CallSyntax, out: &mut Pieces) -> Decided<CallEnding> {
-        if self.place == Place::BeforeObject {
+        if self.place == Place::Before {
             cursor.take_while(char::is_whitespace);
             if !cursor.sees("{")? {
                 let is_whole = self.takes_nothing && cursor.is_at_end()?;
                 out.arguments("{");
                 return Ok(end(is_whole, out));
             }
-            self.place = Place::InObject;
+            self.place = Place::Inside;
         }
-        if self.place == Place::InObject {
+        if self.place == Place::Inside {
             if !self.read_object(cursor, syntax, out)? {
                 return Ok(CallEnding::Malformed);
             }
-            self.place = Place::AfterObject;
+            self.place = Place::After;
         }
         if syntax.is_constrained {
             return Ok(end(true, out));
@@ -66,9 +67,9 @@ impl NamedCall {
     pub fn cut(&self, undecided: &str, out: &mut Pieces) {
         match self.place {
             // Clients read empty arguments as `{}`.
-            Place::BeforeObject => out.arguments("{"),
-            Place::InObject => out.arguments(undecided),
-            Place::AfterObject => {}
+            Place::Before => out.arguments("{"),
+            Place::Inside => out.arguments(undecided),
+            Place::After => {}
         }
         out.end_call(false);
     }

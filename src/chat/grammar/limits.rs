@@ -1,7 +1,5 @@
 //! The limits on what one request may have compiled into a grammar. The manual states them.
 
-use llguidance::api::ParserLimits;
-
 /// The most properties that one object may have. llguidance's time grows with their square.
 pub const MAX_OBJECT_PROPERTIES: usize = 1000;
 
@@ -49,21 +47,6 @@ const MAX_TOTAL_PATTERN_FUEL: u64 = 4 * MAX_PATTERN_FUEL;
 /// [`MAX_REFERENCE_LEVELS`], several times what an optimised build takes, because a debug build takes more.
 #[cfg(not(target_arch = "wasm32"))]
 pub const COMPILER_STACK_BYTES: usize = 128 << 20;
-
-/// llguidance's own limits. Those that apply to each token would end a reply in the middle, so they lie above what the
-/// limits of this module let a schema need.
-pub fn parser_limits() -> ParserLimits {
-    ParserLimits {
-        max_items_in_row: 8 * MAX_BRANCHES,
-        step_max_items: 2_000_000,
-        // A string with a `maxLength` takes about four states for each of its characters, of 500 bytes each.
-        max_lexer_states: 500_000,
-        initial_lexer_fuel: 10_000_000,
-        step_lexer_fuel: MAX_PATTERN_FUEL,
-        verbose_errors: false,
-        ..ParserLimits::default()
-    }
-}
 
 /// What the schemas of one request have used so far. An error continues a sentence about the schema.
 #[derive(Debug, Default)]

@@ -2,26 +2,23 @@
 
 use std::sync::Arc;
 
+use super::compiler::{Compiler, Parser};
 use crate::engine::{Grammar, Matcher};
 use crate::printable::printable;
 use crate::{Error, Result};
 
 /// Follows one reply through a compiled grammar. The one that has seen no token yet is the [`Grammar`].
-///
-/// Clones share the grammar and the lexer's automaton, which are nearly all of the memory.
 #[derive(Clone)]
 pub struct SchemaMatcher {
-    matcher: llguidance::Matcher,
+    parser: Parser,
     /// The token that stands for all of `end_tokens` in llguidance's vocabulary. It is the last one there.
     end: u32,
     end_tokens: Arc<[u32]>,
 }
 
 impl SchemaMatcher {
-    pub fn new(mut matcher: llguidance::Matcher, end: u32, end_tokens: &[u32]) -> Result<Self, String> {
-        // Some faults show only when the first mask is made.
-        matcher.compute_mask_or_eos().map_err(first_line)?;
-        Ok(Self { matcher, end, end_tokens: end_tokens.into() })
+    pub fn new(compiler: &Compiler, lark: String, end: u32, end_tokens: &[u32]) -> Result<Self, String> {
+        Ok(Self { parser: compiler.compile(lark).map_err(first_line)?, end, end_tokens: end_tokens.into() })
     }
 }
 
@@ -39,17 +36,19 @@ impl Grammar for SchemaMatcher {
 
 impl Matcher for SchemaMatcher {
     fn mask(&mut self) -> Result<Vec<u32>> {
-        let mut mask = self.matcher.compute_mask_or_eos().map_err(failure)?;
-        let may_end = mask.is_allowed(self.end);
-        mask.disallow_token(self.end);
-        for &token in self.end_tokens.iter().filter(|token| **token < self.end) {
-            mask.set(token as usize, may_end);
+        let mut mask = self.parser.mask().map_err(failure)?;
+        let place = |token: u32| (token as usize / 32, 1 << (token % 32));
+        let (word, bit) = place(self.end);
+        let may_end = mask[word] & bit != 0;
+        mask[word] &= !bit;
+        for (word, bit) in self.end_tokens.iter().filter(|token| **token < self.end).map(|token| place(*token)) {
+            mask[word] = if may_end { mask[word] | bit } else { mask[word] & !bit };
         }
-        Ok(mask.as_slice().into())
+        Ok(mask)
     }
 
     fn accept(&mut self, token: u32) -> Result<()> {
-        self.matcher.consume_token(token).map_err(failure)
+        self.parser.accept(token).map_err(failure)
     }
 
     fn fork(&self) -> Box<dyn Matcher> {
@@ -57,13 +56,12 @@ impl Matcher for SchemaMatcher {
     }
 }
 
-fn failure(cause: impl ToString) -> Error {
+fn failure(cause: String) -> Error {
     Error::request(format!("the schema cannot be followed: {}", first_line(cause)))
 }
 
 /// llguidance's messages start with a position in the grammar and go on to quote it. The user has never seen it.
-fn first_line(cause: impl ToString) -> String {
-    let cause = cause.to_string();
+fn first_line(cause: String) -> String {
     let line = cause.lines().next().unwrap_or_default();
     // llguidance checks the number of a grammar's symbols with an assertion, whose panic it catches.
     if line.contains("grammar.symbols.len()") {

@@ -5,8 +5,11 @@
 //! [`limits`], and compiled on a thread whose stack is large enough for anything within them. Computing masks, which
 //! happens on the engine's thread, does not recurse with the schema.
 
+#[cfg_attr(all(feature = "web", target_arch = "wasm32"), path = "imported.rs")]
+mod compiler;
 mod expansion;
 mod lark;
+#[cfg_attr(all(feature = "web", target_arch = "wasm32"), expect(dead_code, reason = "`wasm/` uses the rest"))]
 mod limits;
 mod matcher;
 mod pattern;
@@ -14,16 +17,16 @@ mod schema;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
-
-use llguidance::ParserFactory;
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use std::sync::{Arc, OnceLock};
 
 use super::constraint::OutputConstraint;
 use super::reply::is_tag;
+use super::tokenizer::spelling::SPECIAL_MARK;
 use crate::engine::Grammar;
 use crate::{Error, Result};
+use compiler::Compiler;
+#[cfg(all(feature = "web", target_arch = "wasm32"))]
+pub use compiler::load_compiler;
 use lark::LooseTools;
 use matcher::SchemaMatcher;
 
@@ -31,34 +34,27 @@ use matcher::SchemaMatcher;
 pub struct Vocabulary {
     /// The bytes of each token. Those of a special token that is no tag come after a byte that text never has.
     spellings: Vec<Vec<u8>>,
-    factory: ParserFactory,
+    /// It is made with the first grammar, since log-probabilities need only the spellings.
+    compiler: OnceLock<Result<Compiler, String>>,
 }
 
 impl Vocabulary {
-    pub fn new(tokenizer_json: &serde_json::Value) -> Result<Self, String> {
-        let mut spellings =
-            llguidance::token_bytes_from_tokenizer_json(tokenizer_json).map_err(|cause| cause.to_string())?;
+    pub fn new(mut spellings: Vec<Vec<u8>>) -> Self {
         for spelling in &mut spellings {
-            if let [TokTrie::SPECIAL_TOKEN_MARKER, text @ ..] = &spelling[..]
+            if let [SPECIAL_MARK, text @ ..] = &spelling[..]
                 && str::from_utf8(text).is_ok_and(is_tag)
             {
                 spelling.remove(0);
             }
         }
-        // Requests differ in their end tokens, so one more token stands for all of them.
-        let words = [&spellings[..], &[vec![TokTrie::SPECIAL_TOKEN_MARKER, b'.']]].concat();
-        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, spellings.len() as u32), &words);
-        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut factory = ParserFactory::new_simple(&environment).map_err(|cause| cause.to_string())?;
-        *factory.quiet().limits_mut() = limits::parser_limits();
-        Ok(Self { spellings, factory })
+        Self { spellings, compiler: OnceLock::new() }
     }
 
     /// The bytes that one token adds to a text.
-    #[cfg(feature = "http")]
+    #[cfg(any(feature = "http", all(feature = "web", target_arch = "wasm32")))]
     pub fn bytes(&self, id: u32) -> Option<&[u8]> {
         match &self.spellings.get(id as usize)?[..] {
-            [TokTrie::SPECIAL_TOKEN_MARKER, text @ ..] if !text.is_empty() => Some(text),
+            [SPECIAL_MARK, text @ ..] if !text.is_empty() => Some(text),
             bytes => Some(bytes),
         }
     }
@@ -82,8 +78,8 @@ impl Vocabulary {
     }
 
     fn matcher(&self, lark: String, constraint: &OutputConstraint) -> Result<SchemaMatcher, String> {
-        let matcher = llguidance::Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark)));
-        SchemaMatcher::new(matcher, self.spellings.len() as u32, &constraint.settings.end_tokens)
+        let compiler = self.compiler.get_or_init(|| Compiler::new(&self.spellings)).as_ref()?;
+        SchemaMatcher::new(compiler, lark, self.spellings.len() as u32, &constraint.settings.end_tokens)
     }
 }
 

@@ -83,7 +83,12 @@ impl Template {
     /// `chat_template.json`. A template named `tool_use` serves the conversations that have tools. It needs no
     /// tokenizer.
     pub async fn load(checkpoint: &Checkpoint) -> Result<Self> {
-        let sources = source::load(checkpoint).await?;
+        Self::load_or_use(checkpoint, None).await
+    }
+
+    /// As [`Template::load`], with any `replacement` in the place of the checkpoint's own templates.
+    pub(crate) async fn load_or_use(checkpoint: &Checkpoint, replacement: Option<&str>) -> Result<Self> {
+        let sources = source::load(checkpoint, replacement).await?;
         let config = TokenizerConfig::load(checkpoint).await?;
         let named_tokens = config.named_tokens.iter().map(|(name, token)| (name.clone(), token.content.clone().into()));
         let mut special_tokens: Map<String, Value> = named_tokens.collect();
@@ -141,6 +146,12 @@ impl Template {
     /// ids from [`Chat::prepare`](super::Chat::prepare).
     pub fn render(&self, conversation: &Conversation) -> Result<String> {
         Ok(self.render_adapted(conversation, Adaptation::None)?.text)
+    }
+
+    /// The Jinja source of the default template.
+    #[cfg(feature = "http")]
+    pub(crate) fn source(&self) -> &str {
+        self.sources.first().map_or("", |source| &source.template)
     }
 
     /// Whether the template's code reads a variable called `name`, so that setting it can change the prompt.

@@ -140,7 +140,20 @@ fn float(number: f64) -> String {
 
 /// `datetime.now().strftime(format)`.
 pub fn strftime_now(format: &str) -> Result<String, Error> {
-    strftime(&Zoned::now(), format)
+    strftime(&local_time(), format)
+}
+
+#[cfg(not(target_arch = "wasm32"))]
+fn local_time() -> Zoned {
+    Zoned::now()
+}
+
+/// The browser knows the offset from UTC, which saves shipping the database of time zones.
+#[cfg(target_arch = "wasm32")]
+fn local_time() -> Zoned {
+    let seconds = -60.0 * js_sys::Date::new_0().get_timezone_offset();
+    let offset = jiff::tz::Offset::from_seconds(seconds as i32).unwrap_or(jiff::tz::Offset::UTC);
+    jiff::Timestamp::now().to_zoned(offset.to_time_zone())
 }
 
 fn strftime(time: &Zoned, format: &str) -> Result<String, Error> {

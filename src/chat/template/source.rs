@@ -32,15 +32,17 @@ enum ChatTemplateEntry {
 }
 
 /// The templates that transformers chooses from by itself: the default one and the one for tools. Template files take
-/// the place of everything in the JSON files.
-pub async fn load(checkpoint: &Checkpoint) -> Result<Vec<Source>> {
-    let mut sources = Vec::new();
+/// the place of everything in the JSON files, and a `replacement` takes the place of them all.
+pub async fn load(checkpoint: &Checkpoint, replacement: Option<&str>) -> Result<Vec<Source>> {
+    let mut sources = Vec::from_iter(replacement.map(|text| Source { name: DEFAULT.into(), template: text.into() }));
     for (name, file) in [(DEFAULT, "chat_template.jinja"), (TOOL_USE, "additional_chat_templates/tool_use.jinja")] {
-        sources.extend(files::text(checkpoint, file).await?.map(|template| Source { name: name.into(), template }));
+        if replacement.is_none() {
+            sources.extend(files::text(checkpoint, file).await?.map(|template| Source { name: name.into(), template }));
+        }
     }
     for file in ["tokenizer_config.json", "chat_template.json"] {
         if sources.is_empty() {
-            sources = match files::json(checkpoint, file).await?.get("chat_template")? {
+            sources = match checkpoint.optional_config(file).await?.get("chat_template")? {
                 Some(ChatTemplateEntry::One(template)) => vec![Source { name: DEFAULT.into(), template }],
                 Some(ChatTemplateEntry::List(sources)) => sources,
                 Some(ChatTemplateEntry::Map(map)) => {
@@ -52,7 +54,7 @@ pub async fn load(checkpoint: &Checkpoint) -> Result<Vec<Source>> {
     }
     let model = printable(checkpoint.name());
     if sources.is_empty() {
-        let advice = "take an instruction-tuned model, or let this one continue a raw prompt";
+        let advice = "take an instruction-tuned model";
         return Err(Error::Template(format!("{model} has no chat template; {advice}")));
     }
 

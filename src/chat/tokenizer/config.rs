@@ -6,7 +6,6 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::AddedToken;
 
-use crate::chat::files;
 use crate::config::Config;
 use crate::{Checkpoint, Result};
 
@@ -53,8 +52,8 @@ impl TokenizerClass {
 
 impl TokenizerConfig {
     pub async fn load(checkpoint: &Checkpoint) -> Result<Self> {
-        let file = files::json(checkpoint, "tokenizer_config.json").await?;
-        let special_tokens_map = files::json(checkpoint, "special_tokens_map.json").await?;
+        let file = checkpoint.optional_config("tokenizer_config.json").await?;
+        let special_tokens_map = checkpoint.optional_config("special_tokens_map.json").await?;
         let class = match file.get::<String>("tokenizer_class")?.as_deref().map(|name| name.trim_end_matches("Fast")) {
             Some("GPT2Tokenizer") => TokenizerClass::Gpt2,
             Some("LlamaTokenizer") => TokenizerClass::Llama,
@@ -84,7 +83,7 @@ impl TokenizerConfig {
             config.added_tokens = by_id.into_values().collect();
         } else {
             config.read_special_tokens(&special_tokens_map)?;
-            config.read_added_tokens_file(&files::json(checkpoint, "added_tokens.json").await?)?;
+            config.read_added_tokens_file(&checkpoint.optional_config("added_tokens.json").await?)?;
         }
         Ok(config)
     }

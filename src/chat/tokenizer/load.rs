@@ -34,6 +34,10 @@ const QWEN2_WORD_PATTERN: &str =
 pub struct DocumentFrame {
     pub prefix: Vec<u32>,
     pub suffix: Vec<u32>,
+    /// In a pair of texts, these tokens stand between the two.
+    pub separator: Vec<u32>,
+    /// Whether the second text of a pair has the token type 1.
+    pub has_token_types: bool,
 }
 
 /// A tokenizer without a post-processor, truncation or padding, and what its post-processor would add.
@@ -59,7 +63,7 @@ pub async fn load(checkpoint: &Checkpoint) -> Result<Option<Loaded>> {
     };
     let mut config = TokenizerConfig::load(checkpoint).await?;
     if !config.file.has("tokenizer_class") {
-        let model_type = files::json(checkpoint, "config.json").await?.or("model_type", String::new())?;
+        let model_type = checkpoint.optional_config("config.json").await?.or("model_type", String::new())?;
         if model_type.starts_with("qwen") {
             config.class = TokenizerClass::Qwen2;
         }
@@ -306,9 +310,13 @@ fn check_step(step: &Value) -> tokenizers::Result<usize> {
     Ok(bytes(&step["prepend"]))
 }
 
-/// Adds to `frame` the tokens that a post-processor puts around a single text.
+/// Adds to `frame` the tokens that a post-processor puts around a single text, and between a pair.
 fn read_frame(processor: &Value, frame: &mut DocumentFrame) -> tokenizers::Result<()> {
     let (mut prefix, mut suffix) = (Vec::new(), Vec::new());
+    let ids_of = |name: &str| {
+        Vec::<u32>::deserialize(&processor["special_tokens"][name]["ids"])
+            .map_err(|_| format!("`post_processor` gives no ids for {name:?}"))
+    };
     if let Some(steps) = processor["processors"].as_array() {
         return steps.iter().try_for_each(|step| read_frame(step, frame));
     } else if let Some(pieces) = processor["single"].as_array() {
@@ -318,8 +326,7 @@ fn read_frame(processor: &Value, frame: &mut DocumentFrame) -> tokenizers::Resul
                 is_after_text = true;
                 continue;
             };
-            let ids = Vec::<u32>::deserialize(&processor["special_tokens"][name]["ids"])
-                .map_err(|_| format!("`post_processor` gives no ids for {name:?}"))?;
+            let ids = ids_of(name)?;
             if is_after_text {
                 suffix.extend(ids)
             } else {
@@ -329,9 +336,17 @@ fn read_frame(processor: &Value, frame: &mut DocumentFrame) -> tokenizers::Resul
                 return Err(format!("`post_processor` adds more than {MAX_STEPS} tokens").into());
             }
         }
+        let pair = processor["pair"].as_array().into_iter().flatten().take(MAX_STEPS);
+        let after_first = pair.clone().skip_while(|piece| piece.get("Sequence").is_none()).skip(1);
+        for name in after_first.map_while(|piece| piece["SpecialToken"]["id"].as_str()) {
+            frame.separator.extend(ids_of(name)?.into_iter().take(MAX_STEPS));
+        }
+        frame.has_token_types = pair.into_iter().any(|piece| piece["Sequence"]["type_id"] == 1);
     } else if processor.get("cls").is_some() {
         prefix.push(u32::deserialize(&processor["cls"][1])?);
         suffix.push(u32::deserialize(&processor["sep"][1])?);
+        frame.has_token_types = processor["type"] == "BertProcessing";
+        frame.separator = suffix.repeat(if frame.has_token_types { 1 } else { 2 });
     } else if !processor.is_null() && processor["type"] != "ByteLevel" {
         return Err("`post_processor` is of an unknown type".into());
     }

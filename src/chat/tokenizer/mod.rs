@@ -5,6 +5,8 @@ mod encode;
 #[cfg(test)]
 mod gguf_tests;
 mod load;
+#[cfg(feature = "grammar")]
+pub(super) mod spelling;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +19,8 @@ use std::sync::OnceLock;
 pub(super) use config::TokenizerConfig;
 use encode::{AddedTokenMatcher, AllowAll, Encoder};
 pub(super) use encode::{TokenFilter, TokenSpan};
-use load::{DocumentFrame, Loaded};
+pub(crate) use load::DocumentFrame;
+use load::Loaded;
 use tokenizers::AddedToken;
 
 #[cfg(feature = "grammar")]
@@ -96,15 +99,22 @@ impl Tokenizer {
         self.encode_document_within(text, usize::MAX)
     }
 
-    /// The tokens that [`Tokenizer::encode_document`] puts before a text.
-    #[cfg(feature = "cli")]
-    pub(crate) fn document_prefix(&self) -> &[u32] {
-        &self.0.frame.prefix
+    /// The tokens that surround a document, or a pair of them.
+    pub(crate) fn frame(&self) -> &DocumentFrame {
+        &self.0.frame
+    }
+
+    /// Returns at most the first `limit` tokens of exactly this text, and the number of all of them.
+    pub(crate) fn encode_start(&self, text: &str, limit: usize) -> Result<(Vec<u32>, usize)> {
+        let mut ids = Vec::new();
+        let keep = &mut |token: &TokenSpan| ids.extend((ids.len() < limit).then_some(token.id));
+        let count = self.encode_filtered(text, &AllowAll, usize::MAX, keep)?;
+        Ok((ids, count))
     }
 
     /// As [`Tokenizer::encode_document`], but refuses a text of more than `context` tokens without encoding all of it.
     pub(crate) fn encode_document_within(&self, text: &str, context: usize) -> Result<Vec<u32>> {
-        let DocumentFrame { prefix, suffix } = &self.0.frame;
+        let DocumentFrame { prefix, suffix, .. } = &self.0.frame;
         let mut ids = Vec::new();
         let count = self.encode_filtered(text, &AllowAll, context, &mut |token| ids.push(token.id))?;
         let prefix = if ids.starts_with(prefix) { &[] } else { prefix.as_slice() };
@@ -141,22 +151,14 @@ impl Tokenizer {
     /// The vocabulary as constrained decoding needs it. It is made on first use, since that takes up to a second.
     #[cfg(feature = "grammar")]
     pub(super) fn vocabulary(&self) -> Result<&Vocabulary> {
-        // This is as much of `tokenizer.json` as llguidance reads. The merges would take most of the time.
-        let inner = &self.0.inner;
-        let make = || {
-            Vocabulary::new(&serde_json::json!({
-                "added_tokens": inner.get_added_vocabulary(),
-                "decoder": inner.get_decoder(),
-                "model": {"vocab": inner.get_vocab(false)},
-            }))
-        };
+        let make = || spelling::spellings(&self.0.inner).map(Vocabulary::new);
         let unusable =
             |cause| Error::request(format!("this model's tokenizer.json cannot be held to a schema: {cause}"));
         self.0.vocabulary.get_or_init(make).as_ref().map_err(unusable)
     }
 
     /// The bytes that one token adds to a text, which may be part of a character.
-    #[cfg(feature = "http")]
+    #[cfg(any(feature = "http", all(feature = "web", target_arch = "wasm32")))]
     pub(crate) fn token_bytes(&self, id: u32) -> Vec<u8> {
         let spelled = self.vocabulary().ok().and_then(|vocabulary| vocabulary.bytes(id));
         spelled.map_or_else(|| self.decode(&[id]).unwrap_or_default().into(), Vec::from)

@@ -1,5 +1,6 @@
 //! `warpweft-bench`
 
+mod embedding;
 mod report;
 mod workload;
 
@@ -13,6 +14,7 @@ use workload::{Phase, Workload};
 
 use super::output::parse_arguments;
 use super::{ModelArgs, exit_with, init_logger, job, print, print_json};
+use crate::embedding::Task;
 use crate::engine::{KernelTime, MAX_SEQUENCES, MAX_STEP_ROWS, copy_bytes_per_second};
 use crate::{Checkpoint, Draft, Engine, EngineOptions, Gpu, HubFiles, Occupancy, Result};
 
@@ -68,6 +70,10 @@ pub fn main() -> ExitCode {
     init_logger();
     let draft_config = args.model.draft.take_if(|draft| args.config.is_some() && Path::new(draft).is_file());
     exit_with(pollster::block_on(job::run(&args.model, args.checkpoint(), &args.model.lora, async {
+        let checkpoint = args.checkpoint().await?;
+        if Task::of(&checkpoint).await? != Task::Generate {
+            return embedding::run(&args, &checkpoint).await;
+        }
         let mut loaded = load(&args, draft_config).await?;
         for (index, batch) in args.batch.iter().enumerate() {
             // After the first batch size, the GPU has idled only for a moment.

@@ -1,5 +1,7 @@
 //! `warpweft run`
 
+mod chat_file;
+mod editor;
 mod interactive;
 mod printer;
 mod settings;
@@ -15,11 +17,16 @@ use super::output::note;
 use super::{ModelArgs, input, job, print_json};
 use crate::chat::{Chat, Conversation, Message, Reply, ReplyDecoder, ReplyStream, Role, Settings, Tokenizer};
 use crate::runtime::speed::ReplyTimer;
+use crate::runtime::store::Store;
 use crate::runtime::text_file;
+use crate::weights::HubAddress;
 use crate::{Checkpoint, Error, FinishReason, Inspection, Precompile, Request, Result};
 
 #[derive(Debug, clap::Args)]
 pub struct RunArgs {
+    /// The model, in place of --model. A single argument that does not look like a model's name is the prompt
+    #[arg(value_name = "MODEL")]
+    first: Option<String>,
     /// What to ask. Piped input is added to it; with neither, chats in the terminal
     prompt: Option<String>,
     /// A system message
@@ -29,18 +36,52 @@ pub struct RunArgs {
     #[arg(long)]
     raw: bool,
     /// Take the prompt from a JSON array of token ids; needs no tokenizer
-    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    #[arg(long, value_name = "FILE")]
     ids: Option<PathBuf>,
     #[command(flatten)]
     settings: SettingsArgs,
     #[command(flatten)]
-    pub(super) model: ModelArgs,
+    model: ModelArgs,
 }
 
-pub async fn run(args: &RunArgs, json: bool) -> Result<()> {
+pub async fn run_in_job(mut args: RunArgs, json: bool) -> Result<()> {
+    let has_model = args.model.source.model.is_some();
+    match args.first.take() {
+        Some(first) if !has_model && names_a_model(&first) => args.model.source.model = Some(first),
+        Some(_) if args.prompt.is_some() => bad_usage("the prompt must be one argument; put it in quotes"),
+        first => args.prompt = first,
+    }
+    if args.prompt.is_some() && args.ids.is_some() {
+        bad_usage("--ids takes the place of a prompt");
+    }
+    args.model.in_job(run(&args, json)).await
+}
+
+/// Whether an argument is meant as a model, which need not exist, and not as a prompt.
+fn names_a_model(argument: &str) -> bool {
+    let path = Path::new(argument);
+    if path.exists() {
+        return path.is_dir() || path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
+    }
+    if HubAddress::is_page(argument) {
+        let endpoint = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+        return HubAddress::parse(argument, endpoint.trim_end_matches('/')).is_ok();
+    }
+    let is_name_like = argument.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-/:@+\\~".contains(&byte));
+    let has_parts = argument.trim_matches(':').contains(['/', ':']);
+    let is_known = || Store::from_environment().is_ok_and(|store| store.resolve(argument).is_some());
+    !argument.contains(char::is_whitespace)
+        && (argument.ends_with(".gguf") || (is_name_like && (has_parts || is_known())))
+}
+
+fn bad_usage(message: &str) -> ! {
+    clap::Error::raw(ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
+}
+
+async fn run(args: &RunArgs, json: bool) -> Result<()> {
     if args.prompt.is_none() && args.ids.is_none() && io::stdin().is_terminal() {
         if json || args.raw {
-            clap::Error::raw(ErrorKind::MissingRequiredArgument, "--json and --raw need a prompt\n").exit();
+            bad_usage("--json and --raw need a prompt");
         }
         return interactive::chat(args).await;
     }
@@ -107,8 +148,8 @@ impl PreparedPrompt {
             return Self::continuation(args, &checkpoint, model, Some(&tokenizer), ids).await;
         }
         let chat = load_chat(&checkpoint).await?;
-        let mut conversation = args.empty_conversation();
-        conversation.messages.push(Message::new(Role::User, text));
+        let system = args.system.iter().map(|text| Message::new(Role::System, text));
+        let conversation = Conversation::new(system.chain([Message::new(Role::User, text)]).collect());
         let (request, decoder) = chat.prepare(&conversation, &args.settings.apply_to(chat.settings())?)?;
         Ok(Self { request, decoder, has_text: true, model })
     }
@@ -148,10 +189,6 @@ impl RunArgs {
             return Err(Error::request("the prompt is empty; give one as an argument or on standard input"));
         }
         Ok(text)
-    }
-
-    fn empty_conversation(&self) -> Conversation {
-        Conversation::new(self.system.iter().map(|text| Message::new(Role::System, text)).collect())
     }
 
     fn filled_the_context(&self, reply: &Reply) -> bool {
@@ -197,4 +234,38 @@ async fn stream_reply(
         prefill: timer.prefill_rate(computed_tokens).unwrap_or(0.0),
         decode: timer.decode_rate().unwrap_or(0.0),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::names_a_model;
+
+    #[test]
+    fn a_name_is_told_from_a_prompt() {
+        for name in [
+            "a/b",
+            "a/b@refs/pr/1:Q4_K_M",
+            "smollm2-135m",
+            "llama3.2:3b",
+            "./gone",
+            "m.gguf",
+            "https://hf.co/a/b?c=d",
+            "tests",
+        ] {
+            assert!(names_a_model(name), "{name}");
+        }
+        for prompt in [
+            "Hi",
+            "Why?",
+            "Explain TCP/IP",
+            "TCP/IP?",
+            "Summary:",
+            "Qwen3 0.6B",
+            "https://example.com",
+            "README.md",
+            "",
+        ] {
+            assert!(!names_a_model(prompt), "{prompt}");
+        }
+    }
 }

@@ -8,3 +8,5 @@ pub use response::ChatResponder;
 
 #[cfg(all(feature = "web", target_arch = "wasm32"))]
 pub use super::choices::DONE;
+#[cfg(feature = "http")]
+pub(super) use response::TokenList;

@@ -3,13 +3,13 @@
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::Result;
 use crate::chat::{Conversation, Settings};
 use crate::protocol::Generation;
 use crate::protocol::choices::{self, ChoiceOptions};
 use crate::protocol::conversation::ConversationParams;
 use crate::protocol::json::{Object, StringOr, deserialize, inside, parse};
 use crate::protocol::output_constraints::{ResponseFormat, ToolChoiceObject, tool_choice};
-use crate::{Error, Result};
 
 #[derive(Debug)]
 pub struct ChatRequest {
@@ -54,11 +54,7 @@ impl ChatRequest {
         if let Some(format) = params.response_format {
             settings.schema = format.into_schema().map_err(inside("response_format"))?;
         }
-        generation.logprobs = match (params.logprobs, params.top_logprobs.unwrap_or(0)) {
-            (Some(true), count) => Some(count),
-            (_, 0) => None,
-            _ => return Err(Error::invalid_param("top_logprobs", "needs `logprobs` to be true")),
-        };
+        generation.logprobs = Generation::logprobs_of(params.logprobs, params.top_logprobs)?;
         let may_truncate = params.truncation == Some(Truncation::Auto);
         Ok(Self { conversation, generation, may_truncate, options, hides_reasoning: reasoning.is_hidden })
     }

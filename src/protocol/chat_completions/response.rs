@@ -98,9 +98,9 @@ struct ChoiceLogprobs<'a> {
 }
 
 /// Spells each token only as it is written out, since a long reply has hundreds of thousands of entries.
-struct TokenList<'a> {
-    tokens: &'a [(u32, Logprobs)],
-    token_bytes: &'a TokenBytes,
+pub struct TokenList<'a> {
+    pub tokens: &'a [(u32, Logprobs)],
+    pub token_bytes: &'a TokenBytes,
 }
 
 #[derive(Serialize)]

@@ -3,5 +3,5 @@
 mod request;
 mod response;
 
-pub use request::{CompletionRequest, RawPrompt};
+pub use request::CompletionRequest;
 pub use response::CompletionResponder;

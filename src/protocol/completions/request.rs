@@ -4,10 +4,11 @@ use serde::Deserialize;
 
 use crate::Result;
 use crate::chat::Settings;
-use crate::protocol::Generation;
 use crate::protocol::choices::{self, ChoiceOptions};
 use crate::protocol::json::{Object, inside, parse, required};
 use crate::protocol::output_constraints::ResponseFormat;
+use crate::protocol::raw_prompt::Prompts;
+use crate::protocol::{Generation, RawPrompt};
 
 /// OpenAI's default for this API.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -19,20 +20,6 @@ pub struct CompletionRequest {
     /// Whether each choice starts with its prompt.
     pub echo: bool,
     pub(super) options: ChoiceOptions,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(untagged)]
-pub enum RawPrompt {
-    Text(String),
-    Ids(Vec<u32>),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "it is not a prompt, expected a string, a list of token ids, or a list of either")]
-enum Prompts {
-    One(RawPrompt),
-    Several(Vec<RawPrompt>),
 }
 
 #[derive(Deserialize)]
@@ -50,10 +37,7 @@ impl CompletionRequest {
     /// `defaults` are the model's settings.
     pub fn parse(body: &[u8], defaults: &Settings) -> Result<Self> {
         let params: Params = parse(body)?;
-        let prompts = match required(params.prompt, "prompt")? {
-            Prompts::One(prompt) => vec![prompt],
-            Prompts::Several(prompts) => prompts,
-        };
+        let prompts = required(params.prompt, "prompt")?.into_list();
         if let Some(format) = params.response_format
             && format.into_schema().map_err(inside("response_format"))?.is_some()
         {

@@ -3,6 +3,7 @@
 //! A front end submits [`Job`]s and receives each one's [`Update`]s on a channel. If the device is lost, the running
 //! jobs fail and the engine is loaded again. A second thread makes the [replies] from the engine's tokens.
 
+mod pooling;
 mod replies;
 
 use std::any::Any;
@@ -13,6 +14,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use pollster::block_on;
+pub use pooling::PoolingWorker;
 use replies::{Message, Replies};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
@@ -29,7 +31,7 @@ const IDLE_CHECK: Duration = Duration::from_secs(1);
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(30);
 /// Shader compilers, grammar matchers and reply parsers recurse, so each thread gets as large a stack as a main thread has.
-const STACK_BYTES: usize = 8 << 20;
+pub const STACK_BYTES: usize = 8 << 20;
 
 /// One reply to generate. It is cancelled when its `updates` are no longer received.
 pub struct Job {
@@ -68,6 +70,27 @@ pub struct WorkerStats {
     pub engine_failures: usize,
 }
 
+impl WorkerStats {
+    /// Returns the counts of this worker and of a `later` one together, with what the later one holds.
+    pub fn followed_by(self, later: Self) -> Self {
+        let (before, after) = (self.occupancy, later.occupancy);
+        Self {
+            occupancy: Occupancy {
+                preemptions: before.preemptions + after.preemptions,
+                resizes: before.resizes + after.resizes,
+                drafted: before.drafted + after.drafted,
+                accepted: before.accepted + after.accepted,
+                ..after
+            },
+            prompt_tokens: self.prompt_tokens + later.prompt_tokens,
+            cached_tokens: self.cached_tokens + later.cached_tokens,
+            generated_tokens: self.generated_tokens + later.generated_tokens,
+            cancellations: self.cancellations + later.cancellations,
+            engine_failures: self.engine_failures + later.engine_failures,
+        }
+    }
+}
+
 /// A handle on the thread, which ends once every clone is dropped and its jobs are done.
 #[derive(Clone)]
 pub struct Worker {
@@ -76,23 +99,23 @@ pub struct Worker {
 }
 
 /// What other threads can know of the engine without waiting for it.
-#[derive(Default)]
 struct Status {
-    /// This is `None` until the first load ends, and an error while the engine is being loaded again.
-    limits: Mutex<Option<Result<Limits, String>>>,
+    /// This is an error while the engine is being loaded again.
+    limits: Mutex<Result<Limits, String>>,
     stats: Mutex<WorkerStats>,
 }
 
 impl Worker {
-    /// Starts the thread, which calls `load` at once and again after each failure of the engine. Only if the first call
-    /// fails does the thread end with an error.
-    pub fn start(load: impl FnMut() -> Result<Engine> + Send + 'static) -> Result<(Self, JoinHandle<Result<()>>)> {
+    /// Starts the thread, which calls `reload` after each failure of the engine.
+    pub fn start(
+        engine: Engine,
+        reload: impl FnMut() -> Result<Engine> + Send + 'static,
+    ) -> Result<(Self, JoinHandle<()>)> {
         let (jobs, inbox) = mpsc::channel();
-        let worker = Self { jobs, status: Arc::default() };
-        let status = worker.status.clone();
-        let builder = thread::Builder::new().name("engine".into()).stack_size(STACK_BYTES);
-        let thread = builder.spawn(move || run(load, &inbox, &status)).map_err(Error::io("the engine's thread"))?;
-        Ok((worker, thread))
+        let stats = WorkerStats { occupancy: engine.occupancy(), ..WorkerStats::default() };
+        let status = Arc::new(Status { limits: Ok(engine.limits()).into(), stats: stats.into() });
+        let worker = Self { jobs, status: status.clone() };
+        Ok((worker, spawn_engine_thread(move || run(engine, reload, &inbox, &status))?))
     }
 
     /// If the thread has ended, the job's channel closes with no update.
@@ -108,7 +131,7 @@ impl Worker {
     /// Why the engine is being loaded again, if it is.
     #[cfg(feature = "desktop")]
     pub fn failure(&self) -> Option<String> {
-        locked(&self.status.limits).clone()?.err()
+        locked(&self.status.limits).clone().err()
     }
 
     pub fn stats(&self) -> WorkerStats {
@@ -118,16 +141,13 @@ impl Worker {
 
 impl Status {
     fn limits(&self) -> Result<Limits, JobError> {
-        match locked(&self.limits).clone() {
-            Some(limits) => limits.map_err(JobError::Unavailable),
-            None => Err(JobError::Unavailable("the model is still loading".into())),
-        }
+        locked(&self.limits).clone().map_err(JobError::Unavailable)
     }
 
     fn report_failure(&self, error: &Error) {
         let reason = format!("the engine failed, and is being loaded again: {error}");
         log::warn!("{reason}");
-        *locked(&self.limits) = Some(Err(reason));
+        *locked(&self.limits) = Err(reason);
         locked(&self.stats).occupancy = Occupancy::default();
     }
 
@@ -139,24 +159,28 @@ impl Status {
     }
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+fn spawn_engine_thread(work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let builder = thread::Builder::new().name("engine".into()).stack_size(STACK_BYTES);
+    builder.spawn(work).map_err(Error::io("the engine's thread"))
+}
+
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Returns when no more jobs can come, or if the engine cannot be loaded the first time.
-fn run(mut load: impl FnMut() -> Result<Engine>, inbox: &Receiver<Job>, status: &Status) -> Result<()> {
-    let mut engine = catching_panics(&mut load)?;
+/// Returns when no more jobs can come.
+fn run(mut engine: Engine, mut load: impl FnMut() -> Result<Engine>, inbox: &Receiver<Job>, status: &Status) {
     loop {
         locked(&status.stats).occupancy = engine.occupancy();
-        *locked(&status.limits) = Some(Ok(engine.limits()));
+        *locked(&status.limits) = Ok(engine.limits());
         if serve(&mut engine, inbox, status).is_ok() {
-            return Ok(());
+            return;
         }
         // Dropping a lost device may take a while, so the clients have been answered first.
         drop(engine);
         match reload(&mut load, inbox, status) {
             Some(reloaded) => engine = reloaded,
-            None => return Ok(()),
+            None => return,
         }
     }
 }
@@ -200,7 +224,7 @@ fn reload(load: &mut impl FnMut() -> Result<Engine>, inbox: &Receiver<Job>, stat
 }
 
 /// wgpu panics at some calls on a lost device, and so would a bug in the engine. The message tells them apart.
-fn catching_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn catching_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::Device(describe_panic(&*panic))))
 }
 
@@ -276,9 +300,8 @@ mod tests {
         let load = move |gpu: &Gpu| block_on(Engine::load(gpu, &checkpoint, &EngineOptions::default(), &mut |_| {}));
         let gpu = open();
         let (allow, allowed) = mpsc::channel::<()>();
-        let mut first = Some(load(&gpu));
-        let reload = move || first.take().unwrap_or_else(|| allowed.recv().map(|()| load(&open())).unwrap());
-        let (worker, thread) = Worker::start(reload).unwrap();
+        let first = load(&gpu).unwrap();
+        let (worker, thread) = Worker::start(first, move || allowed.recv().map(|()| load(&open())).unwrap()).unwrap();
         let first_update = || {
             let (updates, mut receiver) = tokio::sync::mpsc::unbounded_channel();
             let decoder = ReplyDecoder::for_continuation(None, &[1], &settings).unwrap();
@@ -302,6 +325,6 @@ mod tests {
         assert!((0..3000).any(is_back));
         assert_eq!(worker.failure(), None);
         drop(worker);
-        thread.join().unwrap().unwrap();
+        thread.join().unwrap();
     }
 }

@@ -47,7 +47,8 @@ fn activation_order(weights: &StoredWeights) -> Option<&ColumnGroups> {
 /// Puts the columns of `[rows, columns]` weights, which are in that `order`, back into the module's own.
 pub fn restore_order(weights: &mut [f32], order: &[u32]) {
     for row in weights.chunks_mut(order.len()) {
-        for (weight, column) in row.to_vec().into_iter().zip(order) {
+        let permuted = row.to_vec();
+        for (weight, column) in permuted.into_iter().zip(order) {
             row[*column as usize] = weight;
         }
     }

@@ -5,6 +5,8 @@ mod finder;
 pub mod layout;
 pub mod partition;
 pub mod random_init;
+#[cfg(all(feature = "web", target_arch = "wasm32"))]
+mod read_through;
 pub mod reader;
 pub mod segments;
 pub mod stored;

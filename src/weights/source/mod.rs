@@ -1,6 +1,6 @@
 //! Where a checkpoint's bytes come from.
 
-#[cfg(any(feature = "desktop", feature = "web"))]
+#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
 pub mod embedded;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod folder;

@@ -25,6 +25,9 @@ use crate::weights::spec::matrix::Module;
 /// In a checkpoint that `quantize` made of a release, this key has the release's own `quantization_config`.
 pub const RELEASE_KEY: &str = "release";
 
+/// The values of `quant_method` in the releases that are read.
+const METHODS: [&str; 6] = ["awq", "compressed-tensors", block_fp8::METHOD, "gptq", modelopt::METHOD, "mxfp4"];
+
 pub trait Method {
     /// Gives tensors the names and shapes that transformers has for them.
     fn adapt(&self, _claims: &mut Claims) -> Result<()> {
@@ -50,11 +53,17 @@ pub fn method_of(config: &Config, manifest: &Manifest) -> Result<Box<dyn Method>
         "gptq" => Box::new(gptq::Gptq::read(&section)?),
         "mxfp4" => Box::new(mxfp4::Mxfp4Experts),
         other => {
-            let known = "awq, compressed-tensors, fp8, gptq, modelopt and mxfp4";
+            let known = METHODS.join(", ");
             let problem = format!("is {other:?}, and only {known} are read; load the unquantised model as q8 or q4");
             return Err(section.refuse("quant_method", problem));
         }
     })
+}
+
+/// Whether checkpoints with this `quant_method` are read, at least in their usual variants.
+#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
+pub fn is_known_method(name: &str) -> bool {
+    name == quant::METHOD || METHODS.contains(&name)
 }
 
 /// Whether MLX has converted the checkpoint, which changes more than the matrices in some families.

@@ -4,10 +4,12 @@
 //! models--owner--name/refs/REVISION              the commit of a branch or a tag, such as main
 //! models--owner--name/blobs/ETAG                 a verified file, or a link into the shared blob store
 //! models--owner--name/blobs/ETAG.incomplete      a download that can be resumed
+//! models--owner--name/blobs/ETAG.from-N.incomplete   a later piece of it, which starts at byte N
 //! models--owner--name/snapshots/COMMIT/FILE      a link to a blob
 //! models--owner--name/.no_exist/COMMIT/FILE      empty: the commit has no such file
 //! models--owner--name/trees/COMMIT.json          all of the commit's files, if huggingface_hub has listed them
 //! models--owner--name/.gguf_files/COMMIT.json    the same with their sizes, if the commit has GGUF files
+//! models--owner--name/.pinned/COMMIT             empty: the commit was asked for by its hash
 //! .locks/models--owner--name/ETAG.lock           held while the blob is written
 //! ```
 
@@ -25,7 +27,7 @@ use super::settings::Settings;
 use crate::atomic;
 use crate::config::CONFIG_FILE;
 use crate::error::{Error, Result};
-use crate::weights::checkpoint::TEXT_FILES;
+use crate::weights::checkpoint::{EMBEDDING_FILES, TEXT_FILES};
 use crate::weights::container::index::{ShardList, TensorIndex, is_shard_list, weight_file_candidates};
 use crate::weights::source::folder::Folder;
 
@@ -62,9 +64,13 @@ impl<'a> Cache<'a> {
         Snapshot { cache: self, commit }
     }
 
+    pub fn lock_path(&self, blob_name: &str) -> PathBuf {
+        self.settings.cache.join(".locks").join(&self.folder_name).join(format!("{blob_name}.lock"))
+    }
+
     /// Waits for any other process that is downloading the blob `name`.
     pub fn lock_blob(&self, name: &str) -> Result<LockedBlob> {
-        let lock_path = self.settings.cache.join(".locks").join(&self.folder_name).join(format!("{name}.lock"));
+        let lock_path = self.lock_path(name);
         let path = self.folder().join("blobs").join(name);
         create_parent(&lock_path)?;
         create_parent(&path)?;
@@ -118,7 +124,10 @@ impl Snapshot<'_> {
 
     /// Whether an optional file would be read. The older form of a tokenizer is not if the snapshot has the newer.
     pub fn needs(&self, file: &str) -> bool {
-        !(matches!(file, "vocab.json" | "merges.txt") && self.has("tokenizer.json"))
+        match file {
+            "vocab.json" | "merges.txt" => !self.has("tokenizer.json"),
+            _ => !EMBEDDING_FILES.contains(&file) || self.has("modules.json"),
+        }
     }
 
     /// Returns the optional files that are needed, and neither cached nor known to be missing.
@@ -174,12 +183,17 @@ impl Snapshot<'_> {
     /// Records that the revision means this commit.
     pub fn make_main(&self) -> Result<()> {
         fs::create_dir_all(self.folder()).map_err(Error::io(self.folder()))?;
-        if self.cache.revision.commit().is_some() {
-            return Ok(());
-        }
-        let path = self.cache.main_ref();
+        let (path, contents) = match self.cache.revision.commit() {
+            Some(_) => (self.pin(), ""),
+            None => (self.cache.main_ref(), self.commit.as_str()),
+        };
         create_parent(&path)?;
-        atomic::write(&path, self.commit.as_str())
+        atomic::write(&path, contents)
+    }
+
+    /// Returns the file that tells a commit which was asked for from one that a branch has left behind.
+    pub fn pin(&self) -> PathBuf {
+        self.cache.folder().join(".pinned").join(self.commit.as_str())
     }
 
     /// Makes `blob` the snapshot's `file`. Without symbolic links, a blob that `is_new` moves into the snapshot, and

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -17,6 +18,9 @@ use crate::printable::printable;
 
 const MAX_REDIRECTS: u32 = 8;
 const LARGEST_LISTING_BYTES: u64 = 32 << 20;
+/// This end of a range stands for the end of the file.
+const FILE_END: u64 = u64::MAX;
+const WHOLE_FILE: &Range<u64> = &(0..FILE_END);
 const FAIL_FAST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The hub's own addresses, which get the token too when a mirror redirects to them.
@@ -126,20 +130,35 @@ impl<'a> Client<'a> {
         };
         let url = format!("{}/api/models/{}{revision}?blobs=true", self.settings.endpoint, self.id);
         let body = self.retrying(|| {
-            let answer = self.follow(&Method::GET, url.clone(), WHAT, 0)?;
+            let answer = self.follow(&Method::GET, url.clone(), WHAT, WHOLE_FILE)?;
             if header(&answer.response, "x-error-code") == Some("RevisionNotFound") {
                 return Err(self.no_such_revision());
             }
             if answer.response.status() != StatusCode::OK {
                 return Err(self.refusal(WHAT, &answer));
             }
-            let (mut reader, mut body) =
-                (answer.response.into_body().into_reader().take(LARGEST_LISTING_BYTES), Vec::new());
-            reader.read_to_end(&mut body).map(|_| body).map_err(|cause| self.interruption(WHAT, cause))
+            self.read_listing(answer, WHAT)
         })?;
         let info: ModelInfo = serde_json::from_slice(&body).map_err(|_| self.not_a_hub(WHAT))?;
         let commit = commit.cloned().or(Hash::parse(&info.sha)).ok_or_else(|| self.not_a_hub(WHAT))?;
         Ok((commit, info.siblings.into_iter().map(|file| (file.rfilename, file.size.unwrap_or(0))).collect()))
+    }
+
+    /// Asks once for a list that the hub's API has at `path`.
+    #[cfg(any(feature = "cli", feature = "desktop"))]
+    pub fn get_list(&self, path: &str) -> Result<Vec<u8>, Failure> {
+        const WHAT: &str = "the list";
+        let answer = self.follow(&Method::GET, format!("{}{path}", self.settings.endpoint), WHAT, WHOLE_FILE)?;
+        match answer.response.status() {
+            StatusCode::OK => self.read_listing(answer, WHAT),
+            status => Err(self.interruption(WHAT, format_args!("the server answered {status}"))),
+        }
+    }
+
+    fn read_listing(&self, answer: Answer, what: &str) -> Result<Vec<u8>, Failure> {
+        let mut body = Vec::new();
+        let mut reader = answer.response.into_body().into_reader().take(LARGEST_LISTING_BYTES);
+        reader.read_to_end(&mut body).map(|_| body).map_err(|cause| self.interruption(what, cause))
     }
 
     pub fn look_up(&self, commit: &Hash, file: &str) -> Result<Lookup<RemoteFile>, Failure> {
@@ -161,10 +180,29 @@ impl<'a> Client<'a> {
 
     /// Asks once for `file` from the byte `start` on. A server that cannot resume there starts at 0.
     pub fn get(&self, commit: &Hash, file: &str, start: u64) -> Result<Transfer<impl Read + use<>>, Failure> {
-        let mut answer = self.send(&Method::GET, commit.as_str(), file, start)?;
+        let mut answer = self.send(&Method::GET, commit.as_str(), file, &(start..FILE_END))?;
         if answer.response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
-            answer = self.send(&Method::GET, commit.as_str(), file, 0)?;
+            answer = self.send(&Method::GET, commit.as_str(), file, WHOLE_FILE)?;
         }
+        self.transfer(answer, file, start)
+    }
+
+    /// Asks once for `range` of `file`. It gives `None` if the server does not serve ranges.
+    pub fn get_range(
+        &self,
+        commit: &Hash,
+        file: &str,
+        range: Range<u64>,
+    ) -> Result<Option<impl Read + use<>>, Failure> {
+        let answer = self.send(&Method::GET, commit.as_str(), file, &range)?;
+        if matches!(answer.response.status(), StatusCode::OK | StatusCode::RANGE_NOT_SATISFIABLE) {
+            return Ok(None);
+        }
+        Ok(Some(self.transfer(answer, file, range.start)?.body))
+    }
+
+    /// Checks the answer to a request for `file` from the byte `start` on.
+    fn transfer(&self, answer: Answer, file: &str, start: u64) -> Result<Transfer<impl Read + use<>>, Failure> {
         let response = &answer.response;
         let range = header(response, "content-range").unwrap_or_default();
         let (start, total) = match response.status() {
@@ -211,7 +249,7 @@ impl<'a> Client<'a> {
     }
 
     fn head_once(&self, revision: &str, file: &str) -> Result<Lookup<Response<Body>>, Failure> {
-        let answer = self.send(&Method::HEAD, revision, file, 0)?;
+        let answer = self.send(&Method::HEAD, revision, file, WHOLE_FILE)?;
         let status = answer.response.status();
         if status == StatusCode::OK || status.is_redirection() {
             return Ok(Lookup::Found(answer.response));
@@ -224,16 +262,16 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn send(&self, method: &Method, revision: &str, file: &str, start: u64) -> Result<Answer, Failure> {
-        self.follow(method, format!("{}/{}/resolve/{revision}/{file}", self.settings.endpoint, self.id), file, start)
+    fn send(&self, method: &Method, revision: &str, file: &str, range: &Range<u64>) -> Result<Answer, Failure> {
+        self.follow(method, format!("{}/{}/resolve/{revision}/{file}", self.settings.endpoint, self.id), file, range)
     }
 
     /// Sends a request and follows its redirects. A `HEAD` stops at a redirect that describes the file, because the
     /// storage behind it may accept only `GET`.
-    fn follow(&self, method: &Method, mut url: String, file: &str, start: u64) -> Result<Answer, Failure> {
+    fn follow(&self, method: &Method, mut url: String, file: &str, range: &Range<u64>) -> Result<Answer, Failure> {
         let mut inherited = HeaderMap::new();
         for _ in 0..=MAX_REDIRECTS {
-            let mut answer = self.send_to(method, &url, file, start)?;
+            let mut answer = self.send_to(method, &url, file, range)?;
             let response = &mut answer.response;
             response.headers_mut().extend(inherited.drain());
             if !response.status().is_redirection() {
@@ -255,12 +293,13 @@ impl<'a> Client<'a> {
         Err(self.not_a_hub(file))
     }
 
-    fn send_to(&self, method: &Method, url: &str, file: &str, start: u64) -> Result<Answer, Failure> {
+    fn send_to(&self, method: &Method, url: &str, file: &str, range: &Range<u64>) -> Result<Answer, Failure> {
         let origin = Origin::of(url).ok_or_else(|| self.not_a_hub(file))?;
         let is_from_hub = self.is_hub(&origin);
         let mut request = Request::builder().method(method).uri(url).header("accept-encoding", "identity");
-        if start > 0 {
-            request = request.header("range", format!("bytes={start}-"));
+        if range != WHOLE_FILE {
+            let last = if range.end == FILE_END { String::new() } else { (range.end - 1).to_string() };
+            request = request.header("range", format!("bytes={}-{last}", range.start));
         }
         if is_from_hub && let Some(token) = &self.settings.token {
             request = request.header("authorization", format!("Bearer {token}"));

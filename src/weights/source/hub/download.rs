@@ -10,6 +10,7 @@ use sha2::{Digest, Sha256};
 use super::cache::{Cache, LockedBlob, Snapshot};
 use super::client::{Client, RemoteFile, Transfer};
 use super::names::{ETag, Hash};
+use super::pieces::LargeFile;
 use super::retry::Failure;
 use super::shared_blobs::SharedBlob;
 use crate::error::Error;
@@ -62,21 +63,28 @@ impl Download<'_> {
         let disk_error = |cause| Error::io(partial)(cause);
         let mut output = File::options().create(true).truncate(false).write(true).open(partial).map_err(disk_error)?;
         // What an earlier run left may be damaged, so a resumed file gets a second try from its start.
-        let is_resumed = output.seek(SeekFrom::End(0)).map_err(disk_error)? > 0;
+        let (client, commit, file) = (self.client, self.commit, self.file);
+        let large_file = self.remote.bytes.and_then(|bytes| LargeFile::new(client, commit, file, partial, bytes));
+        let is_resumed = output.metadata().map_err(disk_error)?.len() > 0
+            || large_file.as_ref().is_some_and(|file| !file.later_pieces().is_empty());
         let tries = if is_resumed { 2 } else { 1 };
         for _ in 0..tries {
+            if let Some((large_file, total)) = large_file.as_ref().zip(self.remote.bytes) {
+                let what = format!("downloading {file}");
+                large_file.fill(client, &mut |done| (self.progress)(Progress { what: &what, done, total }))?;
+            }
             self.fill(&mut output)?;
             if matches(partial, self.remote).map_err(disk_error)? {
                 return Ok(output.sync_all().map_err(disk_error)?);
             }
-            output.set_len(0).and_then(|()| output.rewind()).map_err(disk_error)?;
+            output.set_len(0).map_err(disk_error)?;
         }
         Err(self.client.interruption(self.file, "what arrived does not match its checksum"))
     }
 
-    /// Goes on from the position of `output` for as long as attempts get further.
+    /// Goes on from the end of `output`, over one connection, for as long as attempts get further.
     fn fill(&mut self, output: &mut File) -> Result<(), Failure> {
-        let mut done = output.stream_position().map_err(Error::io(self.partial))?;
+        let mut done = output.seek(SeekFrom::End(0)).map_err(Error::io(self.partial))?;
         let (mut furthest, mut failures) = (done, 0);
         while self.remote.bytes.is_none_or(|bytes| done < bytes) {
             let Err(failure) = self.transfer(output, done) else { break };

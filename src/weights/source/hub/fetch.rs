@@ -8,7 +8,7 @@ use super::names::Hash;
 use super::retry::Failure;
 use crate::config::CONFIG_FILE;
 use crate::error::Error;
-use crate::weights::checkpoint::{Progress, TEXT_FILES};
+use crate::weights::checkpoint::{EMBEDDING_FILES, Progress, TEXT_FILES};
 use crate::weights::container::index::{is_shard_list, no_weights};
 
 /// Completes the cached snapshot or, if there is none, that of the commit which the revision has now.
@@ -29,6 +29,9 @@ pub fn fetch<'a>(
     // Starting afresh asks again about files that were noted as missing, which mends a wrong note.
     let text_files = if is_new { TEXT_FILES.to_vec() } else { snapshot.unknown_text_files() };
     fetcher.obtain_optional(&text_files)?;
+    if !is_new && text_files.contains(&"modules.json") {
+        fetcher.obtain_optional(&EMBEDDING_FILES)?;
+    }
     // The commit is recorded before the weights are fetched, so that an interrupted download resumes at it.
     if is_new {
         snapshot.make_main()?;

@@ -2,7 +2,7 @@
 //!
 //! The rules are those of the `huggingface_hub` Python package, with one difference: once the cache names a commit for
 //! a model, every missing file is fetched at that commit. A cached model therefore never changes by itself, and the
-//! `refs/main` that another client wrote is never moved.
+//! `refs/main` that another client wrote moves only when the user asks for an update.
 
 mod address;
 mod cache;
@@ -10,9 +10,12 @@ mod client;
 mod download;
 mod fetch;
 mod gguf;
-#[cfg(feature = "desktop")]
+#[cfg(any(feature = "cli", feature = "desktop"))]
 mod listing;
+#[cfg(any(feature = "cli", feature = "desktop"))]
+mod management;
 mod names;
+mod pieces;
 mod proxy;
 mod remote;
 mod retry;
@@ -28,6 +31,8 @@ pub use self::address::Address;
 use self::cache::{Cache, Snapshot};
 use self::client::Client;
 use self::gguf::Listing;
+#[cfg(any(feature = "cli", feature = "desktop"))]
+pub use self::listing::{entries, files_within};
 use self::retry::Failure;
 use self::settings::Settings;
 use crate::error::Result;
@@ -59,6 +64,7 @@ impl Checkpoint {
 }
 
 /// The hub and its cache, as the environment variables describe them.
+#[derive(Clone)]
 pub struct Hub {
     settings: Settings,
 }
@@ -105,14 +111,15 @@ impl Hub {
         Ok(Checkpoint::new(&address, Folder(snapshot.folder()), contents))
     }
 
-    /// Returns the folder that holds the cached files of the model `id`, if there are any.
+    /// Returns the same hub with all requests forbidden.
     #[cfg(feature = "cli")]
-    pub fn cached_folder(&self, id: &str) -> Option<std::path::PathBuf> {
-        let Address { id, revision, .. } = self.address(id).ok()?;
-        Cache::new(&self.settings, &id, &revision).main().map(|snapshot| snapshot.folder())
+    pub fn offline(mut self) -> Self {
+        self.settings.offline.get_or_insert("offline use");
+        self
     }
 
-    fn address(&self, text: &str) -> Result<Address> {
+    /// Reads a model's id or address.
+    pub fn address(&self, text: &str) -> Result<Address> {
         Address::parse(text, &self.settings.endpoint)
     }
 

@@ -47,6 +47,11 @@ impl Revision {
         Self("main".into())
     }
 
+    #[cfg(any(feature = "cli", feature = "desktop"))]
+    pub fn of_commit(commit: &Hash) -> Self {
+        Self(commit.as_str().into())
+    }
+
     pub fn parse(name: &str) -> Result<Self> {
         if is_plain_path(name) {
             return Ok(Self(name.into()));

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use regex::{Captures, Regex};
@@ -19,6 +19,8 @@ pub struct Settings {
     /// The URL of the hub or a mirror, without a slash at its end.
     pub endpoint: String,
     pub token: Option<String>,
+    #[cfg_attr(not(any(feature = "cli", feature = "desktop")), expect(dead_code, reason = "only programs save one"))]
+    pub token_file: Option<PathBuf>,
     pub proxies: ProxySettings,
     pub cache: PathBuf,
     /// The name of the variable that forbids all requests, if one does.
@@ -33,6 +35,8 @@ pub struct Settings {
     pub download_timeout: Duration,
     /// The unit of time for the pauses before a request is tried again.
     pub retry_unit: Duration,
+    /// A download over several connections has no pieces smaller than this, but for its last.
+    pub smallest_piece_bytes: u64,
 }
 
 impl Settings {
@@ -63,9 +67,11 @@ impl Settings {
         let offline = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|it| environment.text(it).is_some());
         let symlinks = !environment.is_on("HF_HUB_DISABLE_SYMLINKS");
         let download_timeout = environment.seconds("HF_HUB_DOWNLOAD_TIMEOUT")?.unwrap_or(DEFAULT_TIMEOUT);
+        let token_file = environment.path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")));
         Ok(Self {
             endpoint,
-            token: environment.token(home)?,
+            token: environment.token(token_file.as_deref())?,
+            token_file,
             proxies: ProxySettings::new(|name| Some(variable(name)?.to_string_lossy().trim().to_owned())),
             cache,
             offline: offline.filter(|name| environment.is_on(name)),
@@ -74,8 +80,14 @@ impl Settings {
             etag_timeout: environment.seconds("HF_HUB_ETAG_TIMEOUT")?.unwrap_or(download_timeout),
             download_timeout,
             retry_unit: Duration::from_secs(1),
+            smallest_piece_bytes: 8 << 20,
         })
     }
+}
+
+/// Whether `text` can be sent in a header as a token.
+pub fn is_token(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
 /// Reads variables by name. An empty variable counts as unset.
@@ -114,16 +126,13 @@ impl Environment<'_> {
         }
     }
 
-    fn token(&self, home: Option<PathBuf>) -> Result<Option<String>> {
+    fn token(&self, file: Option<&Path>) -> Result<Option<String>> {
         if self.is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
             return Ok(None);
         }
-        let from_file = || {
-            let path = self.path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")))?;
-            Some(fs::read_to_string(path).ok()?.trim_start_matches('\u{feff}').trim().to_owned())
-        };
+        let from_file = || Some(fs::read_to_string(file?).ok()?.trim_start_matches('\u{feff}').trim().to_owned());
         let token = self.text("HF_TOKEN").or_else(|| self.text("HUGGING_FACE_HUB_TOKEN")).or_else(from_file);
-        if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
+        if token.as_ref().is_some_and(|token| !is_token(token)) {
             return Err(Error::Hub("HF_TOKEN or the token file holds characters that no token has".into()));
         }
         Ok(token.filter(|token| !token.is_empty()))

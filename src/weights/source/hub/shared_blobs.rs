@@ -62,7 +62,7 @@ impl SharedBlob {
     }
 }
 
-#[cfg(feature = "desktop")]
+#[cfg(any(feature = "cli", feature = "desktop"))]
 impl SharedBlob {
     /// Returns the entry that a model's `blob` is a link to, if it is one.
     pub fn linked_from(cache_root: &Path, blob: &Path) -> Option<Self> {

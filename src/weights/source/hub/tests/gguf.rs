@@ -9,17 +9,12 @@ const PARTS: [&str; 2] = ["q8_0/model-q8_0-00001-of-00002.gguf", "q8_0/model-q8_
 
 impl MockHub {
     /// Starts a repository of two GGUF models and a projector, with the config that some such repositories have.
-    fn of_gguf_files() -> Self {
+    pub(super) fn of_gguf_files() -> Self {
         let (hub, [first, second]) = (Self::start(), GgufWriter::llama().split());
         let models = [(WHOLE, GgufWriter::llama().bytes()), (PARTS[0], first), (PARTS[1], second)];
         hub.state().files =
             models.into_iter().chain([("mmproj-f16.gguf", vec![0; 9]), (CONFIG_FILE, b"{}".into())]).collect();
         hub
-    }
-
-    fn open_as(&self, name: &str, files: HubFiles) -> Result<Checkpoint> {
-        self.state().requests.clear();
-        self.client.open(name, files, &mut |_| (), &|_| ())
     }
 
     fn has(&self, file: &str) -> bool {
@@ -100,7 +95,7 @@ fn a_revision_has_a_ref_of_its_own_and_a_commit_needs_none() {
 }
 
 #[test]
-#[cfg(feature = "desktop")]
+#[cfg(any(feature = "cli", feature = "desktop"))]
 fn each_cached_model_is_listed_and_deleted_by_itself() {
     let hub = MockHub::of_gguf_files();
     let listed = || Vec::from_iter(hub.client.cached_models().into_iter().map(|model| model.id));

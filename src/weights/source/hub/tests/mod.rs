@@ -1,6 +1,9 @@
 //! The client against a stand-in for the hub on the loopback interface.
 
 mod gguf;
+#[cfg(any(feature = "cli", feature = "desktop"))]
+mod management;
+mod pieces;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -88,8 +91,12 @@ impl MockHub {
     }
 
     fn open(&self, files: HubFiles) -> Result<Checkpoint> {
+        self.open_as(ID, files)
+    }
+
+    fn open_as(&self, name: &str, files: HubFiles) -> Result<Checkpoint> {
         self.state().requests.clear();
-        self.client.open(ID, files, &mut |_| (), &|_| ())
+        self.client.open(name, files, &mut |_| (), &|_| ())
     }
 
     fn asked(&self, text: &str) -> usize {
@@ -141,6 +148,9 @@ fn answer(request: &str, state: &State) -> (String, Vec<u8>) {
     if path.contains("/unknown-branch") {
         return ("404 Not Found\r\nx-error-code: RevisionNotFound".into(), Vec::new());
     }
+    if path.starts_with("/api/models?") && state.answer.is_none() {
+        return ("200 OK".into(), b"[]".into());
+    }
     if path.starts_with("/api/models/") && state.answer.is_none() && !state.is_plain_mirror {
         let siblings = state.files.iter().map(|(file, bytes)| json!({"rfilename": file, "size": bytes.len()}));
         let info = json!({"sha": state.main, "siblings": Vec::from_iter(siblings)});
@@ -159,16 +169,17 @@ fn answer(request: &str, state: &State) -> (String, Vec<u8>) {
     let redirect = |location: String, about: String| {
         (format!("302 Found\r\nlocation: {location}\r\nx-repo-commit: {commit}\r\n{about}"), b"moved".to_vec())
     };
-    let first = request.split_once("range: bytes=").and_then(|(_, range)| range.split('-').next()?.parse().ok());
-    match (place, first.filter(|_| !state.ignores_ranges)) {
-        ("/storage" | "/small", Some(first)) => {
-            let range = format!("bytes {first}-{}/{}", bytes.len() - 1, bytes.len());
-            (format!("206 Partial Content\r\ncontent-range: {range}"), bytes.split_off(first))
+    let range = request.split_once("range: bytes=").and_then(|(_, rest)| rest.lines().next()?.split_once('-'));
+    if matches!(place, "/storage" | "/small") {
+        bytes[0] ^= u8::from(state.corrupts);
+    }
+    match (place, range.filter(|_| !state.ignores_ranges)) {
+        ("/storage" | "/small", Some((first, last))) => {
+            let (first, last): (usize, usize) = (first.parse().unwrap(), last.parse().unwrap_or(bytes.len() - 1));
+            let range = format!("bytes {first}-{last}/{}", bytes.len());
+            (format!("206 Partial Content\r\ncontent-range: {range}"), bytes[first..=last].into())
         }
-        ("/storage" | "/small", None) => {
-            bytes[0] ^= u8::from(state.corrupts);
-            ("200 OK".into(), bytes)
-        }
+        ("/storage" | "/small", None) => ("200 OK".into(), bytes),
         _ if file.ends_with(".safetensors") || file.ends_with(".gguf") => {
             let about = format!("x-linked-etag: \"{:x}\"\r\nx-linked-size: {}", Sha256::digest(&bytes), bytes.len());
             redirect(format!("{}/storage/{file}", state.storage_url), format!("{about}\r\nx-xet-hash: {XET_HASH}"))
@@ -436,7 +447,7 @@ fn a_mirror_s_redirect_to_the_hub_keeps_the_token() {
     }
 }
 
-#[cfg(all(unix, feature = "desktop"))]
+#[cfg(all(unix, any(feature = "cli", feature = "desktop")))]
 #[test]
 fn the_shared_blob_store_is_used_counted_and_cleared() {
     use std::os::unix::fs::PermissionsExt;
@@ -450,13 +461,15 @@ fn the_shared_blob_store_is_used_counted_and_cleared() {
     hub.assert_fetches(WEIGHTS_FILE);
     hub.client.open("owner/twin", HubFiles::All, &mut |_| (), &|_| ()).unwrap();
     assert_eq!(hub.asked("/storage/"), 0);
-    assert_eq!(hub.client.cached_models().iter().map(|model| model.shared_bytes).collect::<Vec<_>>(), [1000, 1000]);
+    let sizes = || Vec::from_iter(hub.client.cached_models().iter().map(|model| (model.bytes, model.shared_bytes)));
+    assert_eq!(sizes(), [(1044, 1000); 2]);
     for lock in fs::read_dir(cache.join(".locks/models--owner--model")).unwrap() {
         assert_eq!(lock.unwrap().metadata().unwrap().permissions().mode() & 0o777, 0o664);
     }
 
     hub.client.delete("owner/twin").unwrap();
     assert!(entry.exists());
+    assert_eq!(sizes(), [(1044, 0)]);
     hub.client.delete(ID).unwrap();
     assert!(!entry.exists());
 }
