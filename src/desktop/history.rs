@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::conversation::{Conversation, Style};
 use super::problem::Problem;
-use super::storage::{Saver, versioned};
-use crate::{Error, Sampling};
+use super::storage::Saver;
+use crate::Error;
+use crate::runtime::conversation::{Conversation, Style, now};
 
 /// A conversation is identified by its file's path.
 pub type ConversationId = PathBuf;
@@ -28,7 +28,7 @@ impl History {
         let paths = entries.into_iter().flatten().flatten().map(|entry| entry.path());
         let mut conversations = BTreeMap::new();
         for path in paths.filter(|path| path.extension().is_some_and(|it| it == "json") && path.is_file()) {
-            match versioned::read(&path) {
+            match Conversation::read(&path) {
                 Ok(conversation) => {
                     conversations.insert(path, conversation);
                 }
@@ -82,9 +82,25 @@ impl History {
     }
 
     pub fn open_new(&mut self, style: &Style) {
-        let time = jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S%3f");
-        self.open = self.folder.join(format!("{time}-{:08x}.json", Sampling::random_seed() as u32));
-        self.conversations.insert(self.open.clone(), Conversation::new(style.clone()));
+        self.add(Conversation::new(style.clone(), now()));
+    }
+
+    /// Opens a conversation from a file. If it is already here, the two are joined.
+    pub fn import(&mut self, imported: Conversation) {
+        match self.conversations.iter().find(|(_, known)| known.id == imported.id) {
+            Some((id, _)) => self.open = id.clone(),
+            None => self.add(imported.clone()),
+        }
+        self.edit_current().restore(&imported);
+    }
+
+    fn add(&mut self, conversation: Conversation) {
+        // A file that could not be read may have the usual name, and must stay as it is.
+        let names = (0..).map(|number| format!("{}{}.json", conversation.id, "+".repeat(number)));
+        let mut paths = names.map(|name| self.folder.join(name));
+        self.open =
+            paths.find(|path| !path.exists() && !self.conversations.contains_key(path)).expect("some name is free");
+        self.conversations.insert(self.open.clone(), conversation);
     }
 
     pub fn delete(&mut self, id: &ConversationId, style: &Style) {
@@ -98,7 +114,7 @@ impl History {
     pub fn save_changes(&mut self, saver: &Saver) {
         for id in std::mem::take(&mut self.changed) {
             match self.conversations.get(&id) {
-                Some(conversation) if !conversation.is_blank() => saver.save(id, conversation),
+                Some(conversation) if !conversation.is_blank() => saver.save_conversation(id, conversation.clone()),
                 _ => saver.delete(id),
             }
         }

@@ -4,7 +4,6 @@
 //! thread of its own, so the window only ever looks at results.
 
 mod args;
-mod conversation;
 mod history;
 mod models;
 mod preferences;
@@ -25,6 +24,7 @@ use models::GpuLease;
 use session::Session;
 use storage::DataFolder;
 
+use crate::runtime::store::{OtherApps, Store};
 use crate::runtime::terminal::{init_logger, note};
 use crate::weights::Hub;
 use crate::{Error, Result};
@@ -44,9 +44,9 @@ pub fn main() -> ExitCode {
 }
 
 fn run(args: Args) -> Result<()> {
-    let folder = args.data.or_else(|| Some(dirs::data_local_dir()?.join(NAME)));
-    let folder = folder.ok_or_else(|| Error::request("there is no home folder to save in; give --data DIR"))?;
-    let (folder, hub, gpu) = (DataFolder::open(&folder)?, Hub::from_environment()?, GpuLease::new());
+    let folder = args.data.map_or_else(crate::runtime::store::data_folder, Ok)?;
+    let (folder, gpu) = (DataFolder::open(&folder)?, GpuLease::new());
+    let store = Store::new(Hub::from_environment()?, &folder.models).with_other_apps(OtherApps::from_environment());
 
     let viewport = ViewportBuilder::default()
         .with_app_id("warpweft-desktop")
@@ -58,7 +58,7 @@ fn run(args: Args) -> Result<()> {
         eframe::NativeOptions { viewport, ..Default::default() },
         Box::new(|creation| {
             let window = &creation.egui_ctx;
-            Ok(Box::new(App::new(window, Session::start(window, folder, hub, gpu.clone(), args.gpu_memory))))
+            Ok(Box::new(App::new(window, Session::start(window, folder, store, gpu.clone(), args.gpu_memory))))
         }),
     );
     // A driver may crash if the process exits under it.

@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::conversation::Style;
 use super::models::Plan;
 use super::storage::versioned::Versioned;
+use crate::runtime::conversation::Style;
+use crate::runtime::source::ModelSource;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -14,7 +15,13 @@ pub struct Preferences {
     pub gpu: Option<String>,
     /// The API's port; 0 takes any free one.
     pub port: u16,
+    /// Whether the API is switched on. It follows from one model to the next.
+    pub serves: bool,
+    /// The size of everything in the window, as a factor.
+    pub zoom: f32,
     pub last_model: Option<Plan>,
+    /// The format and the context that were last chosen for each model.
+    pub plans: Vec<Plan>,
     /// A new conversation starts with this style, which is the one that was last set in any.
     pub style: Style,
 }
@@ -29,10 +36,32 @@ pub enum Theme {
 
 impl Default for Preferences {
     fn default() -> Self {
-        Self { theme: Theme::System, gpu: None, port: 8080, last_model: None, style: Style::default() }
+        Self {
+            theme: Theme::System,
+            gpu: None,
+            port: 8080,
+            serves: false,
+            zoom: 1.0,
+            last_model: None,
+            plans: Vec::new(),
+            style: Style::default(),
+        }
+    }
+}
+
+impl Preferences {
+    pub fn remember(&mut self, plan: &Plan) {
+        self.plans.retain(|earlier| earlier.source != plan.source);
+        self.plans.push(plan.clone());
+        self.last_model = Some(plan.clone());
+    }
+
+    pub fn plan_for(&self, source: &ModelSource) -> Option<&Plan> {
+        self.plans.iter().chain(&self.last_model).find(|plan| plan.source == *source)
     }
 }
 
 impl Versioned for Preferences {
-    const VERSION: u64 = 1;
+    /// Version 1 lacks `serves`, `zoom` and `plans`.
+    const VERSION: u64 = 2;
 }

@@ -19,7 +19,9 @@ impl From<&Error> for Problem {
             Error::DoesNotFit(_) | Error::OutOfMemory(_) => {
                 "Choose a smaller format or a shorter context, or close other programs."
             }
-            Error::Hub(_) => "Check the id and the connection, then try again.",
+            Error::Hub(_) => {
+                "Check the id and the connection, then try again. A gated model needs a token, under Models."
+            }
             Error::Checkpoint(_) | Error::Config { .. } => "Check the model's files, or choose another model.",
             Error::Io { cause, .. } if matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
                 "Free some space, for example by deleting a model under Models."

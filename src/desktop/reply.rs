@@ -1,15 +1,16 @@
 //! One reply on its way from the model.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use eframe::egui::Context;
 
-use super::conversation::{Answer, Conversation, Ending};
 use super::history::ConversationId;
 use super::models::Loaded;
 use super::task::{Reporter, Task};
 use crate::chat::{self, ReplyEvent, Settings};
 use crate::protocol::Update;
+use crate::runtime::conversation::{Answer, Conversation, Ending};
 use crate::runtime::speed::ReplyTimer;
 use crate::runtime::worker::{Job, Worker};
 use crate::{Error, FinishReason, RequestError, Result, Sampling};
@@ -17,8 +18,10 @@ use crate::{Error, FinishReason, RequestError, Result, Sampling};
 /// A reply that is being generated. Dropping it stops the model.
 pub struct Reply {
     pub conversation: ConversationId,
-    /// The index of the turn that it answers.
-    pub turn: usize,
+    /// The id of the turn that it answers.
+    pub turn: String,
+    /// When what had come of it was last saved.
+    pub saved: Instant,
     task: Task<Ending, ReplyUpdate>,
 }
 
@@ -31,30 +34,25 @@ enum ReplyUpdate {
 
 impl Reply {
     /// Answers `turn`, which is the conversation's last.
-    pub fn start(window: &Context, model: &Loaded, id: ConversationId, saved: &mut Conversation, turn: usize) -> Self {
-        let (worker, context, messages) = (model.worker.clone(), model.context, saved.for_model());
-        let mut settings = model.chat.settings();
-        if let Some(choice) = saved.style.sampling {
-            settings.sampling = choice.apply_to(settings.sampling);
-        }
+    pub fn start(window: &Context, model: &Loaded, id: ConversationId, saved: &mut Conversation, turn: String) -> Self {
+        let (worker, context, messages) = (model.generator.worker.clone(), model.context, saved.for_model());
+        let mut settings = saved.style().apply_to(model.chat.settings());
         settings.sampling.seed = Sampling::random_seed();
-        settings.max_tokens = saved.style.max_tokens;
-        saved.turns[turn].answer = Answer { model: model.plan.source.name(), context, ..Answer::default() };
+        if let Some(answer) = saved.answer_mut(&turn) {
+            *answer = Answer { model: model.plan.source.name(), context, ..Answer::default() };
+        }
         let chat = Arc::clone(&model.chat);
         let task = Task::spawn(window, async move |reporter| {
             generate(&worker, &chat, &messages, &settings, context, reporter).await
         });
-        Self { conversation: id, turn, task }
+        Self { conversation: id, turn, saved: Instant::now(), task }
     }
 
     /// Adds what has come to `answer`, and says whether that was all.
     pub fn write_to(&mut self, answer: &mut Answer) -> bool {
         let Some(outcome) = self.task.poll(|update| record(update, answer)) else { return false };
         answer.ending = outcome.unwrap_or_else(|error| match error {
-            Error::Request(RequestError::ContextOverflow { context, .. }) => Ending::Failed(format!(
-                "the last message leaves no room for a reply in the context of {context} tokens; shorten it, or load \
-                 the model with a longer context"
-            )),
+            Error::Request(RequestError::ContextOverflow { .. }) => Ending::Refused,
             _ => Ending::Failed(error.to_string()),
         });
         true

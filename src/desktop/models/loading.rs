@@ -8,15 +8,12 @@ use eframe::egui::Context;
 use pollster::block_on;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::{Library, Loaded, Meter, Plan};
+use super::{Loaded, Meter, Plan};
 use crate::desktop::task::{Reporter, Task};
+use crate::runtime::pool::{Description, Generator, Offer, TextModel};
+use crate::runtime::store::Store;
 use crate::runtime::worker::Worker;
-use crate::server::{self, Access, Server};
 use crate::{Checkpoint, Engine, Gpu, GpuOptions, Progress, Result};
-
-// The API has the limits that `warpweft serve` has by default.
-const API_QUEUE_CAPACITY: usize = 256;
-const API_MAX_BODY_BYTES: usize = 8 << 20;
 
 /// The right to have a model on the GPU. A model is dropped on its own thread, and the next must wait for its memory.
 #[derive(Clone)]
@@ -61,11 +58,11 @@ pub enum Step {
 }
 
 impl Loading {
-    pub fn start(window: &Context, library: Arc<Library>, plan: Plan) -> Self {
+    pub fn start(window: &Context, store: Arc<Store>, plan: Plan) -> Self {
         let wanted = plan.clone();
         let task = Task::spawn(window, async move |reporter| {
             let on_rate_limit = |wait| reporter.update(LoadUpdate::RateLimit(wait));
-            library.fetch(&wanted, &mut metering(reporter), &on_rate_limit).await
+            store.fetch(&wanted.source, wanted.quant, wanted.keeps_copy, &mut metering(reporter), &on_rate_limit).await
         });
         Self { plan, meter: None, rate_limit: None, stage: Stage::Fetching(task) }
     }
@@ -91,6 +88,10 @@ impl Loading {
                 None => Step::Working,
             },
         })
+    }
+
+    pub fn is_fetching(&self) -> bool {
+        matches!(self.stage, Stage::Fetching(_))
     }
 
     /// Says what the load is doing while no bytes move.
@@ -121,8 +122,10 @@ async fn upload(
     reporter: &Reporter<LoadUpdate>,
 ) -> Result<Loaded> {
     let name = plan.source.entry().map_or_else(|| plan.source.name(), |entry| entry.id.clone());
-    let model = server::Model::load(&checkpoint, name, Vec::new()).await?;
-    let chat = model.chat()?.clone();
+    let description = Description::of(&checkpoint, &plan.engine_options()).await?;
+    let offer = Arc::new(Offer { is_pinned: true, ..Offer::new(name, checkpoint.clone(), description) });
+    let text = Arc::new(TextModel::load(&checkpoint, &offer.overrides).await?);
+    let chat = text.chat()?.clone();
     let (lease, options) = (lease.take().await, plan.engine_options());
     let load = async move |progress: &mut dyn FnMut(Progress)| {
         // The engine's thread keeps this closure, and so the lease, for as long as it has an engine.
@@ -131,17 +134,9 @@ async fn upload(
     };
     let engine = load(&mut metering(reporter)).await?;
     let context = engine.context();
-    let options = server::Options {
-        model,
-        access: Access::default(),
-        max_queue: API_QUEUE_CAPACITY,
-        max_body_bytes: API_MAX_BODY_BYTES,
-        log: |line| log::info!("{line}"),
-    };
-    let mut loaded = Some(engine);
-    let (worker, _) = Worker::start(move || loaded.take().map_or_else(|| block_on(load(&mut |_| {})), Ok))?;
-    let server = Server::new(options, worker.clone());
-    Ok(Loaded { plan, context, chat, worker, server, api: None, token_counts: HashMap::new() })
+    let (worker, _) = Worker::start(engine, move || block_on(load(&mut |_| {})))?;
+    let generator = Generator { text, worker };
+    Ok(Loaded { plan, context, chat, generator, offer, api: None, token_counts: HashMap::new(), last_fit: None })
 }
 
 fn metering(reporter: &Reporter<LoadUpdate>) -> impl FnMut(Progress) {

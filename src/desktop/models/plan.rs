@@ -13,7 +13,6 @@ const SEQUENCES: usize = 2;
 #[serde(deny_unknown_fields)]
 pub struct Plan {
     pub source: ModelSource,
-    #[serde(with = "quant_name")]
     pub quant: Quant,
     /// The context length, in tokens.
     pub context: usize,
@@ -32,19 +31,4 @@ impl Plan {
 /// Returns the options that every model is inspected and loaded with.
 pub fn engine_options() -> EngineOptions {
     EngineOptions { max_sequences: SEQUENCES, ..EngineOptions::default() }
-}
-
-pub(super) mod quant_name {
-    use serde::de::Error;
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    use crate::Quant;
-
-    pub fn serialize<S: Serializer>(quant: &Quant, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(quant)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Quant, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
-    }
 }

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use super::{Session, TaskOutcome};
-use crate::desktop::models::{Loading, Plan, Step, StoredModel};
+use crate::desktop::models::{Loading, Plan, Step, engine_options};
 use crate::desktop::task::Awaited;
 use crate::runtime::source::ModelSource;
+use crate::runtime::store::StoredModel;
 use crate::{DeviceSummary, GpuOptions, Inspection, Quant, Result};
 
 impl Session {
@@ -27,12 +28,27 @@ impl Session {
     }
 
     pub fn preview(&self, source: ModelSource) -> Awaited<Inspection> {
-        let library = self.library.clone();
-        Awaited::spawn(&self.window, async move || library.preview(&source).await)
+        let store = self.store.clone();
+        Awaited::spawn(&self.window, async move || store.preview(&source, &engine_options()).await)
     }
 
+    /// Whether this is the model on the GPU.
+    pub fn is_loaded(&self, source: &ModelSource) -> bool {
+        self.model.as_ref().is_some_and(|model| model.plan.source == *source)
+    }
+
+    /// Fetches a model for later, once those before it are here.
+    pub fn download(&mut self, plan: Plan) {
+        if !self.downloads.has(&plan.source) {
+            self.downloads.waiting.push_back(plan);
+        }
+    }
+
+    /// Another model that is still being fetched goes on as a download.
     pub fn load(&mut self, plan: Plan) {
-        self.loading = Some(Loading::start(&self.window, self.library.clone(), plan));
+        self.downloads.running.extend(self.loading.take().filter(Loading::is_fetching));
+        self.downloads.cancel(&plan.source);
+        self.loading = Some(Loading::start(&self.window, self.store.clone(), plan));
     }
 
     /// Returns the model that was last used, if it needs no download and no other is loading.
@@ -58,25 +74,30 @@ impl Session {
     }
 
     pub fn serve(&mut self, is_on: bool) {
-        self.serves = is_on;
+        self.preferences.serves = is_on;
         let Some(model) = &mut self.model else { return };
         model.api = None;
         if is_on && let Err(error) = model.serve(self.preferences.port) {
-            self.serves = false;
+            self.preferences.serves = false;
             self.report(error);
         }
     }
 
     pub fn refresh_stored_models(&mut self) {
-        let library = self.library.clone();
-        self.spawn_task(async move || library.list().map(TaskOutcome::StoredModels));
+        let store = self.store.clone();
+        self.spawn_task(async move || store.list().map(TaskOutcome::StoredModels));
     }
 
     pub fn delete(&mut self, kept: StoredModel) {
-        let library = self.library.clone();
-        self.spawn_task(async move || {
-            library.delete(&kept).and_then(|()| library.list()).map(TaskOutcome::StoredModels)
-        });
+        let store = self.store.clone();
+        self.spawn_task(async move || store.delete(&kept).and_then(|()| store.list()).map(TaskOutcome::StoredModels));
+    }
+
+    pub(super) fn advance_downloads(&mut self) {
+        for outcome in self.downloads.advance(&self.window, &self.store) {
+            self.refresh_stored_models();
+            outcome.unwrap_or_else(|error| self.report(error));
+        }
     }
 
     pub(super) fn advance_loading(&mut self) -> Result<()> {
@@ -93,10 +114,11 @@ impl Session {
             }
             Step::Working | Step::NeedsGpu(_) => {}
             Step::Done(model) => {
-                self.preferences.last_model = Some(model.plan.clone());
+                self.preferences.remember(&model.plan);
+                self.problems.clear();
                 self.model = Some(*model);
                 self.loading = None;
-                self.serve(self.serves);
+                self.serve(self.preferences.serves);
                 self.refresh_stored_models();
             }
         }

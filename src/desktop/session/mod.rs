@@ -8,15 +8,15 @@ use std::sync::Arc;
 use eframe::egui::Context;
 pub use loading::gpu_label;
 
-use super::conversation::Attachment;
 use super::history::{ConversationId, History};
-use super::models::{GpuLease, Library, Loaded, Loading, StoredModel};
+use super::models::{Downloads, GpuLease, Loaded, Loading};
 use super::preferences::Preferences;
 use super::problem::Problem;
 use super::reply::Reply;
 use super::storage::{DataFolder, Saver, versioned};
 use super::task::Task;
-use crate::weights::Hub;
+use crate::runtime::conversation::{Attachment, Conversation, now};
+use crate::runtime::store::{Store, StoredModel};
 use crate::{DeviceSummary, Result};
 
 pub struct Session {
@@ -24,18 +24,17 @@ pub struct Session {
     pub preferences: Preferences,
     pub model: Option<Loaded>,
     pub loading: Option<Loading>,
+    pub downloads: Downloads,
     pub reply: Option<Reply>,
-    /// The problems that are shown until the user dismisses them.
+    /// The problems that are shown until the user dismisses them, or something of their kind succeeds.
     pub problems: Vec<Problem>,
     /// The models on the disk, as of the last look.
     pub stored_models: Vec<StoredModel>,
     /// The GPUs as they were before any model took their memory, once they have been listed.
     pub gpus: Option<Vec<DeviceSummary>>,
-    /// Whether the API is switched on. It follows from one model to the next.
-    pub serves: bool,
 
     window: Context,
-    library: Arc<Library>,
+    pub store: Arc<Store>,
     lease: GpuLease,
     gpu_memory: Option<u64>,
     background_tasks: Vec<Task<TaskOutcome>>,
@@ -52,10 +51,11 @@ enum TaskOutcome {
     Gpus(Vec<DeviceSummary>),
     StoredModels(Vec<StoredModel>),
     Files(ConversationId, Vec<Result<Attachment>>),
+    Imported(Box<Conversation>),
 }
 
 impl Session {
-    pub fn start(window: &Context, folder: DataFolder, hub: Hub, lease: GpuLease, gpu_memory: Option<u64>) -> Self {
+    pub fn start(window: &Context, folder: DataFolder, store: Store, lease: GpuLease, gpu_memory: Option<u64>) -> Self {
         let mut problems = Vec::new();
         let read =
             if folder.settings.exists() { versioned::read(&folder.settings) } else { Ok(Preferences::default()) };
@@ -77,9 +77,9 @@ impl Session {
             problems,
             stored_models: Vec::new(),
             gpus: None,
-            serves: false,
+            downloads: Downloads::default(),
             window: window.clone(),
-            library: Arc::new(Library::new(hub, &folder.models)),
+            store: Arc::new(store),
             lease,
             gpu_memory,
             background_tasks: Vec::new(),
@@ -106,6 +106,7 @@ impl Session {
             self.apply_outcome(outcome);
         }
         self.advance_reply();
+        self.advance_downloads();
         // The load comes last, since it may be waiting for the list of GPUs or for the reply.
         if let Err(error) = self.advance_loading() {
             self.cancel_loading();
@@ -143,13 +144,24 @@ impl Session {
             Ok(TaskOutcome::Gpus(gpus)) => self.gpus = Some(gpus),
             Ok(TaskOutcome::StoredModels(models)) => self.stored_models = models,
             Ok(TaskOutcome::Files(id, files)) => {
+                if !files.is_empty() {
+                    self.problems.clear();
+                }
                 for file in files {
                     match (file, self.history.edit(&id)) {
-                        (Ok(file), Some(conversation)) => conversation.draft.files.push(file),
+                        (Ok(file), Some(conversation)) => {
+                            let mut draft = conversation.draft().clone();
+                            draft.files.push(file);
+                            conversation.set_draft(draft, now());
+                        }
                         (Ok(_), None) => {}
                         (Err(error), _) => self.report(error),
                     }
                 }
+            }
+            Ok(TaskOutcome::Imported(conversation)) => {
+                self.problems.clear();
+                self.history.import(*conversation);
             }
             Err(error) => self.report(error),
         }

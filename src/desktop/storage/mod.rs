@@ -8,7 +8,6 @@
 //! ```
 
 mod saver;
-pub mod versioned;
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -16,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 pub use saver::Saver;
 
+pub use crate::runtime::versioned;
 use crate::{Error, Result};
 
 /// The locked data folder. No other window uses it while this lasts, so none overwrites another's changes.

@@ -13,14 +13,21 @@ use tokio::sync::watch;
 
 use super::versioned::{Versioned, encode};
 use crate::desktop::problem::Problem;
+use crate::runtime::conversation::Conversation;
 use crate::{Error, Result, atomic};
 
 /// The saver pauses after each round, so that typing does not cost a write for every key.
 const PAUSE: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
-/// A file, with its new text, or with none if it is to be deleted.
-type FileChange = (PathBuf, Option<String>);
+enum Change {
+    Write(String),
+    /// The terminal chat may have added turns to the file meanwhile, and those stay.
+    Merge(Box<Conversation>),
+    Delete,
+}
+
+type FileChange = (PathBuf, Change);
 
 /// The handle of the saving thread. What cannot be written is tried again until it can. Dropping the saver waits for one last round.
 pub struct Saver {
@@ -45,11 +52,15 @@ impl Saver {
     }
 
     pub fn save(&self, path: PathBuf, contents: &impl Versioned) {
-        drop(self.changes.send((path, Some(encode(contents)))));
+        drop(self.changes.send((path, Change::Write(encode(contents)))));
+    }
+
+    pub fn save_conversation(&self, path: PathBuf, conversation: Conversation) {
+        drop(self.changes.send((path, Change::Merge(conversation.into()))));
     }
 
     pub fn delete(&self, path: PathBuf) {
-        drop(self.changes.send((path, None)));
+        drop(self.changes.send((path, Change::Delete)));
     }
 
     /// Says why something is still unsaved.
@@ -65,7 +76,7 @@ fn save_until_dropped(inbox: &Receiver<FileChange>, report: impl Fn(Option<Probl
         let is_last_round = matches!(first, Err(RecvTimeoutError::Disconnected));
         pending.extend(first.into_iter().chain(inbox.try_iter()));
         let mut failure = None;
-        pending.retain(|path, text| match write_or_delete(path, text.as_deref()) {
+        pending.retain(|path, change| match apply(path, change) {
             Ok(()) => false,
             Err(error) => {
                 failure = Some(error.into());
@@ -80,10 +91,16 @@ fn save_until_dropped(inbox: &Receiver<FileChange>, report: impl Fn(Option<Probl
     }
 }
 
-fn write_or_delete(path: &Path, text: Option<&str>) -> Result<()> {
-    match text {
-        Some(text) => atomic::write_private(path, text),
-        None => match fs::remove_file(path) {
+fn apply(path: &Path, change: &mut Change) -> Result<()> {
+    match change {
+        Change::Write(text) => atomic::write_private(path, text),
+        Change::Merge(conversation) => {
+            if let Ok(saved) = Conversation::read(path) {
+                conversation.merge(&saved);
+            }
+            atomic::write_private(path, conversation.to_json())
+        }
+        Change::Delete => match fs::remove_file(path) {
             Err(cause) if cause.kind() != ErrorKind::NotFound => Err(Error::io(path)(cause)),
             _ => Ok(()),
         },

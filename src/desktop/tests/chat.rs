@@ -4,11 +4,11 @@ use std::fs;
 use std::net::{TcpListener, TcpStream};
 
 use eframe::egui::{Event, ImeEvent, Key, Modifiers};
+use egui_kittest::kittest::Queryable;
 use serde_json::{Value, json};
 
-use super::super::conversation::{Conversation, Ending};
-use super::super::storage::versioned;
 use super::desk::{Desk, REPLY_TOKENS, Running};
+use crate::runtime::conversation::{Conversation, Ending, Question, now};
 
 #[test]
 fn load_send_stop_and_restart_with_the_history_intact() {
@@ -25,9 +25,16 @@ fn load_send_stop_and_restart_with_the_history_intact() {
     app.click("Send");
     // A crash now would lose only the reply.
     let file = app.session().history.open_id().clone();
-    app.wait_until("saved", |_| versioned::read::<Conversation>(&file).is_ok_and(|saved| saved.turns.len() == 2));
+    app.wait_until("saved", |_| Conversation::read(&file).is_ok_and(|saved| saved.turns().len() == 2));
     app.wait_until("began", |app| app.answer().tokens > REPLY_TOKENS);
+    app.click("New chat");
+    app.type_in("Message", "meanwhile");
+    app.press(Key::Enter);
+    assert!(app.shows("Another chat is being answered") && app.conversation().draft().text == "meanwhile");
+    let (other, style) = (app.session().history.open_id().clone(), app.conversation().style().clone());
+    app.session().history.delete(&other, &style);
     app.click("Stop");
+    assert!(app.get_by_label("Message").is_focused());
     assert!(app.answer().ending == Ending::Stopped && app.shows("Stopped"));
     app.type_in("Message", "not sent yet");
     let before = app.conversation().clone();
@@ -38,9 +45,9 @@ fn load_send_stop_and_restart_with_the_history_intact() {
     assert!(app.shows("नमस्ते 你好") && app.shows("Go on") && app.shows("Stopped"));
     app.click("Load tiny");
     app.wait_until_loaded();
-    app.session().history.edit_current().style.max_tokens = Some(1);
+    app.restyle(|style| style.max_tokens = Some(1));
     app.click("Send");
-    assert!(app.wait_for_answer().prompt_tokens > before.turns[1].answer.prompt_tokens);
+    assert!(app.wait_for_answer().prompt_tokens > before.turns()[1].answer.prompt_tokens);
     assert_eq!(app.conversation().branch().len(), 3);
 }
 
@@ -74,15 +81,18 @@ fn enter_belongs_to_an_input_method_while_it_composes(app: &mut Running) {
     }
     app.key_press_modifiers(Modifiers::SHIFT, Key::Enter);
     app.step();
-    assert_eq!((&*app.conversation().draft.text.clone(), app.conversation().turns.len()), ("a你你\n", 0));
+    assert_eq!((&*app.conversation().draft().text.clone(), app.conversation().turns().len()), ("a你你\n", 0));
     app.ask("b");
-    assert_eq!(app.conversation().turns[0].question.text, "a你你\nb");
+    assert_eq!(app.conversation().turns()[0].question.text, "a你你\nb");
 }
 
 fn editing_and_regenerating_keep_the_earlier_versions(app: &mut Running) {
     let first = app.answer();
     app.click("Regenerate");
     assert!(app.wait_for_answer().text == first.text && app.shows("2 / 2"));
+    app.click("Edit and resend");
+    app.press(Key::Escape);
+    assert!(!app.shows("Resend") && app.get_by_label("Message").is_focused());
     app.click("Edit and resend");
     app.type_in("Edit", "cd");
     app.click("Resend");
@@ -106,18 +116,30 @@ fn a_file_is_counted_and_read_once(app: &mut Running, desk: &Desk) {
 
 fn dropped_turns_are_shown_and_a_message_too_long_is_refused(app: &mut Running) {
     assert!(!app.shows("no longer sees"));
-    let refused = app.ask(&"too long ".repeat(500));
-    assert!(matches!(refused.ending, Ending::Failed(_)) && app.shows("no room for a reply"));
+    let too_long = Question { text: "too long ".repeat(500), files: Vec::new() };
+    app.session().history.edit_current().set_draft(too_long.clone(), now());
+    app.wait_for("Too long for the model's context");
+    app.press(Key::Enter);
+    assert_eq!(app.conversation().branch().len(), 3);
+    // A message can still be sent before it has been counted.
+    app.session().history.edit_current().set_draft(Question::default(), now());
+    app.session().ask(too_long, None);
+    assert!(app.wait_for_answer().ending == Ending::Refused && app.shows("no room for a reply"));
     let next = app.ask("Short");
-    assert_eq!((next.dropped_turns, next.prompt_tokens), (4, "user: Short\nassistant: ".len()));
-    assert!(app.shows("no longer sees what is above (4 turns)"));
+    assert!(next.dropped_turns == 0 && next.prompt_tokens > 140);
+
+    let long = Question { text: "x".repeat(4060), files: Vec::new() };
+    app.session().history.edit_current().ask(long, None, now());
+    let next = app.ask("Short");
+    assert_eq!((next.dropped_turns, next.prompt_tokens), (5, "user: Short\nassistant: ".len()));
+    assert!(app.shows("no longer sees what is above (5 turns)"));
 }
 
 fn the_switch_serves_the_loaded_model(app: &mut Running) {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     app.session().preferences.port = taken.local_addr().unwrap().port();
     app.click("Serve the API");
-    assert!(app.shows("choose another port") && !app.session().serves);
+    assert!(app.shows("choose another port") && !app.session().preferences.serves);
 
     app.session().preferences.port = 0;
     app.click("Serve the API");
@@ -125,13 +147,18 @@ fn the_switch_serves_the_loaded_model(app: &mut Running) {
     assert!(address.ip().is_loopback() && app.shows(&format!("http://{address}/v1")));
     let request =
         json!({"messages": [{"role": "user", "content": "Short"}], "max_tokens": REPLY_TOKENS, "temperature": 0});
-    let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+    let agent = ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().new_agent();
     let response = agent.post(format!("http://{address}/v1/chat/completions")).send(request.to_string()).unwrap();
     let response: Value = response.into_body().read_to_string().unwrap().parse().unwrap();
     assert_eq!(response["choices"][0]["message"]["content"], app.answer().text);
     // It found the window's prompt in the cache, so it is the same engine.
     assert!(response["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() > "user: ".len() as u64);
 
-    app.click("Serve the API");
+    let endless = json!({"prompt": [1], "max_tokens": 4000, "stream": true});
+    let stream = agent.post(format!("http://{address}/v1/completions")).send(endless.to_string()).unwrap();
+    app.click("Unload the model");
+    let events = stream.into_body().read_to_string().unwrap();
+    assert!(events.contains(r#"{"error":{"message":"the engine has stopped"#), "{events}");
     app.wait_until("closed the port", |_| TcpStream::connect(address).is_err());
+    assert!(app.session().preferences.serves);
 }

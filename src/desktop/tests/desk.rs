@@ -11,11 +11,12 @@ use egui_kittest::kittest::{NodeT, Queryable};
 use tempfile::TempDir;
 
 use super::super::App;
-use super::super::conversation::{Answer, Conversation, SamplingChoice};
 use super::super::models::GpuLease;
 use super::super::session::Session;
 use super::super::storage::DataFolder;
 use crate::chat::testing::tokenizer_json;
+use crate::runtime::conversation::{Answer, Conversation, SamplingChoice, Style, now};
+use crate::runtime::store::Store;
 use crate::weights::Hub;
 
 /// Only so that a hang ends.
@@ -26,6 +27,8 @@ pub const REPLY_TOKENS: usize = 6;
 pub(super) struct Desk {
     root: TempDir,
     pub gpu_memory: Option<u64>,
+    /// The address of a stand-in for the hub. Without one, there is no network.
+    pub endpoint: Option<String>,
 }
 
 pub(super) struct Running {
@@ -39,7 +42,7 @@ struct GpuReturn(GpuLease);
 
 impl Desk {
     pub fn new() -> Self {
-        let desk = Self { root: TempDir::new().unwrap(), gpu_memory: Some(2_000_000_000) };
+        let desk = Self { root: TempDir::new().unwrap(), gpu_memory: Some(2_000_000_000), endpoint: None };
         write_model(&desk.path("tiny"));
         desk
     }
@@ -60,7 +63,8 @@ impl Desk {
     pub fn hub(&self) -> Hub {
         let variable = |name: &str| match name {
             "HF_HOME" => Some(self.root.path().into()),
-            "HF_HUB_OFFLINE" => Some("1".into()),
+            "HF_HUB_OFFLINE" => self.endpoint.is_none().then(|| "1".into()),
+            "HF_ENDPOINT" => self.endpoint.as_ref().map(Into::into),
             _ => None,
         };
         Hub::new(variable).unwrap()
@@ -77,7 +81,8 @@ impl Desk {
         let mut harness =
             Harness::builder().with_size([1180.0, 1400.0]).allow_missing_glyphs().build_ui_state(show, None);
         let (folder, lease) = (DataFolder::open(&self.path("data")).unwrap(), GpuLease::new());
-        let session = Session::start(&harness.ctx, folder, self.hub(), lease.clone(), self.gpu_memory);
+        let store = Store::new(self.hub(), &folder.models);
+        let session = Session::start(&harness.ctx, folder, store, lease.clone(), self.gpu_memory);
         *harness.state_mut() = Some(App::new(&harness.ctx, session));
         harness.run_steps(2);
         Running { harness, _gpu: GpuReturn(lease) }
@@ -88,9 +93,10 @@ impl Desk {
         let mut app = self.start();
         app.look_up(self.path("tiny").to_str().unwrap());
         app.load();
-        let style = &mut app.session().history.edit_current().style;
-        style.max_tokens = Some(REPLY_TOKENS);
-        style.sampling = Some(SamplingChoice { temperature: 0.0, ..SamplingChoice::GENERAL });
+        app.restyle(|style| {
+            style.max_tokens = Some(REPLY_TOKENS);
+            style.sampling = Some(SamplingChoice { temperature: 0.0, ..SamplingChoice::GENERAL });
+        });
         app
     }
 }
@@ -116,6 +122,17 @@ impl Running {
 
     pub fn conversation(&mut self) -> &Conversation {
         self.session().history.current()
+    }
+
+    pub fn restyle(&mut self, change: impl FnOnce(&mut Style)) {
+        let mut style = self.conversation().style().clone();
+        change(&mut style);
+        self.session().history.edit_current().set_style(style, now());
+    }
+
+    /// Where the last label with these words is.
+    pub fn place_of(&self, words: &str) -> eframe::egui::Rect {
+        self.get_all_by_label_contains(words).last().unwrap().rect()
     }
 
     pub fn answer(&mut self) -> Answer {

@@ -4,17 +4,15 @@ use std::fs;
 
 use eframe::egui::{Event, Key, OutputCommand, ViewportCommand, ViewportEvent, ViewportId};
 use egui_kittest::kittest::Queryable;
-use proptest::prelude::*;
 
-use super::super::conversation::{Attachment, Conversation, Ending, Question};
 use super::super::preferences::{Preferences, Theme};
 use super::super::storage::DataFolder;
-use super::super::storage::versioned::{Versioned, decode, encode};
+use super::super::storage::versioned::decode;
 use super::desk::Desk;
-use crate::chat::testing::seeded;
+use crate::runtime::conversation::{Conversation, Question, now};
 
 /// Every later release must read these two.
-const CONVERSATION_1: &str = include_str!("conversation-1.json");
+const CONVERSATION_1: &str = include_str!("../../runtime/conversation/tests/desktop-1.json");
 const SETTINGS_1: &str = include_str!("settings-1.json");
 
 fn desk_with(files: &[(&str, &str)]) -> Desk {
@@ -27,9 +25,7 @@ fn desk_with(files: &[(&str, &str)]) -> Desk {
 #[test]
 fn version_1_is_read_also_as_windows_saves_it() {
     let from_windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    let conversation: Conversation = decode(&from_windows(CONVERSATION_1)).unwrap();
-    assert_eq!((conversation.branch(), conversation.versions(1)), (vec![0, 2], vec![1, 2]));
-    assert_eq!(conversation.turns[1].answer.ending, Ending::Failed("the device was lost".into()));
+    assert_eq!(Conversation::from_json(&from_windows(CONVERSATION_1)).unwrap().turns().len(), 3);
     let settings: Preferences = decode(&from_windows(SETTINGS_1)).unwrap();
     assert_eq!((settings.theme, settings.last_model.unwrap().context), (Theme::Dark, 8192));
 }
@@ -51,7 +47,8 @@ fn a_saved_conversation_is_shown_renamed_exported_and_deleted() {
     app.event(Event::Text(" up".into()));
     app.press(Key::Enter);
     let (id, path) = (app.session().history.open_id().clone(), desk.path("out.md"));
-    app.session().export(&id, std::future::ready(Some(path.clone())));
+    let markdown = app.conversation().to_markdown();
+    app.session().export(markdown, std::future::ready(Ok(Some(path.clone()))));
     app.wait_until("exported", |_| path.exists());
     assert_eq!(fs::read_to_string(path).unwrap(), include_str!("conversation-1.md").replace("\r\n", "\n"));
 
@@ -64,12 +61,12 @@ fn a_saved_conversation_is_shown_renamed_exported_and_deleted() {
 
 #[test]
 fn newer_and_damaged_files_are_reported_and_left_alone() {
-    let (newer, looped) = (r#"{"version": 2}"#, CONVERSATION_1.replacen("\"parent\": null", "\"parent\": 0", 1));
+    let (newer, looped) = (r#"{"version": 3}"#, CONVERSATION_1.replacen("\"parent\": null", "\"parent\": 0", 1));
     let files =
         [("settings.json", newer), ("conversations/a.json", &CONVERSATION_1[..99]), ("conversations/b.json", &looped)];
     let desk = desk_with(&files);
     let mut app = desk.start();
-    for words in ["settings.json has version 2", "a.json is damaged", "b.json is damaged"] {
+    for words in ["settings.json has version 3", "a.json is damaged", "b.json is damaged"] {
         assert!(app.shows(words), "{words}");
     }
     app.click("Dark");
@@ -79,7 +76,7 @@ fn newer_and_damaged_files_are_reported_and_left_alone() {
     for (name, text) in files {
         assert_eq!(fs::read_to_string(desk.path("data").join(name)).unwrap(), text);
     }
-    assert_eq!(desk.start().conversation().draft.text, "kept");
+    assert_eq!(desk.start().conversation().draft().text, "kept");
 }
 
 #[test]
@@ -100,74 +97,58 @@ fn what_cannot_be_saved_is_saved_once_it_can() {
     assert!(DataFolder::open(&desk.path("data")).is_err_and(|error| error.to_string().contains("another warpweft")));
     drop(app);
     let mut app = desk.start();
-    assert_eq!((app.session().preferences.theme, &*app.conversation().draft.text), (Theme::Light, "kept"));
+    assert_eq!((app.session().preferences.theme, &*app.conversation().draft().text), (Theme::Light, "kept"));
 }
 
 #[test]
 fn a_file_that_is_not_text_or_too_large_is_refused() {
     let desk = Desk::new();
-    fs::write(desk.path("utf16.txt"), b"\xff\xfea\0").unwrap();
+    fs::write(desk.path("a.png"), b"\x89PNG\0\0").unwrap();
     fs::File::create(desk.path("huge.txt")).unwrap().set_len(1 << 30).unwrap();
     let mut app = desk.start();
-    for (name, words) in
-        [("utf16.txt", "save it as UTF-8"), ("huge.txt", "the limit of 8 MiB"), ("gone.txt", "gone.txt")]
+    for (name, words) in [("a.png", "is not a text file"), ("huge.txt", "the limit of 8 MiB"), ("gone.txt", "gone.txt")]
     {
         app.drop_file(desk.path(name));
         app.wait_for(words);
     }
-    assert!(app.conversation().draft.files.is_empty());
+    assert!(app.conversation().draft().files.is_empty());
 }
 
-/// For each turn, the questions that lead to it, joined.
-fn lineages(conversation: &Conversation) -> Vec<String> {
-    let lineage = |turn: usize| {
-        let mut shown = conversation.clone();
-        shown.show_version(turn);
-        let branch = shown.branch().into_iter().filter(|index| *index <= turn);
-        branch.map(|index| shown.turns[index].question.text.clone()).collect()
-    };
-    (0..conversation.turns.len()).map(lineage).collect()
+#[test]
+fn excel_s_files_are_attached_and_clear_an_earlier_problem() {
+    let desk = Desk::new();
+    fs::write(desk.path("ansi.csv"), b"Caf\xe9,\xa35\r\n").unwrap();
+    fs::write(
+        desk.path("unicode.txt"),
+        Vec::from_iter("\u{feff}Café,£5\r\n".encode_utf16().flat_map(u16::to_le_bytes)),
+    )
+    .unwrap();
+    let mut app = desk.start();
+    for name in ["gone.txt", "ansi.csv", "unicode.txt"] {
+        app.drop_file(desk.path(name));
+        app.wait_for(name);
+    }
+    assert_eq!(Vec::from_iter(app.conversation().draft().files.iter().map(|file| &*file.text)), ["Café,£5\n"; 2]);
+    assert!(!app.shows("gone.txt"));
 }
 
-proptest! {
-    #![proptest_config(seeded())]
+#[test]
+fn the_page_s_conversation_is_imported_and_the_terminal_s_turns_are_kept() {
+    let desk = Desk::new();
+    let mut app = desk.start();
+    app.drop_file("src/runtime/conversation/tests/page-1.json".into());
+    app.wait_until("imported it", |app| app.conversation().branch().len() == 3);
+    let file = app.session().history.open_id().clone();
+    app.wait_until("saved it", |_| file.exists());
+    let mut elsewhere = Conversation::read(&file).unwrap();
+    elsewhere.ask(Question { text: "From the terminal".into(), files: Vec::new() }, None, now());
+    fs::write(&file, elsewhere.to_json()).unwrap();
+    app.session().history.edit_current().rename("Renamed", now());
+    app.ctx.set_zoom_factor(1.25);
+    app.click("Serve the API");
+    drop(app);
 
-    #[test]
-    fn any_conversation_comes_back_as_it_was_saved(steps in prop::collection::vec((".{0,9}", 0..9_usize), 0..9)) {
-        let mut conversation = Conversation::default();
-        for (text, turn) in steps {
-            let files = vec![Attachment { name: text.clone(), text: text.clone() }];
-            let instead_of = Some(turn).filter(|turn| *turn < conversation.turns.len());
-            let added = conversation.ask(Question { text, files }, instead_of);
-            prop_assert_eq!(conversation.branch().pop(), Some(added));
-        }
-        prop_assert_eq!(decode(&encode(&conversation)), Ok(conversation));
-    }
-
-    #[test]
-    fn deleting_a_turn_takes_what_followed_it_and_nothing_else(
-        places in prop::collection::vec(0..12_usize, 1..9),
-        doomed in 0..9_usize,
-    ) {
-        let (mut conversation, doomed) = (Conversation::default(), doomed % places.len());
-        for (index, place) in places.into_iter().enumerate() {
-            let question = Question { text: index.to_string(), files: Vec::new() };
-            conversation.ask(question, Some(place).filter(|place| *place < index));
-        }
-        let mut expected = lineages(&conversation);
-        expected.retain(|lineage| !lineage.contains(&doomed.to_string()));
-        conversation.delete(doomed);
-        prop_assert_eq!(conversation.check(), Ok(()));
-        prop_assert_eq!(lineages(&conversation), expected);
-    }
-
-    #[test]
-    fn a_changed_file_is_refused_or_can_be_used(place in any::<prop::sample::Index>(), digit in 0..10_u8) {
-        let digits: Vec<_> = CONVERSATION_1.match_indices(|it: char| it.is_ascii_digit()).collect();
-        let (mut text, at) = (CONVERSATION_1.to_owned(), place.get(&digits).0);
-        text.replace_range(at..=at, &digit.to_string());
-        if let Ok(conversation) = decode::<Conversation>(&text) {
-            prop_assert_eq!(conversation.for_model().messages.len(), 2 * conversation.branch().len());
-        }
-    }
+    let mut app = desk.start();
+    assert!(app.shows("From the terminal") && app.shows("Renamed") && app.shows("API waits for a model"));
+    assert_eq!((app.ctx.zoom_factor(), app.session().history.list().len()), (1.25, 1));
 }

@@ -3,4 +3,6 @@
 mod chat;
 mod desk;
 mod files;
+mod hub;
 mod models;
+mod reading;

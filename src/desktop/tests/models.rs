@@ -7,12 +7,13 @@ use eframe::egui::Context;
 use pollster::block_on;
 use proptest::prelude::*;
 
-use super::super::models::{Library, Plan, StoredKind};
+use super::super::models::Plan;
 use super::super::problem::Problem;
 use super::super::task::Task;
 use super::desk::Desk;
 use crate::chat::testing::seeded;
 use crate::runtime::source::ModelSource;
+use crate::runtime::store::{Store, StoredKind};
 use crate::weights::GgufWriter;
 use crate::{Error, Quant};
 
@@ -20,9 +21,9 @@ fn plan(desk: &Desk) -> Plan {
     Plan { source: ModelSource::folder(&desk.path("tiny")).unwrap(), quant: Quant::Q4, context: 256, keeps_copy: true }
 }
 
-fn library(desk: &Desk) -> Library {
+fn store(desk: &Desk) -> Store {
     fs::create_dir_all(desk.path("copies")).unwrap();
-    Library::new(desk.hub(), &desk.path("copies"))
+    Store::new(desk.hub(), &desk.path("copies"))
 }
 
 #[test]
@@ -47,11 +48,31 @@ fn the_quantised_copy_loads_once_the_download_is_deleted() {
     app.click("Load small");
     app.wait_until_loaded();
 
+    app.click("Choose small (4-bit copy)");
+    app.wait_for("Takes about");
+    app.press(eframe::egui::Key::Enter);
+    app.wait_until_loaded();
+    assert_eq!(app.session().model.as_ref().unwrap().plan.source.name(), "small");
+    app.click("Models");
+    app.wait_for("Loaded");
+
     app.click("Unload the model");
     app.click("Delete small (4-bit copy)");
     app.click("Delete for good");
     app.wait_until("deleted it", |app| !app.shows("Load small"));
     assert_eq!(fs::read_dir(desk.path("data/models")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_model_s_context_is_remembered_and_a_success_clears_the_problems() {
+    let desk = Desk::new();
+    let mut app = desk.start();
+    app.session().preferences.remember(&Plan { context: 300, quant: Quant::None, ..plan(&desk) });
+    app.session().preferences.remember(&Plan { source: ModelSource::Hub("other/model".into()), ..plan(&desk) });
+    app.session().report(Error::request("an earlier failure"));
+    app.look_up(desk.path("tiny").to_str().unwrap());
+    app.load();
+    assert!(app.shows("300 tokens") && !app.shows("earlier failure"));
 }
 
 #[test]
@@ -98,10 +119,11 @@ fn what_does_not_fit_or_cannot_be_had_says_what_to_do() {
 #[test]
 fn a_copy_is_made_again_only_when_its_original_has_changed() {
     let desk = Desk::new();
-    let (library, plan) = (library(&desk), plan(&desk));
+    let (store, plan) = (store(&desk), plan(&desk));
     let quantises = || {
         let mut has_reported = false;
-        block_on(library.fetch(&plan, &mut |_| has_reported = true, &|_| {})).map(|_| has_reported)
+        block_on(store.fetch(&plan.source, plan.quant, true, &mut |_| has_reported = true, &|_| {}))
+            .map(|_| has_reported)
     };
     assert!(quantises().unwrap() && !quantises().unwrap());
     fs::write(desk.path("tiny/chat_template.jinja"), "new").unwrap();
@@ -118,7 +140,7 @@ fn a_copy_is_made_again_only_when_its_original_has_changed() {
 fn an_unfinished_download_is_listed_and_another_program_s_format_is_not() {
     let desk = Desk::new();
     let snapshot = desk.download().join("snapshots").join("0".repeat(40));
-    let kinds = || library(&desk).list().unwrap().into_iter().map(|kept| kept.kind).collect::<Vec<_>>();
+    let kinds = || store(&desk).list().unwrap().into_iter().map(|kept| kept.kind).collect::<Vec<_>>();
     assert_eq!(kinds(), [StoredKind::Download]);
     fs::remove_file(snapshot.join("model.safetensors")).unwrap();
     assert_eq!(kinds(), [StoredKind::UnfinishedDownload]);
@@ -129,7 +151,7 @@ fn an_unfinished_download_is_listed_and_another_program_s_format_is_not() {
 #[test]
 fn a_cancelled_conversion_leaves_nothing_behind() {
     let desk = Desk::new();
-    let (library, plan) = (library(&desk), plan(&desk));
+    let (store, plan) = (store(&desk), plan(&desk));
     let ((reached, is_under_way), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
     let task = Task::spawn(&Context::default(), async move |reporter| {
         let mut progress = |_: crate::Progress| {
@@ -137,7 +159,7 @@ fn a_cancelled_conversion_leaves_nothing_behind() {
             resumed.recv().unwrap_or_default();
             reporter.update(());
         };
-        library.fetch(&plan, &mut progress, &|_| {}).await
+        store.fetch(&plan.source, plan.quant, true, &mut progress, &|_| {}).await
     });
     is_under_way.recv().unwrap();
     assert_eq!(fs::read_dir(desk.path("copies")).unwrap().count(), 1);

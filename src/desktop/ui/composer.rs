@@ -7,9 +7,9 @@ use lucide_icons::Icon;
 use super::theme::{Palette, RADIUS};
 use super::widgets::{self, aside, icon, icon_button};
 use super::{dialogs, words};
-use crate::desktop::conversation::{Attachment, Question};
 use crate::desktop::models::Loaded;
 use crate::desktop::session::Session;
+use crate::runtime::conversation::{Attachment, Question, now};
 use crate::runtime::size;
 
 const TALLEST_EDITOR: f32 = 200.0;
@@ -26,13 +26,13 @@ pub fn show(ui: &mut Ui, session: &mut Session) {
     let frame = Frame::new().fill(palette.side).stroke(outline).corner_radius(14).inner_margin(12);
     let frame = frame.outer_margin(Margin { bottom: 16, ..Margin::ZERO });
     let click = frame.show(ui, |ui| {
-        let mut draft = session.history.current().draft.clone();
+        let mut draft = session.history.current().draft().clone();
         if !draft.files.is_empty() {
             ui.horizontal_wrapped(|ui| draft.files.retain(|file| !chip(ui, file, session.model.as_mut(), true)));
         }
         let is_submitted = editor(ui, &mut draft, is_target);
-        if draft != session.history.current().draft {
-            session.history.edit_current().draft = draft;
+        if draft != *session.history.current().draft() {
+            session.history.edit_current().set_draft(draft, now());
         }
         buttons(ui, session).or(is_submitted.then_some(Click::Send))
     });
@@ -46,7 +46,8 @@ pub fn show(ui: &mut Ui, session: &mut Session) {
 
 /// Shows the editor, and says whether Enter was pressed in it.
 fn editor(ui: &mut Ui, draft: &mut Question, is_target: bool) -> bool {
-    let hint = if is_target { "Drop the file to attach it" } else { "Write a message, or drop in a text file" };
+    let hint =
+        if is_target { "Drop the file to attach it" } else { "Write a message, or drop in a text file or a PDF" };
     let editor = widgets::message_edit(&mut draft.text, hint).id(Id::unique("draft"));
     let area = ScrollArea::vertical().max_height(TALLEST_EDITOR).min_scrolled_height(TALLEST_EDITOR);
     let editor = area.show(ui, |ui| ui.add(editor)).inner.accessible_name("Message");
@@ -58,32 +59,36 @@ fn editor(ui: &mut Ui, draft: &mut Question, is_target: bool) -> bool {
     widgets::is_submitted(ui, &editor)
 }
 
-fn buttons(ui: &mut Ui, session: &Session) -> Option<Click> {
-    let attach = |ui: &mut Ui| ui.add(icon_button(Icon::Paperclip, "Attach a text file")).clicked();
+fn buttons(ui: &mut Ui, session: &mut Session) -> Option<Click> {
+    let (obstacle, has_draft) = (session.why_not_send(), !session.history.current().draft().is_empty());
+    let attach = |ui: &mut Ui| ui.add(icon_button(Icon::Paperclip, "Attach a file")).clicked();
     let (attaches, click) = widgets::sides(ui, attach, |ui| {
         let click = if session.reply.is_some() {
             ui.add(widgets::button(Icon::Square, "Stop")).clicked().then_some(Click::Stop)
         } else {
-            let can_send = session.can_ask() && !session.history.current().draft.is_empty();
+            let can_send = obstacle.is_none() && has_draft;
             ui.add_enabled(can_send, widgets::main_button("Send")).clicked().then_some(Click::Send)
         };
-        context_used(ui, session);
+        match (obstacle, &session.model) {
+            (Some(reason), _) if has_draft => {
+                widgets::announce(&ui.label(aside(reason).color(Palette::of(ui).warning)))
+            }
+            (_, Some(model)) => context_used(ui, session, model),
+            (reason, None) => drop(ui.label(aside(reason.unwrap_or_default()))),
+        }
         click
     });
     click.or(attaches.then_some(Click::Attach))
 }
 
-fn context_used(ui: &mut Ui, session: &Session) {
-    let Some(model) = &session.model else {
-        ui.label(aside("Load a model to send"));
-        return;
-    };
+fn context_used(ui: &mut Ui, session: &Session, model: &Loaded) {
     let used = session.history.current().last_turn().map_or(0, |turn| turn.answer.context_used());
     let (palette, share) = (Palette::of(ui), used as f32 / model.context as f32);
     ui.label(aside(format!("Context: {} of {}", words::number(used), words::number(model.context))));
     let colour = if share > 0.75 { palette.warning } else { palette.accent };
     ui.visuals_mut().extreme_bg_color = palette.hovered;
-    ui.add(ProgressBar::new(share).desired_width(56.0).desired_height(4.0).fill(colour));
+    ui.add(ProgressBar::new(share).desired_width(56.0).desired_height(4.0).fill(colour))
+        .accessible_name("Context used");
 }
 
 /// Shows an attached file, with its tokens if there is a model to count them, and says whether it was removed.

@@ -26,8 +26,38 @@ const SCRIPTS: &[Candidates] = &[
     &["Noto Sans Gujarati", "Nirmala UI", "Kohinoor Gujarati"],
     &["Noto Sans Gurmukhi", "Nirmala UI", "Gurmukhi Sangam MN"],
     &["Noto Sans Oriya", "Nirmala UI", "Oriya Sangam MN"],
+    &["Noto Sans Arabic", "Segoe UI", "Geeza Pro"],
+    &["Noto Sans Hebrew", "Segoe UI", "Arial Hebrew"],
     &["Noto Sans CJK SC", "Microsoft YaHei", "Hiragino Sans GB", "WenQuanYi Micro Hei"],
 ];
+
+/// KaTeX's fonts, by the names that a formula's layout has for them.
+const FORMULA_FONTS: [&str; 19] = [
+    "AMS-Regular",
+    "Caligraphic-Regular",
+    "Fraktur-Bold",
+    "Fraktur-Regular",
+    "Main-Bold",
+    "Main-BoldItalic",
+    "Main-Italic",
+    "Main-Regular",
+    "Math-BoldItalic",
+    "Math-Italic",
+    "SansSerif-Bold",
+    "SansSerif-Italic",
+    "SansSerif-Regular",
+    "Script-Regular",
+    "Size1-Regular",
+    "Size2-Regular",
+    "Size3-Regular",
+    "Size4-Regular",
+    "Typewriter-Regular",
+];
+
+/// Any other name stands for text that KaTeX has no glyphs for.
+pub fn formula(name: &str) -> FontFamily {
+    if FORMULA_FONTS.contains(&name) { FontFamily::Name(name.into()) } else { FontFamily::Proportional }
+}
 
 pub fn bold() -> FontFamily {
     FontFamily::Name("bold".into())
@@ -61,6 +91,12 @@ pub fn install(context: &Context) {
         .font_data
         .insert("lucide".into(), FontData::from_static(LUCIDE_FONT_BYTES).tweak(level_with_text).into());
     definitions.families.insert(icons(), vec!["lucide".into()]);
+    for name in FORMULA_FONTS {
+        let bytes = ratex_katex_fonts::ttf_bytes(&format!("KaTeX_{name}.ttf")).expect("the crate has every font");
+        definitions.font_data.insert(name.into(), FontData::from_owned(bytes.into_owned()).into());
+        let with_fallbacks = [&[name.into()], &definitions.families[&FontFamily::Proportional][..]].concat();
+        definitions.families.insert(formula(name), with_fallbacks);
+    }
     context.set_fonts(definitions);
 }
 

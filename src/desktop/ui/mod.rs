@@ -3,11 +3,13 @@
 mod composer;
 mod dialogs;
 mod fonts;
+mod hub;
 mod input_method;
 mod logo;
 mod markdown;
 mod model_list;
 mod proposal;
+mod scrolling;
 mod settings;
 mod sidebar;
 mod status;
@@ -17,7 +19,7 @@ mod widgets;
 mod words;
 
 use eframe::egui::{
-    CentralPanel, Context, Frame, Key, KeyboardShortcut, Margin, Modifiers, Panel, Ui, ViewportCommand,
+    CentralPanel, Context, Frame, Id, Key, KeyboardShortcut, Margin, Modifiers, Panel, Ui, UiBuilder, ViewportCommand,
 };
 use input_method::InputMethod;
 pub use logo::logo;
@@ -27,6 +29,7 @@ use theme::Palette;
 use transcript::Transcript;
 
 use super::session::Session;
+use crate::runtime::conversation::Conversation;
 
 const NEW_CHAT: KeyboardShortcut = KeyboardShortcut::new(Modifiers::COMMAND, Key::N);
 
@@ -62,6 +65,7 @@ impl Window {
     pub fn new(context: &Context, session: &Session) -> Self {
         fonts::install(context);
         theme::install(context);
+        context.set_zoom_factor(session.preferences.zoom.clamp(0.2, 5.0));
         let is_first_run = session.preferences.last_model.is_none() && session.history.list().is_empty();
         Self {
             view: View { page: if is_first_run { Page::Models } else { Page::Chat }, shows_settings: false },
@@ -77,6 +81,7 @@ impl Window {
         theme::apply(ui.ctx(), session.preferences.theme);
         ui.input_mut(|input| self.input_method.withhold_keys(&mut input.events));
         self.take_input(ui, session);
+        session.preferences.zoom = ui.zoom_factor();
 
         let (palette, view) = (Palette::of(ui), &mut self.view);
         let side = Frame::new().fill(palette.side).inner_margin(12);
@@ -94,14 +99,15 @@ impl Window {
         }
         CentralPanel::default().frame(page).show(ui, |ui| {
             status::notices(ui, session);
-            match view.page {
+            // With an id of its own, a field keeps the focus when a notice appears above it.
+            ui.scope_builder(UiBuilder::new().scope_id(Id::unique("page")), |ui| match view.page {
                 Page::Models => self.models.show(ui, session, view),
                 Page::Chat => {
                     let composer = Panel::bottom("composer").frame(page).resizable(false).show_separator_line(false);
                     composer.show(ui, |ui| widgets::column(ui, |ui| composer::show(ui, session)));
                     self.transcript.show(ui, session, view);
                 }
-            }
+            });
         });
         session.save();
         self.guard_closing(ui, session);
@@ -131,7 +137,10 @@ impl Window {
         if ui.input_mut(|input| input.consume_shortcut(&NEW_CHAT)) {
             self.view.new_chat(session);
         }
-        if !widgets::is_covered(ui) && ui.input(|input| input.key_pressed(Key::Escape)) {
+        if !widgets::is_covered(ui)
+            && ui.input(|input| input.key_pressed(Key::Escape))
+            && !self.transcript.cancel_edit()
+        {
             session.stop();
         }
         let dropped: Vec<_> = ui.input(|input| input.raw.dropped_files.iter().map(|it| it.path().to_owned()).collect());
@@ -141,8 +150,12 @@ impl Window {
                 self.models.open_folder(folder, session);
                 self.view.page = Page::Models;
             }
+            [file] if file.extension().is_some_and(|it| it == "json") && Conversation::read(file).is_ok() => {
+                session.import(std::future::ready(Ok(Some(file.clone()))));
+                self.view.page = Page::Chat;
+            }
             _ => {
-                session.attach(async { dropped });
+                session.attach(async { Ok(dropped) });
                 self.view.page = Page::Chat;
             }
         }

@@ -1,6 +1,6 @@
 //! The dialog that proposes a format and a context, before any weights are fetched.
 
-use eframe::egui::{Button, Context, Label, RadioButton, RichText, ScrollArea, Slider, Ui};
+use eframe::egui::{Button, Context, Event, Key, Label, RadioButton, RichText, ScrollArea, Slider, Ui};
 
 use super::theme::Palette;
 use super::widgets::{self, aside, bold};
@@ -21,10 +21,14 @@ pub struct Proposal {
     inspection: Awaited<Inspection>,
     /// The user's choice, which starts as what was proposed.
     plan: Option<Plan>,
+    /// The format of the quantised copy that was chosen in the place of the original.
+    copy: Option<Quant>,
 }
 
 pub enum Decision {
     Load(Plan),
+    /// The model is to be fetched, and loaded some other time.
+    Download(Plan),
     /// The user has picked one of several GGUF models, which needs a proposal of its own.
     Open(ModelSource),
     Cancel,
@@ -32,7 +36,12 @@ pub enum Decision {
 
 impl Proposal {
     pub fn new(source: ModelSource, session: &Session) -> Self {
-        Self { inspection: session.preview(source.clone()), source, plan: None }
+        Self { inspection: session.preview(source.clone()), source, plan: None, copy: None }
+    }
+
+    /// Proposes the copy of `source` in the format `quant`, which is the model `itself`.
+    pub fn of_copy(source: ModelSource, quant: Quant, itself: ModelSource, session: &Session) -> Self {
+        Self { source, copy: Some(quant), ..Self::new(itself, session) }
     }
 
     pub fn show(&mut self, context: &Context, session: &Session) -> Option<Decision> {
@@ -42,15 +51,26 @@ impl Proposal {
             if let Some(Err(Error::SeveralModels(models))) = self.inspection.get().filter(|_| session.gpus.is_some()) {
                 return choose_file(ui, &models.choices, &self.source, session);
             }
-            let plan = self.contents(ui, session);
+            let plan = self.contents(ui, session).map(|plan| Plan { quant: self.copy.unwrap_or(plan.quant), ..plan });
             let has_files = plan.as_ref().is_none_or(|plan| session.has_files(&plan.source, plan.quant));
             ui.add_space(8.0);
             let buttons = |ui: &mut Ui| {
                 let load = widgets::main_button(if has_files { "Load" } else { "Download and load" });
-                (ui.add_enabled(plan.is_some(), load).clicked(), ui.button("Cancel").clicked())
+                let load = ui.add_enabled(plan.is_some(), load);
+                if ui.memory(|memory| memory.focused().is_none()) && plan.is_some() {
+                    load.request_focus();
+                }
+                (load.clicked(), !has_files && ui.button("Download only").clicked(), ui.button("Cancel").clicked())
             };
-            let ((), (loads, cancels)) = widgets::sides(ui, |_| {}, buttons);
-            plan.filter(|_| loads).map(Decision::Load).or(cancels.then_some(Decision::Cancel))
+            let ((), (loads, downloads, cancels)) = widgets::sides(ui, |_| {}, buttons);
+            // Enter may still be held from the button that opened the dialog.
+            if ui.input(|input| {
+                input.events.iter().any(|it| matches!(it, Event::Key { key: Key::Enter, repeat: true, .. }))
+            }) {
+                return None;
+            }
+            let decide = if downloads { Decision::Download } else { Decision::Load };
+            plan.filter(|_| loads || downloads).map(decide).or(cancels.then_some(Decision::Cancel))
         });
         decision.or(is_closed.then_some(Decision::Cancel))
     }
@@ -69,13 +89,19 @@ impl Proposal {
             widgets::problem(ui, &refusal(&fit, session), false);
             return None;
         };
-        let plan =
-            self.plan.get_or_insert_with(|| Plan { source: self.source.clone(), quant, context, keeps_copy: true });
+        let plan = self.plan.get_or_insert_with(|| {
+            let proposed = Plan { source: self.source.clone(), quant, context, keeps_copy: true };
+            let Some(earlier) = session.preferences.plan_for(&self.source) else { return proposed };
+            let still_fits = fit.formats.iter().any(|it| it.memory.quant == earlier.quant && it.longest_context > 0);
+            Plan { quant: if still_fits { earlier.quant } else { quant }, ..earlier.clone() }
+        });
 
         ui.add_space(4.0);
-        ui.label(bold("Format"));
-        for format in &fit.formats {
-            format_row(ui, format, plan, format.memory.quant == quant);
+        if let Some(copy) = self.copy {
+            ui.label(bold(format!("{} copy", words::format(copy))));
+        } else {
+            ui.label(bold("Format"));
+            fit.formats.iter().for_each(|format| format_row(ui, format, plan, format.memory.quant == quant));
         }
         let format = fit.formats.iter().find(|format| format.memory.quant == plan.quant)?;
         ui.add_space(4.0);
@@ -88,7 +114,7 @@ impl Proposal {
             .on_hover_text("It loads quickly, and the original can then be deleted");
         }
         ui.separator();
-        costs(ui, model, format, plan, session);
+        costs(ui, model, format, &Plan { quant: self.copy.unwrap_or(plan.quant), ..plan.clone() }, session);
         Some(plan.clone())
     }
 }

@@ -6,27 +6,31 @@ use eframe::egui::emath::Numeric;
 use eframe::egui::{Button, DragValue, Margin, ScrollArea, Slider, SliderClamping, TextEdit, Ui};
 
 use super::widgets::{self, aside, bold};
-use crate::desktop::conversation::{SamplingChoice, Style};
 use crate::desktop::models::Loaded;
 use crate::desktop::session::Session;
+use crate::runtime::conversation::{SamplingChoice, Style, now};
 
 const FIRST_REPLY_LIMIT: usize = 1024;
 
 pub fn show(ui: &mut Ui, session: &mut Session) {
-    ScrollArea::vertical().auto_shrink(false).show(ui, |ui| {
-        let mut style = session.history.current().style.clone();
-        system_prompt(ui, &mut style);
-        ui.separator();
-        sampling(ui, &mut style, session.model.as_ref().map_or(SamplingChoice::GENERAL, Loaded::recommended_sampling));
-        ui.separator();
-        length(ui, &mut style);
-        if style != session.history.current().style {
-            session.preferences.style = style.clone();
-            session.history.edit_current().style = style;
-        }
-        ui.separator();
-        port(ui, session);
-    });
+    ScrollArea::vertical()
+        .auto_shrink(false)
+        .show(ui, |ui| super::scrolling::keeping_focus_in_view(ui, |ui| contents(ui, session)));
+}
+
+fn contents(ui: &mut Ui, session: &mut Session) {
+    let mut style = session.history.current().style().clone();
+    system_prompt(ui, &mut style);
+    ui.separator();
+    sampling(ui, &mut style, session.model.as_ref().map_or(SamplingChoice::GENERAL, Loaded::recommended_sampling));
+    ui.separator();
+    length(ui, &mut style);
+    if style != *session.history.current().style() {
+        session.preferences.style = style.clone();
+        session.history.edit_current().set_style(style, now());
+    }
+    ui.separator();
+    port(ui, session);
 }
 
 fn system_prompt(ui: &mut Ui, style: &mut Style) {
@@ -90,7 +94,7 @@ fn length(ui: &mut Ui, style: &mut Style) {
 fn port(ui: &mut Ui, session: &mut Session) {
     let number = DragValue::new(&mut session.preferences.port).speed(0);
     let (label, number) =
-        widgets::sides(ui, |ui| ui.label(bold("API port")), |ui| ui.add_enabled(!session.serves, number));
+        widgets::sides(ui, |ui| ui.label(bold("API port")), |ui| ui.add_enabled(!session.preferences.serves, number));
     number.labelled_by(label.id).on_disabled_hover_text("Switch the API off to change it");
     ui.label(aside("Only programs on this computer can reach the API."));
 }

@@ -6,10 +6,10 @@ use lucide_icons::Icon;
 use super::theme::Palette;
 use super::widgets::{self, aside, icon, icon_button};
 use super::{Page, View, dialogs};
-use crate::desktop::conversation::Conversation;
 use crate::desktop::history::ConversationId;
 use crate::desktop::preferences::Theme;
 use crate::desktop::session::Session;
+use crate::runtime::conversation::{Conversation, now};
 
 const ROW_HEIGHT: f32 = 32.0;
 
@@ -26,7 +26,8 @@ pub struct Sidebar {
 enum Action {
     Open,
     Rename,
-    Export,
+    ExportMarkdown,
+    ExportJson,
     Copy,
     Delete,
 }
@@ -40,8 +41,12 @@ impl Sidebar {
         if row(ui, Some(Icon::Box), "Models", view.page == Page::Models).clicked() {
             view.open_models(session);
         }
+        if row(ui, Some(Icon::Import), "Import a chat", false).clicked() {
+            session.import(dialogs::conversation_file());
+            view.page = Page::Chat;
+        }
         ui.add_space(10.0);
-        ui.add(widgets::line_edit(&mut self.search, "Search chats"));
+        ui.add(widgets::line_edit(&mut self.search, "Search chats")).accessible_name("Search chats");
         ui.add_space(10.0);
         let footer = Panel::bottom("theme").frame(Frame::NONE).resizable(false).show_separator_line(false);
         footer.show(ui, |ui| theme_buttons(ui, &mut session.preferences.theme));
@@ -68,12 +73,14 @@ impl Sidebar {
         }
         let mut chosen = None;
         ScrollArea::vertical().auto_shrink(false).show_rows(ui, ROW_HEIGHT, list.len(), |ui, rows| {
-            for (id, conversation) in &list[rows] {
-                let is_open = page == Page::Chat && *id == session.history.open_id();
-                if let Some(action) = ui.push_id(id, |ui| entry(ui, conversation.title(), is_open)).inner {
-                    chosen = Some((id.to_path_buf(), action));
+            super::scrolling::keeping_focus_in_view(ui, |ui| {
+                for (id, conversation) in &list[rows] {
+                    let is_open = page == Page::Chat && *id == session.history.open_id();
+                    if let Some(action) = ui.push_id(id, |ui| entry(ui, conversation.title(), is_open)).inner {
+                        chosen = Some((id.to_path_buf(), action));
+                    }
                 }
-            }
+            });
         });
         chosen
     }
@@ -86,7 +93,12 @@ impl Sidebar {
                 view.page = Page::Chat;
             }
             Action::Rename => self.renaming = Some((id, conversation.title().into())),
-            Action::Export => session.export(&id, dialogs::markdown_file(conversation.title())),
+            Action::ExportMarkdown => {
+                session.export(conversation.to_markdown(), dialogs::export_file(conversation.title(), "md"))
+            }
+            Action::ExportJson => {
+                session.export(conversation.to_json(), dialogs::export_file(conversation.title(), "json"))
+            }
             Action::Copy => ui.copy_text(conversation.to_markdown()),
             Action::Delete => self.deleting = Some((id, conversation.title().into())),
         }
@@ -104,7 +116,7 @@ impl Sidebar {
             widgets::sides(ui, |_| {}, |ui| ui.add(widgets::main_button("Save")).clicked()).1 || is_submitted
         });
         if is_accepted && let Some(conversation) = session.history.edit(id) {
-            conversation.title = title.trim().into();
+            conversation.rename(title, now());
         }
         if is_accepted || is_closed {
             self.renaming = None;
@@ -114,8 +126,8 @@ impl Sidebar {
 
 /// Whether the title or a message contains `wanted`, which is in lower case.
 fn mentions(conversation: &Conversation, wanted: &str) -> bool {
-    let texts = conversation.turns.iter().flat_map(|turn| [&turn.question.text, &turn.answer.text]);
-    [&conversation.title].into_iter().chain(texts).any(|text| text.to_lowercase().contains(wanted))
+    let texts = conversation.turns().iter().flat_map(|turn| [&*turn.question.text, &turn.answer.text]);
+    [conversation.title()].into_iter().chain(texts).any(|text| text.to_lowercase().contains(wanted))
 }
 
 fn entry(ui: &mut Ui, title: &str, is_open: bool) -> Option<Action> {
@@ -124,7 +136,8 @@ fn entry(ui: &mut Ui, title: &str, is_open: bool) -> Option<Action> {
     let mut menu = |ui: &mut Ui| {
         for (symbol, name, action) in [
             (Icon::Pencil, "Rename", Action::Rename),
-            (Icon::Download, "Export as Markdown", Action::Export),
+            (Icon::Download, "Export as Markdown", Action::ExportMarkdown),
+            (Icon::FileDown, "Export as JSON", Action::ExportJson),
             (Icon::Copy, "Copy as Markdown", Action::Copy),
             (Icon::Trash2, "Delete", Action::Delete),
         ] {

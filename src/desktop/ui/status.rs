@@ -11,7 +11,7 @@ use crate::desktop::problem::Problem;
 use crate::desktop::session::Session;
 
 pub fn bar(ui: &mut Ui, session: &mut Session, view: &mut View) {
-    let mut serves = session.serves;
+    let mut serves = session.preferences.serves;
     let api = session.model.as_ref().and_then(|model| model.api.as_ref());
     let address = api.map(|api| format!("http://{}/v1", api.address));
     let (click, ()) = widgets::sides(
@@ -19,8 +19,9 @@ pub fn bar(ui: &mut Ui, session: &mut Session, view: &mut View) {
         |ui| model(ui, session),
         |ui| {
             view.shows_settings ^= ui.add(icon_button(Icon::SlidersHorizontal, "Settings")).clicked();
-            ui.add(widgets::switch(&mut serves, "Serve the API"))
-                .on_hover_text("Lets programs on this computer use the loaded model, by the OpenAI and Anthropic APIs");
+            ui.add(widgets::switch(&mut serves, "Serve the API")).on_hover_text(
+                "Lets programs on this computer use the loaded model, by the OpenAI, Anthropic and Ollama APIs",
+            );
             match &address {
                 Some(address) => {
                     widgets::copy_button(ui, "Copy the address", address);
@@ -38,7 +39,7 @@ pub fn bar(ui: &mut Ui, session: &mut Session, view: &mut View) {
         Some(Click::LoadAgain) => session.load_last_model(),
         None => {}
     }
-    if serves != session.serves {
+    if serves != session.preferences.serves {
         session.serve(serves);
     }
 }
@@ -76,12 +77,16 @@ pub fn notices(ui: &mut Ui, session: &mut Session) {
         cause: format!("cannot save {cause}. Nothing is lost while this window is open, and it keeps trying."),
         advice,
     });
-    let engine_failure = session.model.as_ref().and_then(|model| model.worker.failure()).map(|cause| {
+    let engine_failure = session.model.as_ref().and_then(|model| model.generator.worker.failure()).map(|cause| {
         ui.request_repaint_after_secs(0.5);
         Problem { cause, advice: "The conversation is kept. Regenerate the reply once this notice has gone." }
     });
     let lasting: Vec<_> = unsaved.into_iter().chain(engine_failure).collect();
-    if lasting.is_empty() && session.problems.is_empty() && session.loading.is_none() {
+    if lasting.is_empty()
+        && session.problems.is_empty()
+        && session.loading.is_none()
+        && session.downloads.running.is_empty()
+    {
         return;
     }
     ui.add_space(12.0);
@@ -90,12 +95,30 @@ pub fn notices(ui: &mut Ui, session: &mut Session) {
             if session.loading.as_ref().is_some_and(|loading| progress(ui, loading)) {
                 session.cancel_loading();
             }
+            downloads(ui, session);
             for problem in &lasting {
                 widgets::problem(ui, problem, false);
             }
             session.problems.retain(|problem| !widgets::problem(ui, problem, true));
         });
     });
+}
+
+fn downloads(ui: &mut Ui, session: &mut Session) {
+    let mut cancelled = Vec::new();
+    for download in &session.downloads.running {
+        cancelled.extend(progress(ui, download).then(|| download.plan.source.clone()));
+    }
+    for source in session.downloads.waiting.iter().map(|plan| &plan.source) {
+        let name = |ui: &mut Ui| (ui.label(bold(source.name())), ui.weak("Waits for its turn to download"));
+        let cancel = |ui: &mut Ui| ui.button("Cancel").accessible_name(format!("Cancel {}", source.name())).clicked();
+        cancelled
+            .extend(widgets::card(ui).show(ui, |ui| widgets::sides(ui, name, cancel).1).inner.then(|| source.clone()));
+    }
+    for source in cancelled {
+        session.downloads.cancel(&source);
+        session.refresh_stored_models();
+    }
 }
 
 /// Shows a load's progress, and says whether the user cancelled it.
@@ -115,7 +138,7 @@ fn progress(ui: &mut Ui, loading: &Loading) -> bool {
             is_cancelled
         });
         let fraction = loading.meter.as_ref().map_or(0.0, |meter| meter.fraction());
-        ui.add(ProgressBar::new(fraction).desired_height(6.0).fill(Palette::of(ui).accent));
+        ui.add(ProgressBar::new(fraction).desired_height(6.0).fill(Palette::of(ui).accent)).accessible_name("Progress");
         is_cancelled
     };
     widgets::card(ui).show(ui, contents).inner

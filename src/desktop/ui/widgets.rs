@@ -133,7 +133,7 @@ pub fn problem(ui: &mut Ui, problem: &Problem, is_dismissible: bool) -> bool {
         ui.vertical(|ui| {
             ui.set_width(ui.available_width() - if is_dismissible { 36.0 } else { 0.0 });
             ui.spacing_mut().item_spacing.y = 4.0;
-            ui.add(Label::new(words::sentence(&problem.cause)).wrap());
+            announce(&ui.add(Label::new(words::sentence(&problem.cause)).wrap()));
             if !problem.advice.is_empty() {
                 ui.add(Label::new(RichText::new(problem.advice).weak()).wrap());
             }
@@ -165,6 +165,11 @@ pub fn confirm(context: &Context, question: &str, consequence: &str, action: &st
         (goes_on || cancels).then_some(goes_on)
     });
     answer.or(is_closed.then_some(false))
+}
+
+/// Has a screen reader say a label when it appears or changes.
+pub fn announce(label: &Response) {
+    label.ctx.accesskit_node_builder(label.id, |node| node.set_live(eframe::egui::accesskit::Live::Polite));
 }
 
 /// Whether a dialog or a menu is open.

@@ -1,134 +1,130 @@
 //! Draws a model's Markdown. HTML stays text, and no image is fetched.
 
-mod blocks;
+mod formula;
+mod lines;
+mod text;
 
 use std::sync::Arc;
 
-use blocks::{Block, Content, Span};
 use eframe::egui::cache::{ComputerMut, FrameCache};
-use eframe::egui::text::{LayoutJob, LayoutSection};
-use eframe::egui::{
-    Align, Color32, CursorIcon, FontFamily, FontId, Galley, Grid, Label, Margin, Rect, ScrollArea, Sense, Stroke,
-    TextFormat, Ui, vec2,
-};
+use eframe::egui::text::LayoutSection;
+use eframe::egui::{Color32, Label, Margin, Rect, ScrollArea, Sense, Stroke, Ui, UiBuilder, Vec2, pos2, vec2};
 use egui_extras::syntax_highlighting::{CodeTheme, highlight};
+use text::{Font, LINE_HEIGHT, Text};
 
 use super::theme::Palette;
-use super::{fonts, widgets};
+use super::widgets;
+use crate::runtime::markdown::{self, Alignment, Block, Direction, Item, Span};
 
-// These three sizes are in points.
+// These sizes are in points.
 const TEXT_SIZE: f32 = 15.0;
-const INDENT: f32 = 26.0;
+const LIST_INDENT: f32 = 26.0;
+const QUOTE_INDENT: f32 = 16.0;
+const MARKER_GAP: f32 = 8.0;
 const WIDEST_CELL: f32 = 320.0;
-/// The line height is a multiple of the text size. Indian scripts reach far above and below the line.
-const LINE_HEIGHT: f32 = 1.55;
-/// Deeper lists and quotes are drawn at this depth, so that their text keeps some room.
-const DEEPEST: usize = 8;
+const CELL_MARGIN: Vec2 = vec2(10.0, 4.0);
 
 #[derive(Default)]
 struct Parser;
 
 impl ComputerMut<&str, Arc<[Block]>> for Parser {
     fn compute(&mut self, text: &str) -> Arc<[Block]> {
-        blocks::parse(text).into()
+        markdown::parse(text).into()
     }
 }
 
 pub fn show(ui: &mut Ui, text: &str, colour: Color32) {
-    let blocks = ui.memory_mut(|memory| memory.caches.cache::<FrameCache<Arc<[Block]>, Parser>>().get(text).clone());
-    for (index, block) in blocks.iter().enumerate() {
-        let (quotes, lists) = (block.quotes.min(DEEPEST), block.lists.min(DEEPEST));
-        let row = ui.horizontal_top(|ui| {
-            ui.add_space((quotes as f32 * 0.6 + lists as f32) * INDENT);
-            ui.push_id(index, |ui| ui.vertical(|ui| content(ui, &block.content, colour))).response.rect
-        });
-        margin(ui, row.inner, quotes, block.marker.as_deref(), colour);
-    }
+    let parsed = ui.memory_mut(|memory| memory.caches.cache::<FrameCache<Arc<[Block]>, Parser>>().get(text).clone());
+    blocks(ui, &parsed, Font { size: TEXT_SIZE, is_bold: false, colour });
 }
 
 /// Lays out text in the same font, with no markup.
-pub fn plain(ui: &Ui, text: &str, width: f32) -> Arc<Galley> {
-    layout(ui, &[Span { text: text.into(), ..Span::default() }], Font::body(Palette::of(ui).text), width)
+pub fn plain(ui: &Ui, text: &str, width: f32) -> Text {
+    let font = Font { size: TEXT_SIZE, is_bold: false, colour: Palette::of(ui).text };
+    Text::new(ui, &[Span { text: text.into(), ..Span::default() }], font, Direction::of(text), width)
 }
 
-#[derive(Clone, Copy)]
-struct Font {
-    size: f32,
-    is_bold: bool,
-    colour: Color32,
-}
-
-impl Font {
-    fn body(colour: Color32) -> Self {
-        Self { size: TEXT_SIZE, is_bold: false, colour }
+fn blocks(ui: &mut Ui, blocks: &[Block], font: Font) {
+    for (index, content) in blocks.iter().enumerate() {
+        ui.push_id(index, |ui| block(ui, content, font));
     }
 }
 
-/// Draws the bars of quotes and the marker of a list's item, to the left of `block`.
-fn margin(ui: &Ui, block: Rect, quotes: usize, marker: Option<&str>, colour: Color32) {
-    for level in 0..quotes {
-        let x = ui.max_rect().left() + level as f32 * 0.6 * INDENT + 2.0;
-        ui.painter().vline(x, block.y_range().expand(4.0), Stroke::new(3.0, Palette::of(ui).line));
-    }
-    if let Some(marker) = marker {
-        let marker = plain(ui, marker, f32::INFINITY);
-        ui.painter().galley_with_override_text_color(block.min - vec2(marker.size().x + 8.0, 0.0), marker, colour);
-    }
-}
-
-fn content(ui: &mut Ui, content: &Content, colour: Color32) {
-    let (body, width) = (Font::body(colour), ui.available_width());
-    match content {
-        Content::Paragraph(spans) => paragraph(ui, spans, body, width),
-        Content::Heading(level, spans) => {
+fn block(ui: &mut Ui, block: &Block, font: Font) {
+    match block {
+        Block::Paragraph { direction, spans } => paragraph(ui, spans, font, *direction),
+        Block::Heading { level, direction, spans } => {
             let size = TEXT_SIZE + 2.0 * f32::from(4_u8.saturating_sub(*level));
-            paragraph(ui, spans, Font { size, is_bold: true, colour }, width);
+            paragraph(ui, spans, Font { size, is_bold: true, ..font }, *direction);
         }
-        Content::Code { language, code } => code_block(ui, language, code.trim_end_matches('\n')),
-        Content::Table(rows) => table(ui, rows, body),
-        Content::Rule => {
-            ui.separator();
+        Block::Code { language, code } => code_block(ui, language, code),
+        Block::Math { source } => display_formula(ui, source, font),
+        Block::Quote { direction, blocks: inner } => {
+            let margin = indented(ui, *direction, QUOTE_INDENT, |ui| blocks(ui, inner, font));
+            let x = if *direction == Direction::Ltr { margin.left() + 2.0 } else { margin.right() - 2.0 };
+            ui.painter().vline(x, margin.y_range(), Stroke::new(3.0, Palette::of(ui).line));
         }
+        Block::List { direction, start, items } => list(ui, items, *start, font, *direction),
+        Block::Table { direction, alignments, rows } => table(ui, rows, alignments, font, *direction),
+        Block::Rule => drop(ui.separator()),
     }
 }
 
-fn paragraph(ui: &mut Ui, spans: &[Span], font: Font, width: f32) {
-    let galley = layout(ui, spans, font, width);
-    let response = ui.add(Label::new(galley.clone()).sense(Sense::CLICK));
-    let Some(pointer) = response.hover_pos() else { return };
-    let character = galley.cursor_from_pos(pointer - response.rect.min).index.0;
-    let mut links = spans.iter().flat_map(|span| span.text.chars().map(|_| &span.link));
-    // A link's text may say anything, so its address is shown before any click.
-    if let Some(Some(address)) = links.nth(character)
-        && response.on_hover_cursor(CursorIcon::PointingHand).on_hover_text_at_pointer(address).clicked()
-        && let Err(cause) = open::that_detached(address)
-    {
-        log::warn!("cannot open {address}: {cause}");
-    }
+fn paragraph(ui: &mut Ui, spans: &[Span], font: Font, direction: Direction) {
+    let text = Text::new(ui, spans, font, direction, ui.available_width());
+    let (row, _) = ui.allocate_exact_size(vec2(ui.available_width(), text.size.y), Sense::empty());
+    text.show_at(ui, if direction == Direction::Ltr { row.min } else { row.right_top() - vec2(text.size.x, 0.0) });
 }
 
-fn layout(ui: &Ui, spans: &[Span], font: Font, width: f32) -> Arc<Galley> {
-    let (palette, mut job) = (Palette::of(ui), LayoutJob::default());
-    job.wrap.max_width = width;
-    for span in spans {
-        let color = if span.link.is_some() { palette.link } else { font.colour };
-        let line = |is_drawn: bool| if is_drawn { Stroke::new(1.0, color) } else { Stroke::NONE };
-        let family = if span.is_bold || font.is_bold { fonts::bold() } else { FontFamily::Proportional };
-        let format = TextFormat {
-            font_id: if span.is_code { FontId::monospace(0.9 * font.size) } else { FontId::new(font.size, family) },
-            line_height: Some(LINE_HEIGHT * font.size),
-            color,
-            background: if span.is_code { palette.raised } else { Color32::TRANSPARENT },
-            background_corner_radius: 4.into(),
-            italics: span.is_italic,
-            underline: line(span.link.is_some()),
-            strikethrough: line(span.is_struck),
-            valign: Align::Center,
-            ..TextFormat::default()
+fn display_formula(ui: &mut Ui, source: &str, font: Font) {
+    let Some(text) = Text::of_display_formula(ui, source, font) else { return code_block(ui, "tex", source) };
+    let width = ui.available_width().max(text.size.x);
+    ScrollArea::horizontal().show(ui, |ui| {
+        let (row, _) = ui.allocate_exact_size(vec2(width, text.size.y + 8.0), Sense::empty());
+        text.show_at(ui, row.center() - text.size / 2.0);
+    });
+}
+
+/// Leaves a margin at the side on which lines start, and returns its place.
+fn indented(ui: &mut Ui, direction: Direction, indent: f32, contents: impl FnOnce(&mut Ui)) -> Rect {
+    let space = ui.available_rect_before_wrap();
+    let (margin, inside) = match direction {
+        Direction::Ltr => space.split_left_right_at_x(space.left() + indent),
+        Direction::Rtl => {
+            let (inside, margin) = space.split_left_right_at_x(space.right() - indent);
+            (margin, inside)
+        }
+    };
+    let height = ui.scope_builder(UiBuilder::new().max_rect(inside), contents).response.rect.height();
+    Rect::from_min_size(margin.min, vec2(indent, height))
+}
+
+fn list(ui: &mut Ui, items: &[Item], start: Option<usize>, font: Font, direction: Direction) {
+    let marker = |(index, item): (usize, &Item)| {
+        let text = match (item.checked, start) {
+            (Some(is_done), _) => if is_done { "☑" } else { "☐" }.into(),
+            (None, Some(start)) => format!("{}.", start + index),
+            (None, None) => "•".into(),
         };
-        job.append(&span.text, 0.0, format);
+        Text::new(ui, &[Span { text, ..Span::default() }], font, direction, f32::INFINITY)
+    };
+    let markers: Vec<Text> = items.iter().enumerate().map(marker).collect();
+    let indent = markers.iter().map(|marker| marker.size.x + MARKER_GAP).fold(LIST_INDENT, f32::max);
+    for (index, (item, marker)) in items.iter().zip(markers).enumerate() {
+        ui.push_id(index, |ui| {
+            // The marker comes first, so that a selection has it before its item.
+            let space = ui.available_rect_before_wrap();
+            let x = match direction {
+                Direction::Ltr => space.left() + indent - MARKER_GAP - marker.size.x,
+                Direction::Rtl => space.right() - indent + MARKER_GAP,
+            };
+            marker.show_at(ui, pos2(x, space.top()));
+            indented(ui, direction, indent, |ui| {
+                ui.set_min_height(marker.size.y);
+                blocks(ui, &item.blocks, font);
+            });
+        });
     }
-    ui.fonts_mut(|fonts| fonts.layout_job(job))
 }
 
 fn code_block(ui: &mut Ui, language: &str, code: &str) {
@@ -137,7 +133,7 @@ fn code_block(ui: &mut Ui, language: &str, code: &str) {
         ui.spacing_mut().item_spacing.y = 2.0;
         widgets::sides(
             ui,
-            |ui| ui.label(widgets::aside(language)),
+            |ui| ui.add(Label::new(widgets::aside(language)).selectable(false)),
             |ui| widgets::copy_button(ui, "Copy the code", code),
         );
         let mut job = highlight(ui.ctx(), ui.style(), &CodeTheme::from_style(ui.style()), code, language);
@@ -150,16 +146,37 @@ fn code_block(ui: &mut Ui, language: &str, code: &str) {
     });
 }
 
-fn table(ui: &mut Ui, rows: &[Vec<Vec<Span>>], font: Font) {
+fn table(ui: &mut Ui, rows: &[Vec<Vec<Span>>], alignments: &[Option<Alignment>], font: Font, direction: Direction) {
+    let lay_out = |(index, row): (usize, &Vec<Vec<Span>>)| {
+        let cell =
+            |spans: &Vec<Span>| Text::new(ui, spans, Font { is_bold: index == 0, ..font }, direction, WIDEST_CELL);
+        row.iter().map(cell).collect()
+    };
+    let cells: Vec<Vec<Text>> = rows.iter().enumerate().map(lay_out).collect();
+    let widest = |column| cells.iter().filter_map(|row| row.get(column)).map(|it: &Text| it.size.x).fold(0.0, f32::max);
+    let widths: Vec<f32> = (0..alignments.len()).map(|column| widest(column) + 2.0 * CELL_MARGIN.x).collect();
+    let (is_rtl, width) = (direction == Direction::Rtl, widths.iter().sum::<f32>());
+    let whole_width = if is_rtl { width.max(ui.available_width()) } else { width };
     ScrollArea::horizontal().show(ui, |ui| {
-        let grid = Grid::new("table").striped(true).spacing([0.0, 0.0]).edge_margin(true);
-        grid.cell_margin(Margin::symmetric(10, 4)).show(ui, |ui| {
-            for (index, row) in rows.iter().enumerate() {
-                for cell in row {
-                    paragraph(ui, cell, Font { is_bold: index == 0, ..font }, WIDEST_CELL);
-                }
-                ui.end_row();
+        ui.spacing_mut().item_spacing.y = 0.0;
+        for (index, row) in cells.iter().enumerate() {
+            let height = row.iter().map(|cell| cell.size.y).fold(0.0, f32::max) + 2.0 * CELL_MARGIN.y;
+            let (place, _) = ui.allocate_exact_size(vec2(whole_width, height), Sense::empty());
+            if index % 2 == 0 {
+                ui.painter().rect_filled(place.with_min_x(place.right() - width), 4.0, Palette::of(ui).raised);
             }
-        });
+            let mut before = 0.0;
+            for ((cell, width), alignment) in row.iter().zip(&widths).zip(alignments) {
+                let left = if is_rtl { place.right() - before - width } else { place.left() + before };
+                let share = match alignment.unwrap_or(if is_rtl { Alignment::Right } else { Alignment::Left }) {
+                    Alignment::Left => 0.0,
+                    Alignment::Center => 0.5,
+                    Alignment::Right => 1.0,
+                };
+                let spare = width - 2.0 * CELL_MARGIN.x - cell.size.x;
+                cell.show_at(ui, pos2(left + share * spare, place.top()) + CELL_MARGIN);
+                before += width;
+            }
+        }
     });
 }
