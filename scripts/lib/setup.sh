@@ -162,14 +162,17 @@ need_vulkan_loader() {
     fi
 }
 
+need_node() {
+    have npm && return
+    have micromamba || fail "install Node.js 20.19 or later, with npm"
+    conda_install node nodejs
+    PATH=$TOOLS/node/bin:$PATH
+}
+
 # Installs the packages of tests/package-lock.json beside it, where Node.js looks for them.
 need_node_packages() {
     local folder=$ROOT/tests
-    if ! have npm; then
-        have micromamba || fail "install Node.js 20.19 or later, with npm"
-        conda_install node nodejs
-        PATH=$TOOLS/node/bin:$PATH
-    fi
+    need_node
     [[ $folder/node_modules/.package-lock.json -nt $folder/package-lock.json ]] && return
     say "Installing with npm, in $folder/node_modules: the packages of package.json"
     aside npm ci --prefix "$folder" --ignore-scripts

@@ -83,7 +83,7 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
 }
 
 /// Does what [`write`] does, but makes a new file readable by its owner alone.
-#[cfg(feature = "desktop")]
+#[cfg(any(feature = "cli", feature = "desktop"))]
 pub fn write_private(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     let file = AtomicFile::with_mode(path, PRIVATE_MODE);
     file.and_then(|file| file.write_and_commit(contents.as_ref())).map_err(Error::io(path))

@@ -15,6 +15,6 @@ pub use file::AtomicFile;
 #[cfg(feature = "cli")]
 pub use file::follow_links;
 pub use file::write;
-#[cfg(feature = "desktop")]
+#[cfg(any(feature = "cli", feature = "desktop"))]
 pub use file::write_private;
 pub use folder::AtomicFolder;

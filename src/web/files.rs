@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use js_sys::{Reflect, Uint8Array};
+use js_sys::{Function, Reflect, Uint8Array};
 use serde_json::json;
 use wasm_bindgen::prelude::*;
 
-use super::to_js;
-use crate::weights::{Bytes, Layout, Pending, Source};
-use crate::{Checkpoint, Error, Result, models};
+use super::{report_to, to_js};
+use crate::weights::{Bytes, Layout, Manifest, Pending, Source};
+use crate::{Checkpoint, Error, Quant, Result, models};
 
 #[wasm_bindgen]
 extern "C" {
@@ -72,6 +72,28 @@ fn failure(thrown: JsValue) -> Error {
     }
 }
 
+/// Reads all that loading the model would, without a GPU. `progress` gets the bytes of the weights that have been read,
+/// and those that will be.
+#[wasm_bindgen(js_name = readThrough)]
+pub async fn read_through(files: Files, progress: Function) -> Result<()> {
+    let checkpoint = files.into_checkpoint();
+    let (manifest, layout) = lay_out(&checkpoint, Quant::None).await?;
+    checkpoint.read_through(&manifest, &layout, &mut report_to(&progress)).await
+}
+
+async fn lay_out(checkpoint: &Checkpoint, quant: Quant) -> Result<(Manifest, Layout)> {
+    let (config, tensors) = models::read_checkpoint(checkpoint).await?;
+    let manifest = models::declare(&config, None)?.1.weights;
+    let layout = Layout::new(&manifest, tensors.as_ref(), &config, quant)?;
+    Ok((manifest, layout))
+}
+
+async fn lay_out_embedder(checkpoint: &Checkpoint) -> Result<(Manifest, Layout)> {
+    let spec = models::declare_pooling_model(checkpoint).await?;
+    let layout = Layout::new(&spec.builder.weights, spec.tensors.as_ref(), &spec.config, Quant::None)?;
+    Ok((spec.builder.weights, layout))
+}
+
 /// A checkpoint's files as they would be if it were stored in another format.
 #[wasm_bindgen]
 pub struct Conversion {
@@ -81,12 +103,11 @@ pub struct Conversion {
 
 #[wasm_bindgen]
 impl Conversion {
-    /// Reads the config and the tensors' headers, and checks them.
-    pub async fn open(files: Files, quant: String) -> Result<Conversion> {
+    /// Reads the config and the tensors' headers, and checks them. An embedder's files stay as they are.
+    pub async fn open(files: Files, quant: String, is_embedder: bool) -> Result<Conversion> {
         let original = files.into_checkpoint();
-        let (config, tensors) = models::read_checkpoint(&original).await?;
-        let manifest = models::declare(&config, None)?.1.weights;
-        let layout = Layout::new(&manifest, tensors.as_ref(), &config, quant.parse()?)?;
+        let (manifest, layout) =
+            if is_embedder { lay_out_embedder(&original).await? } else { lay_out(&original, quant.parse()?).await? };
         let spans = layout.reading_order()?.map(|(file, at)| json!({"file": file, "start": at.start, "end": at.end}));
         let reading_order = to_js(spans.collect::<Vec<_>>());
         Ok(Self { converted: original.converted(manifest, layout).await?, reading_order })

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use wasm_bindgen::prelude::*;
 
-use super::engine::one_at_a_time;
+use super::engine::engine_options;
 use super::files::Files;
 use super::to_js;
 use crate::runtime::catalogue::entries;
@@ -12,10 +12,10 @@ use crate::{Inspection, Result};
 
 /// Lists the suggested models, and reads no files.
 #[wasm_bindgen]
-pub async fn catalogue(budget: Option<f64>) -> Result<JsValue> {
+pub async fn catalogue(budget: Option<f64>, max_sequences: Option<usize>) -> Result<JsValue> {
     let mut models = Vec::new();
     for entry in entries() {
-        let inspection = describe(&entry.inspect(&one_at_a_time()).await?, budget);
+        let inspection = describe(&entry.inspect(&engine_options(max_sequences)).await?, budget);
         models.push(json!({
             "id": entry.id,
             "name": entry.name,
@@ -30,8 +30,8 @@ pub async fn catalogue(budget: Option<f64>) -> Result<JsValue> {
 
 /// Says how a model fits `budget`, from its config and its tensors' headers.
 #[wasm_bindgen]
-pub async fn inspect(files: Files, budget: Option<f64>) -> Result<JsValue> {
-    Ok(to_js(describe(&crate::inspect(&files.into_checkpoint(), &one_at_a_time()).await?, budget)))
+pub async fn inspect(files: Files, budget: Option<f64>, max_sequences: Option<usize>) -> Result<JsValue> {
+    Ok(to_js(describe(&crate::inspect(&files.into_checkpoint(), &engine_options(max_sequences)).await?, budget)))
 }
 
 /// Returns the `Inspection` of `types.d.ts`. Byte counts cross as doubles, so that no size is too large to convert.

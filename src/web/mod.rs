@@ -1,20 +1,24 @@
-//! What the worker in `web/package/src` calls. `bindings.d.ts` there describes it in TypeScript.
+//! What the worker in `web/package/src` and the page call. `bindings.d.ts` describes it in TypeScript.
 //!
 //! Options and results cross as plain objects. Offsets cross as doubles, which are exact up to 2⁵³.
 
 mod chat;
 mod check;
+mod completion;
 mod device;
+mod embedder;
 mod engine;
 mod files;
 mod fit;
 mod gguf;
+mod page;
+mod search;
 
-use js_sys::Reflect;
+use js_sys::{Function, Reflect};
 use serde::Serialize;
 use wasm_bindgen::prelude::*;
 
-use crate::{Alternatives, Error, RequestError};
+use crate::{Alternatives, Error, Progress, RequestError};
 
 /// Sends warnings to the console, and the message of a panic too, which would else only say "unreachable".
 #[wasm_bindgen(start)]
@@ -31,6 +35,11 @@ fn to_js(value: impl Serialize) -> JsValue {
 fn from_js<T: serde::de::DeserializeOwned>(options: JsValue) -> crate::Result<T> {
     serde_wasm_bindgen::from_value(options)
         .map_err(|cause| Error::request(format!("the options are not understood: {cause}")))
+}
+
+/// Passes the bytes that are done, and those of the whole task, to `listener`.
+fn report_to(listener: &Function) -> impl FnMut(Progress) {
+    |Progress { done, total, .. }| _ = listener.call2(&JsValue::NULL, &(done as f64).into(), &(total as f64).into())
 }
 
 /// JavaScript gets an `Error` with one of the `code`s that `types.d.ts` lists.

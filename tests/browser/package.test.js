@@ -128,7 +128,7 @@ test("requests and replies have OpenAI's shapes", async () => {
     ]);
     const failures = [
       await failure(completions.create(asking("hi", { temperature: -1 }))),
-      await failure(completions.create(asking("hi", { response_format: { type: "json_object" } }))),
+      await failure(completions.create(asking("hi", { n: 0 }))),
       await failure(completions.create(asking("a ".repeat(200)))),
       await failure(completions.create(asking("hi"), { signal: AbortSignal.abort() })),
       await failure(model.logits([-1])),
@@ -151,7 +151,7 @@ test("requests and replies have OpenAI's shapes", async () => {
   assert.equal(seen.stopped.message.content, "again ");
   const expected = [
     /^WarpweftError request: temperature is -1/,
-    /^WarpweftError request: .*`response_format` is not supported/,
+    /^WarpweftError request: .*`n`/,
     /^WarpweftError too-long: .*201 tokens and the context holds 128/,
     /^AbortError/,
     /^WarpweftError request: -1 is not a token id/,

@@ -1,79 +1,12 @@
 // The chat page in Chromium, on a model whose replies are known.
 
 import assert from "node:assert/strict";
-import { once } from "node:events";
-import { readFileSync } from "node:fs";
-import { after, test } from "node:test";
-import { ChatPage } from "./support/chat-page.js";
-import { launchChromium } from "./support/chromium.js";
-import { CODE, MARKUP, scriptedModel } from "./support/scripted-model.js";
-import { Server } from "./support/server.js";
-
-/** @import { TestContext } from "node:test" */
-/** @import { Page } from "playwright-core" */
-
-const folder = scriptedModel();
-const [models, browser] = [await Server.start({ "/scripted/": folder }), await launchChromium()];
-after(() => Promise.all([browser.close(), models.close()]));
-await browser.grantPermissions(["clipboard-read", "clipboard-write"]);
-
-/**
- * The page with empty storage. It must not throw, nor ask any server but the two.
- * @param {TestContext} t
- */
-async function openPage(t) {
-  const [page, site] = [await browser.newPage(), await Server.ofSite()];
-  /** @type {unknown[]} */
-  const faults = [];
-  page.on("pageerror", (error) => faults.push(error));
-  page.on(
-    "request",
-    (request) => [site, models].some(({ url }) => request.url().includes(url)) || faults.push(request.url()),
-  );
-  page.on("dialog", (dialog) => dialog.accept());
-  t.after(async () => {
-    site.close();
-    await page.close();
-    assert.deepEqual(faults, []);
-  });
-  await page.goto(site.url);
-  return new ChatPage(page);
-}
-
-/**
- * @param {ChatPage} chat
- * @param {number} [context]
- */
-async function loadModel(chat, context) {
-  await chat.lookUp(`${models.url}/scripted`);
-  await chat.acceptPlan({ context });
-  await chat.loaded();
-  return chat;
-}
-
-/**
- * Puts `added` in a store, and gives all its records.
- * @param {Page} page
- * @param {[database: string, store: string]} place
- * @param {Record<string, unknown>} added
- */
-function records(page, place, added = {}) {
-  return page.evaluate(
-    async ({ place: [name, store], added }) => {
-      const done = (/** @type {IDBRequest} */ it) =>
-        new Promise((resolve) => (it.onsuccess = () => resolve(it.result)));
-      const records = (await done(indexedDB.open(name))).transaction(store, "readwrite").objectStore(store);
-      for (const [key, record] of Object.entries(added)) records.put(record, key);
-      const all = await done(records.getAll());
-      await new Promise((resolve) => (records.transaction.oncomplete = resolve));
-      return /** @type {any[]} */ (all);
-    },
-    { place, added },
-  );
-}
+import { test } from "node:test";
+import { SCRIPTED, folder, models, openPage, records } from "./support/page-suite.js";
+import { CODE, MARKUP } from "./support/scripted-model.js";
 
 test("a conversation", async (t) => {
-  const chat = await loadModel(await openPage(t));
+  const chat = await (await openPage(t)).load(SCRIPTED);
   const { page } = chat;
 
   await t.test("markup in a reply or a question shows as text", async () => {
@@ -86,7 +19,7 @@ test("a conversation", async (t) => {
     await chat.ask("think");
     assert.equal(await chat.replies.last().locator("strong").innerText(), "so");
     assert.equal(await page.getByText("Let me see.").isVisible(), false);
-    await page.getByText("Reasoning").last().click();
+    await page.locator("summary").last().click();
     assert.equal(await page.getByText("Let me see.").isVisible(), true);
     await chat.button("Copy the code").click();
     assert.equal(await page.evaluate(() => navigator.clipboard.readText()), CODE);
@@ -95,12 +28,15 @@ test("a conversation", async (t) => {
   await t.test("a reply can be stopped, and written again with other settings", async () => {
     await chat.send("forever");
     await chat.stopOnceItWrites();
-    assert.match(await page.locator(".reply .actions").last().innerText(), /stopped/);
+    assert.match(await page.locator(".remark").last().innerText(), /Stopped/);
     await chat.changeSettings({ "Longest reply": "3", "System prompt": "Be brief." });
     await chat.button("Regenerate").click();
     await chat.idle();
-    assert.deepEqual((await chat.replies.allTextContents()).slice(2), ["again and again "]);
-    assert.match(await page.locator(".reply .actions").last().innerText(), /3 tokens at [\d.]+ a second.*by the limit/);
+    assert.deepEqual((await chat.replies.allTextContents()).slice(2), ["again and again"]);
+    assert.match(
+      await page.locator(".reply").last().innerText(),
+      /Cut short at the longest[^]*3 tokens at [\d.]+ a second/,
+    );
   });
 
   await t.test("the Enter of an input method does not send", async () => {
@@ -110,37 +46,7 @@ test("a conversation", async (t) => {
   });
 
   await t.test("it is exported as Markdown", async () => {
-    const [download] = await Promise.all([page.waitForEvent("download"), chat.button("Export as Markdown").click()]);
-    assert.match(readFileSync(await download.path(), "utf8"), /Be brief\.[^]*> Let me see\.[^]*## You\n\nforever\n/);
-  });
-
-  await t.test("editing an early question starts a branch, and both outlast a reload", async () => {
-    await page.getByRole("button", { name: "Edit" }).first().click();
-    await page.getByLabel("Edited message").fill("hi");
-    await chat.button("Resend").click();
-    await chat.idle();
-    await page.reload();
-    await chat.loaded();
-    assert.deepEqual(await chat.replies.allTextContents(), ["Hello there."]);
-    await page.locator("#conversations").getByText("markup").click();
-    assert.equal(await chat.replies.count(), 3);
-    await chat.button("Delete this conversation").click();
-    assert.equal((await records(page, ["warpweft-chat", "conversations"])).length, 1);
-  });
-
-  await t.test("two tabs that change one conversation both keep theirs", async () => {
-    const other = new ChatPage(await browser.newPage());
-    await other.page.goto(page.url());
-    await other.loaded();
-    await other.changeSettings({ "System prompt": "From the other tab." });
-    // Reading waits for the write.
-    await records(other.page, ["warpweft-chat", "conversations"]);
-    await other.page.close();
-    await page.locator("#conversations").getByText("hi").click();
-    await chat.ask("hi again");
-    const saved = await records(page, ["warpweft-chat", "conversations"]);
-    const summaries = saved.map(({ system, messages }) => `${system} ${messages.length}`);
-    assert.deepEqual(summaries.sort(), ["Be brief. 4", "From the other tab. 2"]);
+    assert.match(await chat.exported("Export as Markdown"), /Be brief\.[^]*> Let me see\.[^]*## You\n\nforever\n/);
   });
 
   await t.test("a lost device is explained, and the conversation goes on after it", async () => {
@@ -155,9 +61,9 @@ test("a conversation", async (t) => {
     assert.match(await chat.notice.innerText(), /The model has stopped[^]*lost.*your conversation is kept/);
     await chat.button("Load again").click();
     await chat.loaded();
-    await chat.button("Get a reply").click();
+    await chat.button("Regenerate").click();
     await chat.idle();
-    assert.deepEqual(await chat.replies.allTextContents(), Array(3).fill("Hello there."));
+    assert.equal(await chat.replies.last().innerText(), "Hello there.");
   });
 
   await t.test("so is a GPU that runs out of memory, and the reply that was to be replaced stays", async () => {
@@ -171,7 +77,8 @@ test("a conversation", async (t) => {
     await chat.button("Regenerate").click();
     assert.match(await chat.notice.innerText(), /Out of Memory. Choose a smaller model/);
     await chat.idle();
-    assert.deepEqual(await chat.replies.allTextContents(), Array(3).fill("Hello there."));
+    await chat.button("Previous version").click();
+    assert.equal(await chat.replies.last().innerText(), "Hello there.");
   });
 });
 
@@ -199,8 +106,6 @@ test("a local folder loads, a file is read once, and dropped turns are shown", a
   assert.equal(await page.locator("#context").innerText(), "81 of 128 tokens");
   await chat.ask("long ".repeat(30));
   assert.match(await page.locator(".divider").innerText(), /no longer sees the 2 messages above/);
-  await chat.ask("long ".repeat(200));
-  assert.match(await chat.notice.innerText(), /leaves no room for a reply/);
 
   await page.locator("#model").click();
   await chat.button("Delete scripted").click();
@@ -208,42 +113,9 @@ test("a local folder loads, a file is read once, and dropped turns are shown", a
   assert.deepEqual(await records(page, ["warpweft-models", "pieces"]), []);
 });
 
-test("a download can be cancelled, and one that fails can be tried again", async (t) => {
-  const chat = await openPage(t);
-  await chat.lookUp("not an id");
-  assert.match(await chat.notice.innerText(), /is neither a hub id/);
-  await chat.button("Close").click();
-  await chat.lookUp(`${models.url}/scripted`);
-  await chat.page.locator("#plan").waitFor();
-  /** @type {Promise<import("node:http").ServerResponse>} */
-  const unanswered = new Promise((resolve) => {
-    models.intercept = (_, response) => [resolve(response)];
-  });
-  await chat.acceptPlan();
-  await Promise.all([once(await unanswered, "close"), chat.button("Cancel").click()]);
-
-  models.intercept = () => undefined;
-  await chat.lookUp(`${models.url}/scripted`);
-  await chat.page.locator("#plan").waitFor();
-  models.intercept = (_, response) => response.destroy();
-  await chat.acceptPlan();
-  assert.match(await chat.notice.innerText(), /could not be loaded[^]*Cannot fetch.*Check your connection/);
-  models.intercept = () => undefined;
-  await chat.button("Load again").click();
-  await chat.loaded();
-});
-
-test("with storage full, the model loads all the same", async (t) => {
-  const chat = await openPage(t);
-  const session = await browser.newCDPSession(chat.page);
-  await session.send("Storage.overrideQuotaForOrigin", { origin: new URL(chat.page.url()).origin, quotaSize: 1 });
-  await loadModel(chat);
-  assert.match(await chat.page.locator(".notice").first().innerText(), /without keeping a copy[^]*full.*delete models/);
-});
-
 test("records that are damaged or newer are reported, and not overwritten", async (t) => {
-  const chat = await loadModel(await openPage(t));
-  const [newer, damaged] = [{ version: 2 }, { version: 1, messages: "?" }];
+  const chat = await (await openPage(t)).load(SCRIPTED);
+  const [newer, damaged] = [{ version: 9 }, { version: 1, messages: "?" }];
   /** @type {[[string, string], Record<string, unknown>][]} */
   const planted = [
     [["warpweft-chat", "conversations"], { a: newer, b: damaged }],
@@ -252,12 +124,13 @@ test("records that are damaged or newer are reported, and not overwritten", asyn
   ];
   for (const [place, added] of planted) await records(chat.page, place, added);
   await chat.page.reload();
-  await loadModel(chat);
+  await chat.load(SCRIPTED);
   const notices = (await chat.page.getByRole("alert").allTextContents()).join("\n");
-  for (const subject of ["settings", "A conversation", "stored copy"]) {
+  for (const subject of ["settings", "stored copy"]) {
     assert.match(notices, new RegExp(`${subject} was saved by a newer release`));
   }
-  assert.match(notices, /A conversation is damaged/);
+  assert.match(notices, /conversation cannot be shown.*has version 9/);
+  assert.match(notices, /conversation cannot be shown.*is damaged/);
   for (const [place, added] of planted) assert.deepEqual(await records(chat.page, place), Object.values(added));
 });
 
@@ -266,4 +139,106 @@ test("without WebGPU the page says so at once", async (t) => {
   await chat.page.addInitScript(() => Reflect.deleteProperty(Navigator.prototype, "gpu"));
   await chat.page.reload();
   assert.match(await chat.notice.innerText(), /no WebGPU adapter. Use a recent Chrome/);
+});
+
+test("a message that is too long is announced, and costs no earlier turn", async (t) => {
+  const chat = await (await openPage(t)).load(SCRIPTED, { context: 128 });
+  const { page } = chat;
+  await chat.ask("one two");
+  await chat.draft.fill("long ".repeat(200));
+  await page.getByText(/will not fit: it takes 201 tokens, and the context holds 128/).waitFor();
+  await chat.draft.press("Enter");
+  assert.equal(await chat.questions.count(), 1);
+
+  // Sent before it has been measured, it is refused and then left out.
+  await chat.draft.evaluate((/** @type {HTMLTextAreaElement} */ field) => {
+    field.dispatchEvent(new Event("input"));
+    field.form?.requestSubmit();
+  });
+  await chat.idle();
+  assert.match(await page.locator(".remark").last().innerText(), /leaves no room for a reply/);
+  await chat.ask("three");
+  assert.equal(await page.locator(".divider").count(), 0);
+  assert.equal(await page.locator("#context").innerText(), "9 of 128 tokens");
+});
+
+test("Enter waits for a model that loads, runs beside another chat's reply, or says why not", async (t) => {
+  const chat = await openPage(t);
+  const { page } = chat;
+  await chat.lookUp(SCRIPTED);
+  await page.locator("#plan").waitFor();
+  models.intercept = (_, response) => response.writeHead(429, { "retry-after": "0" }).end();
+  await chat.acceptPlan();
+  await chat.send("forever");
+  await page.getByText("Waiting for the model").waitFor();
+  models.intercept = () => undefined;
+  await chat.writing();
+  await chat.send("not yet");
+  await page.getByText("Wait for this reply, or stop it.").waitFor();
+  assert.equal(await chat.draft.inputValue(), "not yet");
+
+  await chat.button("New chat").click();
+  await chat.send("hi");
+  await page.getByText("Hello there.").waitFor();
+  await page.locator("#conversations").getByText("forever").click();
+  assert.equal(await chat.draft.inputValue(), "not yet");
+  await chat.stopOnceItWrites();
+  assert.equal(await chat.focused(), "draft");
+});
+
+test("the keyboard and a double click do what they seem to", async (t) => {
+  const chat = await (await openPage(t)).load(SCRIPTED);
+  const { page } = chat;
+  await chat.draft.fill("forever");
+  await chat.button("Send").dblclick();
+  await chat.stopOnceItWrites();
+  assert.equal(await chat.questions.count(), 1);
+
+  await chat.button("Edit").click();
+  await page.keyboard.press("Escape");
+  assert.equal(await chat.focused(), "Edit");
+  await chat.button("Regenerate").press("Enter");
+  await chat.stopOnceItWrites();
+  await chat.button("Previous version").press("Enter");
+  assert.equal(await chat.focused(), "Next version");
+  await chat.button("Delete this conversation").press("Enter");
+  assert.equal(await chat.focused(), "draft");
+});
+
+test("at 375×667 nothing overflows, controls have 44 px, and the drawer holds the focus", async (t) => {
+  const chat = await openPage(t);
+  const { page } = chat;
+  await page.setViewportSize({ width: 375, height: 667 });
+  const assertUsable = async () => {
+    const faults = await page.evaluate(() => {
+      const shown = [...document.querySelectorAll("button, select, summary, h1, h2, h3, .notice, .bubble, dialog")];
+      return shown.flatMap((node) => {
+        const { width, height, right } = node.getBoundingClientRect();
+        const isSmall = node.matches("button, select, summary") && Math.min(width, height) < 44;
+        const overflows = right > innerWidth || (node.matches("h1, h2, h3, dialog") && node.scrollWidth > width + 1);
+        return node.checkVisibility({ opacityProperty: true }) && (isSmall || overflows) ? [node.outerHTML] : [];
+      });
+    });
+    assert.deepEqual(faults, []);
+  };
+  await chat.lookUp(`${models.url}/${"long".repeat(40)}`);
+  await chat.notice.waitFor();
+  await assertUsable();
+  await chat.button("Close").click();
+  await chat.load(SCRIPTED);
+  await chat.ask(`think ${"x".repeat(200)}`);
+  await chat.ask("wide");
+  await assertUsable();
+  await chat.button("Settings").click();
+  await assertUsable();
+  await page.keyboard.press("Escape");
+
+  await chat.button("Conversations").click();
+  await assertUsable();
+  for (let presses = 0; presses < 12; presses++) {
+    await page.keyboard.press("Tab");
+    assert.equal(await page.locator("main :focus").count(), 0);
+  }
+  await chat.button("New chat").press("Escape");
+  assert.deepEqual([await page.locator("#sidebar").isVisible(), await chat.focused()], [false, "menu"]);
 });

@@ -5,6 +5,7 @@ import { readFileSync, utimesSync } from "node:fs";
 import { join } from "node:path";
 import { after, beforeEach, test } from "node:test";
 import { gzipSync } from "node:zlib";
+import { Downloader } from "../../web/package/src/http.js";
 import { KeptFiles } from "../../web/package/src/kept-files.js";
 import { originOf } from "../../web/package/src/origin.js";
 import { ReadAhead } from "../../web/package/src/read-ahead.js";
@@ -29,7 +30,7 @@ beforeEach(() => {
  */
 async function remote(source, onRateLimit) {
   const origin = Object(await originOf(source, server.url));
-  return new RemoteFiles(origin, { commit: null, stamps: {} }, () => {}, onRateLimit);
+  return new RemoteFiles(origin, { commit: null, stamps: {} }, new Downloader({ onRateLimit }));
 }
 
 test("the wasm file is under 3 MB compressed", (t) => {

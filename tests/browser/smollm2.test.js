@@ -32,7 +32,7 @@ test("SmolLM2-135M answers as the reference does, stops, and is there after a re
 
   await chat.send(request.messages[0].content);
   await chat.stopOnceItWrites();
-  assert.match(await chat.page.locator(".reply .actions").innerText(), /stopped/);
+  assert.match(await chat.page.locator(".remark").innerText(), /Stopped/);
   // The first six of the reference's tokens are five words.
   const start = text.split(" ").slice(0, 5).join(" ");
   await chat.changeSettings({ "Longest reply": "6" });

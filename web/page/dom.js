@@ -10,13 +10,16 @@ const ICONS = {
   edit: "M4 20l1-5L16 4l4 4L9 19zM14 6l4 4",
   file: "M6 3h8l5 5v13H6zM13 3v6h6M10 13h5M10 17h5",
   folder: "M3 5h7l2 3h9v11H3z",
+  left: "M14 6l-6 6 6 6",
   menu: "M4 7h16M4 12h16M4 17h16",
   plus: "M12 5v14M5 12h14",
   redo: "M19 8a8 8 0 1 0 1 5M20 3v5.5h-5.5",
+  right: "M10 6l6 6-6 6",
   sliders: "M4 7h8M18 7h2M4 17h2M12 17h8M15 4v6M9 14v6",
   stop: "M8 8h8v8H8z",
   trash: "M4 7h16M9 7V4h6v3M6 7l1 13h10l1-13M10 11v5M14 11v5",
   up: "M12 19V5M6 11l6-6 6 6",
+  upload: "M12 15V4M7 8l5-5 5 5M5 20h14",
 };
 
 const COPIED_MS = 1500;
@@ -74,11 +77,11 @@ export function iconButton(name, title, onclick) {
 
 /**
  * @param {string} title
- * @param {string} text
+ * @param {() => string} text gives what there is to copy at the click
  */
 export function copyButton(title, text) {
   const button = iconButton("copy", title, async () => {
-    await navigator.clipboard.writeText(text);
+    await navigator.clipboard.writeText(text());
     button.replaceChildren(icon("check"));
     setTimeout(() => button.replaceChildren(icon("copy")), COPIED_MS);
   });
@@ -99,15 +102,43 @@ export function updateChildren(parent, children) {
 }
 
 /**
- * Makes Enter submit the form of `textarea`, and Shift-Enter start a line.
- * @param {HTMLTextAreaElement} textarea
+ * Makes `shown` look like `wanted`, and keeps the nodes that both have. A click or a selection then survives the growth
+ * of a text.
+ * @param {ChildNode} shown
+ * @param {ChildNode} wanted is taken apart
+ * @returns {ChildNode} whichever of them is in the page now
  */
-export function submitOnEnter(textarea) {
-  textarea.addEventListener("keydown", (event) => {
-    // Safari ends a composition before the Enter that confirms it, and marks that key only by this code.
-    const belongsToInputMethod = event.isComposing || event.keyCode === 229;
-    if (event.key !== "Enter" || event.shiftKey || belongsToInputMethod) return;
-    event.preventDefault();
-    textarea.form?.requestSubmit();
-  });
+export function patch(shown, wanted) {
+  if (shown instanceof Text && wanted instanceof Text && wanted.data.startsWith(shown.data)) {
+    shown.appendData(wanted.data.slice(shown.length));
+  } else if (!shown.cloneNode().isEqualNode(wanted.cloneNode())) {
+    shown.replaceWith(wanted);
+    return wanted;
+  } else if (!(shown instanceof HTMLButtonElement)) {
+    const [before, after] = [[...shown.childNodes], [...wanted.childNodes]];
+    after.forEach((child, index) => (before[index] ? patch(before[index], child) : shown.appendChild(child)));
+    for (const child of before.slice(after.length)) child.remove();
+  }
+  return shown;
+}
+
+/**
+ * Has the browser save a file.
+ * @param {string} name
+ * @param {string} type
+ * @param {string} text
+ */
+export function saveFile(name, type, text) {
+  const href = URL.createObjectURL(new Blob([text], { type }));
+  element("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/**
+ * A screen reader would announce a text again if it were set again.
+ * @param {HTMLElement} node
+ * @param {string} text
+ */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
 }

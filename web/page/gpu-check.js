@@ -16,7 +16,10 @@ export async function showGpuCheck() {
     const report = await checkGpu({ signal: closing.signal, onResult: (result) => text.append(`${result.text}\n`) });
     text.textContent = report.text;
     const words = report.passed ? "This GPU passes every check." : "This GPU fails some checks. Please report it.";
-    verdict.replaceChildren(words, copyButton("Copy the report", report.text));
+    verdict.replaceChildren(
+      words,
+      copyButton("Copy the report", () => report.text),
+    );
   } catch (error) {
     if (!closing.signal.aborted) verdict.replaceChildren(noticeNode("The GPU could not be checked.", error));
   }

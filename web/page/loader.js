@@ -1,70 +1,93 @@
-// The model that the page has, and the progress of loading one.
+// The model that the page has, and the loading of one.
 
-import { loadModel } from "../package/src/index.js";
+import { WarpweftError, loadModel } from "../package/src/index.js";
 import { find } from "./dom.js";
 import { notify } from "./notices.js";
-import { QUANT_NAMES, bytes, duration, listed, number, shortName } from "./wording.js";
+import { keepWholePage } from "./offline.js";
+import { ProgressCard } from "./progress.js";
+import { QUANT_NAMES, listed, number, shortName } from "./wording.js";
 
 /** @import { Model, ModelSource, Progress, Quant } from "../package/src/types.js" */
+/** @import { Downloads } from "./downloads.js" */
 /** @import { Preferences } from "./preferences.js" */
 
-/** @typedef {{ source: ModelSource, name: string, quant: Quant, context: number }} Plan */
+/**
+ * @typedef {object} Plan
+ * @property {ModelSource} source
+ * @property {string} name
+ * @property {Quant} quant
+ * @property {number} context
+ * @property {string} copyId the id that its copy has or will have
+ * @property {boolean} [needsDownload]
+ */
 
 export class Loader {
   /** @type {Model | undefined} */
   model;
   #preferences;
+  #downloads;
   #onChange;
   /** @type {Plan | undefined} */
   #plan;
-  /** @type {AbortController | undefined} */
+  /** @type {{ stopper: AbortController, card: ProgressCard } | undefined} */
   #loading;
+  /** @type {Promise<void>} It settles when the latest load ends. */
+  #loaded = Promise.resolve();
   /** @type {HTMLElement | undefined} */
   #failure;
 
   /**
    * @param {Preferences} preferences
+   * @param {Downloads} downloads
    * @param {() => void} onChange
    */
-  constructor(preferences, onChange) {
+  constructor(preferences, downloads, onChange) {
     this.#preferences = preferences;
+    this.#downloads = downloads;
     this.#onChange = onChange;
-    find("#cancel-load").onclick = () => this.unload();
   }
 
   get isLoading() {
     return this.#loading !== undefined;
   }
 
-  /** @param {Plan} plan */
-  async load(plan) {
+  /** The id of the copy that is being loaded. */
+  get loadingCopy() {
+    return this.#loading && this.#plan?.copyId;
+  }
+
+  /**
+   * Waits for the load that is under way.
+   * @param {AbortSignal} signal
+   */
+  async ready(signal) {
+    const aborted = new Promise((resolve) => signal.addEventListener("abort", resolve));
+    while (this.#loading && !signal.aborted) await Promise.race([this.#loaded, aborted]);
+    if (!this.model) throw new WarpweftError("model", "no model is loaded");
+    return this.model;
+  }
+
+  /**
+   * If this interrupts the download of another model, that goes on in the queue.
+   * @param {Plan} plan
+   */
+  load(plan) {
+    if (this.#loading && this.#plan?.needsDownload) this.#downloads.add(this.#plan);
+    this.#downloads.cancel(plan.copyId);
     this.unload();
-    const { signal } = (this.#loading = new AbortController());
-    const { source, name, quant, context } = (this.#plan = plan);
+    const card = new ProgressCard(`Loading ${plan.name}`, "on the GPU", () => this.unload());
+    [this.#plan, this.#loading] = [plan, { stopper: new AbortController(), card }];
     this.#show();
-    try {
-      const hub = this.#preferences.values.hub || undefined;
-      const onWarning = (/** @type {Error} */ warning) => notify(`${name} is loaded without keeping a copy.`, warning);
-      const model = await loadModel(source, { quant, context, hub, signal, onWarning, onProgress: showProgress });
-      this.model = model;
-      if (model.copyId) this.#plan = { ...plan, source: { id: model.copyId } };
-      await this.#preferences.change({ lastModel: model.copyId ? { id: model.copyId, name, quant, context } : null });
-    } catch (error) {
-      if (!signal.aborted) this.#offerAgain(`${name} could not be loaded.`, error);
-    }
-    // Another load may have begun.
-    if (signal.aborted) return;
-    this.#loading = undefined;
-    this.#show();
+    this.#loaded = this.#run(plan, card, this.#loading.stopper.signal);
   }
 
   /** Also cancels a load. */
   unload() {
-    this.#loading?.abort();
+    this.#loading?.stopper.abort();
     this.model?.unload();
     this.#failure?.remove();
-    this.#loading = this.model = undefined;
-    this.#show();
+    this.model = undefined;
+    this.#endLoading();
   }
 
   /**
@@ -74,6 +97,41 @@ export class Loader {
   abandon(error) {
     this.unload();
     this.#offerAgain("The model has stopped.", error);
+  }
+
+  /**
+   * @param {Plan} plan
+   * @param {ProgressCard} card
+   * @param {AbortSignal} signal
+   */
+  async #run(plan, card, signal) {
+    const { source, name, quant, context } = plan;
+    const onWarning = (/** @type {Error} */ warning) => notify(`No copy of ${name} is kept in this browser.`, warning);
+    const onProgress = (/** @type {Progress} */ progress) => card.show(progress);
+    try {
+      const model = await loadModel(source, {
+        ...this.#preferences.access,
+        quant,
+        context,
+        signal,
+        onWarning,
+        onProgress,
+      });
+      const { copyId: id } = (this.model = model);
+      if (id) this.#plan = { ...plan, source: { id }, needsDownload: false };
+      keepWholePage();
+      await this.#preferences.change({ lastModel: id ? { id, name, quant, context } : null });
+    } catch (error) {
+      if (!signal.aborted) this.#offerAgain(`${name} could not be loaded.`, error);
+    }
+    // Another load may have begun.
+    if (!signal.aborted) this.#endLoading();
+  }
+
+  #endLoading() {
+    this.#loading?.card.remove();
+    this.#loading = undefined;
+    this.#show();
   }
 
   /**
@@ -92,24 +150,6 @@ export class Loader {
     const device = model?.device.software && "on the CPU, which is slow";
     find("#model-name").textContent = plan ? shortName(plan.name) : "Choose a model";
     find("#model-details").textContent = listed(format, model && `${number(model.context)} tokens`, device);
-    find("#loading").hidden = !this.#loading;
-    find("#loading-name").textContent = `Loading ${plan?.name}`;
-    showProgress({ loadedBytes: 0, totalBytes: 0, downloadedBytes: 0, secondsLeft: null, rateLimitedUntil: null });
     this.#onChange();
   }
-}
-
-/** @param {Progress} progress */
-function showProgress({ loadedBytes, totalBytes, downloadedBytes, secondsLeft, rateLimitedUntil }) {
-  const bar = find("#loading-bar", "progress");
-  if (totalBytes > 0) bar.value = loadedBytes / totalBytes;
-  else bar.removeAttribute("value");
-  find("#loading-counts").textContent = listed(
-    totalBytes > 0 ? `${bytes(loadedBytes)} of ${bytes(totalBytes)} on the GPU` : "Reading the tokenizer",
-    totalBytes > 0 && loadedBytes === totalBytes && "compiling shaders",
-    downloadedBytes > 0 && `${bytes(downloadedBytes)} downloaded`,
-    rateLimitedUntil !== null
-      ? `the server limits requests; waiting until ${new Date(rateLimitedUntil).toLocaleTimeString()}`
-      : secondsLeft !== null && `about ${duration(secondsLeft)} left`,
-  );
 }

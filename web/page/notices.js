@@ -9,12 +9,11 @@ import { element, find, iconButton } from "./dom.js";
 /** @type {Partial<Record<ErrorCode, string>>} */
 const ADVICE = {
   "no-webgpu": "Use a recent Chrome, Edge, Safari or Firefox, with graphics acceleration turned on.",
-  download: "Check your connection and try again; what has arrived is kept.",
   "out-of-memory": "Choose a smaller model, the 4-bit format or a shorter context, or close what else uses the GPU.",
-  "too-long": "Even alone, the last message leaves no room for a reply.",
   device: "Load the model again; your conversation is kept.",
   storage: "To make room, delete models under “Choose a model”, or free some disk space.",
 };
+const NOT_FOR_CHAT = "Choose a model that is made for chat; its name often has “Instruct” in it.";
 
 /**
  * @param {string} headline
@@ -25,9 +24,17 @@ export function noticeNode(headline, error = "", remedy) {
   const { code, message = String(error) } = Object(error);
   const isAboutRoom = code !== "storage" || message.includes("full");
   const cause = message && `${message.replace(/^\p{Ll}+ /u, capitalised).replace(/\.$/, "")}.`;
-  const details = [cause, isAboutRoom && ADVICE[/** @type {ErrorCode} */ (code)]].filter(Boolean).join(" ");
-  const apply = () => {
+  const advice = /has no (tokenizer|chat template)/.test(message)
+    ? NOT_FOR_CHAT
+    : ADVICE[/** @type {ErrorCode} */ (code)];
+  const details = [cause, isAboutRoom && advice].filter(Boolean).join(" ");
+  const dismiss = () => {
+    const next = node.closest("dialog")?.querySelector("input") ?? find("#draft");
     node.remove();
+    next.focus();
+  };
+  const apply = () => {
+    dismiss();
     remedy?.run();
   };
   const node = element(
@@ -35,7 +42,7 @@ export function noticeNode(headline, error = "", remedy) {
     { className: "notice", role: "alert" },
     element("p", {}, element("strong", {}, headline), details),
     remedy && element("button", { className: "outlined", onclick: apply }, remedy.label),
-    iconButton("close", "Dismiss", () => node.remove()),
+    iconButton("close", "Dismiss", dismiss),
   );
   return node;
 }
@@ -49,6 +56,15 @@ export function notify(...notice) {
   [...notices.children].find((earlier) => earlier.textContent === node.textContent)?.remove();
   notices.append(node);
   return node;
+}
+
+/**
+ * Shows a notice of something that is not a fault.
+ * @param {string} headline
+ * @param {Remedy} [remedy]
+ */
+export function announce(headline, remedy) {
+  notify(headline, "", remedy).classList.add("news");
 }
 
 /** @param {string} word */

@@ -1,71 +1,91 @@
 // The dialog's first step: which model?
 
-import { catalogue, deleteCopy, inspectModel, listCopies } from "../package/src/index.js";
-import { element, find, iconButton } from "./dom.js";
+import { catalogueId } from "../package/src/bindings.js";
+import { catalogue, deleteCopy, inspectModel, listCopies, searchModels } from "../package/src/index.js";
+import { candidateOf } from "./candidate.js";
+import { element, find } from "./dom.js";
+import { chooseFilesWith } from "./input.js";
 import { noticeNode } from "./notices.js";
+import { catalogueRow, copyRow, fileRow, foundRow } from "./picker-rows.js";
 import { showPlan } from "./plan.js";
-import { QUANT_NAMES, bytes, listed } from "./wording.js";
+import { onNewsOf, tellOtherTabs } from "./tabs.js";
 
-/** @import { CatalogueEntry, Copy, ModelChoice, ModelSource } from "../package/src/types.js" */
+/** @import { CatalogueEntry, Copy, Inspection, ModelChoice, ModelSource } from "../package/src/types.js" */
+/** @import { Downloads } from "./downloads.js" */
 /** @import { Loader } from "./loader.js" */
-/** @import { Candidate } from "./plan.js" */
 /** @import { Preferences } from "./preferences.js" */
 
 export class Picker {
   #dialog = find("#picker", "dialog");
   #status = find("#picker-status");
+  #field = find("[name=source]", "input");
   #preferences;
   #loader;
+  #downloads;
   #lookup = new AbortController();
+  /** @type {Copy[]} */
+  #copies = [];
+  /** @type {Promise<CatalogueEntry[]>} It takes a second or so, and is kept until the GPU's memory is changed. */
+  #catalogue = Promise.resolve([]);
+  #catalogueMemory = 0;
+  /** @type {Element | null} It had the focus before the second step. */
+  #chosen = null;
 
   /**
    * @param {Preferences} preferences
    * @param {Loader} loader
+   * @param {Downloads} downloads
    */
-  constructor(preferences, loader) {
+  constructor(preferences, loader, downloads) {
     this.#preferences = preferences;
     this.#loader = loader;
-    const [form, folder] = [find("#named-model", "form"), find("#folder-input", "input")];
-    form.onsubmit = (event) => {
+    this.#downloads = downloads;
+    find("#named-model", "form").onsubmit = (event) => {
       event.preventDefault();
-      const source = form.source.value.trim();
-      this.#lookUp(source, source.replace(/\/+$/, ""));
+      const text = this.#field.value.trim();
+      if (text.includes("/") || catalogueId(text)) this.#lookUp(text, text.replace(/\/+$/, ""));
+      else this.#search(text);
     };
-    find("#open-folder").onclick = () => folder.click();
-    folder.onchange = () => {
-      const files = [...(folder.files ?? [])];
-      folder.value = "";
+    chooseFilesWith(find("#open-folder"), find("#folder-input", "input"), (files) => {
       this.#lookUp(files, files[0]?.webkitRelativePath.split("/")[0] ?? "the folder");
-    };
-    const gguf = find("#gguf-input", "input");
-    find("#open-gguf").onclick = () => gguf.click();
-    gguf.onchange = () => {
-      const files = [...(gguf.files ?? [])];
-      gguf.value = "";
+    });
+    chooseFilesWith(find("#open-gguf"), find("#gguf-input", "input"), (files) => {
       this.#lookUp(files, files[0]?.name ?? "the file");
-    };
+    });
     const memory = find("#gpu-memory", "input");
-    memory.onchange = () => {
-      if (!memory.reportValidity()) return;
+    memory.oninput = () => {
+      if (!memory.validity.valid) return;
       preferences.change({ gpuMemory: Math.round(memory.valueAsNumber * 1e9) });
       this.#listCatalogue();
     };
-    find("#plan-back").onclick = () => this.#showStep("choices");
-    this.#dialog.onclose = () => this.#lookup.abort();
+    memory.onchange = () => memory.reportValidity();
+    find("#plan-back").onclick = () => {
+      this.#showStep("choices");
+      (this.#chosen instanceof HTMLElement && this.#chosen.isConnected ? this.#chosen : this.#field).focus();
+    };
+    this.#dialog.onclose = () => this.#dialog.open || this.#lookup.abort();
+    onNewsOf("deletedCopy", (id) => {
+      this.#stopFetching(id);
+      this.refresh();
+    });
   }
 
-  open() {
+  async open() {
     find("#gpu-memory", "input").valueAsNumber = this.#preferences.values.gpuMemory / 1e9;
+    this.#status.replaceChildren();
     this.#showStep("choices");
     this.#dialog.showModal();
-    this.#listCopies();
-    this.#listCatalogue();
+    await this.refresh();
+  }
+
+  /** Lists the models again, since what is stored has changed. */
+  async refresh() {
+    if (this.#dialog.open) await this.#listCatalogue(this.#listCopies());
   }
 
   /** @param {"choices" | "plan"} step */
   #showStep(step) {
     this.#lookup.abort();
-    this.#status.replaceChildren();
     find("#choices").hidden = step !== "choices";
     find("#plan").hidden = step !== "plan";
   }
@@ -76,65 +96,118 @@ export class Picker {
     return [];
   };
 
-  async #listCopies() {
-    const copies = await listCopies().catch(this.#report("The stored models could not be listed."));
-    find("#copies-section").hidden = copies.length === 0;
-    find("#copies").replaceChildren(...copies.map((copy) => this.#copyRow(copy)));
+  /**
+   * Says how far the furthest of these copies is.
+   * @param {Copy[]} copies
+   */
+  #stateOf(copies) {
+    if (copies.some(({ id }) => id === this.#loader.model?.copyId)) return "Loaded";
+    if (copies.some(({ id }) => id === this.#loader.loadingCopy)) return "Loading";
+    if (copies.some(({ isComplete }) => isComplete)) return "Stored";
+    if (copies.some(({ id }) => this.#downloads.has(id))) return "Downloading";
+    return copies.some(({ problem }) => !problem) ? "Partly stored" : "";
   }
 
-  async #listCatalogue() {
-    const { gpuMemory } = this.#preferences.values;
-    const entries = await catalogue({ gpuMemory }).catch(this.#report("The catalogue could not be read."));
-    find("#catalogue").replaceChildren(...entries.map((entry) => this.#catalogueRow(entry)));
+  /** @param {string} name */
+  #stateOfModel(name) {
+    return this.#stateOf(this.#copies.filter((copy) => copy.name === name));
+  }
+
+  async #listCopies() {
+    this.#copies = await listCopies().catch(this.#report("The stored models could not be listed."));
+    const rows = this.#copies.map((copy) => {
+      const actions = { choose: () => this.#lookUp(copy, copy.name), remove: () => this.#delete(copy) };
+      return copyRow(copy, this.#stateOf([copy]), actions);
+    });
+    find("#copies-section").hidden = rows.length === 0;
+    find("#copies").replaceChildren(...rows);
+  }
+
+  /** @param {Promise<void>} [copiesListed] */
+  async #listCatalogue(copiesListed) {
+    const [list, { gpuMemory }] = [find("#catalogue"), this.#preferences.values];
+    if (gpuMemory !== this.#catalogueMemory) {
+      [this.#catalogueMemory, list.ariaBusy] = [gpuMemory, "true"];
+      this.#catalogue = catalogue({ gpuMemory }).catch((error) => {
+        this.#catalogueMemory = 0;
+        return this.#report("The catalogue could not be read.")(error);
+      });
+    }
+    const asked = this.#catalogue;
+    const [entries] = await Promise.all([asked, copiesListed]);
+    if (asked !== this.#catalogue) return;
+    list.ariaBusy = "false";
+    entries.forEach((entry, index) => {
+      // A row may be clicked while newer verdicts are on their way.
+      const choose = async () => {
+        const { id, inspection, downloadBytes } = (await this.#catalogue)[index] ?? entry;
+        await this.#propose(id, inspection, downloadBytes).catch(this.#report(`${id} cannot be used.`));
+      };
+      const row = catalogueRow(entry, this.#stateOfModel(entry.id), choose);
+      // A row that stays keeps the focus, and a click that has begun.
+      if (list.children[index]) patchRow(list.children[index], row);
+      else list.append(row);
+    });
   }
 
   /** @param {Copy} copy */
-  #copyRow(copy) {
-    const { id, name, quant, isComplete, problem } = copy;
-    const facts = listed(QUANT_NAMES[quant], bytes(copy.bytes), !isComplete && "incomplete; choose it to go on");
-    const isLoaded = id === this.#loader.model?.copyId;
-    const choose = choice(name, problem ?? facts, isLoaded ? "Loaded" : "", () => this.#lookUp(copy, name, copy));
-    choose.disabled = problem !== null;
-    const remove = iconButton("trash", `Delete ${name}`, async () => {
-      if (!confirm(`Delete ${name} from this browser?`)) return;
-      await deleteCopy(id).catch(this.#report(`${name} could not be deleted.`));
-      if (this.#preferences.values.lastModel?.id === id) this.#preferences.change({ lastModel: null });
-      this.#listCopies();
-    });
-    return element("li", {}, choose, remove);
+  async #delete({ id, name }) {
+    if (!confirm(`Delete ${name} from this browser?`)) return;
+    this.#stopFetching(id);
+    await deleteCopy(id).catch(this.#report(`${name} could not be deleted.`));
+    tellOtherTabs("deletedCopy", id);
+    if (this.#preferences.values.lastModel?.id === id) this.#preferences.change({ lastModel: null });
+    this.#field.focus();
+    await this.refresh();
   }
 
-  /** @param {CatalogueEntry} entry */
-  #catalogueRow({ id, name, about, downloadBytes, tried, inspection }) {
-    const { proposal } = inspection;
-    const verdict = proposal ? `Fits in ${QUANT_NAMES[proposal.quant]}` : "Too large";
-    const facts = listed(`${bytes(downloadBytes)} download`, !tried && "not yet tried", about);
-    const candidate = { source: id, name: id, inspection, downloadBytes };
-    const row = element(
-      "li",
-      {},
-      choice(name, facts, verdict, () => this.#propose(candidate)),
-    );
-    row.classList.toggle("too-large", !proposal);
-    return row;
+  /** @param {string} copyId */
+  #stopFetching(copyId) {
+    this.#downloads.cancel(copyId);
+    if (this.#loader.loadingCopy === copyId) this.#loader.unload();
+  }
+
+  /**
+   * Ends any earlier lookup.
+   * @param {string} words that say what is being done
+   */
+  #begin(words) {
+    this.#lookup.abort();
+    this.#lookup = new AbortController();
+    this.#status.replaceChildren(element("p", { className: "fine working" }, words));
+    return { ...this.#preferences.access, signal: this.#lookup.signal };
+  }
+
+  /** @param {string} words */
+  async #search(words) {
+    const options = this.#begin(`Searching the hub for ${words}`);
+    try {
+      const rows = (await searchModels(words, options)).map((found) => {
+        return foundRow(found, this.#stateOfModel(found.id), () => this.#lookUp(found.id, found.id));
+      });
+      const title = rows.length > 0 ? "On the hub" : `The hub has nothing for “${words}” that warpweft can run`;
+      this.#status.replaceChildren(element("h3", {}, title), element("ul", {}, rows));
+    } catch (error) {
+      if (!options.signal.aborted) this.#report("The hub could not be searched.")(error);
+    }
   }
 
   /**
    * @param {ModelSource} source
    * @param {string} name
-   * @param {Copy} [copy]
    */
-  async #lookUp(source, name, copy) {
-    this.#lookup.abort();
-    const { signal } = (this.#lookup = new AbortController());
-    this.#status.replaceChildren(element("p", { className: "fine working" }, `Looking at ${name}`));
+  async #lookUp(source, name) {
+    const [listed, focused] = [[...this.#status.querySelectorAll("h3, ul")], document.activeElement];
+    const options = this.#begin(`Looking at ${name}`);
+    if (!focused?.isConnected) this.#field.focus();
     try {
-      const { gpuMemory, hub } = this.#preferences.values;
-      const inspection = await inspectModel(source, { gpuMemory, hub: hub || undefined, signal });
-      const downloadBytes = typeof source === "string" ? inspection.formats[0].weightBytes : 0;
-      this.#propose({ source, name, inspection, downloadBytes, fixedQuant: copy?.quant });
+      const inspection = await inspectModel(source, { ...options, gpuMemory: this.#preferences.values.gpuMemory });
+      await this.#propose(source, inspection);
+      // Back leads to the results that this came from.
+      this.#status.replaceChildren(...listed);
+      this.#chosen = focused;
     } catch (error) {
-      if (signal.aborted) return;
+      if (options.signal.aborted) return;
       const { choices } = Object(error);
       if (choices && typeof source === "string") this.#listFiles(name, choices);
       else if (choices) this.#report(`${name} has several models. Use “Open a GGUF file” to pick one.`)(error);
@@ -144,44 +217,43 @@ export class Picker {
 
   /**
    * @param {string} repository
-   * @param {ModelChoice[]} choices
+   * @param {ModelChoice[]} files
    */
-  #listFiles(repository, choices) {
-    const rows = choices.map(({ name, bytes: size, isSupported, isProposed }) => {
-      const isTooLarge = size > this.#preferences.values.gpuMemory;
-      const verdict = isProposed ? "Proposed" : !isSupported ? "Not supported" : isTooLarge ? "Too large" : "";
-      const tag = name.slice(name.lastIndexOf(":") + 1);
-      const button = choice(tag, `${bytes(size)} download`, verdict, () => this.#lookUp(name, name));
-      button.disabled = !isSupported;
-      return element("li", {}, button);
+  #listFiles(repository, files) {
+    const { gpuMemory } = this.#preferences.values;
+    const rows = files.map((file) => {
+      return fileRow(file, this.#stateOfModel(file.name), gpuMemory, () => this.#lookUp(file.name, file.name));
     });
-    this.#status.replaceChildren(element("h3", {}, `GGUF files for ${repository}`), element("ul", {}, ...rows));
+    this.#status.replaceChildren(element("h3", {}, `GGUF files for ${repository}`), element("ul", {}, rows));
   }
 
-  /** @param {Candidate} candidate */
-  #propose(candidate) {
+  /**
+   * @param {ModelSource} source
+   * @param {Inspection} inspection
+   * @param {number} [downloadBytes] if the catalogue knows them
+   */
+  async #propose(source, inspection, downloadBytes) {
+    const candidate = await candidateOf(source, inspection, { ...this.#preferences.access, copies: this.#copies });
+    candidate.downloadBytes = downloadBytes ?? candidate.downloadBytes;
+    if (find("#plan").hidden) this.#chosen = document.activeElement;
     this.#showStep("plan");
-    showPlan(candidate, this.#preferences.values.gpuMemory, (plan) => {
+    showPlan(candidate, this.#preferences.values, (plan, action) => {
       this.#dialog.close();
+      find("#draft").focus();
       // Else the browser may evict models and conversations when the disk fills up.
       navigator.storage?.persist();
-      this.#loader.load(plan);
+      this.#preferences.change({ contexts: { [plan.name]: plan.context } });
+      if (action === "load") this.#loader.load(plan);
+      else if (this.#loader.loadingCopy !== plan.copyId) this.#downloads.add(plan);
     });
   }
 }
 
 /**
- * @param {string} name
- * @param {string} facts
- * @param {string} badge
- * @param {() => void} onclick
+ * @param {Element} shown
+ * @param {Element} wanted
  */
-function choice(name, facts, badge, onclick) {
-  const text = element("span", {}, element("strong", {}, name), element("span", { className: "fine" }, facts));
-  return element(
-    "button",
-    { className: "choice", onclick },
-    text,
-    badge && element("span", { className: "badge" }, badge),
-  );
+function patchRow(shown, wanted) {
+  shown.className = wanted.className;
+  shown.children[0].replaceChildren(...wanted.children[0].children);
 }

@@ -1,19 +1,12 @@
 // The dialog's second step: in which format, and with how much context?
 
 import { element, find } from "./dom.js";
-import { QUANT_NAMES, bytes, listed, number } from "./wording.js";
+import { QUANT_NAMES, bytes, listed, number, parameterCount } from "./wording.js";
 
-/** @import { Inspection, ModelSource, Quant } from "../package/src/types.js" */
+/** @import { Quant } from "../package/src/types.js" */
+/** @import { Candidate } from "./candidate.js" */
 /** @import { Plan } from "./loader.js" */
-
-/**
- * @typedef {object} Candidate
- * @property {ModelSource} source
- * @property {string} name
- * @property {Inspection} inspection
- * @property {number} downloadBytes
- * @property {Quant} [fixedQuant] that of a stored copy, which can only be loaded as it is
- */
+/** @import { Settings } from "./store.js" */
 
 /** @type {Record<Quant, string>} */
 const QUALITIES = { none: "Exactly as it is", q8: "Almost the same answers", q4: "Somewhat worse answers" };
@@ -22,31 +15,33 @@ const MODEST_CONTEXT = 2048;
 
 /**
  * @param {Candidate} candidate
- * @param {number} gpuMemory
- * @param {(plan: Plan) => void} onAccepted
+ * @param {Settings} settings
+ * @param {(plan: Plan, action: "load" | "download") => void} onAccepted
  */
-export function showPlan({ source, name, inspection, downloadBytes, fixedQuant }, gpuMemory, onAccepted) {
+export function showPlan(candidate, { gpuMemory, contexts }, onAccepted) {
+  const { source, name, inspection, isRemote, downloadBytes, formats } = candidate;
   const { family, parameters, maxContext, cacheBytesPerToken, proposal } = inspection;
-  const formats = fixedQuant ? [{ ...inspection.formats[0], quant: fixedQuant }] : inspection.formats;
-  const proposed = formats.find(({ quant }) => quant === proposal?.quant) ?? formats[formats.length - 1];
+  // What is stored, or partly stored, is not fetched again in another format.
+  const proposed =
+    formats.find(({ copy }) => copy?.isComplete) ??
+    formats.find(({ copy }) => copy) ??
+    formats.find(({ quant }) => quant === proposal?.quant) ??
+    formats[formats.length - 1];
   const form = find("#plan", "form");
   const chosen = () => formats.find(({ quant }) => quant === form.quant.value) ?? proposed;
-  const size = parameters < 1e9 ? `${Math.round(parameters / 1e6)}M` : `${(parameters / 1e9).toFixed(1)}B`;
+  const needsDownload = () => isRemote && !chosen().copy?.isComplete;
 
   find("#plan-name").textContent = name;
-  const download = downloadBytes > 0 && `${bytes(downloadBytes)} to download`;
-  find("#plan-facts").textContent = listed(
-    family,
-    `${size} parameters`,
-    `up to ${number(maxContext)} tokens`,
-    download,
-  );
   find("#formats").replaceChildren(...formats.map((format) => formatOption(format, format === proposed)));
   form.context.max = maxContext;
-  form.context.value = proposal?.context ?? Math.min(maxContext, MODEST_CONTEXT);
+  const remembered = Object.hasOwn(contexts, name) ? contexts[name] : undefined;
+  form.context.value = Math.min(maxContext, remembered ?? proposal?.context ?? MODEST_CONTEXT);
 
   const showTotal = () => {
-    const { weightBytes, scratchBytes, longestContext } = chosen();
+    const { weightBytes, scratchBytes, longestContext, copy } = chosen();
+    const download = isRemote && !copy && downloadBytes > 0 && `${bytes(downloadBytes)} to download`;
+    const limit = `up to ${number(maxContext)} tokens`;
+    find("#plan-facts").textContent = listed(family, parameterCount(parameters), limit, download);
     const context = form.context.valueAsNumber || 0;
     // The engine's memory plan says what fits. The sum is only for showing.
     const fits = longestContext > 0 && context <= longestContext;
@@ -56,22 +51,32 @@ export function showPlan({ source, name, inspection, downloadBytes, fixedQuant }
     const memory = `Takes ${bytes(total)} of GPU memory, ${verdict} the ${bytes(gpuMemory)} planned for`;
     find("#plan-total").textContent = `${memory}, and keeps ${bytes(weightBytes)} in this browser.`;
     find("#plan-load").textContent = fits ? "Load" : "Try anyway";
+    find("#plan-download").hidden = !needsDownload();
   };
   form.oninput = showTotal;
   showTotal();
+
+  const accept = (/** @type {"load" | "download"} */ action) => {
+    if (!form.reportValidity()) return;
+    const { quant, copyId } = chosen();
+    const context = form.context.valueAsNumber;
+    onAccepted({ source, name, quant, copyId, context, needsDownload: needsDownload() }, action);
+  };
   form.onsubmit = (event) => {
     event.preventDefault();
-    onAccepted({ source, name, quant: chosen().quant, context: form.context.valueAsNumber });
+    accept("load");
   };
-  find("#plan-load").focus();
+  find("#plan-download").onclick = () => accept("download");
+  find("#plan-name").focus();
 }
 
 /**
- * @param {Inspection["formats"][number]} format
+ * @param {Candidate["formats"][number]} format
  * @param {boolean} checked
  */
-function formatOption({ quant, weightBytes, longestContext }, checked) {
+function formatOption({ quant, weightBytes, longestContext, copy }, checked) {
   const room = longestContext > 0 ? `Room for ${number(longestContext)} tokens` : "Does not fit";
+  const stored = copy && (copy.isComplete ? "Stored" : `Goes on from ${bytes(copy.bytes)}`);
   return element(
     "label",
     {},
@@ -79,5 +84,6 @@ function formatOption({ quant, weightBytes, longestContext }, checked) {
     element("strong", {}, listed(QUANT_NAMES[quant], bytes(weightBytes))),
     element("span", { className: "fine" }, QUALITIES[quant]),
     element("span", { className: "fine" }, room),
+    stored && element("span", { className: "badge" }, stored),
   );
 }

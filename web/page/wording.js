@@ -16,7 +16,13 @@ export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "
 
 /** @param {number} value */
 export function bytes(value) {
+  if (value < 1e5) return `${Math.ceil(value / 1e3)} kB`;
   return value < 999.5e6 ? `${(value / 1e6).toFixed(value < 10e6 ? 1 : 0)} MB` : `${(value / 1e9).toFixed(1)} GB`;
+}
+
+/** @param {number} value */
+export function parameterCount(value) {
+  return `${value < 1e9 ? `${Math.round(value / 1e6)}M` : `${(value / 1e9).toFixed(1)}B`} parameters`;
 }
 
 /** @param {number} seconds */

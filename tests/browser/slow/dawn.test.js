@@ -58,7 +58,7 @@ for (const [feature, other] of /** @type {const} */ ([
       return Object.defineProperty(adapter, "info", { value });
     };
     t.after(() => (gpu.requestAdapter = requestAdapter));
-    const q8 = await Conversion.open(filesOf("llama"), "q8");
+    const q8 = await Conversion.open(filesOf("llama"), "q8", false);
     const files = { name: "llama", length: q8.length.bind(q8), read: q8.read.bind(q8), names: () => [] };
     const rates = { f32: 1e12, f16: 2e12, int8: 4e12, matrices: 0 };
     const engine = await Engine.load(files, { context: 256, rates, without: [other], precompile: false }, () => {});

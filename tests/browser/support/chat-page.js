@@ -1,6 +1,7 @@
 // What a user does on the chat page.
 
 import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
 
 /** @import { Page } from "playwright-core" */
 
@@ -22,7 +23,7 @@ export class ChatPage {
   /** @param {string} source a hub id or a URL */
   async lookUp(source) {
     await this.page.locator("#model").click();
-    await this.page.getByLabel("Hub id or URL").fill(source);
+    await this.page.getByLabel("Search words, hub id or URL").fill(source);
     await this.button("Look up").click();
   }
 
@@ -31,6 +32,17 @@ export class ChatPage {
     if (format) await this.page.locator("#formats label", { hasText: format }).click();
     if (context) await this.page.getByRole("spinbutton", { name: "Context" }).fill(String(context));
     await this.button("Load").click();
+  }
+
+  /**
+   * @param {string} source
+   * @param {{ format?: string, context?: number }} [changes]
+   */
+  async load(source, changes) {
+    await this.lookUp(source);
+    await this.acceptPlan(changes);
+    await this.loaded();
+    return this;
   }
 
   async loaded() {
@@ -62,8 +74,35 @@ export class ChatPage {
     return this.replies.last().innerText();
   }
 
-  async stopOnceItWrites() {
+  async writing() {
     await this.page.locator(".reply[aria-busy=true] > .markdown > *").first().waitFor();
+  }
+
+  /** The id, title or label of what has the focus. */
+  focused() {
+    return this.page.evaluate(() => {
+      const { id, title, ariaLabel, textContent } = Object(document.querySelector(":focus"));
+      return id || title || ariaLabel || textContent;
+    });
+  }
+
+  /** @param {string} name of the button that exports */
+  async exported(name) {
+    const [download] = await Promise.all([this.page.waitForEvent("download"), this.button(name).click()]);
+    return readFileSync(await download.path(), "utf8");
+  }
+
+  /**
+   * @param {string} input its id
+   * @param {string} name
+   * @param {string | Buffer} content
+   */
+  async choose(input, name, content) {
+    await this.page.locator(`#${input}`).setInputFiles({ name, mimeType: "", buffer: Buffer.from(content) });
+  }
+
+  async stopOnceItWrites() {
+    await this.writing();
     await this.button("Stop").click();
     await this.idle();
   }

@@ -8,12 +8,14 @@ import { scratchFolder } from "./chromium.js";
 export const MARKUP = '<img src=x onerror="document.title=1">';
 export const CODE = "def twice(x):\n    return 2 * x";
 
-/** By a word in the last message. A script that does not end starts again. */
+/** By a word in the last message. A script that does not end repeats its last two tokens. */
 const SCRIPTS = {
   markup: [MARKUP, " [link](javascript:alert(1))", " ![image](http://127.0.0.1:1/secret)", "</s>"],
   think: ["<think>", "Let me see.", "</think>", "It is **so**:\n\n", "```python\n", CODE, "\n```", "</s>"],
   forever: ["again ", "and "],
   weather: ["<tool_call>", '{"name": "forecast", "arguments": {"city": ', '"Oslo"}}', "</tool_call>", "</s>"],
+  endless: ["```js\n", "let a;\n", "let b;\n"],
+  wide: [`# ${"Long".repeat(40)}`, "</s>"],
   "": ["Hello", " there.", "</s>"],
 };
 
@@ -26,7 +28,7 @@ export function scriptedModel() {
   const tokens = [...new Set(["?", ...Object.entries(SCRIPTS).flatMap(([cue, script]) => [start(cue), ...script])])];
   const head = new Float32Array(WIDTH * WIDTH);
   for (const [cue, script] of Object.entries(SCRIPTS)) {
-    const chain = [start(cue), ...script, ...(script.includes("</s>") ? [] : [script[0]])];
+    const chain = [start(cue), ...script, ...(script.includes("</s>") ? [] : [script[script.length - 2]])];
     chain.slice(1).forEach((next, index) => (head[tokens.indexOf(next) * WIDTH + tokens.indexOf(chain[index])] = 10));
   }
   const branches = Object.keys(SCRIPTS).map((cue) => `if '${cue}' in messages[-1].content %}${start(cue)}`);

@@ -102,10 +102,12 @@ export class Server {
 
     const range = /^bytes=(\d+)-(\d+)$/.exec(request.headers.range ?? "");
     const [start, end] = range ? [Number(range[1]), Math.min(Number(range[2]), stat.size - 1)] : [0, stat.size - 1];
+    const etag = `"${stat.mtimeMs}${searchParams.has("signed") ? "-storage" : ""}"`;
+    if (request.headers["if-none-match"] === etag) return void response.writeHead(304).end();
     response.writeHead(range ? 206 : 200, {
       "content-type": TYPES[extname(file)] ?? "application/octet-stream",
       "content-length": end + 1 - start,
-      etag: `"${stat.mtimeMs}${searchParams.has("signed") ? "-storage" : ""}"`,
+      etag,
       ...(range && { "content-range": `bytes ${start}-${end}/${stat.size}` }),
     });
     if (request.method === "HEAD") return void response.end();

@@ -1,5 +1,7 @@
 // Passes a chat request to the worker, and its completion or chunks back.
 
+import { WarpweftError, describe } from "./error.js";
+
 /** @import { Step } from "./bindings.js" */
 /** @import { Connection } from "./connection.js" */
 /** @import * as Api from "./types.js" */
@@ -12,13 +14,27 @@
  * @returns {Promise<AsyncGenerator<Api.ChatChunk> | Api.ChatCompletion>}
  */
 export async function createCompletion(connection, model, request, signal) {
-  const steps = stepsOf(connection, { body: JSON.stringify(request ?? {}), model }, signal);
+  const steps = stepsOf(connection, { body: bodyOf(request), model }, signal);
   // The first step says that the request was accepted, so a bad one is refused here, and not in the stream.
   const first = /** @type {Step} */ ((await steps.next()).value);
   if (request.stream) return chunks(first, steps);
   let last = first;
   for await (const step of steps) last = step;
   return bodiesOf(last)[0];
+}
+
+/**
+ * WebLLM's programs give `response_format.schema` as the text of a schema.
+ * @param {Api.ChatRequest} request
+ */
+export function bodyOf(request) {
+  const format = request?.response_format;
+  if (format?.type !== "json_object" || typeof format.schema !== "string") return JSON.stringify(request ?? {});
+  try {
+    return JSON.stringify({ ...request, response_format: { ...format, schema: JSON.parse(format.schema) } });
+  } catch (error) {
+    throw new WarpweftError("request", `\`response_format.schema\` is not JSON: ${describe(error).message}`);
+  }
 }
 
 /**

@@ -2,6 +2,8 @@
 
 import { WarpweftError, describe } from "./error.js";
 
+export const STORAGE_FULL = "browser storage is full";
+
 export class Database {
   #name;
   #stores;
@@ -90,7 +92,7 @@ export function problemWith(record, version, isSound) {
 /** @param {unknown} error */
 function explain(error) {
   const { name } = Object(error);
-  if (name === "QuotaExceededError") return "browser storage is full";
+  if (name === "QuotaExceededError") return STORAGE_FULL;
   if (name === "VersionError") return "browser storage was set up by a newer release of warpweft";
   return `browser storage cannot be used: ${describe(error).message}`;
 }

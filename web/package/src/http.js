@@ -2,9 +2,13 @@
 
 import { WarpweftError, describe } from "./error.js";
 
+/** @import { Access } from "./origin.js" */
+
 const MAX_ATTEMPTS = 4;
 const RETRY_PAUSE_MS = 500;
-const SILENCE_MS = 30_000;
+/** After so long without a byte the connection is reported as lost, and after the longer time it is made again. */
+const SUSPECT_SILENCE_MS = 8000;
+const LONGEST_SILENCE_MS = 20_000;
 /**
  * The seconds to wait after each 429 that does not say how long, or does not let a page see it. Together they outlast
  * the five minutes over which the hub counts requests.
@@ -15,19 +19,26 @@ const MAX_RATE_LIMIT_SECONDS = 15 * 60;
 
 /** @typedef {{ response: Response, bytes: Uint8Array<ArrayBuffer> | null }} Answer */
 
+/**
+ * @typedef {object} DownloadListeners
+ * @property {(count: number) => void} [onBytes]
+ * @property {(seconds: number) => void} [onRateLimit] is told how long a request now waits for the server's rate limit
+ * @property {() => void} [onSilence] is told, again and again, that requests wait and nothing arrives
+ */
+
 export class Downloader {
-  #onBytes;
-  #onRateLimit;
+  #listeners;
+  #access;
   /** Requests queue for connections, so one is silent only if all are. */
   #lastHeard = 0;
 
   /**
-   * @param {(count: number) => void} onBytes
-   * @param {(seconds: number) => void} onRateLimit is told how long a request now waits for the server's rate limit
+   * @param {DownloadListeners} listeners
+   * @param {Access} [access]
    */
-  constructor(onBytes, onRateLimit) {
-    this.#onBytes = onBytes;
-    this.#onRateLimit = onRateLimit;
+  constructor(listeners, access) {
+    this.#listeners = listeners;
+    this.#access = access;
   }
 
   /**
@@ -85,16 +96,16 @@ export class Downloader {
         const answer = await attempt();
         const { status } = answer.response;
         if (status !== 408 && status !== 429 && status < 500) return answer;
-        cause = new Error(`the server answers ${status}`);
+        cause = new Error(`the server is busy or out of order (it answers ${status}); try again in a few minutes`);
         seconds = requestedWait(answer.response) ?? (status === 429 ? RATE_LIMIT_PAUSES[waits] : undefined);
       } catch (error) {
         cause = error;
       }
       if (seconds !== undefined && seconds > MAX_RATE_LIMIT_SECONDS) {
-        throw failure(url, new Error(`the server asks to wait ${Math.round(seconds / 60)} minutes`));
+        throw failure(url, new Error(`the server asks to wait ${Math.round(seconds / 60)} minutes; try again then`));
       }
       if (seconds !== undefined && waits++ < RATE_LIMIT_PAUSES.length) {
-        this.#onRateLimit(seconds);
+        this.#listeners.onRateLimit?.(seconds);
         await sleep(1000 * seconds);
       } else if (++failures < MAX_ATTEMPTS) {
         await sleep(RETRY_PAUSE_MS * failures);
@@ -114,12 +125,24 @@ export class Downloader {
     const controller = new AbortController();
     this.#lastHeard = performance.now();
     const watchdog = setInterval(() => {
-      if (performance.now() - this.#lastHeard > SILENCE_MS) controller.abort(new Error("the server is silent"));
+      const silence = performance.now() - this.#lastHeard;
+      if (silence > SUSPECT_SILENCE_MS) this.#listeners.onSilence?.();
+      if (silence > LONGEST_SILENCE_MS) controller.abort(new Error("the connection was lost. Check your connection"));
     }, 1000);
     try {
       const { signal } = controller;
+      const headers = new Headers(request.headers);
+      // A browser drops this header when a redirect leads to another site, as the hub's do to its storage.
+      const { hub, token } = this.#access ?? {};
+      if (hub && token && url.startsWith(hub)) headers.set("authorization", `Bearer ${token}`);
       // The HTTP cache would keep a second copy.
-      const response = await fetch(url, { ...request, cache: "no-store", referrerPolicy: "no-referrer", signal });
+      const response = await fetch(url, {
+        ...request,
+        headers,
+        cache: "no-store",
+        referrerPolicy: "no-referrer",
+        signal,
+      });
       return { response, bytes: response.ok ? await this.#body(response, mostBytes) : null };
     } finally {
       clearInterval(watchdog);
@@ -139,7 +162,7 @@ export class Downloader {
       if (length + part.length > mostBytes) return null;
       parts.push(part);
       this.#lastHeard = performance.now();
-      this.#onBytes(part.length);
+      this.#listeners.onBytes?.(part.length);
     }
     return joined(parts);
   }
@@ -180,7 +203,8 @@ function sleep(milliseconds) {
  */
 function failure(url, error) {
   // A browser does not tell a page which of the two it was.
-  const unknown = "the connection failed, or the server does not allow this site to read it (CORS)";
+  const unknown =
+    "the connection failed, or the server does not allow this site to read it (CORS). Check your connection";
   const cause = error instanceof TypeError ? unknown : describe(error).message;
   return new WarpweftError("download", `cannot fetch ${url.split("?")[0]}: ${cause}`);
 }

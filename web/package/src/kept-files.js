@@ -1,4 +1,5 @@
-import { idOf, save, storedParts } from "./copies.js";
+import { deleteCopy, idOf, save, storedParts } from "./copies.js";
+import { STORAGE_FULL } from "./database.js";
 import { joined } from "./http.js";
 
 /** @import { Files } from "./bindings.js" */
@@ -16,6 +17,8 @@ export class KeptFiles {
   #record;
   #origin;
   #onFailure;
+  #wasComplete;
+  #isEmbedder;
   #canRead = true;
   #canWrite = true;
   /** One piece is written while the next is being made. */
@@ -25,11 +28,14 @@ export class KeptFiles {
    * @param {CopyRecord} record
    * @param {Files} origin is not touched while the copy suffices
    * @param {(error: unknown) => void} onFailure
+   * @param {{ isEmbedder?: boolean }} purpose
    */
-  constructor(record, origin, onFailure) {
+  constructor(record, origin, onFailure, { isEmbedder = false } = {}) {
+    this.#isEmbedder = isEmbedder;
     this.name = origin.name;
     this.gguf = origin.gguf;
     this.#record = record;
+    this.#wasComplete = record.isComplete;
     this.#origin = origin;
     this.#onFailure = onFailure;
   }
@@ -39,7 +45,8 @@ export class KeptFiles {
     const { lengths, isComplete } = this.#record;
     if (Object.hasOwn(lengths, file)) return lengths[file] ?? undefined;
     // A later release may read an optional file that this copy never asked for, and the copy must still load offline.
-    const isOptional = isComplete && !CHAT_FILES.includes(file);
+    // An embedder that took its pooling files for absent would give other vectors.
+    const isOptional = isComplete && !this.#isEmbedder && !CHAT_FILES.includes(file);
     if (isOptional && CHAT_FILES.every((name) => Object.hasOwn(lengths, name))) return undefined;
     try {
       lengths[file] = (await this.#origin.length(file)) ?? null;
@@ -82,8 +89,18 @@ export class KeptFiles {
 
   /** @param {Piece[]} pieces */
   #write(pieces) {
-    if (this.#canWrite) this.#writing = save(this.#record, pieces).catch((error) => this.#stopWriting(error));
+    if (this.#canWrite) this.#writing = save(this.#record, pieces).catch((error) => this.#writeFailed(error));
     return this.#writing;
+  }
+
+  /**
+   * A copy that there is no room to complete would only keep the storage full.
+   * @param {unknown} error
+   */
+  async #writeFailed(error) {
+    const isHopeless = Object(error).message === STORAGE_FULL && !this.#wasComplete;
+    if (isHopeless) await deleteCopy(idOf(this.#record)).catch(() => {});
+    this.#stopWriting(error);
   }
 
   /** @param {unknown} error */

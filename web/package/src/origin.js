@@ -16,7 +16,14 @@ import { pathInFolder } from "./local-files.js";
  * @property {File[]} [files]
  */
 
+/**
+ * @typedef {object} Access
+ * @property {string} hub its address, which ends with a slash
+ * @property {string} [token] goes to that address and to no other
+ */
+
 const DEFAULT_HUB = "https://huggingface.co";
+const HUB_SITE = /^(https?:\/\/)?(www\.)?(huggingface|hf)\.co\//i;
 const HUB_NAME = /^(?<id>(?:\w[\w.-]{0,95}\/)?\w[\w.-]{0,95})(?:@(?<branch>[^@:]+))?(?::(?<tag>[^@:]+))?$/;
 
 /**
@@ -34,13 +41,26 @@ export async function originOf(source, hub = DEFAULT_HUB) {
 }
 
 /**
+ * @param {string} [hub]
+ * @param {string} [token]
+ * @returns {Access}
+ */
+export function accessOf(hub = DEFAULT_HUB, token) {
+  const trimmed = String(token ?? "").trim();
+  if (!/^[!-~]*$/.test(trimmed)) {
+    throw new WarpweftError("request", "the token has a space or a character that no token has; copy it again");
+  }
+  return { hub: folderUrl(hub), token: trimmed };
+}
+
+/**
  * @param {string} text
  * @param {string} hub
  * @returns {Origin}
  */
 function remoteOrigin(text, hub) {
   // People paste the address of a model's page, or of one of its files.
-  const site = [hub, `${DEFAULT_HUB}/`, "https://hf.co/", "hf.co/"].find((site) => text.startsWith(site));
+  const site = text.startsWith(hub) ? hub : HUB_SITE.exec(text)?.[0];
   const path = site ? text.slice(site.length) : text;
   const { id, branch, tag } = (site ? onPage(path) : HUB_NAME.exec(path)?.groups) ?? {};
   if (id && [branch, tag].every((part) => part === undefined || isPlainPath(part))) {
@@ -97,8 +117,9 @@ function folderUrl(text) {
  * @returns {Promise<Origin>}
  */
 async function localOrigin(chosen) {
-  // Of the folders within it, only that of the further chat templates is the checkpoint's.
-  const isOwn = (/** @type {File} */ file) => /^(additional_chat_templates\/)?[^/]+$/.test(pathInFolder(file));
+  // Of the folders within it, the checkpoint's are that of the further chat templates, and an embedder's modules.
+  const isOwn = (/** @type {File} */ file) =>
+    /^((additional_chat_templates|\d+_\w+)\/)?[^/]+$/.test(pathInFolder(file));
   const files = chosen.filter((file) => file instanceof File && isOwn(file));
   if (!files.some(({ name }) => name === "config.json" || isGguf(name))) {
     throw new WarpweftError("model", "the folder has no config.json and no GGUF file; choose the one with the weights");

@@ -5,11 +5,17 @@ const REPORT_MS = 100;
 const PACE_WINDOW_MS = 20_000;
 const SHORTEST_WINDOW_MS = 1000;
 
+/** @returns {Progress} */
+export function noProgress() {
+  const counts = { loadedBytes: 0, totalBytes: 0, downloadedBytes: 0 };
+  return { ...counts, secondsLeft: null, rateLimitedUntil: null, isConnectionLost: false };
+}
+
 /** Gathers a load's counts, estimates the time left, and reports ten times a second at most. */
 export class ProgressMeter {
   #report;
   /** @type {Progress} */
-  #progress = { loadedBytes: 0, totalBytes: 0, downloadedBytes: 0, secondsLeft: null, rateLimitedUntil: null };
+  #progress = noProgress();
   /** @type {{ at: number, bytes: number }[]} */
   #samples = [];
   #reportedAt = -Infinity;
@@ -21,8 +27,14 @@ export class ProgressMeter {
 
   /** @param {number} count */
   downloaded(count) {
-    if (this.#progress.downloadedBytes === 0) this.#samples = [];
+    if (this.#progress.downloadedBytes === 0 || this.#progress.isConnectionLost) this.#samples = [];
+    this.#progress.isConnectionLost = false;
     this.#progress.downloadedBytes += count;
+    this.#reportIfDue();
+  }
+
+  silent() {
+    Object.assign(this.#progress, { secondsLeft: null, isConnectionLost: true });
     this.#reportIfDue();
   }
 

@@ -1,8 +1,8 @@
 import { WarpweftError } from "./error.js";
-import { Downloader } from "./http.js";
 import { isGguf, isPlainPath } from "./origin.js";
 
 /** @import { Files } from "./bindings.js" */
+/** @import { Downloader } from "./http.js" */
 /** @import { Origin } from "./origin.js" */
 
 /**
@@ -43,14 +43,13 @@ export class RemoteFiles {
   /**
    * @param {Origin} origin
    * @param {Revision} revision is filled in as files are found
-   * @param {(count: number) => void} onBytes
-   * @param {(seconds: number) => void} onRateLimit
+   * @param {Downloader} downloader
    */
-  constructor(origin, revision, onBytes, onRateLimit = () => {}) {
+  constructor(origin, revision, downloader) {
     this.name = origin.name;
     this.#origin = origin;
     this.#revision = revision;
-    this.#downloader = new Downloader(onBytes, onRateLimit);
+    this.#downloader = downloader;
   }
 
   /** @type {Files["length"]} */
@@ -226,7 +225,7 @@ export class RemoteFiles {
    */
   #refusal(url, { status }) {
     if (this.#origin.kind === "hub" && (status === 401 || status === 403)) {
-      const advice = "check the id, or download it with your account and open its folder";
+      const advice = "check the id, or accept its terms on the hub and give that account's token";
       return new WarpweftError("model", `${this.name} is not on the hub, or is private or gated; ${advice}`);
     }
     return new WarpweftError("download", `cannot fetch ${url}: the server answers ${status}`);

@@ -5,6 +5,7 @@
 import { Conversion, chooseGguf } from "./bindings.js";
 import { idOf, newRecord, recordToLoad } from "./copies.js";
 import { WarpweftError } from "./error.js";
+import { Downloader } from "./http.js";
 import { KeptFiles } from "./kept-files.js";
 import { LocalFiles } from "./local-files.js";
 import { isGguf } from "./origin.js";
@@ -13,35 +14,30 @@ import { RemoteFiles } from "./remote-files.js";
 
 /** @import { Files } from "./bindings.js" */
 /** @import { CopyRecord } from "./copies.js" */
-/** @import { Origin, originOf } from "./origin.js" */
+/** @import { DownloadListeners } from "./http.js" */
+/** @import { Access, Origin, originOf } from "./origin.js" */
 /** @import { Quant } from "./types.js" */
 
 /** @typedef {Awaited<ReturnType<typeof originOf>>} Source */
-/**
- * @typedef {object} Listeners
- * @property {(count: number) => void} onBytes
- * @property {(seconds: number) => void} onRateLimit
- * @property {(error: unknown) => void} onWarning
- */
 
 /**
  * A model's files as they would be if it were stored as `quant`.
  * @param {Source} source
- * @param {{ quant: Quant, keep: boolean, gpuMemory?: number }} options
- * @param {Listeners} listeners
+ * @param {{ quant: Quant, keep: boolean, access: Access, gpuMemory?: number, isEmbedder: boolean }} options
+ * @param {DownloadListeners & { onWarning: (error: unknown) => void }} listeners
  * @returns {Promise<Files>}
  */
-export async function openFiles(source, { quant, keep, gpuMemory }, listeners) {
-  const { onWarning } = listeners;
+export async function openFiles(source, { quant, keep, access, ...purpose }, { onWarning, ...listeners }) {
+  const downloader = new Downloader(listeners, access);
   if (source.kind === "copy") {
     const record = await recordToLoad(source.id);
     if (!record) throw new WarpweftError("model", "the copy is no longer in browser storage; load the model anew");
-    return new KeptFiles(record, await converted(record.origin, record, listeners), onWarning);
+    return new KeptFiles(record, await converted(record.origin, record, downloader, purpose), onWarning, purpose);
   }
   const fresh = newRecord(source, quant);
   const record = keep && (await recordToLoad(idOf(fresh)).then((stored) => stored ?? fresh, onWarning));
-  const files = await converted(source, record || fresh, listeners, gpuMemory);
-  return record ? new KeptFiles(record, files, onWarning) : files;
+  const files = await converted(source, record || fresh, downloader, purpose);
+  return record ? new KeptFiles(record, files, onWarning, purpose) : files;
 }
 
 /**
@@ -49,20 +45,20 @@ export async function openFiles(source, { quant, keep, gpuMemory }, listeners) {
  * it is a GGUF model.
  * @param {Origin} origin
  * @param {CopyRecord} record
- * @param {Listeners} listeners
- * @param {number} [gpuMemory]
+ * @param {Downloader} downloader
+ * @param {{ gpuMemory?: number, isEmbedder: boolean }} purpose
  * @returns {Promise<Files>}
  */
-async function converted(origin, { quant, revision, bytes }, { onBytes, onRateLimit }, gpuMemory) {
+async function converted(origin, { quant, revision, bytes }, downloader, { gpuMemory, isEmbedder }) {
   const { kind, name, files, tag } = origin;
   const open = async () => {
     if (kind === "folder" && !files) {
       throw new WarpweftError("model", `the stored copy of ${name} lacks a part; open its folder again`);
     }
-    const found = files ? new LocalFiles(name, files) : new RemoteFiles(origin, revision, onBytes, onRateLimit);
+    const found = files ? new LocalFiles(name, files) : new RemoteFiles(origin, revision, downloader);
     const convert = async () => {
       const original = new ReadAhead(found, revision.gguf);
-      const conversion = await Conversion.open(original, quant);
+      const conversion = await Conversion.open(original, quant, isEmbedder);
       original.expect(conversion.readingOrder());
       return conversion;
     };

@@ -1,5 +1,6 @@
 /**
  * Where a model's files are: a hub id such as `"Qwen/Qwen3-0.6B"`, with any `@revision` and a GGUF model's `:Q4_K_M`;
+ * a short name from the catalogue, such as `"qwen3-0.6b"`;
  * the URL of a folder or a GGUF file (a relative one starts with `/` or `.`); the files of a local folder, as
  * `<input webkitdirectory>` gives them; a local GGUF file with all its parts; or a copy in browser storage.
  */
@@ -21,13 +22,23 @@ export interface Rates {
   is_noisy?: boolean;
 }
 
-export interface InspectOptions {
+export interface HubOptions {
   /** The address of a mirror of the hub. Default: `https://huggingface.co`. */
   hub?: string;
-  /** The GPU memory that the model may take, in bytes. A browser does not tell how much there is. */
-  gpuMemory?: number;
+  /** An access token, for private and gated models. It is sent to `hub` alone, and is not stored. */
+  token?: string;
   signal?: AbortSignal;
 }
+
+export interface FitOptions {
+  /** The GPU memory that the model may take, in bytes. A browser does not tell how much there is. */
+  gpuMemory?: number;
+  /** How many replies run at once, up to 256; others wait. The cache grows as they need it. Default: 4. */
+  maxSequences?: number;
+  signal?: AbortSignal;
+}
+
+export interface InspectOptions extends HubOptions, FitOptions {}
 
 export interface DeviceOptions {
   /** Whether to use only WebGPU's default limits and no optional feature. Default: no. */
@@ -64,7 +75,7 @@ export interface LoadOptions extends InspectOptions, DeviceOptions {
 }
 
 export interface Progress {
-  /** Of the weights on the GPU. Both are 0 until the config and the tokenizer have been read. */
+  /** Of the weights on the GPU, or for `downloadModel` in storage. Both are 0 until the config and the tokenizer have been read. */
   loadedBytes: number;
   totalBytes: number;
   /** What has come over the network. */
@@ -73,10 +84,20 @@ export interface Progress {
   secondsLeft: number | null;
   /** While the download waits for the server's rate limit, when it goes on, as `Date.now()` counts. Else null. */
   rateLimitedUntil: number | null;
+  /** Whether nothing has arrived for some seconds. The download tries again for a while, and then fails. */
+  isConnectionLost: boolean;
 }
 
 /** Puts a model on the GPU, in a worker of its own. What an aborted load has stored serves the next one. */
 export function loadModel(source: ModelSource, options?: LoadOptions): Promise<Model>;
+
+/**
+ * Puts a chat model in browser storage, without a GPU, and gives the id of its copy. `loadModel` then needs no network for
+ * the same source and `quant`. What an aborted download has stored serves the next download or load.
+ */
+export function downloadModel(source: ModelSource, options?: DownloadOptions): Promise<string>;
+
+export type DownloadOptions = HubOptions & Pick<LoadOptions, "quant" | "onProgress">;
 
 export interface Model {
   readonly name: string;
@@ -92,15 +113,15 @@ export interface Model {
   /** The id of its complete copy in browser storage, if it has one. */
   readonly copyId: string | null;
   readonly chat: { completions: Completions };
-  /** Refuses at once a text that is many times too long for the context. */
-  countTokens(text: string): Promise<number>;
+  /** Counts a text, or a request's whole prompt. One that is many times too long for the context is refused at once. */
+  countTokens(input: string | ChatRequest): Promise<number>;
   /** `[ids.length, vocabSize]` */
   logits(ids: number[]): Promise<Float32Array>;
   /** Frees the GPU and the worker. Calls that are under way, and later ones, fail with the code `unloaded`. */
   unload(): void;
 }
 
-/** Requests run one after another. Aborting the signal or leaving the loop over a stream ends a reply. */
+/** Requests run side by side, in one batch. Aborting the signal or leaving the loop over a stream ends a reply. */
 export interface Completions {
   create(request: ChatRequest & { stream: true }, options?: RequestOptions): Promise<AsyncIterable<ChatChunk>>;
   create(request: ChatRequest & { stream?: false }, options?: RequestOptions): Promise<ChatCompletion>;
@@ -130,8 +151,15 @@ export interface ChatRequest extends Sampling {
   /** Default: a random one. */
   seed?: number;
   stop?: string | string[];
-  tools?: { type: "function"; function: { name: string; description?: string; parameters?: object } }[];
-  tool_choice?: "auto" | "none";
+  /** How many replies to give, up to 128. Default: 1. */
+  n?: number;
+  logprobs?: boolean;
+  /** How many of the likeliest tokens to report at each position, up to 20. It needs `logprobs`. */
+  top_logprobs?: number;
+  /** A schema, a forced call or a strict tool fetches the grammar engine, once. */
+  response_format?: ResponseFormat;
+  tools?: Tool[];
+  tool_choice?: "auto" | "none" | "required" | { type: "function"; function: { name: string } };
   parallel_tool_calls?: boolean;
   /** Variables for the template, such as `enable_thinking`. */
   chat_template_kwargs?: Record<string, unknown>;
@@ -139,6 +167,29 @@ export interface ChatRequest extends Sampling {
   truncation?: "auto" | "disabled";
   /** `include_usage` adds a last chunk that has no choices; `continuous_usage_stats` puts the usage in every chunk. */
   stream_options?: { include_usage?: boolean; continuous_usage_stats?: boolean };
+}
+
+export type ResponseFormat =
+  | { type: "text" }
+  /** Any object, or what follows `schema`, which may also be a schema's JSON text. */
+  | { type: "json_object"; schema?: object | string }
+  | { type: "json_schema"; json_schema: { name?: string; description?: string; schema: object; strict?: boolean } };
+
+export interface Tool {
+  type: "function";
+  /** With `strict`, every call follows `parameters`, also one that is not forced. */
+  function: { name: string; description?: string; parameters?: object; strict?: boolean };
+}
+
+export interface TokenLogprob {
+  token: string;
+  /** A natural logarithm, from the model's own logits. */
+  logprob: number;
+  bytes: number[];
+}
+
+export interface Logprobs {
+  content: (TokenLogprob & { top_logprobs: TokenLogprob[] })[];
 }
 
 export interface ChatMessage {
@@ -187,14 +238,68 @@ export interface Envelope {
 
 export interface ChatChunk extends Envelope {
   object: "chat.completion.chunk";
-  choices: { index: 0; delta: Delta; finish_reason: FinishReason | null }[];
+  choices: { index: number; delta: Delta; logprobs: Logprobs | null; finish_reason: FinishReason | null }[];
   usage: Usage | null;
+}
+
+export interface Choice {
+  index: number;
+  message: AssistantMessage;
+  logprobs: Logprobs | null;
+  finish_reason: FinishReason;
 }
 
 export interface ChatCompletion extends Envelope {
   object: "chat.completion";
-  choices: [{ index: 0; message: AssistantMessage; finish_reason: FinishReason }];
+  choices: [Choice, ...Choice[]];
   usage: Usage;
+}
+
+/** Puts an embedding model or a reranker on the GPU, in a worker of its own. Its copy is kept as it was released. */
+export function loadEmbedder(source: ModelSource, options?: EmbedderOptions): Promise<Embedder>;
+
+export type EmbedderOptions = Omit<LoadOptions, "text" | "chunk" | "maxSequences">;
+
+export interface Embedder extends Pick<Model, "name" | "gpuBytes" | "copyId" | "unload"> {
+  readonly task: "embed" | "rerank";
+  /** The longest input in tokens. A query and a document share it. */
+  readonly context: number;
+  readonly dimensions: number;
+  /** The texts of one request run as one batch. */
+  readonly embeddings: { create(request: EmbeddingsRequest, options?: RequestOptions): Promise<Embeddings> };
+  rerank(request: RerankRequest, options?: RequestOptions): Promise<Reranking>;
+}
+
+export interface EmbeddingsRequest {
+  /** Ignored. */
+  model?: string;
+  /** Up to 2,048 texts. */
+  input: string | string[] | number[] | number[][];
+  /** Keeps so many first values of each vector, which suits a Matryoshka model. */
+  dimensions?: number;
+  /** Names the model's prompt that goes before each text, such as `query`. */
+  prompt_name?: string;
+  /** Whether a text that is too long is cut at its end. Default: it is refused. */
+  truncate?: boolean;
+}
+
+export interface Embeddings {
+  object: "list";
+  model: string;
+  data: { object: "embedding"; index: number; embedding: number[] }[];
+  usage: Pick<Usage, "prompt_tokens" | "total_tokens">;
+}
+
+export interface RerankRequest extends Pick<EmbeddingsRequest, "model" | "truncate"> {
+  query: string;
+  documents: (string | { text: string })[];
+  top_n?: number;
+  return_documents?: boolean;
+}
+
+export interface Reranking extends Omit<Embeddings, "data"> {
+  /** The best comes first. */
+  results: { index: number; relevance_score: number; document?: { text: string } }[];
 }
 
 /** Reads a model's config and the headers of its weights, and says what would fit. It needs no GPU. */
@@ -217,7 +322,7 @@ export interface Inspection {
 }
 
 /** Some models that the engine can run, the smallest first. It asks no server. */
-export function catalogue(options?: Omit<InspectOptions, "hub">): Promise<CatalogueEntry[]>;
+export function catalogue(options?: FitOptions): Promise<CatalogueEntry[]>;
 
 export interface CatalogueEntry {
   /** On the hub. */
@@ -228,6 +333,19 @@ export interface CatalogueEntry {
   /** Whether its released weights have been run. */
   tried: boolean;
   inspection: Inspection;
+}
+
+/** Searches the hub for chat models that the engine can run, going by their tags. The most downloaded come first. */
+export function searchModels(words: string, options?: HubOptions): Promise<FoundModel[]>;
+
+export interface FoundModel {
+  id: string;
+  downloads: number;
+  likes: number;
+  parameters: number | null;
+  /** Whether it needs a `token`. */
+  isGated: boolean;
+  isGguf: boolean;
 }
 
 /** A model in browser storage, in the format that it was loaded in. */

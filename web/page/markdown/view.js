@@ -1,30 +1,31 @@
-import { copyButton, element, updateChildren } from "../dom.js";
-import { parseBlocks } from "./blocks.js";
+// Draws the blocks of Rust's Markdown parser.
+
+import { parseMarkdown } from "../../package/src/bindings.js";
+import { copyButton, element, patch, updateChildren } from "../dom.js";
+import { formulaNode } from "./formulas.js";
 import { highlight } from "./highlight.js";
-import { parseInline } from "./inline.js";
 
-/** @import { Block } from "./blocks.js" */
-/** @import { Inline } from "./inline.js" */
+/** @import { Block, TextSpan } from "../../package/src/bindings.js" */
 
-/** Shows a text that grows. Only the blocks that have changed are made again, so a selection in the others stays. */
+/** Shows a text that grows. Only the blocks that have changed are touched. */
 export class MarkdownView {
   node = element("div", { className: "markdown" });
   #text = "";
-  /** @type {{ key: string, node: HTMLElement }[]} */
+  /** @type {{ key: string, node: Element }[]} */
   #shown = [];
 
   /** @param {string} text */
   show(text) {
     if (text === this.#text) return;
     this.#text = text;
-    this.#shown = parseBlocks(text).map((block, index) => {
-      const key = JSON.stringify(block);
-      return this.#shown[index]?.key === key ? this.#shown[index] : { key, node: blockNode(block) };
+    this.#shown = parseMarkdown(text).map((block, index) => {
+      const [key, shown] = [JSON.stringify(block), this.#shown[index]];
+      if (shown?.key === key) return shown;
+      const node = blockNode(block);
+      return { key, node: shown ? /** @type {Element} */ (patch(shown.node, node)) : node };
     });
-    updateChildren(
-      this.node,
-      this.#shown.map(({ node }) => node),
-    );
+    const nodes = this.#shown.map(({ node }) => node);
+    updateChildren(this.node, nodes);
   }
 }
 
@@ -33,21 +34,21 @@ export class MarkdownView {
  * @returns {HTMLElement}
  */
 function blockNode(block) {
-  switch (block.kind) {
+  switch (block.type) {
     case "paragraph":
-      return element("p", { dir: "auto" }, textNodes(block.text));
+      return element("p", { dir: block.direction }, block.spans.map(spanNode));
     case "heading":
-      return element(/** @type {"h1"} */ (`h${block.level}`), { dir: "auto" }, textNodes(block.text));
+      return element(/** @type {"h1"} */ (`h${block.level}`), { dir: block.direction }, block.spans.map(spanNode));
     case "code":
-      return codeNode(block.text, block.language);
+      return codeNode(block.code, block.language);
+    case "math":
+      return formulaNode(block.source, true);
     case "quote":
-      return element("blockquote", {}, block.blocks.map(blockNode));
-    case "list": {
-      const items = block.items.map((blocks) => element("li", {}, blocks.map(blockNode)));
-      return block.start === null ? element("ul", {}, items) : element("ol", { start: block.start }, items);
-    }
+      return element("blockquote", { dir: block.direction }, block.blocks.map(blockNode));
+    case "list":
+      return listNode(block);
     case "table":
-      return tableNode(block.rows, block.aligns);
+      return tableNode(block);
     case "rule":
       return element("hr");
   }
@@ -61,33 +62,40 @@ function codeNode(code, language) {
   const pieces = highlight(code, language).map(({ kind, text }) => {
     return kind ? element("span", { className: kind }, text) : text;
   });
-  const caption = element("figcaption", {}, element("span", {}, language), copyButton("Copy the code", code));
-  return element("figure", {}, caption, element("pre", {}, element("code", {}, pieces)));
+  // The button outlives this call while the code grows, so it reads what is shown.
+  /** @type {HTMLElement} */
+  const copy = copyButton("Copy the code", () => copy.closest("figure")?.querySelector("code")?.textContent ?? "");
+  const caption = element("figcaption", {}, element("span", {}, language), copy);
+  return element("figure", { dir: "ltr" }, caption, element("pre", { tabIndex: 0 }, element("code", {}, pieces)));
 }
 
-/**
- * @param {string[][]} rows
- * @param {string[]} aligns
- */
-function tableNode(rows, aligns) {
+/** @param {Block & { type: "list" }} list */
+function listNode({ direction: dir, start, items }) {
+  const nodes = items.map(({ checked, blocks }) => {
+    if (checked === null) return element("li", {}, blocks.map(blockNode));
+    const box = element("input", { type: "checkbox", disabled: true, defaultChecked: checked, ariaLabel: "Done" });
+    return element("li", { className: "task" }, box, blocks.map(blockNode));
+  });
+  return start === null ? element("ul", { dir }, nodes) : element("ol", { dir, start }, nodes);
+}
+
+/** @param {Block & { type: "table" }} table */
+function tableNode({ direction: dir, alignments, rows }) {
   const rowNodes = rows.map((cells, row) => {
-    const tag = row === 0 ? "th" : "td";
-    const cellNodes = cells.map((text, column) => element(tag, { className: aligns[column] ?? "" }, textNodes(text)));
+    const cellNodes = cells.map((spans, column) => {
+      return element(row === 0 ? "th" : "td", { className: alignments[column] ?? "" }, spans.map(spanNode));
+    });
     return element("tr", {}, cellNodes);
   });
-  return element("table", {}, rowNodes);
+  return element("table", { dir }, rowNodes);
 }
 
-/** @param {string} text */
-const textNodes = (text) => parseInline(text).map(inlineNode);
-
-/**
- * @param {Inline} inline
- * @returns {Node | string}
- */
-function inlineNode(inline) {
-  if (typeof inline === "string") return inline;
-  if (inline.kind === "code") return element("code", {}, inline.text);
-  if (inline.kind !== "link") return element(inline.kind, {}, inline.children.map(inlineNode));
-  return element("a", { href: inline.url, title: inline.url, target: "_blank", rel: "noreferrer" }, inline.text);
+/** @param {TextSpan} span */
+function spanNode({ text, bold, italic, struck, code, math, link }) {
+  /** @type {Node | string} */
+  let node = math ? formulaNode(text, false) : code ? element("code", { dir: "auto" }, text) : text;
+  if (bold) node = element("strong", {}, node);
+  if (italic) node = element("em", {}, node);
+  if (struck) node = element("s", {}, node);
+  return link ? element("a", { href: link, title: link, target: "_blank", rel: "noreferrer" }, node) : node;
 }
