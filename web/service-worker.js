@@ -28,7 +28,9 @@ async function kept({ path, integrity }) {
   const cache = await caches.open(CACHE);
   const stored = await cache.match(path, { ignoreVary: true });
   if (stored) return stored;
-  const response = await fetch(path, { integrity, cache: "no-cache" });
+  // The page has usually just fetched the file, so the HTTP cache is tried first.
+  const get = (/** @type {RequestCache} */ mode) => fetch(path, { integrity, cache: mode });
+  const response = await get("force-cache").catch(() => get("reload"));
   await cache.put(path, response.clone());
   return response;
 }

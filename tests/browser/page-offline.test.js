@@ -19,7 +19,6 @@ test("the page is small, installs, takes an update, and answers with the network
   const { page } = chat;
   await page.evaluate(() => navigator.serviceWorker.ready);
 
-  // The service worker asks for the page's files a second time, and a host then answers that they have not changed.
   const sent = site.requests.filter(({ bytes }) => bytes > 0);
   const sizes = sent.map(({ path }) => gzipSync(readFileSync(join(folder, path.slice(14) || "index.html"))).length);
   const total = sizes.reduce((sum, size) => sum + size);

@@ -55,6 +55,7 @@ export class History {
       for (const json of JSON.parse(sessionStorage.getItem(UNSAVED_KEY) ?? "[]")) {
         this.#edited(this.#takeIn(Conversation.fromJson(json)));
       }
+      sessionStorage.removeItem(UNSAVED_KEY);
       const open = sessionStorage.getItem(OPEN_KEY);
       return open ? this.#chats.get(open) : this.listed[0];
     } catch (error) {
@@ -159,7 +160,6 @@ export class History {
   #leave() {
     this.save();
     sessionStorage.setItem(OPEN_KEY, this.current.summary.id);
-    sessionStorage.removeItem(UNSAVED_KEY);
     const unsaved = [...this.#unsaved.keys()].map((chat) => chat.conversation.toJson());
     sessionStorage.setItem(UNSAVED_KEY, JSON.stringify(unsaved));
   }
