@@ -6,17 +6,28 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use pollster::block_on;
 
 use super::random_models::variants_of;
-use crate::Quant;
 use crate::kernels::library;
-use crate::testing::{gpu, released_configs};
+use crate::testing::released_configs;
+use crate::{Gpu, Quant};
 
 /// Between them, these have every kind of layer. With `WARPWEFT_ALL_SHAPES`, every released model is compiled.
 const SAMPLE: [&str; 5] = ["llama-3.1-8b", "qwen3.5-9b", "nemotron-3-nano-30b-a3b", "glm-5", "zaya1-8b"];
 const MARKER: &str = "compiling ";
+
+/// The stub finishes no work, so it cannot be timed as [`Gpu::open`] would.
+fn gpu() -> &'static Gpu {
+    static GPU: LazyLock<Gpu> = LazyLock::new(|| {
+        let physical = block_on(wgpu::Instance::default().request_adapter(&Default::default())).unwrap();
+        let (device, queue) = block_on(physical.request_device(&Gpu::device_descriptor(&physical))).unwrap();
+        Gpu::from_device(&physical, device, queue)
+    });
+    &GPU
+}
 
 fn compile_each() {
     let is_sweep = std::env::var_os("WARPWEFT_ALL_SHAPES").is_some();
