@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::engine::load::{DeviceMemory, ModelSpec, configure_stages, precompiled_variants};
 use crate::gpu::{Caps, Variant};
-use crate::testing::{changed_config, gpu, read_text_config};
+use crate::testing::{changed_config, read_text_config};
 use crate::{Checkpoint, EngineOptions, Precompile, Quant};
 
 pub fn random_checkpoint(config: &Path, changes: &Value, layers: Option<u32>) -> (TempDir, Checkpoint) {
@@ -61,7 +61,7 @@ pub fn variants_of(config: &Path, quant: Quant, caps: Caps) -> Vec<Variant> {
     let checkpoint = pollster::block_on(Checkpoint::random(config, layers)).unwrap();
     let options = EngineOptions { quant, precompile: Precompile::All, max_sequences: 16, ..EngineOptions::default() };
     let spec = pollster::block_on(ModelSpec::with_options(&checkpoint, &options)).unwrap();
-    let device = DeviceMemory { free_bytes: None, caps, ..DeviceMemory::of(gpu()) };
+    let device = DeviceMemory { name: "a GPU".into(), free_bytes: None, host_bytes: 0, caps, physical_gpu: None };
     let stage = configure_stages(&spec, &[device], &options).unwrap().remove(0);
     let mut variants = Vec::from_iter(precompiled_variants(&spec, &spec.layout(quant).unwrap(), &stage, caps).unwrap());
     variants.sort_by_cached_key(|variant| format!("{variant:?}"));
