@@ -60,7 +60,7 @@ mod weights;
 
 pub use engine::{
     CheckReport, CheckResult, Draft, Engine, EngineOptions, Event, FinishReason, Inspection, Logprobs, Occupancy,
-    Precompile, Prompt, Request, RequestId, Sampling, check, inspect,
+    Parallelism, Precompile, Prompt, Request, RequestId, Sampling, check, inspect,
 };
 #[cfg(not(target_arch = "wasm32"))]
 pub use engine::{calibrate, quantize, quantize_calibrated, read_imatrix};

@@ -1,5 +1,21 @@
 //! Spreads work over the cores, where there are threads, and over their vector lanes.
 
+use std::time::Duration;
+
+use web_time::Instant;
+
+/// Pauses a loop that polls several things and so can block on none. It lengthens a wait by a twentieth at most.
+pub fn pause(idle_since: Instant) {
+    const LONGEST_SPIN: Duration = Duration::from_millis(5);
+    const LONGEST_SLEEP: Duration = Duration::from_millis(2);
+    let idle = idle_since.elapsed();
+    if idle < LONGEST_SPIN {
+        std::thread::yield_now();
+    } else {
+        std::thread::sleep(LONGEST_SLEEP.min(idle / 20));
+    }
+}
+
 /// Whether `job` returns true for every task. Tasks may be left undone once one has returned false.
 pub fn all<T: Send>(tasks: impl Iterator<Item = T>, job: impl Fn(T) -> bool + Send + Sync) -> bool {
     #[cfg(not(target_arch = "wasm32"))]

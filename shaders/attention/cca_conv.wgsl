@@ -3,14 +3,14 @@
 //
 // A workgroup takes one query or key head, for TILE rows of the step, through a depthwise convolution, a
 // convolution grouped by head, the query-key mean, the L2 norm and RoPE. One more workgroup writes those rows' values,
-// whose second half is shifted: it comes from the token before.
+// whose last SHIFTED_VEC4S are shifted: they come from the token before.
 //
 // With SPLIT, TILE is 1 and PARTS workgroups share the input channels of the grouped convolution. The last of them goes
 // on alone.
 
 import constants::{
-    FIRST_KERNEL, HEADS, HEAD_VEC4S, INPUT_VEC4S, KV_HEADS, QUERY_VEC4S, PARTS, ROTARY_PAIRS, SECOND_KERNEL, SLICES,
-    THREADS, TILE,
+    FIRST_KERNEL, HEADS, HEAD_VEC4S, INPUT_VEC4S, KV_HEADS, QUERY_VEC4S, PARTS, ROTARY_PAIRS, SECOND_KERNEL,
+    SHIFTED_VEC4S, SLICES, THREADS, TILE,
 };
 import package::lib::kv_cache::kv_offset;
 import package::lib::kv_write::{encode_in_block, store_key, store_value};
@@ -28,11 +28,11 @@ import package::lib::step::{Span, batch};
 const GROUP_HEADS = HEADS / KV_HEADS;
 const QK_VEC4S = (HEADS + KV_HEADS) * HEAD_VEC4S;
 const VALUE_VEC4S = KV_HEADS * HEAD_VEC4S;
-const SHIFTED_VEC4S = VALUE_VEC4S / 2;
+const UNSHIFTED_VEC4S = VALUE_VEC4S - SHIFTED_VEC4S;
 // A state slot holds the last CONV_STATE_ROWS rows of projected queries and keys, and the last row's values to be
 // shifted.
 const CONV_STATE_ROWS = FIRST_KERNEL + SECOND_KERNEL - 2;
-const STATE_VEC4S = CONV_STATE_ROWS * QK_VEC4S + SHIFTED_VEC4S;
+const STATE_VEC4S = CONV_STATE_ROWS * QK_VEC4S + max(SHIFTED_VEC4S, 1);
 
 // The offsets in `table`, as the host lays it out. FIRST is the depthwise convolution, and SECOND the grouped one.
 const PROJECTION_BIAS = 0u; // [QK_VEC4S + VALUE_VEC4S]
@@ -80,11 +80,11 @@ fn conv_input(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
 }
 
 fn value(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
-    let is_shifted = vec4_idx >= SHIFTED_VEC4S;
+    let is_shifted = vec4_idx >= UNSHIFTED_VEC4S;
     if !is_shifted || row > 0 {
         return projected(span, row - u32(is_shifted), QK_VEC4S + vec4_idx);
     }
-    let from_state = state[span.state_in * STATE_VEC4S + CONV_STATE_ROWS * QK_VEC4S + vec4_idx - SHIFTED_VEC4S];
+    let from_state = state[span.state_in * STATE_VEC4S + CONV_STATE_ROWS * QK_VEC4S + vec4_idx - UNSHIFTED_VEC4S];
     return select(from_state, table[PROJECTION_BIAS + QK_VEC4S + vec4_idx], span.position == 0);
 }
 
@@ -108,7 +108,7 @@ fn save_state(span: Span, thread: u32) {
         state[slot + item] = conv_input(span, span.rows + item / QK_VEC4S, item % QK_VEC4S);
     }
     for (var vec4_idx = thread; vec4_idx < SHIFTED_VEC4S; vec4_idx += PARTS * THREADS) {
-        state[slot + CONV_STATE_ROWS * QK_VEC4S + vec4_idx] = value(span, span.rows, SHIFTED_VEC4S + vec4_idx);
+        state[slot + CONV_STATE_ROWS * QK_VEC4S + vec4_idx] = value(span, span.rows, UNSHIFTED_VEC4S + vec4_idx);
     }
 }
 

@@ -7,11 +7,12 @@
 // A model's first dispatch has no UPDATE. It multiplies the residual by SCALE instead, and saves that as the embedding.
 // With SCALED, the updated residual is multiplied by a factor from the table. NO_NEXT_NORM leaves the second `rms_norm`
 // out. With EXPERTS, the update is the sum of two normalised branches: `update` itself, and the combined experts.
+// With COMBINED, an earlier dispatch has combined those.
 
 import constants::{EPSILON, SCALE, THREADS, VEC4S, WIDTH};
 import package::lib::int8_output::block_absmax;
 import package::lib::math::max_of;
-@if(EXPERTS) import package::lib::moe_sum::weighted_expert_sum;
+@if(EXPERTS && !COMBINED) import package::lib::moe_sum::weighted_expert_sum;
 import package::lib::prefetch::opaque_true;
 import package::lib::quantize::{
     BLOCK_VEC4S, MIN_ABSMAX, f16_scale, int8_scale, quantize_f16, quantize_int8, quantized_offset,
@@ -32,6 +33,7 @@ import package::lib::reduce::{SumAndMax, Thread, workgroup_sum, workgroup_sum_an
 @group(0) @binding(7) var<storage, read_write> blended: array<Values>; // [rows, VEC4S]
 @group(0) @binding(8) var<storage, read_write> blended_scales: array<f32>; // [blocks or rows]
 @group(0) @binding(9) var<storage> branch_norms: array<vec4<f32>>; // [2, VEC4S]
+@group(0) @binding(12) var<storage> combined: array<vec4<f32>>; // [rows, VEC4S]
 
 const ITERS = (VEC4S + THREADS - 1) / THREADS;
 // This many vec4s share a quantisation scale.
@@ -69,7 +71,8 @@ fn joined_branches(thread: Thread, row: u32) -> array<vec4<f32>, ITERS> {
     @unroll for (var iter = 0u; iter < ITERS; iter++) {
         let vec4_idx = min(iter * THREADS + thread.index, VEC4S - 1);
         let own_dense = update[row * VEC4S + vec4_idx];
-        let own_routed = weighted_expert_sum(row, vec4_idx, vec4(0.0));
+        @if(COMBINED) let own_routed = combined[row * VEC4S + vec4_idx];
+        @else let own_routed = weighted_expert_sum(row, vec4_idx, vec4(0.0));
         let own_squares = vec2(dot(own_dense, own_dense), dot(own_routed, own_routed));
         squares += select(vec2(0.0), own_squares, iter * THREADS + thread.index < VEC4S);
         dense[iter] = own_dense * branch_norms[vec4_idx];

@@ -129,9 +129,8 @@ fn describe_placement(quant: Quant, placement: &Result<Vec<Placed>, String>) -> 
     let Some(first) = stages.first() else { return String::new() };
     let mut text = format!("\nplacement with --quant {quant}, for {} tokens\n", first.context);
     for stage in stages {
-        let (first_layer, last_layer) = (stage.first_layer, stage.first_layer + stage.layers - 1);
         let weights = size::show(stage.gpu_weight_bytes);
-        text += &format!("layers {first_layer} to {last_layer} on {}: {weights} of weights", stage.device);
+        text += &format!("{} on {}: {weights} of weights", stage.part, stage.device);
         if stage.host_expert_bytes > 0 {
             let (resident, in_host) = (size::show(stage.gpu_expert_bytes), size::show(stage.host_expert_bytes));
             text += &format!(", with {resident} of experts; {in_host} more in host memory");

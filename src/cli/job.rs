@@ -99,8 +99,7 @@ mod ranks {
     ) -> Result<()> {
         let (checkpoint, adapters) = (checkpoint.await?, open_adapters(adapters).await?);
         let stage = RankStage::load(model.gpu().await?, &checkpoint, &adapters).await?;
-        let (first, last) = (stage.layers.start, stage.layers.end - 1);
-        note(format_args!("rank {} (process {}) has layers {first} to {last}", job.rank(), std::process::id()));
+        note(format_args!("rank {} (process {}) has {}", job.rank(), std::process::id(), stage.part));
         stage.run().await
     }
 

@@ -38,10 +38,13 @@ pub(super) async fn open_adapters(folders: &[String]) -> Result<Vec<Checkpoint>>
 pub struct ModelArgs {
     #[command(flatten)]
     pub(super) source: SourceArgs,
-    /// A GPU's index or part of its name; several, with commas, split the layers [default: the best real GPU]
+    /// A GPU's index or part of its name; several, with commas, share the model [default: the best real GPU]
     #[arg(long)]
     pub device: Option<String>,
-    /// The first layer of each device but the first [default: in proportion to their memory]
+    /// How several devices or MPI ranks share the model: each has some layers, or a shard of every layer
+    #[arg(long, value_name = "layers|tensor", default_value = "layers")]
+    pub parallel: crate::Parallelism,
+    /// The first layer of each pipeline stage but the first [default: in proportion to the devices' memory]
     #[arg(long, value_name = "N,…", value_delimiter = ',')]
     pub split: Vec<usize>,
     /// Keep the weights as stored, or quantise them while loading
@@ -175,6 +178,7 @@ impl ModelArgs {
             context,
             adapters,
             draft: self.draft(draft_files).await?,
+            parallel: self.parallel,
             split: self.split.clone(),
             ..EngineOptions::default()
         })

@@ -1,9 +1,10 @@
 //! What the command line and the benchmark may look at and change.
 
 use super::Engine;
+use super::parallel::AbsentRanks;
 use super::runner::Cost;
 use crate::Result;
-use crate::gpu::{KernelTime, Profile};
+use crate::gpu::{Group, KernelTime, Profile};
 
 impl Engine {
     pub(crate) fn last_cost(&self) -> Cost {
@@ -24,6 +25,12 @@ impl Engine {
         if let Some(speculator) = &mut self.scheduler.speculator {
             speculator.restart(pinned_length);
         }
+    }
+
+    /// Times an all-reduce of so many `rows` of the residual stream, on the first of so many `ranks` alone.
+    pub(crate) async fn all_reduce_seconds(&self, ranks: usize, rows: usize) -> Result<f64> {
+        let group = Group::new(AbsentRanks::new(ranks));
+        crate::kernels::all_reduce_seconds(&self.runner.gpu, &group, rows as u32, self.limits.width as u32).await
     }
 
     /// Times each dispatch from now on.

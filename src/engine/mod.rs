@@ -9,7 +9,7 @@
 //! | `speculation/` | plans the drafts and verify steps of speculative decoding |
 //! | `scheduler/` | continuous batching: admission, preemption, each step's token budget, and when the cache grows |
 //! | `runner/` | records plans, submits steps and reads their results back |
-//! | `parallel/` | the earlier stages of a model that is split over devices |
+//! | `parallel/` | the other devices of a model that is split by layers or sharded |
 //! | `load/` | declares a model, plans its memory and uploads it |
 //! | `check/` | tries a GPU on small cases with known results |
 //! | `pooling/` | runs embedding models and cross-encoders, which need no scheduler and keep no cache |
@@ -33,6 +33,8 @@ mod runner;
 mod scheduler;
 mod sequence;
 mod speculation;
+#[cfg(not(target_arch = "wasm32"))]
+mod split_startup;
 mod startup;
 #[cfg(test)]
 mod tests;
@@ -47,7 +49,7 @@ pub use load::SMALLEST_DEFAULT_CONTEXT;
 pub use load::{DeviceMemory, Placed, inspect_for, place};
 pub use load::{Inspection, inspect};
 use memory::CacheClock;
-pub use options::{Draft, EngineOptions};
+pub use options::{Draft, EngineOptions, Parallelism};
 pub use pooling::{PoolingEngine, PoolingInput, PoolingShape};
 pub use request::{Event, FinishReason, Limits, Logprobs, Prompt, Request, RequestId, Sampling};
 pub use runner::Precompile;
@@ -64,9 +66,9 @@ pub use {
 };
 #[cfg(feature = "mpi")]
 pub use {
-    parallel::Stage,
-    runner::{Transport, pause},
-    startup::LastStage,
+    parallel::{Stage, ranks_per_stage},
+    runner::Transport,
+    startup::{OtherDevices, OwnStage},
 };
 
 use crate::Result;
@@ -115,12 +117,15 @@ impl Engine {
         self.scheduler.remove(id)?.cached_tokens
     }
 
-    /// Takes what the GPU has finished and gives it more to do, without waiting for it. Once the engine has been idle
-    /// for [`EngineOptions::cache_idle`], these calls give the cache's memory back.
+    /// Takes what the GPU has finished and gives it more to do, without waiting for it except under tensor parallelism.
+    /// Once the engine has been idle for [`EngineOptions::cache_idle`], these calls give the cache's memory back.
     pub fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
         self.keep_time();
         self.collect_steps()?;
-        self.submit_steps()?;
+        // Under tensor parallelism it takes a whole forward pass to submit a step, which events must not wait for.
+        if self.events.is_empty() || !self.runner.model.is_sharded() {
+            self.submit_steps()?;
+        }
         Ok(std::mem::take(&mut self.events))
     }
 

@@ -1,5 +1,6 @@
 //! How a model is to be loaded and run.
 
+use std::str::FromStr;
 use std::time::Duration;
 
 use super::runner::Precompile;
@@ -36,10 +37,37 @@ pub struct EngineOptions {
     pub adapters: Vec<Checkpoint>,
     /// What proposes tokens for speculative decoding. Default: nothing.
     pub draft: Option<Draft>,
-    /// In a model that is split: the first layer of each device but the first. Default: in proportion to their memory.
+    /// How several devices share the model. Default: by layers.
+    pub parallel: Parallelism,
+    /// In a model that is split by layers: the first layer of each stage but the first. Default: a stage for each device,
+    /// with layers in proportion to their memory, or under tensor parallelism a single stage.
     pub split: Vec<usize>,
     /// Which shaders are compiled while the weights load. Default: on a GPU, all that generating can need.
     pub precompile: Precompile,
+}
+
+/// How several devices share a model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Parallelism {
+    /// Pipeline parallelism: each device has some of the layers.
+    #[default]
+    Layers,
+    /// Tensor and expert parallelism: each device has a shard of every layer. With a [split](EngineOptions::split), each
+    /// stage gets equally many consecutive devices. [`Engine::step`](super::Engine::step) then waits for the GPUs.
+    Tensor,
+}
+
+impl FromStr for Parallelism {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "layers" => Ok(Self::Layers),
+            "tensor" => Ok(Self::Tensor),
+            _ => Err(Error::request("the parallelism must be layers or tensor")),
+        }
+    }
 }
 
 /// A source of draft tokens. Replies follow the same distribution with any of them, and with none.
@@ -68,6 +96,7 @@ impl Default for EngineOptions {
             snapshot_bytes: 0,
             adapters: Vec::new(),
             draft: None,
+            parallel: Parallelism::Layers,
             split: Vec::new(),
             precompile: Precompile::Auto,
         }

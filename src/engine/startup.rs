@@ -3,13 +3,12 @@
 use super::check::working_caps;
 use super::load::{DeviceMemory, ModelSpec, configure_stages, upload};
 use super::memory::CacheClock;
-#[cfg(not(target_arch = "wasm32"))]
-use super::parallel::Stage;
+use super::parallel::ranks_per_stage;
 use super::runner::{PipelineClient, Runner, StageConfig};
 use super::scheduler::Scheduler;
 use super::speculation::Speculator;
 use super::{Engine, EngineOptions, Limits, Precompile, Prompt, Request};
-use crate::gpu::Caps;
+use crate::gpu::{Caps, Group};
 use crate::kernels::Bucket;
 use crate::{Checkpoint, Gpu, Progress, Result};
 
@@ -22,27 +21,8 @@ impl Engine {
         options: &EngineOptions,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        let (_, last) = LastStage::plan(checkpoint, options, &[DeviceMemory::of(gpu)]).await?;
-        last.load(gpu, None, progress).await
-    }
-
-    /// Does what [`load`](Self::load) does, with the layers split over several GPUs in this order.
-    #[cfg(not(target_arch = "wasm32"))]
-    pub async fn load_split(
-        gpus: &[Gpu],
-        checkpoint: &Checkpoint,
-        options: &EngineOptions,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Self> {
-        let devices: Vec<DeviceMemory> = gpus.iter().map(DeviceMemory::of).collect();
-        let (earlier, last) = LastStage::plan(checkpoint, options, &devices).await?;
-        let mut stages = Vec::new();
-        for (gpu, config) in gpus.iter().zip(earlier) {
-            stages.push(Stage::load(gpu, checkpoint, &options.adapters, config, progress).await?);
-        }
-        let count = stages.len();
-        let pipeline = (count > 0).then(|| PipelineClient::new(stages, count));
-        last.load(&gpus[count], pipeline, progress).await
+        let (_, own) = OwnStage::plan(checkpoint, options, &[DeviceMemory::of(gpu)]).await?;
+        own.load(gpu, OtherDevices::default(), progress).await
     }
 
     /// Loads one of the self-check's own models, with the features of `caps` and whatever memory it needs.
@@ -53,8 +33,8 @@ impl Engine {
         options: &EngineOptions,
     ) -> Result<Self> {
         let device = DeviceMemory { free_bytes: None, caps, ..DeviceMemory::of(gpu) };
-        let (_, last) = LastStage::plan(checkpoint, options, &[device]).await?;
-        last.load_with(gpu, caps, None, &mut |_| {}).await
+        let (_, own) = OwnStage::plan(checkpoint, options, &[device]).await?;
+        own.load_with(gpu, caps, OtherDevices::default(), &mut |_| {}).await
     }
 
     /// Runs a short prefill and a decode step, which leave nothing in the cache. They pay what only a first step does:
@@ -73,46 +53,51 @@ impl Engine {
     }
 }
 
+/// The ways from the engine's own device to the others that a model is on.
+#[derive(Default)]
+pub struct OtherDevices {
+    pub pipeline: Option<PipelineClient>,
+    /// The other ranks of the last stage, under tensor parallelism.
+    pub group: Option<Group>,
+}
+
 /// The part of a model that the engine's own device is to hold: all of it, unless the model is split.
-pub struct LastStage<'a> {
+pub struct OwnStage<'a> {
     checkpoint: &'a Checkpoint,
     options: &'a EngineOptions,
     spec: ModelSpec,
     config: StageConfig,
 }
 
-impl<'a> LastStage<'a> {
-    /// Places the model on `devices`, and returns the settings of the earlier stages beside the last one.
+impl<'a> OwnStage<'a> {
+    /// Places the model on `devices`, and returns the settings of each beside the part of the engine's own, which is
+    /// the first rank of the last stage.
     pub async fn plan(
         checkpoint: &'a Checkpoint,
         options: &'a EngineOptions,
         devices: &[DeviceMemory],
     ) -> Result<(Vec<StageConfig>, Self)> {
-        let spec = ModelSpec::with_options(checkpoint, options).await?;
-        let mut earlier = configure_stages(&spec, devices, options)?;
-        let config = earlier.remove(devices.len() - 1);
-        Ok((earlier, Self { checkpoint, options, spec, config }))
+        let ranks = ranks_per_stage(devices.len(), options)?;
+        let mut specs = ModelSpec::of_ranks(checkpoint, options, ranks).await?;
+        let configs = configure_stages(&specs, devices, options)?;
+        let own =
+            Self { checkpoint, options, spec: specs.swap_remove(0), config: configs[devices.len() - ranks].clone() };
+        Ok((configs, own))
     }
 
-    /// `pipeline` leads to the earlier stages, if there are any.
-    pub async fn load(
-        self,
-        gpu: &Gpu,
-        pipeline: Option<PipelineClient>,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Engine> {
+    pub async fn load(self, gpu: &Gpu, others: OtherDevices, progress: &mut dyn FnMut(Progress)) -> Result<Engine> {
         let caps = working_caps(gpu, &self.spec, &self.config).await?;
-        self.load_with(gpu, caps, pipeline, progress).await
+        self.load_with(gpu, caps, others, progress).await
     }
 
     async fn load_with(
         self,
         gpu: &Gpu,
         caps: Caps,
-        pipeline: Option<PipelineClient>,
+        others: OtherDevices,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Engine> {
-        let speculator = self.speculator();
+        let (speculator, OtherDevices { pipeline, group }) = (self.speculator(), others);
         let Self { checkpoint, options, spec, config } = self;
         let cache = config.cache;
         let limits = Limits {
@@ -128,7 +113,7 @@ impl<'a> LastStage<'a> {
             scheduler.stages += pipeline.stages;
         }
         let bits_per_weight = spec.layout(options.quant)?.bits_per_weight();
-        let runner = Runner::new(gpu, upload(gpu, caps, checkpoint, spec, config, progress).await?, pipeline)?;
+        let runner = Runner::new(gpu, upload(gpu, caps, checkpoint, spec, config, group, progress).await?, pipeline)?;
         let mut engine = Engine {
             scheduler,
             runner,
@@ -151,22 +136,5 @@ impl<'a> LastStage<'a> {
         let method = self.spec.draft.as_ref().map(|draft| draft.drafter.method());
         let draft_cache = self.spec.draft_model_state().map(|state| cache.manager(state));
         Some(Speculator::new(method, draft_cache, &cache))
-    }
-}
-
-#[cfg(not(target_arch = "wasm32"))]
-impl Stage {
-    /// Loads one of the earlier stages of a split model.
-    pub async fn load(
-        gpu: &Gpu,
-        checkpoint: &Checkpoint,
-        adapters: &[Checkpoint],
-        config: StageConfig,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Self> {
-        let options = EngineOptions { adapters: adapters.to_vec(), ..EngineOptions::default() };
-        let spec = ModelSpec::with_options(checkpoint, &options).await?;
-        let caps = working_caps(gpu, &spec, &config).await?;
-        Ok(Self::new(gpu, upload(gpu, caps, checkpoint, spec, config, progress).await?))
     }
 }

@@ -4,8 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use futures_channel::oneshot;
 
+use super::collective::Exchange;
 use super::pass_counter::PassCount;
-use super::{Buffer, FaultKind, Gpu, Plan, Profile, Readback, record_fault};
+use super::plan::Entry;
+use super::{Buffer, FaultKind, Gpu, Group, Plan, PlannedCollective, Profile, Readback, record_fault};
 use crate::{Error, Result};
 
 /// An idle device gets its first submission after this many dispatches.
@@ -26,6 +28,10 @@ pub struct Commands<'a> {
     dispatches: usize,
     weight_bytes: u64,
     profile: Option<&'a mut Profile>,
+    /// The collective that the encoder's segment has to wait for.
+    exchange: Option<Exchange>,
+    /// Why a collective has failed. Nothing is submitted after that.
+    failure: Option<Error>,
 }
 
 /// A command buffer that was encoded ahead of its step, while the host was waiting for the GPU.
@@ -41,6 +47,7 @@ pub struct Fence {
     submission: Option<wgpu::SubmissionIndex>,
     pending: Vec<oneshot::Receiver<Result<(), wgpu::BufferAsyncError>>>,
     pass_count: Option<PassCount>,
+    failure: Option<Error>,
 }
 
 impl Gpu {
@@ -56,6 +63,8 @@ impl Gpu {
             dispatches: 0,
             weight_bytes: 0,
             profile: None,
+            exchange: None,
+            failure: None,
         }
     }
 
@@ -64,7 +73,11 @@ impl Gpu {
     }
 
     /// Runs the callbacks of finished work. A browser does so by itself, and there this never blocks.
-    fn poll(&self, how: wgpu::PollType) -> Result<()> {
+    pub(super) fn poll(&self, how: wgpu::PollType) -> Result<()> {
+        #[cfg(test)]
+        if matches!(self.defect(), Some(super::Defect::IsLost)) {
+            record_fault(&self.0.fault, FaultKind::Lost, "the device was lost".into());
+        }
         // wgpu treats polling a lost device as fatal, so look for that first.
         self.check()?;
         let how = if cfg!(target_arch = "wasm32") { wgpu::PollType::Poll } else { how };
@@ -121,7 +134,31 @@ impl<'a> Commands<'a> {
 
     /// Encodes a plan, with the grids that `extent` gives.
     pub fn run<E>(&mut self, plan: &Plan<E>, extent: &E) {
-        for entry in &plan.entries {
+        assert!(plan.collectives.is_empty(), "a plan with collectives runs in a group");
+        self.run_segment(&plan.entries, extent);
+    }
+
+    /// Does as [`run`](Self::run), and meets the other ranks of `group` at the plan's collectives. Each of those blocks the
+    /// thread until the device has reached the one before it.
+    pub fn run_in_group<E>(&mut self, plan: &Plan<E>, extent: &E, group: &Group) -> Result<()> {
+        let mut start = 0;
+        for PlannedCollective { position, collective, rows } in &plan.collectives {
+            self.run_segment(&plan.entries[start..*position], extent);
+            start = *position;
+            let exchange = group.exchange(self.gpu, collective, rows(extent) as usize)?;
+            exchange.encode_download(self.encoder());
+            self.submit_so_far();
+            self.failure.take().map_or(Ok(()), Err)?;
+            exchange.encode_upload(&mut self.encoder);
+            self.exchange = Some(exchange);
+            self.next_submission_at = self.dispatches.saturating_add(self.dispatches_per_submission);
+        }
+        self.run_segment(&plan.entries[start..], extent);
+        Ok(())
+    }
+
+    fn run_segment<E>(&mut self, entries: &[Entry<E>], extent: &E) {
+        for entry in entries {
             let Some([x, y, z]) = entry.dispatch.grid(extent) else { continue };
             #[cfg(test)]
             if matches!(self.gpu.defect(), Some(super::Defect::SkipsKernels(skips)) if skips(&entry.dispatch.variant)) {
@@ -151,7 +188,7 @@ impl<'a> Commands<'a> {
         }
     }
 
-    /// Finishes the command buffer without submitting it.
+    /// Finishes the command buffer without submitting it. No plan in it may have a collective.
     pub fn pre_encode(mut self) -> PreEncoded {
         self.end_pass();
         let Self { encoder, counted_passes, dispatches, weight_bytes, .. } = self;
@@ -187,6 +224,9 @@ impl<'a> Commands<'a> {
         let counter = gpu.0.pass_counter.as_ref().filter(|_| !self.downloads.is_empty());
         let readback = counter.map(|counter| counter.download(&gpu.0.device, self.encoder()));
         let (submission, expected) = self.submit_so_far();
+        if self.failure.is_some() {
+            return Fence { submission, pending: Vec::new(), pass_count: None, failure: self.failure };
+        }
         let (done, signal) = oneshot::channel();
         self.gpu.0.queue.on_submitted_work_done(move || drop(done.send(Ok(()))));
         let mut pending = vec![signal];
@@ -196,7 +236,8 @@ impl<'a> Commands<'a> {
             buffer.map_async(wgpu::MapMode::Read, ..bytes, move |outcome| drop(mapped.send(outcome)));
             pending.push(signal);
         }
-        Fence { submission, pending, pass_count: readback.map(|readback| PassCount { readback, expected }) }
+        let pass_count = readback.map(|readback| PassCount { readback, expected });
+        Fence { submission, pending, pass_count, failure: None }
     }
 
     /// Ends the compute pass, and returns the encoder.
@@ -215,7 +256,13 @@ impl<'a> Commands<'a> {
     fn submit_so_far(&mut self) -> (Option<wgpu::SubmissionIndex>, u32) {
         let next = self.gpu.encoder();
         let encoded = std::mem::replace(self.encoder(), next);
-        self.gpu.submit(encoded.finish(), std::mem::take(&mut self.counted_passes))
+        let (gpu, encoded, passes) = (self.gpu, encoded.finish(), std::mem::take(&mut self.counted_passes));
+        let submitted = match (self.failure.take(), self.exchange.take()) {
+            (Some(failure), _) => Err(failure),
+            (None, Some(exchange)) => exchange.complete(gpu, || gpu.submit(encoded, passes)),
+            (None, None) => Ok(gpu.submit(encoded, passes)),
+        };
+        submitted.map_err(|failure| self.failure = Some(failure)).unwrap_or_default()
     }
 }
 
@@ -243,6 +290,7 @@ impl Fence {
     }
 
     fn check_passes(&mut self, gpu: &Gpu) -> Result<()> {
+        self.failure.take().map_or(Ok(()), Err)?;
         if let (Some(count), Some(counter)) = (self.pass_count.take(), &gpu.0.pass_counter)
             && !counter.is_complete(count)
         {

@@ -12,6 +12,8 @@ pub enum Defect {
     DropsSubmissions,
     /// Every allocation in device memory fails.
     HasNoDeviceMemory,
+    /// The handle reports the device as lost from its next poll on.
+    IsLost,
 }
 
 impl Gpu {

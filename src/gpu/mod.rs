@@ -11,6 +11,8 @@ mod allocator;
 mod browser;
 mod buffer;
 mod caps;
+#[cfg_attr(target_arch = "wasm32", allow(dead_code, reason = "a browser offers one device"))]
+mod collective;
 mod commands;
 mod compiler;
 #[cfg(test)]
@@ -44,12 +46,15 @@ pub(crate) use allocator::Allocator;
 pub(crate) use buffer::{Buffer, Readback};
 pub use caps::GpuFeature;
 pub(crate) use caps::{Caps, Cooperative};
+pub(crate) use collective::{Collective, GatheredPart, Group};
+#[cfg(not(target_arch = "wasm32"))]
+pub(crate) use collective::{Communicator, Contribution};
 pub(crate) use commands::{Commands, Fence, PreEncoded};
 pub(crate) use compiler::Compilation;
 #[cfg(test)]
 pub(crate) use defect::Defect;
 pub use discovery::{DeviceSummary, devices};
-pub(crate) use plan::{Dispatch, Plan, folded};
+pub(crate) use plan::{Dispatch, Plan, PlannedCollective, folded};
 #[cfg(feature = "cli")]
 pub(crate) use profile::KernelTime;
 pub(crate) use profile::Profile;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::compiler::Pipeline;
 use super::overlap::{Access, groups};
 use super::shader::{Binding, Library};
-use super::{Buffer, Gpu, Replacements, Variant};
+use super::{Buffer, Collective, Gpu, Replacements, Variant};
 use crate::{Error, Result};
 
 type Grid<E> = Box<dyn Fn(&E) -> [u32; 3] + Send + Sync>;
@@ -63,6 +63,16 @@ impl<E> Dispatch<E> {
 /// A list of dispatches with their pipelines and bind groups, in the order in which they are encoded.
 pub struct Plan<E> {
     pub(super) entries: Vec<Entry<E>>,
+    pub(super) collectives: Vec<PlannedCollective<E>>,
+}
+
+/// A collective, which cuts its plan into segments.
+pub struct PlannedCollective<E> {
+    /// The number of dispatches before it.
+    pub position: usize,
+    pub collective: Collective,
+    /// This gives the number of rows that are exchanged.
+    pub rows: fn(&E) -> u32,
 }
 
 pub(super) struct Entry<E> {
@@ -108,6 +118,16 @@ impl<E> Entry<E> {
 impl<E> Plan<E> {
     /// Compiles the shaders, in parallel where there are threads, and moves independent dispatches next to each other.
     pub fn compile(gpu: &Gpu, library: Library, dispatches: Vec<Dispatch<E>>) -> Result<Self> {
+        Self::with_collectives(gpu, library, dispatches, Vec::new())
+    }
+
+    /// Does as [`compile`](Self::compile). No dispatch moves past one of the `collectives`, which are in their order.
+    pub fn with_collectives(
+        gpu: &Gpu,
+        library: Library,
+        dispatches: Vec<Dispatch<E>>,
+        collectives: Vec<PlannedCollective<E>>,
+    ) -> Result<Self> {
         #[cfg(not(target_arch = "wasm32"))]
         {
             use rayon::prelude::*;
@@ -118,12 +138,16 @@ impl<E> Plan<E> {
         let (entries, accesses): (Vec<_>, Vec<_>) = compiled.collect::<Result<_>>()?;
         let mut entries: Vec<Option<Entry<E>>> = entries.into_iter().map(Some).collect();
         let mut ordered = Vec::new();
-        for group in groups(&accesses) {
-            let first = ordered.len();
-            ordered.extend(group.iter().filter_map(|index| entries[*index].take()));
-            ordered[first].early_reads = group[1..].iter().flat_map(|index| accesses[*index].reads.clone()).collect();
+        for end in collectives.iter().map(|collective| collective.position).chain([entries.len()]) {
+            let (entries, accesses) = (&mut entries[ordered.len()..end], &accesses[ordered.len()..end]);
+            for group in groups(accesses) {
+                let first = ordered.len();
+                ordered.extend(group.iter().filter_map(|index| entries[*index].take()));
+                ordered[first].early_reads =
+                    group[1..].iter().flat_map(|index| accesses[*index].reads.clone()).collect();
+            }
         }
-        Ok(Self { entries: ordered })
+        Ok(Self { entries: ordered, collectives })
     }
 
     /// Binds the dispatches that use replaced buffers to the new ones.

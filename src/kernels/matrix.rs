@@ -7,6 +7,9 @@ use super::{BLOCK, Format, InputSquares, Lora, PackedRows};
 use crate::gpu::{Allocator, Buffer, Dispatch, Gpu, Variant};
 use crate::{Error, Result};
 
+/// A column with this in place of a column of the input is multiplied with zero.
+pub const NO_INPUT: u32 = u32::MAX;
+
 /// A matrix, or a stack of matrices of one shape, whose weights stay packed in their format.
 #[derive(Clone, Debug)]
 pub struct Matrix {
@@ -17,11 +20,14 @@ pub struct Matrix {
     /// The rows of one expert.
     pub rows: u32,
     pub columns: u32,
+    /// The width of the input, which differs from `columns` only with a [`column_order`](Self::column_order).
+    pub input_width: u32,
     /// The bias of a dense matrix is an f32 for each row.
     pub bias: Option<Buffer>,
     /// Whether each row of each expert has a bias. Those are in the shards, after their row scales.
     pub has_expert_biases: bool,
-    /// If the columns are reordered, this has a u32 for each: the column of the input that it is multiplied with.
+    /// If the columns are not the input's, this has a u32 for each: the column of the input that it is multiplied with, or
+    /// [`NO_INPUT`].
     pub column_order: Option<Buffer>,
     /// The LoRA updates: none or one, or for a `kv_b_proj` one for its keys' half and one for its values' half.
     pub loras: Vec<Arc<Lora>>,
@@ -101,7 +107,7 @@ impl Matrix {
         Self::allocate_segments(allocator, label, &[Segment::whole(format, experts, rows)], counts, rows, columns)
     }
 
-    /// Allocates a stack whose rows `segments` share out. Only the resident experts, which are the first ones, are in
+    /// Allocates those rows of a stack that `segments` have. Only the resident experts, which are the first ones, are in
     /// device memory. The others are in host memory.
     pub fn allocate_segments(
         allocator: impl Into<Allocator>,
@@ -148,6 +154,7 @@ impl Matrix {
             experts,
             rows,
             columns,
+            input_width: columns,
             bias: None,
             has_expert_biases: counts.have_biases,
             column_order: None,

@@ -40,7 +40,7 @@ pub use format::{BLOCK, Format, GROUP, PackedRows};
 pub use grouped::{Codes, Grouped, Offsets, SUPER_BLOCK, Scales};
 pub use iq3_grid::IQ3_GRID;
 pub use matmul::{Epilogue, Gating, InputSquares, Lora, MatmulInput, expert_matmul, matmul, router_matmul};
-pub use matrix::{ExpertCounts, Matrix, Segment};
+pub use matrix::{ExpertCounts, Matrix, NO_INPUT, Segment};
 pub use mla::{
     Columns, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM,
     MlaLayer, MlaShape, Selection, indexer, mla_attention, mla_cache_write,
@@ -75,8 +75,10 @@ pub use step::{
     TOKEN_PLACEHOLDER, ring_pages,
 };
 pub use tensor::{IntermediateTensor, Tensor};
+#[cfg(feature = "cli")]
+pub use util::all_reduce_seconds;
 pub use util::{
-    CopyList, EmbeddedToken, RowCopy, RowMapping, add_table_rows, copy_blocks, copy_bytes_per_second, copy_rows,
-    embedding,
+    CopyList, EmbeddedToken, RowCopy, RowMapping, TableShard, add_table_rows, all_reduce, copy_blocks,
+    copy_bytes_per_second, copy_rows, embedding, gather, sharded_embedding,
 };
 pub use workspace::{Scratch, Workspace};

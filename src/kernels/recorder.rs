@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::grid::{self, Axis};
 use super::{Bucket, DynamicDims, MAX_ROWS, PlanConfig, Routing, Scratch, Tensor, Workspace, sources};
 use crate::Result;
-use crate::gpu::{Dispatch, Plan};
+use crate::gpu::{Collective, Dispatch, Plan, PlannedCollective};
 
 /// The list of a plan's dispatches, with the workspace that their scratch memory comes from. It knows no operation:
 /// each is a function that takes the recorder and appends to it.
@@ -16,11 +16,13 @@ pub struct Recorder<'a> {
     pub(super) lora_routings: HashMap<u32, Routing>,
     concurrent_tensors: usize,
     dispatches: Vec<Dispatch<DynamicDims>>,
+    collectives: Vec<PlannedCollective<DynamicDims>>,
 }
 
 impl<'a> Recorder<'a> {
     pub fn new(workspace: &'a mut Workspace, config: PlanConfig) -> Self {
-        Self { config, workspace, lora_routings: HashMap::new(), concurrent_tensors: 0, dispatches: Vec::new() }
+        let (lora_routings, dispatches, collectives) = Default::default();
+        Self { config, workspace, lora_routings, concurrent_tensors: 0, dispatches, collectives }
     }
 
     /// Returns a scratch tensor with a row for each token of the largest step. All layers and plans share it.
@@ -82,6 +84,15 @@ impl<'a> Recorder<'a> {
         self.push(grid::fold(dispatch, axis, folds))
     }
 
+    /// Appends a collective of all the plan's rows.
+    pub(super) fn push_collective(&mut self, collective: Collective) {
+        self.collectives.push(PlannedCollective {
+            position: self.dispatches.len(),
+            collective,
+            rows: |dims| dims.rows,
+        });
+    }
+
     /// Returns the most workgroups that any step of the bucket needs on each axis.
     fn largest_grid(&self, dispatch: &Dispatch<DynamicDims>) -> [u32; 3] {
         let rows = self.config.bucket.capacity();
@@ -98,7 +109,7 @@ impl<'a> Recorder<'a> {
 
     /// Compiles the kernels and binds their buffers. The workspace must be on a device.
     pub fn compile(self) -> Result<Plan<DynamicDims>> {
-        Plan::compile(self.workspace.gpu(), sources::library, self.dispatches)
+        Plan::with_collectives(self.workspace.gpu(), sources::library, self.dispatches, self.collectives)
     }
 
     #[cfg(test)]

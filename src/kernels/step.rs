@@ -111,13 +111,12 @@ impl SampleParams {
     pub const WEIGHED: u32 = 16;
 }
 
-/// A ragged batch. Only what the layers read of it is serialised, for earlier pipeline stages.
+/// A ragged batch. What only sampling reads of it is not serialised for the other devices of a split model.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Step {
     pub rows: Vec<Row>,
     pub spans: Vec<Span>,
     /// The rows that need logits.
-    #[serde(skip)]
     pub outputs: Vec<u32>,
     #[serde(skip)]
     pub samples: Vec<SampleParams>,

@@ -1,12 +1,13 @@
 //! Grouped-query attention (GQA).
 
+use super::tensor_parallel::RowParallelLinear;
 use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass, PoolId, UniformInit};
 use crate::Result;
 use crate::kernels::{
     self, Causality, Epilogue, Gating, Heads, IntermediateTensor, KvSource, NormOutputs, QkTransform, Qkv, RmsNorm,
     Scratch, Softmax, TemperatureTuning, Tensor,
 };
-use crate::weights::{MatrixId, MatrixSpec, Role, TensorId, VectorId};
+use crate::weights::{MatrixId, MatrixSpec, Role, Slice, TensorId, VectorId};
 
 pub(super) static QKV: Scratch = Scratch::new("QKV projections");
 static SHARED_QKV: Scratch = Scratch::new("shared QKV projections");
@@ -96,17 +97,16 @@ impl AttentionSpec {
         }
     }
 
-    /// Lists the projections that make one matrix, each as its name and its rows.
-    fn fused_parts(&self, has_own_kv: bool) -> impl Iterator<Item = (&'static str, u32)> + use<> {
-        let [query, key, value] = self.names.qkv;
-        let (query_width, kv_width) = (self.heads.query_width(), self.heads.kv_width());
+    /// Lists the projections that make one matrix, each as its name and the rows of these heads.
+    fn fused_parts(&self, has_own_kv: bool, [queries, kv]: [&Slice; 2]) -> Vec<(&'static str, Slice)> {
+        let ([query, key, value], size) = (self.names.qkv, self.heads.size);
         let parts = [
-            (self.gate == Some(OutputGate::OwnProjection)).then_some(("g_proj", query_width)),
-            Some((query, if self.gate == Some(OutputGate::InQueries) { 2 * query_width } else { query_width })),
-            has_own_kv.then_some((key, kv_width)),
-            (has_own_kv && self.values == Values::Projected).then_some((value, kv_width)),
+            (self.gate == Some(OutputGate::OwnProjection)).then(|| ("g_proj", queries.times(size))),
+            Some((query, queries.times(if self.gate == Some(OutputGate::InQueries) { 2 * size } else { size }))),
+            has_own_kv.then(|| (key, kv.times(size))),
+            (has_own_kv && self.values == Values::Projected).then(|| (value, kv.times(size))),
         ];
-        parts.into_iter().flatten()
+        parts.into_iter().flatten().collect()
     }
 }
 
@@ -116,11 +116,14 @@ pub struct GroupedAttention {
     pub(super) qkv_proj: MatrixId,
     /// This makes the values in a layer where they have an input of their own.
     pub(super) v_proj: Option<MatrixId>,
-    o_proj: MatrixId,
+    o_proj: RowParallelLinear,
     /// The weight of the queries' norm, followed by that of the keys' norm.
     qk_norm: Option<VectorId>,
     sinks: Option<VectorId>,
+    /// This has the heads of this device alone.
     spec: AttentionSpec,
+    /// The width of what `qkv_proj` makes.
+    fused_width: u32,
     pools: [PoolId; 2],
     /// The weight of the keys' norm.
     key_norm: Option<TensorId>,
@@ -184,15 +187,22 @@ impl GroupedAttention {
     ) -> Self {
         let AttentionSpec { names, heads, .. } = spec;
         let (columns, source) = (spec.input_width.unwrap_or(hidden_size), borrowed.as_deref().copied());
-        let parts = spec.fused_parts(source.is_none()).map(|(name, rows)| (format!("{module}.{name}"), rows));
+        let (own_queries, own_kv, summand) = builder.rank.heads(heads);
+        let own_heads = Heads { query: own_queries.count(), kv: own_kv.count(), ..heads };
+        let parts = spec.fused_parts(source.is_none(), [&own_queries, &own_kv]);
+        let own_rows = Slice::concat(parts.iter().map(|(_, rows)| rows));
+        let parts = parts.iter().map(|(name, rows)| (format!("{module}.{name}"), rows.whole()));
         let qkv_proj = match names.fused {
-            Some(name) => MatrixSpec::single(format!("{module}.{name}"), parts.map(|(_, rows)| rows).sum(), columns),
+            Some(name) => MatrixSpec::single(format!("{module}.{name}"), own_rows.whole(), columns),
             None => MatrixSpec::stacked(parts, columns),
         };
         let input_matrix = |matrix: MatrixSpec| matrix.with_bias(spec.qkv_bias).with_role(Role::AttentionInput);
-        let v_proj = (spec.values == Values::OfOwnInput)
-            .then(|| input_matrix(MatrixSpec::single(format!("{module}.v_proj"), heads.kv_width(), columns)));
-        let o_proj = MatrixSpec::single(format!("{module}.{}", names.output), hidden_size, heads.query_width());
+        let v_proj = (spec.values == Values::OfOwnInput).then(|| {
+            let v_proj = MatrixSpec::single(format!("{module}.v_proj"), heads.kv_width(), columns);
+            input_matrix(v_proj).sharded_by_rows(own_kv.times(heads.size))
+        });
+        let o_proj = MatrixSpec::single(format!("{module}.{}", names.output), hidden_size, heads.query_width())
+            .with_bias(spec.output_bias);
 
         let (mut qk_norm, mut key_norm) = (None, source.and_then(|source| source.key_norm));
         if spec.qk_norm_eps.is_some() {
@@ -205,24 +215,28 @@ impl GroupedAttention {
         let sinks = spec.has_sinks.then(|| {
             let tensor =
                 builder.weights.tensor(format!("{module}.sinks"), &[heads.query], UniformInit::around_zero(1.0));
-            builder.weights.upload(tensor)
+            let own_queries = own_queries.clone();
+            builder.weights.derive(vec![tensor], move |sinks| own_queries.pick(sinks.concat()))
         });
-        let qkv_proj = builder.weights.matrix(input_matrix(qkv_proj).with_input_norm(input_norm));
+        let fused_width = own_rows.count();
+        let qkv_proj =
+            builder.weights.matrix(input_matrix(qkv_proj).with_input_norm(input_norm).sharded_by_rows(own_rows));
         let pools = match borrowed {
             Some(shared) => {
                 shared.latest_user = qkv_proj;
                 builder.state.share_pools(shared.pools);
                 shared.pools
             }
-            None => builder.state.kv_pools(heads),
+            None => builder.state.kv_pools(own_heads),
         };
         Self {
             qkv_proj,
             v_proj: v_proj.map(|v_proj| builder.weights.matrix(v_proj)),
-            o_proj: builder.weights.matrix(o_proj.with_bias(spec.output_bias)),
+            o_proj: RowParallelLinear::declare(builder, o_proj, own_queries.times(heads.size), summand),
             qk_norm,
             sinks,
-            spec,
+            spec: AttentionSpec { heads: own_heads, ..spec },
+            fused_width,
             pools,
             key_norm,
             sharing: source.map(Sharing::Borrows),
@@ -232,7 +246,7 @@ impl GroupedAttention {
     /// Offers the keys and values to later layers. `owner` is this layer's number.
     pub fn lend(&mut self, owner: usize) -> SharedKv {
         assert!(self.v_proj.is_none() && self.sharing.is_none(), "shared keys and values come from one projection");
-        let width = self.spec.fused_parts(true).map(|(_, rows)| rows).sum();
+        let width = self.fused_width;
         let shared = SharedKv { owner, width, pools: self.pools, key_norm: self.key_norm, latest_user: self.qkv_proj };
         self.sharing = Some(Sharing::Lends(shared));
         shared
@@ -257,7 +271,7 @@ impl GroupedAttention {
             Some(OutputGate::OwnProjection) => attended.gated(&qkv, Gating::Sigmoid),
             Some(OutputGate::InQueries) => attended.gated(&qkv, Gating::SigmoidByHead { head_size: heads.size }),
         };
-        pass.matmul(self.o_proj, &mut attended, epilogue, output)
+        self.o_proj.record(pass, &mut attended, epilogue, output)
     }
 
     /// Records only the projections and the KV cache write.
@@ -268,7 +282,7 @@ impl GroupedAttention {
     fn record_projections(&self, pass: &mut Pass, inputs: &mut NormOutputs) -> Result<Projections> {
         let qkv = match self.sharing {
             Some(Sharing::Lends(shared)) => shared.projections(pass)?,
-            _ => pass.recorder.tensor(&QKV, pass.weights[self.qkv_proj].rows)?,
+            _ => pass.recorder.tensor(&QKV, self.fused_width)?,
         };
         pass.matmul(self.qkv_proj, &mut inputs.normed, Epilogue::Store, &qkv)?;
         let mut values = None;

@@ -1,6 +1,6 @@
 //! Collects what a model needs in memory: its weights, and the state of its sequences.
 
-use super::StateSpec;
+use super::{Rank, StateSpec};
 use crate::weights::{Manifest, RandomInit, TensorId, VectorId};
 
 /// Layers declare themselves here. Nothing is read or allocated yet.
@@ -10,6 +10,10 @@ pub struct ModelBuilder {
     pub state: StateSpec,
     /// The norms that are declared from now on multiply by this plus their stored weight.
     pub norm_offset: f32,
+    /// The layers that are declared from now on are sharded for this rank of tensor parallelism.
+    pub rank: Rank,
+    /// Whether the first rank keeps the whole embedding and LM head, for a draft head that borrows them.
+    pub keeps_vocabulary_whole: bool,
 }
 
 /// In a model with random weights, a small parameter's values are drawn uniformly from this range.

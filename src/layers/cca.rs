@@ -4,10 +4,13 @@
 use std::sync::Arc;
 
 use super::attention::QKV;
+use super::tensor_parallel::RowParallelLinear;
 use super::{ModelBuilder, Pass, PoolId, Recurrence, RecurrentStateId, SUBLAYER_OUTPUT, UniformInit};
 use crate::Result;
-use crate::kernels::{self, Causality, CcaBuffers, CcaShape, CcaWeights, Epilogue, MatmulInput, ScaledSum, Tensor};
-use crate::weights::{MatrixId, MatrixSpec, Role, TensorId, VectorId};
+use crate::kernels::{
+    self, Causality, CcaBuffers, CcaShape, CcaWeights, Epilogue, Heads, MatmulInput, ScaledSum, Tensor,
+};
+use crate::weights::{MatrixId, MatrixSpec, Role, Slice, TensorId, VectorId};
 
 /// The settings of one CCA layer.
 pub struct CcaSpec {
@@ -33,7 +36,7 @@ pub struct CcaNames {
 pub struct Cca {
     qkv_proj: MatrixId,
     conv: Arc<Convolution>,
-    o_proj: MatrixId,
+    o_proj: RowParallelLinear,
 }
 
 /// The part of the layer that has recurrent state.
@@ -47,7 +50,8 @@ struct Convolution {
 }
 
 impl Cca {
-    /// `input_norm` is the weight of the norm that the input comes from.
+    /// `input_norm` is the weight of the norm that the input comes from. Tensor parallelism deals out the KV heads, each
+    /// with all its query heads, since a key is mixed with the mean of those.
     pub fn declare(
         builder: &mut ModelBuilder,
         names: CcaNames,
@@ -57,12 +61,19 @@ impl Cca {
     ) -> Self {
         let heads = spec.shape.heads;
         let rows = [heads.query_width(), heads.kv_width(), heads.kv_width() / 2, heads.kv_width() / 2];
-        let table = declare_table(builder, &names, rows, &spec);
+        let (groups, summand) = builder.rank.slice(heads.kv);
+        let own = OwnChannels::new(heads, groups);
+        let table = declare_table(builder, &names, rows, &spec, own.clone());
         let qkv_proj = MatrixSpec::stacked(names.projections.into_iter().zip(rows), hidden_size)
             .with_input_norm(input_norm)
-            .with_role(Role::AttentionInput);
+            .with_role(Role::AttentionInput)
+            .sharded_by_rows(own.projected);
         let o_proj = MatrixSpec::single(names.output, hidden_size, heads.query_width()).with_bias(spec.bias);
-        let (shape, rotary_pairs) = (spec.shape, spec.frequencies.len() as u32);
+
+        let heads = Heads { query: own.queries.count() / heads.size, kv: own.groups.count(), ..heads };
+        let is_delayed = |channel: &u32| *channel >= rows[2];
+        let delayed_values = own.groups.times(heads.size).indices().filter(is_delayed).count() as u32;
+        let (shape, rotary_pairs) = (CcaShape { heads, delayed_values, ..spec.shape }, spec.frequencies.len() as u32);
         let pools = builder.state.kv_pools(heads);
         Self {
             qkv_proj: builder.weights.matrix(qkv_proj),
@@ -73,7 +84,7 @@ impl Cca {
                 state,
                 pools,
             }),
-            o_proj: builder.weights.matrix(o_proj),
+            o_proj: RowParallelLinear::declare(builder, o_proj, own.queries, summand),
         }
     }
 
@@ -97,12 +108,39 @@ impl Cca {
         let queries = self.conv.record(pass, &qkv)?;
         let (heads, cache) = (self.conv.shape.heads, pass.state.kv_cache(self.conv.pools));
         let mut attended = kernels::flash_attention(&mut pass.recorder, &queries, heads, cache, causality)?;
-        pass.project(&SUBLAYER_OUTPUT, self.o_proj, &mut attended, Epilogue::Store)
+        let output = pass.recorder.tensor(&SUBLAYER_OUTPUT, pass.weights[self.qkv_proj].input_width)?;
+        self.o_proj.record(pass, &mut attended, Epilogue::Store, &output)?;
+        Ok(output)
+    }
+}
+
+/// A rank's KV heads, and its channels in the layer's tensors.
+#[derive(Clone)]
+struct OwnChannels {
+    groups: Slice,
+    queries: Slice,
+    /// The queries and the keys.
+    convolved: Slice,
+    /// The queries, the keys and the values.
+    projected: Slice,
+}
+
+impl OwnChannels {
+    fn new(heads: Heads, groups: Slice) -> Self {
+        let (queries, kv) = (groups.times(heads.query_width() / heads.kv), groups.times(heads.size));
+        let convolved = Slice::concat([&queries, &kv]);
+        Self { projected: Slice::concat([&convolved, &kv]), groups, queries, convolved }
     }
 }
 
 /// Declares the small weights. `rows` are those of the four projections.
-fn declare_table(builder: &mut ModelBuilder, names: &CcaNames, rows: [u32; 4], spec: &CcaSpec) -> VectorId {
+fn declare_table(
+    builder: &mut ModelBuilder,
+    names: &CcaNames,
+    rows: [u32; 4],
+    spec: &CcaSpec,
+    own: OwnChannels,
+) -> VectorId {
     let (heads, channels, [first_size, second_size]) =
         (spec.shape.heads, spec.shape.channels(), spec.shape.conv_kernels);
     let [query, key, current, delayed] = std::array::from_fn(|part| {
@@ -125,10 +163,10 @@ fn declare_table(builder: &mut ModelBuilder, names: &CcaNames, rows: [u32; 4], s
     builder.table(parts, move |[query, key, current, delayed, first, second, first_bias, second_bias, stored]| {
         let temperature = |stored: f32| if log_temperature { stored.clamp(1e-7, 2.0).exp() } else { stored };
         let weights = CcaWeights {
-            projection_bias: [query, key, current, delayed].concat(),
-            weights: [first, second],
-            biases: [first_bias, second_bias],
-            temperatures: stored.into_iter().map(temperature).collect(),
+            projection_bias: own.projected.pick([query, key, current, delayed].concat()),
+            weights: [first, second].map(|values| own.convolved.pick(values)),
+            biases: [first_bias, second_bias].map(|values| own.convolved.pick(values)),
+            temperatures: own.groups.pick(stored).into_iter().map(temperature).collect(),
         };
         weights.table(&frequencies)
     })

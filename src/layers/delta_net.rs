@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use super::tensor_parallel::RowParallelLinear;
 use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass, Recurrence, RecurrentStateId, UniformInit};
 use crate::Result;
 use crate::kernels::{
     self, DeltaNetBuffers, DeltaNetShape, DeltaNetWeights, Epilogue, HeadOrder, IntermediateTensor, Scratch, Tensor,
 };
-use crate::weights::{GgufOrder, MatrixId, MatrixSpec, Role, TiledHeads, VectorId};
+use crate::weights::{GgufOrder, MatrixId, MatrixSpec, Role, Slice, TiledHeads, VectorId};
 
 static PROJECTED: Scratch = Scratch::new("DeltaNet input");
 
@@ -16,7 +17,7 @@ pub struct DeltaNet {
     norm: Norm,
     in_proj: MatrixId,
     rule: Arc<DeltaRule>,
-    out_proj: MatrixId,
+    out_proj: RowParallelLinear,
 }
 
 /// The part of the layer between its projections, which has the recurrent state.
@@ -31,6 +32,7 @@ struct DeltaRule {
 }
 
 impl DeltaNet {
+    /// Tensor parallelism deals out the key heads, each with the value heads that use it.
     pub fn declare(builder: &mut ModelBuilder, module: &str, norm: Norm, shape: DeltaNetShape) -> Self {
         let name = |part: &str| format!("{module}.{part}");
         let (heads, channels) = (shape.value_heads, shape.conv_dim());
@@ -44,9 +46,13 @@ impl DeltaNet {
             builder.small_param(name("dt_bias"), &[heads], UniformInit { low: -5.0, high: -2.0 }),
             builder.small_param(name("A_log"), &[heads], UniformInit { low: 0.0, high: 2.5 }),
         ];
-        let table = builder.table(parts, move |[conv_weight, norm_weight, dt_bias, a_log]| {
-            DeltaNetWeights { conv_weight, norm_weight, dt_bias, a_log }.table(shape)
-        });
+        let (own_keys, summand) = builder.rank.slice(shape.key_heads);
+        let own_heads = match shape.head_order {
+            HeadOrder::Grouped => own_keys.times(heads / shape.key_heads),
+            HeadOrder::Tiled => own_keys.repeated(heads / shape.key_heads),
+        };
+        let own_values = own_heads.times(shape.value_size);
+        let convolved = Slice::concat([&own_keys.times(shape.key_size).repeated(2), &own_values]);
 
         let [in_order, out_order] = gguf_orders(shape);
         let modules = [("z", shape.value_width()), ("qkv", channels), ("b", heads), ("a", heads)];
@@ -54,8 +60,15 @@ impl DeltaNet {
             MatrixSpec::stacked(modules.map(|(part, rows)| (name(&format!("in_proj_{part}")), rows)), norm.width)
                 .with_input_norm(norm.weight)
                 .with_role(Role::AttentionInput)
-                .with_gguf_order(in_order);
+                .with_gguf_order(in_order)
+                .sharded_by_rows(Slice::concat([&own_values, &convolved, &own_heads.repeated(2)]));
         let out_proj = MatrixSpec::single(name("out_proj"), norm.width, shape.value_width()).with_gguf_order(out_order);
+
+        let shape = DeltaNetShape { key_heads: own_keys.count(), value_heads: own_heads.count(), ..shape };
+        let table = builder.table(parts, move |[conv_weight, norm_weight, dt_bias, a_log]| {
+            let [dt_bias, a_log] = [dt_bias, a_log].map(|values| own_heads.pick(values));
+            DeltaNetWeights { conv_weight: convolved.pick(conv_weight), norm_weight, dt_bias, a_log }.table(shape)
+        });
         Self {
             norm,
             in_proj: builder.weights.matrix(in_proj),
@@ -66,7 +79,7 @@ impl DeltaNet {
                 conv_state,
                 delta_state,
             }),
-            out_proj: builder.weights.matrix(out_proj),
+            out_proj: RowParallelLinear::declare(builder, out_proj, own_values, summand),
         }
     }
 
@@ -95,7 +108,7 @@ impl Layer for DeltaNet {
         let projected = self.record_in_proj(pass, &hidden.residual)?;
         let (buffers, DeltaRule { shape, epsilon, .. }) = (self.rule.buffers(pass), &*self.rule);
         let mut output = kernels::gated_delta_net(&mut pass.recorder, &projected, *shape, buffers, *epsilon)?;
-        pass.matmul(self.out_proj, &mut output, Epilogue::Add, &hidden.residual)
+        self.out_proj.record(pass, &mut output, Epilogue::Add, &hidden.residual)
     }
 
     fn record_cache_write(&self, pass: &mut Pass, hidden: &mut Hidden) -> Result<()> {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::tensor_parallel::RowParallelLinear;
 use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass, Recurrence, RecurrentStateId, UniformInit};
 use crate::Result;
 use crate::kernels::{self, Epilogue, IntermediateTensor, MambaBuffers, MambaShape, MambaWeights, Scratch, Tensor};
-use crate::weights::{MatrixId, MatrixSpec, VectorId};
+use crate::weights::{MatrixId, MatrixSpec, Slice, VectorId};
 
 static PROJECTED: Scratch = Scratch::new("Mamba input");
 
@@ -22,7 +23,7 @@ pub struct Mamba {
     in_proj: MatrixId,
     scan: Arc<Scan>,
     gated_norm: Norm,
-    out_proj: MatrixId,
+    out_proj: RowParallelLinear,
 }
 
 /// The part of the layer that has recurrent state: the convolution and the selective scan.
@@ -35,6 +36,7 @@ struct Scan {
 }
 
 impl Mamba {
+    /// Tensor parallelism deals out whole groups, since a group's heads share their B, their C and their norm.
     pub fn declare(builder: &mut ModelBuilder, module: &str, norm: Norm, spec: &MambaSpec) -> Self {
         let shape = spec.shape;
         let name = |part: &str| format!("{module}.{part}");
@@ -49,14 +51,23 @@ impl Mamba {
             builder.small_param(name("A_log"), &[shape.heads], UniformInit { low: 0.0, high: 2.5 }),
             builder.small_param(name("D"), &[shape.heads], UniformInit { low: 0.5, high: 1.5 }),
         ];
-        let table = builder.table(parts, |[conv_weight, conv_bias, dt_bias, a_log, d]| {
-            MambaWeights { conv_weight, conv_bias, dt_bias, a_log, d }.table()
-        });
-        let gated_norm = Norm::declare(builder, &name("norm"), shape.intermediate_size(), norm.epsilon);
-        let in_proj =
-            MatrixSpec::single(name("in_proj"), shape.projection_size(), norm.width).with_input_norm(norm.weight);
+        let (groups, summand) = builder.rank.slice(shape.groups);
+        let heads = groups.times(shape.heads / shape.groups);
+        let channels = heads.times(shape.head_size);
+        let convolved = Slice::concat([&channels, &groups.times(shape.state_size).repeated(2)]);
+        let gated_norm = Norm::declare_shard(builder, &name("norm"), channels.clone(), norm.epsilon);
+        let in_proj = MatrixSpec::single(name("in_proj"), shape.projection_size(), norm.width)
+            .with_input_norm(norm.weight)
+            .sharded_by_rows(Slice::concat([&channels, &convolved, &heads]));
         let out_proj = MatrixSpec::single(name("out_proj"), norm.width, shape.intermediate_size())
             .with_input_norm(gated_norm.weight);
+
+        let shape = MambaShape { heads: heads.count(), groups: groups.count(), ..shape };
+        let table = builder.table(parts, move |[conv_weight, conv_bias, dt_bias, a_log, d]| {
+            let [conv_weight, conv_bias] = [conv_weight, conv_bias].map(|values| convolved.pick(values));
+            let [dt_bias, a_log, d] = [dt_bias, a_log, d].map(|values| heads.pick(values));
+            MambaWeights { conv_weight, conv_bias, dt_bias, a_log, d }.table()
+        });
         Self {
             norm,
             in_proj: builder.weights.matrix(in_proj.with_bias(spec.projection_bias)),
@@ -67,7 +78,7 @@ impl Mamba {
                 ssm_state,
             }),
             gated_norm,
-            out_proj: builder.weights.matrix(out_proj.with_bias(spec.projection_bias)),
+            out_proj: RowParallelLinear::declare(builder, out_proj.with_bias(spec.projection_bias), channels, summand),
         }
     }
 
@@ -83,7 +94,7 @@ impl Layer for Mamba {
         let projected = self.record_in_proj(pass, &hidden.residual)?;
         let (buffers, norm) = (self.scan.buffers(pass), self.gated_norm.loaded(pass.weights));
         let mut output = kernels::mamba2(&mut pass.recorder, &projected, self.scan.shape, buffers, norm)?;
-        pass.matmul(self.out_proj, &mut output, Epilogue::Add, &hidden.residual)
+        self.out_proj.record(pass, &mut output, Epilogue::Add, &hidden.residual)
     }
 
     fn record_cache_write(&self, pass: &mut Pass, hidden: &mut Hidden) -> Result<()> {

@@ -1,12 +1,13 @@
 //! Multi-head latent attention (MLA), dense or sparse. Only a latent and one RoPE key are cached for each token.
 
+use super::tensor_parallel::RowParallelLinear;
 use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass, PoolId, UniformInit};
 use crate::Result;
 use crate::kernels::{
     self, Columns, Epilogue, IndexerInputs, IndexerShape, IntermediateTensor, MatmulInput, MlaLayer, MlaShape, QUERIES,
     Rope, Scratch, Selection, Tensor,
 };
-use crate::weights::{HeadSplit, MatrixId, MatrixSpec, Role, VectorId};
+use crate::weights::{HeadSplit, MatrixId, MatrixSpec, Role, Slice, VectorId};
 
 static LATENTS: Scratch = Scratch::new("latent projections");
 static INDEXER_HEAD_WEIGHTS: Scratch = Scratch::new("indexer head weights");
@@ -35,6 +36,7 @@ pub enum Sparsity {
 /// `x += o_proj(attention(norm(x)))`
 pub struct Mla {
     norm: Norm,
+    /// This has the heads of this device alone.
     spec: MlaSpec,
     /// This makes `[queries or their latent | KV latent | RoPE key | indexer key]`.
     input_proj: MatrixId,
@@ -42,7 +44,7 @@ pub struct Mla {
     query_latent: Option<QueryLatent>,
     indexer: Option<Indexer>,
     kv_b_proj: MatrixId,
-    o_proj: MatrixId,
+    o_proj: RowParallelLinear,
     pool: PoolId,
 }
 
@@ -69,51 +71,54 @@ struct Prepared {
 }
 
 impl Mla {
+    /// Tensor parallelism deals out the heads. The latents, their cache and the indexer are replicated.
     pub fn declare(builder: &mut ModelBuilder, module: &str, norm: Norm, spec: MlaSpec) -> Self {
         let shape = spec.shape;
         let name = |part: &str| format!("{module}.{part}");
         let index = if let Sparsity::Indexed(index) = spec.sparsity { Some(index) } else { None };
+        let (heads, summand) = builder.rank.slice(shape.heads);
+        let queries = heads.times(shape.qk_nope_head_dim + shape.qk_rope_head_dim);
         let mut input_parts = vec![
-            (name(if shape.q_lora_rank > 0 { "q_a_proj" } else { "q_proj" }), shape.latent_start()),
-            (name("kv_a_proj_with_mqa"), shape.kv_lora_rank + shape.qk_rope_head_dim),
+            if shape.q_lora_rank > 0 {
+                ("q_a_proj", Slice::all(shape.q_lora_rank))
+            } else {
+                ("q_proj", queries.clone())
+            },
+            ("kv_a_proj_with_mqa", Slice::all(shape.kv_lora_rank + shape.qk_rope_head_dim)),
         ];
-        let mut query_parts = vec![(name("q_b_proj"), shape.query_width())];
+        let mut query_parts = vec![("q_b_proj", queries)];
         if let Some(index) = index {
-            input_parts.push((name("indexer.wk"), index.size));
-            query_parts.push((name("indexer.wq_b"), index.heads * index.size));
+            input_parts.push(("indexer.wk", Slice::all(index.size)));
+            query_parts.push(("indexer.wq_b", Slice::all(index.heads * index.size)));
         }
+        let fused = |parts: &[(&str, Slice)], input: Norm| {
+            MatrixSpec::stacked(parts.iter().map(|(part, rows)| (name(part), rows.whole())), input.width)
+                .with_input_norm(input.weight)
+                .with_role(Role::AttentionInput)
+                .sharded_by_rows(Slice::concat(parts.iter().map(|(_, rows)| rows)))
+        };
         let mut query_latent = None;
         if shape.q_lora_rank > 0 {
             let norm = Norm::declare(builder, &name("q_a_layernorm"), shape.q_lora_rank, spec.epsilon);
-            let q_b_proj = builder.weights.matrix(
-                MatrixSpec::stacked(query_parts, norm.width)
-                    .with_input_norm(norm.weight)
-                    .with_role(Role::AttentionInput),
-            );
+            let q_b_proj = builder.weights.matrix(fused(&query_parts, norm));
             query_latent = Some(QueryLatent { norm, q_b_proj });
         }
         let kv_norm = Norm::declare(builder, &name("kv_a_layernorm"), shape.kv_lora_rank, spec.epsilon);
         let split = HeadSplit { heads: shape.heads, key_rows: shape.qk_nope_head_dim, value_rows: shape.v_head_dim };
-        let kv_b_proj =
-            MatrixSpec::split_by_heads(name("kv_b_proj"), split, shape.kv_lora_rank).with_input_norm(kv_norm.weight);
+        let kv_b_proj = MatrixSpec::split_by_heads(name("kv_b_proj"), split, shape.kv_lora_rank)
+            .with_input_norm(kv_norm.weight)
+            .sharded_by_rows(heads.times(split.key_rows + split.value_rows));
+        let o_proj = MatrixSpec::single(name("o_proj"), norm.width, shape.heads * shape.v_head_dim);
         Self {
             norm,
-            input_proj: builder.weights.matrix(
-                MatrixSpec::stacked(input_parts, norm.width)
-                    .with_input_norm(norm.weight)
-                    .with_role(Role::AttentionInput),
-            ),
+            input_proj: builder.weights.matrix(fused(&input_parts, norm)),
             kv_norm,
             query_latent,
             indexer: index.map(|index| Indexer::declare(builder, &name("indexer"), norm.width, index)),
             kv_b_proj: builder.weights.matrix(kv_b_proj),
-            o_proj: builder.weights.matrix(MatrixSpec::single(
-                name("o_proj"),
-                norm.width,
-                shape.heads * shape.v_head_dim,
-            )),
+            o_proj: RowParallelLinear::declare(builder, o_proj, heads.times(shape.v_head_dim), summand),
             pool: builder.state.latent_pool(shape.cached_values()),
-            spec,
+            spec: MlaSpec { shape: MlaShape { heads: heads.count(), ..shape }, ..spec },
         }
     }
 
@@ -186,7 +191,7 @@ impl Layer for Mla {
             selection.as_ref(),
             mode.causality(),
         )?;
-        pass.matmul(self.o_proj, &mut MatmulInput::plain(&attended), Epilogue::Add, &hidden.residual)
+        self.o_proj.record(pass, &mut MatmulInput::plain(&attended), Epilogue::Add, &hidden.residual)
     }
 
     fn record_cache_write(&self, pass: &mut Pass, hidden: &mut Hidden) -> Result<()> {

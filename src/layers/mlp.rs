@@ -1,14 +1,13 @@
 //! Feed-forward networks (MLPs).
 
-use super::{AttentionMode, Hidden, Layer, ModelBuilder, Norm, Pass};
+use super::tensor_parallel::Summand;
+use super::{AttentionMode, Experts, Hidden, Layer, ModelBuilder, Norm, Pass};
 use crate::Result;
-use crate::kernels::{self, Epilogue, IntermediateTensor, MatmulInput, Routing, Scratch, Tensor};
-use crate::weights::{MatrixId, MatrixSpec, Role, TensorId};
+use crate::kernels::{Epilogue, IntermediateTensor, MatmulInput, Scratch, Tensor};
+use crate::weights::{MatrixId, MatrixSpec, Role, Slice, TensorId};
 
 static ACTIVATIONS: Scratch = Scratch::new("MLP activations");
 static CONCURRENT_OUTPUT: Scratch = Scratch::new("shared expert output");
-static EXPERT_ACTIVATIONS: Scratch = Scratch::new("expert activations");
-static EXPERT_OUTPUTS: Scratch = Scratch::new("expert outputs");
 
 /// Describes `down(activation(up(x)))`, for one network or for a stack of experts.
 pub struct FeedForwardSpec {
@@ -53,51 +52,62 @@ impl FeedForwardSpec {
         Self { up: self.up.with_input_norm(input_norm), ..self }
     }
 
+    /// Declares one network, which tensor parallelism shards by its inner channels.
     pub fn declare(self, builder: &mut ModelBuilder) -> FeedForward {
-        FeedForward {
-            up: builder.weights.matrix(self.up.with_role(Role::FeedForward)),
-            activation: self.activation,
-            down: builder.weights.matrix(self.down.with_role(Role::FeedForward)),
-        }
+        let Self { up, activation, down } = self;
+        let (channels, summand) = builder.rank.blocks(down.columns);
+        let channels = Slice::of(channels, down.columns);
+        let rows = channels.repeated(up.rows() / down.columns);
+        let down = down.sharded_by_columns(channels).adding_bias(summand.is_first());
+        let [up, down] = declare_pair(builder, [up.sharded_by_rows(rows), down]);
+        FeedForward { up, activation, down, summand }
+    }
+
+    /// Declares a stack of experts, which tensor parallelism deals out whole (expert parallelism).
+    pub fn declare_experts(self, builder: &mut ModelBuilder) -> Experts {
+        let (own, summand) = builder.rank.range(self.up.experts);
+        let [up, down] = declare_pair(builder, [self.up, self.down].map(|spec| spec.sharded_by_experts(own.clone())));
+        let combined = if summand == Summand::Duplicate { 0..0 } else { own };
+        Experts { up, activation: self.activation, down, combined, summand: builder.rank.summand() }
     }
 }
 
-/// A network or a stack of experts, without the norm before it and the residual connection around it.
+fn declare_pair(builder: &mut ModelBuilder, specs: [MatrixSpec; 2]) -> [MatrixId; 2] {
+    specs.map(|spec| builder.weights.matrix(spec.with_role(Role::FeedForward)))
+}
+
+/// A network, without the norm before it and the residual connection around it.
 pub struct FeedForward {
     pub(super) up: MatrixId,
     activation: Epilogue,
     down: MatrixId,
+    pub(super) summand: Summand,
 }
 
 impl FeedForward {
     /// Stores `network(input)` in `output`, or adds it.
     pub fn record(&self, pass: &mut Pass, input: &mut MatmulInput, epilogue: Epilogue, output: &Tensor) -> Result<()> {
+        self.record_partial(pass, input, self.summand.epilogue(epilogue), output)?;
+        self.summand.record_all_reduce(pass, output);
+        Ok(())
+    }
+
+    /// Does the same with this rank's partial sum.
+    pub(super) fn record_partial(
+        &self,
+        pass: &mut Pass,
+        input: &mut MatmulInput,
+        epilogue: Epilogue,
+        output: &Tensor,
+    ) -> Result<()> {
         let activations = pass.project(&ACTIVATIONS, self.up, input, self.activation)?;
         pass.matmul(self.down, &mut MatmulInput::plain(&activations), epilogue, output)
     }
 
-    /// Returns `network(input)`, computed concurrently with the kernels that were recorded before it.
-    pub fn record_concurrently(&self, pass: &mut Pass, input: &mut MatmulInput) -> Result<Tensor> {
+    /// Returns this rank's partial sum, computed concurrently with the kernels that were recorded before it.
+    pub(super) fn record_concurrently(&self, pass: &mut Pass, input: &mut MatmulInput) -> Result<Tensor> {
         let activations = pass.project_concurrently(&ACTIVATIONS, self.up, input, self.activation)?;
         pass.project_concurrently(&CONCURRENT_OUTPUT, self.down, &mut MatmulInput::plain(&activations), Epilogue::Store)
-    }
-
-    /// Returns the output of each of a token's top-k experts.
-    pub fn record_experts(&self, pass: &mut Pass, routing: &Routing, input: &mut MatmulInput) -> Result<Tensor> {
-        let (up, down, recorder) = (&pass.weights[self.up], &pass.weights[self.down], &mut pass.recorder);
-        let activations =
-            recorder.expanded_tensor(&EXPERT_ACTIVATIONS, routing.top_k, self.activation.output_width(up))?;
-        let outputs = recorder.expanded_tensor(&EXPERT_OUTPUTS, routing.top_k, down.rows)?;
-        kernels::expert_matmul(recorder, up, routing, input, self.activation, &activations)?;
-        kernels::expert_matmul(
-            recorder,
-            down,
-            routing,
-            &mut MatmulInput::plain(&activations),
-            Epilogue::Store,
-            &outputs,
-        )?;
-        Ok(outputs)
     }
 }
 

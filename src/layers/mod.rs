@@ -10,6 +10,7 @@ mod cca;
 mod delta_net;
 mod draft;
 mod encoder;
+mod experts;
 mod layer;
 mod mamba;
 mod mla;
@@ -25,6 +26,7 @@ mod sandwich;
 mod scaled_residual;
 mod shared_tensors;
 mod state;
+mod tensor_parallel;
 #[cfg(test)]
 mod tests;
 
@@ -37,6 +39,7 @@ pub use draft::{
     DRAFT_INPUT, DRAFT_LOGITS, DraftMethod, Drafter, EmbeddingConcat, Target, load_hidden_state, save_hidden_state,
 };
 pub use encoder::{EncoderEmbeddings, EncoderLayer, LayerNorm};
+pub use experts::Experts;
 pub use layer::{AttentionMode, Hidden, Layer};
 pub use mamba::{Mamba, MambaSpec};
 pub use mla::{Mla, MlaSpec, Sparsity};
@@ -52,3 +55,4 @@ pub use sandwich::{ParallelExpertsSpec, SandwichBlockSpec, SandwichStack};
 pub use scaled_residual::{ScaledResidual, ScaledResidualNames};
 pub use shared_tensors::{AuxHiddenStates, DraftResidual, NormedHidden};
 pub use state::{Capacity, PoolId, Recurrence, RecurrentStateId, State, StateSpec};
+pub use tensor_parallel::Rank;

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use super::tensor_parallel::VocabShard;
 use super::{
     AttentionMode, AuxHiddenStates, Block, Hidden, Layer, ModelBuilder, Norm, NormedHidden, Pass, PerLayerEmbedding,
+    Rank,
 };
 use crate::Result;
 use crate::kernels::{
-    self, Bucket, EmbeddedToken, Epilogue, IntermediateTensor, MatmulInput, RowCopy, RowMapping, Sampler, Scratch,
-    Tensor,
+    self, Bucket, Epilogue, IntermediateTensor, MatmulInput, RowCopy, RowMapping, Sampler, Scratch, Tensor,
 };
 use crate::weights::{MatrixId, MatrixSpec, Role, TensorId};
 
@@ -41,6 +42,9 @@ pub struct EmbeddingAndHead {
     pub embedding: MatrixId,
     input: HeadInput,
     pub head: MatrixId,
+    pub vocabulary: VocabShard,
+    /// This is false on a later rank of tensor parallelism if the first has the whole head.
+    makes_logits: bool,
     /// A model with these reads the tokens themselves, so it cannot start from embeddings.
     pub per_layer: Option<PerLayerEmbedding>,
     /// The logits are soft-capped at this magnitude.
@@ -55,7 +59,9 @@ impl EmbeddingAndHead {
             HeadInput::FinalNorm(norm) => norm.weight,
             HeadInput::Normed { norm_weight, .. } => norm_weight,
         };
-        let table = |module: &str| MatrixSpec::single(module.into(), vocab_size, hidden_size);
+        let rank = if builder.keeps_vocabulary_whole { Rank::default() } else { builder.rank };
+        let (vocabulary, makes_logits) = (VocabShard { rank, vocab_size }, builder.rank.is_first() || !rank.is_alone());
+        let table = |module: &str| vocabulary.shard(MatrixSpec::single(module.into(), vocab_size, hidden_size));
         let head = table(if tied { embedding } else { "lm_head" })
             .with_input_norm(norm_weight)
             .with_role(if tied { Role::TiedHead } else { Role::Head })
@@ -67,11 +73,27 @@ impl EmbeddingAndHead {
         } else {
             builder.weights.matrix(table(embedding).with_lora_name(None))
         };
-        builder.weights.set_readers(embedding, [0, if tied { builder.weights.layer } else { 0 }]);
-        Self { vocab_size, hidden_size, embedding, input, head, per_layer: None, logit_cap: None }
+        if !makes_logits {
+            builder.weights.leave_unloaded(head);
+        }
+        builder.weights.set_readers(embedding, [0, if tied && makes_logits { builder.weights.layer } else { 0 }]);
+        Self {
+            vocab_size,
+            hidden_size,
+            embedding,
+            input,
+            head,
+            vocabulary,
+            makes_logits,
+            per_layer: None,
+            logit_cap: None,
+        }
     }
 
     fn record_logits(&self, pass: &mut Pass, mut input: MatmulInput, logits: &Tensor) -> Result<()> {
+        if !self.makes_logits {
+            return Ok(());
+        }
         pass.matmul(self.head, &mut input, self.logit_cap.map_or(Epilogue::Store, Epilogue::SoftCap), logits)
     }
 
@@ -117,9 +139,9 @@ impl Model {
     ) -> Result<()> {
         let LayerRange { layers, aux_layers, defers_last_mlp } = range;
         if layers.start == 0 {
-            let table = &pass.weights[self.embedding_and_head.embedding];
-            kernels::embedding(&mut pass.recorder, table, EmbeddedToken::Own, sampler, residual)?;
-            if let Some(per_layer) = &self.embedding_and_head.per_layer {
+            let EmbeddingAndHead { embedding, vocabulary, per_layer, .. } = &self.embedding_and_head;
+            vocabulary.record_look_up(pass, *embedding, sampler, residual)?;
+            if let Some(per_layer) = per_layer {
                 per_layer.record(pass, sampler, residual)?;
             }
             keep_aux_hidden_state(pass, residual, aux_layers, 0)?;
@@ -155,7 +177,7 @@ impl Model {
         Ok(inputs)
     }
 
-    /// Records the logits of the step's outputs.
+    /// Records the logits of the step's outputs, for this rank's tokens.
     pub fn record_head(&self, pass: &mut Pass, residual: &Tensor, logits: &Tensor) -> Result<()> {
         let input = match self.embedding_and_head.input {
             HeadInput::FinalNorm(norm) => norm.of(pass.weights, residual),

@@ -1,6 +1,9 @@
 //! A mixture of experts (MoE) whose router is one linear layer.
 
-use super::{AttentionMode, FeedForward, FeedForwardSpec, Hidden, Layer, ModelBuilder, Norm, Pass, UniformInit};
+use super::tensor_parallel::Summand;
+use super::{
+    AttentionMode, Experts, FeedForward, FeedForwardSpec, Hidden, Layer, ModelBuilder, Norm, Pass, UniformInit,
+};
 use crate::Result;
 use crate::kernels::{
     self, Epilogue, IntermediateTensor, MatmulInput, RouterSpec, Routing, Scratch, SharedOutput, Tensor,
@@ -80,7 +83,7 @@ pub struct MoeLayerSpec {
 pub struct Moe {
     norm: Norm,
     router: LinearRouter,
-    routed: FeedForward,
+    routed: Experts,
     shared: Option<FeedForward>,
     latent: Option<LatentProjections>,
 }
@@ -102,36 +105,45 @@ impl Moe {
         Self {
             norm,
             router: router.declare(builder, norm.width),
-            routed: routed.declare(builder),
+            routed: routed.declare_experts(builder),
             shared: shared.map(|shared| shared.with_input_norm(norm.weight).declare(builder)),
             latent: latent.map(|[down, up]| LatentProjections {
                 down: builder.weights.matrix(down.with_input_norm(norm.weight)),
-                up: builder.weights.matrix(up),
+                up: builder.weights.matrix(up.adding_bias(builder.rank.is_first())),
             }),
         }
+    }
+
+    /// Writes this rank's partial sum to the residual stream: that of its experts, and of its channels of the shared one.
+    fn record_partial(&self, pass: &mut Pass, residual: &Tensor) -> Result<()> {
+        let input = &mut self.norm.of(pass.weights, residual);
+        let (routing, gate) = &mut self.router.record(pass, input)?;
+        let shared = self.shared.as_ref().filter(|shared| shared.summand != Summand::Duplicate);
+        let mut epilogue = self.routed.summand.epilogue(Epilogue::Add);
+
+        let Some(projections) = self.latent else {
+            let outputs = self.routed.record(pass, routing, input)?;
+            let shared = shared.map(|shared| shared.record_concurrently(pass, input)).transpose()?;
+            let shared = shared.as_ref().map(|output| SharedOutput { output, gate: gate.as_ref() });
+            return kernels::moe_combine(&mut pass.recorder, routing, &outputs, None, shared, epilogue, residual);
+        };
+        let latent = &pass.project(&LATENT, projections.down, input, Epilogue::Store)?;
+        let outputs = self.routed.record(pass, routing, &mut MatmulInput::plain(latent))?;
+        // `input` is made from the residual on demand, so its last reader has to be the first to change the residual.
+        if let Some(shared) = shared {
+            shared.record_partial(pass, input, epilogue, residual)?;
+            epilogue = Epilogue::Add;
+        }
+        kernels::moe_combine(&mut pass.recorder, routing, &outputs, None, None, Epilogue::Store, latent)?;
+        pass.matmul(projections.up, &mut MatmulInput::plain(latent), epilogue, residual)
     }
 }
 
 impl Layer for Moe {
     fn record(&self, pass: &mut Pass, hidden: &mut Hidden, _: AttentionMode) -> Result<()> {
-        let residual = &hidden.residual;
-        let input = &mut self.norm.of(pass.weights, residual);
-        let (routing, gate) = &self.router.record(pass, input)?;
-
-        let Some(projections) = self.latent else {
-            let outputs = self.routed.record_experts(pass, routing, input)?;
-            let shared = self.shared.as_ref().map(|shared| shared.record_concurrently(pass, input)).transpose()?;
-            let shared = shared.as_ref().map(|output| SharedOutput { output, gate: gate.as_ref() });
-            return kernels::moe_combine(&mut pass.recorder, routing, &outputs, shared, Epilogue::Add, residual);
-        };
-        let latent = &pass.project(&LATENT, projections.down, input, Epilogue::Store)?;
-        let outputs = self.routed.record_experts(pass, routing, &mut MatmulInput::plain(latent))?;
-        // `input` is made from the residual on demand, so its last reader has to be the first to change the residual.
-        if let Some(shared) = &self.shared {
-            shared.record(pass, input, Epilogue::Add, residual)?;
-        }
-        kernels::moe_combine(&mut pass.recorder, routing, &outputs, None, Epilogue::Store, latent)?;
-        pass.matmul(projections.up, &mut MatmulInput::plain(latent), Epilogue::Add, residual)
+        self.record_partial(pass, &hidden.residual)?;
+        self.routed.summand.record_all_reduce(pass, &hidden.residual);
+        Ok(())
     }
 
     /// A MoE layer has no cache.

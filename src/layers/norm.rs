@@ -2,7 +2,7 @@
 
 use super::{ModelBuilder, UniformInit};
 use crate::kernels::{MatmulInput, RmsNorm, Tensor};
-use crate::weights::{TensorId, VectorId, Weights};
+use crate::weights::{Slice, TensorId, VectorId, Weights};
 
 /// A declared RMS norm.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +18,13 @@ impl Norm {
     pub fn declare(builder: &mut ModelBuilder, module: &str, width: u32, epsilon: f32) -> Self {
         let weight = Self::declare_weight(builder, module, width);
         Self { weight, vector: builder.weights.upload(weight), width, epsilon }
+    }
+
+    /// Declares a norm within groups of channels, of which the device has only some.
+    pub(super) fn declare_shard(builder: &mut ModelBuilder, module: &str, channels: Slice, epsilon: f32) -> Self {
+        let (weight, width) = (Self::declare_weight(builder, module, channels.whole()), channels.count());
+        let vector = builder.weights.derive(vec![weight], move |weight| channels.pick(weight.concat()));
+        Self { weight, vector, width, epsilon }
     }
 
     /// Declares only the weight, for a norm that is a part of another kernel's table.

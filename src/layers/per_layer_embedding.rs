@@ -4,9 +4,10 @@
 use std::f32::consts::FRAC_1_SQRT_2;
 
 use super::shared_tensors::PerLayerInputs;
+use super::tensor_parallel::VocabShard;
 use super::{ModelBuilder, Norm, Pass};
 use crate::Result;
-use crate::kernels::{self, EmbeddedToken, Epilogue, Gating, MatmulInput, Sampler, Scratch, Tensor};
+use crate::kernels::{self, Epilogue, Gating, MatmulInput, Sampler, Scratch, Tensor};
 use crate::weights::{MatrixId, MatrixSpec, Role};
 
 static PROJECTED: Scratch = Scratch::new("projected embeddings");
@@ -40,6 +41,7 @@ pub struct PerLayerEmbeddingSpec {
 pub struct PerLayerEmbedding {
     shape: PerLayerShape,
     table: MatrixId,
+    vocabulary: VocabShard,
     projection: MatrixId,
     norm: Norm,
 }
@@ -51,9 +53,11 @@ impl PerLayerEmbedding {
         let width = shape.inputs().width;
         builder.enter_layer(0);
         let table = MatrixSpec::single(table.into(), table_rows, width).with_role(Role::Lookup).with_lora_name(None);
+        let vocabulary = VocabShard { rank: builder.rank, vocab_size: table_rows };
         Self {
             shape,
-            table: builder.weights.matrix(table),
+            table: builder.weights.matrix(vocabulary.shard(table)),
+            vocabulary,
             // This small matrix feeds every layer.
             projection: builder.weights.matrix(MatrixSpec::single(projection.into(), width, hidden_size).unquantised()),
             norm: Norm::declare(builder, norm, shape.width, epsilon),
@@ -63,7 +67,7 @@ impl PerLayerEmbedding {
     /// `embeddings` has the rows of the model's own embedding table, before any scaling.
     pub(super) fn record(&self, pass: &mut Pass, sampler: &Sampler, embeddings: &Tensor) -> Result<()> {
         let inputs = &self.shape.inputs().tensor(pass)?;
-        kernels::embedding(&mut pass.recorder, &pass.weights[self.table], EmbeddedToken::Own, sampler, inputs)?;
+        self.vocabulary.record_look_up(pass, self.table, sampler, inputs)?;
         let projected =
             &pass.project(&PROJECTED, self.projection, &mut MatmulInput::plain(embeddings), Epilogue::Store)?;
         let (norm, width) = (self.norm.loaded(pass.weights), self.shape.width);

@@ -35,7 +35,7 @@ pub use registry::FAMILIES;
 use registry::Family;
 
 use crate::config::{CONFIG_FILE, Config};
-use crate::layers::{Drafter, Model, ModelBuilder};
+use crate::layers::{Drafter, Model, ModelBuilder, Rank};
 use crate::weights::{Checkpoint, Manifest, TensorIndex, resolve_tied_head};
 use crate::{Error, RequestError, Result};
 
@@ -65,6 +65,15 @@ pub async fn read_checkpoint(checkpoint: &Checkpoint) -> Result<(Config, Option<
 
 /// Declares the model that `config` describes, or only its first `layer_limit` layers.
 pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, ModelBuilder)> {
+    declare_with(config, layer_limit, ModelBuilder::default())
+}
+
+/// Does the same with an empty `builder` that says how to shard the model. What is added to it later is not sharded.
+pub fn declare_with(
+    config: &Config,
+    layer_limit: Option<u32>,
+    mut builder: ModelBuilder,
+) -> Result<(Model, ModelBuilder)> {
     if bert::is_encoder(config) {
         return Err(
             config.refuse("model_type", "is that of an encoder, which embeds or reranks texts and generates none")
@@ -78,7 +87,6 @@ pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Mode
     if has_layer_configs && family.model_type != gemma4::GEMMA4.model_type {
         return Err(config.refuse("per_layer_config", "gives layers configs of their own, which is not supported"));
     }
-    let mut builder = ModelBuilder::default();
     accept_transformers_names(&mut builder.weights);
     if config.file_name() == CONFIG_FILE {
         builder.weights.defaulted_keys = config.defaulted_sizes();
@@ -86,7 +94,7 @@ pub fn declare(config: &Config, layer_limit: Option<u32>) -> Result<(Model, Mode
         builder.weights.gguf_file = Some(config.file_name().into());
     }
     let model = (family.declare)(config, &mut builder, layer_limit.map_or(usize::MAX, |limit| limit as usize))?;
-    Ok((model, builder))
+    Ok((model, ModelBuilder { rank: Rank::default(), ..builder }))
 }
 
 /// Whether `config` names a family that generates text. Only its `architectures` and its `model_type` are read.

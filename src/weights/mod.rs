@@ -69,6 +69,7 @@ pub(crate) use source::{Bytes, Pending, Source};
 pub(crate) use spec::gguf_order::{GgufOrder, TiledHeads};
 pub(crate) use spec::manifest::{Manifest, MatrixId, RandomInit, TensorId, VectorId};
 pub(crate) use spec::matrix::{HeadSplit, MatrixSpec, Role};
+pub(crate) use spec::slice::Slice;
 #[cfg(test)]
 pub(crate) use testing::{
     EditedFiles, FloatValues, MATRIX_BINDING_BYTES, dequantise, grouped_formats, loaded_bytes, message, quantise,

@@ -1,4 +1,4 @@
-"""A model on several logical devices, and on two MPI ranks."""
+"""A model on several logical devices, and on MPI ranks."""
 
 import json
 import os
@@ -23,25 +23,67 @@ def run(*command):
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600, check=False)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_logits_match_the_reference(name, tmp_path):
-    fixture, ids, out = FIXTURES / name, tmp_path / "ids.json", tmp_path / "logits.safetensors"
+def assert_logits_match(name, folder, launcher, *options):
+    fixture, ids, out = FIXTURES / name, folder / "ids.json", folder / "logits.safetensors"
     (_, vocabulary), expected = read_tensor(fixture / "expected.safetensors", "logits")
     ids.write_text(json.dumps(read_tensor(fixture / "expected.safetensors", "input_ids", "I32")[1][:60]))
-    layers = json.loads(run(WARPWEFT, "inspect", "--model", fixture, "--gpu-memory=1GB", "--json").stdout)["layers"]
     command = [WARPWEFT, "logits", "--model", fixture, "--ids", ids, "--out", out, "--precision=exact", "--chunk=20"]
-    for split in [[*command, "--device", ",".join("0" * layers)], [*TWO_RANKS, *command]]:
-        done = run(*split)
-        assert done.returncode == 0, done.stderr
-        assert max(position_errors(read_tensor(out, "logits")[1], expected[: 60 * vocabulary], vocabulary)) < 2e-4
-        out.unlink()
+    done = run(*launcher, *command, *options)
+    assert done.returncode == 0, done.stderr
+    assert max(position_errors(read_tensor(out, "logits")[1], expected[: 60 * vocabulary], vocabulary)) < 2e-4
+    out.unlink()
+    return done.stderr
 
 
-def test_ranks_serve_batches_prefixes_and_a_draft_until_one_of_them_dies():
+def inspect(model, *options):
+    return run(WARPWEFT, "inspect", "--model", model, "--gpu-memory=24GB", *options)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_match_the_reference(name, tmp_path):
+    layers = json.loads(inspect(FIXTURES / name, "--json").stdout)["layers"]
+    assert_logits_match(name, tmp_path, [], "--device", ",".join("0" * layers))
+    assert_logits_match(name, tmp_path, TWO_RANKS)
+
+
+def test_logits_match_the_reference_under_tensor_parallelism(tmp_path):
+    name, tensor = "nemotron-h-moe", "--parallel=tensor"
+    assert_logits_match(name, tmp_path, [], tensor, "--device=0,0")
+    assert "has shard 2 of 2 of layers 0 to 6" in assert_logits_match(name, tmp_path, TWO_RANKS, tensor)
+    said = assert_logits_match(name, tmp_path, [*MPIRUN, "-n", "4"], tensor, "--split=3")
+    assert re.search(r"rank 2 .* has shard 1 of 2 of layers 0 to 2", said)
+
+
+def test_inspect_shows_each_devices_shard(tmp_path):
+    shutil.copy(ROOT / "models/ripple-65b-preview.json", tmp_path / "config.json")
+    options = ["--quant=q4", "--parallel=tensor", "--device=0,1"]
+    placement = json.loads(inspect(tmp_path, *options, "--json").stdout)["placement"]
+    assert [(part["rank"], part["ranks"], part["first_layer"]) for part in placement] == [(0, 2, 0), (1, 2, 0)]
+    assert all(15e9 < part["gpu_weight_bytes"] < 22e9 for part in placement)
+    assert "shard 2 of 2 of layers 0 to" in inspect(tmp_path, *options).stdout
+    refused = inspect(tmp_path, *options, "--split=10,20")
+    assert refused.returncode == 1
+    assert "needs 3, 6, 9, … of them, not 2" in refused.stderr
+
+
+def test_the_benchmark_times_one_rank_alone():
+    work = ["--prompt=20", "--generate=2", "--repeat=1", "--precision=exact", "--json"]
+    command = [WARPWEFT.with_name("warpweft-bench"), "--model", FIXTURES / "llama", *work]
+    whole, rank = (json.loads(run(*command, *options).stdout) for options in ([], ["--one-rank-of=2"]))
+    assert whole["all_reduce"] is None
+    assert rank["all_reduce"]["ranks"] == 2
+    assert rank["all_reduce"]["decode_s"] > 0
+    assert rank["bytes_per_token"] < 0.7 * whole["bytes_per_token"]
+
+
+@pytest.mark.parametrize("parallel", ["layers", "tensor"])
+def test_ranks_serve_batches_prefixes_and_a_draft_until_one_of_them_dies(parallel):
     name, prompts = "sarvam-mla-eagle3", [tokens(0, 32) + tokens(seed, 9) for seed in range(1, 4)]
     with fixture_server(name) as server:
         expected = [server.ids(prompt, max_tokens=30) for prompt in prompts]
-    with fixture_server(name, f"--draft={FIXTURES / name}/draft", launcher=TWO_RANKS) as server:
+    with fixture_server(
+        name, f"--draft={FIXTURES / name}/draft", f"--parallel={parallel}", launcher=TWO_RANKS
+    ) as server:
         with ThreadPoolExecutor(3) as pool:
             assert list(pool.map(lambda prompt: server.ids(prompt, max_tokens=30), prompts)) == expected
         metrics = server.metrics()

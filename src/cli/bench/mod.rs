@@ -9,14 +9,14 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::{Parser, value_parser};
-use report::Report;
+use report::{AllReduce, Report};
 use workload::{Phase, Workload};
 
 use super::output::parse_arguments;
-use super::{ModelArgs, exit_with, init_logger, job, print, print_json};
+use super::{ModelArgs, exit_with, init_logger, job, print, print_json, progress_bars};
 use crate::embedding::Task;
 use crate::engine::{KernelTime, MAX_SEQUENCES, MAX_STEP_ROWS, copy_bytes_per_second};
-use crate::{Checkpoint, Draft, Engine, EngineOptions, Gpu, HubFiles, Occupancy, Result};
+use crate::{Checkpoint, Draft, Engine, EngineOptions, Error, Gpu, HubFiles, Occupancy, Result};
 
 /// Timings are discarded for this long, since an idle GPU runs at a low clock.
 const WARM_UP: Duration = Duration::from_secs(1);
@@ -54,6 +54,9 @@ struct BenchArgs {
     /// Also time steps of N rows of one sequence, with all their logits; with --draft, whole verify steps of N rows too
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_STEP_ROWS as i64))]
     verify: Option<u32>,
+    /// Time one GPU's share under tensor parallelism over N, with real round trips through the host
+    #[arg(long, value_name = "N", conflicts_with_all = ["split", "parallel"], value_parser = value_parser!(u32).range(2..=64))]
+    one_rank_of: Option<u32>,
     /// Add the time and bandwidth of each kernel
     #[arg(long)]
     profile: bool,
@@ -130,7 +133,13 @@ async fn load(args: &BenchArgs, draft_config: Option<String>) -> Result<Loaded> 
     // The rounds rely on what `fill_cache` has left, however long they take.
     options.cache_idle = Duration::MAX;
     let start = Instant::now();
-    let engine = job::load(&gpus, &checkpoint, &options).await?;
+    let engine = match (args.one_rank_of, &gpus[..]) {
+        (None, _) => job::load(&gpus, &checkpoint, &options).await?,
+        (Some(ranks), [gpu]) if !job::is_split_over_ranks() => {
+            Engine::load_first_rank(gpu, ranks as usize, &checkpoint, &options, &mut progress_bars()).await?
+        }
+        (Some(_), _) => return Err(Error::request("--one-rank-of takes one --device, and no MPI job")),
+    };
     Ok(Loaded { engine, gpus, has_draft, seconds: start.elapsed().as_secs_f64() })
 }
 
@@ -159,10 +168,18 @@ async fn measure(args: &BenchArgs, loaded: &mut Loaded, batch: usize, warm_up: D
         gpu_bytes: gpus.iter().map(Gpu::allocated_bytes).sum(),
         copy_bytes_per_s: copy_bytes_per_second(gpu).await?,
         load_s: *load_s,
+        all_reduce: None,
         prefill_profile: None,
         decode_profile: None,
         verify_profile: None,
     };
+    if let Some(ranks) = args.one_rank_of.map(|ranks| ranks as usize) {
+        report.all_reduce = Some(AllReduce {
+            ranks,
+            decode_s: engine.all_reduce_seconds(ranks, batch).await?,
+            prefill_s: engine.all_reduce_seconds(ranks, MAX_STEP_ROWS).await?,
+        });
+    }
     if args.profile {
         report.prefill_profile =
             profile(engine, Workload { tokens: prefill.tokens.min(MAX_STEP_ROWS), sequences: 1, ..prefill }).await?;

@@ -22,9 +22,20 @@ pub struct Report {
     pub copy_bytes_per_s: f64,
     pub gpu_bytes: u64,
     pub load_s: f64,
+    pub all_reduce: Option<AllReduce>,
     pub prefill_profile: Option<Vec<KernelTime>>,
     pub decode_profile: Option<Vec<KernelTime>>,
     pub verify_profile: Option<Vec<KernelTime>>,
+}
+
+/// The round trip of one all-reduce, for one of so many ranks of tensor parallelism that was timed alone.
+#[derive(serde::Serialize)]
+pub struct AllReduce {
+    pub ranks: usize,
+    /// For a row of each sequence.
+    pub decode_s: f64,
+    /// For a whole chunk of prefill.
+    pub prefill_s: f64,
 }
 
 impl fmt::Display for Report {
@@ -33,6 +44,13 @@ impl fmt::Display for Report {
         writeln!(out, "load     {:.2} s, {} of GPU memory", self.load_s, size::show(self.gpu_bytes))?;
         if self.batch > 1 {
             writeln!(out, "batch    {} sequences", self.batch)?;
+        }
+        if let Some(AllReduce { ranks, decode_s, prefill_s }) = self.all_reduce {
+            let [decode, prefill] = [decode_s, prefill_s].map(|seconds| seconds * 1e6);
+            writeln!(
+                out,
+                "rank     1 of {ranks}, alone; an all-reduce takes {decode:.0} µs in decode, {prefill:.0} µs in prefill"
+            )?;
         }
         if let Some(tps) = self.prefill_tps {
             writeln!(out, "prefill  {tps:.1} tokens/s")?;

@@ -3,6 +3,7 @@
 use super::device::DeviceMemory;
 use super::memory_plan::{MemoryPlan, how_many_fit, largest_that_fits, pages_of, tokens_of};
 use crate::engine::cache::{CacheConfig, CacheSize, STATES_PER_SEQUENCE, fewest_states};
+use crate::engine::runner::name_part;
 use crate::error::{Alternatives, DoesNotFit};
 use crate::weights::Partition;
 
@@ -159,10 +160,10 @@ impl MemoryPlan {
     /// `movable` is the bytes of experts that host memory could take.
     fn over_budget(&self, device: &DeviceMemory, budget: u64, movable: u64) -> Box<DoesNotFit> {
         let needed = self.total_bytes(self.min_context) - movable;
-        let subject = if self.layers.start == 0 && self.step_buffers.has_head {
-            "the model needs".into()
-        } else {
-            format!("layers {} to {} need", self.layers.start, self.layers.end - 1)
+        let subject = match (self.rank.is_alone(), name_part(&self.layers, self.rank)) {
+            (true, _) if self.layers.start == 0 && self.step_buffers.samples => "the model needs".into(),
+            (true, layers) => format!("{layers} need"),
+            (false, shard) => format!("{shard} needs"),
         };
         let moved =
             if movable > 0 { format!(" even with {} of experts in host memory", size(movable)) } else { String::new() };

@@ -23,7 +23,7 @@ use crate::engine::options::EngineOptions;
 use crate::engine::runner::StepBufferShape;
 use crate::gpu::Caps;
 use crate::kernels::PAGE_TOKENS;
-use crate::layers::StateSpec;
+use crate::layers::{Rank, StateSpec};
 use crate::weights::{Layout, Partition};
 use crate::{KvFormat, Quant, Result};
 
@@ -42,6 +42,7 @@ pub struct MemoryPlan {
     /// The part of the weights that is experts, and so could stay in host memory.
     pub(super) expert_bytes: u64,
     pub(super) layers: Range<usize>,
+    pub(super) rank: Rank,
     /// The scratch that the plans allocate as they are recorded. It does not depend on the number of sequences.
     activation_bytes: u64,
     /// The memory that is set aside beyond all buffers.
@@ -123,6 +124,7 @@ impl MemoryPlan {
             step_buffers: spec.step_buffer_shape(&layers, options.draft.is_some()),
             state: spec.state(&layers),
             layers,
+            rank: spec.rank,
             kv_format: options.kv_format(),
             caps,
             max_sequences: options.max_sequences,

@@ -11,9 +11,10 @@ use crate::engine::runner::StageConfig;
 use crate::error::{DoesNotFit, FormatSize};
 use crate::{Error, Quant, Result};
 
-/// Returns a stage for each device, in the order of the layers. It fails if any stage does not fit.
+/// Returns the settings of each device: for one stage after the other, those of each rank that `specs` has the model for.
+/// It fails if any device's part does not fit.
 pub fn configure_stages(
-    spec: &ModelSpec,
+    specs: &[ModelSpec],
     devices: &[DeviceMemory],
     options: &EngineOptions,
 ) -> Result<Vec<StageConfig>> {
@@ -21,10 +22,12 @@ pub fn configure_stages(
     // Unless every budget is known, the devices count as equal.
     let budgets: Option<Vec<u64>> = devices.iter().map(|device| device.free_bytes).collect();
     let budgets = budgets.unwrap_or(vec![1; devices.len()]);
-    let partition = partition_layers(&spec.layer_bytes(options.quant)?, &budgets, &options.split)?;
+    let budgets: Vec<u64> = budgets.into_iter().step_by(specs.len()).collect();
+    let partition = partition_layers(&specs[0].layer_bytes(options.quant)?, &budgets, &options.split)?;
+    let parts = partition.iter().flat_map(|layers| specs.iter().map(move |spec| (spec, layers.clone())));
 
     let mut allocations = Vec::new();
-    for (device, layers) in devices.iter().zip(partition) {
+    for (device, (spec, layers)) in devices.iter().zip(parts) {
         let planner = MemoryPlanner::new(spec, layers, options);
         let plan = planner.plan(options.quant, device.caps)?;
         match plan.fit(device) {
@@ -39,7 +42,8 @@ pub fn configure_stages(
     let cache = caches.reduce(CacheConfig::common).expect("a partition has at least one device");
     Ok(allocations
         .into_iter()
-        .map(|Allocation { partition, .. }| spec.stage_config(options, partition, cache))
+        .zip(specs.iter().cycle())
+        .map(|(Allocation { partition, .. }, spec)| spec.stage_config(options, partition, cache))
         .collect())
 }
 
@@ -69,6 +73,12 @@ pub struct Placed {
     pub device: String,
     pub first_layer: usize,
     pub layers: usize,
+    /// The device's number among the `ranks` of tensor parallelism that share these layers.
+    pub rank: u32,
+    pub ranks: u32,
+    /// Says the same in words.
+    #[serde(skip)]
+    pub part: String,
     /// The weights in the device's own memory.
     pub gpu_weight_bytes: u64,
     /// The part of `gpu_weight_bytes` that is experts.
@@ -84,16 +94,21 @@ pub async fn place(
     options: &EngineOptions,
     devices: &[DeviceMemory],
 ) -> Result<Vec<Placed>> {
-    let spec = ModelSpec::with_options(checkpoint, options).await?;
-    let layout = spec.layout(options.quant)?;
+    let specs =
+        ModelSpec::of_ranks(checkpoint, options, crate::engine::parallel::ranks_per_stage(devices.len(), options)?)
+            .await?;
     let mut placed = Vec::new();
-    for (stage, device) in configure_stages(&spec, devices, options)?.into_iter().zip(devices) {
-        let layers = &stage.partition.layers;
+    for (stage, device) in configure_stages(&specs, devices, options)?.into_iter().zip(devices) {
+        let (spec, layers) = (&specs[stage.rank.index as usize], &stage.partition.layers);
+        let layout = spec.layout(options.quant)?;
         let [gpu_expert_bytes, host_expert_bytes] = layout.expert_bytes(&spec.builder.weights, &stage.partition);
         placed.push(Placed {
             device: device.name.clone(),
             first_layer: layers.start,
             layers: layers.len(),
+            rank: stage.rank.index,
+            ranks: stage.rank.count,
+            part: stage.part(),
             gpu_weight_bytes: spec.weight_bytes(&layout, options.quant, layers)? - host_expert_bytes,
             gpu_expert_bytes,
             host_expert_bytes,

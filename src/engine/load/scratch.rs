@@ -63,7 +63,7 @@ fn with_placeholders<T>(
     let shape = spec.step_buffer_shape(&config.partition.layers, config.speculates);
     record(PlanSource {
         model: &spec.model,
-        drafter: spec.draft.as_ref().filter(|_| shape.has_head).map(|draft| &*draft.drafter),
+        drafter: spec.draft.as_ref().filter(|_| shape.samples).map(|draft| &*draft.drafter),
         config,
         memory: &placeholder_memory(placeholders, spec, layout, config)?,
         buffers: &StepBuffers::new(placeholders, shape, &config.cache, config.cache.limit())?,

@@ -7,7 +7,7 @@ use crate::engine::cache::{CacheConfig, CacheSize};
 use crate::engine::options::{Draft, EngineOptions};
 use crate::engine::runner::{ModelMemory, StageConfig, StepBufferShape};
 use crate::gpu::Allocator;
-use crate::layers::{DraftMethod, Drafter, Model, ModelBuilder, StateSpec};
+use crate::layers::{DraftMethod, Drafter, Model, ModelBuilder, Rank, StateSpec};
 use crate::weights::{BaseModel, Layout, LoraAdapters, Partition, TensorIndex, Weights};
 use crate::{Checkpoint, Error, Quant, Result, models};
 
@@ -17,6 +17,10 @@ pub struct ModelSpec {
     pub builder: ModelBuilder,
     pub adapters: LoraAdapters,
     pub draft: Option<DraftSpec>,
+    /// The rank of tensor parallelism that the layers are sharded for.
+    pub rank: Rank,
+    /// See [`StageConfig::has_draft_head`]. A later rank knows this, but has no draft.
+    has_draft_head: bool,
     pub(super) config: Config,
     /// The headers of the stored tensors. A folder with only a config has none.
     tensors: Option<TensorIndex>,
@@ -46,14 +50,46 @@ impl DraftFiles {
 
 impl ModelSpec {
     pub async fn new(checkpoint: &Checkpoint) -> Result<Self> {
+        Self::declare(checkpoint, Rank::default(), false).await
+    }
+
+    async fn declare(checkpoint: &Checkpoint, rank: Rank, has_draft_head: bool) -> Result<Self> {
         let (config, tensors) = models::read_checkpoint(checkpoint).await?;
-        let (model, builder) = models::declare(&config, checkpoint.layer_limit())?;
-        Ok(Self { model, builder, adapters: LoraAdapters::default(), draft: None, config, tensors })
+        let builder = ModelBuilder { rank, keeps_vocabulary_whole: has_draft_head, ..ModelBuilder::default() };
+        let (model, builder) = models::declare_with(&config, checkpoint.layer_limit(), builder)?;
+        let adapters = LoraAdapters::default();
+        Ok(Self { model, builder, adapters, draft: None, rank, has_draft_head, config, tensors })
     }
 
     /// Also checks the options, declares their draft, and matches their LoRA adapters with the model's matrices.
     pub async fn with_options(checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Self> {
-        let mut spec = Self::new(checkpoint).await?;
+        Self::new(checkpoint).await?.completed(checkpoint, options).await
+    }
+
+    /// Does the same for each of so many `ranks` of tensor parallelism. Only the first has the draft.
+    pub async fn of_ranks(checkpoint: &Checkpoint, options: &EngineOptions, ranks: usize) -> Result<Vec<Self>> {
+        let whole = Self::with_options(checkpoint, options).await?;
+        if ranks == 1 {
+            return Ok(vec![whole]);
+        }
+        let mut specs = Vec::new();
+        for index in 0..ranks as u32 {
+            let spec = Self::declare(checkpoint, Rank { index, count: ranks as u32 }, whole.has_draft_head).await?;
+            let draft = options.draft.clone().filter(|_| index == 0);
+            specs.push(spec.completed(checkpoint, &EngineOptions { draft, ..options.clone() }).await?);
+        }
+        Ok(specs)
+    }
+
+    /// Declares the model for a device other than the engine's.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub async fn of_stage(checkpoint: &Checkpoint, adapters: &[Checkpoint], config: &StageConfig) -> Result<Self> {
+        let options = EngineOptions { adapters: adapters.to_vec(), ..EngineOptions::default() };
+        Self::declare(checkpoint, config.rank, config.has_draft_head).await?.completed(checkpoint, &options).await
+    }
+
+    async fn completed(self, checkpoint: &Checkpoint, options: &EngineOptions) -> Result<Self> {
+        let mut spec = self;
         options.check(&spec.model)?;
         match &options.draft {
             None | Some(Draft::Ngram) => {}
@@ -62,6 +98,7 @@ impl ModelSpec {
                 Error::Checkpoint(format!("the draft {} cannot serve this model: {cause}", draft.name()))
             })?,
         }
+        spec.has_draft_head |= spec.draft.as_ref().is_some_and(|it| it.drafter.method() != DraftMethod::DraftModel);
         let manifest = &spec.builder.weights;
         let base = BaseModel { checkpoint, config: &spec.config, tensors: spec.tensors.as_ref(), manifest };
         Ok(Self { adapters: LoraAdapters::find(&options.adapters, base).await?, ..spec })
@@ -122,7 +159,8 @@ impl ModelSpec {
         StepBufferShape {
             hidden_size: self.model.embedding_and_head.hidden_size,
             vocab_size: self.model.embedding_and_head.vocab_size,
-            has_head: self.has_head(layers),
+            samples: self.has_head(layers) && self.rank.is_first(),
+            head_shard_size: self.model.embedding_and_head.vocabulary.own_size().filter(|_| self.has_head(layers)),
             has_drafter: self.draft.is_some(),
             speculates,
         }
@@ -137,11 +175,13 @@ impl ModelSpec {
     ) -> StageConfig {
         StageConfig {
             partition,
+            rank: self.rank,
             cache,
             quant: options.quant,
             precision: options.precision,
             kv_format: options.kv_format(),
             speculates: options.draft.is_some(),
+            has_draft_head: self.has_draft_head,
             aux_layers: self.draft.as_ref().map_or(Vec::new(), |draft| draft.drafter.aux_layers().to_vec()),
             has_lora: !options.adapters.is_empty(),
             chunk: options.chunk.min(crate::kernels::MAX_ROWS),

@@ -4,17 +4,19 @@ use super::fit::size;
 use super::scratch::precompiled_variants;
 use super::spec::ModelSpec;
 use crate::engine::runner::{LoadedModel, ModelRunner, StageConfig};
-use crate::gpu::Caps;
+use crate::gpu::{Caps, Group};
 use crate::weights::{Partition, Weights};
 use crate::{Checkpoint, Gpu, Progress, Result, kernels};
 
-/// `caps` are the device's capabilities, less those that failed the self-check.
+/// `caps` are the device's capabilities, less those that failed the self-check. Under tensor parallelism, `group`
+/// leads to the stage's other ranks.
 pub async fn upload(
     gpu: &Gpu,
     caps: Caps,
     checkpoint: &Checkpoint,
     spec: ModelSpec,
     config: StageConfig,
+    group: Option<Group>,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<ModelRunner> {
     let manifest = &spec.builder.weights;
@@ -41,7 +43,8 @@ pub async fn upload(
 
     let memory = spec.allocate_state(&gpu.into(), &config, config.cache.initial, weights, draft_weights)?;
     let shape = spec.step_buffer_shape(&config.partition.layers, config.speculates);
-    let loaded = LoadedModel { model: spec.model, drafter: spec.draft.map(|draft| draft.drafter), config, memory };
+    let loaded =
+        LoadedModel { model: spec.model, drafter: spec.draft.map(|draft| draft.drafter), config, memory, group };
     compilation.finish().await;
     // A browser reports a failed allocation late, and that must not be taken for a kernel's fault.
     gpu.finish().await?;

@@ -2,7 +2,24 @@
 
 use std::ops::Range;
 
+use crate::engine::options::{EngineOptions, Parallelism};
 use crate::{Error, Result};
+
+/// Returns how many of the devices share each stage's layers.
+pub fn ranks_per_stage(devices: usize, options: &EngineOptions) -> Result<usize> {
+    let stages = options.split.len() + 1;
+    match options.parallel {
+        Parallelism::Layers => Ok(1),
+        Parallelism::Tensor if devices >= stages && devices.is_multiple_of(stages) => Ok(devices / stages),
+        Parallelism::Tensor => Err(Error::request(format!(
+            "tensor parallelism gives every stage equally many devices, so the split {:?} needs {stages}, {}, {}, … of \
+             them, not {devices}",
+            options.split,
+            2 * stages,
+            3 * stages
+        ))),
+    }
+}
 
 /// Returns each device's layers. `split` has the first layer of each device but the first. If it is empty, the layers
 /// are shared out by their `layer_bytes`, in proportion to each device's `memory`.

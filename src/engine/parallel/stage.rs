@@ -1,4 +1,5 @@
-//! Some consecutive layers on a device of their own. A stage knows nothing of sequences but what each step says.
+//! Some consecutive layers, or a shard of them, on a device other than the engine's.
+//! A stage knows nothing of sequences but what each step says.
 
 use std::collections::VecDeque;
 
@@ -34,13 +35,21 @@ impl Stage {
         Self { gpu: gpu.clone(), model, limiter, in_flight: VecDeque::new(), spare_readbacks: Vec::new() }
     }
 
+    /// Names the device and its part of the model.
+    pub fn name(&self) -> String {
+        format!("{} with {}", self.gpu.summary().name, self.model.config().part())
+    }
+
+    /// Whether a micro-batch has been submitted and not collected.
+    pub fn is_busy(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    /// Under tensor parallelism, this returns only once the other ranks have had the same micro-batch.
     pub fn submit(&mut self, mut micro_batch: MicroBatch) -> Result<()> {
         // Later stages need not grow once one has failed to, but all must give their memory back.
-        if let Some(resize) = micro_batch.resize
-            && !self.resize(resize)?
-            && !resize.size.is_zero()
-        {
-            micro_batch.resize = None;
+        if let Some(resize) = micro_batch.resize.filter(|_| !micro_batch.has_failed_to_grow) {
+            micro_batch.has_failed_to_grow = !self.resize(resize)? && !resize.size.is_zero();
         }
         let MicroBatch { rollback, step, copies, tensors, .. } = &micro_batch;
         if let Some(verify_step) = rollback {
@@ -52,6 +61,9 @@ impl Stage {
         let limit = self.limiter.dispatches_per_submission(step);
         let mut commands = self.gpu.commands().in_submissions_of(limit).starting_soon(self.in_flight.is_empty());
         self.model.encode(&mut commands, &PlanCall::copies_and_layers(step, copies))?;
+        if self.model.has_head() {
+            self.model.encode(&mut commands, &[PlanCall::head(step)])?;
+        }
 
         let outputs = &self.model.outputs;
         let readbacks = match self.spare_readbacks.pop() {
@@ -71,7 +83,8 @@ impl Stage {
         Ok(())
     }
 
-    /// Returns the oldest micro-batch, with this stage's intermediate tensors in it, if the GPU is done with it.
+    /// Takes the oldest micro-batch if the GPU is done with it, and returns it with this stage's intermediate tensors in it.
+    /// A rank of the last stage returns only those that asked for a resize.
     pub fn collect(&mut self) -> Result<Option<MicroBatch>> {
         let Some(oldest) = self.in_flight.front_mut() else { return Ok(None) };
         let is_done = oldest.fence.has_passed(&self.gpu)?;
@@ -86,7 +99,7 @@ impl Stage {
             }
         }
         self.spare_readbacks.push(readbacks);
-        Ok(Some(micro_batch))
+        Ok(Some(micro_batch).filter(|done| !self.model.has_head() || done.resize.is_some()))
     }
 
     /// Changes the size of the cache, and says whether it could.

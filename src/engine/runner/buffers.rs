@@ -16,8 +16,10 @@ const OUTPUT_TILE: usize = 128;
 pub struct StepBufferShape {
     pub hidden_size: u32,
     pub vocab_size: u32,
-    /// Whether the device has the LM head. The others have no logits and sample nothing.
-    pub has_head: bool,
+    /// Whether the device is the engine's own. The others sample nothing, and have no logits of the whole vocabulary.
+    pub samples: bool,
+    /// The tokens that the device has of a sharded LM head.
+    pub head_shard_size: Option<u32>,
     /// Whether the model has a draft that runs on the GPU, as n-gram look-up does not.
     pub has_drafter: bool,
     /// Whether steps may verify draft tokens.
@@ -63,6 +65,8 @@ pub struct StepBuffers {
     pub residual: Tensor,
     /// The logits of the step's outputs, `[outputs, vocabulary]`.
     pub logits: Tensor,
+    /// The logits of this rank's tokens, if the LM head is sharded.
+    pub own_logits: Option<Tensor>,
     /// The logits of the draft's last step.
     pub draft_logits: Tensor,
     pub sampler: Sampler,
@@ -73,12 +77,14 @@ pub struct StepBuffers {
 impl StepBuffers {
     /// Makes the buffers for the limits of `cache`. The sampler's follow its current `size`.
     pub fn new(allocator: &Allocator, shape: StepBufferShape, cache: &CacheConfig, size: CacheSize) -> Result<Self> {
-        let vocab_size = if shape.has_head { shape.vocab_size } else { 0 };
+        let vocab_size = if shape.samples { shape.vocab_size } else { 0 };
         let draft_rows = if shape.has_drafter { Bucket::of(cache.verify_rows as u32).written_rows() } else { 0 };
+        let own_logits = |tokens| Tensor::new(allocator, "a rank's logits", cache.outputs, tokens);
         Ok(Self {
             shape,
             residual: Tensor::new(allocator, "the residual stream", MAX_ROWS, shape.hidden_size)?,
             logits: Tensor::new(allocator, "logits", cache.outputs, vocab_size)?,
+            own_logits: shape.head_shard_size.map(own_logits).transpose()?,
             draft_logits: Tensor::new(allocator, "the draft's logits", draft_rows, vocab_size)?,
             sampler: Sampler::with_rows(allocator, cache.sequences, shape.sampler_rows(cache, size), vocab_size)?,
             page_copies: CopyList::new(allocator)?,

@@ -1,4 +1,4 @@
-//! The runner submits scheduled steps to the GPU and brings their results back, without ever blocking.
+//! The runner submits scheduled steps to the GPU and brings their results back, without waiting for it.
 //!
 //! The GPU should never wait for the host. A sampled token stays on the GPU, where the next step reads it, so that step
 //! can be submitted before the token has been read back. Up to [`STEPS_AHEAD`] steps are therefore under way at a time,
@@ -14,6 +14,9 @@
 //! A plain step on one device goes straight to the last queue. [`Runner::submit`] puts a step into the first queue that
 //! it needs, [`Runner::advance`] moves steps on, and [`Runner::collect`] takes them out. Steps never overtake one
 //! another: while one is in the first or the third queue, the runner takes no new step.
+//!
+//! Under tensor parallelism every step goes through `pipeline`, which sends it to the other ranks. The forward pass then
+//! blocks at each collective, so this device has only one step at a time.
 //!
 //! Between two steps the cache may be [resized](Runner::start_resize). That waits for the first three queues to empty,
 //! and no new step is taken until it is over.
@@ -33,14 +36,14 @@ mod recording;
 use std::collections::VecDeque;
 
 pub use buffers::{StepBufferShape, StepBuffers};
-pub use config::StageConfig;
+pub use config::{StageConfig, name_part};
 pub use in_flight::Cost;
 use in_flight::{InFlightStep, ReadbackBuffers};
 pub use limiter::SubmissionLimiter;
 pub use model_runner::{LoadedModel, ModelRunner};
+pub use pipeline_client::PipelineClient;
 #[cfg(not(target_arch = "wasm32"))]
 pub use pipeline_client::{MicroBatch, Transport};
-pub use pipeline_client::{PipelineClient, pause};
 #[cfg(test)]
 pub use plan_key::ForwardMode;
 pub use plan_key::PlanCall;
@@ -55,6 +58,7 @@ use super::cache::Resize;
 use crate::Result;
 use crate::gpu::{Fence, Gpu, Profile, Readback, Resizing};
 use crate::kernels::Sampler;
+use crate::parallel::pause;
 
 /// With a second step queued, the GPU has work while the host reads the results of the first.
 const STEPS_AHEAD: usize = 2;
@@ -89,11 +93,14 @@ pub struct Runner {
     /// The change of the cache's size that has been asked for, and this device's work on it once that has begun.
     resize: Option<Resize>,
     resizing: Option<Resizing>,
+    /// Whether a forward pass was broken off. The ranks of tensor parallelism are then out of step.
+    has_broken_off: bool,
 }
 
 impl Runner {
     pub fn new(gpu: &Gpu, model: ModelRunner, pipeline: Option<PipelineClient>) -> Result<Self> {
-        let depth = STEPS_AHEAD + EXTRA_STEPS + pipeline.as_ref().map_or(0, |pipeline| pipeline.stages);
+        let own_steps = if model.is_sharded() { 1 } else { STEPS_AHEAD + EXTRA_STEPS };
+        let depth = own_steps + pipeline.as_ref().map_or(0, |pipeline| pipeline.stages);
         Ok(Self {
             gpu: gpu.clone(),
             spare_readbacks: (0..depth).map(|_| ReadbackBuffers::new(gpu, &model)).collect::<Result<_>>()?,
@@ -109,6 +116,7 @@ impl Runner {
             in_flight: VecDeque::new(),
             resize: None,
             resizing: None,
+            has_broken_off: false,
         })
     }
 
@@ -206,7 +214,7 @@ impl Runner {
             }
             let Some(pipeline) = &mut self.pipeline else { return Ok(()) };
             let Some((step, inputs)) = pipeline.receive()? else { return Ok(()) };
-            self.forward(step, &inputs)?;
+            self.forward(step, &inputs).inspect_err(|_| self.has_broken_off = true)?;
         }
     }
 
@@ -291,6 +299,24 @@ impl Runner {
                 sampler.init_penalties(&self.gpu, init.table_row, prompt, completion);
             }
             sampler.set_logit_bias(&self.gpu, init.table_row, &init.logit_bias);
+        }
+    }
+}
+
+/// The other ranks of the last stage wait for this one in every step that they have been sent. MPI cannot cancel that
+/// wait, so the steps are run to their end.
+impl Drop for Runner {
+    fn drop(&mut self) {
+        let start = Instant::now();
+        while self.model.is_sharded()
+            && !self.has_broken_off
+            && let Some(pipeline) = self.pipeline.as_mut().filter(|pipeline| pipeline.has_steps())
+        {
+            match pipeline.receive() {
+                Ok(Some((step, inputs))) => self.has_broken_off = self.forward(step, &inputs).is_err(),
+                Ok(None) => pause(start),
+                Err(_) => return,
+            }
         }
     }
 }

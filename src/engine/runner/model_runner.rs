@@ -8,7 +8,7 @@ use super::config::StageConfig;
 use super::plan_key::{PlanCall, PlanKey};
 use super::recording::{ModelMemory, PlanSource};
 use crate::engine::cache::{CacheSize, Copies, Resize, TableEntries};
-use crate::gpu::{Allocator, Buffer, Caps, Commands, Gpu, GpuFeature, Plan, PreEncoded, Resizing};
+use crate::gpu::{Allocator, Buffer, Caps, Commands, Gpu, GpuFeature, Group, Plan, PreEncoded, Resizing};
 use crate::kernels::{DynamicDims, IntermediateTensor, Recorder, Step, Workspace, library};
 use crate::layers::{Drafter, Model};
 use crate::{Error, Result};
@@ -19,11 +19,13 @@ pub struct LoadedModel {
     pub drafter: Option<Box<dyn Drafter>>,
     pub config: StageConfig,
     pub memory: ModelMemory,
+    /// The ranks that share the stage's layers, under tensor parallelism.
+    pub group: Option<Group>,
 }
 
 impl LoadedModel {
     fn plan_source<'a>(&'a self, buffers: &'a StepBuffers) -> PlanSource<'a> {
-        let Self { model, drafter, config, memory } = self;
+        let Self { model, drafter, config, memory, .. } = self;
         PlanSource { model, drafter: drafter.as_deref(), config, memory, buffers }
     }
 }
@@ -54,7 +56,11 @@ impl ModelRunner {
         let mut runner = Self {
             inputs: source.stage_inputs(&mut workspace, caps, config.partition.layers.start)?,
             #[cfg(not(target_arch = "wasm32"))]
-            outputs: source.stage_inputs(&mut workspace, caps, config.partition.layers.end)?,
+            outputs: if source.has_head() {
+                Vec::new()
+            } else {
+                source.stage_inputs(&mut workspace, caps, config.partition.layers.end)?
+            },
             buffers,
             loaded,
             workspace,
@@ -71,6 +77,22 @@ impl ModelRunner {
     /// Returns the features that plans are made with.
     pub fn caps(&self) -> Caps {
         self.caps
+    }
+
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn config(&self) -> &StageConfig {
+        &self.loaded.config
+    }
+
+    /// Whether the device is one of several ranks of tensor parallelism.
+    pub fn is_sharded(&self) -> bool {
+        self.loaded.group.is_some()
+    }
+
+    /// Whether the device has the LM head, or a shard of it.
+    #[cfg(not(target_arch = "wasm32"))]
+    pub fn has_head(&self) -> bool {
+        self.loaded.plan_source(&self.buffers).has_head()
     }
 
     /// Whether steps may verify draft tokens.
@@ -111,7 +133,10 @@ impl ModelRunner {
             {
                 continue;
             }
-            commands.run(self.plan(call.key)?, &call.dims);
+            match self.loaded.group.clone() {
+                Some(group) => commands.run_in_group(self.plan(call.key)?, &call.dims, &group)?,
+                None => commands.run(self.plan(call.key)?, &call.dims),
+            }
         }
         Ok(())
     }
@@ -122,6 +147,7 @@ impl ModelRunner {
         let call = PlanCall::layers(step);
         self.pre_encoded = None;
         if call.key.bucket().is_small()
+            && !self.is_sharded()
             && let Some(plan) = self.compiled.get(&call.key)
         {
             let mut commands = self.workspace.gpu().commands();
@@ -238,12 +264,12 @@ impl ModelRunner {
         self.loaded.config.kv_format = kv_format;
     }
 
-    pub fn config(&self) -> &StageConfig {
-        &self.loaded.config
-    }
-
     pub fn all_keys(&self, has_lora: bool) -> Vec<PlanKey> {
         self.loaded.plan_source(&self.buffers).all_keys(has_lora)
+    }
+
+    pub fn speculation_keys(&self, bucket: crate::kernels::Bucket) -> Vec<PlanKey> {
+        self.loaded.plan_source(&self.buffers).speculation_keys(bucket)
     }
 
     pub fn compiled_keys(&self) -> impl Iterator<Item = PlanKey> {

@@ -1,9 +1,11 @@
-//! The runner's end of pipeline parallelism: it sends steps to the earlier stages of a split model, and gets back their
-//! intermediate tensors. `engine/parallel` has the stages themselves.
+//! The runner's end of a model on several devices: it sends steps to the others, and gets back the intermediate tensors of
+//! the earlier stages. `engine/parallel` has those devices' own side.
+//!
+//! Each rank of tensor parallelism has a pipeline of its own, through that rank of every stage. The first rank's leads back
+//! to the engine's device. The others end at the other ranks of the last stage, and bring back only the outcome of a resize.
 #![cfg_attr(target_arch = "wasm32", allow(dead_code, reason = "a browser offers one device"))]
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use web_time::Instant;
@@ -13,32 +15,48 @@ use crate::Result;
 use crate::engine::batch::StepOutput;
 use crate::engine::cache::{Copies, Resize};
 use crate::kernels::{Sampler, Step, TOKEN_PLACEHOLDER};
+use crate::parallel::pause;
 
 /// A step on its way through the stages.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct MicroBatch {
     /// The verify step just before this one, if there was one, with its spans cut to the rows that were accepted.
     pub rollback: Option<Step>,
     pub step: Step,
     pub copies: Copies,
-    /// A change of the cache's size, which comes with an empty step. A stage that cannot make it takes it out.
+    /// A change of the cache's size, which comes with an empty step.
     pub resize: Option<Resize>,
+    /// Whether some stage could not make that change.
+    pub has_failed_to_grow: bool,
     /// The step's rows of each intermediate tensor, one tensor after the other. The first stage gets only a prompt's
     /// embeddings.
     #[serde(skip)]
     pub tensors: Vec<u8>,
 }
 
-/// Takes micro-batches through the earlier stages, and gives them back in the same order.
+/// Passes micro-batches on, and takes them in. They keep their order.
 pub trait Transport: Send {
     fn send(&mut self, micro_batch: MicroBatch) -> Result<()>;
 
-    /// Returns the oldest micro-batch if it has passed all stages. It does not wait.
+    /// Returns the oldest micro-batch that has arrived. It does not wait.
     fn receive(&mut self) -> Result<Option<MicroBatch>>;
 }
 
+/// A pipeline with no stage before the engine's own.
+impl Transport for VecDeque<MicroBatch> {
+    fn send(&mut self, micro_batch: MicroBatch) -> Result<()> {
+        self.push_back(micro_batch);
+        Ok(())
+    }
+
+    fn receive(&mut self) -> Result<Option<MicroBatch>> {
+        Ok(self.pop_front())
+    }
+}
+
 pub struct PipelineClient {
-    transport: Box<dyn Transport>,
+    /// The pipeline of each rank.
+    transports: Vec<Box<dyn Transport>>,
     /// The number of stages before the engine's own.
     pub stages: usize,
     /// The steps that have been sent and not received, the oldest first.
@@ -50,8 +68,8 @@ pub struct PipelineClient {
 }
 
 impl PipelineClient {
-    pub fn new(transport: impl Transport + 'static, stages: usize) -> Self {
-        Self { transport: Box::new(transport), stages, steps: VecDeque::new(), arrived: None, rollback: None }
+    pub fn new(transports: Vec<Box<dyn Transport>>, stages: usize) -> Self {
+        Self { transports, stages, steps: VecDeque::new(), arrived: None, rollback: None }
     }
 
     pub(super) fn has_steps(&self) -> bool {
@@ -70,38 +88,43 @@ impl PipelineClient {
         if batch.is_verify_step() {
             self.rollback = Some(step.clone());
         }
-        self.transport.send(MicroBatch {
-            rollback,
-            step,
-            copies: batch.copies.clone(),
-            resize: None,
-            tensors: embeddings,
-        })?;
+        let copies = batch.copies.clone();
+        self.send_to_all(MicroBatch { rollback, step, copies, tensors: embeddings, ..MicroBatch::default() })?;
         self.steps.push_back(in_flight);
         Ok(())
     }
 
-    /// Has the earlier stages change the size of their caches, and says whether all of them could. No step may be in
+    /// Has the other devices change the size of their caches, and says whether all of them could. No step may be in
     /// the stages. This waits for them, as sending a step to another process does.
     pub(super) fn resize(&mut self, resize: Resize) -> Result<bool> {
         if resize.size.is_zero() {
             // The recurrent states that it would roll back are dropped.
             self.rollback = None;
         }
-        self.transport.send(MicroBatch { resize: Some(resize), ..MicroBatch::default() })?;
-        let start = Instant::now();
-        loop {
-            if let Some(micro_batch) = self.transport.receive()? {
-                return Ok(micro_batch.resize.is_some());
-            }
-            pause(start);
+        self.send_to_all(MicroBatch { resize: Some(resize), ..MicroBatch::default() })?;
+        let (start, mut has_succeeded) = (Instant::now(), true);
+        for transport in &mut self.transports {
+            has_succeeded &= loop {
+                match transport.receive()? {
+                    Some(micro_batch) => break !micro_batch.has_failed_to_grow,
+                    None => pause(start),
+                }
+            };
         }
+        Ok(has_succeeded)
+    }
+
+    fn send_to_all(&mut self, micro_batch: MicroBatch) -> Result<()> {
+        for transport in &mut self.transports[1..] {
+            transport.send(micro_batch.clone())?;
+        }
+        self.transports[0].send(micro_batch)
     }
 
     /// Whether the oldest step has passed all earlier stages.
     pub(super) fn has_arrival(&mut self) -> Result<bool> {
         if self.arrived.is_none() && self.has_steps() {
-            self.arrived = self.transport.receive()?;
+            self.arrived = self.transports[0].receive()?;
         }
         Ok(self.arrived.is_some())
     }
@@ -122,17 +145,5 @@ impl PipelineClient {
                 span.rows = outputs.accepted_tokens(&output.sampled).len() as u32;
             }
         }
-    }
-}
-
-/// Pauses a loop that polls several things and so can block on none. It lengthens a wait by a twentieth at most.
-pub fn pause(idle_since: Instant) {
-    const LONGEST_SPIN: Duration = Duration::from_millis(5);
-    const LONGEST_SLEEP: Duration = Duration::from_millis(2);
-    let idle = idle_since.elapsed();
-    if idle < LONGEST_SPIN {
-        std::thread::yield_now();
-    } else {
-        std::thread::sleep(LONGEST_SLEEP.min(idle / 20));
     }
 }

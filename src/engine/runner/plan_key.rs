@@ -77,23 +77,6 @@ impl PlanKey {
         self.with_dims(DynamicDims::of_rows(rows))
     }
 
-    /// The plans that a speculating engine runs for steps in this bucket, whether they verify draft tokens or not.
-    pub fn for_speculation(bucket: Bucket, has_head: bool) -> Vec<Self> {
-        let mut keys = vec![Self::Layers(bucket, ForwardMode::Base), Self::Rollback(bucket)];
-        if has_head {
-            keys.extend([
-                Self::Head(bucket, ForwardMode::Base),
-                Self::Sample,
-                Self::RejectionSampling,
-                Self::Draft(DraftPlanKey::Extend(bucket)),
-                Self::Draft(DraftPlanKey::Forward { bucket, is_first_step: true }),
-                Self::Draft(DraftPlanKey::Forward { bucket, is_first_step: false }),
-                Self::Draft(DraftPlanKey::Sample(bucket)),
-            ]);
-        }
-        keys
-    }
-
     pub(super) fn mode(self) -> ForwardMode {
         match self {
             Self::Layers(_, mode) | Self::Head(_, mode) => mode,

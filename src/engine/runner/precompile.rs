@@ -54,7 +54,7 @@ impl PlanSource<'_> {
         // Drafts change their length as they go, and compiling for each would stall a request for longer than they save.
         let mut for_speculation = Vec::new();
         if config.speculates && !caps.software {
-            for_speculation.extend(self.verify_buckets().flat_map(|it| PlanKey::for_speculation(it, self.has_head())));
+            for_speculation.extend(self.verify_buckets().flat_map(|it| self.speculation_keys(it)));
         }
         let all = self.all_keys(config.has_lora).into_iter();
         all.filter(|key| is_wanted(key) || for_speculation.contains(key)).collect()

@@ -44,6 +44,10 @@ impl<'a> PlanSource<'a> {
         self.config.partition.layers.end == self.model.layers.len()
     }
 
+    pub fn samples(self) -> bool {
+        self.buffers.shape.samples
+    }
+
     pub fn draft_method(self) -> Option<DraftMethod> {
         self.drafter.map(Drafter::method)
     }
@@ -52,6 +56,25 @@ impl<'a> PlanSource<'a> {
     pub fn verify_buckets(self) -> impl Iterator<Item = Bucket> + use<> {
         let rows = self.config.cache.verify_rows;
         Bucket::all().filter(move |bucket| bucket.capacity() as usize <= rows)
+    }
+
+    /// Lists the plans that a speculating engine runs for steps in this bucket, whether they verify draft tokens or not.
+    pub fn speculation_keys(self, bucket: Bucket) -> Vec<PlanKey> {
+        let mut keys = vec![PlanKey::Layers(bucket, ForwardMode::Base), PlanKey::Rollback(bucket)];
+        if self.has_head() {
+            keys.push(PlanKey::Head(bucket, ForwardMode::Base));
+        }
+        if self.samples() {
+            keys.extend([
+                PlanKey::Sample,
+                PlanKey::RejectionSampling,
+                PlanKey::Draft(DraftPlanKey::Extend(bucket)),
+                PlanKey::Draft(DraftPlanKey::Forward { bucket, is_first_step: true }),
+                PlanKey::Draft(DraftPlanKey::Forward { bucket, is_first_step: false }),
+                PlanKey::Draft(DraftPlanKey::Sample(bucket)),
+            ]);
+        }
+        keys
     }
 
     /// Lists every plan that a step can need, given whether the engine has any LoRA adapter.
@@ -68,17 +91,19 @@ impl<'a> PlanSource<'a> {
         keys.push(PlanKey::Layers(Bucket::Large, ForwardMode::LastRowsOnly));
         if self.has_head() {
             keys.extend(small_buckets().map(|bucket| PlanKey::Head(bucket, ForwardMode::LastRowsOnly)));
+        }
+        if self.samples() {
             keys.extend([PlanKey::Sample, PlanKey::Logprobs]);
         }
         if self.config.speculates {
-            for key in self.verify_buckets().flat_map(|bucket| PlanKey::for_speculation(bucket, self.has_head())) {
+            for key in self.verify_buckets().flat_map(|bucket| self.speculation_keys(bucket)) {
                 if !keys.contains(&key) {
                     keys.push(key);
                 }
             }
         }
         let larger_buckets = || Bucket::all().skip(self.verify_buckets().count());
-        if self.config.speculates && self.has_head() {
+        if self.config.speculates && self.samples() {
             keys.extend(larger_buckets().map(|bucket| PlanKey::Draft(DraftPlanKey::Extend(bucket))));
         }
         if let Some(method) = self.draft_method() {
@@ -103,7 +128,7 @@ impl<'a> PlanSource<'a> {
 
     pub fn record(self, workspace: &'a mut Workspace, caps: Caps, key: PlanKey) -> Result<Recorder<'a>> {
         let Self { model, config, memory, .. } = self;
-        let StepBuffers { residual, logits, sampler, page_copies, ring_copies, .. } = self.buffers;
+        let StepBuffers { residual, logits, own_logits, sampler, page_copies, ring_copies, .. } = self.buffers;
         let plan_config = PlanConfig {
             kv_format: config.kv_format,
             with_lora: key.mode() == ForwardMode::Lora,
@@ -115,8 +140,7 @@ impl<'a> PlanSource<'a> {
         let recorder = Recorder::new(workspace, plan_config);
         let mut pass = Pass { recorder, weights: &memory.weights, state: &memory.state };
         // A draft head reads every row after the last layer, so with one the last MLP cannot leave any out.
-        let has_draft_head = self.draft_method().is_some_and(|method| method != DraftMethod::DraftModel);
-        let defers_last_mlp = key.mode() == ForwardMode::LastRowsOnly && !has_draft_head;
+        let defers_last_mlp = key.mode() == ForwardMode::LastRowsOnly && !config.has_draft_head;
         match key {
             PlanKey::CopyPages => memory.state.record_page_copies(&mut pass.recorder, page_copies)?,
             PlanKey::CopyRings => memory.state.record_ring_copies(&mut pass.recorder, ring_copies)?,
@@ -125,8 +149,13 @@ impl<'a> PlanSource<'a> {
                 let range = LayerRange { layers, aux_layers: &config.aux_layers, defers_last_mlp };
                 model.record_layers(&mut pass, sampler, residual, range)?;
             }
-            PlanKey::Head(..) if defers_last_mlp => model.record_last_mlp_and_head(&mut pass, residual, logits)?,
-            PlanKey::Head(..) => model.record_head(&mut pass, residual, logits)?,
+            PlanKey::Head(..) => {
+                let record = if defers_last_mlp { Model::record_last_mlp_and_head } else { Model::record_head };
+                record(model, &mut pass, residual, own_logits.as_ref().unwrap_or(logits))?;
+                if let Some(own_logits) = own_logits {
+                    model.embedding_and_head.vocabulary.record_gather(&mut pass, own_logits, logits);
+                }
+            }
             PlanKey::Sample => kernels::sample(&mut pass.recorder, logits, sampler)?,
             PlanKey::RejectionSampling => kernels::rejection_sampling(&mut pass.recorder, logits, sampler)?,
             PlanKey::Rollback(_) => pass.record_rollback()?,

@@ -56,7 +56,7 @@ pub struct Scheduler {
     pub growth: Growth,
     /// The most rows of one step that can get logits.
     max_outputs: usize,
-    /// The number of devices that a step passes through.
+    /// The number of pipeline stages that a step passes through.
     pub stages: usize,
     pub speculator: Option<Speculator>,
     /// Whether a verify step is in flight. Until it has been read back, the lengths of its sequences are unknown.

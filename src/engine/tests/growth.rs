@@ -14,7 +14,7 @@ use crate::testing::{Random, gpu};
 use crate::{Draft, Engine, EngineOptions, Event, Gpu, GpuOptions, Logprobs, Precision, Quant, Request, RequestId};
 
 /// The fixtures' caches are so small that they start at their limit. This has one start as small as it can be.
-fn start_small(engine: &mut Engine) {
+pub fn start_small(engine: &mut Engine) {
     engine.scheduler.growth.initial = CacheSize { slots: 1, states: 4, table_rows: 1, pages: 1 };
     block_on(engine.release_memory()).unwrap();
     assert_eq!(engine.occupancy().pages, 1);

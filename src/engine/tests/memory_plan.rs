@@ -75,7 +75,7 @@ fn place_on_portable(config: String, options: &EngineOptions) -> Result<StageCon
     let spec = block_on(ModelSpec::with_options(&Checkpoint::of_shape("a config", config.leak()), options))?;
     let device =
         DeviceMemory { name: "a GPU".into(), free_bytes: None, host_bytes: 0, caps: PORTABLE, physical_gpu: None };
-    Ok(configure_stages(&spec, &[device], options)?.remove(0))
+    Ok(configure_stages(&[spec], &[device], options)?.remove(0))
 }
 
 fn changed_fixture(name: &str, changes: &serde_json::Value) -> String {

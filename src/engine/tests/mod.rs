@@ -25,4 +25,5 @@ mod shader_variants;
 mod sliding_window_cache;
 mod spills;
 mod split;
+mod tensor_parallel;
 mod windows;

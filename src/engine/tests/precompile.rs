@@ -57,7 +57,7 @@ fn one_prompt_gets_the_plans_of_its_chunks_and_of_decoding() {
 fn the_variants_that_compile_during_the_upload_are_those_that_the_plans_use() {
     for fixture in Fixture::one_of_each_family() {
         let options = EngineOptions { quant: Quant::Q4, precision: Precision::Fast, ..exact() };
-        let mut model = fixture.load(&options).runner.model;
+        let model = &mut fixture.load(&options).runner.model;
         let (spec, caps) = (fixture.spec(), gpu().caps());
         let config = crate::engine::runner::StageConfig { precompile: Precompile::All, ..model.config().clone() };
         let layout = spec.layout(options.quant).unwrap();
@@ -78,7 +78,7 @@ fn a_rejected_kernel_costs_only_the_feature_that_it_needs() {
     let options = EngineOptions { quant: Quant::Q8, precision: Precision::Fast, ..exact() };
     let rejecting = |part: &str| {
         let gpu = gpu().with_caps(caps);
-        let mut model = load_on(&gpu, &fixture, &options).unwrap().runner.model;
+        let model = &mut load_on(&gpu, &fixture, &options).unwrap().runner.model;
         model.record(key).unwrap().variants().filter(|it| it.kind().contains(part)).for_each(|it| gpu.reject(it));
         load_on(&gpu, &fixture, &EngineOptions { precompile: Precompile::OnePrompt(1), ..options.clone() })
     };

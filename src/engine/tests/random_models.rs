@@ -62,7 +62,7 @@ pub fn variants_of(config: &Path, quant: Quant, caps: Caps) -> Vec<Variant> {
     let options = EngineOptions { quant, precompile: Precompile::All, max_sequences: 16, ..EngineOptions::default() };
     let spec = pollster::block_on(ModelSpec::with_options(&checkpoint, &options)).unwrap();
     let device = DeviceMemory { name: "a GPU".into(), free_bytes: None, host_bytes: 0, caps, physical_gpu: None };
-    let stage = configure_stages(&spec, &[device], &options).unwrap().remove(0);
+    let stage = configure_stages(std::slice::from_ref(&spec), &[device], &options).unwrap().remove(0);
     let mut variants = Vec::from_iter(precompiled_variants(&spec, &spec.layout(quant).unwrap(), &stage, caps).unwrap());
     variants.sort_by_cached_key(|variant| format!("{variant:?}"));
     variants

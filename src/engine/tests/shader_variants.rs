@@ -65,13 +65,14 @@ impl Collection {
     }
 
     fn add_loaded(&mut self, checkpoint: &Checkpoint, options: &EngineOptions) {
-        let mut model = load(checkpoint, options).runner.model;
+        let model = &mut load(checkpoint, options).runner.model;
         let mode = if options.adapters.is_empty() { ForwardMode::Base } else { ForwardMode::Lora };
         let keys =
             buckets().into_iter().flat_map(|bucket| [PlanKey::Layers(bucket, mode), PlanKey::Head(bucket, mode)]);
         let keys = keys.chain([PlanKey::Head(Bucket::of(1), ForwardMode::LastRowsOnly)]);
-        let for_speculation = buckets().into_iter().flat_map(|bucket| PlanKey::for_speculation(bucket, true));
-        let keys = keys.chain(for_speculation.filter(|_| options.draft.is_some()));
+        let for_speculation =
+            buckets().into_iter().flat_map(|bucket| model.speculation_keys(bucket)).collect::<Vec<_>>();
+        let keys = keys.chain(for_speculation.into_iter().filter(|_| options.draft.is_some()));
         for key in keys.chain([PlanKey::Sample, PlanKey::Logprobs, PlanKey::CopyPages, PlanKey::CopyRings]) {
             for caps in every_caps() {
                 for (precision, kv_format) in ROUNDINGS {

@@ -15,13 +15,19 @@ pub const MAX_CONV_KERNEL: u32 = 8;
 /// The shape of one CCA layer.
 #[derive(Clone, Copy, Debug)]
 pub struct CcaShape {
-    /// The values' width is a multiple of 8, so that each half is whole vec4s.
     pub heads: Heads,
+    /// So many of the values' last channels come from the token before. It is a multiple of 4.
+    pub delayed_values: u32,
     /// The kernel sizes of the depthwise convolution, and of the convolution within each head.
     pub conv_kernels: [u32; 2],
 }
 
 impl CcaShape {
+    /// Returns the shape of a whole layer, which delays half of its values.
+    pub fn new(heads: Heads, conv_kernels: [u32; 2]) -> Self {
+        Self { heads, delayed_values: heads.kv_width() / 2, conv_kernels }
+    }
+
     /// Returns the channels that are convolved: those of all queries and keys.
     pub fn channels(self) -> u32 {
         self.heads.query_width() + self.heads.kv_width()
@@ -29,7 +35,7 @@ impl CcaShape {
 
     /// Returns the f32 values of one sequence's recurrent state: the convolutions' history and the delayed values.
     pub fn state_values(self) -> u64 {
-        u64::from((self.conv_kernels[0] + self.conv_kernels[1] - 2) * self.channels() + self.heads.kv_width() / 2)
+        u64::from((self.conv_kernels[0] + self.conv_kernels[1] - 2) * self.channels() + self.delayed_values.max(4))
     }
 
     fn table_values(self, rotary_pairs: u32) -> u32 {
@@ -81,7 +87,7 @@ pub fn cca_conv(
     let (config, heads) = (recorder.config, shape.heads);
     assert!(shape.conv_kernels.iter().all(|size| (1..=MAX_CONV_KERNEL).contains(size)), "{shape:?}");
     assert!(heads.query.is_multiple_of(heads.kv), "{shape:?}");
-    assert!(heads.kv_width().is_multiple_of(8) && 2 * rotary_pairs <= heads.size, "{shape:?}");
+    assert!(shape.delayed_values.is_multiple_of(4) && 2 * rotary_pairs <= heads.size, "{shape:?}");
     qkv.assert_shape(Shape::tokens(config.bucket, shape.channels() + heads.kv_width()));
     assert_holds(buffers.table, shape.table_values(rotary_pairs), "a CCA layer's table");
     assert_holds(buffers.state, shape.state_values(), "a CCA layer's state");
@@ -103,6 +109,7 @@ pub fn cca_conv(
         .switch("ROTARY", rotary_pairs > 0)
         .int("ROTARY_PAIRS", rotary_pairs)
         .int("INPUT_VEC4S", qkv.vec4s())
+        .int("SHIFTED_VEC4S", shape.delayed_values / 4)
         .int("FIRST_KERNEL", shape.conv_kernels[0])
         .int("SECOND_KERNEL", shape.conv_kernels[1])
         .switch("SPLIT", is_split)

@@ -108,7 +108,7 @@ fn assert_shapes(bucket: Bucket, op: Matmul, input: &MatmulInput) {
     }
     output.assert_distinct(&input.tensor);
 
-    let input_shape = Shape::tokens(bucket, matrix.columns);
+    let input_shape = Shape::tokens(bucket, matrix.input_width);
     let width = epilogue.output_width(matrix);
     let output_shape =
         |width| if input.gathers_outputs { Shape::outputs(bucket, width) } else { Shape::tokens(bucket, width) };
@@ -142,7 +142,7 @@ pub(super) fn record_base(
     input: &mut MatmulInput,
     kernels: Kernels,
 ) -> Result<()> {
-    let mut gathered = op.matrix.column_order.as_ref().map(|it| gather_columns(recorder, input, it)).transpose()?;
+    let mut gathered = gather_columns(recorder, input, op.matrix)?;
     let input = gathered.as_mut().unwrap_or(input);
     let k_splits = kernels[0].1.k_splits;
     // All formats write into the same partial sums, so they must agree on their number. A matmul on a concurrent branch

@@ -1,5 +1,7 @@
 //! MoE dispatch: the top-k experts of each token, and in a large batch their order by expert.
 
+use std::ops::Range;
+
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch};
 use crate::kernels::matmul::expert_tile_tokens;
@@ -19,6 +21,8 @@ static SORTED_IDS: Scratch = Scratch::new("tokens sorted by expert");
 pub struct Routing {
     pub top_k: u32,
     pub(in crate::kernels) experts: u32,
+    /// The combine takes only these experts. Under tensor parallelism, the other ranks add the others.
+    pub combined_experts: Range<u32>,
     /// `[tokens, top_k]` pairs of an expert and its weight, as in `shaders/lib/moe_routing.wgsl`.
     pub(in crate::kernels) top_k_ids: Buffer,
     /// Only a large batch is sorted.
@@ -132,7 +136,7 @@ pub(in crate::kernels) fn moe_align(
     let RoutingShape { kind, experts, top_k, at_outputs } = shape;
     assert!(experts <= MAX_EXPERTS, "{experts} experts are too many to sort");
     let config = recorder.config;
-    let mut routing = Routing { top_k, experts, top_k_ids, sorted: None };
+    let mut routing = Routing { top_k, experts, combined_experts: 0..experts, top_k_ids, sorted: None };
     if !config.is_large_batch() {
         return Ok(routing);
     }

@@ -4,10 +4,9 @@ use crate::Result;
 use crate::gpu::Buffer;
 use crate::kernels::grid::per_row;
 use crate::kernels::matmul::{Encoded, Encoding, preferred_encoding};
-use crate::kernels::moe::bind_expert_outputs;
 use crate::kernels::shapes::{Shape, assert_holds};
 use crate::kernels::util::padded;
-use crate::kernels::{BLOCK, MatmulInput, Matrix, PlanConfig, Recorder, Routing, Tensor};
+use crate::kernels::{BLOCK, MatmulInput, Matrix, PlanConfig, Recorder, SublayerOutput, Tensor};
 
 /// The small weights of [`post_norm_residual`].
 pub struct PostNormWeights {
@@ -41,11 +40,11 @@ pub enum ResidualChange<'a> {
     AddBranches(&'a Tensor, ExpertBranch<'a>),
 }
 
-/// The experts' side of [`ResidualChange::AddBranches`]. Their combine is a part of the dispatch.
+/// The experts' side of [`ResidualChange::AddBranches`].
 #[derive(Clone, Copy)]
 pub struct ExpertBranch<'a> {
-    pub routing: &'a Routing,
-    pub outputs: &'a Tensor,
+    /// Unless the experts' outputs have been combined, that is a part of the dispatch.
+    pub output: &'a SublayerOutput,
     /// The weights of the two norms, as [`table`](Self::table) lays them out.
     pub norms: &'a Buffer,
 }
@@ -121,6 +120,7 @@ pub fn post_norm_residual(recorder: &mut Recorder, op: PostNormResidual) -> Resu
         .reduction("norm/post_norm_residual", config.threads_for_row(residual.vec4s()))
         .switch("UPDATE", added.is_some())
         .switch("EXPERTS", experts.is_some())
+        .switch("COMBINED", experts.is_some_and(|experts| matches!(experts.output, SublayerOutput::Rows(_))))
         .switch("SCALED", is_scaled)
         .switch("NO_NEXT_NORM", !has_next_norm)
         .switch("BLEND", blend.is_some())
@@ -138,10 +138,9 @@ pub fn post_norm_residual(recorder: &mut Recorder, op: PostNormResidual) -> Resu
         .bind("residual", &residual.buffer)
         .bind("normed", &encoded.values)
         .bind("normed_scales", &encoded.scales);
-    if let Some(ExpertBranch { routing, outputs, norms }) = experts {
-        outputs.assert_shape(shape.rows_per_token(routing.top_k));
+    if let Some(ExpertBranch { output, norms }) = experts {
         assert_holds(norms, 2 * residual.stride(), "the table of two branches' norms");
-        dispatch = bind_expert_outputs(dispatch, routing, outputs).bind("branch_norms", norms);
+        dispatch = output.bind(shape, dispatch, "combined").bind("branch_norms", norms);
     }
     let mut outputs = NormOutputs::from(MatmulInput::encoded_only(normed, encoded));
     if let Some(EmbeddingBlend { embedding, blended }) = blend {

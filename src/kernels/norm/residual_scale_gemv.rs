@@ -32,7 +32,7 @@ pub fn residual_scale_gemv(
         && 18 * sum.residual.vec4s() + 10 * threads <= caps.workgroup_bytes;
     // A rollback reads a projection again, from a tensor of its own.
     let is_plain_decode = config.bucket.capacity() == 1 && !config.with_lora && !config.may_roll_back;
-    if !fits || !is_plain_decode || sum.norm.is_layer_norm || sum.reads_normed() {
+    if !fits || !is_plain_decode || sum.norm.is_layer_norm || sum.reads_normed() || matrix.column_order.is_some() {
         return Ok(None);
     }
 

@@ -49,6 +49,28 @@ pub enum SublayerOutput {
     },
 }
 
+impl SublayerOutput {
+    /// Binds rows of that `shape` to the variable `name`, or the experts' outputs as `lib/moe_sum` reads them.
+    pub(super) fn bind(
+        &self,
+        shape: Shape,
+        dispatch: Dispatch<DynamicDims>,
+        name: &'static str,
+    ) -> Dispatch<DynamicDims> {
+        match self {
+            Self::None => dispatch,
+            Self::Rows(rows) => {
+                rows.assert_shape(shape);
+                dispatch.bind(name, &rows.buffer)
+            }
+            Self::Experts { routing, outputs, .. } => {
+                outputs.assert_shape(shape.rows_per_token(routing.top_k));
+                bind_expert_outputs(dispatch, routing, outputs)
+            }
+        }
+    }
+}
+
 /// `residual_scale ⊙ residual + output_scale ⊙ output + shift`, and the kind of norm that follows it.
 pub struct ScaledSum {
     pub table: Buffer,
@@ -72,18 +94,7 @@ impl ScaledSum {
             .float("EPSILON", norm.epsilon)
             .int("WIDTH", residual.width)
             .int("VEC4S", residual.vec4s());
-        let dispatch = dispatch.bind("table", table).bind("residual", &residual.buffer);
-        match output {
-            SublayerOutput::None => dispatch,
-            SublayerOutput::Rows(rows) => {
-                rows.assert_shape(shape);
-                dispatch.bind("update", &rows.buffer)
-            }
-            SublayerOutput::Experts { routing, outputs, .. } => {
-                outputs.assert_shape(shape.rows_per_token(routing.top_k));
-                bind_expert_outputs(dispatch, routing, outputs)
-            }
-        }
+        output.bind(shape, dispatch, "update").bind("table", table).bind("residual", &residual.buffer)
     }
 
     /// Whether the sum needs the previous norm's result, which its own norm replaces.

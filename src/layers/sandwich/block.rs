@@ -66,9 +66,10 @@ impl Layer for SandwichBlock {
         let mut inputs = body.after_attention.record(pass, ResidualChange::AddNormed(output), residual)?;
         let after_mlp = body.per_layer_input.as_ref().map_or(&self.last_connection, |(connection, _)| connection);
         inputs = if let Some(experts) = &body.experts {
-            let (routing, outputs) = &experts.record(pass, residual)?;
+            let sparse = &experts.record(pass, residual)?;
             let dense = &body.mlp.record_concurrently(pass, &mut inputs.normed)?;
-            let branch = ExpertBranch { routing, outputs, norms: &pass.weights[experts.post_norms] };
+            body.mlp.summand.record_all_reduce(pass, dense);
+            let branch = ExpertBranch { output: sparse, norms: &pass.weights[experts.post_norms] };
             after_mlp.record(pass, ResidualChange::AddBranches(dense, branch), residual)?
         } else {
             body.mlp.record(pass, &mut inputs.normed, Epilogue::Store, output)?;

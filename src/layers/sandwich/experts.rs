@@ -1,11 +1,9 @@
 //! A mixture of experts beside a block's MLP. Each of the two has a norm before it and one after it.
 
 use crate::Result;
-use crate::kernels::{ExpertBranch, MatmulInput, RmsNorm, Routing, Tensor};
+use crate::kernels::{ExpertBranch, MatmulInput, RmsNorm, SublayerOutput, Tensor};
 use crate::layers::moe::LinearRouter;
-use crate::layers::{
-    FeedForward, FeedForwardSpec, LinearRouterSpec, ModelBuilder, Norm, Pass, SmallParam, UniformInit,
-};
+use crate::layers::{Experts, FeedForwardSpec, LinearRouterSpec, ModelBuilder, Norm, Pass, SmallParam, UniformInit};
 use crate::weights::VectorId;
 
 /// Describes `post_norms[0](mlp output) + post_norms[1](experts(pre_norm(x)))`. The norms are named by their modules.
@@ -31,7 +29,7 @@ impl ParallelExpertsSpec {
             router: self.router.declare(builder, width),
             router_norm: builder.table([router_scale], move |[scale]| scale.iter().map(|it| it / root).collect()),
             pre_norm,
-            experts: self.experts.with_input_norm(pre_norm.weight).declare(builder),
+            experts: self.experts.with_input_norm(pre_norm.weight).declare_experts(builder),
             post_norms: builder.table(post_norms, ExpertBranch::table),
         }
     }
@@ -41,16 +39,15 @@ pub struct ParallelExperts {
     router: LinearRouter,
     router_norm: VectorId,
     pre_norm: Norm,
-    experts: FeedForward,
+    experts: Experts,
     pub post_norms: VectorId,
 }
 
 impl ParallelExperts {
-    /// Returns each token's experts and their outputs, which the next residual connection combines.
-    pub fn record(&self, pass: &mut Pass, residual: &Tensor) -> Result<(Routing, Tensor)> {
+    /// Returns the experts' output, for the next residual connection.
+    pub fn record(&self, pass: &mut Pass, residual: &Tensor) -> Result<SublayerOutput> {
         let router_norm = RmsNorm { weight: &pass.weights[self.router_norm], epsilon: self.pre_norm.epsilon };
         let (routing, _) = self.router.record(pass, &mut MatmulInput::normed(residual, router_norm))?;
-        let outputs = self.experts.record_experts(pass, &routing, &mut self.pre_norm.of(pass.weights, residual))?;
-        Ok((routing, outputs))
+        self.experts.record_as_sublayer(pass, routing, &mut self.pre_norm.of(pass.weights, residual), None)
     }
 }

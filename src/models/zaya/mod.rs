@@ -13,7 +13,7 @@ use crate::Result;
 use crate::config::Config;
 use crate::kernels::{IntermediateTensor, MatmulInput, MlpRouterSpec, Scratch, SublayerOutput, Tensor};
 use crate::layers::{
-    AttentionMode, Block, Cca, CcaSpec, EmbeddingAndHead, EmbeddingAndHeadSpec, FeedForward, HeadInput, Hidden, Layer,
+    AttentionMode, Block, Cca, CcaSpec, EmbeddingAndHead, EmbeddingAndHeadSpec, Experts, HeadInput, Hidden, Layer,
     MlpRouter, Model, ModelBuilder, NormedHidden, Pass, ScaledResidual, ScaledResidualNames,
 };
 
@@ -39,7 +39,7 @@ struct ZayaBlock {
     attention: Cca,
     after_attention: ScaledResidual,
     router: MlpRouter,
-    experts: FeedForward,
+    experts: Experts,
     after_experts: ScaledResidual,
     /// Whether a token that skips the experts gets their input as their output, and not zero.
     skip_passes_input: bool,
@@ -63,8 +63,8 @@ impl Layer for ZayaBlock {
         let middle = &pass.recorder.tensor(&MIDDLE_RESIDUAL, hidden.residual.width)?;
         let (mut input, sum) = self.after_attention.record(pass, &hidden.residual, attended, middle)?;
         let routing = self.router.record(pass, &mut input, &sum)?;
-        let outputs = self.experts.record_experts(pass, &routing, &mut input)?;
-        let output = SublayerOutput::Experts { routing, outputs, skip_passes_input: self.skip_passes_input };
+        let skipped = self.skip_passes_input.then(|| self.after_attention.normed.tensor(pass)).transpose()?;
+        let output = self.experts.record_as_sublayer(pass, routing, &mut input, skipped.as_ref())?;
         let (normed, sum) = self.after_experts.record(pass, middle, output, &hidden.residual)?;
         (hidden.normed, hidden.scaled_sum) = (Some(normed.into()), Some(sum));
         Ok(())
@@ -117,7 +117,7 @@ fn declare(config: &Config, builder: &mut ModelBuilder, layer_limit: usize) -> R
             attention,
             after_attention,
             router,
-            experts: experts.declare(builder),
+            experts: experts.declare_experts(builder),
             after_experts,
             skip_passes_input: settings.legacy,
         }));

@@ -165,7 +165,7 @@ impl Settings {
         if !(heads.kv * heads.size).is_multiple_of(8) {
             return Err(config.refuse("head_dim", "must make the values' width a multiple of 8"));
         }
-        let attention = CcaShape { heads, conv_kernels: [keys.cca_time0.get(), keys.cca_time1.get()] };
+        let attention = CcaShape::new(heads, [keys.cca_time0.get(), keys.cca_time1.get()]);
         if is_native(config) { Self::native(config, &keys, attention) } else { Self::legacy(config, &keys, attention) }
     }
 

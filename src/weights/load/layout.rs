@@ -1,5 +1,9 @@
 //! Matches a manifest with a checkpoint: where each weight is stored, and which format it gets on the GPU.
 
+use std::borrow::Cow;
+use std::ops::Range;
+
+use super::columns::column_alignment;
 use super::finder;
 use super::segments::{expert_bytes, segments};
 use crate::config::Config;
@@ -12,6 +16,7 @@ use crate::weights::schemes::methods::{Method, method_of};
 use crate::weights::schemes::quant::Quant;
 use crate::weights::spec::manifest::Manifest;
 use crate::weights::spec::matrix::{MatrixSpec, Module};
+use crate::weights::spec::slice::Slice;
 
 /// A plan for loading: where the weights are, their formats on the GPU, and their size. Making one reads no weights.
 #[derive(Debug)]
@@ -65,7 +70,8 @@ impl Layout {
             is_reordered[index] = matrix.is_reordered(&manifest.matrices[index], &formats[index])?;
         }
 
-        let matrices = manifest.matrices.iter().zip(&formats).map(|(spec, formats)| matrix_bytes(spec, formats));
+        let matrices = manifest.matrices.iter().zip(&formats);
+        let matrices = matrices.map(|(spec, formats)| matrix_bytes(spec, formats, 0..spec.experts));
         let vectors = manifest.vectors.iter().map(|spec| vector_bytes(manifest.source_length(spec)));
         let bytes = matrices.chain(vectors).fold(0, u64::saturating_add);
         let small_tensors = manifest.tensors.iter().map(|spec| spec.length());
@@ -85,7 +91,7 @@ impl Layout {
         self.formats.iter().flatten()
     }
 
-    /// Returns the bytes that the weights take on the GPU.
+    /// Returns the bytes that all the weights take on one GPU.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -101,7 +107,7 @@ impl Layout {
 
     /// Lists the file and the bytes of each tensor, in about the order in which loading reads them.
     #[cfg(all(feature = "web", target_arch = "wasm32"))]
-    pub fn reading_order(&self) -> Result<impl Iterator<Item = (&str, &std::ops::Range<u64>)>> {
+    pub fn reading_order(&self) -> Result<impl Iterator<Item = (&str, &Range<u64>)>> {
         let Stored { matrices, tensors, .. } = self.stored()?;
         let modules = matrices.iter().flat_map(|matrix| &matrix.modules);
         let large = modules.flat_map(|it| it.weights.tensors().into_iter().chain(it.bias.iter().map(|it| &it.tensor)));
@@ -131,9 +137,24 @@ impl Layout {
         Err(Error::request("the model is already quantised, so calibration changes nothing; give its original"))
     }
 
-    /// Returns the segments of the manifest's matrix number `index`.
+    /// Returns the columns that the device holds of the manifest's matrix number `index`. They are more than its own where
+    /// those end within a block of the format, and all where they are in activation order.
+    pub(super) fn held_columns(&self, manifest: &Manifest, index: usize) -> Slice {
+        let spec = &manifest.matrices[index];
+        if self.is_reordered[index] {
+            return Slice::all(spec.columns);
+        }
+        spec.own_columns().aligned(column_alignment(self.formats[index][0], spec.columns))
+    }
+
+    /// Describes what the device holds of that matrix.
+    pub(super) fn held<'a>(&self, manifest: &'a Manifest, index: usize) -> Cow<'a, MatrixSpec> {
+        manifest.matrices[index].shard(self.held_columns(manifest, index).count())
+    }
+
+    /// Returns the segments that the device holds of that matrix.
     pub(in crate::weights) fn segments(&self, manifest: &Manifest, index: usize) -> Vec<Segment> {
-        segments(&manifest.matrices[index], &self.formats[index])
+        segments(&self.held(manifest, index), &self.formats[index])
     }
 
     pub(in crate::weights) fn stored(&self) -> Result<&Stored> {
@@ -141,10 +162,10 @@ impl Layout {
     }
 }
 
-/// Returns the bytes that a matrix and its bias take on the GPU.
-pub(super) fn matrix_bytes(spec: &MatrixSpec, formats: &[Format]) -> u64 {
-    let bias_bytes = if spec.has_bias() { vector_bytes(spec.all_rows()) } else { 0 };
-    (0..spec.experts).map(|expert| expert_bytes(spec, formats, expert)).fold(bias_bytes, u64::saturating_add)
+/// Returns the bytes that some `experts` of a matrix take on the GPU, with their bias.
+pub(super) fn matrix_bytes(spec: &MatrixSpec, formats: &[Format], experts: Range<u32>) -> u64 {
+    let bias_bytes = if spec.has_bias() { vector_bytes(experts.len() as u64 * u64::from(spec.rows())) } else { 0 };
+    experts.map(|expert| expert_bytes(spec, formats, expert)).fold(bias_bytes, u64::saturating_add)
 }
 
 fn matrix_parameters(spec: &MatrixSpec) -> u64 {

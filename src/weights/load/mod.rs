@@ -1,6 +1,7 @@
 //! Matches a manifest with a checkpoint, and streams the weights to the GPU.
 
 mod activation_order;
+mod columns;
 mod finder;
 pub mod layout;
 pub mod partition;

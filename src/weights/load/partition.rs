@@ -59,14 +59,17 @@ impl Layout {
     /// Returns the bytes that the weights of these layers take, on the device and on the host together.
     pub fn bytes_of(&self, manifest: &Manifest, layers: &Range<usize>) -> u64 {
         let matrices = (0..manifest.matrices.len()).filter(|index| manifest.reads_matrix(layers, *index));
-        let matrices = matrices.map(|index| matrix_bytes(&manifest.matrices[index], &self.formats[index]));
+        let matrices = matrices.map(|index| {
+            let held = self.held(manifest, index);
+            matrix_bytes(&held, &self.formats[index], held.own_experts())
+        });
         let vectors = manifest.vectors.iter().filter(|spec| layers.contains(&spec.layer));
         matrices.chain(vectors.map(|spec| vector_bytes(manifest.source_length(spec)))).fold(0, u64::saturating_add)
     }
 
-    /// Returns the bytes of each expert of a matrix.
+    /// Returns the bytes of each expert that the device holds of a matrix.
     fn expert_sizes(&self, manifest: &Manifest, index: usize) -> impl Iterator<Item = u64> {
-        let spec = &manifest.matrices[index];
-        (0..spec.experts).map(move |expert| expert_bytes(spec, &self.formats[index], expert))
+        let held = self.held(manifest, index);
+        held.own_experts().map(move |expert| expert_bytes(&held, &self.formats[index], expert))
     }
 }

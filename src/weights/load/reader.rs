@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::kernels::{Format, Segment};
 use crate::weights::checkpoint::Checkpoint;
 use crate::weights::load::activation_order::restore_order;
+use crate::weights::load::columns::keep_columns;
 use crate::weights::load::stored::{PackedTensors, Stored, StoredMatrix, StoredWeights};
 use crate::weights::schemes::float::Float;
 use crate::weights::schemes::quant::Quant;
@@ -14,6 +15,7 @@ use crate::weights::schemes::scheme::{Chunk, FloatTensor, ModuleRows, RecentTens
 use crate::weights::schemes::{fp8_fp4, grouped};
 use crate::weights::source::Bytes;
 use crate::weights::spec::matrix::MatrixSpec;
+use crate::weights::spec::slice::Slice;
 
 /// A chunk of this many weights takes at most 8 MiB.
 const WEIGHTS_PER_CHUNK: u32 = if cfg!(test) { 1 << 10 } else { 2 << 20 };
@@ -22,6 +24,9 @@ const WEIGHTS_PER_CHUNK: u32 = if cfg!(test) { 1 << 10 } else { 2 << 20 };
 pub struct MatrixReader<'a> {
     checkpoint: &'a Checkpoint,
     spec: &'a MatrixSpec,
+    /// The matrix whose rows are read, which is `spec` or a shard of it, and its columns in `spec`.
+    held: &'a MatrixSpec,
+    held_columns: Slice,
     stored: &'a StoredMatrix,
     format: Format,
     quantiser: Option<Quantiser>,
@@ -46,11 +51,19 @@ impl<'a> MatrixReader<'a> {
         Ok(Self {
             checkpoint,
             spec,
+            held: spec,
+            held_columns: Slice::all(spec.columns),
             stored: &stored.matrices[index],
             format,
             quantiser,
             recent: RecentTensors::default(),
         })
+    }
+
+    /// Has [`rows`](Self::rows) read a shard of the matrix. Rows are quantised whole, so its weights are those that a
+    /// single device would have.
+    pub(super) fn of_shard(self, held: &'a MatrixSpec, held_columns: Slice) -> Self {
+        Self { held, held_columns, ..self }
     }
 
     /// Has the errors weighed by the measured `importance` of each column.
@@ -64,7 +77,7 @@ impl<'a> MatrixReader<'a> {
     /// where experts do, which saves a copy.
     pub fn chunks(&self, rows: Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
         let step = u64::from((WEIGHTS_PER_CHUNK / self.spec.columns).max(1));
-        let expert_rows = u64::from(self.spec.rows());
+        let expert_rows = u64::from(self.held.rows());
         let chunk = move |start: u64| {
             let length = step.min(expert_rows - start % expert_rows).next_multiple_of(2);
             (start < rows.end).then(|| start..rows.end.min(start + length))
@@ -81,16 +94,17 @@ impl<'a> MatrixReader<'a> {
             chunks.push(if segment.row_step == 1 {
                 self.expert_rows(expert, first_row + start..first_row + end).await?
             } else {
-                let part = &self.spec.expert_parts(expert)[first_row as usize];
+                let part = &self.held.expert_parts(expert)[first_row as usize];
                 self.module_rows(part.module, part.rows.start + start..part.rows.start + end).await?
             });
         }
-        Ok(interleave_chunks(chunks, 1))
+        let (chunk, kept) = (interleave_chunks(chunks, 1), &self.held_columns);
+        Ok(if kept.is_all() { chunk } else { keep_columns(chunk, self.format, self.spec.columns, kept) })
     }
 
     /// Reads rows of one expert, counted from its own first.
     async fn expert_rows(&self, expert: usize, rows: Range<u64>) -> Result<Chunk> {
-        let (parts, mut chunks, mut first_row) = (self.spec.expert_parts(expert), Vec::new(), 0);
+        let (parts, mut chunks, mut first_row) = (self.held.expert_parts(expert), Vec::new(), 0);
         for part in parts {
             let height = part.rows.end - part.rows.start;
             let within = |row: u64| {
@@ -102,7 +116,7 @@ impl<'a> MatrixReader<'a> {
             }
             first_row += height;
         }
-        Ok(interleave_chunks(chunks, runs(self.spec, (rows.end - rows.start) as usize)))
+        Ok(interleave_chunks(chunks, runs(self.held, (rows.end - rows.start) as usize)))
     }
 
     /// Reads rows of one module, counted from its own first.
@@ -153,7 +167,7 @@ impl StoredMatrix {
     pub async fn bias(&self, checkpoint: &Checkpoint, spec: &MatrixSpec) -> Result<Option<Vec<f32>>> {
         let mut of_modules = Vec::new();
         for module in &self.modules {
-            let Some(bias) = &module.bias else { return Ok(None) };
+            let Some(bias) = module.bias.as_ref().filter(|_| spec.has_bias()) else { return Ok(None) };
             of_modules.push(bias.values(checkpoint).await?);
         }
         let of_expert = |expert| {

@@ -6,7 +6,7 @@ use crate::weights::spec::matrix::MatrixSpec;
 /// Returns as few segments as hold the matrix. `formats` has the format of each module.
 pub fn segments(spec: &MatrixSpec, formats: &[Format]) -> Vec<Segment> {
     let part_formats = |expert: u32| spec.expert_parts(expert as usize).iter().map(|part| formats[part.module]);
-    let experts: Vec<u32> = (0..spec.experts).collect();
+    let experts: Vec<u32> = spec.own_experts().collect();
     let mut segments = Vec::new();
     for alike in experts.chunk_by(|one, other| part_formats(*one).eq(part_formats(*other))) {
         let (experts, parts) = (alike[0]..alike[0] + alike.len() as u32, spec.expert_parts(alike[0] as usize));

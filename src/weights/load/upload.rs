@@ -4,7 +4,7 @@ use std::ops::{Index, Range};
 
 use crate::error::Result;
 use crate::gpu::{Allocator, Buffer, Gpu};
-use crate::kernels::{BLOCK, ExpertCounts, Matrix, Segment};
+use crate::kernels::{BLOCK, ExpertCounts, Matrix, NO_INPUT, Segment};
 use crate::parallel;
 use crate::weights::checkpoint::{Checkpoint, Progress};
 use crate::weights::load::layout::{Layout, vector_bytes};
@@ -53,16 +53,22 @@ impl Weights {
                 matrices.push(None);
                 continue;
             };
-            let (spec, segments) = (&manifest.matrices[index], layout.segments(manifest, index));
-            let mut matrix = upload.allocate(spec, &segments, resident_experts)?;
+            let (whole, spec) = (&manifest.matrices[index], &*layout.held(manifest, index));
+            let (segments, columns) = (layout.segments(manifest, index), layout.held_columns(manifest, index));
+            let mut matrix = allocate(&matrix_allocator(gpu), manifest, layout, index, resident_experts)?;
+            if let Some(buffer) = &matrix.column_order {
+                let order = match stored.filter(|_| layout.is_reordered[index]) {
+                    Some(stored) => stored.matrices[index].column_order(checkpoint).await?,
+                    None => columns.indices().collect(),
+                };
+                let own = whole.own_columns();
+                let inputs = order.into_iter().map(|column| own.position(column).unwrap_or(NO_INPUT));
+                gpu.write(buffer, 0, &inputs.collect::<Vec<_>>());
+            }
             let bias = if let Some(stored) = stored {
-                let reader = |format| MatrixReader::new(checkpoint, stored, index, spec, format);
                 for (number, segment) in segments.iter().enumerate() {
-                    upload.stored_segment(&matrix, number, segment, &reader(segment.format).await?).await?;
-                }
-                if layout.is_reordered[index] {
-                    let order = stored.matrices[index].column_order(checkpoint).await?;
-                    matrix.column_order = Some(gpu.buffer_with(label(spec), &order)?);
+                    let reader = MatrixReader::new(checkpoint, stored, index, whole, segment.format).await?;
+                    upload.stored_segment(&matrix, number, segment, &reader.of_shard(spec, columns.clone())).await?;
                 }
                 stored.matrices[index].bias(checkpoint, spec).await?
             } else {
@@ -75,7 +81,7 @@ impl Weights {
             match bias {
                 Some(biases) if spec.has_expert_biases() => {
                     matrix.write_expert_biases(gpu, &biases);
-                    upload.advance(vector_bytes(spec.all_rows())).await?;
+                    upload.advance(vector_bytes(spec.own_experts().len() as u64 * u64::from(spec.rows()))).await?;
                 }
                 Some(bias) => matrix.bias = Some(upload.vector(label(spec), bias, spec.all_rows()).await?),
                 None => {}
@@ -116,18 +122,12 @@ impl Weights {
                 matrices.push(None);
                 continue;
             };
-            let (spec, segments) = (&manifest.matrices[index], layout.segments(manifest, index));
-            let experts =
-                ExpertCounts { total: spec.experts, resident: resident_experts, have_biases: spec.has_expert_biases() };
-            let mut matrix =
-                Matrix::allocate_segments(allocator, label(spec), &segments, experts, spec.rows(), spec.columns)?;
+            let spec = &*layout.held(manifest, index);
+            let mut matrix = allocate(allocator, manifest, layout, index, resident_experts)?;
             if spec.has_bias() && !spec.has_expert_biases() {
                 matrix.bias = Some(allocator.buffer(label(spec), vector_bytes(spec.all_rows()))?);
             }
-            if layout.is_reordered[index] {
-                matrix.column_order = Some(allocator.buffer(label(spec), 4 * u64::from(spec.columns))?);
-            }
-            matrix.loras = adapters.allocate(allocator, index, spec)?;
+            matrix.loras = adapters.allocate(allocator, index, &manifest.matrices[index])?;
             matrices.push(Some(matrix));
         }
         let mut vectors = vec![None; manifest.vectors.len()];
@@ -190,15 +190,6 @@ struct Upload<'a> {
 }
 
 impl Upload<'_> {
-    fn allocate(&self, spec: &MatrixSpec, segments: &[Segment], resident_experts: u32) -> Result<Matrix> {
-        let gpu = self.gpu;
-        #[cfg(test)]
-        let gpu = &crate::weights::testing::narrowed_if_asked(gpu);
-        let experts =
-            ExpertCounts { total: spec.experts, resident: resident_experts, have_biases: spec.has_expert_biases() };
-        Matrix::allocate_segments(gpu, label(spec), segments, experts, spec.rows(), spec.columns)
-    }
-
     /// Uploads `segment`, which has that `number` in the matrix.
     async fn stored_segment(
         &mut self,
@@ -245,6 +236,31 @@ impl Upload<'_> {
     fn report(&mut self) {
         (self.progress)(Progress { what: "loading weights", done: self.done, total: self.total });
     }
+}
+
+/// Allocates what the device holds of the manifest's matrix number `index`, without its bias and its LoRAs.
+fn allocate(
+    allocator: &Allocator,
+    manifest: &Manifest,
+    layout: &Layout,
+    index: usize,
+    resident: u32,
+) -> Result<Matrix> {
+    let (spec, segments) = (&*layout.held(manifest, index), layout.segments(manifest, index));
+    let resident = spec.own_experts().start + resident;
+    let experts = ExpertCounts { total: spec.experts, resident, have_biases: spec.has_expert_biases() };
+    let mut matrix = Matrix::allocate_segments(allocator, label(spec), &segments, experts, spec.rows(), spec.columns)?;
+    matrix.input_width = manifest.matrices[index].own_columns().count();
+    if layout.is_reordered[index] || matrix.input_width != spec.columns {
+        matrix.column_order = Some(allocator.buffer(label(spec), 4 * u64::from(spec.columns))?);
+    }
+    Ok(matrix)
+}
+
+fn matrix_allocator(gpu: &Gpu) -> Allocator {
+    #[cfg(test)]
+    let gpu = &crate::weights::testing::narrowed_if_asked(gpu);
+    gpu.into()
 }
 
 fn label(spec: &MatrixSpec) -> &str {

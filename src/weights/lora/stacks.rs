@@ -2,7 +2,8 @@
 //!
 //! A stack has one matrix for each adapter and expert. Where several modules are fused into one matrix, the ranks of
 //! their pairs lie side by side: the A matrices are stacked, and each row of B is zero but for its own module's ranks.
-//! All matrices of a stack are padded with zeros to the highest rank among them.
+//! All matrices of a stack are padded with zeros to the highest rank among them. Under tensor parallelism, B has the
+//! device's rows and A its columns, and every device has the stacks of all experts.
 
 use std::sync::Arc;
 
@@ -88,9 +89,11 @@ impl LoraAdapters {
             for pair in adapter.pairs(index) {
                 pairs.push(LoadedPair::read(adapter, pair).await?);
             }
-            match (&stacks[..], spec.head_split, &pairs[..]) {
+            match (&stacks[..], spec.shard(spec.columns).head_split, &pairs[..]) {
                 (_, _, []) => continue,
-                ([keys, values], Some(split), [pair]) => write_heads(gpu, keys, values, number, split, pair),
+                ([keys, values], Some(split), [pair]) => {
+                    write_heads(gpu, [keys, values], number, split, spec.own_rows().runs()[0].start, pair);
+                }
                 _ => write_experts(gpu, &stacks[0], number, spec, &pairs),
             }
             gpu.flush().await?;
@@ -120,9 +123,12 @@ impl LoraAdapters {
 
     /// A matrix has no stack, or one. Latent attention's `kv_b_proj` has one for its keys and one for its values.
     fn shapes(&self, index: usize, spec: &MatrixSpec) -> Vec<Shape> {
-        let (rank, columns) = (self.rank(index, spec), spec.columns);
+        let (rank, columns) = (self.rank(index, spec), spec.own_columns().count());
+        if rank == 0 {
+            return Vec::new();
+        }
+        let spec = spec.shard(columns);
         match spec.head_split {
-            _ if rank == 0 => Vec::new(),
             None => vec![Shape { experts: spec.experts, rows: spec.rows(), rank, columns }],
             Some(HeadSplit { heads, key_rows, value_rows }) => vec![
                 Shape { experts: heads, rows: columns, rank, columns: key_rows },
@@ -203,7 +209,8 @@ impl<'a> LoadedPair<'a> {
 
 /// Writes the matrices of the adapter `number` for every expert.
 fn write_experts(gpu: &Gpu, stacks: &Lora, number: u32, spec: &MatrixSpec, pairs: &[LoadedPair]) {
-    let unfused_rows = spec.unfused_rows();
+    let [own_rows, own_columns] = [spec.own_rows(), spec.own_columns()].map(|own| Vec::from_iter(own.indices()));
+    let unfused_rows = spec.shard(spec.columns).unfused_rows();
     for expert in 0..spec.experts {
         // Each inner channel of the stack is one rank of one pair.
         let mut channels = Vec::new();
@@ -212,22 +219,29 @@ fn write_experts(gpu: &Gpu, stacks: &Lora, number: u32, spec: &MatrixSpec, pairs
         }
         let place = number * spec.experts + expert;
         write(gpu, &stacks.a, place, |channel, column| {
-            let column = spec.gguf_order.released_column(column as u32) as usize;
+            let column = spec.gguf_order.released_column(own_columns[column]) as usize;
             channels.get(channel).map_or(0.0, |(pair, inner)| pair.a(expert, *inner, column))
         });
         write(gpu, &stacks.b, place, |row, channel| {
-            let row = spec.gguf_order.released_row(unfused_rows[row]);
+            let row = spec.gguf_order.released_row(own_rows[unfused_rows[row] as usize]);
             channels.get(channel).map_or(0.0, |(pair, inner)| pair.scaled_b(expert, row, *inner))
         });
     }
 }
 
-/// Writes the matrices of `kv_b_proj` for every head. The queries are multiplied by the keys' half transposed, so there
-/// A and B change places.
-fn write_heads(gpu: &Gpu, keys: &Lora, values: &Lora, number: u32, split: HeadSplit, pair: &LoadedPair) {
+/// Writes the matrices of `kv_b_proj` for every head from `first_row` on. The queries are multiplied by the keys' half
+/// transposed, so there A and B change places.
+fn write_heads(
+    gpu: &Gpu,
+    [keys, values]: [&Lora; 2],
+    number: u32,
+    split: HeadSplit,
+    first_row: u32,
+    pair: &LoadedPair,
+) {
     for head in 0..split.heads {
         let place = number * split.heads + head;
-        let first_key = head * (split.key_rows + split.value_rows);
+        let first_key = first_row + head * (split.key_rows + split.value_rows);
         let first_value = first_key + split.key_rows;
         write(gpu, &keys.a, place, |inner, row| pair.scaled_b(0, first_key + row as u32, inner));
         write(gpu, &keys.b, place, |column, inner| pair.a(0, inner, column));

@@ -120,6 +120,11 @@ impl Manifest {
         self.readers[id.0] = layers;
     }
 
+    /// Keeps a matrix off this device. The checkpoint must still have it.
+    pub fn leave_unloaded(&mut self, id: MatrixId) {
+        self.set_readers(id, [usize::MAX; 2]);
+    }
+
     pub(in crate::weights) fn reads_matrix(&self, layers: &Range<usize>, index: usize) -> bool {
         self.readers[index].iter().any(|layer| layers.contains(layer))
     }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::weights::spec::gguf_order::GgufOrder;
 use crate::weights::spec::manifest::TensorId;
+use crate::weights::spec::sharding::Sharding;
 
 /// A linear module, or a tensor of all experts: weights that a checkpoint stores and quantises as one.
 #[derive(Clone, Debug)]
@@ -88,7 +89,7 @@ pub enum Role {
 pub struct MatrixSpec {
     pub(in crate::weights) modules: Vec<Module>,
     /// Each expert has equally many parts, and the experts follow each other.
-    parts: Vec<Part>,
+    pub(super) parts: Vec<Part>,
     /// A dense matrix counts as one expert.
     pub experts: u32,
     pub columns: u32,
@@ -100,6 +101,7 @@ pub struct MatrixSpec {
     pub(in crate::weights) role: Role,
     pub(in crate::weights) head_split: Option<HeadSplit>,
     pub(in crate::weights) gguf_order: GgufOrder,
+    pub(super) sharding: Sharding,
 }
 
 impl MatrixSpec {
@@ -119,6 +121,7 @@ impl MatrixSpec {
             role: Role::Other,
             head_split: None,
             gguf_order: GgufOrder::default(),
+            sharding: Sharding::default(),
         }
     }
 
@@ -251,7 +254,7 @@ impl MatrixSpec {
     }
 
     pub(in crate::weights) fn has_bias(&self) -> bool {
-        self.modules[0].bias.is_some()
+        self.modules[0].bias.is_some() && !self.sharding.omits_bias
     }
 
     pub(in crate::weights) fn has_expert_biases(&self) -> bool {

@@ -3,3 +3,5 @@
 pub mod gguf_order;
 pub mod manifest;
 pub mod matrix;
+pub mod sharding;
+pub mod slice;

@@ -51,7 +51,7 @@ fn twin(shape: CcaShape, weights: &CcaWeights, frequencies: &[f64], inputs: &[Ve
 
 fn check([query, kv, size]: [u32; 3], taps: [u32; 2], rotary_pairs: i32, kv_format: KvFormat) {
     let heads = Heads { query, kv, size, window: None };
-    let shape = CcaShape { heads, conv_kernels: taps };
+    let shape = CcaShape::new(heads, taps);
     let (channels, width) = (shape.channels(), shape.channels() + kv * size);
     let frequencies: Vec<f64> = (0..rotary_pairs).map(|pair| 0.7f64.powi(pair)).collect();
     let mut random = Random::new(10);

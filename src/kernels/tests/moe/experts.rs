@@ -103,6 +103,7 @@ impl Case {
             &mut recorder,
             routing,
             &outputs,
+            None,
             self.has_shared
                 .then_some(kernels::SharedOutput { output: &shared, gate: self.has_extras.then_some(&shared) }),
             self.combine_epilogue,

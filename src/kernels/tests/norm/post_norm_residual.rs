@@ -114,7 +114,9 @@ fn two_branches_are_joined_and_the_residual_is_scaled() {
         write_rows(residual, &earlier);
         write_rows(update, &dense);
         write_rows(outputs, &routed);
-        let change = ResidualChange::AddBranches(update, ExpertBranch { routing, outputs, norms });
+        let (routing, outputs) = (routing.clone(), outputs.clone());
+        let output = &kernels::SublayerOutput::Experts { routing, outputs, skip_passes_input: false };
+        let change = ResidualChange::AddBranches(update, ExpertBranch { output, norms });
         let (epsilon, is_scaled, blend, readers) = (EPSILON, true, None, &[]);
         let op =
             PostNormResidual { table, epsilon, change, is_scaled, has_next_norm, residual, normed, blend, readers };
