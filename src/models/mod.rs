@@ -98,13 +98,13 @@ pub fn declare_with(
 }
 
 /// Whether `config` names a family that generates text. Only its `architectures` and its `model_type` are read.
-#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
+#[cfg(any(feature = "desktop", feature = "web"))]
 pub fn is_known_family(config: &Config) -> bool {
     Family::of(config).is_ok()
 }
 
 /// Whether a family that generates text reads the GGUF files with this `general.architecture`.
-#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
+#[cfg(any(feature = "desktop", feature = "web"))]
 pub fn is_known_gguf_architecture(name: &str) -> bool {
     registry::FAMILIES.iter().filter_map(|family| family.gguf).any(|mapping| mapping.architectures.contains(&name))
 }

@@ -76,6 +76,7 @@ impl Entry {
     }
 
     /// Returns the model's shape and memory, without any download.
+    #[cfg_attr(not(any(feature = "desktop", feature = "web")), allow(dead_code, reason = "only the apps show it"))]
     pub async fn inspect(&self, options: &EngineOptions) -> Result<Inspection> {
         let (_, config) = CONFIGS.iter().find(|(file, _)| *file == self.config).expect("every config is embedded");
         inspect(&Checkpoint::of_shape(&self.id, config), options).await

@@ -22,7 +22,7 @@ pub mod pdf;
 #[cfg(feature = "http")]
 #[cfg_attr(not(feature = "server"), allow(dead_code, reason = "the desktop app serves one model"))]
 pub mod pool;
-#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
+#[cfg(any(feature = "desktop", feature = "web"))]
 pub mod search;
 #[cfg(any(feature = "cli", feature = "desktop"))]
 pub mod size;

@@ -56,7 +56,7 @@ pub(crate) use load::random_init::uniform;
 pub(crate) use load::tied_head::resolve_tied_head;
 pub(crate) use load::upload::Weights;
 pub(crate) use lora::{BaseModel, LoraAdapters};
-#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
+#[cfg(any(feature = "desktop", feature = "web"))]
 pub(crate) use schemes::methods::is_known_method;
 pub(crate) use schemes::methods::is_mlx_release;
 pub use schemes::quant::Quant;

@@ -12,6 +12,7 @@ use std::time::{Duration, SystemTime};
 use copies::Copies;
 pub use other_apps::{OtherApps, ollama_name, weights_path};
 
+#[cfg(feature = "desktop")]
 use super::search::{self, Found};
 use super::source::ModelSource;
 use crate::weights::{Hub, files_within};
@@ -261,15 +262,18 @@ impl Store {
     }
 
     /// Searches the hub for chat models of the families that can be run. The most downloaded come first.
+    #[cfg(feature = "desktop")]
     pub fn search(&self, words: &str) -> Result<Vec<Found>> {
         search::read_answer(&self.hub().search(&search::request_path(words))?)
     }
 
+    #[cfg(feature = "desktop")]
     pub fn has_token(&self) -> bool {
         self.hub().has_token()
     }
 
     /// Uses `token` for gated and private models from now on, and saves it. An empty one is forgotten.
+    #[cfg(feature = "desktop")]
     pub fn set_token(&self, token: &str) -> Result<()> {
         self.hub.write().unwrap_or_else(PoisonError::into_inner).set_token(token)
     }

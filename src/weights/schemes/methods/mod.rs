@@ -61,7 +61,7 @@ pub fn method_of(config: &Config, manifest: &Manifest) -> Result<Box<dyn Method>
 }
 
 /// Whether checkpoints with this `quant_method` are read, at least in their usual variants.
-#[cfg(any(feature = "cli", feature = "desktop", feature = "web"))]
+#[cfg(any(feature = "desktop", feature = "web"))]
 pub fn is_known_method(name: &str) -> bool {
     name == quant::METHOD || METHODS.contains(&name)
 }

@@ -31,6 +31,7 @@ impl Hub {
     }
 
     /// Returns the answer to a search of the models. `path` starts with a slash, and has the query.
+    #[cfg_attr(not(feature = "desktop"), allow(dead_code, reason = "only the desktop app asks"))]
     pub fn search(&self, path: &str) -> Result<Vec<u8>> {
         if let Some(variable) = self.settings.offline {
             return Err(Error::Hub(format!("the hub cannot be searched while {variable} is set")));
@@ -41,11 +42,13 @@ impl Hub {
         client.get_list(path).map_err(|failure| Error::Hub(failure.to_string()))
     }
 
+    #[cfg_attr(not(feature = "desktop"), allow(dead_code, reason = "only the desktop app asks"))]
     pub fn has_token(&self) -> bool {
         self.settings.token.is_some()
     }
 
     /// Uses `token` from now on, and saves it in the token file that the hub's clients share. An empty one deletes that.
+    #[cfg_attr(not(feature = "desktop"), allow(dead_code, reason = "only the desktop app asks"))]
     pub fn set_token(&mut self, token: &str) -> Result<()> {
         let token = token.trim();
         if !is_token(token) {
