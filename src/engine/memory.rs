@@ -10,6 +10,8 @@ use crate::Result;
 
 /// After a failure, the cache tries to grow again this much later.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// The buffers that a growth has left over, or that wait for the next, are freed in a pause of this length.
+const SPARES_IDLE_TIME: Duration = Duration::from_secs(1);
 /// While nothing can run for lack of memory, waiting for a step takes this long.
 #[cfg(not(target_arch = "wasm32"))]
 const BLOCKED_PAUSE: Duration = Duration::from_millis(20);
@@ -52,6 +54,7 @@ impl Engine {
             self.runner.wait().await?;
             self.submit_steps()?;
         }
+        self.runner.drop_spares();
         Ok(())
     }
 
@@ -63,12 +66,23 @@ impl Engine {
         } else if now - clock.last_busy >= clock.idle_time {
             self.scheduler.release_cache();
         }
-        if now - clock.last_aged >= clock.idle_time {
+        let is_ageing = now - clock.last_aged >= clock.idle_time;
+        if is_ageing || now - clock.last_busy >= SPARES_IDLE_TIME {
+            self.runner.drop_spares();
+        }
+        if is_ageing {
             clock.last_aged = now;
             self.scheduler.age_cache();
         }
         if clock.failed_at.take_if(|failed_at| now - *failed_at >= clock.retry_pause).is_some() {
             self.scheduler.resume_growth();
+        }
+    }
+
+    /// Uses the wait for a step to allocate for the cache's next growth. A browser allocates in another process anyway.
+    pub(super) fn prepare_growth(&mut self) {
+        if !cfg!(target_arch = "wasm32") {
+            self.runner.tend_spares(self.scheduler.expected_size());
         }
     }
 

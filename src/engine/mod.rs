@@ -133,6 +133,7 @@ impl Engine {
     pub async fn next_events(&mut self) -> Result<Vec<(RequestId, Event)>> {
         self.submit_steps()?;
         self.wait_for_memory().await?;
+        self.prepare_growth();
         self.runner.wait().await?;
         self.step()
     }

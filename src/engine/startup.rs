@@ -1,5 +1,9 @@
 //! Puts an engine together: it loads the model, and gives it a scheduler and a runner.
 
+use std::time::Duration;
+
+use web_time::Instant;
+
 use super::check::working_caps;
 use super::load::{DeviceMemory, ModelSpec, configure_stages, upload};
 use super::memory::CacheClock;
@@ -9,7 +13,7 @@ use super::scheduler::Scheduler;
 use super::speculation::Speculator;
 use super::{Engine, EngineOptions, Limits, Precompile, Prompt, Request};
 use crate::gpu::{Caps, Group};
-use crate::kernels::Bucket;
+use crate::kernels::{Bucket, PAGE_TOKENS};
 use crate::{Checkpoint, Gpu, Progress, Result};
 
 impl Engine {
@@ -37,17 +41,26 @@ impl Engine {
         own.load_with(gpu, caps, OtherDevices::default(), &mut |_| {}).await
     }
 
-    /// Runs a short prefill and a decode step, which leave nothing in the cache. They pay what only a first step does:
-    /// wgpu zeroes a buffer when it is first used, and a driver may put off work on a pipeline until it is launched.
+    /// Runs a prefill in each batch bucket, and a decode step, which leave nothing in the cache. They pay what only a
+    /// first step does: wgpu zeroes a buffer when it is first used, and a driver may put off work on a pipeline until it is
+    /// launched. A slow GPU, on which that counts for little, leaves the larger buckets out.
     async fn warm_up(&mut self) -> Result<()> {
         const REPLY_TOKENS: usize = 2;
-        let length = (Bucket::MAX_SMALL as usize + 1).min(self.limits.context.saturating_sub(REPLY_TOKENS));
-        if length > 0 {
-            let request = Request::generate(Prompt::Ids(vec![0; length]), REPLY_TOKENS);
+        const SLOW_STEP: Duration = Duration::from_millis(150);
+        let room = self.occupancy().pages * PAGE_TOKENS;
+        let longest = self.limits.context.min(room).saturating_sub(REPLY_TOKENS).min(self.chunk);
+        let mut lengths: Vec<usize> =
+            Bucket::all().map(|bucket| longest.min(bucket.capacity() as usize / 2 + 1)).collect();
+        lengths.dedup();
+        for length in lengths.into_iter().filter(|length| *length > 0) {
+            let (request, start) = (Request::generate(Prompt::Ids(vec![0; length]), REPLY_TOKENS), Instant::now());
             self.submit(Request { cache_prompt: false, ..request })?;
-        }
-        while !self.is_idle() {
-            self.next_events().await?;
+            while !self.is_idle() {
+                self.next_events().await?;
+            }
+            if length > Bucket::MAX_SMALL as usize && start.elapsed() > SLOW_STEP {
+                break;
+            }
         }
         Ok(())
     }

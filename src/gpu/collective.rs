@@ -11,7 +11,8 @@ use std::sync::{Arc, Mutex};
 use web_time::Instant;
 use wgpu::{BufferUsages, MapMode};
 
-use super::{Buffer, Gpu, locked};
+use super::copy_kernel::{self, CopyKernel, Transfer};
+use super::{Buffer, Commands, Gpu, locked};
 use crate::parallel::pause;
 use crate::{Error, Result};
 
@@ -80,6 +81,7 @@ struct Member {
     /// or about to be.
     download: Option<Staging>,
     upload: Option<Staging>,
+    copy_kernel: Option<CopyKernel>,
 }
 
 /// A buffer that the host can map, with the state of its last mapping.
@@ -103,6 +105,7 @@ impl Staging {
             MapMode::Read => (BufferUsages::MAP_READ | BufferUsages::COPY_DST, false),
             MapMode::Write => (BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC, true),
         };
+        let usage = if CopyKernel::is_possible(gpu) { usage | BufferUsages::STORAGE } else { usage };
         let size = bytes.next_power_of_two().min(gpu.0.device.limits().max_buffer_size).max(bytes);
         let descriptor = wgpu::BufferDescriptor { label: Some("a collective"), size, usage, mapped_at_creation };
         let raw = gpu.catching(|device| device.create_buffer(&descriptor)).map_err(|_| {
@@ -147,15 +150,21 @@ pub(super) struct Exchange {
 
 impl Group {
     pub fn new(communicator: impl Communicator + 'static) -> Self {
-        Self(Arc::new(Mutex::new(Member { communicator: Box::new(communicator), download: None, upload: None })))
+        let member = Member { communicator: Box::new(communicator), download: None, upload: None, copy_kernel: None };
+        Self(Arc::new(Mutex::new(member)))
     }
 
     pub(super) fn exchange(&self, gpu: &Gpu, collective: &Collective, rows: usize) -> Result<Exchange> {
         let member = &mut *locked(&self.0);
         let bytes = |stride: usize| 4 * (rows * stride) as u64;
+        let sizes = |member: &Member| [&member.download, &member.upload].map(|it| it.as_ref().map(|it| it.raw.size()));
+        let old_sizes = sizes(member);
         let download = Staging::of_size(&mut member.download, gpu, bytes(collective.source().1), MapMode::Read)?;
         let upload = |(_, stride)| Staging::of_size(&mut member.upload, gpu, bytes(stride), MapMode::Write);
         let upload = collective.target().map(upload).transpose()?;
+        if sizes(member) != old_sizes {
+            member.copy_kernel.iter_mut().for_each(CopyKernel::forget_buffers);
+        }
         Ok(Exchange { group: self.clone(), collective: collective.clone(), rows, download, upload })
     }
 }
@@ -166,20 +175,30 @@ impl Exchange {
     }
 
     /// Ends the segment before the collective.
-    pub fn encode_download(&self, encoder: &mut wgpu::CommandEncoder) {
+    pub fn encode_download(&self, commands: &mut Commands) {
         let (source, stride) = self.collective.source();
         match source {
-            Some(source) => encoder.copy_buffer_to_buffer(source.raw(), 0, &self.download.raw, 0, self.bytes(stride)),
-            None => encoder.clear_buffer(&self.download.raw, 0, Some(self.bytes(stride))),
+            Some(source) => self.encode_copy(commands, source.raw(), &self.download.raw, stride),
+            None => commands.encoder().clear_buffer(&self.download.raw, 0, Some(self.bytes(stride))),
         }
     }
 
     /// Starts the segment after the collective. The one before it must have been submitted.
-    pub fn encode_upload(&self, encoder: &mut wgpu::CommandEncoder) {
+    pub fn encode_upload(&self, commands: &mut Commands) {
         self.download.map(MapMode::Read);
         if let Some(((target, stride), upload)) = self.collective.target().zip(self.upload.as_ref()) {
-            encoder.copy_buffer_to_buffer(&upload.raw, 0, target.raw(), 0, self.bytes(stride));
+            self.encode_copy(commands, &upload.raw, target.raw(), stride);
         }
+    }
+
+    fn encode_copy(&self, commands: &mut Commands, source: &wgpu::Buffer, target: &wgpu::Buffer, stride: usize) {
+        let (gpu, bytes) = (commands.gpu, self.bytes(stride));
+        if bytes >= copy_kernel::MAX_BYTES || !CopyKernel::is_possible(gpu) {
+            return commands.encoder().copy_buffer_to_buffer(source, 0, target, 0, bytes);
+        }
+        let transfer = Transfer { source: source.clone(), target: target.clone(), bytes };
+        let kernel = &mut locked(&self.group.0).copy_kernel;
+        kernel.get_or_insert_with(|| CopyKernel::new(gpu)).encode(gpu, commands.pass(), transfer);
     }
 
     /// Waits for the segment before the collective, meets the other ranks, and then calls `submit` for the next segment.

@@ -15,7 +15,7 @@ const FIRST_DISPATCHES: usize = 16;
 
 /// A command encoder that may submit its work in parts. Consecutive plans share one compute pass.
 pub struct Commands<'a> {
-    gpu: &'a Gpu,
+    pub(super) gpu: &'a Gpu,
     // The pass is declared before the encoder, so that it is dropped first.
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: wgpu::CommandEncoder,
@@ -146,10 +146,10 @@ impl<'a> Commands<'a> {
             self.run_segment(&plan.entries[start..*position], extent);
             start = *position;
             let exchange = group.exchange(self.gpu, collective, rows(extent) as usize)?;
-            exchange.encode_download(self.encoder());
+            exchange.encode_download(self);
             self.submit_so_far();
             self.failure.take().map_or(Ok(()), Err)?;
-            exchange.encode_upload(&mut self.encoder);
+            exchange.encode_upload(self);
             self.exchange = Some(exchange);
             self.next_submission_at = self.dispatches.saturating_add(self.dispatches_per_submission);
         }
@@ -244,6 +244,11 @@ impl<'a> Commands<'a> {
     pub(super) fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
         self.end_pass();
         &mut self.encoder
+    }
+
+    /// Returns the compute pass, which it begins if there is none.
+    pub(super) fn pass(&mut self) -> &mut wgpu::ComputePass<'static> {
+        self.pass.get_or_insert_with(|| self.encoder.begin_compute_pass(&Default::default()).forget_lifetime())
     }
 
     fn end_pass(&mut self) {

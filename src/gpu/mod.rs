@@ -15,6 +15,7 @@ mod caps;
 mod collective;
 mod commands;
 mod compiler;
+mod copy_kernel;
 #[cfg(test)]
 mod defect;
 mod discovery;
@@ -30,6 +31,7 @@ mod plan;
 mod profile;
 mod resize;
 mod shader;
+mod spares;
 mod speed;
 mod staging;
 mod timing;
@@ -62,6 +64,7 @@ pub(crate) use resize::{Replacements, Resizing};
 #[cfg(test)]
 pub(crate) use shader::Target;
 pub(crate) use shader::Variant;
+pub(crate) use spares::Spares;
 pub use timing::ArithmeticRates;
 #[cfg(test)]
 pub(crate) use timing::probe_variants;

@@ -9,7 +9,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use super::buffer::padded_size;
-use super::{Buffer, Fence, Gpu};
+use super::{Buffer, Fence, Gpu, Spares};
 use crate::Result;
 
 /// Unless there is room for all new buffers at once, a group has at most this, or else a single buffer.
@@ -51,12 +51,27 @@ pub struct Resizing {
     fence: Option<Fence>,
     has_failed: bool,
     pub replacements: Replacements,
+    /// New buffers are taken from here first. Where there is room, the old ones are left here to be freed later.
+    pub spares: Spares,
+}
+
+impl Gpu {
+    /// The bytes that both the memory budget and the driver have for growth that can wait, if either tells.
+    pub(super) fn room_to_grow(&self) -> Option<u64> {
+        let driver_bytes = self.driver_free_bytes().map(|free| free.saturating_sub(DRIVER_MARGIN_BYTES));
+        [self.free_bytes(), driver_bytes].into_iter().flatten().min()
+    }
 }
 
 impl Resizing {
     /// Plans to give each buffer so many bytes. If the memory budget has no room for that, it fails with no buffer
     /// changed. So it does if the driver reports too little free memory, unless the change `is_essential`.
-    pub fn new(gpu: &Gpu, buffers: impl Iterator<Item = (Buffer, u64)>, is_essential: bool) -> Self {
+    pub fn new(
+        gpu: &Gpu,
+        buffers: impl Iterator<Item = (Buffer, u64)>,
+        is_essential: bool,
+        mut spares: Spares,
+    ) -> Self {
         let padded = buffers.map(|(buffer, bytes)| (buffer, padded_size(bytes)));
         let mut changes: Vec<(Buffer, u64)> = padded.filter(|(buffer, bytes)| buffer.bytes() != *bytes).collect();
         // The buffers that shrink go first, and make room for the others.
@@ -66,20 +81,26 @@ impl Resizing {
         let growing = changes.iter().filter(|(buffer, bytes)| *bytes > buffer.bytes());
         let largest_copy = growing.map(|(buffer, _)| buffer.bytes()).max().unwrap_or(0);
 
-        let driver_bytes = gpu.driver_free_bytes().map(|free| free.saturating_sub(DRIVER_MARGIN_BYTES));
-        let room = [gpu.free_bytes(), driver_bytes].into_iter().flatten().min();
+        spares.keep_only(changes.iter().map(|(_, bytes)| *bytes));
+        let ready_bytes = spares.bytes();
+        let with_spares = |free: u64| free + ready_bytes;
+        let has_plenty = |room: Option<u64>| new_bytes > old_bytes && room.is_some_and(|room| new_bytes <= room / 2);
+        if !has_plenty(gpu.room_to_grow().map(with_spares)) {
+            spares.free_retired();
+        }
+        let room = gpu.room_to_grow().map(with_spares);
         let growth = new_bytes.saturating_sub(old_bytes);
-        let limit = if is_essential { gpu.free_bytes() } else { room };
+        let limit = if is_essential { gpu.free_bytes().map(with_spares) } else { room };
         let has_failed = growth > 0 && limit.is_some_and(|limit| growth + largest_copy > limit);
-        let is_roomy = growth > 0 && room.is_some_and(|room| new_bytes <= room / 2);
         let group_bytes = room.map_or(GROUP_BYTES, |room| GROUP_BYTES.min(room.saturating_sub(growth)));
         Self {
             remaining: if has_failed { VecDeque::new() } else { changes.into() },
-            group_bytes: (!is_roomy).then_some(group_bytes),
+            group_bytes: (!has_plenty(room)).then_some(group_bytes),
             group: None,
             fence: None,
             has_failed,
             replacements: Replacements::default(),
+            spares,
         }
     }
 
@@ -137,7 +158,7 @@ impl Resizing {
                 self.remaining.pop_front_if(|(_, bytes)| pairs.is_empty() || *bytes <= bytes_left)
         {
             bytes_left = bytes_left.saturating_sub(bytes);
-            match gpu.buffer("the cache", bytes) {
+            match self.spares.take(bytes).map_or_else(|| gpu.buffer("the cache", bytes), Ok) {
                 Ok(new) => pairs.push((old, new)),
                 Err(_) => is_complete = false,
             }
@@ -155,9 +176,12 @@ impl Resizing {
         let fence = commands.submit();
         self.fence = self.group_bytes.map(|_| fence);
         for (old, new) in pairs {
-            // The memory is freed once the copy has run, although bind groups still name the buffer.
-            old.raw().destroy();
             self.replacements.0.insert(old.raw().clone(), new);
+            self.spares.retire(old);
+        }
+        if self.group_bytes.is_some() {
+            // The memory is freed once the copy has run, although bind groups still name the buffers.
+            self.spares.free_retired();
         }
     }
 }
@@ -172,7 +196,12 @@ mod tests {
     const WORDS: usize = 1000;
 
     fn resize(gpu: &Gpu, buffers: &mut [Buffer], words: usize) -> bool {
-        let mut resizing = Resizing::new(gpu, buffers.iter().map(|buffer| (buffer.clone(), 4 * words as u64)), false);
+        let mut resizing = Resizing::new(
+            gpu,
+            buffers.iter().map(|buffer| (buffer.clone(), 4 * words as u64)),
+            false,
+            Spares::default(),
+        );
         loop {
             if let Some(has_succeeded) = resizing.poll(gpu).unwrap() {
                 for buffer in buffers {

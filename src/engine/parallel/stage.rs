@@ -8,7 +8,7 @@ use web_time::Instant;
 use crate::Result;
 use crate::engine::cache::{Copies, Resize};
 use crate::engine::runner::{MicroBatch, ModelRunner, PlanCall, PlanKey, SubmissionLimiter, Transport};
-use crate::gpu::{Fence, Gpu, Readback};
+use crate::gpu::{Fence, Gpu, Readback, Spares};
 use crate::kernels::{Bucket, Step};
 
 pub struct Stage {
@@ -104,7 +104,7 @@ impl Stage {
 
     /// Changes the size of the cache, and says whether it could.
     fn resize(&mut self, resize: Resize) -> Result<bool> {
-        let mut resizing = self.model.start_resize(resize);
+        let mut resizing = self.model.start_resize(resize, Spares::default());
         loop {
             if let Some(has_succeeded) = self.model.poll_resize(resize, &mut resizing)? {
                 return Ok(has_succeeded);

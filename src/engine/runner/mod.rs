@@ -54,9 +54,9 @@ pub use recording::{ModelMemory, PlanSource};
 use web_time::Instant;
 
 use super::batch::{PenaltyHistory, SampleMask, ScheduledBatch, SequenceOutputs, StepOutput};
-use super::cache::Resize;
+use super::cache::{CacheSize, Resize};
 use crate::Result;
-use crate::gpu::{Fence, Gpu, Profile, Readback, Resizing};
+use crate::gpu::{Fence, Gpu, Profile, Readback, Resizing, Spares};
 use crate::kernels::Sampler;
 use crate::parallel::pause;
 
@@ -93,6 +93,8 @@ pub struct Runner {
     /// The change of the cache's size that has been asked for, and this device's work on it once that has begun.
     resize: Option<Resize>,
     resizing: Option<Resizing>,
+    /// There are none until they are first tended, since nothing else would free them.
+    spares: Option<Spares>,
     /// Whether a forward pass was broken off. The ranks of tensor parallelism are then out of step.
     has_broken_off: bool,
 }
@@ -116,6 +118,7 @@ impl Runner {
             in_flight: VecDeque::new(),
             resize: None,
             resizing: None,
+            spares: None,
             has_broken_off: false,
         })
     }
@@ -138,6 +141,17 @@ impl Runner {
         self.resize = Some(resize);
     }
 
+    /// While the GPU has steps to run, prepares a little for a cache of the `expected` size.
+    pub fn tend_spares(&mut self, expected: Option<CacheSize>) {
+        if !self.in_flight.is_empty() && !self.is_resizing() {
+            self.model.tend_spares(self.spares.get_or_insert_default(), expected);
+        }
+    }
+
+    pub fn drop_spares(&mut self) {
+        self.spares.iter_mut().for_each(|spares| *spares = Spares::default());
+    }
+
     /// Whether no step and no resize is under way.
     pub fn is_idle(&self) -> bool {
         let is_piped = self.pipeline.as_ref().is_some_and(PipelineClient::has_steps);
@@ -153,10 +167,14 @@ impl Runner {
     pub fn poll_resize(&mut self) -> Result<Option<bool>> {
         let is_busy = self.awaiting_masks.is_some() || self.pipeline.as_ref().is_some_and(PipelineClient::has_steps);
         let Some(resize) = self.resize.filter(|_| !is_busy) else { return Ok(None) };
-        let resizing = self.resizing.get_or_insert_with(|| self.model.start_resize(resize));
+        let resizing = self.resizing.get_or_insert_with(|| {
+            self.model.start_resize(resize, self.spares.as_mut().map(std::mem::take).unwrap_or_default())
+        });
         let Some(has_succeeded) = self.model.poll_resize(resize, resizing)? else { return Ok(None) };
         self.resize = None;
-        self.resizing = None;
+        if let (Some(ended), Some(spares)) = (self.resizing.take(), &mut self.spares) {
+            *spares = ended.spares;
+        }
         match &mut self.pipeline {
             Some(pipeline) if has_succeeded || resize.size.is_zero() => pipeline.resize(resize).map(Some),
             _ => Ok(Some(has_succeeded)),

@@ -8,7 +8,7 @@ use super::config::StageConfig;
 use super::plan_key::{PlanCall, PlanKey};
 use super::recording::{ModelMemory, PlanSource};
 use crate::engine::cache::{CacheSize, Copies, Resize, TableEntries};
-use crate::gpu::{Allocator, Buffer, Caps, Commands, Gpu, GpuFeature, Group, Plan, PreEncoded, Resizing};
+use crate::gpu::{Allocator, Buffer, Caps, Commands, Gpu, GpuFeature, Group, Plan, PreEncoded, Resizing, Spares};
 use crate::kernels::{DynamicDims, IntermediateTensor, Recorder, Step, Workspace, library};
 use crate::layers::{Drafter, Model};
 use crate::{Error, Result};
@@ -157,10 +157,17 @@ impl ModelRunner {
     }
 
     /// Starts to give the cache another size. No plan may run until [`poll_resize`](Self::poll_resize) has ended that.
-    pub fn start_resize(&mut self, resize: Resize) -> Resizing {
+    pub fn start_resize(&mut self, resize: Resize, spares: Spares) -> Resizing {
         let gpu = self.workspace.gpu().clone();
         let buffers = self.cache_buffers(resize.size).map(|(buffer, bytes)| (buffer.clone(), bytes));
-        Resizing::new(&gpu, buffers, resize.is_essential)
+        Resizing::new(&gpu, buffers, resize.is_essential, spares)
+    }
+
+    /// Does a little of the allocating that a resize to `expected` would need, or of the freeing that the last one left.
+    pub fn tend_spares(&mut self, spares: &mut Spares, expected: Option<CacheSize>) {
+        let gpu = self.workspace.gpu().clone();
+        let buffers = expected.map(|size| self.cache_buffers(size)).into_iter().flatten();
+        spares.tend(&gpu, buffers.filter(|(buffer, bytes)| *bytes > buffer.bytes()).map(|(_, bytes)| bytes));
     }
 
     /// Goes on with a resize. At its end, binds the plans to the new buffers, and says whether it has succeeded.

@@ -20,6 +20,8 @@ use crate::kernels::{MAX_VERIFY_ROWS, PAGE_TOKENS};
 const TRIES: usize = 4;
 /// Rings and snapshots are kept for so many conversations, even if those never run at the same time.
 const KEPT_CONVERSATIONS: usize = 8;
+/// A growth is prepared once the running sequences have fewer pages left than this, each.
+const LOOKAHEAD_PAGES: usize = 12;
 
 /// Why the scheduler has asked for a resize.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,6 +131,15 @@ impl Scheduler {
                 speculator.resize(size);
             }
         }
+    }
+
+    /// The size that the cache is about to grow to, if several sequences run and will soon have filled its pages.
+    pub fn expected_size(&self) -> Option<CacheSize> {
+        let size = self.cache.size();
+        let soon_wanted = (LOOKAHEAD_PAGES * self.running.len()).min(size.pages / 2);
+        let is_filling = self.running.len() > 1 && self.cache.prefix_cache.shortfall(soon_wanted, &[]) > 0;
+        let may_double = self.may_grow(Part::Pages) && self.growth.failures.pages == 0;
+        (may_double && is_filling).then(|| CacheSize { pages: self.growth.limit.pages.min(2 * size.pages), ..size })
     }
 
     /// Whether something has failed that would be tried again after [`resume_growth`](Self::resume_growth).

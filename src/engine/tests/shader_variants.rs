@@ -258,7 +258,10 @@ fn shader_variants() {
     collection.add_grouped_formats();
     collection.add_head_sizes();
     collection.add_pooling_models();
-    collection.add(PORTABLE, &["util/random_init", "util/bandwidth_copy", "device/count_pass"].map(Variant::new));
+    collection.add(
+        PORTABLE,
+        &["util/random_init", "util/bandwidth_copy", "device/count_pass", "device/copy"].map(Variant::new),
+    );
     for caps in every_caps() {
         collection.add(caps, probe_variants(caps).iter().flatten().map(|(variant, _)| variant));
     }
