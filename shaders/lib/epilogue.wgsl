@@ -41,13 +41,19 @@ fn load_epilogue(tile: Tile, token: u32, row: u32) -> Epilogue {
     return epilogue;
 }
 
-// Adds the residuals to a pair of results, applies the activation, and stores the pair.
-fn apply_epilogue(epilogue: Epilogue, products: vec2<f32>) {
-    var results = products + epilogue.residuals;
+// Applies the activation to a pair of sums. With GLU, only the first of the two is a result.
+fn activate(sums: vec2<f32>) -> vec2<f32> {
+    var results = sums;
     @if(EXACT_GELU) results = vec2(exact_gelu(results.x), exact_gelu(results.y));
     @if(RELU_SQUARED) results *= max(results, vec2(0.0));
     @if(SOFT_CAP) results = vec2(soft_cap(results.x), soft_cap(results.y));
     @if(GLU) results.x = glu(results.x, results.y);
+    return results;
+}
+
+// Adds the residuals to a pair of results, applies the activation, and stores the pair.
+fn apply_epilogue(epilogue: Epilogue, products: vec2<f32>) {
+    let results = activate(products + epilogue.residuals);
     if epilogue.count > 0 {
         output[epilogue.offset] = results.x;
     }

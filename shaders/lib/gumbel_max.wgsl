@@ -3,14 +3,14 @@
 // The noise depends only on the seed, the position and the token, and so not on the batch. An argmax over a subset of
 // the tokens samples from just that subset, which is how top-k, top-p and min-p are applied.
 
-import constants::{THREADS, VEC4S, VOCABULARY};
+import constants::{CHUNK_VEC4S, THREADS, VEC4S, VOCABULARY};
 import package::lib::broadcast::workgroup_broadcast;
 import package::lib::math::NEG_INF;
 import package::lib::random::hash;
 import package::lib::step::{SampleParams, TOKEN_NONE};
 
-// The vocabulary is cut into chunks of one vec4 for each thread.
-const CHUNKS = (VEC4S + THREADS - 1) / THREADS;
+// The vocabulary is cut into chunks, of one vec4 for each thread of `process_logits`.
+const CHUNKS = (VEC4S + CHUNK_VEC4S - 1) / CHUNK_VEC4S;
 // In a token's count for the penalties, this bit says that the prompt has the token. The other bits count its uses in
 // the completion.
 const IN_PROMPT = 0x80000000u;

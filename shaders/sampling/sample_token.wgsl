@@ -5,7 +5,7 @@
 // filters' threshold by radix select, and takes the Gumbel-max again over the tokens that remain. All three give the
 // same token.
 
-import constants::{THREADS, VEC4S};
+import constants::{CHUNK_VEC4S, THREADS, VEC4S};
 import package::lib::broadcast::workgroup_broadcast;
 import package::lib::gumbel_max::{
     CHUNKS, ChunkStats, NO_CANDIDATE, argmax_of, is_penalised, vec4_gumbel_max, workgroup_argmax,
@@ -44,7 +44,7 @@ fn gaps(row: ScoreRow, scores: vec4<f32>) -> vec4<u32> {
 
 // Returns whether any token in the chunk of this vec4 is within the threshold.
 fn chunk_has_kept_token(row: ScoreRow, vec4_idx: u32, max_gap: u32) -> bool {
-    return gaps(row, vec4(chunks[row.first_chunk + vec4_idx / THREADS].max_score)).x <= max_gap;
+    return gaps(row, vec4(chunks[row.first_chunk + vec4_idx / CHUNK_VEC4S].max_score)).x <= max_gap;
 }
 
 // Returns four scores, with NEG_INF for the tokens that the threshold excludes.

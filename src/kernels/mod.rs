@@ -39,7 +39,10 @@ pub use attention::{
 pub use format::{BLOCK, Format, GROUP, PackedRows};
 pub use grouped::{Codes, Grouped, Offsets, SUPER_BLOCK, Scales};
 pub use iq3_grid::IQ3_GRID;
-pub use matmul::{Epilogue, Gating, InputSquares, Lora, MatmulInput, expert_matmul, matmul, router_matmul};
+pub use matmul::{
+    Epilogue, Gating, InputSquares, Lora, MatmulInput, MlpMatrices, expert_matmul, matmul, mlp_activations,
+    router_logits, router_matmul,
+};
 pub use matrix::{ExpertCounts, Matrix, NO_INPUT, Segment};
 pub use mla::{
     Columns, IndexerInputs, IndexerShape, MAX_INDEX_HEAD_SIZE, MAX_INDEX_TOP_K, MAX_KV_LORA_RANK, MAX_ROPE_HEAD_DIM,
@@ -51,8 +54,8 @@ pub use moe::{
 };
 pub use norm::{
     EmbeddingBlend, ExpertBranch, NormKind, NormOutputs, PostNormResidual, PostNormWeights, ResidualChange,
-    ResidualScaleWeights, RmsNorm, ScaledSum, SublayerOutput, add_normed_slices, layer_norm, post_norm_residual,
-    residual_scale_gemv, residual_scale_norm,
+    ResidualScaleWeights, RmsNorm, ScaledSum, SublayerOutput, add_normed_slices, layer_norm, layer_norm_table,
+    post_norm_residual, residual_scale_gemv, residual_scale_norm,
 };
 pub use plan_config::{Bucket, PlanConfig, Precision};
 pub use pooling::{PoolerActivation, PoolingMode, PoolingParams, pool, pooler_activation};

@@ -4,7 +4,7 @@ use super::{AttentionMode, FeedForward, GroupedAttention, Hidden, Layer, ModelBu
 use crate::Result;
 use crate::gpu::Buffer;
 use crate::kernels::{self, Causality, Epilogue, IntermediateTensor, MatmulInput, Tensor};
-use crate::weights::VectorId;
+use crate::weights::{MatrixId, VectorId};
 
 /// A declared LayerNorm.
 #[derive(Clone, Copy)]
@@ -17,11 +17,12 @@ impl LayerNorm {
     pub fn declare(builder: &mut ModelBuilder, module: &str, width: u32, epsilon: f32) -> Self {
         let weight = builder.small_param(format!("{module}.weight"), &[width], UniformInit::NORM_WEIGHT);
         let bias = builder.bias(format!("{module}.bias"), width);
-        Self { weight_and_bias: builder.table([weight, bias], |parts| parts.concat()), epsilon }
+        Self { weight_and_bias: builder.table([weight, bias], kernels::layer_norm_table), epsilon }
     }
 
-    fn record(self, pass: &mut Pass, values: &Tensor) -> Result<()> {
-        kernels::layer_norm(&mut pass.recorder, values, &pass.weights[self.weight_and_bias], self.epsilon)
+    fn record(self, pass: &mut Pass, values: &Tensor, reader: Option<MatrixId>) -> Result<MatmulInput> {
+        let reader = reader.map(|matrix| &pass.weights[matrix]);
+        kernels::layer_norm(&mut pass.recorder, values, &pass.weights[self.weight_and_bias], self.epsilon, reader)
     }
 }
 
@@ -57,7 +58,7 @@ impl EncoderEmbeddings {
     /// `table_rows` has the result of [`Self::table_rows`] for each row of the step.
     pub fn record(&self, pass: &mut Pass, table_rows: &Buffer, residual: &Tensor) -> Result<()> {
         kernels::add_table_rows(&mut pass.recorder, &pass.weights[self.table], table_rows, residual)?;
-        self.norm.record(pass, residual)
+        self.norm.record(pass, residual, None).map(drop)
     }
 }
 
@@ -72,11 +73,13 @@ pub struct EncoderLayer {
 impl Layer for EncoderLayer {
     fn record(&self, pass: &mut Pass, hidden: &mut Hidden, _: AttentionMode) -> Result<()> {
         let residual = &hidden.residual;
-        let inputs = &mut MatmulInput::plain(residual).into();
+        let inputs = &mut hidden.normed.take().unwrap_or_else(|| MatmulInput::plain(residual).into());
         self.attention.record(pass, inputs, Causality::NonCausal, Epilogue::Add, residual)?;
-        self.attention_norm.record(pass, residual)?;
-        self.mlp.record(pass, &mut MatmulInput::plain(residual), Epilogue::Add, residual)?;
-        self.output_norm.record(pass, residual)
+        let input = &mut self.attention_norm.record(pass, residual, Some(self.mlp.up))?;
+        self.mlp.record(pass, input, Epilogue::Add, residual)?;
+        // The next layer's projections have the shape of this one's.
+        hidden.normed = Some(self.output_norm.record(pass, residual, Some(self.attention.qkv_proj))?.into());
+        Ok(())
     }
 
     fn record_cache_write(&self, pass: &mut Pass, hidden: &mut Hidden) -> Result<()> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Pass;
 use super::tensor_parallel::Summand;
 use crate::Result;
-use crate::kernels::{self, Epilogue, MatmulInput, Routing, Scratch, SublayerOutput, Tensor};
+use crate::kernels::{self, Epilogue, MatmulInput, MlpMatrices, Routing, Scratch, SublayerOutput, Tensor};
 use crate::weights::MatrixId;
 
 static ACTIVATIONS: Scratch = Scratch::new("expert activations");
@@ -28,8 +28,8 @@ impl Experts {
         let (up, down, recorder) = (&pass.weights[self.up], &pass.weights[self.down], &mut pass.recorder);
         let activations = recorder.expanded_tensor(&ACTIVATIONS, routing.top_k, self.activation.output_width(up))?;
         let outputs = recorder.expanded_tensor(&OUTPUTS, routing.top_k, down.rows)?;
-        kernels::expert_matmul(recorder, up, routing, input, self.activation, &activations)?;
-        let activations = &mut MatmulInput::plain(&activations);
+        let mlp = MlpMatrices { up, activation: self.activation, down };
+        let activations = &mut kernels::mlp_activations(recorder, mlp, Some(routing), input, &activations)?;
         kernels::expert_matmul(recorder, down, routing, activations, Epilogue::Store, &outputs)?;
         routing.combined_experts = self.combined.clone();
         Ok(outputs)

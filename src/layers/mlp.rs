@@ -3,7 +3,7 @@
 use super::tensor_parallel::Summand;
 use super::{AttentionMode, Experts, Hidden, Layer, ModelBuilder, Norm, Pass};
 use crate::Result;
-use crate::kernels::{Epilogue, IntermediateTensor, MatmulInput, Scratch, Tensor};
+use crate::kernels::{self, Epilogue, IntermediateTensor, MatmulInput, MlpMatrices, Scratch, Tensor};
 use crate::weights::{MatrixId, MatrixSpec, Role, Slice, TensorId};
 
 static ACTIVATIONS: Scratch = Scratch::new("MLP activations");
@@ -100,14 +100,22 @@ impl FeedForward {
         epilogue: Epilogue,
         output: &Tensor,
     ) -> Result<()> {
-        let activations = pass.project(&ACTIVATIONS, self.up, input, self.activation)?;
-        pass.matmul(self.down, &mut MatmulInput::plain(&activations), epilogue, output)
+        let activations = pass.recorder.tensor(&ACTIVATIONS, pass.weights[self.down].input_width)?;
+        let mut activations = self.record_activations(pass, input, &activations)?;
+        pass.matmul(self.down, &mut activations, epilogue, output)
     }
 
     /// Returns this rank's partial sum, computed concurrently with the kernels that were recorded before it.
     pub(super) fn record_concurrently(&self, pass: &mut Pass, input: &mut MatmulInput) -> Result<Tensor> {
-        let activations = pass.project_concurrently(&ACTIVATIONS, self.up, input, self.activation)?;
-        pass.project_concurrently(&CONCURRENT_OUTPUT, self.down, &mut MatmulInput::plain(&activations), Epilogue::Store)
+        let activations = pass.recorder.concurrent_tensor(&ACTIVATIONS, pass.weights[self.down].input_width)?;
+        let mut activations = self.record_activations(pass, input, &activations)?;
+        pass.project_concurrently(&CONCURRENT_OUTPUT, self.down, &mut activations, Epilogue::Store)
+    }
+
+    fn record_activations(&self, pass: &mut Pass, input: &mut MatmulInput, output: &Tensor) -> Result<MatmulInput> {
+        let mlp =
+            MlpMatrices { up: &pass.weights[self.up], activation: self.activation, down: &pass.weights[self.down] };
+        kernels::mlp_activations(&mut pass.recorder, mlp, None, input, output)
     }
 }
 

@@ -59,10 +59,15 @@ pub(super) struct LinearRouter {
 
 impl LinearRouter {
     /// Returns each token's experts, and the logits if they end in that of the shared expert's gate.
-    pub fn record(&self, pass: &mut Pass, input: &mut MatmulInput) -> Result<(Routing, Option<Tensor>)> {
+    pub fn record(
+        &self,
+        pass: &mut Pass,
+        input: &mut MatmulInput,
+        experts_read_input: bool,
+    ) -> Result<(Routing, Option<Tensor>)> {
         let (weights, recorder) = (pass.weights, &mut pass.recorder);
-        let logits = recorder.tensor(&ROUTER_LOGITS, weights[self.matrix].rows)?;
-        kernels::router_matmul(recorder, &weights[self.matrix], input, &logits)?;
+        let logits =
+            kernels::router_logits(recorder, &weights[self.matrix], input, experts_read_input, &ROUTER_LOGITS)?;
         let [bias, scales] = [self.selection_bias, self.expert_scales].map(|id| id.map(|id| &weights[id]));
         let routing = kernels::router_linear(recorder, &logits, bias, scales, self.rule)?;
         Ok((routing, self.has_shared_gate.then_some(logits)))
@@ -117,7 +122,7 @@ impl Moe {
     /// Writes this rank's partial sum to the residual stream: that of its experts, and of its channels of the shared one.
     fn record_partial(&self, pass: &mut Pass, residual: &Tensor) -> Result<()> {
         let input = &mut self.norm.of(pass.weights, residual);
-        let (routing, gate) = &mut self.router.record(pass, input)?;
+        let (routing, gate) = &mut self.router.record(pass, input, true)?;
         let shared = self.shared.as_ref().filter(|shared| shared.summand != Summand::Duplicate);
         let mut epilogue = self.routed.summand.epilogue(Epilogue::Add);
 

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::report::ProfileTable;
 use super::{BenchArgs, WARM_UP};
 use crate::cli::{print, print_json, progress_bars, size};
 use crate::engine::{PoolingEngine, PoolingInput};
@@ -28,6 +29,7 @@ pub async fn run(args: &BenchArgs, checkpoint: &Checkpoint) -> Result<()> {
         let texts_per_s = batch as f64 / seconds[seconds.len() / 2];
         let (adapter, prefill_tps, gpu_bytes) =
             (&gpu.summary().name, texts_per_s * tokens as f64, gpu.allocated_bytes());
+        let profile = if args.profile { Some(engine.profile(&inputs).await?) } else { None };
         if args.json {
             print_json(&serde_json::json!({
                 "adapter": adapter,
@@ -35,10 +37,14 @@ pub async fn run(args: &BenchArgs, checkpoint: &Checkpoint) -> Result<()> {
                 "prefill_tps": prefill_tps,
                 "texts_per_s": texts_per_s,
                 "gpu_bytes": gpu_bytes,
+                "prefill_profile": profile,
             }))?;
         } else {
             let rates = format!("{texts_per_s:.1} texts/s, {prefill_tps:.1} tokens/s, in batches of {batch}");
             print(format_args!("adapter  {adapter}, {} in use\nembed    {rates}\n", size::show(gpu_bytes)))?;
+            if let Some(kernels) = &profile {
+                print(ProfileTable { phase: "embed", kernels })?;
+            }
         }
     }
     Ok(())

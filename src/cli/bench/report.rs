@@ -76,15 +76,29 @@ impl fmt::Display for Report {
         for (phase, kernels) in
             [("prefill", &self.prefill_profile), ("decode", &self.decode_profile), ("verify", &self.verify_profile)]
         {
-            let Some(kernels) = kernels else { continue };
-            let total: f64 = kernels.iter().map(|kernel| kernel.seconds).sum();
-            writeln!(out, "\n{phase:<40}{:>8}{:>12}{:>8}{:>8}", "calls", "µs each", "share", "GB/s")?;
-            for KernelTime { kernel, dispatches, seconds, weight_bytes } in kernels {
-                let (each, share) = (seconds * 1e6 / f64::from(*dispatches), 100.0 * seconds / total);
-                let rate =
-                    if *weight_bytes > 0 { format!("{:.0}", *weight_bytes as f64 / seconds / 1e9) } else { "".into() };
-                writeln!(out, "{kernel:<40}{dispatches:>8}{each:>12.1}{share:>7.1}%{rate:>8}")?;
+            if let Some(kernels) = kernels {
+                write!(out, "{}", ProfileTable { phase, kernels })?;
             }
+        }
+        Ok(())
+    }
+}
+
+/// The kernels of one phase, as text.
+pub struct ProfileTable<'a> {
+    pub phase: &'a str,
+    pub kernels: &'a [KernelTime],
+}
+
+impl fmt::Display for ProfileTable<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let total: f64 = self.kernels.iter().map(|kernel| kernel.seconds).sum();
+        writeln!(out, "\n{:<40}{:>8}{:>12}{:>8}{:>8}", self.phase, "calls", "µs each", "share", "GB/s")?;
+        for KernelTime { kernel, dispatches, seconds, weight_bytes } in self.kernels {
+            let (each, share) = (seconds * 1e6 / f64::from(*dispatches), 100.0 * seconds / total);
+            let rate =
+                if *weight_bytes > 0 { format!("{:.0}", *weight_bytes as f64 / seconds / 1e9) } else { "".into() };
+            writeln!(out, "{kernel:<40}{dispatches:>8}{each:>12.1}{share:>7.1}%{rate:>8}")?;
         }
         Ok(())
     }

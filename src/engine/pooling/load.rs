@@ -83,7 +83,7 @@ impl MemoryPlan {
         let mut memory = PoolingMemory::new(counter, &self.spec, weights, options, context)?;
         let mut variants = HashSet::new();
         for bucket in BUCKETS {
-            for part in Part::forward_pass(model).chain([Part::Head]) {
+            for part in Part::FORWARD_PASS.into_iter().chain([Part::Head]) {
                 variants.extend(memory.record(model, caps, part, bucket)?.variants().cloned());
             }
         }

@@ -18,7 +18,7 @@ use plans::{Part, PoolingMemory, bucket_of};
 use web_time::Instant;
 
 use super::runner::SubmissionLimiter;
-use crate::gpu::{Buffer, Caps, Commands, Fence, Plan, Readback};
+use crate::gpu::{Buffer, Caps, Commands, Fence, Plan, Profile, Readback};
 use crate::kernels::{Bucket, DynamicDims, MAX_ROWS, MAX_SPANS, PAGE_TOKENS, PoolingParams, Step};
 use crate::layers::{Backbone, PoolingModel};
 use crate::{Error, Gpu, Result};
@@ -104,6 +104,18 @@ impl PoolingEngine {
 
     /// Returns the result of each input, in their order.
     pub async fn run(&mut self, inputs: &[PoolingInput]) -> Result<Vec<Vec<f32>>> {
+        self.run_with(inputs, None).await
+    }
+
+    /// Runs inputs that each fit a step, and returns the time of each kernel.
+    #[cfg(feature = "cli")]
+    pub async fn profile(&mut self, inputs: &[PoolingInput]) -> Result<Vec<crate::gpu::KernelTime>> {
+        let mut profile = Profile::new(&self.gpu)?;
+        self.run_with(inputs, Some(&mut profile)).await?;
+        profile.take(&self.gpu).await
+    }
+
+    async fn run_with(&mut self, inputs: &[PoolingInput], mut profile: Option<&mut Profile>) -> Result<Vec<Vec<f32>>> {
         inputs.iter().try_for_each(|input| self.shape.check(input))?;
         let mut results = vec![Vec::new(); inputs.len()];
         let mut in_flight = VecDeque::new();
@@ -112,7 +124,7 @@ impl PoolingEngine {
             while in_flight.len() < GROUPS_AHEAD
                 && let Some(group) = groups.next()
             {
-                in_flight.push_back(self.submit(inputs, group).await?);
+                in_flight.push_back(self.submit(inputs, group, profile.as_deref_mut()).await?);
             }
             let Some(InFlight { inputs: indices, readback, mut fence, timed }) = in_flight.pop_front() else {
                 return Ok(results);
@@ -132,7 +144,12 @@ impl PoolingEngine {
         }
     }
 
-    async fn submit(&mut self, inputs: &[PoolingInput], group: Vec<usize>) -> Result<InFlight> {
+    async fn submit(
+        &mut self,
+        inputs: &[PoolingInput],
+        group: Vec<usize>,
+        profile: Option<&mut Profile>,
+    ) -> Result<InFlight> {
         let (gpu, started, known_plans) = (self.gpu.clone(), Instant::now(), self.compiled.len());
         let is_long = inputs[group[0]].ids.len() > MAX_ROWS;
         let mut step = PoolingStep::default();
@@ -142,8 +159,8 @@ impl PoolingEngine {
             commands = gpu.commands();
         } else {
             group.iter().for_each(|index| self.add_span(&mut step, &inputs[*index], 0..inputs[*index].ids.len()));
-            commands = self.start(&gpu, &step);
-            for part in Part::forward_pass(&self.model) {
+            commands = self.start(&gpu, &step).profiled(profile);
+            for part in Part::FORWARD_PASS {
                 self.encode(&mut commands, part, step.dims())?;
             }
         }
@@ -167,7 +184,7 @@ impl PoolingEngine {
             steps.push((step, gpu.buffer("a saved residual stream", residual.bytes())?));
         }
         let is_encoder = matches!(self.model.backbone, Backbone::Encoder(_));
-        for part in Part::forward_pass(&self.model) {
+        for part in Part::layer_by_layer(&self.model) {
             let cache_write =
                 if let (Part::Layer(layer), true) = (part, is_encoder) { Some(Part::CacheWrite(layer)) } else { None };
             for part in cache_write.into_iter().chain([part]) {

@@ -24,14 +24,19 @@ pub enum Part {
     /// Only the keys and values of the layer with this index.
     CacheWrite(usize),
     Layer(usize),
+    /// All layers in one plan, in which a layer's last dispatch can prepare the next one's input.
+    AllLayers,
     Pooling,
     /// All that follows the pooling. Its rows are the step's spans.
     Head,
 }
 
 impl Part {
-    /// Lists the parts of a text that fits one step, up to its pooling.
-    pub fn forward_pass(model: &PoolingModel) -> impl Iterator<Item = Self> + use<> {
+    /// The parts of a text that fits one step, up to its pooling.
+    pub const FORWARD_PASS: [Self; 3] = [Self::Embeddings, Self::AllLayers, Self::Pooling];
+
+    /// Lists the same for a text of several steps, which all pass one layer before any enters the next.
+    pub fn layer_by_layer(model: &PoolingModel) -> impl Iterator<Item = Self> + use<> {
         [Self::Embeddings].into_iter().chain((0..model.layers.len()).map(Self::Layer)).chain([Self::Pooling])
     }
 }
@@ -100,6 +105,9 @@ impl PoolingMemory {
             }
             Part::CacheWrite(layer) => model.layers[layer].record_cache_write(&mut pass, hidden)?,
             Part::Layer(layer) => model.layers[layer].record(&mut pass, hidden, AttentionMode::Causal)?,
+            Part::AllLayers => {
+                model.layers.iter().try_for_each(|layer| layer.record(&mut pass, hidden, AttentionMode::Causal))?;
+            }
             Part::Pooling => model.record_pooling(&mut pass, &self.params, residual, &self.pooled)?,
             Part::Head => model.record_head(&mut pass, &self.params, &self.pooled, &self.output)?,
         }

@@ -19,7 +19,7 @@ use crate::{Engine, EngineOptions, Precision, Quant};
 const DISPATCHES: &[(&str, usize)] = &[
     ("deepseek-v3", 44),
     ("gemma4-e", 100),
-    ("gemma4-moe", 66),
+    ("gemma4-moe", 62),
     ("gemma4-unified", 42),
     ("glm5-base", 65),
     ("glm5-fp8", 62),

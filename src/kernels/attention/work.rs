@@ -4,6 +4,8 @@ use super::{Attention, Heads};
 use crate::kernels::{DynamicDims, MAX_ROWS, PAGE_TOKENS, PlanConfig};
 
 const MAX_SPLITS: u32 = 64;
+/// Decoding sequences differ in length, and with several rounds of workgroups the device is full until near the end.
+const DECODE_ROUNDS: u32 = 4;
 /// The partial results of a dispatch in a medium or large bucket take at most so much.
 const MAX_PARTIAL_BYTES: u32 = 16 << 20;
 
@@ -52,8 +54,7 @@ impl Work {
         let visible = op.selection.map(|selection| selection.top_k).or(heads.window).unwrap_or(u32::MAX);
         // Barriers are so slow on a CPU that more workgroups only cost time.
         let filling = if config.caps.software { 8 } else { config.caps.filling_workgroups };
-        // Decoding sequences differ in length, and with several rounds of workgroups the device is full until near the end.
-        let wanted = if spans == Spans::Decode { 4 * filling } else { filling };
+        let wanted = if spans == Spans::Decode { DECODE_ROUNDS * filling } else { filling };
         let mut work = Self {
             spans,
             heads,
@@ -86,6 +87,8 @@ impl Work {
         // A split costs a load of its queries and a store of its results, so it must have keys enough to outweigh those.
         let min_pages = match self.spans {
             Spans::All => 1,
+            // These rows fill the device once as they are, so only long contexts gain from more rounds.
+            Spans::Decode if self.filling_splits(rows) <= DECODE_ROUNDS => 32,
             Spans::Decode => 8,
             Spans::Prefill => (2 * rows / PAGE_TOKENS as u32).max(4),
         };

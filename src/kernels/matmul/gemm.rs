@@ -28,23 +28,21 @@ pub(super) fn dense(config: PlanConfig, matrix: &Matrix) -> Kernel {
         Some(coopmat) if config.bucket.is_small() => {
             return narrow_coopmat_tile(config, coopmat).kernel(matrix, coopmat);
         }
-        Some(coopmat) => Kernel {
-            skips_unused_tokens: true,
-            ..coopmat_tile(config, matrix, coopmat, tokens).kernel(matrix, coopmat)
-        },
-        // Skipping slows these kernels down by up to a third, which only a medium batch can make up for.
-        None => {
-            let kernel = without_coopmat(config, matrix, Split { tokens: tokens.min(64), rows: 64 });
-            Kernel { skips_unused_tokens: config.bucket != Bucket::Large, ..kernel }
-        }
+        Some(coopmat) => coopmat_tile(config, matrix, coopmat, tokens).kernel(matrix, coopmat),
+        None => without_coopmat(config, matrix, Split { tokens: tokens.min(64), rows: 64 }),
     };
+    // Skipping slows full tiles down, by 4% on cooperative matrices and by up to a third otherwise. Only a medium batch
+    // can make up for that.
+    let kernel = Kernel { skips_unused_tokens: config.bucket != Bucket::Large, ..kernel };
     if matrix.experts > 1 {
         return kernel;
     }
     // The larger a tile is, the fewer workgroups run at once.
     let filling = config.caps.filling_workgroups / (kernel.tile_tokens.div_ceil(64) * kernel.tile_rows.div_ceil(64));
     let workgroups = tokens.div_ceil(kernel.tile_tokens) * matrix.rows.div_ceil(kernel.tile_rows);
-    let k_splits = (filling / workgroups).min(matrix.columns / MIN_SPLIT_COLUMNS).clamp(1, MAX_K_SPLITS);
+    // The tiles of a full step take longer over each column, so shorter splits pay.
+    let min_columns = if config.bucket == Bucket::Large { MIN_SPLIT_COLUMNS / 2 } else { MIN_SPLIT_COLUMNS };
+    let k_splits = (filling / workgroups).min(matrix.columns / min_columns).clamp(1, MAX_K_SPLITS);
     Kernel { k_splits, ..kernel }
 }
 

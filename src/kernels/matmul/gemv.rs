@@ -3,7 +3,7 @@
 use super::Encoding;
 use super::selection::{GridOrder, InputState, Kernel};
 use crate::gpu::Variant;
-use crate::kernels::{Bucket, Matrix, PlanConfig};
+use crate::kernels::{BLOCK, Bucket, Epilogue, Matrix, PlanConfig};
 
 /// Below this size, a matmul's time goes into starting it, and the shortest code is the fastest.
 const SMALL_MATRIX_BYTES: u64 = 6 << 20;
@@ -54,6 +54,22 @@ pub(super) fn with_norm(config: PlanConfig, matrix: &Matrix, input: InputState) 
     let kernel = plain(config, matrix, 1, Encoding::F32BeforeNorm);
     let variant = kernel.variant.switch("NORM", true).float("EPSILON", epsilon).int("WIDTH", matrix.columns);
     Some(Kernel { variant, ..kernel })
+}
+
+/// Returns `gemv_quantize`, for a matmul of one token in int8 that is `top_k` matrices of a stack, or one.
+pub(super) fn quantizing(config: PlanConfig, matrix: &Matrix, epilogue: Epilogue, top_k: u32) -> Kernel {
+    const THREAD_ROWS: u32 = 4;
+    let tile_rows = if epilogue.is_gated() { 2 * BLOCK } else { BLOCK };
+    let thread_groups = tile_rows / THREAD_ROWS;
+    // The workgroups are few and long, so all should run at once, and then have as many threads as fill the device.
+    let workgroups = top_k * matrix.rows.div_ceil(tile_rows);
+    let filling_threads = (config.caps.filling_workgroups * 256 / workgroups).min(config.widest_workgroup()).min(512);
+    let lanes = (filling_threads / thread_groups).min(matrix.row_packs().next_power_of_two()).clamp(8, 64);
+    let variant = Variant::new("matmul/gemv_quantize")
+        .int("TILE_ROWS", tile_rows)
+        .int("THREAD_ROWS", THREAD_ROWS)
+        .int("LANES", 1 << lanes.ilog2());
+    kernel(variant, Encoding::Int8, 1, tile_rows)
 }
 
 /// Stages the inputs of several tokens in workgroup memory, since reading them is a large part of the work. The matrix

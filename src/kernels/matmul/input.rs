@@ -134,6 +134,12 @@ impl MatmulInput {
         Self { has_f32: false, copies: vec![encoded], ..Self::plain(tensor) }
     }
 
+    /// Adds a copy that the tensor's producer wrote beside it.
+    pub(in crate::kernels) fn with_copy(mut self, copy: Encoded) -> Self {
+        self.copies.push(copy);
+        self
+    }
+
     /// Gates a plain input.
     pub fn gated(self, gates: &Tensor, gating: Gating) -> Self {
         assert!(self.is_plain(), "only a plain input can be gated");
@@ -201,7 +207,7 @@ pub(in crate::kernels) fn with_int8_output(
         let copy = Encoded::allocate(recorder, result, Encoding::Int8)?;
         producer.variant = producer.variant.switch("INT8", true);
         producer = copy.bind(producer);
-        input.copies.push(copy);
+        input = input.with_copy(copy);
     }
     Ok((producer, input))
 }

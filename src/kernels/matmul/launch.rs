@@ -2,7 +2,7 @@
 
 use super::gather_columns::gather_columns;
 use super::selection::{self, GridOrder, Kernel};
-use super::{Epilogue, MatmulInput, lora};
+use super::{Encoded, Encoding, Epilogue, MatmulInput, gemv, lora};
 use crate::Result;
 use crate::gpu::{Dispatch, Variant, folded};
 use crate::kernels::grid::Axis;
@@ -41,6 +41,32 @@ pub fn matmul(
     let op = Matmul { matrix, batching: Batching::Dense, epilogue, output };
     let kernels = for_each_format(matrix, |view| selection::for_dense(recorder.config, view, input.state()));
     record(recorder, op, input, kernels)
+}
+
+/// Records a router's logits in a scratch tensor, and returns that. For a single token the router applies its input's
+/// norm itself. If the experts read the same input, it so runs beside the dispatch that normalises that for them.
+pub fn router_logits(
+    recorder: &mut Recorder,
+    matrix: &Matrix,
+    input: &mut MatmulInput,
+    experts_read_input: bool,
+    scratch: &'static Scratch,
+) -> Result<Tensor> {
+    let config = recorder.config;
+    let with_norm =
+        gemv::with_norm(config, matrix, input.state()).filter(|_| !config.with_lora && matrix.input_squares.is_none());
+    let Some(kernel) = with_norm else {
+        let logits = recorder.tensor(scratch, matrix.rows)?;
+        return router_matmul(recorder, matrix, input, &logits).map(|()| logits);
+    };
+    let logits = recorder.concurrent_tensor(scratch, matrix.rows)?;
+    let op = Matmul { matrix, batching: Batching::Dense, epilogue: Epilogue::Store, output: &logits };
+    let mut before_norm = input.clone();
+    if experts_read_input {
+        input.encode(recorder, Encoding::F32)?;
+    }
+    record(recorder, op, &mut before_norm, vec![(matrix.clone(), kernel)])?;
+    Ok(logits)
 }
 
 /// Multiplies by a small matrix in f32 at any precision, because a router's choice can hang on the last digits.
@@ -100,7 +126,7 @@ fn record(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, kernels:
     }
 }
 
-fn assert_shapes(bucket: Bucket, op: Matmul, input: &MatmulInput) {
+pub(super) fn assert_shapes(bucket: Bucket, op: Matmul, input: &MatmulInput) {
     let Matmul { matrix, batching, epilogue, output } = op;
     assert!(!epilogue.is_gated() || matrix.rows.is_multiple_of(2), "a gated matrix has pairs of rows");
     if let Some(bias) = &matrix.bias {
@@ -158,7 +184,7 @@ pub(super) fn record_base(
     };
     let first = sums.as_ref().map_or(op, |sums| Matmul { epilogue: Epilogue::Store, output: sums, ..op });
     for (view, kernel) in kernels {
-        record_shards(recorder, Matmul { matrix: &view, ..first }, input, Kernel { k_splits, ..kernel })?;
+        record_shards(recorder, Matmul { matrix: &view, ..first }, input, Kernel { k_splits, ..kernel }, None)?;
     }
     sums.as_ref().map_or(Ok(()), |sums| split_k_reduce(recorder, sums, k_splits, op.epilogue, op.output))
 }
@@ -199,8 +225,14 @@ pub(super) fn split_k_reduce(
     recorder.push(dispatch.bind("input", &sums.buffer).bind("output", &output.buffer))
 }
 
-/// Records one dispatch for each shard of the matrix.
-fn record_shards(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, kernel: Kernel) -> Result<()> {
+/// Records one dispatch for each shard of the matrix. A kernel that quantises its result writes `int8_output`.
+pub(super) fn record_shards(
+    recorder: &mut Recorder,
+    op: Matmul,
+    input: &mut MatmulInput,
+    kernel: Kernel,
+    int8_output: Option<&Encoded>,
+) -> Result<()> {
     let Matmul { matrix, batching, epilogue, output } = op;
     let Kernel { variant, encoding, tile_tokens, tile_rows, k_splits, grid_order, skips_unused_tokens } = kernel;
     let routing = if let Batching::Experts(routing) = batching { Some(routing) } else { None };
@@ -248,6 +280,9 @@ fn record_shards(recorder: &mut Recorder, op: Matmul, input: &mut MatmulInput, k
         };
         let dispatch = Dispatch::new(matrix.specialise(variant.clone(), shard), grid);
         let mut dispatch = shard.bind(encoded.bind(dispatch)).bind("bias", &matrix.bias).bind("output", &output.buffer);
+        if let Some(Encoded { values, scales, .. }) = int8_output {
+            dispatch = dispatch.bind("int8_output", values).bind("output_scales", scales);
+        }
         let mut weight_bytes = u64::from(shard.experts * shard.rows) * matrix.format.row_bytes(matrix.columns);
         if let Some(routing) = routing {
             dispatch = routing.bind(dispatch);

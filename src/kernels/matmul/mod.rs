@@ -3,6 +3,7 @@
 //! `launch` has the operations, `selection` chooses their kernels, `gemv` and `gemm` give those their tiles, and
 //! `input` brings activations into the encoding that the chosen kernel reads.
 
+mod activation;
 mod epilogue;
 mod gather_columns;
 mod gemm;
@@ -13,11 +14,12 @@ mod launch;
 mod lora;
 mod selection;
 
+pub use activation::{MlpMatrices, mlp_activations};
 pub use epilogue::Epilogue;
 pub(super) use input::{Encoded, Encoding, Transform, with_int8_output};
 pub use input::{Gating, MatmulInput};
 pub use input_squares::InputSquares;
 pub(super) use launch::head_matmul;
-pub use launch::{expert_matmul, matmul, router_matmul};
+pub use launch::{expert_matmul, matmul, router_logits, router_matmul};
 pub use lora::Lora;
 pub(super) use selection::{expert_tile_tokens, preferred_encoding};

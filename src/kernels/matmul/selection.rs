@@ -21,6 +21,8 @@
 //! is a `gemv` of its own. In a larger batch they are sorted by expert. An expert that can expect only a few of them
 //! takes a batched GEMV, and any other a GEMM. Routers always take `gemv` in f32.
 //!
+//! For one token in int8, an MLP's first matrix takes `gemv_quantize`, which also quantises the second one's input.
+//!
 //! A GEMV's input is int8 when the weights are integers, the device has packed dot products, and quantising is either
 //! free or pays for its dispatch. Exact precision rules out int8, f16 and cooperative matrices, so everything is then f32.
 //!

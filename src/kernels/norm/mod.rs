@@ -8,7 +8,7 @@ mod residual_scale_gemv;
 mod residual_scale_norm;
 
 pub use add_normed_slices::add_normed_slices;
-pub use layer_norm::layer_norm;
+pub use layer_norm::{layer_norm, layer_norm_table};
 pub use norm_quantize::RmsNorm;
 pub(super) use norm_quantize::norm_quantize;
 pub use post_norm_residual::{

@@ -31,7 +31,12 @@ pub fn sample(recorder: &mut Recorder, logits: &Tensor, sampler: &Sampler) -> Re
         .bind("masks", &sampler.token_masks);
     recorder.push_foldable(bind_shared(process), Axis::X)?;
 
-    let pick = per_row(logits_variant(config, "sampling/sample_token", logits, sampler))
+    // One workgroup makes whole passes over the vocabulary, which wait for memory.
+    let is_wide = !config.caps.software
+        && config.caps.workgroup_threads >= 4 * THREADS
+        && config.caps.workgroup_bytes >= 32 << 10;
+    let threads = if is_wide { 4 * THREADS } else { THREADS };
+    let pick = per_row(variant_with_threads(config, "sampling/sample_token", logits, sampler, threads))
         .bind("sampled_tokens", &sampler.sampled_tokens)
         .bind("truncations", &sampler.truncations);
     recorder.push(bind_shared(pick))
@@ -57,6 +62,21 @@ pub(in crate::kernels) fn logits_variant(
     logits: &Tensor,
     sampler: &Sampler,
 ) -> Variant {
+    variant_with_threads(config, file, logits, sampler, THREADS)
+}
+
+#[track_caller]
+fn variant_with_threads(
+    config: PlanConfig,
+    file: &'static str,
+    logits: &Tensor,
+    sampler: &Sampler,
+    threads: u32,
+) -> Variant {
     sampler.assert_fits(logits);
-    config.reduction(file, THREADS).int("VEC4S", logits.vec4s()).int("VOCABULARY", logits.width)
+    config
+        .reduction(file, threads)
+        .int("CHUNK_VEC4S", config.reduction_threads(THREADS))
+        .int("VEC4S", logits.vec4s())
+        .int("VOCABULARY", logits.width)
 }

@@ -9,6 +9,7 @@ mod harness;
 mod input_squares;
 mod matmul;
 mod mla;
+mod mlp;
 mod moe;
 mod norm;
 mod pooling;

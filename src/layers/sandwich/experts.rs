@@ -47,7 +47,7 @@ impl ParallelExperts {
     /// Returns the experts' output, for the next residual connection.
     pub fn record(&self, pass: &mut Pass, residual: &Tensor) -> Result<SublayerOutput> {
         let router_norm = RmsNorm { weight: &pass.weights[self.router_norm], epsilon: self.pre_norm.epsilon };
-        let (routing, _) = self.router.record(pass, &mut MatmulInput::normed(residual, router_norm))?;
+        let (routing, _) = self.router.record(pass, &mut MatmulInput::normed(residual, router_norm), false)?;
         self.experts.record_as_sublayer(pass, routing, &mut self.pre_norm.of(pass.weights, residual), None)
     }
 }
