@@ -7,7 +7,7 @@
 use super::buffer::padded_size;
 use super::{Buffer, Gpu};
 
-/// While there are retired buffers, the free memory is looked up once in so many steps.
+/// While there are spare buffers, the free memory is looked up once in so many steps.
 const CHECK_STEPS: u32 = 64;
 
 #[derive(Default)]
@@ -21,14 +21,17 @@ pub struct Spares {
 
 impl Spares {
     /// Does one step's work. It allocates one of the buffers that are `wanted`, in bytes, if all of them fit in half of the
-    /// free memory. It frees the retired buffers if they hold more than is free.
+    /// free memory. If the spare buffers hold more than is free, it frees the retired ones, or else the ready ones.
     pub fn tend(&mut self, gpu: &Gpu, wanted: impl Iterator<Item = u64>) {
-        let missing = self.missing(wanted.map(padded_size));
-        let retired_bytes: u64 = self.retired.iter().map(Buffer::bytes).sum();
+        let held = self.bytes() + self.retired.iter().map(Buffer::bytes).sum::<u64>();
         self.steps = (self.steps + 1) % CHECK_STEPS;
-        if self.steps == 0 && retired_bytes > 0 && gpu.room_to_grow().is_none_or(|room| room < retired_bytes) {
+        if self.steps == 0 && held > 0 && gpu.room_to_grow().is_none_or(|room| room < held) {
+            if self.retired.is_empty() {
+                self.ready.clear();
+            }
             self.free_retired();
         }
+        let missing = self.missing(wanted.map(padded_size));
         let needed = self.bytes() + 2 * missing.iter().sum::<u64>();
         if let Some(bytes) = missing.first()
             && gpu.room_to_grow().is_some_and(|room| needed <= room)
@@ -104,5 +107,18 @@ mod tests {
         assert_eq!(allocated_after_some_steps(), 1024 + 4096 + 2048);
         let taken = gpu.buffer("another model", gpu.free_bytes().unwrap() - 4096).unwrap();
         assert_eq!(allocated_after_some_steps(), 2048 + taken.bytes());
+    }
+
+    #[test]
+    fn ready_buffers_give_way_to_another_model() {
+        let gpu = &block_on(Gpu::open(&GpuOptions { memory: Some(1 << 20), ..GpuOptions::default() })).unwrap();
+        let mut spares = Spares::default();
+        let mut allocated_after_some_steps = || {
+            (0..CHECK_STEPS).for_each(|_| spares.tend(gpu, [200_000; 2].into_iter()));
+            gpu.allocated_bytes()
+        };
+        assert_eq!(allocated_after_some_steps(), 400_000);
+        let _taken = gpu.buffer("another model", 400_000).unwrap();
+        assert_eq!(allocated_after_some_steps(), 400_000);
     }
 }
