@@ -15,6 +15,7 @@ import constants::{
 import package::lib::kv_cache::kv_offset;
 import package::lib::kv_write::{encode_in_block, store_key, store_value};
 import package::lib::math::sum_of;
+import package::lib::prefetch::opaque_true;
 import package::lib::rope::{Frequency, rope_coefficients, rope_partner};
 @if(SPLIT) import package::lib::split_sum::{collect_parts, deposit_part};
 import package::lib::step::{Span, batch};
@@ -71,12 +72,26 @@ fn projected(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
     return input[(span.first_row + row) * INPUT_VEC4S + vec4_idx] + table[PROJECTION_BIAS + vec4_idx];
 }
 
-// Returns one vec4 of the queries and keys. Rows count from the start of the convolution state. Both buffers are read,
-// since a branch would make each load wait for the one before.
-fn conv_input(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
-    let from_input = projected(span, max(row, CONV_STATE_ROWS) - CONV_STATE_ROWS, vec4_idx);
-    let from_state = state[span.state_in * STATE_VEC4S + select(0, row * QK_VEC4S + vec4_idx, row < CONV_STATE_ROWS)];
-    return select(select(from_state, vec4(0.0), span.position == 0), from_input, row >= CONV_STATE_ROWS);
+// What one vec4 of the queries and keys is chosen from. All of it is read, since a branch would make each load wait for
+// the one before.
+struct ConvSources {
+    projection: vec4<f32>,
+    bias: vec4<f32>,
+    from_state: vec4<f32>,
+}
+
+// Rows count from the start of the convolution state.
+fn load_conv_sources(span: Span, row: u32, vec4_idx: u32) -> ConvSources {
+    return ConvSources(
+        input[(span.first_row + max(row, CONV_STATE_ROWS) - CONV_STATE_ROWS) * INPUT_VEC4S + vec4_idx],
+        table[PROJECTION_BIAS + vec4_idx],
+        state[span.state_in * STATE_VEC4S + select(0, row * QK_VEC4S + vec4_idx, row < CONV_STATE_ROWS)],
+    );
+}
+
+fn conv_input(span: Span, row: u32, sources: ConvSources) -> vec4<f32> {
+    let earlier = select(sources.from_state, vec4(0.0), span.position == 0);
+    return select(earlier, sources.projection + sources.bias, row >= CONV_STATE_ROWS);
 }
 
 fn value(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
@@ -105,7 +120,8 @@ fn write_values(first: u32, rows: u32, thread: u32) {
 fn save_state(span: Span, thread: u32) {
     let slot = span.state_out * STATE_VEC4S;
     for (var item = thread; item < CONV_STATE_ROWS * QK_VEC4S; item += PARTS * THREADS) {
-        state[slot + item] = conv_input(span, span.rows + item / QK_VEC4S, item % QK_VEC4S);
+        let row = span.rows + item / QK_VEC4S;
+        state[slot + item] = conv_input(span, row, load_conv_sources(span, row, item % QK_VEC4S));
     }
     for (var vec4_idx = thread; vec4_idx < SHIFTED_VEC4S; vec4_idx += PARTS * THREADS) {
         state[slot + CONV_STATE_ROWS * QK_VEC4S + vec4_idx] = value(span, span.rows, UNSHIFTED_VEC4S + vec4_idx);
@@ -116,18 +132,37 @@ fn save_state(span: Span, thread: u32) {
 // mean of its query heads.
 fn qk_mean(span: Span, row: u32, head: u32, vec4_idx: u32) -> vec4<f32> {
     let is_query = head < HEADS;
+    // The head itself comes after the members of its counterpart.
+    var projections: array<vec4<f32>, GROUP_HEADS + 1>;
+    var biases: array<vec4<f32>, GROUP_HEADS + 1>;
+    if opaque_true(vec4_idx, arrayLength(&table)) {
+        @unroll for (var member = 0u; member < GROUP_HEADS + 1; member++) {
+            let other = select((head - HEADS) * GROUP_HEADS + member, HEADS + head / GROUP_HEADS, is_query);
+            let column = select(other, head, member == GROUP_HEADS) * HEAD_VEC4S + vec4_idx;
+            projections[member] = input[(span.first_row + row) * INPUT_VEC4S + column];
+            biases[member] = table[PROJECTION_BIAS + column];
+        }
+    }
     var others = vec4(0.0);
     @unroll for (var member = 0u; member < GROUP_HEADS; member++) {
-        let other = select((head - HEADS) * GROUP_HEADS + member, HEADS + head / GROUP_HEADS, is_query);
-        others += projected(span, row, other * HEAD_VEC4S + vec4_idx) / f32(GROUP_HEADS);
+        others += (projections[member] + biases[member]) / f32(GROUP_HEADS);
     }
-    return 0.5 * (others + projected(span, row, head * HEAD_VEC4S + vec4_idx));
+    return 0.5 * (others + projections[GROUP_HEADS] + biases[GROUP_HEADS]);
 }
 
 fn depthwise_conv(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
-    var sum = table[FIRST_BIAS + vec4_idx];
+    var sum: vec4<f32>;
+    var weights: array<vec4<f32>, FIRST_KERNEL>;
+    var sources: array<ConvSources, FIRST_KERNEL>;
+    if opaque_true(vec4_idx, arrayLength(&table)) {
+        sum = table[FIRST_BIAS + vec4_idx];
+        @unroll for (var k = 0u; k < FIRST_KERNEL; k++) {
+            weights[k] = table[FIRST_WEIGHTS + k * QK_VEC4S + vec4_idx];
+            sources[k] = load_conv_sources(span, row + k, vec4_idx);
+        }
+    }
     @unroll for (var k = 0u; k < FIRST_KERNEL; k++) {
-        sum += table[FIRST_WEIGHTS + k * QK_VEC4S + vec4_idx] * conv_input(span, row + k, vec4_idx);
+        sum += weights[k] * conv_input(span, row + k, sources[k]);
     }
     return sum;
 }
@@ -201,14 +236,22 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let vec4_idx = thread % HEAD_VEC4S;
     let slice = thread / HEAD_VEC4S;
     let channels = head * HEAD_VEC4S + vec4_idx;
-    // The grouped convolution's weights are the largest read, so their first loads are issued at once.
+    // The grouped convolution's weights are the largest read, so their first loads are issued at once. They follow the
+    // load of the span, on which all other loads depend, because a driver would wait for both together.
     let first_source = part * SLICES + slice;
-    var weights = grouped_conv_weights(min(first_source, HEAD_VEC4S - 1), channels);
+    let first_in_tile = span_row(first);
+    var weights: array<mat4x4<f32>, SECOND_KERNEL>;
+    if opaque_true(first_in_tile.span.state_in, arrayLength(&state)) {
+        weights = grouped_conv_weights(min(first_source, HEAD_VEC4S - 1), channels);
+    }
     // Different slices of threads compute the depthwise convolution and the means, and load the epilogues.
     for (var task = SLICES - 1 - slice; task < TILE * (SECOND_KERNEL + 1); task += SLICES) {
         let row = task % TILE;
         let k = task / TILE;
-        let own = span_row(first + row);
+        var own = first_in_tile;
+        if row > 0 {
+            own = span_row(first + row);
+        }
         if k == SECOND_KERNEL {
             sh_heads[row][vec4_idx] = table[SECOND_BIAS + channels] + qk_mean(own.span, own.row, head, vec4_idx);
         } else {

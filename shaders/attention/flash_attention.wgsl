@@ -1,6 +1,7 @@
 // Flash attention over the paged KV cache, with no optional feature: softmax(Q·Kᵀ·scale)·V by an online softmax, after
 // Dao et al., "FlashAttention" (2022). A workgroup takes the few QUERIES of a decoding row through their keys, one page
-// at a time. Each value of the cache goes from memory straight to the thread that uses it.
+// at a time. Each value of the cache goes from memory straight to the thread that uses it. Where subgroups can hold
+// a head, `flash_decode` is faster.
 
 import constants::{HEAD_VEC4S, KEY_GROUPS, QUERIES, SCALE, VALUE_VEC4S};
 import package::lib::attention::{

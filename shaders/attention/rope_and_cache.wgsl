@@ -3,7 +3,8 @@
 // computes one vec4, and a workgroup has whole heads.
 //
 // With GATES, each head of queries is followed by an output gate, which is passed over. VALUE_NORM normalises the values
-// without a weight, TEMPERATURE scales the queries by their position, and QUERIES_ONLY leaves the cache alone.
+// without a weight, TEMPERATURE scales the queries by their position, and QUERIES_ONLY leaves the cache alone. With
+// SPLIT_K, a row is the queries, the keys and the values alone, and this kernel first adds up its partial sums.
 
 import constants::{
     ATTENTION_FACTOR, EPSILON, FIRST_VALUE_VEC4, FIRST_VEC4, HEADS, HEAD_VEC4S, INPUT_VEC4S, KV_HEADS, QUERY_VEC4S,
@@ -12,6 +13,7 @@ import constants::{
 import package::lib::kv_cache::kv_offset;
 import package::lib::kv_write::{encode_in_block, store_key, store_value};
 import package::lib::rope::{rope, rope_partner};
+@if(SPLIT_K) import package::lib::split_k_result::{reduce_parts, store_result};
 import package::lib::step::batch;
 
 @group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, INPUT_VEC4S]: queries and keys, from FIRST_VEC4
@@ -21,6 +23,17 @@ import package::lib::step::batch;
 @group(0) @binding(4) var<storage, read_write> queries: array<vec4<f32>>; // [rows, QUERY_VEC4S]
 
 var<workgroup> sh_squares: array<f32, THREADS>;
+var<workgroup> sh_input: array<vec4<f32>, THREADS>; // with SPLIT_K: the workgroup's part of its row
+
+fn load_input(offset: u32) -> vec4<f32> {
+    @if(SPLIT_K) return sh_input[offset % INPUT_VEC4S % THREADS];
+    @else return input[offset];
+}
+
+fn load_channel(source: u32, channel: u32) -> f32 {
+    @if(SPLIT_K) return sh_input[(source + channel / 4) % INPUT_VEC4S % THREADS][channel % 4];
+    @else return input[source + channel / 4][channel % 4];
+}
 
 // Returns where a head of queries or of keys starts in its row.
 fn head_start(head: u32) -> u32 {
@@ -44,7 +57,7 @@ fn sum_over_head(thread: u32, own: f32) -> f32 {
 }
 
 fn weighted_channel(source: u32, head: u32, channel: u32) -> f32 {
-    let value = input[source + channel / 4][channel % 4];
+    let value = load_channel(source, channel);
     @if(NORM) return value * norm_weights[select(4 * HEAD_VEC4S, 0, head < HEADS) + channel];
     @else return value;
 }
@@ -63,7 +76,7 @@ fn norm_and_rope(source: u32, head: u32, vec4_idx: u32, position: u32) -> vec4<f
     @if(NORM && !WORKGROUP_SQUARES) {
         var squares = 0.0;
         for (var other = source; other < source + HEAD_VEC4S; other++) {
-            squares += dot(input[other], input[other]);
+            squares += dot(load_input(other), load_input(other));
         }
         result *= norm_factor(squares);
     }
@@ -79,14 +92,20 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(local_invocation_
     @if(!QUERIES_ONLY) let offset = kv_offset(row.block_table, row.position, kv_head);
     @if(QUERIES_ONLY) let is_rotated = head < HEADS;
     @else let is_rotated = head < HEADS + KV_HEADS;
+    @if(SPLIT_K) {
+        sh_input[thread] = reduce_parts(id.y, id.x);
+        store_result(id.y, id.x, sh_input[thread]);
+        workgroupBarrier();
+    }
     var channels: vec4<f32>;
     var stored: vec4<f32>;
     if is_rotated {
         let source = id.y * INPUT_VEC4S + head_start(head);
         channels = norm_and_rope(source, head, vec4_idx, row.position);
-        @if(WORKGROUP_SQUARES) stored = input[source + vec4_idx];
+        @if(WORKGROUP_SQUARES) stored = load_input(source + vec4_idx);
     } else {
-        channels = value_input[id.y * VALUE_INPUT_VEC4S + FIRST_VALUE_VEC4 + kv_head * HEAD_VEC4S + vec4_idx];
+        @if(SPLIT_K) channels = sh_input[thread];
+        @else channels = value_input[id.y * VALUE_INPUT_VEC4S + FIRST_VALUE_VEC4 + kv_head * HEAD_VEC4S + vec4_idx];
         stored = channels;
     }
     @if(WORKGROUP_SQUARES) {

@@ -4,7 +4,7 @@
 // A workgroup computes one head of one row. A thread group lies within a subgroup, has one thread for each vec4 of the
 // head, and takes GROUP_KEYS keys at a time.
 
-import constants::{KV_HEADS, OUTPUT_VEC4S, SCALE, THREADS, THREAD_GROUP_BITS, THREAD_GROUP_SIZE};
+import constants::{KV_HEADS, SCALE, THREADS, THREAD_GROUP_BITS, THREAD_GROUP_SIZE};
 import package::lib::attention::{
     Task, is_empty, is_visible, key_offset, key_range, load_query, make_task, row_and_head,
 };
@@ -28,16 +28,19 @@ fn head_sum(part: f32) -> f32 {
     return sum;
 }
 
-fn attend_to_keys(start: u32, task: Task, query: vec4<f32>, vec4_idx: u32) -> Partial {
+fn attend_to_keys(start: u32, task: Task, vec4_idx: u32) -> Partial {
     var own_keys: array<KvVec4, GROUP_KEYS>;
     var own_values: array<KvVec4, GROUP_KEYS>;
+    var query: vec4<f32>;
     if opaque_true((start - task.first_page_start) / PAGE_TOKENS, arrayLength(&keys)) {
-        let keys_in_page = key_range(task, start);
+        let keys_in_page = key_range(task, min(start, task.last_key));
         @unroll for (var key = 0u; key < GROUP_KEYS; key++) {
             own_keys[key] = load_key(key_offset(keys_in_page, key), vec4_idx);
             own_values[key] = load_value(key_offset(keys_in_page, key), vec4_idx);
         }
+        query = load_query(task, 0, vec4_idx);
     }
+    query *= SCALE;
     var scores: array<f32, GROUP_KEYS>;
     var partial = EMPTY_PARTIAL;
     @unroll for (var key = 0u; key < GROUP_KEYS; key++) {
@@ -62,17 +65,18 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, own: Thread) {
     }
     let thread = own.subgroup * own.lanes + own.lane;
     let vec4_idx = thread % THREAD_GROUP_SIZE;
-    let query = load_query(task, 0, vec4_idx) * SCALE;
     var partial = EMPTY_PARTIAL;
+    // A whole subgroup leaves the loop together, because a driver makes shuffles slow wherever threads may diverge.
     for (
-        var start = task.first_page_start + thread / THREAD_GROUP_SIZE * GROUP_KEYS;
+        var start = task.first_page_start + own.subgroup * own.lanes / THREAD_GROUP_SIZE * GROUP_KEYS;
         start <= task.last_key;
         start += THREAD_GROUPS * GROUP_KEYS
     ) {
-        partial = merge_partials(partial, attend_to_keys(start, task, query, vec4_idx));
+        let own_start = start + own.lane / THREAD_GROUP_SIZE * GROUP_KEYS;
+        partial = merge_partials(partial, attend_to_keys(own_start, task, vec4_idx));
     }
     let row_head = row_and_head(task, 0);
-    let offset = (task.rows.first + row_head.x) * OUTPUT_VEC4S + row_head.y * THREAD_GROUP_SIZE + vec4_idx;
+    let row_vec4 = row_head.y * THREAD_GROUP_SIZE + vec4_idx;
     let used_groups = (task.last_key - task.first_page_start) / GROUP_KEYS + 1;
-    merge_and_write(thread, partial, used_groups, row_head.y, offset, true);
+    merge_and_write(thread, partial, used_groups, row_head.y, task.rows.first + row_head.x, row_vec4);
 }

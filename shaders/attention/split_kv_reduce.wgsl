@@ -1,7 +1,7 @@
 // The split-KV reduction of flash decoding: merges the partial results that the splits of attention wrote. A workgroup
 // computes THREAD_GROUP_SIZE vec4s of one row, and its thread groups divide the splits between them.
 
-import constants::{HEADS, OUTPUT_HEAD_VEC4S, OUTPUT_VEC4S, THREADS, THREAD_GROUP_SIZE, VALUE_VEC4S};
+import constants::{HEADS, OUTPUT_HEAD_VEC4S, THREADS, THREAD_GROUP_SIZE, VALUE_VEC4S};
 import package::lib::attention::{first_key, last_key, partial_index, partial_softmaxes, partials, single_row};
 import package::lib::attention_partials::{EMPTY_PARTIAL, Partial, THREAD_GROUPS, merge_and_write, merge_partials};
 import package::lib::step::PAGE_TOKENS;
@@ -23,5 +23,5 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             own = merge_partials(own, Partial(acc, partial_softmaxes.states[partial]));
         }
     }
-    merge_and_write(thread, own, pages, min(head, HEADS - 1), row.first * OUTPUT_VEC4S + row_vec4, row_vec4 < OUTPUT_VEC4S);
+    merge_and_write(thread, own, pages, min(head, HEADS - 1), row.first, row_vec4);
 }

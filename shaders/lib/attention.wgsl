@@ -9,16 +9,22 @@
 // `split_kv_reduce`. With ALWAYS_REDUCED they do so even if there is one split.
 //
 // With SINKS, each head has one more key, which has no value. Whoever normalises a result counts it, and so only once.
+//
+// With F16, the output is written in f16 for a GEMM, with no scale. It is a weighted mean of f16 values, so it fits.
 
 import constants::{
     HEADS, HEAD_VEC4S, KV_HEADS, KV_PITCH, OUTPUT_HEAD_VEC4S, OUTPUT_VEC4S, QUERY_VEC4S, ROW_QUERIES, TOP_K, VALUE_VEC4S,
     WINDOW,
 };
 import package::lib::kv_cache::kv_offset;
+import package::lib::math::pack_f16;
+import package::lib::prefetch::opaque_true;
+import package::lib::quantize::quantized_offset;
 import package::lib::step::{MAX_ROWS, PAGE_TOKENS, batch};
 
 @group(0) @binding(1) var<storage> queries: array<vec4<f32>>; // [rows, QUERY_VEC4S]
 @group(0) @binding(4) var<storage, read_write> output: array<vec4<f32>>; // [rows, OUTPUT_VEC4S]
+@group(0) @binding(9) var<storage, read_write> f16_values: array<vec2<u32>>; // the same, each vec4 in the order `xzyw`
 // [rows of the dispatch, HEADS, splits, VALUE_VEC4S]
 @group(0) @binding(5) var<storage, read_write> partials: array<vec4<f32>>;
 @group(0) @binding(6) var<storage, read_write> partial_softmaxes: PartialSoftmaxes;
@@ -133,7 +139,9 @@ fn task_of(rows: Rows, head_and_split: u32, grid_width: u32, tile: u32, tile_que
 }
 
 fn is_empty(task: Task) -> bool {
-    return task.first_query > task.last_query || task.first_page_start > task.last_key;
+    // Using the block table's offset here makes a driver load it along with the position, and not after this branch.
+    let has_block_table = opaque_true(task.rows.block_table, arrayLength(&batch.block_tables) + 1);
+    return (task.first_query > task.last_query) | (task.first_page_start > task.last_key) | !has_block_table;
 }
 
 // Returns the row within the task's rows and the head of its query number `query`, which is clamped to the last one.
@@ -194,6 +202,11 @@ fn denominator(softmax: SoftmaxState, head: u32) -> f32 {
     @else return softmax.exp_sum;
 }
 
+fn store_output(row: u32, row_vec4: u32, values: vec4<f32>) {
+    @if(F16) f16_values[quantized_offset(row, row_vec4, OUTPUT_VEC4S)] = pack_f16(values.xzyw);
+    @else output[row * OUTPUT_VEC4S + row_vec4] = values;
+}
+
 // Writes one vec4 of a query's weighted sum of values: as a partial result, or else normalised.
 fn write_output(task: Task, query: u32, vec4_idx: u32, acc: vec4<f32>, softmax: SoftmaxState) {
     let row_head = row_and_head(task, query);
@@ -210,7 +223,7 @@ fn write_output(task: Task, query: u32, vec4_idx: u32, acc: vec4<f32>, softmax: 
         }
     } else {
         let row = task.rows.first + row_head.x;
-        output[row * OUTPUT_VEC4S + row_head.y * OUTPUT_HEAD_VEC4S + vec4_idx] = acc / denominator(softmax, row_head.y);
+        store_output(row, row_head.y * OUTPUT_HEAD_VEC4S + vec4_idx, acc / denominator(softmax, row_head.y));
     }
 }
 

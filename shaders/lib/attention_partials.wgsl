@@ -3,8 +3,8 @@
 // A workgroup's THREADS form thread groups of THREAD_GROUP_SIZE neighbouring threads. Every thread group holds a
 // partial result for the same vec4s of the output.
 
-import constants::{THREADS, THREAD_GROUP_SIZE};
-import package::lib::attention::{SoftmaxState, denominator, output};
+import constants::{OUTPUT_VEC4S, THREADS, THREAD_GROUP_SIZE};
+import package::lib::attention::{SoftmaxState, denominator, store_output};
 import package::lib::int8_output::store_int8;
 import package::lib::math::NEG_INF;
 import package::lib::quantize::MIN_ABSMAX;
@@ -28,12 +28,12 @@ fn merge_partials(one: Partial, other: Partial) -> Partial {
 }
 
 // Merges the partial results of the first `used_groups` thread groups. Each thread of the first group writes one vec4
-// of `head` at `offset`, if that is `inside` the output; a query without keys gives zeros. Every thread must call this.
-fn merge_and_write(thread: u32, own: Partial, used_groups: u32, head: u32, offset: u32, inside: bool) {
+// of `head`, unless that is past the end of the row; a query without keys gives zeros. Every thread must call this.
+fn merge_and_write(thread: u32, own: Partial, used_groups: u32, head: u32, row: u32, row_vec4: u32) {
     sh_acc[thread] = own.acc;
     sh_softmaxes[thread] = own.softmax;
     workgroupBarrier();
-    let writes = thread < THREAD_GROUP_SIZE && inside;
+    let writes = thread < THREAD_GROUP_SIZE && row_vec4 < OUTPUT_VEC4S;
     var result = vec4(0.0);
     if writes {
         var merged = own;
@@ -45,7 +45,7 @@ fn merge_and_write(thread: u32, own: Partial, used_groups: u32, head: u32, offse
             merged = merge_partials(merged, Partial(sh_acc[other], sh_softmaxes[other]));
         }
         result = merged.acc / max(denominator(merged.softmax, head), MIN_ABSMAX);
-        output[offset] = result;
+        store_output(row, row_vec4, result);
     }
-    @if(INT8) store_int8(thread, offset, result, writes);
+    @if(INT8) store_int8(thread, row * OUTPUT_VEC4S + row_vec4, result, writes);
 }

@@ -2,8 +2,8 @@
 // one to do so reads them all and goes on alone. No workgroup waits for another to run.
 //
 // WGSL does not order the accesses to different addresses, so the last workgroup may count the others before it sees
-// their terms. A term is therefore never stored as zero, and a zero is read again. Reading leaves zero behind, which is
-// how the next dispatch expects the buffer.
+// their terms. A term is therefore never stored as zero, and a zero is read again. The reader then stores zeros,
+// which is how the next dispatch expects the buffer.
 
 import constants::{PARTS, TERMS, THREADS};
 import package::lib::broadcast::workgroup_broadcast;
@@ -40,9 +40,8 @@ fn collect_parts(sum: u32, thread: u32) -> vec4<f32> {
     var words: array<u32, PARTS * TERMS>;
     var least = 0u;
     while least == 0 {
-        // A word that has been taken is zero from then on, so taking all of them again changes only the missing ones.
         @unroll for (var word = 0u; word < PARTS * TERMS; word++) {
-            words[word] |= atomicExchange(&split_sums[term_index(sum, 0, word, thread)], 0u);
+            words[word] = atomicLoad(&split_sums[term_index(sum, 0, word, thread)]);
         }
         least = 1;
         @unroll for (var word = 0u; word < PARTS * TERMS; word++) {
@@ -51,6 +50,8 @@ fn collect_parts(sum: u32, thread: u32) -> vec4<f32> {
     }
     var sums: vec4<f32>;
     @unroll for (var word = 0u; word < PARTS * TERMS; word++) {
+        // Exchanging each word for zero as it is read would be shorter, but NVIDIA's driver runs those one at a time.
+        atomicStore(&split_sums[term_index(sum, 0, word, thread)], 0u);
         sums[word % TERMS] += bitcast<f32>(~words[word]);
     }
     return sums;

@@ -107,10 +107,13 @@ fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32, @builtin
             }
         }
         let strip_packs = next_packs;
-        next_packs = fetch(first_row, first_pack + ROUND_PACKS, end, thread);
         @unroll for (var iter = 0u; iter < STRIPS * STRIP_STAGES; iter++) {
             let strip = iter / STRIP_STAGES;
             let first_tile = iter % STRIP_STAGES * STAGE_TILES;
+            // NVIDIA's driver waits for all loads at once, so these start only when the activations have arrived.
+            if iter == 1 {
+                next_packs = fetch(first_row, first_pack + ROUND_PACKS, end, thread);
+            }
             stage(strip_packs[strip], first_tile, thread);
             workgroupBarrier();
             @unroll for (var next = 0u; next < STAGE_TILES; next++) {

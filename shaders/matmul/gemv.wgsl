@@ -4,12 +4,13 @@
 //
 // With NORM the input's RMS norm is fused in; there is then one token and no bias. Every workgroup reads the whole
 // input anyway, so it also sums the input's squares, and divides its results by the root mean square.
+// With EARLY_INPUT there is one token, whose input takes so few registers that it is loaded along with the weights.
 
 import constants::{THREADS, TILE_ROWS, TILE_TOKENS};
 @if(NORM) import constants::{EPSILON, WIDTH};
 import package::format::PACK_VEC4S;
 import package::lib::epilogue::{apply_epilogue, bias_of, load_epilogue, scale_of};
-import package::lib::gemv_input::{load_pack_input, pack_dot, pack_sum_of_squares};
+import package::lib::gemv_input::{PackInput, load_pack_input, pack_dot, pack_sum_of_squares};
 import package::lib::grid::{FoldedGrid, linear_workgroup_id};
 import package::lib::matmul_tile::{input_row, tile_at};
 import package::lib::pack::{codes, scaled_pack};
@@ -44,17 +45,20 @@ fn main(grid: FoldedGrid, thread: Thread) {
         let column = first + thread.index;
         var fetched: array<RawPack, TILE_ROWS>;
         var row_scales: array<f32, TILE_ROWS>;
+        var early_input: PackInput;
         if opaque_true(column, arrayLength(&codes)) {
             @unroll for (var row = 0u; row < TILE_ROWS; row++) {
                 fetched[row] = fetch_pack(tile.expert_row, first_row + row, column);
                 row_scales[row] = scale_of(tile, first_row + row);
             }
+            @if(EARLY_INPUT) early_input = load_pack_input(input_row(tile, 0) * ROW_VEC4S + column * PACK_VEC4S);
         }
         @if(NORM) squares += pack_sum_of_squares(column * PACK_VEC4S);
         @unroll for (var row = 0u; row < TILE_ROWS; row++) {
             let pack = scaled_pack(decode_scales(fetched[row]), row_scales[row]);
             @unroll for (var token = 0u; token < TILE_TOKENS; token++) {
-                sums[token][row] +=
+                @if(EARLY_INPUT) sums[token][row] += pack_dot(pack, early_input);
+                @else sums[token][row] +=
                     pack_dot(pack, load_pack_input(input_row(tile, token) * ROW_VEC4S + column * PACK_VEC4S));
             }
         }

@@ -7,7 +7,7 @@
 import constants::{LANES, OUTPUT_STRIDE, THREAD_ROWS, TILE_ROWS, WEIGHT_ROWS};
 import package::format::PACK_VEC4S;
 import package::lib::epilogue::{activate, bias_of, scale_of};
-import package::lib::gemv_input::{load_pack_input, pack_dot};
+import package::lib::gemv_input::{PackInput, load_pack_input, pack_dot};
 import package::lib::grid::{FoldedGrid, linear_workgroup_id};
 import package::lib::math::max_of;
 import package::lib::matmul_tile::{input_row, output_row, tile_at};
@@ -50,12 +50,13 @@ fn main(grid: FoldedGrid, @builtin(local_invocation_index) thread: u32) {
     var sums: array<f32, THREAD_ROWS>;
     for (var column = lane; column < ROW_PACKS; column += LANES) {
         var fetched: array<RawPack, THREAD_ROWS>;
+        var inputs: PackInput;
         if opaque_true(column, row_packs()) {
             @unroll for (var row = 0u; row < THREAD_ROWS; row++) {
                 fetched[row] = fetch_pack(tile.expert_row, block * TILE_ROWS + own_rows + row, column);
             }
+            inputs = load_pack_input(input_row(tile, 0) * ROW_VEC4S + column * PACK_VEC4S);
         }
-        let inputs = load_pack_input(input_row(tile, 0) * ROW_VEC4S + column * PACK_VEC4S);
         @unroll for (var row = 0u; row < THREAD_ROWS; row++) {
             sums[row] += pack_dot(decode_scales(fetched[row]), inputs);
         }

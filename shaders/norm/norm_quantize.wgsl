@@ -5,17 +5,15 @@
 // SLICES workgroups share a row. Each computes the whole row's statistics, which is quicker than another dispatch.
 
 import constants::{EPSILON, FIRST_GATE_VEC4, GATE_HEAD_VEC4S, GATE_VEC4S, SLICES, THREADS, UNROLL, VEC4S, WIDTH};
+import package::lib::encoded_output::{RowScale, store_encoded};
 import package::lib::grid::unfold_group;
-import package::lib::int8_output::{scales, store_int8};
 import package::lib::math::{gelu, max_of, sigmoid};
-import package::lib::quantize::{MIN_ABSMAX, f16_scale, quantize_f16, quantized_offset};
+import package::lib::quantize::MIN_ABSMAX;
 import package::lib::reduce::{Thread, workgroup_sum_and_max};
 import package::lib::step::batch;
 
 @group(0) @binding(1) var<storage> input: array<vec4<f32>>; // [rows, VEC4S]
 @group(0) @binding(2) var<storage> norm_weight: array<vec4<f32>>; // [VEC4S]
-@group(0) @binding(3) var<storage, read_write> f32_values: array<vec4<f32>>; // [rows, VEC4S]
-@group(0) @binding(4) var<storage, read_write> f16_values: array<vec2<u32>>; // [rows, VEC4S], each in the order `xzyw`
 @group(0) @binding(7) var<storage> gates: array<vec4<f32>>; // [rows, GATE_VEC4S], read from FIRST_GATE_VEC4 on
 
 fn gated(source: u32, vec4_idx: u32) -> vec4<f32> {
@@ -66,13 +64,6 @@ fn main(@builtin(workgroup_id) folded: vec3<u32>, thread: Thread) {
     for (var first = group.x * THREADS; first < VEC4S; first += SLICES * THREADS) {
         let vec4_idx = first + thread.index;
         let values = weighted(source, min(vec4_idx, VEC4S - 1));
-        if vec4_idx < VEC4S {
-            @if(F32) f32_values[row * VEC4S + vec4_idx] = values * factor;
-            @if(F16) f16_values[quantized_offset(row, vec4_idx, VEC4S)] = quantize_f16(values, row_absmax);
-        }
-        @if(INT8) store_int8(thread.index, row * VEC4S + vec4_idx, values * factor, vec4_idx < VEC4S);
-    }
-    @if(F16) if thread.index == 0 {
-        scales[row] = factor * f16_scale(row_absmax);
+        store_encoded(thread.index, row, vec4_idx, values, RowScale(factor, row_absmax));
     }
 }

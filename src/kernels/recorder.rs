@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::grid::{self, Axis};
+use super::matmul::SplitKReduction;
 use super::{Bucket, DynamicDims, MAX_ROWS, PlanConfig, Routing, Scratch, Tensor, Workspace, sources};
 use crate::Result;
 use crate::gpu::{Collective, Dispatch, Plan, PlannedCollective};
@@ -17,12 +18,14 @@ pub struct Recorder<'a> {
     concurrent_tensors: usize,
     dispatches: Vec<Dispatch<DynamicDims>>,
     collectives: Vec<PlannedCollective<DynamicDims>>,
+    /// What the last dispatch does, if the next one could do that in its place.
+    last_reduction: Option<SplitKReduction>,
 }
 
 impl<'a> Recorder<'a> {
     pub fn new(workspace: &'a mut Workspace, config: PlanConfig) -> Self {
         let (lora_routings, dispatches, collectives) = Default::default();
-        Self { config, workspace, lora_routings, concurrent_tensors: 0, dispatches, collectives }
+        Self { config, workspace, lora_routings, concurrent_tensors: 0, dispatches, collectives, last_reduction: None }
     }
 
     /// Returns a scratch tensor with a row for each token of the largest step. All layers and plans share it.
@@ -72,7 +75,20 @@ impl<'a> Recorder<'a> {
     pub(super) fn push(&mut self, dispatch: Dispatch<DynamicDims>) -> Result<()> {
         grid::check(&dispatch.label, self.largest_grid(&dispatch))?;
         self.dispatches.push(dispatch.bind("batch", &self.workspace.step));
+        self.last_reduction = None;
         Ok(())
+    }
+
+    /// Says that the last dispatch is this reduction.
+    pub(super) fn offer_reduction(&mut self, reduction: SplitKReduction) {
+        self.last_reduction = Some(reduction);
+    }
+
+    /// Removes the last dispatch if it is the split-K reduction that writes `tensor`. The caller's must then do its work.
+    pub(super) fn take_reduction(&mut self, tensor: &Tensor) -> Option<SplitKReduction> {
+        let reduction = self.last_reduction.take_if(|reduction| reduction.output.id == tensor.id)?;
+        self.dispatches.pop();
+        Some(reduction)
     }
 
     /// Appends a dispatch whose grid can be too long on `axis`, and folds it if it is. The shader must take its ids
@@ -86,6 +102,7 @@ impl<'a> Recorder<'a> {
 
     /// Appends a collective of all the plan's rows.
     pub(super) fn push_collective(&mut self, collective: Collective) {
+        self.last_reduction = None;
         self.collectives.push(PlannedCollective {
             position: self.dispatches.len(),
             collective,

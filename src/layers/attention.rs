@@ -265,7 +265,8 @@ impl GroupedAttention {
         let cache = pass.state.kv_cache(self.pools);
         let AttentionSpec { heads, scale, gate, .. } = self.spec;
         let softmax = Softmax { causality, scale, sinks: self.sinks.map(|sinks| &pass.weights[sinks]) };
-        let attended = kernels::flash_attention(&mut pass.recorder, &queries, heads, cache, softmax)?;
+        let reader = gate.is_none().then(|| &pass.weights[self.o_proj.matrix()]);
+        let attended = kernels::flash_attention(&mut pass.recorder, &queries, heads, cache, softmax, reader)?;
         let mut attended = match gate {
             None => attended,
             Some(OutputGate::OwnProjection) => attended.gated(&qkv, Gating::Sigmoid),

@@ -107,7 +107,8 @@ impl Cca {
         };
         let queries = self.conv.record(pass, &qkv)?;
         let (heads, cache) = (self.conv.shape.heads, pass.state.kv_cache(self.conv.pools));
-        let mut attended = kernels::flash_attention(&mut pass.recorder, &queries, heads, cache, causality)?;
+        let reader = Some(&pass.weights[self.o_proj.matrix()]);
+        let mut attended = kernels::flash_attention(&mut pass.recorder, &queries, heads, cache, causality, reader)?;
         let output = pass.recorder.tensor(&SUBLAYER_OUTPUT, pass.weights[self.qkv_proj].input_width)?;
         self.o_proj.record(pass, &mut attended, Epilogue::Store, &output)?;
         Ok(output)

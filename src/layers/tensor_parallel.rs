@@ -127,6 +127,10 @@ impl RowParallelLinear {
         Self { matrix, summand }
     }
 
+    pub fn matrix(self) -> MatrixId {
+        self.matrix
+    }
+
     /// Stores the result in `output`, or adds it.
     pub fn record(self, pass: &mut Pass, input: &mut MatmulInput, epilogue: Epilogue, output: &Tensor) -> Result<()> {
         pass.matmul(self.matrix, input, self.summand.epilogue(epilogue), output)?;

@@ -166,8 +166,15 @@ impl Collection {
                 Recorder::new(&mut workspace, PlanConfig::new(PORTABLE, Precision::Exact, Bucket::Large));
             let queries = recorder.tensor(&QUERIES, size).unwrap();
             let heads = Heads { query: 1, kv: 1, size, window: None };
-            flash_attention(&mut recorder, &queries, heads, KvCache { keys: &pool, values: &pool }, Causality::Causal)
-                .unwrap();
+            flash_attention(
+                &mut recorder,
+                &queries,
+                heads,
+                KvCache { keys: &pool, values: &pool },
+                Causality::Causal,
+                None,
+            )
+            .unwrap();
             self.add(PORTABLE, recorder.variants());
         }
     }

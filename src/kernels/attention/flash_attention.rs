@@ -8,13 +8,15 @@
 
 use super::flash_kernel::FlashKernel;
 use super::work::{Spans, Work};
-use super::{Heads, KvCache, MAX_HEAD_SIZE};
+use super::{Heads, KvCache, KvFormat, MAX_HEAD_SIZE};
 use crate::Result;
 use crate::gpu::{Buffer, Dispatch, Variant};
 use crate::kernels::grid::Axis;
-use crate::kernels::matmul::with_int8_output;
+use crate::kernels::matmul::{Encoded, Encoding, preferred_encoding, with_int8_output};
 use crate::kernels::shapes::{Shape, assert_holds};
-use crate::kernels::{BLOCK, Bucket, DynamicDims, MatmulInput, PlanConfig, Recorder, Scratch, Selection, Tensor};
+use crate::kernels::{
+    BLOCK, Bucket, DynamicDims, MatmulInput, Matrix, PlanConfig, Recorder, Scratch, Selection, Tensor,
+};
 
 /// Beyond so many pages, splitting a context saves more time than joining the splits takes.
 const MAX_SINGLE_PASS_PAGES: u32 = 20;
@@ -66,22 +68,41 @@ pub(in crate::kernels) struct Attention<'a> {
     /// The queries and the output have the heads side by side, or a row for each head.
     pub queries: &'a Tensor,
     pub output: &'a Tensor,
+    /// If there is one, this copy in f16 is written in place of the output.
+    pub f16_output: Option<Encoded>,
 }
 
-/// Computes `softmax(q·k) · v` over the positions that each token sees.
+/// Computes `softmax(q·k) · v` over the positions that each token sees. If `reader` is the only matrix that
+/// takes the result, the result may be only in the encoding that it reads.
 pub fn flash_attention<'a>(
     recorder: &mut Recorder,
     queries: &Tensor,
     heads: Heads,
     cache: KvCache,
     softmax: impl Into<Softmax<'a>>,
+    reader: Option<&Matrix>,
 ) -> Result<MatmulInput> {
     assert!(heads.size <= MAX_HEAD_SIZE, "{heads:?}");
     let output = &recorder.tensor(&OUTPUT, heads.query_width())?;
     let Softmax { causality, scale, sinks } = softmax.into();
     let scale = scale.unwrap_or((heads.size as f32).powf(-0.5));
-    let op =
-        Attention { heads, cache, values_in_keys: None, scale, sinks, causality, selection: None, queries, output };
+    // The result needs no scale if the values are f16 themselves, and the GEMM sums in f32.
+    let config = recorder.config;
+    let reader = reader.filter(|_| config.kv_format == KvFormat::F16 && config.coopmat().is_some());
+    let encoding = reader.map(|matrix| preferred_encoding(config, matrix)).filter(|encoding| encoding.is_f16());
+    let f16_output = encoding.map(|encoding| Encoded::allocate_unscaled(recorder, output, encoding)).transpose()?;
+    let op = Attention {
+        heads,
+        cache,
+        values_in_keys: None,
+        scale,
+        sinks,
+        causality,
+        selection: None,
+        queries,
+        output,
+        f16_output,
+    };
     record_attention(recorder, &op)
 }
 
@@ -112,7 +133,7 @@ fn record_single_pass(recorder: &mut Recorder, op: &Attention, max_pages: u32) -
         .int("THREAD_GROUP_SIZE", heads.size / 4)
         .int("THREAD_GROUP_BITS", (heads.size / 4).ilog2());
     let grid = move |dims: &DynamicDims| [heads.kv, dims.rows * heads.group(), u32::from(dims.max_pages <= max_pages)];
-    let (dispatch, _) = with_int8_output(recorder, op.bind(Dispatch::new(variant, grid)), op.output)?;
+    let (dispatch, _) = op.with_int8_copy(recorder, op.bind(Dispatch::new(variant, grid)))?;
     recorder.push(dispatch)
 }
 
@@ -121,8 +142,8 @@ fn record_flash(recorder: &mut Recorder, op: &Attention, spans: Spans, skipped_p
     let (config, output) = (recorder.config, op.output);
     let FlashKernel { variant, tile } = FlashKernel::choose(config, op, spans);
     let work = Work::new(config, op, spans, tile);
-    // In a small bucket the reduction also quantises the output, so it runs in all steps or in none.
-    let is_always_reduced = spans == Spans::All && work.max_splits > 1;
+    // In a small bucket the reduction also writes the int8 copy, if there is one, so it runs in all steps or in none.
+    let is_always_reduced = spans == Spans::All && work.max_splits > 1 && op.f16_output.is_none();
     let partials = work.max_partials();
     let partial_outputs = recorder.workspace.buffer(&PARTIAL_OUTPUTS, 0, partials * u64::from(op.value_size()) * 4)?;
     let partial_softmaxes = recorder.workspace.buffer(&PARTIAL_SOFTMAXES, 0, 4 + partials * 8)?;
@@ -135,7 +156,7 @@ fn record_flash(recorder: &mut Recorder, op: &Attention, spans: Spans, skipped_p
     let grid = move |dims: &DynamicDims| if dims.max_pages > skipped_pages { work.grid(dims) } else { [0; 3] };
     recorder.push_foldable(bind(Dispatch::new(variant, grid)), Axis::Y)?;
     if work.max_splits == 1 {
-        return Ok(MatmulInput::plain(output));
+        return Ok(op.result());
     }
 
     // The threads of the reduction form groups, each of which reads some of the splits.
@@ -151,11 +172,7 @@ fn record_flash(recorder: &mut Recorder, op: &Attention, spans: Spans, skipped_p
         [workgroups, spans.rows(dims), u32::from(runs)]
     };
     let reduce = bind(Dispatch::new(variant, grid));
-    let (reduce, result) = if is_always_reduced {
-        with_int8_output(recorder, reduce, output)?
-    } else {
-        (reduce, MatmulInput::plain(output))
-    };
+    let (reduce, result) = if is_always_reduced { op.with_int8_copy(recorder, reduce)? } else { (reduce, op.result()) };
     recorder.push(reduce)?;
     Ok(result)
 }
@@ -163,6 +180,26 @@ fn record_flash(recorder: &mut Recorder, op: &Attention, spans: Spans, skipped_p
 impl Attention<'_> {
     pub(super) fn value_size(&self) -> u32 {
         self.values_in_keys.unwrap_or(self.heads.size)
+    }
+
+    fn result(&self) -> MatmulInput {
+        match &self.f16_output {
+            Some(encoded) => MatmulInput::encoded_only(self.output, encoded.clone()),
+            None => MatmulInput::plain(self.output),
+        }
+    }
+
+    /// Has a kernel that imports `lib/attention_partials` write an int8 copy too, unless the output is in f16.
+    fn with_int8_copy(
+        &self,
+        recorder: &mut Recorder,
+        dispatch: Dispatch<DynamicDims>,
+    ) -> Result<(Dispatch<DynamicDims>, MatmulInput)> {
+        if self.f16_output.is_some() {
+            Ok((dispatch, self.result()))
+        } else {
+            with_int8_output(recorder, dispatch, self.output)
+        }
     }
 
     fn assert_shapes(&self, bucket: Bucket) {
@@ -207,6 +244,8 @@ impl Attention<'_> {
             .switch("DECODE_SPANS", spans == Spans::Decode)
             .switch("PREFILL_SPANS", spans == Spans::Prefill)
             .switch("SPARSE", self.selection.is_some())
+            .switch("F16", self.f16_output.is_some())
+            .switch("TILES", self.f16_output.as_ref().is_some_and(|copy| copy.encoding == Encoding::F16Tiles))
             .switch("SINKS", self.sinks.is_some())
             .float("SCALE", std::f32::consts::LOG2_E * self.scale)
             .int("TOP_K", self.selection.map_or(0, |selection| selection.top_k))
@@ -224,5 +263,6 @@ impl Attention<'_> {
             .bind("selected", self.selection.map(|selection| &selection.slots))
             .bind("sinks", self.sinks)
             .bind("output", &self.output.buffer)
+            .bind("f16_values", self.f16_output.as_ref().map(|copy| &copy.values))
     }
 }

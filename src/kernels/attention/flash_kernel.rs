@@ -8,6 +8,10 @@ use crate::kernels::{PAGE_TOKENS, PlanConfig};
 
 /// One warp's registers hold so many channels of a query and of its sum of values.
 const WARP_CHANNELS: u32 = 144;
+/// A thread of `flash_decode` has registers for so many vec4s of queries, and for as many of sums.
+const THREAD_QUERY_VEC4S: u32 = 8;
+/// It loads so many vec4s of keys at a time, and as many of values. With more, fewer workgroups run at once.
+const THREAD_KEY_VEC4S: u32 = 4;
 
 /// A flash attention kernel, and the number of queries that one of its workgroups takes.
 pub(super) struct FlashKernel {
@@ -24,7 +28,37 @@ impl FlashKernel {
         let tiled = Self::tiled(op);
         let tiles_span_rows = spans == Spans::Prefill && op.selection.is_none();
         let fills_tile = spans != Spans::All && op.heads.group() >= tiled.tile;
-        if tiles_span_rows || fills_tile { tiled } else { Self::for_few_queries(op) }
+        if tiles_span_rows || fills_tile {
+            return tiled;
+        }
+        Self::on_subgroups(config, op).unwrap_or_else(|| Self::for_few_queries(op))
+    }
+
+    /// Returns `flash_decode`, if the lanes of a subgroup can hold a head of a few queries in their registers.
+    fn on_subgroups(config: PlanConfig, op: &Attention) -> Option<Self> {
+        let (caps, vec4s) = (config.caps, op.heads.size / 4);
+        let is_plain = op.selection.is_none() && op.values_in_keys.is_none();
+        if !is_plain || !caps.subgroups || !vec4s.is_power_of_two() {
+            return None;
+        }
+        let lanes = caps.min_subgroup_threads.min(vec4s).min(32);
+        let lane_vec4s = vec4s / lanes;
+        let tile = op.heads.group().next_power_of_two().min(THREAD_QUERY_VEC4S / lane_vec4s).min(lanes);
+        // Each tile reads the keys anew, so a group must not be cut into small ones.
+        if tile < op.heads.group().min(4) {
+            return None;
+        }
+        let threads = if caps.software { caps.min_subgroup_threads.max(16) } else { 128 };
+        let variant = Variant::new("attention/flash_decode")
+            .switch("SUBGROUPS", true)
+            .int("THREADS", threads)
+            .int("QUERIES", tile)
+            .int("QUERY_BITS", tile.ilog2())
+            .int("LANES", lanes)
+            .int("LANE_BITS", lanes.ilog2())
+            .int("GROUP_KEYS", (THREAD_KEY_VEC4S / lane_vec4s).max(1))
+            .int("MERGED_VEC4S", (tile * lane_vec4s).min(threads / lanes).min(4));
+        Some(Self { variant, tile })
     }
 
     fn for_few_queries(op: &Attention) -> Self {

@@ -120,6 +120,11 @@ pub fn rope_and_cache(
         .bind("queries", &queries.buffer)
         .bind("keys", cache.keys)
         .bind("values", cache.values);
-    recorder.push(dispatch)?;
+    // The kernel can take a reduction over if it has a thread for each vec4 of the row.
+    let reduction = if fused.width == width && kv_parts == 2 { recorder.take_reduction(fused) } else { None };
+    recorder.push(match reduction {
+        Some(reduction) => reduction.bind(dispatch),
+        None => dispatch,
+    })?;
     Ok(queries)
 }

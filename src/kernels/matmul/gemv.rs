@@ -42,7 +42,11 @@ pub(super) fn plain(config: PlanConfig, matrix: &Matrix, tokens: u32, encoding: 
     let threads = config.reduction_threads(packs.div_ceil(iterations).next_multiple_of(32));
     // A thread applies the epilogue to two sums at most.
     let tile_rows = (max_sums.min(2 * threads) / tokens).min(max_rows);
-    kernel(config.reduction("matmul/gemv", threads).int("TILE_ROWS", tile_rows), encoding, tokens, tile_rows)
+    let variant = config
+        .reduction("matmul/gemv", threads)
+        .switch("EARLY_INPUT", tokens == 1 && encoding == Encoding::Int8)
+        .int("TILE_ROWS", tile_rows);
+    kernel(variant, encoding, tokens, tile_rows)
 }
 
 /// Fuses the input's norm into a GEMV of one token. Quantised weights are too few bytes to hide that work behind.

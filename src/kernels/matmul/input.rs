@@ -22,6 +22,12 @@ pub(in crate::kernels) enum Encoding {
     Int8,
 }
 
+impl Encoding {
+    pub fn is_f16(self) -> bool {
+        matches!(self, Self::F16 | Self::F16Tiles)
+    }
+}
+
 /// The buffers that hold a tensor in one encoding.
 #[derive(Clone)]
 pub(in crate::kernels) struct Encoded {
@@ -53,6 +59,13 @@ impl Encoded {
         let encoded = Self { encoding, values, scales };
         workspace.encodings.insert((tensor.id, encoding), encoded.clone());
         Ok(encoded)
+    }
+
+    /// Returns the buffers for an f16 copy whose values all fit f16 as they are, so that the scales are a table of ones.
+    pub fn allocate_unscaled(recorder: &mut Recorder, tensor: &Tensor, encoding: Encoding) -> Result<Self> {
+        assert!(encoding.is_f16(), "only f16 has a scale for each row");
+        let ones = recorder.workspace.table(vec![1f32.to_bits(); tensor.rows() as usize])?;
+        Ok(Self { scales: Some(ones), ..Self::allocate(recorder, tensor, encoding)? })
     }
 
     /// Returns the tensor's own buffer, for a kernel that reads or writes plain f32.

@@ -2,14 +2,14 @@
 
 use super::gather_columns::gather_columns;
 use super::selection::{self, GridOrder, Kernel};
+use super::split_k::{partial_sums, split_k_reduce};
 use super::{Encoded, Encoding, Epilogue, MatmulInput, gemv, lora};
 use crate::Result;
-use crate::gpu::{Dispatch, Variant, folded};
+use crate::gpu::{Dispatch, folded};
 use crate::kernels::grid::Axis;
 use crate::kernels::shapes::{Shape, assert_holds};
-use crate::kernels::{BLOCK, Bucket, DynamicDims, Matrix, Recorder, Routing, Scratch, Tensor};
+use crate::kernels::{Bucket, DynamicDims, Matrix, Recorder, Routing, Scratch, Tensor};
 
-static PARTIAL_SUMS: Scratch = Scratch::new("split-K partial sums");
 pub(super) static SUMS_BEFORE_ACTIVATION: Scratch = Scratch::new("sums before the activation");
 
 /// Which matrix of a stack each input row meets. `shaders/lib/matmul_tile.wgsl` has the same three cases.
@@ -187,42 +187,6 @@ pub(super) fn record_base(
         record_shards(recorder, Matmul { matrix: &view, ..first }, input, Kernel { k_splits, ..kernel }, None)?;
     }
     sums.as_ref().map_or(Ok(()), |sums| split_k_reduce(recorder, sums, k_splits, op.epilogue, op.output))
-}
-
-/// Returns a tensor for `parts` partial sums of all rows of the bucket. Nothing reads its padding, so matmuls of any
-/// width can share a buffer, and rounding the size up makes them do so.
-fn partial_sums(recorder: &mut Recorder, parts: u32, width: u32) -> Result<Tensor> {
-    let blocks = parts * recorder.config.bucket.capacity() * width.div_ceil(BLOCK);
-    let mut tensor = recorder.tensor_with_rows(&PARTIAL_SUMS, blocks.next_power_of_two() as usize, BLOCK)?;
-    tensor.width = width;
-    Ok(tensor)
-}
-
-/// Adds up `parts` partial sums and applies the epilogue. Each part has all rows of the bucket.
-pub(super) fn split_k_reduce(
-    recorder: &mut Recorder,
-    sums: &Tensor,
-    parts: u32,
-    epilogue: Epilogue,
-    output: &Tensor,
-) -> Result<()> {
-    const THREADS: u32 = 64;
-    let (part_rows, rows_per_token) = (recorder.config.bucket.capacity(), sums.rows_per_token);
-    let sum_width = if epilogue.is_gated() { 2 * output.width } else { output.width };
-    sums.assert_shape(Shape::rows(parts * part_rows, sum_width).rows_per_token(output.rows_per_token));
-
-    let variant = epilogue
-        .specialise(Variant::new("matmul/split_k_reduce"))
-        .int("THREADS", THREADS)
-        .int("WIDTH", sums.width)
-        .int("PARTS", parts)
-        .int("ROW_STEP", 1)
-        .int("PART_ROWS", part_rows)
-        .int("INPUT_STRIDE", sums.stride())
-        .int("OUTPUT_STRIDE", output.stride());
-    let workgroups = sums.width.div_ceil(2 * THREADS);
-    let dispatch = Dispatch::new(variant, move |dims: &DynamicDims| [workgroups, dims.rows * rows_per_token, 1]);
-    recorder.push(dispatch.bind("input", &sums.buffer).bind("output", &output.buffer))
 }
 
 /// Records one dispatch for each shard of the matrix. A kernel that quantises its result writes `int8_output`.

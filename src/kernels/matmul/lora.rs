@@ -1,8 +1,7 @@
 //! What LoRAs add to a matmul. They run as experts do: each token meets only the matrices of its own LoRA.
 
-use super::launch::{
-    Batching, Kernels, Matmul, SUMS_BEFORE_ACTIVATION, expert_matmul, for_each_format, record_base, split_k_reduce,
-};
+use super::launch::{Batching, Kernels, Matmul, SUMS_BEFORE_ACTIVATION, expert_matmul, for_each_format, record_base};
+use super::split_k::split_k_reduce;
 use super::{Epilogue, MatmulInput, selection};
 use crate::Result;
 use crate::gpu::Variant;

@@ -1,7 +1,7 @@
 //! Matrix multiplication of packed weights and activations: GEMV, GEMM and LoRA.
 //!
 //! `launch` has the operations, `selection` chooses their kernels, `gemv` and `gemm` give those their tiles, and
-//! `input` brings activations into the encoding that the chosen kernel reads.
+//! `input` brings activations into the encoding that the chosen kernel reads. `split_k` adds up partial sums.
 
 mod activation;
 mod epilogue;
@@ -13,6 +13,7 @@ mod input_squares;
 mod launch;
 mod lora;
 mod selection;
+mod split_k;
 
 pub use activation::{MlpMatrices, mlp_activations};
 pub use epilogue::Epilogue;
@@ -23,3 +24,4 @@ pub(super) use launch::head_matmul;
 pub use launch::{expert_matmul, matmul, router_logits, router_matmul};
 pub use lora::Lora;
 pub(super) use selection::{expert_tile_tokens, preferred_encoding};
+pub(super) use split_k::SplitKReduction;

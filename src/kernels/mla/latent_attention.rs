@@ -173,6 +173,7 @@ pub fn mla_attention(
         selection,
         queries: absorbed,
         output: &recorder.expanded_tensor(&LATENT_OUTPUT, shape.heads, shape.kv_lora_rank)?,
+        f16_output: None,
     };
     let mut latent_output = record_attention(recorder, &attention)?;
     let output = recorder.tensor(&OUTPUT, shape.heads * shape.v_head_dim)?;

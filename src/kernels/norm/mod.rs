@@ -6,6 +6,7 @@ mod norm_quantize;
 mod post_norm_residual;
 mod residual_scale_gemv;
 mod residual_scale_norm;
+mod split_k_norm;
 
 pub use add_normed_slices::add_normed_slices;
 pub use layer_norm::{layer_norm, layer_norm_table};

@@ -94,7 +94,7 @@ fn attention_with_the_most_heads_fits() {
             let heads = Heads { query: 1024, kv, size, window: None };
             let queries = Tensor::new(allocator, "queries", MAX_ROWS, heads.query_width()).unwrap();
             let cache = KvCache { keys: pool, values: pool };
-            kernels::flash_attention(recorder, &queries, heads, cache, Causality::Causal).unwrap();
+            kernels::flash_attention(recorder, &queries, heads, cache, Causality::Causal, None).unwrap();
         }
     });
     assert_eq!(folded, [""; 0]);

@@ -17,4 +17,5 @@ mod recording;
 mod recurrent_state;
 mod sampling;
 mod sequences;
+mod split_k;
 mod ssm;

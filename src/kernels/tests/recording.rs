@@ -66,7 +66,7 @@ fn only_the_handle_that_a_producer_returns_reads_its_int8_copy() {
             (Heads { query: 2, kv: 1, size: 32, window: None }, &allocator.buffer("a pool", 16).unwrap());
         let queries = recorder.tensor(&QUERIES, 64).unwrap();
         let cache = KvCache { keys: pool, values: pool };
-        let attended = kernels::flash_attention(recorder, &queries, heads, cache, Causality::Causal).unwrap();
+        let attended = kernels::flash_attention(recorder, &queries, heads, cache, Causality::Causal, None).unwrap();
         let fresh = MatmulInput::plain(&attended.tensor);
         let reads_int8 = [attended, fresh].map(|mut input| {
             let output = recorder.tensor(&FIRST, 32).unwrap();

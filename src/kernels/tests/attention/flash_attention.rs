@@ -5,8 +5,11 @@ use crate::kernels::tests::harness::*;
 use crate::kernels::tests::sequences::{
     Batch, FEW_ROWS, MANY_DECODES, MANY_ROWS, MIXED_ROWS, ONE_LATE_ROW, PAGES, Sequences,
 };
-use crate::kernels::{self, Bucket, Causality, Heads, KvFormat, MAX_HEAD_SIZE, QkTransform, Recorder, Softmax};
-use crate::testing::{paths, widened};
+use crate::kernels::{
+    self, Bucket, Causality, Epilogue, Format, Heads, KvFormat, MAX_HEAD_SIZE, Matrix, Precision, QkTransform,
+    Recorder, Softmax,
+};
+use crate::testing::{Random, paths, widened};
 
 /// What a softmax has besides the usual.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,7 +38,15 @@ fn twin(heads: Heads, options: Options, fused: &[Vec<f32>]) -> Vec<f64> {
     attended.collect()
 }
 
-fn found(caps: Caps, heads: Heads, options: Options, kv_format: KvFormat, sequences: &Sequences) -> Vec<Vec<f32>> {
+/// Returns the output, or what the matrix `reader` makes of it.
+fn found(
+    caps: Caps,
+    heads: Heads,
+    options: Options,
+    kv_format: KvFormat,
+    sequences: &Sequences,
+    reader: Option<&Matrix>,
+) -> Vec<Vec<f32>> {
     let Sequences { earlier, added, .. } = sequences;
     let pools = StalePools::new(heads, PAGES, kv_format);
     let mut workspace = new_workspace(PAGES);
@@ -55,9 +66,20 @@ fn found(caps: Caps, heads: Heads, options: Options, kv_format: KvFormat, sequen
     let sinks = vector(&(0..heads.query as usize).map(sink).collect::<Vec<_>>());
     let softmax =
         Softmax { causality: Causality::Causal, scale: options.scale, sinks: options.has_sinks.then_some(&sinks) };
-    let attended = kernels::flash_attention(&mut recorder, &queries, heads, pools.cache(), softmax).unwrap().tensor;
+    let mut attended =
+        kernels::flash_attention(&mut recorder, &queries, heads, pools.cache(), softmax, reader).unwrap();
+    let mut output = attended.tensor.clone();
+    if let Some(matrix) = reader {
+        output = tensor("projected", matrix.rows);
+        kernels::matmul(&mut recorder, matrix, &mut attended, Epilogue::Store, &output).unwrap();
+        let is_encoded_apart = recorder.variants().any(|variant| variant.file == "norm/norm_quantize");
+        assert!(
+            caps.cooperative.is_none() || !is_encoded_apart,
+            "attention writes what a GEMM on cooperative matrices reads"
+        );
+    }
     run(&recorder.compile().unwrap(), added.step.extent());
-    read_rows(&attended, added.inputs.len())
+    read_rows(&output, added.inputs.len())
 }
 
 /// Inputs are up to `size`.
@@ -77,7 +99,7 @@ fn check_with(heads: Heads, options: Options, kv_format: KvFormat, batch: Batch,
         // An error in a score is a relative error in its weight, and scores grow with the square of the inputs.
         let limit = if rounds { F16_LIMIT } else { F32_LIMIT * f64::from(size / 2.0).powi(2) };
         let case = format!("{path}: {heads:?}, {kv_format:?}, {batch:?}");
-        assert_close(&found(caps, heads, options, kv_format, &sequences), &expected, limit, &case);
+        assert_close(&found(caps, heads, options, kv_format, &sequences, None), &expected, limit, &case);
     }
 }
 
@@ -111,6 +133,44 @@ fn short_contexts_and_the_first_that_is_not() {
         check(heads, KvFormat::F16, batch, 2.0);
     }
     check(Heads { query: 8, window: Some(13), ..heads }, KvFormat::F32, FEW_ROWS, 16.0);
+}
+
+/// `flash_decode` takes these: with one vec4 of a head or several in each lane, and with a group in one tile or in two.
+#[test]
+fn heads_that_a_subgroup_holds() {
+    const LATE_ROWS: Batch = &[(333, 1), (0, 1), (37, 3)];
+    for (query, size, kv_format) in
+        [(2, 256, KvFormat::F16), (4, 128, KvFormat::Q8), (10, 32, KvFormat::F32), (16, 64, KvFormat::F16)]
+    {
+        check(Heads { query, kv: 2, size, window: None }, kv_format, LATE_ROWS, 2.0);
+    }
+    check(Heads { query: 4, kv: 1, size: 16, window: Some(45) }, KvFormat::F32, MANY_DECODES, 2.0);
+}
+
+/// The batches reach each kernel that writes a result, and both layouts of f16. The second heads end within a block.
+#[test]
+fn a_matmul_reads_the_output_in_its_own_encoding() {
+    const NINE_SHORT_ROWS: Batch = &[(27, 8), (3, 1)];
+    let [whole, padded] = [32, 20].map(|size| Heads { query: 6, kv: 2, size, window: None });
+    let cases = [
+        (whole, NINE_SHORT_ROWS),
+        (whole, MANY_DECODES),
+        (whole, MIXED_ROWS),
+        (padded, FEW_ROWS),
+        (padded, MIXED_ROWS),
+    ];
+    for (heads, batch) in cases {
+        let sequences = Sequences::new(batch, (heads.query + 2 * heads.kv) * heads.size, 2.0);
+        let (matrix, weights) = random_matrix(&mut Random::new(3), Format::Q4, [40, heads.query_width()], None);
+        let inputs = sequences.map(|input, _| input.to_vec());
+        let attended = sequences.seen(&inputs).map(|seen| twin(heads, Options::default(), seen));
+        let expected: Vec<Vec<f64>> = attended.map(|row| weights.iter().map(|it| dot(it, &row)).collect()).collect();
+        for (path, caps) in paths() {
+            let found = found(caps, heads, Options::default(), KvFormat::F16, &sequences, Some(&matrix));
+            let limit = matmul_limit(caps, Format::Q4, Precision::Fast);
+            assert_close(&found, &expected, limit, &format!("{path}: {heads:?}, {batch:?}"));
+        }
+    }
 }
 
 #[test]
