@@ -7,7 +7,7 @@ use super::Encoding;
 use super::selection::{GridOrder, Kernel};
 use crate::gpu::{Cooperative, Variant};
 use crate::kernels::plan_config::coopmat_variant;
-use crate::kernels::{BLOCK, Bucket, Matrix, PlanConfig};
+use crate::kernels::{BLOCK, Bucket, Format, Matrix, PlanConfig};
 
 /// A step of 512 tokens gives one expert a few dozen of them.
 pub(super) const EXPERT_TILE_TOKENS: u32 = 32;
@@ -20,6 +20,8 @@ pub(super) const SKINNY_ROUND_COLUMNS: u32 = 512;
 const MAX_K_SPLITS: u32 = 8;
 /// A shorter split would spend most of its time starting and storing its sums.
 const MIN_SPLIT_COLUMNS: u32 = 512;
+/// From so many columns on, half a wave of tiles takes longer than adding up two partial sums.
+const HALF_WAVE_COLUMNS: u32 = 4096;
 
 /// Returns the GEMM for a dense matrix, or for a stack with a matrix for each head.
 pub(super) fn dense(config: PlanConfig, matrix: &Matrix) -> Kernel {
@@ -43,7 +45,9 @@ pub(super) fn dense(config: PlanConfig, matrix: &Matrix) -> Kernel {
     // The tiles of a full step take longer over each column, so shorter splits pay.
     let min_columns = if config.bucket == Bucket::Large { MIN_SPLIT_COLUMNS / 2 } else { MIN_SPLIT_COLUMNS };
     let k_splits = (filling / workgroups).min(matrix.columns / min_columns).clamp(1, MAX_K_SPLITS);
-    Kernel { k_splits, ..kernel }
+    // Tiles that fill the device one and a half times would leave it half idle in their second wave.
+    let has_half_wave = (filling + 1..=filling * 3 / 2).contains(&workgroups) && matrix.columns >= HALF_WAVE_COLUMNS;
+    Kernel { k_splits: if has_half_wave { 2 } else { k_splits }, ..kernel }
 }
 
 /// Returns the GEMM for tokens that have been sorted into tiles of one expert each.
@@ -62,9 +66,11 @@ pub(super) fn skinny(config: PlanConfig, matrix: &Matrix, coopmat: Cooperative) 
         return None;
     }
     // Every workgroup reads all activations, so with twice the tokens it takes twice the rows, and twice the registers.
-    let strips = if config.caps.software { 2 } else { tokens / 8 };
+    // The packs of a grouped format are too large for that: only one workgroup would fit a multiprocessor.
+    let has_large_packs = matches!(matrix.format, Format::Grouped(_));
+    let strips = if config.caps.software || has_large_packs { 2 } else { tokens / 8 };
     let tile_rows = 16 * strips;
-    let (workgroups, filling) = (matrix.rows.div_ceil(tile_rows), config.caps.filling_workgroups * 2 / strips);
+    let (workgroups, filling) = (matrix.rows.div_ceil(tile_rows), config.caps.filling_workgroups * 16 / tokens);
     let rounds = matrix.columns.div_ceil(SKINNY_ROUND_COLUMNS);
     // Split-K makes enough workgroups to fill the device, and ones short enough to end together. Each keeps two rounds.
     let wanted = if workgroups < filling { (filling / workgroups).max(rounds / 16) } else { 1 };
