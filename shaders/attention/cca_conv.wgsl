@@ -47,6 +47,7 @@ const TEMPERATURES = FREQUENCIES + ROTARY_PAIRS; // [KV_HEADS] floats
 
 var<workgroup> sh_depthwise: array<array<vec4<f32>, HEAD_VEC4S>, TILE * SECOND_KERNEL>;
 var<workgroup> sh_products: array<vec4<f32>, THREADS>;
+var<workgroup> sh_channels: array<f32, THREADS>;
 var<workgroup> sh_heads: array<array<vec4<f32>, HEAD_VEC4S>, TILE>;
 
 // A row of the step, as its span and its index in that.
@@ -128,14 +129,16 @@ fn save_state(span: Span, thread: u32) {
     }
 }
 
-// Returns the mean of a head and its counterpart. A query head's counterpart is its key head, and a key head's is the
-// mean of its query heads.
-fn qk_mean(span: Span, row: u32, head: u32, vec4_idx: u32) -> vec4<f32> {
+// Returns the mean of a head and its counterpart, plus the grouped convolution's bias. A query head's counterpart is its
+// key head, and a key head's is the mean of its query heads.
+fn biased_qk_mean(span: Span, row: u32, head: u32, vec4_idx: u32) -> vec4<f32> {
     let is_query = head < HEADS;
     // The head itself comes after the members of its counterpart.
     var projections: array<vec4<f32>, GROUP_HEADS + 1>;
     var biases: array<vec4<f32>, GROUP_HEADS + 1>;
+    var conv_bias: vec4<f32>;
     if opaque_true(vec4_idx, arrayLength(&table)) {
+        conv_bias = table[SECOND_BIAS + head * HEAD_VEC4S + vec4_idx];
         @unroll for (var member = 0u; member < GROUP_HEADS + 1; member++) {
             let other = select((head - HEADS) * GROUP_HEADS + member, HEADS + head / GROUP_HEADS, is_query);
             let column = select(other, head, member == GROUP_HEADS) * HEAD_VEC4S + vec4_idx;
@@ -147,7 +150,7 @@ fn qk_mean(span: Span, row: u32, head: u32, vec4_idx: u32) -> vec4<f32> {
     @unroll for (var member = 0u; member < GROUP_HEADS; member++) {
         others += (projections[member] + biases[member]) / f32(GROUP_HEADS);
     }
-    return 0.5 * (others + projections[GROUP_HEADS] + biases[GROUP_HEADS]);
+    return conv_bias + 0.5 * (others + projections[GROUP_HEADS] + biases[GROUP_HEADS]);
 }
 
 fn depthwise_conv(span: Span, row: u32, vec4_idx: u32) -> vec4<f32> {
@@ -214,6 +217,44 @@ fn norm_and_rope(row: u32, vec4_idx: u32, epilogue: Epilogue) -> vec4<f32> {
     return result * (epilogue.temperature * sqrt(f32(4 * HEAD_VEC4S) / (sum_of(squares) + 1e-12)));
 }
 
+// Adds the slices' products to one row of `sh_heads`. Every thread must call this.
+fn add_slices(row: u32, thread: u32, own: vec4<f32>) {
+    sh_products[thread] = own;
+    workgroupBarrier();
+    if thread < HEAD_VEC4S {
+        var sum = sh_heads[row][thread];
+        @unroll for (var slice = 0u; slice < SLICES; slice++) {
+            sum += sh_products[slice * HEAD_VEC4S + thread];
+        }
+        sh_heads[row][thread] = sum;
+    }
+    workgroupBarrier();
+}
+
+// Does the same for the slices of all parts, in the workgroup that is the last, and returns whether this one is. There
+// are four slices, so that a thread has one channel.
+@if(SPLIT)
+fn add_parts(sum: u32, part: u32, thread: u32, own: vec4<f32>) -> bool {
+    sh_products[thread] = own;
+    workgroupBarrier();
+    var term = 0.0;
+    @unroll for (var slice = 0u; slice < SLICES; slice++) {
+        term += sh_products[slice * HEAD_VEC4S + thread / 4][thread % 4];
+    }
+    if !deposit_part(sum, part, thread, term) {
+        return false;
+    }
+    sh_channels[thread] = collect_parts(sum, thread);
+    workgroupBarrier();
+    if thread < HEAD_VEC4S {
+        let first = 4 * thread;
+        sh_heads[0][thread] +=
+            vec4(sh_channels[first], sh_channels[first + 1], sh_channels[first + 2], sh_channels[first + 3]);
+    }
+    workgroupBarrier();
+    return true;
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let head = group.x;
@@ -245,7 +286,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         weights = grouped_conv_weights(min(first_source, HEAD_VEC4S - 1), channels);
     }
     // Different slices of threads compute the depthwise convolution and the means, and load the epilogues.
-    for (var task = SLICES - 1 - slice; task < TILE * (SECOND_KERNEL + 1); task += SLICES) {
+    // With constant bounds, a loop of one iteration disappears. Before a real one, a driver waits for the weights.
+    for (var first_task = 0u; first_task < TILE * (SECOND_KERNEL + 1); first_task += SLICES) {
+        let task = first_task + SLICES - 1 - slice;
         let row = task % TILE;
         let k = task / TILE;
         var own = first_in_tile;
@@ -253,8 +296,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             own = span_row(first + row);
         }
         if k == SECOND_KERNEL {
-            sh_heads[row][vec4_idx] = table[SECOND_BIAS + channels] + qk_mean(own.span, own.row, head, vec4_idx);
-        } else {
+            sh_heads[row][vec4_idx] = biased_qk_mean(own.span, own.row, head, vec4_idx);
+        } else if k < SECOND_KERNEL {
             sh_depthwise[row * SECOND_KERNEL + k][vec4_idx] = depthwise_conv(own.span, own.row + k, channels);
         }
     }
@@ -277,23 +320,14 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         }
     }
     @if(SPLIT) {
-        let sum = first * (HEADS + KV_HEADS) + head;
-        if !deposit_part(sum, part, thread, products[0]) {
+        if !add_parts(first * (HEADS + KV_HEADS) + head, part, thread, products[0]) {
             return;
         }
-        products[0] = collect_parts(sum, thread);
     }
-    @unroll for (var row = 0u; row < TILE; row++) {
-        sh_products[thread] = products[row];
-        workgroupBarrier();
-        if slice == 0 {
-            var sum = sh_heads[row][vec4_idx];
-            @unroll for (var other = 0u; other < SLICES; other++) {
-                sum += sh_products[other * HEAD_VEC4S + vec4_idx];
-            }
-            sh_heads[row][vec4_idx] = sum;
+    @else {
+        @unroll for (var row = 0u; row < TILE; row++) {
+            add_slices(row, thread, products[row]);
         }
-        workgroupBarrier();
     }
 
     for (var first_row = 0u; first_row < rows; first_row += SLICES) {

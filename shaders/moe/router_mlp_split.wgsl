@@ -121,7 +121,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         sh_units[0][thread] = select(0.0, hidden, part * SLICE + thread < WIDTH);
     }
     workgroupBarrier();
-    if !deposit_part(row, part, thread, vec4(slice_dot(own.second, 0))) {
+    if !deposit_part(row, part, thread, slice_dot(own.second, 0)) {
         return;
     }
 
@@ -129,7 +129,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if thread < WIDTH {
         router_state[row * 4 * ROW_VEC4S + thread] = state;
     }
-    let second_hidden = exact_gelu(collect_parts(row, thread).x + own.biases.y);
+    let second_hidden = exact_gelu(collect_parts(row, thread) + own.biases.y);
     sh_units[thread / SLICE][thread % SLICE] = select(0.0, second_hidden, thread < WIDTH);
     workgroupBarrier();
     @unroll for (var iter = 0u; iter < LOGIT_ITERS; iter++) {

@@ -15,22 +15,19 @@ pub(super) struct SplitSum {
     pub sums_per_row: u32,
     /// The workgroups that share one sum.
     pub parts: u32,
-    /// The threads of a workgroup.
+    /// The threads of a workgroup, each of which adds up one value.
     pub threads: u32,
-    /// The values that each thread adds up, from 1 to 4.
-    pub terms: u32,
 }
 
 impl SplitSum {
     /// Completes the dispatch of a kernel that imports `lib/split_sum`.
     pub fn bind(self, recorder: &mut Recorder, mut dispatch: Dispatch<DynamicDims>) -> Result<Dispatch<DynamicDims>> {
-        assert!((1..=4).contains(&self.terms), "a thread's terms are one vec4");
         let sums = u64::from(recorder.config.bucket.capacity() * self.sums_per_row);
-        let sum_words = u64::from((self.parts * self.terms + 1) * self.threads);
+        let sum_words = u64::from((self.parts + 1) * self.threads);
         // Every dispatch leaves the buffer as zeros, so all can share it.
         let buffer = recorder.workspace.buffer(&TERMS, 0, 4 * sums * sum_words)?;
         dispatch.variant =
-            dispatch.variant.int("PARTS", self.parts).int("TERMS", self.terms).int("THREADS", self.threads);
+            dispatch.variant.int("PARTS", self.parts).int("THREADS", self.threads);
         Ok(dispatch.bind("split_sums", &buffer))
     }
 }

@@ -121,7 +121,7 @@ pub fn cca_conv(
     let grid = move |dims: &DynamicDims| [heads.query + heads.kv + 1, dims.rows.div_ceil(tile), parts];
     let mut dispatch = Dispatch::new(variant, grid);
     if is_split {
-        let sum = SplitSum { sums_per_row: heads.query + heads.kv, parts, threads: slices * head_vec4s, terms: 4 };
+        let sum = SplitSum { sums_per_row: heads.query + heads.kv, parts, threads: slices * head_vec4s };
         dispatch = sum.bind(recorder, dispatch)?;
     }
     let dispatch = dispatch

@@ -86,7 +86,7 @@ pub fn router_mlp(
     };
     let may_split = router.width <= SLICE * SLICE && router.logits <= 2 * SLICE;
     let dispatch = if may_split && !config.is_large_batch() && !config.caps.software {
-        let sum = SplitSum { sums_per_row: 1, parts: router.width.div_ceil(SLICE), threads: SLICE * SLICE, terms: 1 };
+        let sum = SplitSum { sums_per_row: 1, parts: router.width.div_ceil(SLICE), threads: SLICE * SLICE };
         let grid = move |dims: &DynamicDims| [sum.parts, dims.rows, 1];
         sum.bind(recorder, Dispatch::new(variant_of("moe/router_mlp_split"), grid))?
     } else {
