@@ -277,12 +277,12 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let vec4_idx = thread % HEAD_VEC4S;
     let slice = thread / HEAD_VEC4S;
     let channels = head * HEAD_VEC4S + vec4_idx;
-    // The grouped convolution's weights are the largest read, so their first loads are issued at once. They follow the
-    // load of the span, on which all other loads depend, because a driver would wait for both together.
     let first_source = part * SLICES + slice;
     let first_in_tile = span_row(first);
+    // The grouped convolution's weights are the largest read. With SPLIT, a thread has the registers to load them early.
+    // They follow the load of the span, on which all other loads depend, because a driver would wait for both together.
     var weights: array<mat4x4<f32>, SECOND_KERNEL>;
-    if opaque_true(first_in_tile.span.state_in, arrayLength(&state)) {
+    @if(SPLIT) if opaque_true(first_in_tile.span.state_in, arrayLength(&state)) {
         weights = grouped_conv_weights(min(first_source, HEAD_VEC4S - 1), channels);
     }
     // Different slices of threads compute the depthwise convolution and the means, and load the epilogues.
@@ -300,6 +300,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         } else if k < SECOND_KERNEL {
             sh_depthwise[row * SECOND_KERNEL + k][vec4_idx] = depthwise_conv(own.span, own.row + k, channels);
         }
+    }
+    @if(!SPLIT) {
+        weights = grouped_conv_weights(min(first_source, HEAD_VEC4S - 1), channels);
     }
     var epilogue: Epilogue;
     if slice < TILE {

@@ -26,8 +26,7 @@ impl SplitSum {
         let sum_words = u64::from((self.parts + 1) * self.threads);
         // Every dispatch leaves the buffer as zeros, so all can share it.
         let buffer = recorder.workspace.buffer(&TERMS, 0, 4 * sums * sum_words)?;
-        dispatch.variant =
-            dispatch.variant.int("PARTS", self.parts).int("THREADS", self.threads);
+        dispatch.variant = dispatch.variant.int("PARTS", self.parts).int("THREADS", self.threads);
         Ok(dispatch.bind("split_sums", &buffer))
     }
 }
