@@ -15,8 +15,9 @@ use crate::kernels::library;
 use crate::testing::released_configs;
 use crate::{Gpu, Quant};
 
-/// Between them, these have every kind of layer. With `WARPWEFT_ALL_SHAPES`, every released model is compiled.
-const SAMPLE: [&str; 5] = ["llama-3.1-8b", "qwen3.5-9b", "nemotron-3-nano-30b-a3b", "glm-5", "zaya1-8b"];
+/// Between them, these have every kind of layer, and short rows. With `WARPWEFT_ALL_SHAPES`, every released model is compiled.
+const SAMPLE: [&str; 6] =
+    ["smollm2-135m", "llama-3.1-8b", "qwen3.5-9b", "nemotron-3-nano-30b-a3b", "glm-5", "zaya1-8b"];
 const MARKER: &str = "compiling ";
 
 /// The stub finishes no work, so it cannot be timed as [`Gpu::open`] would.

@@ -49,6 +49,12 @@ pub(super) fn plain(config: PlanConfig, matrix: &Matrix, tokens: u32, encoding: 
     kernel(variant, encoding, tokens, tile_rows)
 }
 
+/// Without int8, a thread of `gemv` holds 32 inputs in f32 for each token. Those of eight tokens spill on a Vega APU.
+pub(super) fn most_plain_tokens(config: PlanConfig, matrix: &Matrix) -> u32 {
+    let may_spill = matrix.format.is_quantised() && !config.caps.packed_dot && !config.caps.software;
+    if may_spill { 4 } else { Bucket::MAX_SMALL }
+}
+
 /// Fuses the input's norm into a GEMV of one token. Quantised weights are too few bytes to hide that work behind.
 pub(super) fn with_norm(config: PlanConfig, matrix: &Matrix, input: InputState) -> Option<Kernel> {
     let epsilon = input.fusable_norm_epsilon?;

@@ -85,7 +85,9 @@ pub(super) fn for_dense(config: PlanConfig, matrix: &Matrix, input: InputState) 
     if config.bucket.is_small() {
         return gemv::with_norm(config, matrix, input)
             .or_else(|| gemv::batched_dense(config, matrix, encoding))
-            .unwrap_or_else(|| gemv::plain(config, matrix, tokens, encoding));
+            .unwrap_or_else(|| {
+                gemv::plain(config, matrix, tokens.min(gemv::most_plain_tokens(config, matrix)), encoding)
+            });
     }
     if tokens <= MAX_INT8_GEMV_TOKENS
         && encoding == Encoding::Int8
