@@ -72,8 +72,8 @@ pub(in crate::kernels) struct Attention<'a> {
     pub f16_output: Option<Encoded>,
 }
 
-/// Computes `softmax(q·k) · v` over the positions that each token sees. If `reader` is the only matrix that
-/// takes the result, the result may be only in the encoding that it reads.
+/// Computes `softmax(q·k) · v` over the positions that each token sees. A caller whose result goes into just one
+/// matmul passes that matrix as `reader`. The result may then be written in f16 for it, and not in f32.
 pub fn flash_attention<'a>(
     recorder: &mut Recorder,
     queries: &Tensor,

@@ -66,7 +66,7 @@ pub(super) fn skinny(config: PlanConfig, matrix: &Matrix, coopmat: Cooperative) 
         return None;
     }
     // Every workgroup reads all activations, so with twice the tokens it takes twice the rows, and twice the registers.
-    // The packs of a grouped format are too large for that: only one workgroup would fit a multiprocessor.
+    // A grouped format's packs take more registers, so with twice the rows only one workgroup would fit a multiprocessor.
     let has_large_packs = matches!(matrix.format, Format::Grouped(_));
     let strips = if config.caps.software || has_large_packs { 2 } else { tokens / 8 };
     let tile_rows = 16 * strips;

@@ -36,8 +36,8 @@ impl SplitKReduction {
     }
 }
 
-/// Returns a tensor for `parts` partial sums of all rows of the bucket. Nothing reads its padding, so matmuls of any
-/// width can share a buffer, and rounding the size up makes them do so.
+/// Returns a tensor for `parts` partial sums of all rows of the bucket. Its readers ignore the padding, so matmuls of
+/// any width can share a buffer, and rounding the size up makes them do so.
 pub(super) fn partial_sums(recorder: &mut Recorder, parts: u32, width: u32) -> Result<Tensor> {
     let blocks = parts * recorder.config.bucket.capacity() * width.div_ceil(BLOCK);
     let mut tensor = recorder.tensor_with_rows(&PARTIAL_SUMS, blocks.next_power_of_two() as usize, BLOCK)?;
